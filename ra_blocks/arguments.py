@@ -1,0 +1,52 @@
+"""Checks on what users type: each error names the argument, its value and what is allowed."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that points from a mistyped name to the right one."""
+    known = list(known)
+    close = difflib.get_close_matches(str(name).lower(), [k.lower() for k in known], n=1)
+    hint = f"Did you mean {next(k for k in known if k.lower() == close[0])!r}? " if close else ""
+    return f"{hint}Choose from: {', '.join(known)}." if len(known) <= 30 else hint.strip()
+
+
+def check_choice(name: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"Unknown {name} {value!r}. {suggestion(value, known)}")
+    return value
+
+
+def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        limit = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a whole number {limit}, not {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (low <= float(value) <= high and math.isfinite(value))
+    ):
+        limit = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be a number {limit}, not {value!r}.")
+    return float(value)
+
+
+def check_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
+def check_size(name: str, value: object) -> tuple[int, int]:
+    """An image size given as one side or as (height, width)."""
+    sides = tuple(value) if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be one number or [height, width], not {value!r}.")
+    return check_int(name, sides[0], high=16384), check_int(name, sides[1], high=16384)

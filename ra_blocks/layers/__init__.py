@@ -1,0 +1,1 @@
+"""Plain `nn.Module` parts that work in any network."""

@@ -1,0 +1,141 @@
+"""Residual blocks. Each has `out_channels`; the defaults are the released Ra blocks."""
+
+from collections.abc import Collection
+
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.layers.activations import Activation, create_activation
+from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width
+
+PADDINGS = ("symmetric", "right_bottom")
+
+
+def _padded_conv3x3(
+    in_channels: int, out_channels: int, stride: int, padding: str, groups: int = 1
+) -> tuple[nn.Module, nn.Conv2d]:
+    lopsided = check_choice("padding", padding, PADDINGS) == "right_bottom" and stride > 1
+    # Even sizes never read the second row and column of zeros. Odd sizes need them to come
+    # out as large as the shortcut.
+    pad = nn.ZeroPad2d((0, 2, 0, 2)) if lopsided else nn.Identity()
+    return pad, nn.Conv2d(in_channels, out_channels, 3, stride, int(not lopsided), groups=groups, bias=False)
+
+
+def _activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
+    for position in omitted:
+        check_int("Each of omit_activations", position, 1, count)
+    return [create_activation(None if i in omitted else activation) for i in range(1, count + 1)]
+
+
+def _gate(
+    channels: int, basis: int, ratio: float | None, activation: Activation, residual: bool
+) -> nn.Module:
+    if ratio is None:
+        return nn.Identity()
+    hidden = hidden_width(basis, check_number("se_ratio", ratio, 1))
+    return SqueezeExcite(channels, hidden_channels=hidden, activation=activation, residual=residual)
+
+
+class BasicBlock(nn.Module):
+    """The pre-activation block of a WRN: twice BatchNorm, activation and 3×3 convolution, then SE.
+
+    Its output is not normalised, so end a stack of them with BatchNorm and an activation.
+
+    Args:
+        se_ratio: SE's hidden width is `width / se_ratio`. `None` leaves SE out.
+        omit_activations: Which of the two activations to leave out, counted from 1.
+        padding: How a strided convolution pads, `"right_bottom"` or `"symmetric"`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        *,
+        stride: int = 1,
+        activation: Activation = "silu",
+        omit_activations: Collection[int] = (),
+        se_ratio: float | None = 4,
+        se_residual: bool = False,
+        se_activation: Activation = "relu",
+        padding: str = "right_bottom",
+        bn_momentum: float = 0.1,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.out_channels = check_int("width", width)
+        act1, act2 = _activations(activation, omit_activations, 2)
+        self.norm1 = nn.BatchNorm2d(in_channels, momentum=bn_momentum)
+        self.act1 = act1
+        self.pad, self.conv1 = _padded_conv3x3(in_channels, width, stride, padding)
+        self.norm2 = nn.BatchNorm2d(width, momentum=bn_momentum)
+        self.act2 = act2
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.se = _gate(width, width, se_ratio, se_activation, se_residual)
+        self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
+        reshapes = stride != 1 or in_channels != width
+        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if reshapes else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.act1(self.norm1(x))
+        if self.shortcut is not None:
+            x = self.shortcut(activated)
+        branch = self.conv2(self.act2(self.norm2(self.conv1(self.pad(activated)))))
+        return x + self.drop_path(self.se(branch))
+
+
+class Bottleneck(nn.Module):
+    """ResNet's block: 1×1, grouped 3×3, SE and 1×1, with the last activation after the sum.
+
+    Args:
+        width: Channels per group. The block outputs `width * groups * expansion` channels.
+        first_norm: BatchNorm after the first convolution. ResNet has it and Ra ResNet does not.
+        se_ratio: SE's hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        omit_activations: Which of the three activations to leave out, counted from 1.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        *,
+        stride: int = 1,
+        groups: int = 2,
+        expansion: int = 4,
+        first_norm: bool = False,
+        activation: Activation = "silu",
+        omit_activations: Collection[int] = (),
+        se_ratio: float | None = 4,
+        se_residual: bool = False,
+        se_activation: Activation = "relu",
+        padding: str = "symmetric",
+        bn_momentum: float = 0.1,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        inner = check_int("width", width) * check_int("groups", groups)
+        self.out_channels = out = inner * check_int("expansion", expansion)
+        act1, act2, act3 = _activations(activation, omit_activations, 3)
+        self.conv1 = nn.Conv2d(in_channels, inner, 1, bias=False)
+        self.norm1 = nn.BatchNorm2d(inner, momentum=bn_momentum) if first_norm else nn.Identity()
+        self.act1 = act1
+        self.pad, self.conv2 = _padded_conv3x3(inner, inner, stride, padding, groups)
+        self.norm2 = nn.BatchNorm2d(inner, momentum=bn_momentum)
+        self.act2 = act2
+        self.se = _gate(inner, in_channels, se_ratio, se_activation, se_residual)
+        self.conv3 = nn.Conv2d(inner, out, 1, bias=False)
+        self.norm3 = nn.BatchNorm2d(out, momentum=bn_momentum)
+        self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
+        self.shortcut: nn.Module = nn.Identity()
+        if stride != 1 or in_channels != out:
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(in_channels, out, 1, stride, bias=False), nn.BatchNorm2d(out, momentum=bn_momentum)
+            )
+        self.act3 = act3
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.act1(self.norm1(self.conv1(x)))
+        branch = self.act2(self.norm2(self.conv2(self.pad(branch))))
+        branch = self.norm3(self.conv3(self.se(branch)))
+        return self.act3(self.shortcut(x) + self.drop_path(branch))

@@ -1,0 +1,31 @@
+"""Input normalisation, kept inside the network so that attacks work in pixel units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+def fit_statistics(values: Sequence[float], channels: int) -> tuple[float, ...]:
+    """Per-channel statistics for `channels` channels; their average where the count differs."""
+    return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
+
+
+class Normalize(nn.Module):
+    """(x − mean) / std per channel. The statistics stay out of the state dict."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self._mean, self._std = [float(v) for v in mean], [float(v) for v in std]
+        self.register_buffer("mean", torch.tensor(self._mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(self._std).view(-1, 1, 1), persistent=False)
+
+    def init_non_persistent_buffers(self) -> None:
+        self.mean.copy_(torch.tensor(self._mean, dtype=torch.float64).view(-1, 1, 1))
+        self.std.copy_(torch.tensor(self._std, dtype=torch.float64).view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std

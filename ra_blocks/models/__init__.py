@@ -1,0 +1,1 @@
+"""Networks: how they are described, sized, built, registered, loaded and exported."""

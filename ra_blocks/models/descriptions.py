@@ -1,0 +1,43 @@
+"""Networks as plain data, so that a checkpoint can rebuild its own without running code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
+
+# Arguments of `timm.create_model` that would make it open other files.
+_LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    model = uncompiled(model)
+    if type(model) is RaNet:
+        return {"kind": "spec", "spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
+    if type(model) is TimmClassifier:
+        args = {k: v for k, v in model.description["args"].items() if k not in _LOADING_ARGS}
+        return {"kind": "timm", **model.description, "args": args}
+    return {"kind": "custom", "class": type(model).__qualname__}
+
+
+def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:
+    """A network with fresh weights. `overrides` replace spec fields, or a timm model's statistics."""
+    if description["kind"] == "spec":
+        spec = NetworkSpec.from_dict(description["spec"]).replace(**overrides)
+        return RaNet(spec, global_pool=description.get("global_pool", "avg"))
+    if description["kind"] == "timm":
+        if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - {"mean", "std"}):
+            raise ValueError(f"a saved timm model does not take {', '.join(refused)}")
+        data = {key: description[key] for key in ("input_size", "mean", "std")} | overrides
+        return TimmClassifier(check_timm_name(description["name"]), **data, **description["args"])
+    raise ValueError(
+        f"its network is a {description.get('class')}, whose code is not in the file. "
+        "Build it yourself and pass it as load_model(path, into=model)"
+    )

@@ -1,0 +1,143 @@
+"""Open a run folder, a checkpoint, an export or a published file."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.files import PathLike, check_format, existing_file, read_json, read_tensors
+from ra_blocks.models import published
+from ra_blocks.models.descriptions import build, describe, uncompiled
+from ra_blocks.models.weights import check_fit, load_weights
+
+FORMAT_VERSION = 1
+HEADER = "ra_blocks"
+"""The entry of a checkpoint, or of an export's config.json, that describes its network."""
+
+logger = logging.getLogger("ra_blocks")
+
+
+def header(model: nn.Module, **extra: Any) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "model": describe(model), **extra}
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """What a weights file holds. `assumed` lists the spec fields that it does not state."""
+
+    path: Path
+    weights: dict[str, Tensor]
+    header: dict[str, Any]
+    assumed: dict[str, Any] = field(default_factory=dict)
+
+    def for_network(self, model: nn.Module) -> dict[str, Tensor]:
+        """The weights under the names that `model` uses."""
+        kind = describe(model)["kind"]
+        if kind == "timm" and not self.header:
+            return {f"network.{name}": tensor for name, tensor in self.weights.items()}
+        return published.rename(self.weights) if kind == "spec" else self.weights
+
+    def build(self, **overrides: Any) -> nn.Module:
+        try:
+            # A damaged description must not cost gigabytes before it is refused.
+            if self.header["model"]["kind"] == "spec":
+                with torch.device("meta"):
+                    check_fit(build(self.header["model"], **overrides), self.weights)
+            with torch.random.fork_rng(devices=[]):
+                model = build(self.header["model"], **overrides)
+            load_weights(model, self.weights)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from None
+        except ValueError as error:
+            raise ValueError(f"Cannot load {self.path}: {str(error).rstrip('.')}.") from None
+        if assumed := [f"{name}={value}" for name, value in self.assumed.items() if name not in overrides]:
+            logger.warning(
+                "%s holds tensor shapes only. Assumed, as in the released networks: %s. "
+                "Override any that differ.",
+                self.path,
+                ", ".join(assumed),
+            )
+        return model.eval()
+
+
+def weights_file(path: PathLike) -> Path:
+    """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return existing_file(path, "Checkpoint")
+    for name in ("checkpoints/best.ckpt", "model.safetensors"):
+        if (path / name).is_file():
+            return path / name
+    raise FileNotFoundError(
+        f"{path} holds neither checkpoints/best.ckpt nor model.safetensors. "
+        "Name a run folder, an export or a weights file."
+    )
+
+
+def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
+    path = weights_file(path)
+    content = read_tensors(path)
+    config = path.with_name("config.json")
+    is_export = path.name == "model.safetensors" and config.is_file()
+    described = (read_json(config) if is_export else content).get(HEADER)
+    if isinstance(described, Mapping):
+        check_format(config if is_export else path, described, FORMAT_VERSION)
+    try:
+        if isinstance(described, Mapping):
+            weights = (
+                _exported_weights(content, described) if is_export else _trained_weights(content, described)
+            )
+            return SavedModel(path, weights, {k: v for k, v in described.items() if k != "weights"})
+        weights = published.unwrap(content)
+        if not infer:
+            return SavedModel(path, weights, {})
+        spec, assumed = published.infer_spec(weights)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from None
+    return SavedModel(
+        path, published.rename(weights), {"model": {"kind": "spec", "spec": spec.to_dict()}}, assumed
+    )
+
+
+def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
+    prefix = "network." if described["model"]["kind"] == "timm" else ""
+    return {prefix + name: tensor for name, tensor in content.items()}
+
+
+def _trained_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The network that validation scored: the averaged one where there is one."""
+    if "weights" in described:
+        return dict(described["weights"])
+    return {
+        name.removeprefix("model.").removeprefix("_orig_mod."): tensor
+        for name, tensor in content["state_dict"].items()
+        if name.startswith("model.")
+    }
+
+
+def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: Any) -> nn.Module:
+    """Load a network in eval mode, on the CPU.
+
+    Args:
+        path: A run folder (its best checkpoint), a checkpoint, an export, or a file in the layout
+            of the Robust Principles authors.
+        into: A network of your own to fill. It is left untouched unless every tensor fits.
+        **overrides: Spec fields, for what a published file does not state, such as
+            `activation="relu"`. What was assumed is logged.
+    """
+    if into is None:
+        return read_saved_model(path).build(**overrides)
+    if overrides:
+        raise ValueError(f"{', '.join(overrides)} cannot change a network passed as into=.")
+    saved = read_saved_model(path, infer=False)
+    try:
+        load_weights(uncompiled(into), saved.for_network(into))
+    except ValueError as error:
+        raise ValueError(f"Cannot load {saved.path}: {error}.") from None
+    return into.eval()

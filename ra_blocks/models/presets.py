@@ -1,0 +1,89 @@
+"""Named networks: the published Ra networks, their baselines, and small ones for a laptop."""
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.models.spec import NetworkSpec
+
+IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+CIFAR_STATISTICS = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
+
+_RESNET = NetworkSpec(
+    depths=(3, 4, 6, 3),
+    widths=(64, 128, 256, 512),
+    block="bottleneck",
+    stem="resnet",
+    stem_width=64,
+    activation="relu",
+    se_ratio=None,
+    padding="symmetric",
+    num_classes=1000,
+    input_size=(224, 224),
+).replace(**IMAGENET_STATISTICS)
+_RA_RESNET = _RESNET.replace(
+    depths=(5, 8, 13, 1),
+    widths=(36, 72, 140, 270),
+    groups=2,
+    first_norm=False,
+    stem="postponed",
+    stem_width=96,
+    activation="silu",
+    se_ratio=4,
+)
+_RA_WRN = NetworkSpec(depths=(14, 16, 3), widths=(128, 256, 512), bn_momentum=0.01).replace(
+    **CIFAR_STATISTICS
+)
+_WRN = _RA_WRN.replace(stem_width=16, activation="relu", se_ratio=None, padding="symmetric", bn_momentum=0.1)
+_AT_32PX = {"stem": "cifar", "num_classes": 10, "input_size": 32, **CIFAR_STATISTICS}
+
+# A BatchNorm momentum of 0.01 needs more updates to settle than a laptop's run has.
+_SMALL_RA_WRN = _RA_WRN.replace(bn_momentum=0.1)
+
+
+def _wrn(layers: int, factor: int) -> NetworkSpec:
+    return _WRN.replace(depths=[(layers - 4) // 6] * 3, widths=[16 * factor, 32 * factor, 64 * factor])
+
+
+PRESETS: dict[str, NetworkSpec] = {
+    "ra_resnet50": _RA_RESNET,
+    "ra_resnet101": _RA_RESNET.replace(depths=(7, 11, 18, 1), widths=(42, 84, 166, 328)),
+    "ra_wrn101_2": _RA_RESNET.replace(depths=(7, 11, 18, 1), widths=(64, 128, 252, 504)),
+    "ra_wrn22_10": _RA_WRN.replace(depths=(13, 15, 2), widths=(120, 240, 480)),
+    "ra_wrn28_10": _RA_WRN,
+    "ra_wrn34_12": _RA_WRN.replace(depths=(18, 20, 5), widths=(144, 288, 576)),
+    "ra_wrn70_16": _RA_WRN.replace(depths=(30, 31, 10), widths=(216, 432, 864)),
+    "ra_resnet50_cifar": _RA_RESNET.replace(**_AT_32PX),
+    "ra_wrn_tiny": _SMALL_RA_WRN.replace(depths=(1, 2, 1), widths=(8, 32, 64), stem_width=8),
+    "ra_wrn_small": _SMALL_RA_WRN.replace(depths=(3, 4, 1), widths=(32, 64, 128), stem_width=32),
+    "ra_resnet_tiny": _RA_RESNET.replace(
+        depths=(1, 2, 3, 1), widths=(8, 16, 32, 64), stem_width=32, num_classes=10, input_size=64
+    ),
+    "resnet50": _RESNET,
+    "resnet101": _RESNET.replace(depths=(3, 4, 23, 3)),
+    "wrn101_2": _RESNET.replace(depths=(3, 4, 23, 3), widths=(128, 256, 512, 1024), expansion=2),
+    "resnet50_cifar": _RESNET.replace(**_AT_32PX),
+    "preact_resnet18": _WRN.replace(depths=(2, 2, 2, 2), widths=(64, 128, 256, 512), stem_width=64),
+    "wrn10_1": _wrn(10, 1),
+    "wrn22_10": _wrn(22, 10),
+    "wrn28_10": _wrn(28, 10),
+    "wrn34_10": _wrn(34, 10),
+    "wrn34_12": _wrn(34, 12),
+    "wrn70_16": _wrn(70, 16),
+}
+
+BASELINES = {
+    name: name.removeprefix("ra_") for name in PRESETS if name.startswith("ra_") and name[3:] in PRESETS
+}
+BASELINES["ra_wrn_tiny"] = "wrn10_1"
+
+
+def timm_name(preset: str) -> str:
+    """Baselines carry a prefix in timm's registry, so that `resnet50` stays timm's own."""
+    return preset if preset.startswith("ra_") else f"base_{preset}"
+
+
+def get_spec(network: str | NetworkSpec) -> NetworkSpec:
+    """The spec of a preset. A spec is returned as it is."""
+    if isinstance(network, NetworkSpec):
+        return network
+    if isinstance(network, str) and network.removeprefix("base_") in PRESETS:
+        network = network.removeprefix("base_")
+    return PRESETS[check_choice("model", network, PRESETS)]

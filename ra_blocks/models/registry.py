@@ -1,0 +1,111 @@
+"""Our networks in timm's registry."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
+from torch import nn
+
+from ra_blocks.files import read_tensors
+from ra_blocks.models import published
+from ra_blocks.models.cost import parts
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.presets import PRESETS, timm_name
+from ra_blocks.models.spec import FIELDS, NetworkSpec
+from ra_blocks.models.weights import check_fit
+
+GENERIC = "ra_net"
+"""The architecture that takes any `spec=`, so that exported networks need no name of their own."""
+
+# timm reads both names from the module of each entry point.
+__all__: list[str] = []
+default_cfgs: dict[str, Any] = {}
+
+
+def _data_cfg(spec: NetworkSpec) -> dict[str, Any]:
+    return {
+        "input_size": (spec.in_chans, *spec.input_size),
+        "pool_size": parts(spec, spec.depths, spec.widths)[-2].shape[1:],
+        "num_classes": spec.num_classes,
+        # The network normalises inside, so timm's transforms must not.
+        "mean": (0.0,) * spec.in_chans,
+        "std": (1.0,) * spec.in_chans,
+        "interpolation": "bilinear",
+        "crop_pct": 0.875 if min(spec.input_size) > 128 else 1.0,
+        "first_conv": "stem.body.conv",
+        "classifier": "head.fc",
+    }
+
+
+def _construct(cfg: NetworkSpec, **options: Any) -> RaNet:
+    return RaNet(cfg, **options)
+
+
+def _fetch(cfg: Any, cache_dir: str | None) -> tuple[str, dict[str, Any]]:
+    from huggingface_hub import hf_hub_download
+
+    path = cfg.file or hf_hub_download(cfg.hf_hub_id, cfg.hf_hub_filename, cache_dir=cache_dir)
+    return path, read_tensors(path)
+
+
+def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    given = options.pop("spec", default)
+    spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else given
+    adapted_by_timm = ("in_chans", "num_classes")
+    spec = spec.replace(**{f: options.pop(f) for f in FIELDS if f in options and f not in adapted_by_timm})
+
+    overlay = dict(options.pop("pretrained_cfg_overlay", None) or {})
+    if spec != default and not isinstance(options.get("pretrained_cfg"), Mapping):
+        overlay = _data_cfg(spec) | overlay
+    cfg = resolve_pretrained_cfg(name, options.get("pretrained_cfg"), overlay)
+    if pretrained and not cfg.source and not cfg.state_dict and (cfg.file or cfg.hf_hub_filename):
+        # timm loads loosely once the classes change, so check the whole file here first.
+        path, content = _fetch(cfg, options.get("cache_dir"))
+        try:
+            weights = published.rename(published.unwrap(content))
+            check_fit(RaNet(spec, device="meta"), weights)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path} into {name}: {error}.") from None
+        overlay["state_dict"] = weights
+
+    feature_cfg = {"flatten_sequential": True, "out_indices": tuple(range(len(spec.depths) + 1))}
+    model = build_model_with_cfg(
+        _construct,
+        name,
+        pretrained,
+        model_cfg=spec,
+        pretrained_cfg_overlay=overlay,
+        feature_cfg=feature_cfg | options.pop("feature_cfg", {}),
+        **options,
+    )
+    model.pretrained_cfg.pop("state_dict", None)
+    return model
+
+
+def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
+    def entry_point(pretrained: bool = False, **options: Any) -> nn.Module:
+        return _create(name, spec, pretrained, options)
+
+    entry_point.__name__ = entry_point.__qualname__ = name
+    tag = f"{name}.{'peng2023' if weights_cfg else 'untrained'}"
+    default_cfgs.update(generate_default_cfgs({tag: _data_cfg(spec) | weights_cfg}))
+    globals()[name] = register_model(entry_point)
+
+
+def register_spec(name: str, spec: NetworkSpec) -> None:
+    """Make `timm.create_model(name)` build `spec`, in this process."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
+    if timm.is_model(name) or name in globals():
+        raise ValueError(f"The name {name!r} is taken. Choose another.")
+    _register(name, spec)
+
+
+def register_presets() -> None:
+    for preset, spec in PRESETS.items():
+        file = published.HUB_FILES.get(preset)
+        source = {"hf_hub_id": published.HUB_REPOSITORY, "hf_hub_filename": file} if file else {}
+        _register(timm_name(preset), spec, **source)
+    _register(GENERIC, PRESETS["ra_wrn_tiny"])

@@ -1,0 +1,160 @@
+"""The one description of a network."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_number, check_size
+from ra_blocks.files import PathLike, check_format, read_json, write_json
+from ra_blocks.layers.activations import ACTIVATIONS
+from ra_blocks.layers.blocks import PADDINGS
+from ra_blocks.layers.normalize import fit_statistics
+from ra_blocks.models.parts import BLOCKS, STEMS
+
+FORMAT_VERSION = 1
+MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
+
+
+def _items(name: str, values: object) -> tuple[Any, ...]:
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise ValueError(f"{name} must be a list, not {values!r}.")
+    return tuple(values)
+
+
+def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    blocks = tuple(check_int("Each of depths", d, high=MAX_DEPTH) for d in _items("depths", depths))
+    channels = tuple(check_int("Each of widths", w, high=MAX_WIDTH) for w in _items("widths", widths))
+    if len(blocks) != len(channels) or not 1 <= len(blocks) <= MAX_STAGES:
+        raise ValueError(
+            f"depths {list(blocks)} and widths {list(channels)} need one entry each "
+            f"for 1 to {MAX_STAGES} stages."
+        )
+    return blocks, channels
+
+
+def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
+    """The mean of width / depth over every stage but the last. The paper recommends 7.5 to 13.5.
+
+    >>> round(wd_ratio(depths=[5, 8, 13, 1], widths=[36, 72, 140, 270]), 2)
+    8.99
+    """
+    depths, widths = _stages(depths, widths)
+    if len(depths) < 2:
+        raise ValueError("The WD ratio leaves out the last stage, so it needs at least 2 stages.")
+    return sum(w / d for d, w in zip(depths[:-1], widths[:-1], strict=True)) / (len(depths) - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSpec:
+    """Everything that decides what a `RaNet` computes. An ablation replaces one field.
+
+    The defaults are those of a Ra WRN without input normalisation. docs/networks.md describes
+    each field.
+    """
+
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    block: str = "basic"
+    groups: int = 1
+    expansion: int = 4
+    first_norm: bool = True
+    stem: str = "cifar"
+    stem_width: int = 96
+    stem_kernel: int | None = None
+    stem_stride: int | None = None
+    stem_activation: str = "relu"
+    activation: str = "silu"
+    omit_activations: tuple[int, ...] = ()
+    se_ratio: float | None = 4
+    se_residual: bool = False
+    se_activation: str = "relu"
+    padding: str = "right_bottom"
+    bn_momentum: float = 0.1
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    in_chans: int = 3
+    num_classes: int = 10
+    input_size: tuple[int, int] = (32, 32)
+
+    def __post_init__(self) -> None:
+        def store(field: str, value: object) -> None:
+            object.__setattr__(self, field, value)
+
+        depths, widths = _stages(self.depths, self.widths)
+        store("depths", depths)
+        store("widths", widths)
+        check_choice("block", self.block, BLOCKS)
+        check_choice("stem", self.stem, STEMS)
+        check_choice("padding", self.padding, PADDINGS)
+        for field in ("activation", "stem_activation", "se_activation"):
+            check_choice(field, getattr(self, field), ACTIVATIONS)
+        for field in ("first_norm", "se_residual"):
+            check_bool(field, getattr(self, field))
+        for field in ("groups", "expansion", "stem_width", "in_chans"):
+            store(field, check_int(field, getattr(self, field), high=MAX_WIDTH))
+        for field in ("stem_kernel", "stem_stride"):
+            if getattr(self, field) is not None:
+                store(field, check_int(field, getattr(self, field), high=64))
+        store("num_classes", check_int("num_classes", self.num_classes, 0, 10**7))
+        store("input_size", check_size("input_size", self.input_size))
+        store("bn_momentum", check_number("bn_momentum", self.bn_momentum, 0, 1))
+
+        if self.se_ratio is not None:
+            ratio = check_number("se_ratio (the reduction r, such as 4; null for no SE)", self.se_ratio, 1)
+            store("se_ratio", int(ratio) if ratio.is_integer() else ratio)
+        last = {"basic": 2, "bottleneck": 3}.get(self.block, 64)
+        omitted = _items("omit_activations", self.omit_activations)
+        store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
+        if self.block == "basic" and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
+            raise ValueError(
+                "groups, expansion and first_norm shape a bottleneck, and would do nothing with "
+                "block='basic'. Leave them at 1, 4 and true."
+            )
+
+        for field, low in (("mean", -1e6), ("std", 1e-6)):
+            values = tuple(check_number(field, v, low) for v in _items(field, getattr(self, field)))
+            if len(values) not in (1, self.in_chans):
+                raise ValueError(f"{field} {list(values)} needs 1 or in_chans={self.in_chans} values.")
+            store(field, fit_statistics(values, self.in_chans))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. A new `in_chans` averages the input statistics."""
+        content = self.to_dict()
+        if "in_chans" in changes:
+            channels = check_int("in_chans", changes["in_chans"], high=MAX_WIDTH)
+            content |= {
+                "mean": fit_statistics(self.mean, channels),
+                "std": fit_statistics(self.std, channels),
+            }
+        if changes.get("block") == "basic":
+            content |= {"groups": 1, "expansion": 4, "first_norm": True}
+        return self.from_dict(content | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field: list(v) if isinstance(v, tuple) else v for field, v in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> Self:
+        for field in content:
+            check_choice("spec field", field, FIELDS)
+        if "depths" not in content or "widths" not in content:
+            raise ValueError("A spec needs depths and widths.")
+        return cls(**content)
+
+    def save(self, path: PathLike) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION, **self.to_dict()})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        # Files typed by hand have no version, and mean the first.
+        content = {"format_version": 1} | read_json(path)
+        check_format(path, content, FORMAT_VERSION)
+        del content["format_version"]
+        try:
+            return cls.from_dict(content)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))

@@ -1,0 +1,66 @@
+"""Any timm model as a classifier of pixels in [0, 1]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from ra_blocks.arguments import suggestion
+from ra_blocks.layers.normalize import Normalize, fit_statistics
+
+
+def check_timm_name(name: object) -> str:
+    """Accept only names in timm's registry, which fetch nothing and open no file."""
+    if not isinstance(name, str) or ":" in name or not timm.is_model(name):
+        raise ValueError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}".strip())
+    return name
+
+
+class TimmClassifier(nn.Module):
+    """A timm model with the normalisation of its transforms moved inside.
+
+    Args:
+        name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"` or `"hf-hub:org/name"`.
+        input_size: (height, width). Models with a fixed input size are built for it.
+        mean, std: Replace the statistics in the model's `pretrained_cfg`.
+        **args: Passed to `timm.create_model`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        pretrained: bool = False,
+        input_size: Sequence[int] | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        **args: Any,
+    ) -> None:
+        super().__init__()
+        try:
+            if ":" not in name:
+                known = timm.get_pretrained_cfg(check_timm_name(name))
+                if input_size and known and known.fixed_input_size:
+                    args.setdefault("img_size", list(input_size))
+            network = timm.create_model(name, pretrained=pretrained, **args)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            raise ValueError(f"timm cannot build {name!r} with {args}: {error}") from error
+        cfg = network.pretrained_cfg
+        channels = args.get("in_chans") or cfg["input_size"][0]
+        mean, std = fit_statistics(mean or cfg["mean"], channels), fit_statistics(std or cfg["std"], channels)
+        self.normalize = Normalize(mean, std)
+        self.network = network
+        self.in_chans, self.num_classes = channels, network.num_classes
+        self.input_size = tuple(input_size or cfg["input_size"][1:])
+        saved_args = getattr(network, "pretrained_model_args", {})
+        self.description = {
+            "name": ".".join(filter(None, [cfg["architecture"], ":" not in name and cfg.get("tag")])),
+            "args": {**saved_args, **args, "in_chans": channels, "num_classes": self.num_classes},
+            "input_size": list(self.input_size),
+            "mean": list(mean),
+            "std": list(std),
+        }
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(self.normalize(x))

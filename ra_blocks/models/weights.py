@@ -1,0 +1,30 @@
+"""Strict loading: weights go into a network whole or not at all."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Raise unless `weights` holds exactly the tensors of `model`, which may be on the meta device."""
+    expected = model.state_dict()
+    faults = {
+        "missing": [name for name in expected if name not in weights],
+        "unexpected": [name for name in weights if name not in expected],
+        "wrong shape": [
+            f"{name} is {list(weights[name].shape)} for {list(tensor.shape)}"
+            for name, tensor in expected.items()
+            if name in weights and weights[name].shape != tensor.shape
+        ],
+    }
+    if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
+        raise ValueError(f"the weights do not fit the network ({'; '.join(found)})")
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    check_fit(model, weights)
+    model.load_state_dict(weights)

@@ -1,0 +1,18 @@
+"""Seeded subsets that keep the classes in proportion."""
+
+import torch
+from torch import Tensor
+
+from ra_blocks.seeds import seeded_generator
+
+
+def stratified_sample(labels: Tensor, count: int, seed: int) -> Tensor:
+    """`count` sorted indices. With one seed, a larger sample contains every smaller one."""
+    shuffled = torch.randperm(len(labels), generator=seeded_generator(seed, "sample"))
+    _, classes, sizes = labels.cpu()[shuffled].unique(return_inverse=True, return_counts=True)
+    by_class = classes.argsort(stable=True)
+    rank = torch.empty_like(by_class)
+    rank[by_class] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[classes[by_class]]
+    # An image's turn comes when that share of its class has been taken.
+    turn = (rank.double() + 0.5) / sizes[classes]
+    return shuffled[turn.argsort(stable=True)[:count]].sort().values
