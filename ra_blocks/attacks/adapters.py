@@ -1,0 +1,122 @@
+"""Other libraries' attacks behind our signature and guard."""
+
+import inspect
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.noise import Generators, draw_seed
+from ra_blocks.attacks.objectives import look
+
+AUTOATTACK_STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
+
+
+class _FixedMode(nn.Module):
+    """torchattacks switches modes as it likes, and would undo the one that the guard set."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        # torchattacks finds the device from the first parameter.
+        self.anchor = nn.Parameter(torch.empty(0), requires_grad=False)
+
+    def train(self, mode: bool = True) -> "_FixedMode":
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).float()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchAttack(Attack):
+    """An attack of the torchattacks library, by its class name.
+
+    It gets `eps`, `norm`, a seed and the class count where it takes them, and its default step is
+    scaled to `eps`. Some of these attacks know no budget, so the result can lie outside ours:
+    evaluation and training project it back.
+    """
+
+    name: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "args", dict(self.args))
+        accepted = [
+            p for p in inspect.signature(self._class()).parameters if p not in ("model", "eps", "norm")
+        ]
+        for argument in self.args:
+            check_choice(f"argument of torchattacks.{self.name}", argument, accepted)
+
+    def _class(self) -> Any:
+        try:
+            import torchattacks
+        except ImportError:
+            raise ValueError(f"{self.name} needs torchattacks. Install the extra `torchattacks`.") from None
+        return getattr(torchattacks, check_choice("torchattacks attack", self.name, torchattacks.__all__))
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        attack_class, seed = self._class(), draw_seed(generator)
+        accepted = inspect.signature(attack_class).parameters
+        offered: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "seed": seed}
+        if "n_classes" in accepted:
+            offered["n_classes"] = look(model, images).shape[1]
+        if "eps" in accepted and "alpha" in accepted:
+            offered["alpha"] = accepted["alpha"].default * self.eps / accepted["eps"].default
+        arguments = {name: value for name, value in offered.items() if name in accepted} | dict(self.args)
+        wrapped = _FixedMode(model)
+        wrapped.anchor.data = wrapped.anchor.data.to(images.device)
+        try:
+            attack = attack_class(wrapped, **arguments)
+        except TypeError as error:
+            raise ValueError(f"torchattacks.{self.name} cannot be built from a config: {error}.") from None
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        return attack(images.clone(), labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoAttackStage(Attack):
+    """One attack of the standard AutoAttack, run by the reference code in pyautoattack."""
+
+    stage: str
+    seed: int
+    batch_size: int
+    targets: int = 9
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        from pyautoattack import AutoAttack
+
+        reference = AutoAttack(model, norm=self.norm, eps=self.eps, seed=self.seed, device=images.device)
+        reference.attacks_to_run = [self.stage]
+        reference.apgd_targeted.n_target_classes = reference.fab.n_target_classes = self.targets
+        return reference.run_standard_evaluation(images, labels, batch_size=self.batch_size)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square(Attack):
+    """The black-box Square attack (Andriushchenko et al. 2020) from pyautoattack, cut to `queries`."""
+
+    queries: int
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        from pyautoattack.square import SquareAttack
+
+        attack = SquareAttack(
+            lambda x: look(model, x),
+            norm=self.norm,
+            eps=self.eps,
+            n_queries=self.queries,
+            seed=draw_seed(generator),
+            resc_schedule=self.queries >= 500,
+            device=images.device,
+        )
+        return attack.perturb(images, labels)

@@ -1,0 +1,147 @@
+"""Auto-PGD (Croce and Hein 2020): momentum, and a step that halves when progress stalls."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.attacks import noise
+from ra_blocks.attacks.attack import Attack, Outcome, worst_of
+from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.objectives import (
+    Objective,
+    climb,
+    cross_entropy,
+    is_correct,
+    look,
+    rivals,
+    targeted_dlr,
+)
+from ra_blocks.attacks.threat import per_image
+
+
+def checkpoints(steps: int) -> dict[int, int]:
+    """The steps after which progress is judged, each with the length of its window."""
+    window, shrink, shortest = (max(steps * percent // 100, 1) for percent in (22, 3, 6))
+    found, step = {}, window
+    while step <= steps:
+        found[step] = window
+        window = max(window - shrink, shortest)
+        step += window
+    return found
+
+
+class _Climbers:
+    """The per-image state of a run. Every attribute has one row for each image still attacked."""
+
+    def __init__(
+        self, clean: Tensor, aims: list[Tensor], start: Tensor, loss: Tensor, gradient: Tensor
+    ) -> None:
+        self.rows = torch.arange(len(clean), device=clean.device)
+        self.clean, self.labels, self.targets = clean, aims[0], aims[-1]
+        self.point = self.previous = self.best = start
+        self.gradient = self.best_gradient = gradient
+        self.best_loss = self.loss_at_checkpoint = loss
+        # As in the reference, the first step's loss is compared with 0, not with the start's.
+        self.last_loss = torch.zeros_like(loss)
+        self.rises = torch.zeros_like(loss)
+        self.step = torch.full_like(loss, 2.0)
+        self.halved = torch.ones_like(loss, dtype=torch.bool)
+
+    def keep(self, mask: Tensor) -> None:
+        vars(self).update({name: value[mask] for name, value in vars(self).items()})
+
+    def record(self, loss: Tensor) -> None:
+        self.rises = self.rises + (loss > self.last_loss)
+        self.last_loss = loss
+        improved = loss > self.best_loss
+        self.best_loss = torch.where(improved, loss, self.best_loss)
+        self.best = torch.where(per_image(improved, self.best), self.point, self.best)
+        self.best_gradient = torch.where(per_image(improved, self.best), self.gradient, self.best_gradient)
+
+    def halve_where_stalled(self, window: int) -> None:
+        stuck = ~self.halved & (self.best_loss <= self.loss_at_checkpoint)
+        self.halved = (self.rises <= 0.75 * window) | stuck
+        self.rises, self.loss_at_checkpoint = torch.zeros_like(self.rises), self.best_loss
+        self.step = torch.where(self.halved, self.step / 2, self.step)
+        self.point = torch.where(per_image(self.halved, self.best), self.best, self.point)
+        self.gradient = torch.where(per_image(self.halved, self.best), self.best_gradient, self.gradient)
+
+
+@dataclass(frozen=True, kw_only=True)
+class APGD(Attack):
+    """APGD with the reference's schedule.
+
+    Attributes:
+        loss: `"ce"`, or `"targeted"` for one run against each of the likeliest `targets` wrong
+            classes. That is the targeted DLR loss, or the plain margin below four classes.
+        start: `"random"` or `"clean"`.
+        early_stop: Return an image as soon as it is misclassified, as evaluation wants.
+            Otherwise return the point of highest loss, as training wants.
+    """
+
+    steps: int = 100
+    restarts: int = 1
+    loss: str = "ce"
+    targets: int = 9
+    start: str = "random"
+    early_stop: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("steps", "restarts", "targets"):
+            check_int(name, getattr(self, name))
+        check_choice("loss", self.loss, ("ce", "targeted"))
+        check_choice("start", self.start, ("random", "clean"))
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        targets = rivals(look(model, images), labels, self.targets) if self.loss == "targeted" else None
+        ranks = 1 if targets is None else targets.shape[1]
+
+        def run(index: int, rows: Tensor) -> Outcome:
+            aims = [labels[rows]] if targets is None else [labels[rows], targets[rows, index % ranks]]
+            objective: Objective = cross_entropy if targets is None else targeted_dlr
+            return self._run(model, images[rows], objective, aims, noise.select(generator, rows))
+
+        return worst_of(self.restarts * ranks, len(images), run, images.device)
+
+    def _run(
+        self, model: nn.Module, clean: Tensor, objective: Objective, aims: list[Tensor], generator: Generators
+    ) -> Outcome:
+        threat, windows = self.threat, checkpoints(self.steps)
+        start = clean
+        if self.start == "random":
+            start = threat.project(clean + noise.on_sphere(threat, clean, generator), clean)
+        logits, loss, gradient = climb(model, start, objective, *aims)
+        now = _Climbers(clean, aims, start, loss, gradient)
+        outcome = Outcome(start.clone(), loss.clone(), torch.zeros_like(now.halved))
+
+        for step in range(1, self.steps + 2):
+            if self.early_stop and not (standing := is_correct(logits, now.labels)).all():
+                outcome.images[now.rows[~standing]] = now.point[~standing]
+                outcome.fooled[now.rows[~standing]] = True
+                now.keep(standing)
+            if len(now.rows) == 0 or step > self.steps:
+                break
+            if step - 1 in windows:
+                now.halve_where_stalled(windows[step - 1])
+
+            stride = per_image(now.step * self.eps, clean) * threat.direction(now.gradient)
+            point = threat.project(now.point + stride, now.clean)
+            if step > 1:
+                blend = now.point + 0.75 * (point - now.point) + 0.25 * (now.point - now.previous)
+                point = threat.project(blend, now.clean)
+            now.previous, now.point = now.point, point
+
+            aims = [now.labels, now.targets][: len(aims)]
+            if step < self.steps:
+                logits, loss, now.gradient = climb(model, point, objective, *aims)
+            else:
+                logits = look(model, point)
+                loss = objective(logits, *aims)
+            now.record(loss)
+
+        outcome.images[now.rows] = now.best
+        outcome.loss[now.rows] = now.best_loss
+        return outcome

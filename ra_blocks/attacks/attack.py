@@ -1,0 +1,98 @@
+"""What every attack shares: its signature, its guard, and keeping the worst of several runs."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
+from ra_blocks.attacks.noise import Generators, fresh_generator
+from ra_blocks.attacks.threat import Threat, parse_eps
+
+PIXEL_TOLERANCE = 1e-5
+
+
+def check_pixels(images: Tensor) -> None:
+    """Refuse anything but floats in [0, 1], give or take rounding."""
+    if not images.is_floating_point():
+        raise ValueError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
+    low, high = (float(v) for v in torch.aminmax(images.detach()))
+    if not (low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE):
+        if low < -PIXEL_TOLERANCE:
+            remedy = "They look standardised: pass raw pixels, and normalise inside the model."
+        else:
+            remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."
+        raise ValueError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
+
+
+@dataclass(frozen=True)
+class Attack(ABC):
+    """Call an attack as `attack(model, images, labels)` to get adversarial images.
+
+    Attributes:
+        eps: The budget in pixel units, as a number or as text such as `"8/255"`.
+        norm: `"Linf"` or `"L2"`.
+        batchnorm: `"eval"`, `"batch"` (batch statistics, running ones kept) or `"train"` (running
+            statistics updated).
+    """
+
+    eps: float
+    _: KW_ONLY
+    norm: str = "Linf"
+    batchnorm: str = "eval"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "eps", parse_eps(self.eps, self.norm))
+        check_choice("batchnorm", self.batchnorm, BATCHNORM_MODES)
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.eps, self.norm)
+
+    def settings(self) -> dict[str, Any]:
+        return {"attack": type(self).__name__, **dataclasses.asdict(self)}
+
+    def __call__(
+        self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
+    ) -> Tensor:
+        """Attack a batch. Without a `generator`, each call draws new noise."""
+        if len(images) != len(labels):
+            raise ValueError(f"There are {len(images)} images and {len(labels)} labels.")
+        if len(images) == 0:
+            return images.clone()
+        check_pixels(images)
+        with untouched(model, self.batchnorm):
+            # Copies made here can enter a graph even if the batch was made in inference mode.
+            images, labels = images.detach().clamp(0, 1), labels.clone().long()
+            if self.eps == 0:
+                return images
+            return self.perturb(model, images, labels, generator or fresh_generator(images.device)).detach()
+
+    @abstractmethod
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        """The attack itself, on a checked batch and a guarded model."""
+
+
+class Outcome(NamedTuple):
+    images: Tensor
+    loss: Tensor
+    fooled: Tensor
+
+
+def worst_of(runs: int, count: int, run: Callable[[int, Tensor], Outcome], device: torch.device) -> Tensor:
+    """Repeat `run(index, rows)` on the images not yet fooled; keep a fooling point, else the highest loss."""
+    worst = run(0, torch.arange(count, device=device))
+    for index in range(1, runs):
+        rows = (~worst.fooled).nonzero()[:, 0]
+        if len(rows) == 0:
+            break
+        new = run(index, rows)
+        better = new.fooled | (new.loss > worst.loss[rows])
+        for kept, found in zip(worst, new, strict=True):
+            kept[rows[better]] = found[better]
+    return worst.images

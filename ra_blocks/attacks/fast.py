@@ -1,0 +1,113 @@
+"""Our own attack: AutoAttack's verdicts on ordinary networks, at a small share of its passes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_int
+from ra_blocks.attacks import noise
+from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.margin_search import MarginSearch, Pairs
+from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.objectives import look, rivals
+from ra_blocks.attacks.softmax_head import BeforeSoftmax, are_probabilities
+
+
+class Round(NamedTuple):
+    """A climb of `steps` steps, for the pairs that could still close their margin."""
+
+    steps: int
+    slack: float
+    trust: float
+
+    def admits(self, progress: Tensor, bend: Tensor) -> Tensor:
+        # A pair that went nowhere has told us nothing: its gradient may be flat or misleading.
+        return (progress * (1 + self.trust * bend) + self.slack >= 1) | ~(progress > 0)
+
+
+TARGETS = 9
+FLOOR = 0.25
+"""Progress below this is too small to divide by when judging the bend."""
+
+# Tuned on the networks that docs/evaluation.md lists as tuning networks. After the opening, every
+# round starts from a new random point. ReLU networks need the long ones.
+OPENING = Round(steps=3, slack=0.15, trust=1.6)
+ROUNDS = (
+    Round(steps=10, slack=0.05, trust=0.6),
+    Round(steps=25, slack=0.025, trust=0.2),
+    Round(steps=80, slack=0.02, trust=0.07),
+    Round(steps=80, slack=0.01, trust=0.04),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fast(Attack):
+    """Successive halving over (image, target) pairs, on the plain margin between two logits.
+
+    Every threshold is a share of the pair's clean margin, so the logits' scale does not matter, and
+    depends on that image alone, so neither does the batch. It takes any number of images, and calls
+    the model on `batch_size` at a time.
+    """
+
+    batch_size: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("batch_size", self.batch_size)
+
+    def settings(self) -> dict[str, object]:
+        return super().settings() | {"targets": TARGETS, "rounds": [r._asdict() for r in (OPENING, *ROUNDS)]}
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        logits = torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+        if are_probabilities(logits):
+            model = BeforeSoftmax(model)
+            logits = torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+        search = MarginSearch(model, images, labels, logits, self.threat, self.batch_size)
+        if not search.standing.any():
+            return images
+
+        pairs, bend = self._open(search, rivals(logits, labels, TARGETS))
+        seeds = [noise.draw_seed(noise.select(generator, row)) for row in torch.arange(len(images))[:, None]]
+        for attempt, round_ in enumerate(ROUNDS):
+            pairs = search.alive(pairs)
+            pairs = pairs[round_.admits(pairs.progress, bend[pairs.image])]
+            if len(pairs) == 0:
+                break
+            pairs = search.descend(search.random_starts(pairs, seeds, attempt), round_.steps)
+        return search.adversarial
+
+    def _open(self, search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
+        """A short climb for each image's likeliest target, and for the others where one step shows promise.
+
+        Also returns each image's bend: by what share a step differs from the linear forecast, or a climb
+        from a step. It is near 0 where the network is near linear, and one step then says almost all.
+        """
+        bend = torch.zeros(len(targets), device=targets.device)
+
+        def probe(rank: int) -> Iterator[tuple[Pairs, Tensor]]:
+            for rows in (
+                search.standing.nonzero()[:, 0].split(self.batch_size) if search.standing.any() else ()
+            ):
+                pairs, forecast = search.probe(rows, targets[rows, rank])
+                hope = torch.fmax(pairs.progress, forecast)
+                _widen(bend, rows, (pairs.progress - forecast).abs() / hope.clamp_min(FLOOR))
+                yield pairs, hope
+
+        def descend(pairs: Pairs) -> Pairs:
+            pairs = search.descend(pairs, OPENING.steps)
+            _widen(bend, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR))
+            return pairs
+
+        opened = Pairs.join([pairs for pairs, _ in probe(0)])
+        likeliest, promising = descend(opened), [opened[:0]]
+        for rank in range(1, targets.shape[1]):
+            promising += [pairs[OPENING.admits(hope, bend[pairs.image])] for pairs, hope in probe(rank)]
+        return Pairs.join([likeliest, descend(Pairs.join(promising))]), bend
+
+
+def _widen(bend: Tensor, images: Tensor, seen: Tensor) -> None:
+    bend.scatter_reduce_(0, images, seen.nan_to_num(1.0).clamp(max=1), "amax")

@@ -1,0 +1,64 @@
+"""Run a model under attack and hand it back as it was."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from ra_blocks.arguments import check_choice
+
+BATCHNORM_MODES = ("eval", "batch", "train")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+@contextmanager
+def kept_random_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    # Other people's attacks reseed every GPU, not only the one that they run on.
+    gpus = range(torch.cuda.device_count()) if device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
+    """Freeze the weights and allow input gradients, even under `no_grad` or inference mode.
+
+    Modes, `requires_grad`, buffers and the global random state come back, also after an exception.
+
+    Args:
+        batchnorm: `"eval"` attacks the model in eval mode. `"batch"` attacks it in train mode and
+            keeps its running statistics. `"train"` lets the attack update them, as some recipes do.
+    """
+    check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
+    modes = [(module, module.training) for module in model.modules()]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with torch.inference_mode(False), torch.enable_grad(), kept_random_state(device_of(model)):
+        buffers = [(b, b.clone()) for b in model.buffers()] if batchnorm == "batch" else []
+        try:
+            if batchnorm == "eval":
+                model.eval()
+            elif not model.training:  # In a model that is training, layers frozen on purpose stay so.
+                model.train()
+            # This also keeps autocast from caching weight copies that are cut off from the graph.
+            for parameter in trainable:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in trainable:
+                parameter.requires_grad_(True)
+            for module, training in modes:
+                module.training = training
+            for buffer, saved in buffers:
+                buffer.data.copy_(saved)

@@ -1,0 +1,137 @@
+"""Short climbs on the margin of many (image, target) pairs, in batches that are kept full."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.attacks import noise
+from ra_blocks.attacks.objectives import climb, is_correct, look, targeted_margin
+from ra_blocks.attacks.threat import Threat, per_image
+from ra_blocks.seeds import seeded_generator
+
+
+@dataclass
+class Pairs:
+    """Rows of searches. `progress` is the largest share of the clean margin closed so far; 1 breaks the image.
+
+    `first` is the progress of the first step alone, and `point` is where the next climb starts.
+    """
+
+    image: Tensor
+    target: Tensor
+    first: Tensor
+    progress: Tensor
+    point: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Pairs":
+        point = None if self.point is None else self.point[rows]
+        return Pairs(self.image[rows], self.target[rows], self.first[rows], self.progress[rows], point)
+
+    @staticmethod
+    def join(parts: list["Pairs"]) -> "Pairs":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return Pairs(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
+
+
+class MarginSearch:
+    """Attacks one set of images. A misclassified point, of whatever class, ends all searches of its image."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Tensor,
+        logits: Tensor,
+        threat: Threat,
+        batch_size: int,
+    ) -> None:
+        self.model, self.images, self.labels, self.logits = model, images, labels, logits
+        self.threat, self.batch_size = threat, batch_size
+        self.adversarial = images.clone()
+        self.standing = is_correct(logits, labels)
+
+    def alive(self, pairs: Pairs) -> Pairs:
+        return pairs[self.standing[pairs.image]]
+
+    def _gap(self, pairs: Pairs) -> Tensor:
+        gap = -targeted_margin(self.logits[pairs.image], self.labels[pairs.image], pairs.target)
+        return gap.clamp(torch.finfo(gap.dtype).tiny, torch.finfo(gap.dtype).max)
+
+    def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor) -> Tensor:
+        """Record the images that `point` breaks, and return its progress."""
+        labels = self.labels[pairs.image]
+        broken = ~is_correct(logits, labels) & self.standing[pairs.image]
+        # Two searches can break one image in the same step; writing both could mix their pixels.
+        for image, row in dict(
+            zip(pairs.image[broken].tolist(), broken.nonzero()[:, 0].tolist(), strict=True)
+        ).items():
+            self.adversarial[image], self.standing[image] = point[row], False
+        return 1 + targeted_margin(logits, labels, pairs.target) / self._gap(pairs)
+
+    def _step(self, point: Tensor, clean: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
+        if self.threat.norm == "L2":  # Pixels pressed against 0 or 1 would use up the step and the budget.
+            gradient = gradient.masked_fill(torch.where(gradient > 0, point >= 1, point <= 0), 0)
+        moved = point + size * self.threat.eps * self.threat.direction(gradient)
+        return self.threat.project(moved.clamp_(0, 1), clean)
+
+    def probe(self, image: Tensor, target: Tensor) -> tuple[Pairs, Tensor]:
+        """One full step from the clean image. Also returns the progress that a linear model would make."""
+        nothing = torch.zeros(len(image), device=image.device)
+        pairs, clean = Pairs(image, target, nothing, nothing), self.images[image]
+        gradient = climb(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[2]
+        point = self._step(clean, clean, gradient, 1.0 if self.threat.norm == "Linf" else 1.5)
+        promised = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
+        progress = self._judge(pairs, point, look(self.model, point))
+        return Pairs(pairs.image, pairs.target, progress, progress, point), promised
+
+    def random_starts(self, pairs: Pairs, seeds: list[int], attempt: int) -> Pairs:
+        clean = self.images[pairs.image]
+        keys = zip(pairs.image.tolist(), pairs.target.tolist(), strict=True)
+        generators = [seeded_generator(seeds[image], target, attempt) for image, target in keys]
+        point = self.threat.project(clean + noise.on_sphere(self.threat, clean, generators), clean)
+        return dataclasses.replace(pairs, point=point)
+
+    def descend(self, pairs: Pairs, steps: int) -> Pairs:
+        """Climb each image's most advanced pair, then the other pairs of the images that withstood it."""
+        pairs = self.alive(pairs)
+        lead = torch.full((len(self.images),), -torch.inf, device=pairs.image.device)
+        leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
+        return self.alive(
+            Pairs.join([self._descend(pairs[leads], steps), self._descend(pairs[~leads], steps)])
+        )
+
+    def _descend(self, queue: Pairs, steps: int) -> Pairs:
+        """Take `steps` steps from each pair's point, shrinking linearly from 2·eps.
+
+        A search leaves the batch when its image breaks or its steps run out, and the next takes its place.
+        """
+        starts, queue = queue.point, dataclasses.replace(queue, progress=queue.progress.clone(), point=None)
+        assert starts is not None
+        waiting = torch.arange(len(queue), device=starts.device)
+        rows, age, point = waiting[:0], waiting[:0], starts[:0]
+
+        def judge(rows: Tensor, point: Tensor, logits: Tensor) -> None:
+            queue.progress[rows] = torch.fmax(queue.progress[rows], self._judge(queue[rows], point, logits))
+
+        while True:
+            waiting = waiting[self.standing[queue.image[waiting]]]
+            new, waiting = waiting[: self.batch_size - len(rows)], waiting[self.batch_size - len(rows) :]
+            rows, age = torch.cat([rows, new]), torch.cat([age, torch.zeros_like(new)])
+            point = torch.cat([point, starts[new]])
+            if len(rows) == 0:
+                return queue
+            image = queue.image[rows]
+            logits, _, gradient = climb(
+                self.model, point, targeted_margin, self.labels[image], queue.target[rows]
+            )
+            judge(rows, point, logits)
+            point = self._step(point, self.images[image], gradient, per_image(2 - 2 * age / steps, point))
+            if (last := self.standing[image] & (age + 1 == steps)).any():
+                judge(rows[last], point[last], look(self.model, point[last]))
+            going = self.standing[image] & (age + 1 < steps)
+            rows, age, point = rows[going], age[going] + 1, point[going]

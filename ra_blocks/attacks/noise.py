@@ -1,0 +1,70 @@
+"""Random starts that leave the global random state alone."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ra_blocks.attacks.threat import Threat, per_image
+from ra_blocks.seeds import seeded_generator
+
+Generators = torch.Generator | Sequence[torch.Generator]
+"""One generator for a batch, or one for each image."""
+
+
+def fresh_generator(device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device)
+    generator.seed()
+    return generator
+
+
+def fingerprints(images: Tensor) -> list[int]:
+    return [zlib.crc32(image.tobytes()) for image in images.detach().float().cpu().numpy()]
+
+
+def image_generators(prints: Sequence[int], *seed: int | str) -> list[torch.Generator]:
+    """Streams keyed on each image's content, so that batch size, order and devices don't change a score."""
+    return [seeded_generator(*seed, fingerprint) for fingerprint in prints]
+
+
+def select(generators: Generators, rows: Tensor) -> Generators:
+    return generators if isinstance(generators, torch.Generator) else [generators[i] for i in rows.tolist()]
+
+
+def draw_seed(generators: Generators) -> int:
+    """A seed for code that only uses the global random state."""
+    first = generators if isinstance(generators, torch.Generator) else generators[0]
+    return int(torch.randint(2**31, (), generator=first, device=first.device))
+
+
+def _draw(
+    sample: Callable[..., Tensor], shape: Sequence[int], like: Tensor, generators: Generators
+) -> Tensor:
+    if isinstance(generators, torch.Generator):
+        return sample(tuple(shape), generator=generators, device=generators.device).to(like)
+    return torch.stack([sample(tuple(shape[1:]), generator=g, device=g.device) for g in generators]).to(like)
+
+
+def uniform(like: Tensor, generators: Generators) -> Tensor:
+    """Noise in [−1, 1)."""
+    return _draw(torch.rand, like.shape, like, generators).mul_(2).sub_(1)
+
+
+def gaussian(like: Tensor, generators: Generators) -> Tensor:
+    return _draw(torch.randn, like.shape, like, generators)
+
+
+def on_sphere(threat: Threat, like: Tensor, generators: Generators) -> Tensor:
+    """A random change of norm `eps`, as APGD starts from."""
+    noise = uniform(like, generators) if threat.norm == "Linf" else gaussian(like, generators)
+    return noise * per_image(threat.eps / threat.size(noise).clamp_min(1e-12), noise)
+
+
+def in_ball(threat: Threat, like: Tensor, generators: Generators) -> Tensor:
+    """A uniform change under Linf; a uniform direction and radius under L2."""
+    if threat.norm == "Linf":
+        return uniform(like, generators).mul_(threat.eps)
+    return on_sphere(threat, like, generators) * per_image(
+        _draw(torch.rand, (len(like),), like, generators), like
+    )

@@ -1,0 +1,85 @@
+"""What attacks maximise: one value per image, from float32 logits."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
+    """A NaN or infinite winner is never a correct answer."""
+    best, predicted = logits.max(1)
+    return (predicted == labels) & best.isfinite()
+
+
+def pick(values: Tensor, classes: Tensor) -> Tensor:
+    return values.gather(1, classes[:, None])[:, 0]
+
+
+def without(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.scatter(1, labels[:, None], -torch.inf)
+
+
+def rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Up to `count` wrong classes for each image, likeliest first."""
+    ranked = without(logits.nan_to_num(), labels)
+    return ranked.topk(min(count, logits.shape[1] - 1), dim=1).indices
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The best wrong logit less the true one."""
+    return without(logits, labels).max(1).values - pick(logits, labels)
+
+
+def cw_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Carlini and Wagner's margin, which stops pulling once the image is misclassified."""
+    return margin(logits, labels).clamp(max=0)
+
+
+def kl_divergence(logits: Tensor, clean_logits: Tensor) -> Tensor:
+    """KL(clean ‖ attacked). Two log-softmaxes keep the gradient finite where a probability is 0."""
+    log_clean = clean_logits.float().log_softmax(1)
+    return (log_clean.exp() * (log_clean - logits.float().log_softmax(1))).sum(1)
+
+
+def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return pick(logits, targets) - pick(logits, labels)
+
+
+def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """Croce and Hein's ratio. It needs four classes; with fewer this is the plain margin."""
+    gap = targeted_margin(logits, labels, targets)
+    if logits.shape[1] < 4:
+        return gap
+    top = logits.topk(4, dim=1).values
+    return gap / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
+
+
+Objective = Callable[..., Tensor]
+
+
+def climb(
+    model: nn.Module, images: Tensor, objective: Objective, *args: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One forward and backward pass: logits, objective, and its gradient by the images.
+
+    A model whose output does not depend on its input differentiably has a gradient of zero.
+    """
+    images = images.detach().requires_grad_(True)
+    logits = model(images).float()
+    values = objective(logits, *args)
+    gradient = (
+        torch.autograd.grad(values.sum(), images, allow_unused=True)[0] if values.requires_grad else None
+    )
+    return logits.detach(), values.detach(), torch.zeros_like(images) if gradient is None else gradient
+
+
+@torch.no_grad()
+def look(model: nn.Module, images: Tensor) -> Tensor:
+    """One forward pass."""
+    return model(images).float()

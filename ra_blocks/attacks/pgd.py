@@ -1,0 +1,135 @@
+"""Projected gradient descent (Madry et al. 2018) and its single-step forms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.attacks import noise
+from ra_blocks.attacks.attack import Attack, Outcome, worst_of
+from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.objectives import (
+    Objective,
+    climb,
+    cross_entropy,
+    cw_margin,
+    is_correct,
+    kl_divergence,
+    look,
+)
+from ra_blocks.attacks.threat import parse_pixels
+
+LOSSES: dict[str, Objective] = {"ce": cross_entropy, "kl": kl_divergence, "cw": cw_margin}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Attack):
+    """Fixed steps up the gradient, each projected back into the budget.
+
+    Attributes:
+        step_size: Defaults to eps/4, or to 2·eps/steps where fewer steps could not cross the ball.
+        restarts: Runs in all. Later ones go only to the images that are still classified correctly.
+        loss: `"ce"`, `"kl"` (from the clean prediction, as in TRADES) or `"cw"` (the margin).
+        start: `"uniform"` in the ball, `"gaussian"` with deviation `start_std`, or `"clean"`.
+        early_stop: Return an image as soon as it is misclassified, as evaluation wants.
+            Otherwise return the last step, as training wants.
+    """
+
+    steps: int = 20
+    step_size: float | None = None
+    restarts: int = 1
+    loss: str = "ce"
+    start: str = "uniform"
+    start_std: float = 0.001
+    early_stop: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("steps", self.steps)
+        check_int("restarts", self.restarts)
+        check_choice("loss", self.loss, LOSSES)
+        check_choice("start", self.start, ("uniform", "gaussian", "clean"))
+        if self.loss == "kl" and self.start == "clean":
+            raise ValueError("The KL loss has no gradient at the clean image. Use start='gaussian'.")
+        step = max(self.eps / 4, 2 * self.eps / self.steps) if self.step_size is None else self.step_size
+        object.__setattr__(self, "step_size", parse_step_size(step, self.eps, self.norm))
+        object.__setattr__(self, "start_std", parse_pixels("start_std", self.start_std))
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        aims = look(model, images) if self.loss == "kl" else labels
+
+        def run(_: int, rows: Tensor) -> Outcome:
+            return self._run(model, images[rows], labels[rows], aims[rows], noise.select(generator, rows))
+
+        return worst_of(self.restarts, len(images), run, images.device)
+
+    def _start(self, clean: Tensor, generator: Generators) -> Tensor:
+        if self.start == "clean":
+            return clean
+        if self.start == "gaussian":
+            return self.threat.project(clean + self.start_std * noise.gaussian(clean, generator), clean)
+        return self.threat.project(clean + noise.in_ball(self.threat, clean, generator), clean)
+
+    def _run(
+        self, model: nn.Module, clean: Tensor, labels: Tensor, aims: Tensor, generator: Generators
+    ) -> Outcome:
+        threat, objective = self.threat, LOSSES[self.loss]
+        point = self._start(clean, generator)
+        rows = torch.arange(len(clean), device=clean.device)
+        outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), rows >= 0)
+        for _ in range(self.steps):
+            logits, _, gradient = climb(model, point, objective, aims)
+            if self.early_stop and not (standing := is_correct(logits, labels)).all():
+                outcome.images[rows[~standing]] = point[~standing]
+                rows, point, gradient, clean, labels, aims = (
+                    tensor[standing] for tensor in (rows, point, gradient, clean, labels, aims)
+                )
+                if len(rows) == 0:
+                    return outcome
+            point = threat.project(point.add(threat.direction(gradient), alpha=self.step_size), clean)
+        outcome.images[rows] = point
+        if self.restarts > 1:  # Only comparing runs needs a look at the last step.
+            logits = look(model, point)
+            outcome.loss[rows] = objective(logits, aims)
+            outcome.fooled[rows] = ~is_correct(logits, labels)
+        return outcome
+
+
+def parse_step_size(value: object, eps: float, norm: str) -> float:
+    step = parse_pixels("step_size", value)
+    if (step == 0 and eps > 0) or (norm == "Linf" and step >= 1 and step > 2 * eps):
+        hint = f" Did you mean {step:g}/255?" if step else ""
+        raise ValueError(f"step_size={value} is no usable step for pixels in [0, 1].{hint}")
+    return step
+
+
+@dataclass(frozen=True)
+class FGSM(Attack):
+    """One cross-entropy step of the whole budget, from the clean image (Goodfellow et al. 2015)."""
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        gradient = climb(model, images, cross_entropy, labels)[2]
+        return self.threat.project(images + self.eps * self.threat.direction(gradient), images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyFGSM(Attack):
+    """N-FGSM's training perturbation (de Jorge et al. 2022). It is never projected, so it exceeds `eps`.
+
+    Attributes:
+        noise_ratio: The uniform noise's half-width, in multiples of `eps`.
+    """
+
+    step_size: float
+    noise_ratio: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("noise_ratio", self.noise_ratio)
+        object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        noisy = (images + self.noise_ratio * noise.in_ball(self.threat, images, generator)).clamp(0, 1)
+        gradient = climb(model, noisy, cross_entropy, labels)[2]
+        return (noisy + self.step_size * self.threat.direction(gradient)).clamp(0, 1)

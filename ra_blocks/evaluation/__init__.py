@@ -1,0 +1,1 @@
+"""Robust accuracy that carries its protocol, for any `nn.Module`."""

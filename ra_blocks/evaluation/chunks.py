@@ -1,0 +1,87 @@
+"""One chunk of images through a suite: the unit of memory, of resuming and of sharing out."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ra_blocks.attacks.objectives import margin
+from ra_blocks.attacks.threat import Threat
+from ra_blocks.evaluation.provenance import Counted
+from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.suites import Columns, Setting, Suite
+from ra_blocks.files import write_tensors
+from ra_blocks.seeds import derive_seed
+
+ADVERSARIAL_FORMAT_VERSION = 1
+
+
+def run_chunk(
+    model: Counted,
+    images: Tensor,
+    labels: Tensor,
+    indices: Tensor,
+    *,
+    suite: Suite,
+    setting: Setting,
+    budgets: Sequence[float],
+    adversarial_file: Path | None,
+) -> dict[str, Any]:
+    started, passes = time.perf_counter(), model.passes
+    torch.manual_seed(derive_seed(setting.seed, "model", int(indices[0])))  # For models that draw noise.
+    referee = Referee(model, images, labels, seed=setting.seed, batch_size=setting.batch_size)
+    columns = suite.run(referee, setting, indices)
+    columns |= {"clean": referee.clean, "robust": referee.standing, "margin": margin(referee.logits, labels)}
+    if adversarial_file is not None:
+        saved = {
+            "indices": indices,
+            "labels": labels,
+            "images": referee.adversarial,
+            "predictions": referee.predictions,
+        }
+        write_tensors(
+            adversarial_file,
+            {"format_version": ADVERSARIAL_FORMAT_VERSION}
+            | {name: t.cpu().clone() for name, t in saved.items()},
+        )
+    columns |= _other_budgets(referee, suite, setting, indices, budgets)
+    columns |= {"not_finite": referee.not_finite, "fingerprint": torch.tensor(referee.fingerprints)}
+    return {
+        "columns": {name: values.cpu() for name, values in columns.items()},
+        "faults": dict(referee.faults),
+        "passes": model.passes - passes,
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def _other_budgets(
+    referee: Referee, suite: Suite, setting: Setting, indices: Tensor, budgets: Sequence[float]
+) -> Columns:
+    """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
+    main, headline = setting.threat.eps, referee.standing
+    columns, standing = {}, referee.clean
+    for eps in budgets:
+        if eps == main:
+            standing = headline
+        else:
+            # What withstood the main budget is not attacked again with less, so the headline is the suite's alone.
+            safe = headline & (eps < main)
+            referee.restart(standing & ~safe)
+            suite.run(referee, dataclasses.replace(setting, threat=Threat(eps, setting.threat.norm)), indices)
+            standing = referee.standing | safe
+        columns[f"budget/{eps!r}"] = standing
+    return columns
+
+
+def merge(chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "columns": {name: torch.cat([c["columns"][name] for c in chunks]) for name in chunks[0]["columns"]},
+        "faults": sum((Counter(chunk["faults"]) for chunk in chunks), Counter[str]()),
+        "passes": sum(chunk["passes"] for chunk in chunks),
+        "seconds": sum(chunk["seconds"] for chunk in chunks),
+    }

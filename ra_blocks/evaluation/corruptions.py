@@ -1,0 +1,99 @@
+"""Accuracy on CIFAR-10-C and CIFAR-100-C (Hendrycks and Dietterich 2019)."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.suites import Columns, Setting, Suite
+from ra_blocks.files import read_array
+
+GROUPS = {
+    "noise": ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
+    "blur": ("defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "gaussian_blur"),
+    "weather": ("snow", "frost", "fog", "brightness", "spatter"),
+    "digital": ("contrast", "elastic_transform", "pixelate", "jpeg_compression", "saturate"),
+}
+EXTRA_TYPES = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+ALL_TYPES = tuple(name for names in GROUPS.values() for name in names)
+STANDARD_TYPES = tuple(name for name in ALL_TYPES if name not in EXTRA_TYPES)
+SEVERITIES = range(1, 6)
+
+
+@dataclass(frozen=True)
+class CorruptionsSuite(Suite):
+    """An image stands if it is correct under every corruption; the means are in the metrics.
+
+    Attributes:
+        root: The folder with `labels.npy` and one `<type>.npy` for each corruption.
+        types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
+    """
+
+    root: str | None = None
+    types: str = "all"
+
+    def __post_init__(self) -> None:
+        if self.root is None:
+            raise ValueError("The corruptions suite needs root=DIR, the unpacked CIFAR-10-C or CIFAR-100-C.")
+        check_choice("types", self.types, ("all", "standard"))
+        object.__setattr__(self, "root", str(self.root))
+        for name in ("labels", *self.names):
+            if not self._path(name).is_file():
+                remedy = (
+                    " Or use types=standard, the 15 that RobustBench uses." if name in EXTRA_TYPES else ""
+                )
+                raise FileNotFoundError(
+                    f"{self._path(name)} is missing. Unpack the whole of CIFAR-10-C or -100-C there.{remedy}"
+                )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ALL_TYPES if self.types == "all" else STANDARD_TYPES
+
+    def _path(self, name: str) -> Path:
+        return Path(str(self.root)).expanduser() / f"{name}.npy"
+
+    def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
+        stored = read_array(self._path("labels"))
+        if len(stored) % 5 or not np.array_equal(stored[: len(stored) // 5][: len(labels)], labels.numpy()):
+            raise ValueError(
+                f"The labels in {self._path('labels')} are not those of the clean images. Evaluate on the "
+                "test set that was corrupted, in its published order, such as data=cifar10 for CIFAR-10-C."
+            )
+        expected = (len(stored), *image_shape[1:], image_shape[0])
+        for name in self.names:
+            if (images := read_array(self._path(name))).shape != expected or images.dtype != np.uint8:
+                raise ValueError(
+                    f"{self._path(name)} holds {images.dtype} {images.shape}, not uint8 {expected}."
+                )
+
+    def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
+        columns = {}
+        for name in self.names:
+            stored = read_array(self._path(name))
+            for severity in SEVERITIES:
+                block = torch.from_numpy(stored[indices.numpy() + (severity - 1) * (len(stored) // 5)])
+                images = block.permute(0, 3, 1, 2).contiguous().to(referee.images) / 255
+                columns[f"correct/{name}/{severity}"] = referee.rule_on(images)
+        return columns | {"standing/corruptions": referee.standing.clone()}
+
+    def metrics(self, columns: Columns) -> dict[str, Any]:
+        table = {
+            n: [float(columns[f"correct/{n}/{s}"].double().mean()) for s in SEVERITIES] for n in self.names
+        }
+        by_type = {name: fmean(row) for name, row in table.items()}
+        means = {"mean_15": fmean(by_type[name] for name in STANDARD_TYPES)}
+        if self.types == "all":
+            means["mean_19"] = fmean(by_type.values())
+        return means | {
+            "by_group": {g: fmean(by_type[n] for n in names if n in by_type) for g, names in GROUPS.items()},
+            "by_severity": {str(s): fmean(row[s - 1] for row in table.values()) for s in SEVERITIES},
+            "by_type": by_type,
+            "by_type_and_severity": table,
+        }

@@ -1,0 +1,232 @@
+"""The one entry point of evaluation."""
+
+import dataclasses
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.attacks.guard import device_of, untouched
+from ra_blocks.attacks.noise import fingerprints
+from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.evaluation import inputs, provenance, suites
+from ra_blocks.evaluation.chunks import merge, run_chunk
+from ra_blocks.evaluation.corruptions import CorruptionsSuite
+from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings
+from ra_blocks.evaluation.progress import Progress
+from ra_blocks.evaluation.referee import full_precision
+from ra_blocks.evaluation.result import Result, share, to_digits
+from ra_blocks.evaluation.suites import Setting, Suite
+from ra_blocks.files import PathLike
+
+logger = logging.getLogger("ra_blocks")
+
+SUITES: dict[str, type[Suite]] = {
+    "fast": suites.FastSuite,
+    "pgd": suites.PGDSuite,
+    "aa-compact": suites.CompactSuite,
+    "autoattack": suites.AutoAttackSuite,
+    "nares": suites.NaresSuite,
+    "corruptions": CorruptionsSuite,
+    "torchattacks": suites.TorchAttacksSuite,
+}
+BATCHES_PER_CHUNK = 4
+
+
+def create_suite(name: str, options: Mapping[str, Any]) -> Suite:
+    suite = SUITES[check_choice("suite", name, SUITES)]
+    known = [field.name for field in dataclasses.fields(suite)]
+    if unknown := sorted(options.keys() - set(known)):
+        raise ValueError(
+            f"The suite {name} has no option {unknown[0]!r}. Its options: {', '.join(known) or 'none'}."
+        )
+    return suite(**options)
+
+
+def evaluate(
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    *,
+    eps: float | str | None = None,
+    norm: str = "Linf",
+    suite: str = "fast",
+    batch_size: int = 128,
+    seed: int = 0,
+    samples: int | None = None,
+    sampling: str = "stratified",
+    budgets: Sequence[float | str] = (),
+    checks: str = "quick",
+    progress_dir: PathLike | None = None,
+    adversarial_dir: PathLike | None = None,
+    distributed: bool = False,
+    on_progress: Callable[[float], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Measure clean and robust accuracy, in eval mode and float32, on the model's device.
+
+    Args:
+        images: Floats in [0, 1] of shape (N, C, H, W), or an object with a length that gives such a
+            batch for a tensor of indices. The model must normalise inside.
+        eps: The budget in pixel units. Only `corruptions` needs none.
+        suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions` or `torchattacks`.
+        samples, sampling: Evaluate only this many images: a seeded `"stratified"` sample across the
+            classes, or the `"first"` ones, as RobustBench does.
+        budgets: Further budgets, for `Result.curve`.
+        checks: How hard to look for false robustness: `"quick"`, `"full"` or `"none"`.
+        progress_dir: Keep finished chunks here, and go on from those found. Chunks from other
+            weights, images or settings are refused.
+        adversarial_dir: Save the attacked images here.
+        distributed: Share the work over the default process group. Every process makes the same
+            call, and gets the whole result.
+        on_progress: Called with the fraction done.
+        **options: The suite's own, such as `steps` and `restarts` for `pgd`.
+    """
+    chosen = create_suite(suite, options)
+    has_budget = not isinstance(chosen, CorruptionsSuite)
+    if not has_budget and len(budgets):
+        raise ValueError("The corruptions suite has no budgets.")
+    threat = Threat(parse_eps(eps, norm) if has_budget else 0.0, norm)
+    if isinstance(budgets, str) or not isinstance(budgets, Sequence):
+        raise ValueError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
+    curve = sorted({threat.eps, *(parse_eps(b, norm, "budgets") for b in budgets)}) if budgets else []
+    check_choice("checks", checks, CHECKS)
+    source = inputs.checked_images(images)
+    all_labels = inputs.checked_labels(labels, len(source))
+    indices = inputs.choose_samples(all_labels, samples, sampling, check_int("seed", seed, 0))
+    device = device_of(model)
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+
+    def load(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return inputs.load_batch(source, indices[rows], device), all_labels[indices[rows]].to(device)
+
+    with untouched(model), full_precision(device):
+        first = load(torch.tensor([0]))[0]
+        setting = Setting(
+            threat, inputs.count_classes(model, first, all_labels), check_int("batch_size", batch_size), seed
+        )
+        chosen.prepare(all_labels, first.shape[1:])
+        attacks = {name: attack.settings() for name, attack in chosen.attacks(setting).items()}
+        protocol = {
+            "options": dataclasses.asdict(chosen),
+            "budgets": curve,
+            "seed": seed,
+            "batch_size": batch_size,
+            "sampling": sampling if len(indices) < len(source) else "all",
+            "available": len(source),
+            "classes": setting.classes,
+            "image_shape": list(first.shape[1:]),
+            "weights_sha256": provenance.weights_hash(model),
+            "labels_sha256": _digest(all_labels[indices]),
+        }
+        identity = {
+            "suite": suite,
+            "eps": threat.eps,
+            "norm": norm,
+            "samples": len(indices),
+            "attacks": attacks,
+        }
+        identity |= protocol | {"adversarial_dir": adversarial_dir is not None}
+        chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
+        progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
+
+        counted, done = provenance.Counted(model), {}
+        mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
+        for index, rows in mine:
+            batch = load(rows)
+            chunk = progress.load(index)
+            if chunk is None:
+                file = None if adversarial_dir is None else Path(adversarial_dir) / f"{index:05}.pt"
+                if on_progress:
+                    on_progress(len(done) / len(mine))
+                chunk = run_chunk(
+                    counted,
+                    *batch,
+                    indices[rows],
+                    suite=chosen,
+                    setting=setting,
+                    budgets=curve,
+                    adversarial_file=file,
+                )
+                progress.save(index, chunk)
+            elif chunk["columns"]["fingerprint"].tolist() != fingerprints(batch[0]):
+                raise progress.refusal("images")
+            done[index] = chunk
+        total = merge([chunk for _, chunk in sorted((_gathered(done) if distributed else done).items())])
+
+        columns, started, counted.passes = total["columns"], time.perf_counter(), 0
+        torch.manual_seed(seed)
+        warnings = chosen.notes(setting) + _fault_warnings(total)
+        warnings += false_robustness_warnings(
+            counted,
+            load,
+            columns["robust"],
+            columns["margin"],
+            setting,
+            checks=checks,
+            follows_cross_entropy=chosen.follows_cross_entropy,
+        )
+    for warning in warnings if rank == 0 else []:
+        logger.warning("%s: %s", suite, warning)
+
+    stages = {
+        key.removeprefix("standing/"): value for key, value in columns.items() if key.startswith("standing/")
+    }
+    return Result(
+        suite=suite,
+        eps=threat.eps if has_budget else None,
+        norm=norm if has_budget else None,
+        clean=columns["clean"],
+        robust=columns["robust"],
+        indices=indices,
+        labels=all_labels[indices],
+        attacks=[
+            {"name": n, "robust_accuracy": share(v), "settings": attacks.get(n, {})}
+            for n, v in stages.items()
+        ],
+        curve=[
+            {"eps": b, "robust_accuracy": share(v := columns[f"budget/{b!r}"]), "robust": to_digits(v)}
+            for b in curve
+        ],
+        metrics=chosen.metrics(columns),
+        passes=total["passes"] + counted.passes,
+        seconds=round(total["seconds"] + time.perf_counter() - started, 3),
+        warnings=warnings,
+        protocol=protocol
+        | {
+            "images_sha256": _digest(columns["fingerprint"]),
+            "checks": checks,
+            "chunk_size": progress.chunk_size,
+            "processes": world_size,
+            "hardware": provenance.hardware(device),
+            "versions": provenance.versions(),
+        },
+    )
+
+
+def _digest(values: Tensor) -> str:
+    return hashlib.sha256(values.numpy().tobytes()).hexdigest()
+
+
+def _gathered(chunks: dict[int, Any]) -> dict[int, Any]:
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, chunks)
+    return {index: chunk for part in parts for index, chunk in part.items()}
+
+
+def _fault_warnings(total: Mapping[str, Any]) -> list[str]:
+    warnings = [
+        f"{name} returned {count} image(s) outside the budget or [0, 1]. They were projected back before scoring."
+        for name, count in total["faults"].items()
+    ]
+    if count := int(total["columns"]["not_finite"].sum()):
+        warnings.append(f"NaN or infinite logits on {count} image(s), which count as misclassified.")
+    return warnings

@@ -1,0 +1,83 @@
+"""What `evaluate` is given: checked before any attack runs."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.attacks.attack import check_pixels
+from ra_blocks.sampling import stratified_sample
+
+
+class ImageSource(Protocol):
+    """Images that a tensor of indices turns into a float batch (N, C, H, W). A tensor is one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: Tensor, /) -> Tensor: ...
+
+
+def checked_images(images: Any) -> ImageSource:
+    if isinstance(images, np.ndarray):
+        images = torch.from_numpy(images)
+    if isinstance(images, list | tuple | torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        raise ValueError(
+            f"images must be one tensor (N, C, H, W), not a {type(images).__name__}. Stack them."
+        )
+    if len(images) == 0:
+        raise ValueError("There are no images to evaluate. Pass at least one.")
+    if isinstance(images, Tensor):
+        check_pixels(images)
+    return images
+
+
+def checked_labels(labels: Any, count: int) -> Tensor:
+    labels = torch.as_tensor(labels).detach().cpu()
+    if labels.shape != (count,) or labels.is_floating_point():
+        raise ValueError(
+            f"labels must be {count} class numbers, one for each image, not {labels.dtype} of shape "
+            f"{list(labels.shape)}. For one-hot labels, pass labels.argmax(1)."
+        )
+    return labels.long()
+
+
+def choose_samples(labels: Tensor, samples: int | None, sampling: str, seed: int) -> Tensor:
+    check_choice("sampling", sampling, ("stratified", "first"))
+    count = len(labels) if samples is None else check_int("samples", samples, 1, len(labels))
+    if sampling == "first" or count == len(labels):
+        return torch.arange(count)
+    return stratified_sample(labels, count, seed)
+
+
+def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Tensor:
+    batch = images[indices].detach()
+    check_pixels(batch)
+    return batch.to(device, torch.float32).clamp(0, 1)
+
+
+def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
+    """Try the model on one image, and hold the labels against its outputs."""
+    if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
+        raise ValueError(
+            f"Verdicts are scored in float32, and the model is in {other.pop()}. Pass model.float()."
+        )
+    try:
+        with torch.no_grad():
+            logits = model(image)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
+            f"as it was trained on. It said: {str(error).splitlines()[0]}"
+        ) from error
+    if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < 2:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(f"The model must return logits (N, classes) for two classes or more, not {found}.")
+    classes = logits.shape[1]
+    if labels.min() < 0 or labels.max() >= classes:
+        raise ValueError(
+            f"Labels run from {int(labels.min())} to {int(labels.max())}, and the model has {classes} classes. "
+            f"Number them from 0 to {classes - 1}, in the model's order."
+        )
+    return classes

@@ -1,0 +1,47 @@
+"""The finished chunks of an evaluation, kept on disk so that a killed one can go on."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ra_blocks.files import PathLike, check_format, read_json, read_tensors, write_json, write_tensors
+
+FORMAT_VERSION = 1
+
+
+class Progress:
+    """A folder that belongs to one protocol. With no folder, nothing is kept."""
+
+    def __init__(
+        self, folder: PathLike | None, protocol: Mapping[str, Any], chunk_size: int, *, write: bool
+    ) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self.chunk_size = chunk_size
+        if self.folder is None:
+            return
+        path, protocol = self.folder / "protocol.json", json.loads(json.dumps(protocol))
+        if path.is_file():
+            saved = read_json(path)
+            check_format(path, saved, FORMAT_VERSION)
+            if changed := [key for key in protocol if saved["protocol"].get(key) != protocol[key]]:
+                raise self.refusal(", ".join(changed))
+            self.chunk_size = saved["chunk_size"]
+        elif write:
+            write_json(
+                path, {"format_version": FORMAT_VERSION, "chunk_size": chunk_size, "protocol": protocol}
+            )
+
+    def refusal(self, changed: str) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds part of an evaluation with other {changed}. "
+            "Restore them to go on, or remove that folder to start again."
+        )
+
+    def load(self, index: int) -> dict[str, Any] | None:
+        path = self.folder and self.folder / f"chunk-{index:05}.pt"
+        return read_tensors(path) if path and path.is_file() else None
+
+    def save(self, index: int, chunk: Mapping[str, Any]) -> None:
+        if self.folder is not None:
+            write_tensors(self.folder / f"chunk-{index:05}.pt", chunk)

@@ -1,0 +1,102 @@
+"""Verdicts that do not take an attack's word."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.noise import fingerprints, image_generators
+from ra_blocks.attacks.objectives import is_correct, look
+from ra_blocks.attacks.threat import per_image
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off autocast and TensorFloat-32."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends if device.type == "cuda" else []:
+            backend.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, precision in zip(backends if device.type == "cuda" else [], before, strict=False):
+            backend.fp32_precision = precision
+
+
+class Referee:
+    """Holds a set of images, sets attacks on them, and keeps each image's worst case.
+
+    The model must be in eval mode and full precision.
+
+    Attributes:
+        clean, standing: Per image, whether it is correct as given, and after every attack so far.
+        adversarial, predictions: The first misclassified form of each image, else the clean one.
+        not_finite: Per image, whether any form of it gave NaN or infinite logits.
+        faults: How many images each attack returned outside the budget, by its name.
+    """
+
+    def __init__(
+        self, model: nn.Module, images: Tensor, labels: Tensor, *, seed: int, batch_size: int
+    ) -> None:
+        self.model, self.images, self.labels = model, images, labels
+        self.seed, self.batch_size = seed, batch_size
+        self.fingerprints = fingerprints(images)
+        self.logits = self.score(images)
+        self.clean = is_correct(self.logits, labels)
+        self.not_finite = ~self.logits.max(1).values.isfinite()
+        self.faults: Counter[str] = Counter()
+        self.restart(self.clean)
+
+    def restart(self, standing: Tensor) -> None:
+        """Begin again, as for another budget, with only these images left to attack."""
+        self.standing = standing.clone()
+        self.adversarial, self.predictions = self.images.clone(), self.logits.argmax(1)
+
+    def score(self, images: Tensor) -> Tensor:
+        return torch.cat([look(self.model, batch) for batch in images.split(self.batch_size)])
+
+    def challenge(self, name: str, attack: Attack, *, whole: bool = False) -> None:
+        """Attack the images still standing; all in one call if the attack makes its own batches."""
+        rows = self.standing.nonzero()[:, 0]
+        if len(rows) and attack.eps > 0:
+            for batch in rows.split(len(rows) if whole else self.batch_size):
+                self.attack_rows(name, attack, batch)
+
+    def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Attack these rows and rule on them. Returns the admitted images and their logits."""
+        clean, labels = self.images[rows], self.labels[rows]
+        prints = [self.fingerprints[i] for i in rows.tolist()]
+        generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
+        found = attack(self.model, clean.clone(), labels, generator=generators).float()
+        if found.shape != clean.shape:
+            raise ValueError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
+
+        finite = found.flatten(1).isfinite().all(1)
+        admitted = attack.threat.project(torch.where(per_image(finite, found), found, clean), clean)
+        self.faults[name] += int((~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum())
+
+        # An image that came back unchanged needs no second look.
+        logits, changed = self.logits[rows], (admitted != clean).flatten(1).any(1)
+        if changed.any():
+            logits[changed] = self.score(admitted[changed])
+        self._record(rows, admitted, logits)
+        return admitted, logits
+
+    def rule_on(self, images: Tensor) -> Tensor:
+        """Score another form of every image, which no budget bounds. Returns which are correct."""
+        return self._record(torch.arange(len(images), device=images.device), images, self.score(images))
+
+    def _record(self, rows: Tensor, images: Tensor, logits: Tensor) -> Tensor:
+        correct = is_correct(logits, self.labels[rows])
+        broken = self.standing[rows] & ~correct
+        self.standing[rows[broken]] = False
+        self.adversarial[rows[broken]] = images[broken]
+        self.predictions[rows[broken]] = logits[broken].argmax(1)
+        self.not_finite[rows] |= ~logits.max(1).values.isfinite()
+        return correct

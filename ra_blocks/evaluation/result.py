@@ -1,0 +1,125 @@
+"""The record of one evaluation, and its file."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ra_blocks.attacks.threat import format_eps
+from ra_blocks.files import PathLike, check_format, read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+def wilson_interval(correct: int, total: int) -> tuple[float, float]:
+    """The 95% interval for the accuracy on more images like these. It knows nothing of training noise."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(correct, total).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def share(verdicts: Tensor) -> float:
+    return int(verdicts.sum()) / len(verdicts)
+
+
+def to_digits(verdicts: Tensor) -> str:
+    return "".join("01"[verdict] for verdict in verdicts.tolist())
+
+
+def _from_digits(digits: Iterable[str]) -> Tensor:
+    return torch.tensor([{"0": False, "1": True}[digit] for digit in digits])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result:
+    """A robust accuracy with everything needed to repeat it. docs/files.md describes each field.
+
+    Attributes:
+        clean, robust: One bool for each image evaluated.
+        indices, labels: Which of the given images those were, and their classes.
+        attacks: Each attack's name and settings, and the accuracy left after it.
+        curve: `eps`, `robust_accuracy` and verdicts for each budget, where several were asked for.
+        metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
+        context: What the caller adds, such as the run that the weights came from.
+    """
+
+    suite: str
+    eps: float | None
+    norm: str | None
+    clean: Tensor
+    robust: Tensor
+    indices: Tensor
+    labels: Tensor
+    attacks: list[dict[str, Any]]
+    passes: int
+    seconds: float
+    protocol: dict[str, Any]
+    warnings: list[str] = field(default_factory=list)
+    curve: list[dict[str, Any]] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    context: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> int:
+        return len(self.clean)
+
+    @property
+    def clean_accuracy(self) -> float:
+        return share(self.clean)
+
+    @property
+    def robust_accuracy(self) -> float:
+        return share(self.robust)
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        return wilson_interval(int(self.clean.sum()), self.samples)
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        return wilson_interval(int(self.robust.sum()), self.samples)
+
+    def __repr__(self) -> str:
+        threat = "" if self.eps is None else f", {self.norm} {format_eps(self.eps)}"
+        return (
+            f"Result({self.suite}{threat}: clean {self.clean_accuracy:.2%}, robust {self.robust_accuracy:.2%} "
+            f"on {self.samples} images, {len(self.warnings)} warnings)"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
+        rest = ("warnings", "attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
+        return {
+            "format_version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in headline},
+            "clean_interval": list(self.clean_interval),
+            "robust_interval": list(self.robust_interval),
+            **{name: getattr(self, name) for name in rest},
+            "images": {
+                "clean": to_digits(self.clean),
+                "robust": to_digits(self.robust),
+                "indices": self.indices.tolist(),
+                "labels": self.labels.tolist(),
+            },
+        }
+
+    def save(self, path: PathLike) -> None:
+        write_json(path, self.to_dict())
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        content = read_json(path)
+        check_format(path, content, FORMAT_VERSION)
+        try:
+            images = content["images"]
+            content |= {name: _from_digits(images[name]) for name in ("clean", "robust")}
+            content |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
+            if {len(content[name]) for name in images} != {content["samples"]}:
+                raise ValueError("its per-image lists differ in length")
+            return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a whole result ({error!r}).") from None
