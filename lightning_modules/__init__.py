@@ -1,0 +1,15 @@
+"""Adversarial training under Lightning. Each name is imported on first use, so `ra --help` stays quick."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_modules.methods import MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
+
+__all__ = ["MART", "NFGSM", "SAT", "TRADES", "FastAT", "Method", "Natural"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("lightning_modules.methods"), name)

@@ -1,0 +1,69 @@
+"""The best and the last checkpoint, written whole or not at all."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from ra_blocks.files import PathLike, read_tensors, write_tensors
+from ra_blocks.models.loading import HEADER
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning stages its writes in the temporary folder, and a move from there is not atomic."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        write_tensors(path, checkpoint)
+
+    def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+        return read_tensors(path)
+
+
+class BestAndLast(Checkpoint):
+    """Write `last.ckpt` after every epoch, and `best.ckpt` when the method's `monitor` rises.
+
+    The earliest epoch wins a tie. Weights that are not finite are never saved.
+
+    Args:
+        details: Plain data for each checkpoint's header, such as the class names.
+    """
+
+    def __init__(self, folder: PathLike, details: Mapping[str, Any] | None = None) -> None:
+        self.folder, self.details = Path(folder), dict(details or {})
+        self.best_score, self.best_epoch = -math.inf, -1
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        score = trainer.callback_metrics.get(pl_module.monitor)
+        # The best goes first: a run killed in between repeats the epoch, and writes the same again.
+        if score is not None and float(score) > self.best_score:
+            self.best_score, self.best_epoch = float(score), trainer.current_epoch
+            self.save(trainer, "best")
+        elif self.best_score == -math.inf:  # Until something is validated, the latest stands in.
+            self.best_epoch = trainer.current_epoch
+            self.save(trainer, "best")
+        self.save(trainer, "last")
+
+    def save(self, trainer: Trainer, name: str) -> None:
+        for key, tensor in trainer.lightning_module.state_dict().items():
+            if not tensor.isfinite().all():
+                raise FloatingPointError(
+                    f"{key} stopped being finite in epoch {trainer.current_epoch + 1}. "
+                    "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
+                )
+        trainer.save_checkpoint(self.folder / f"{name}.ckpt", weights_only=False)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(HEADER, {}).update(self.details)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "best_epoch": self.best_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_score, self.best_epoch = state_dict["best_score"], state_dict["best_epoch"]

@@ -1,0 +1,57 @@
+"""One row of metrics for each epoch."""
+
+import csv
+import io
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from ra_blocks.files import PathLike, write_text
+
+Row = dict[str, float]
+
+
+class History(Checkpoint):
+    """Keeps the rows in the checkpoint and rewrites the CSV file from them, so a resumed run repeats none.
+
+    It is a `Checkpoint` only because those run after the module has logged the epoch.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        self.rows: list[Row] = []
+        self.listeners: list[Callable[[Row], None]] = []
+        self._earlier_seconds, self._started = 0.0, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Time spent in training and validation, over every sitting of this run."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._started = time.monotonic()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        row |= {name: round(float(value), 8) for name, value in sorted(trainer.callback_metrics.items())}
+        row["seconds"] = round(self.seconds, 2)
+        self.rows.append(row)
+        if trainer.is_global_zero:
+            table = io.StringIO()
+            writer = csv.DictWriter(
+                table, list({name: None for row in self.rows for name in row}), lineterminator="\n"
+            )
+            writer.writeheader()
+            writer.writerows(self.rows)
+            write_text(self.path, table.getvalue())
+            for listener in self.listeners:
+                listener(row)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rows, self._earlier_seconds = state_dict["rows"], state_dict["seconds"]

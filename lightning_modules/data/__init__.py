@@ -1,0 +1,30 @@
+"""Readers that turn files into `Splits`, and the data module that turns those into batches."""
+
+from lightning_modules.data.augmentation import Augmentation
+from lightning_modules.data.cifar import read_cifar10, read_cifar100
+from lightning_modules.data.cifar10_1 import read_cifar10_1
+from lightning_modules.data.digits import read_digits
+from lightning_modules.data.folder import read_folder
+from lightning_modules.data.generated import GeneratedPool
+from lightning_modules.data.image_list import read_image_list
+from lightning_modules.data.imagenet import read_imagenet
+from lightning_modules.data.module import ImageData, Phase
+from lightning_modules.data.splits import Split, Splits
+from lightning_modules.data.tiny_imagenet import read_tiny_imagenet
+
+__all__ = [
+    "Augmentation",
+    "GeneratedPool",
+    "ImageData",
+    "Phase",
+    "Split",
+    "Splits",
+    "read_cifar10",
+    "read_cifar10_1",
+    "read_cifar100",
+    "read_digits",
+    "read_folder",
+    "read_image_list",
+    "read_imagenet",
+    "read_tiny_imagenet",
+]

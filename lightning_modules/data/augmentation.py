@@ -1,0 +1,85 @@
+"""Training augmentation. Small images are cropped and flipped a batch at a time, as uint8."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torchvision import transforms
+from torchvision.transforms import functional as transform
+
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
+from ra_blocks.attacks.noise import draw_seed
+
+# The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
+_COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
+_COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """What is done to each training image.
+
+    Attributes:
+        crop_padding: Pad by this many pixels and crop back at random. `None` is an eighth of the
+            short side, which is 4 for CIFAR.
+        pad_mode: `"zeros"` or `"reflect"`.
+        resized_crop: Instead, take ImageNet's random resized crop from each file.
+        color_jitter: The range of brightness, contrast and saturation, with `resized_crop`.
+        lighting: The deviation of PCA lighting noise.
+    """
+
+    crop_padding: int | None = 0
+    pad_mode: str = "zeros"
+    flip: bool = False
+    resized_crop: bool = False
+    color_jitter: float = 0.0
+    lighting: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_int("data.crop_padding", self.crop_padding or 0, 0, 256)
+        check_choice("data.pad_mode", self.pad_mode, ("zeros", "reflect"))
+        for name in ("flip", "resized_crop"):
+            check_bool(f"data.{name}", getattr(self, name))
+        for name in ("color_jitter", "lighting"):
+            check_number(f"data.{name}", getattr(self, name), 0, 1)
+        if self.color_jitter and not self.resized_crop:
+            raise ValueError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
+
+    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        """From a uint8 batch to augmented pixels in [0, 1]."""
+        count, _, height, width = images.shape
+        padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
+        if padding and not self.resized_crop:
+            padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
+            top, left = torch.randint(2 * padding + 1, (2, count), generator=generator)
+            images = padded.unfold(2, height, 1).unfold(3, width, 1)[torch.arange(count), :, top, left]
+        if self.flip:
+            mirrored = torch.rand(count, 1, 1, 1, generator=generator) < 0.5
+            images = torch.where(mirrored, images.flip(3), images)
+        pixels = images.float().div_(255)
+        if self.lighting:
+            amounts = (
+                torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
+            )
+            pixels.add_((amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
+        return pixels
+
+    def crop_files(
+        self,
+        originals: Iterable[Image.Image],
+        size: tuple[int, int],
+        short_side: int | None,
+        generator: torch.Generator,
+    ) -> Tensor:
+        """A uint8 batch of random resized crops, after shrinking each image to `short_side` if given."""
+        steps = [transforms.Resize(short_side)] if short_side else []
+        steps.append(transforms.RandomResizedCrop(size))
+        if self.color_jitter:
+            steps.append(transforms.ColorJitter(*[self.color_jitter] * 3))
+        crop = transforms.Compose([*steps, transform.pil_to_tensor])
+        with torch.random.fork_rng(devices=[]):  # torchvision only draws from the global state.
+            torch.default_generator.manual_seed(draw_seed(generator))
+            return torch.stack([crop(image) for image in originals])

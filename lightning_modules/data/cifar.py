@@ -1,0 +1,237 @@
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton) in their Python, binary and Parquet forms."""
+
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+
+from lightning_modules.data import downloads
+from lightning_modules.data.array_pickles import read_array_pickle
+from lightning_modules.data.image_files import flatten, open_image
+from lightning_modules.data.splits import Split, Splits, from_channels_last
+from ra_blocks.files import unreadable
+
+SITE = "https://www.cs.toronto.edu/~kriz/"
+CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+MAX_MEMBER_BYTES = 2**29
+_PIXELS = 3 * 32 * 32
+
+Arrays = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Edition:
+    classes: int
+    train: tuple[str, ...]
+    test: str
+    folders: tuple[str, ...]
+    md5: str
+
+    @property
+    def archive(self) -> str:
+        return f"cifar-{self.classes}-python.tar.gz"
+
+    @property
+    def members(self) -> set[str]:
+        batches = {*self.train, self.test}
+        return batches | {f"{name}.bin" for name in batches} | {"meta", "fine_label_names.txt"}
+
+
+_CIFAR10 = _Edition(
+    10,
+    tuple(f"data_batch_{i}" for i in range(1, 6)),
+    "test_batch",
+    ("cifar-10-batches-py", "cifar-10-batches-bin", "plain_text", "cifar10/plain_text"),
+    "c58f30108f718f92721af3b95e74349a",
+)
+_CIFAR100 = _Edition(
+    100,
+    ("train",),
+    "test",
+    ("cifar-100-python", "cifar-100-binary", "cifar100", "cifar100/cifar100"),
+    "eb9058c3a382ffc7106e4002c42a8d85",
+)
+
+
+def read_cifar10(
+    root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
+) -> Splits:
+    """Read from an archive, an unpacked folder, or the folder that holds either.
+
+    Args:
+        download: Fetch the Python archive into `root` if no form is there.
+        url, checksum: A mirror, and its `md5:HEX` or `sha256:HEX` if it differs.
+    """
+    return _read(_CIFAR10, Path(root).expanduser(), download, url, checksum)
+
+
+def read_cifar100(
+    root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
+) -> Splits:
+    """As `read_cifar10`, with the 100 fine labels."""
+    return _read(_CIFAR100, Path(root).expanduser(), download, url, checksum)
+
+
+def _locate(edition: _Edition, root: Path) -> Path | None:
+    if root.is_file():
+        return root
+    for folder in (root, *(root / name for name in edition.folders)):
+        batches = [name for name in edition.members if name.startswith((*edition.train, edition.test))]
+        if any((folder / name).is_file() for name in batches) or any(folder.glob("t*-*.parquet")):
+            return folder
+    archives = (root / edition.archive.replace("python", form) for form in ("python", "binary"))
+    return next((archive for archive in archives if archive.is_file()), None)
+
+
+def _read(edition: _Edition, root: Path, download: bool, url: str | None, checksum: str | None) -> Splits:
+    source = _locate(edition, root)
+    if source is None and not download:
+        raise FileNotFoundError(
+            f"{root} {'holds no' if root.exists() else 'does not exist, so there is no'} CIFAR-{edition.classes}. "
+            "Set data.root to its archive or folder, or add data.download=true. "
+            "For class folders of image files, use data=folder."
+        )
+    if source is None:
+        url = url or SITE + edition.archive
+        source = downloads.download(url, root / edition.archive, checksum or f"md5:{edition.md5}")
+    if source.suffix == ".parquet":
+        source = source.parent
+
+    files = _files(source, lambda name: name in edition.members or name.endswith(".parquet"))
+    if any(name.endswith(".parquet") for name in files):
+        parse, names = _parse_parquet, [_shards(files, split) for split in ("train", "test")]
+    else:
+        suffix = ".bin" if any(name.endswith(".bin") for name in files) else ""
+        parse = _parse_binary if suffix else _parse_pickle
+        names = [[name + suffix for name in edition.train], [edition.test + suffix]]
+
+    splits = []
+    for group, role in zip(names, ("train", "test"), strict=True):
+        parsed = [_parse(parse, edition, source, name, files) for name in group]
+        images, labels = (np.concatenate(arrays) for arrays in zip(*parsed, strict=True))
+        splits.append(Split(torch.from_numpy(images), torch.from_numpy(labels), f"{source} ({role})"))
+    sizes = tuple(len(split) for split in splits)
+    note = (
+        f"{source} holds {sizes[0]:,} and {sizes[1]:,} images, where the published set has 50,000 and 10,000."
+    )
+    return Splits(
+        classes=_class_names(edition, files),
+        train=splits[0],
+        test=splits[1],
+        notes=() if sizes == (50_000, 10_000) else (note,),
+    )
+
+
+def _shards(files: dict[str, bytes], split: str) -> list[str]:
+    found = sorted(name for name in files if name.startswith(f"{split}-") and name.endswith(".parquet"))
+    total = found[0].removesuffix(".parquet").rpartition("-of-")[2] if found else "00001"
+    return [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))] if total.isdigit() else found
+
+
+def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+    """The wanted files by base name. Archives are read in memory, and never unpacked."""
+    if source.is_dir():
+        return {
+            path.name: path.read_bytes() for path in source.iterdir() if path.is_file() and wanted(path.name)
+        }
+
+    def keep(path: str, size: int) -> str | None:
+        name = PurePosixPath(path).name
+        if wanted(name) and size > MAX_MEMBER_BYTES:
+            raise ValueError(f"{path} in {source} unpacks to {size:,} bytes, far more than CIFAR does.")
+        return name if wanted(name) and not name.startswith(".") else None
+
+    files = {}
+    try:
+        if source.suffix.lower() == ".zip":
+            with zipfile.ZipFile(source) as bundle:
+                entries = (i for i in bundle.infolist() if not i.is_dir())
+                return {name: bundle.read(i) for i in entries if (name := keep(i.filename, i.file_size))}
+        with tarfile.open(source) as archive:
+            for member in archive:
+                if (
+                    member.isfile()
+                    and (name := keep(member.name, member.size))
+                    and (file := archive.extractfile(member))
+                ):
+                    files[name] = file.read()
+            while archive.fileobj.read(2**20):  # The compressor's checksum is tested at its end only.
+                pass
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        raise unreadable(source, "an archive", error) from None
+    return files
+
+
+def _parse(
+    parse: Callable[[bytes, _Edition], Arrays],
+    edition: _Edition,
+    source: Path,
+    name: str,
+    files: dict[str, bytes],
+) -> Arrays:
+    if name not in files:
+        raise FileNotFoundError(f"{source} lacks {name}. Is it the whole of CIFAR-{edition.classes}?")
+    try:
+        images, labels = parse(files[name], edition)
+        if images.dtype != np.uint8 or images.shape != (len(labels), 3, 32, 32) or len(labels) == 0:
+            raise ValueError(f"{images.dtype} images of shape {images.shape} for {len(labels)} labels")
+        if labels.min() < 0 or labels.max() >= edition.classes:
+            raise ValueError(f"its labels run from {labels.min()} to {labels.max()}")
+    except ImportError:
+        raise ValueError(f"Reading {source / name} needs pyarrow. Install the extra `parquet`.") from None
+    except Exception as error:  # Damaged pickles fail with nearly every built-in exception.
+        expected = f"a part of CIFAR-{edition.classes}"
+        if source.is_dir():
+            raise unreadable(source / name, expected, error) from None
+        raise ValueError(f"{name} in {source} is not {expected} ({error}).") from None
+    return images, labels.astype(np.int64)
+
+
+def _parse_pickle(data: bytes, edition: _Edition) -> Arrays:
+    batch = read_array_pickle(data)
+    return batch["data"].reshape(-1, 3, 32, 32), np.asarray(
+        batch["labels" if edition.classes == 10 else "fine_labels"]
+    )
+
+
+def _parse_binary(data: bytes, edition: _Edition) -> Arrays:
+    label_bytes = 1 if edition.classes == 10 else 2
+    if len(data) % (label_bytes + _PIXELS):
+        raise ValueError("it ends within an image")
+    records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + _PIXELS)
+    return records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1]
+
+
+def _parse_parquet(data: bytes, edition: _Edition) -> Arrays:
+    from pyarrow import BufferReader, parquet
+
+    table = parquet.ParquetFile(BufferReader(data)).read(use_threads=False)
+    images = []
+    for row, cell in enumerate(table["img"].to_pylist()):
+        with open_image(io.BytesIO(cell["bytes"]), f"in row {row}") as image:
+            images.append(np.asarray(flatten(image, 3)))
+    labels = np.array(table["label" if edition.classes == 10 else "fine_label"].to_pylist())
+    return from_channels_last(np.stack(images)).numpy(), labels
+
+
+def _class_names(edition: _Edition, files: dict[str, bytes]) -> list[str]:
+    """CIFAR-100's names come from its own files, and are numbers where those don't list them."""
+    if edition.classes == 10:
+        return CIFAR10_CLASSES
+    names = files.get("fine_label_names.txt", b"").decode(errors="replace").split()
+    if "meta" in files:
+        try:
+            names = [
+                n.decode() if isinstance(n, bytes) else n
+                for n in read_array_pickle(files["meta"])["fine_label_names"]
+            ]
+        except Exception as error:
+            raise ValueError(f"CIFAR-100's file `meta` is damaged ({error}). Fetch it again.") from None
+    return names if len(names) == 100 else [str(label) for label in range(100)]

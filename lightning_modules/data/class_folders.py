@@ -1,0 +1,113 @@
+"""Listing `<class>/*` folders, so that no file is passed over in silence."""
+
+import os
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lightning_modules.data.image_files import open_image
+
+_SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
+_SYSTEM_NAMES |= {"$recycle.bin", "system volume information", "lost+found"}
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".bz2", ".7z", ".rar")
+# Pillow cannot decode the last few, which must be an error and not a reason to leave them out.
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
+_IMAGE_SUFFIXES |= {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def existing_folder(root: object) -> Path:
+    if root is None:
+        raise ValueError("data.root is not set. Add data.root=DIR.")
+    path = Path(str(root)).expanduser()
+    if path.is_file():
+        remedy = "Unpack it, and name the folder." if path.suffix.lower() in _ARCHIVES else "Name a folder."
+        raise ValueError(f"data.root={path} is a file. {remedy}")
+    if not path.is_dir():
+        raise FileNotFoundError(f"The data folder {path} does not exist. Check data.root.")
+    return path
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
+
+
+def _is_image(path: str) -> bool:
+    if path[path.rfind(".") :].lower() in _IMAGE_SUFFIXES:
+        return True
+    try:
+        with open_image(path, path) as image:
+            return image.format in Image.MIME
+    except ValueError:
+        return False
+
+
+@dataclass
+class Listing:
+    """The image files of each class, and the other visible files that lie among them."""
+
+    folder: Path
+    files: dict[str, list[str]] = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)
+
+    def paths(self) -> list[str]:
+        return [path for name in sorted(self.files) for path in self.files[name]]
+
+    def labels(self, classes: list[str]) -> Tensor:
+        counts = torch.tensor([len(self.files.get(name, ())) for name in classes])
+        return torch.arange(len(classes)).repeat_interleave(counts)
+
+
+def list_classes(folder: Path) -> Listing:
+    """Class names are compared in one Unicode form, since macOS and Linux spell accents differently."""
+    listing = Listing(folder)
+    for class_folder in subfolders(folder):
+        found = listing.files.setdefault(unicodedata.normalize("NFC", class_folder.name), [])
+        seen = set()
+        for parent, children, names in os.walk(class_folder, onerror=_raise, followlinks=True):
+            if (real := os.path.realpath(parent)) in seen:
+                raise ValueError(
+                    f"The link {parent} leads back to a folder that was read already. Remove it."
+                )
+            seen.add(real)
+            children[:] = sorted(child for child in children if not is_hidden(child))
+            for path in (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_hidden(name)):
+                (found if _is_image(path) else listing.others).append(path)
+        if not found:
+            raise ValueError(
+                f"The class {class_folder.name!r} has no images in {class_folder}. Fill or remove it."
+            )
+    loose = sorted(str(entry) for entry in folder.iterdir() if entry.is_file() and not is_hidden(entry.name))
+    if not listing.files:
+        raise ValueError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
+    if stray := next((path for path in loose if _is_image(path)), None):
+        raise ValueError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
+    return listing
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def shared_classes(listings: list[Listing]) -> list[str]:
+    for one in listings:
+        for other in listings:
+            if missing := sorted(one.files.keys() - other.files.keys()):
+                raise ValueError(
+                    f"{other.folder} lacks {len(missing)} of the classes in {one.folder}: "
+                    f"{', '.join(map(repr, missing[:5]))}. Every split needs the same class folders."
+                )
+    return sorted(listings[0].files)
+
+
+def left_out(listings: list[Listing]) -> tuple[str, ...]:
+    others = [path for listing in listings for path in listing.others]
+    named = ", ".join(others[:3]) + (", …" if len(others) > 3 else "")
+    return (f"Left out {len(others)} file(s) that are not images: {named}",) if others else ()

@@ -1,0 +1,100 @@
+"""Any folder of images sorted by class."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import ExifTags
+
+from lightning_modules.data import class_folders
+from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
+from lightning_modules.data.splits import Split, Splits
+from ra_blocks.arguments import check_number
+
+MAX_DEFAULT_SIDE = 224
+_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_ROLES |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
+    """The folder that serves each split, and the names of the folders beside them."""
+    found: dict[str, Path] = {}
+    unused = []
+    for folder in class_folders.subfolders(root):
+        role = _ROLES.get(folder.name.lower())
+        # A folder of images named `train` is a class, as in a set of vehicles.
+        if role is None or not class_folders.subfolders(folder):
+            unused.append(folder)
+        elif found.setdefault(role, folder) != folder:
+            raise ValueError(f"Both {found[role]} and {folder} could be the {role} split. Rename one.")
+    misshapen = [folder for folder in unused if folder.name.lower() in _ROLES]
+    if misshapen and (found or len(misshapen) > 1):
+        raise ValueError(
+            f"{misshapen[0]} has no class folders. Arrange its images as <class>/*, or remove it."
+        )
+    if "val" in found and "test" not in found:
+        found["test"] = found.pop("val")
+    return found, [folder.name for folder in unused] if found else []
+
+
+def _survey(paths: list[str]) -> tuple[tuple[int, int], int]:
+    """The size and channels that suit these images, from their headers."""
+    sizes, grey = [], True
+    for path in paths:
+        with open_image(path, path) as image:
+            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes.append(image.size if turned else image.size[::-1])
+            grey = grey and image.mode in GREY_MODES
+    size = sizes[0]
+    if len(set(sizes)) > 1 or max(size) > MAX_DEFAULT_SIDE:
+        side = min(statistics.median_low(map(min, sizes)), MAX_DEFAULT_SIDE)
+        size = (side, side)
+    return size, 1 if grey else 3
+
+
+def read_folder(
+    root: str | Path,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    resize: int | None = None,
+    interpolation: str = "bilinear",
+    test_share: float = 0.2,
+    split_seed: int = 0,
+) -> Splits:
+    """Read `{train,val,test}/<class>/*`, or `<class>/*` alone. Labels follow the sorted class names.
+
+    Without a test folder, `val` is the test split; without either, `test_share` is held out.
+
+    Args:
+        size: Defaults to the training images' size where they share one, else to a square of their
+            median short side; at most 224.
+        channels: Defaults to 1 where every training image is greyscale, else 3.
+    """
+    root = class_folders.existing_folder(root)
+    folders, unused = _split_folders(root)
+    listings = {role: class_folders.list_classes(path) for role, path in (folders or {"train": root}).items()}
+    classes = class_folders.shared_classes(list(listings.values()))
+    if size is None or channels is None:
+        found_size, found_channels = _survey(listings.get("train", next(iter(listings.values()))).paths())
+        size, channels = size or found_size, channels or found_channels
+
+    splits = {
+        role: Split(
+            ImageFiles(
+                listing.paths(), size=size, channels=channels, resize=resize, interpolation=interpolation
+            ),
+            listing.labels(classes),
+            str(listing.folder),
+        )
+        for role, listing in listings.items()
+    }
+    if "test" not in splits and check_number("data.test_share", test_share, 0, 1) == 1:
+        splits = {"test": splits["train"]}
+    elif "test" not in splits:
+        count = max(round(test_share * len(splits["train"])), 1)
+        splits["train"], splits["test"] = splits["train"].divide(count, split_seed)
+    notes = class_folders.left_out(list(listings.values()))
+    if unused:
+        notes += (f"Left out the folder(s) beside the splits in {root}: {', '.join(unused[:5])}",)
+    return Splits(classes=classes, notes=notes, **splits)

@@ -1,0 +1,148 @@
+"""A pool of generated images (Wang et al. 2023), read from disk one image at a time."""
+
+import glob
+import math
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_modules.data.splits import from_channels_last
+from ra_blocks.files import atomic_write, cache_folder, unreadable
+
+_LABELS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class _DiskArray:
+    """An array at a byte offset of a file. Plain reads keep its pages out of our memory, unlike a map."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def read(self, starts: Sequence[int], length: int = 1) -> np.ndarray:
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        blocks = []
+        with self.path.open("rb", buffering=0) as file:
+            for start in starts:
+                file.seek(self.offset + start * row_bytes)
+                blocks.append(file.read(length * row_bytes))
+        return np.frombuffer(b"".join(blocks), self.dtype).reshape(len(starts) * length, *self.shape[1:])
+
+
+def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
+    entry = archive.getinfo(f"{key}.npy")
+    if entry.compress_type == zipfile.ZIP_STORED:
+        with path.open("rb") as file:
+            file.seek(entry.header_offset + 26)
+            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    else:  # A compressed stream has no random access, so it is unpacked once.
+        path, start = cache_folder() / f"{key}-{entry.CRC:08x}-{entry.file_size}.npy", 0
+        if not path.is_file():
+            with archive.open(entry) as packed, atomic_write(path) as unpacked:
+                shutil.copyfileobj(packed, unpacked, 2**20)
+    with path.open("rb") as file:
+        file.seek(start)
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = (
+            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        )
+        shape, fortran, dtype = read_header(file)
+        offset = file.tell()
+    if (
+        fortran
+        or dtype.kind not in "ui"
+        or offset - start + math.prod(shape) * dtype.itemsize != entry.file_size
+    ):
+        raise ValueError(f"`{key}` is not a whole array of integers in C order")
+    return _DiskArray(path, offset, shape, dtype)
+
+
+def _expand(source: str | Path) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    found = path.glob("*.npz") if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
+    if not (files := sorted(file for file in found if not file.name.startswith("."))):
+        raise FileNotFoundError(f"data.generated={source} matches no .npz file.")
+    return files
+
+
+class GeneratedPool:
+    """`.npz` files with `image` (uint8, N×H×W×C) and `label` (N integers).
+
+    Args:
+        sources: A file, a folder or a pattern, or a list of them.
+    """
+
+    def __init__(self, sources: str | Path | Sequence[str | Path]) -> None:
+        listed = [sources] if isinstance(sources, str | Path) else sources
+        self.paths = [path for source in listed for path in _expand(source)]
+        self._arrays = [self._open(path) for path in self.paths]
+        self._ends = np.cumsum([images.shape[0] for images, _ in self._arrays])
+
+    @staticmethod
+    def _open(path: Path) -> tuple[_DiskArray, _DiskArray]:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                keys = [name.removesuffix(".npy") for name in archive.namelist()]
+                arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, struct.error) as error:
+            raise unreadable(path, "an .npz file", error) from None
+        if len(arrays) < 2:
+            raise ValueError(f"{path} needs the arrays `image` and `label`, and has {keys}.")
+        images, labels = arrays
+        if (
+            images.dtype != np.uint8
+            or len(images.shape) != 4
+            or labels.shape != images.shape[:1]
+            or 0 in labels.shape
+        ):
+            raise ValueError(
+                f"{path} needs uint8 images (N, H, W, C) and N labels, "
+                f"and has {images.dtype} {images.shape} and {labels.shape}."
+            )
+        return images, labels
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def check(self, image_shape: Sequence[int], classes: int) -> str:
+        """Refuse a pool that was made for other data. Returns a checksum of its labels and first images."""
+        checksum = 0
+        for path, (images, labels) in zip(self.paths, self._arrays, strict=True):
+            count, height, width, channels = images.shape
+            if (channels, height, width) != tuple(image_shape):
+                raise ValueError(
+                    f"{path} has (C, H, W) = {channels, height, width}, and the data {image_shape}."
+                )
+            checksum = zlib.crc32(images.read([0]).tobytes(), checksum)
+            for start in range(0, count, _LABELS_AT_ONCE):
+                block = labels.read([start], min(_LABELS_AT_ONCE, count - start))
+                if block.min() < 0 or block.max() >= classes:
+                    raise ValueError(
+                        f"{path} has labels {block.min()} to {block.max()} for {classes} classes."
+                    )
+                checksum = zlib.crc32(block.tobytes(), checksum)
+        return f"{checksum:08x}"
+
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """uint8 images (N, C, H, W) and their labels."""
+        wanted = indices.numpy()
+        files = np.searchsorted(self._ends, wanted, side="right")
+        images = np.empty((len(wanted), *self._arrays[0][0].shape[1:]), np.uint8)
+        labels = np.empty(len(wanted), np.int64)
+        for file in np.unique(files):
+            stored_images, stored_labels = self._arrays[file]
+            rows = (wanted[files == file] - self._ends[file] + stored_images.shape[0]).tolist()
+            images[files == file], labels[files == file] = stored_images.read(rows), stored_labels.read(rows)
+        return from_channels_last(images), torch.from_numpy(labels)

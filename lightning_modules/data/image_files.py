@@ -1,0 +1,117 @@
+"""Image files as people keep them, decoded by content into one size."""
+
+import io
+import os
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms import functional as transform
+
+from ra_blocks.arguments import check_choice, check_int, check_size
+
+_INTERPOLATIONS = {
+    "bilinear": transform.InterpolationMode.BILINEAR,
+    "bicubic": transform.InterpolationMode.BICUBIC,
+}
+GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+
+
+@contextmanager
+def open_image(source: str | Path | IO[bytes], name: object) -> Iterator[Image.Image]:
+    """Open an image, and name it in whatever goes wrong while it is read."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Pillow remarks on odd metadata.
+            with Image.open(source) as image:
+                yield image
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        cause = "not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from None
+
+
+def flatten(image: Image.Image, channels: int) -> Image.Image:
+    """8-bit grey or RGB, with anything transparent laid on white."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range")
+    if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+class ImageFiles:
+    """An `ImageStore` that decodes on demand.
+
+    Args:
+        size: The centre crop, as one side or (height, width).
+        resize: The short side before that crop. `None` just covers the crop, and `False` crops
+            without resizing.
+        rotate: Obey EXIF orientation.
+        archive: A zip file that holds `paths`.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str | Path],
+        *,
+        size: int | Sequence[int],
+        channels: int = 3,
+        resize: int | None = None,
+        interpolation: str = "bilinear",
+        rotate: bool = True,
+        archive: Path | None = None,
+    ) -> None:
+        # One array, where a list's reference counts would make every worker copy every name.
+        self._paths = np.array([os.fsencode(path) for path in paths])
+        self.size = check_size("data.size", size)
+        if channels not in (1, 3):
+            raise ValueError(f"data.channels must be 1 or 3, not {channels!r}.")
+        self.shape = (len(paths), channels, *self.size)
+        self.resize = resize if resize in (None, False) else check_int("data.resize", resize, min(self.size))
+        self.interpolation = _INTERPOLATIONS[
+            check_choice("data.interpolation", interpolation, _INTERPOLATIONS)
+        ]
+        self.rotate, self.archive = rotate, archive
+
+    def originals(self, rows: Tensor) -> Iterator[Image.Image]:
+        """These images at their own size."""
+        with ExitStack() as stack:
+            archive = stack.enter_context(zipfile.ZipFile(self.archive)) if self.archive else None
+            for row in rows.tolist():
+                path = os.fsdecode(self._paths[row])
+                name = f"{path} in {self.archive}" if archive else path
+                try:
+                    source = io.BytesIO(archive.read(path)) if archive else None
+                except (zipfile.BadZipFile, zlib.error, KeyError) as error:
+                    raise ValueError(
+                        f"Cannot read the image {name} ({error}). Fetch the archive again."
+                    ) from None
+                with open_image(source or path, name) as image:
+                    flat = flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
+                yield flat
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        batch = np.empty((len(rows), *self.shape[1:]), dtype=np.uint8)
+        for index, image in enumerate(self.originals(rows)):
+            batch[index] = np.atleast_3d(np.asarray(self._fit(image))).transpose(2, 0, 1)
+        return torch.from_numpy(batch)
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        if self.resize:
+            image = transform.resize(image, [self.resize], self.interpolation)
+        elif self.resize is None and image.size != (width, height):
+            scale = max(height / image.height, width / image.width)
+            cover = [max(round(image.height * scale), height), max(round(image.width * scale), width)]
+            image = transform.resize(image, cover, self.interpolation)
+        return image if image.size == (width, height) else transform.center_crop(image, [height, width])

@@ -1,0 +1,66 @@
+"""ImageNet (Deng et al. 2009) as `{train,val}/<wnid>/*.JPEG`."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import torch
+
+from lightning_modules.data import class_folders
+from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.splits import Split, Splits
+from ra_blocks.files import read_text
+
+
+def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path) -> Split:
+    """The images that a text file names, one `<wnid>/<file>` a line, in its order."""
+    rows = {Path(path).relative_to(folder).as_posix(): row for row, path in enumerate(paths)}
+    chosen: dict[str, int] = {}
+    for number, line in enumerate(read_text(file_list).splitlines(), 1):
+        if line.strip():
+            name = PurePosixPath(line.strip().strip('"').replace("\\", "/")).as_posix()
+            if name not in rows:
+                raise FileNotFoundError(
+                    f"Line {number} of {file_list} names {name!r}, which is not in {folder}."
+                )
+            if name in chosen:
+                raise ValueError(f"Line {number} of {file_list} repeats {name!r}.")
+            chosen[name] = rows[name]
+    if not chosen:
+        raise ValueError(f"{file_list} names no images.")
+    return split.subset(torch.tensor(list(chosen.values())), f"{folder}, as listed in {file_list}")
+
+
+def read_imagenet(
+    root: str | Path,
+    *,
+    size: int | Sequence[int] = 224,
+    resize: int | None = 256,
+    interpolation: str = "bilinear",
+    train_list: str | Path | None = None,
+    test_list: str | Path | None = None,
+) -> Splits:
+    """`val` is the test split, and labels follow the sorted folder names. `train` can be absent.
+
+    EXIF orientation is ignored, as it is in published results.
+
+    Args:
+        train_list, test_list: Text files that choose a subset, such as RobustBench's 5,000 images.
+    """
+    root = class_folders.existing_folder(root)
+    if not (root / "val").is_dir():
+        raise FileNotFoundError(
+            f"{root} has no folder `val`. Unpack ImageNet as {{train,val}}/<wnid>/*.JPEG."
+        )
+    folders = {"train": root / "train", "test": root / "val"}
+    listings = {
+        role: class_folders.list_classes(folder) for role, folder in folders.items() if folder.is_dir()
+    }
+    classes = class_folders.shared_classes(list(listings.values()))
+    splits = {}
+    for role, listing in listings.items():
+        paths = listing.paths()
+        images = ImageFiles(paths, size=size, resize=resize, interpolation=interpolation, rotate=False)
+        splits[role] = Split(images, listing.labels(classes), str(listing.folder))
+        if file_list := train_list if role == "train" else test_list:
+            splits[role] = _listed(splits[role], paths, listing.folder, file_list)
+    return Splits(classes=classes, notes=class_folders.left_out(list(listings.values())), **splits)

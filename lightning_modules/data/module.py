@@ -1,0 +1,168 @@
+"""The LightningDataModule over any `Splits`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning import LightningDataModule
+from torch import Tensor
+
+from lightning_modules.data.augmentation import Augmentation
+from lightning_modules.data.batches import EvalBatches, Loader, TrainBatches
+from lightning_modules.data.generated import GeneratedPool
+from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.splits import Split, Splits
+from ra_blocks.arguments import check_bool, check_int, check_number, check_size
+from ra_blocks.sampling import stratified_sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """An early part of training with its own crop and batch size, up to the fraction `until` of the epochs."""
+
+    until: float
+    size: int
+    batch_size: int
+    short_side: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("A phase's until", self.until, 0, 1)
+        check_int("A phase's batch_size", self.batch_size)
+        check_size("A phase's size", self.size)
+
+
+class ImageData(LightningDataModule):
+    """Serves `(pixels in [0, 1], labels)` batches.
+
+    Args:
+        batch_size: Images per update, over all devices and accumulation steps.
+        seed: Decides the order, the augmentation and the generated images.
+        val_size: Images to hold out for validation where `splits` has none: a count or a fraction.
+        train_size: Train on a stratified subset of this many images.
+        split_seed: Decides both subsets. It is apart from `seed`, so that runs share their splits.
+        generated, generated_share: A pool, and the share of each batch that is drawn from it.
+        phases: Early phases. They need `Trainer(reload_dataloaders_every_n_epochs=1)`.
+        workers: Processes that decode streamed images; by default up to 8.
+    """
+
+    def __init__(
+        self,
+        splits: Splits,
+        *,
+        batch_size: int = 128,
+        augmentation: Augmentation | None = None,
+        seed: int = 0,
+        val_size: float | None = None,
+        train_size: int | None = None,
+        split_seed: int = 0,
+        drop_last: bool = False,
+        generated: GeneratedPool | None = None,
+        generated_share: float = 0.7,
+        phases: Sequence[Phase] = (),
+        workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.batch_size = check_int("data.batch_size", batch_size)
+        self.augmentation = augmentation or Augmentation()
+        self.seed, self.drop_last = seed, check_bool("data.drop_last", drop_last)
+        self.generated, self.generated_share = (
+            generated,
+            check_number("data.generated_share", generated_share, 0, 1),
+        )
+        self.phases = sorted(phases, key=lambda phase: phase.until)
+        self.workers = None if workers is None else check_int("data.workers", workers, 0)
+
+        splits = splits.with_validation(val_size, split_seed)
+        train, val = splits.present()["train"], splits.present()["val"]
+        if train_size is not None:
+            chosen = stratified_sample(
+                train.labels, check_int("data.train_size", train_size, 1, len(train)), split_seed
+            )
+            train = train.subset(chosen, f"a sample of {train.origin}")
+        if self.augmentation.resized_crop and (generated or not isinstance(train.images, ImageFiles)):
+            raise ValueError("data.resized_crop needs image files, and no generated images.")
+        if self.phases and not self.augmentation.resized_crop:
+            raise ValueError("data.phases change the crop's size, so they need data.resized_crop=true.")
+        if self.augmentation.lighting and train.image_shape[0] != 3:
+            raise ValueError("data.lighting needs RGB images.")
+        self.classes, self.notes = splits.classes, splits.notes
+        self.train_split = train if self.augmentation.resized_crop else train.in_memory()
+        self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()
+        self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train_split, "val": self.val_split, "test": self.test_split}
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """Checksums that tell whether two runs had the same data, wherever it lay."""
+        return {name: split.fingerprint() for name, split in self.splits.items()} | {
+            "generated": self._pool_checksum
+        }
+
+    def check_batches(self, parts: int) -> None:
+        """Every device and accumulation step must get as many images, or their means would not average."""
+        for size in (self.batch_size, *(phase.batch_size for phase in self.phases)):
+            if size % parts:
+                raise ValueError(
+                    f"A batch of {size} does not divide over {parts} devices and accumulation steps. "
+                    f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
+                )
+
+    def _placement(self) -> dict[str, int]:
+        trainer = self.trainer
+        return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
+
+    def _parts(self) -> int:
+        return self.trainer.world_size * self.trainer.accumulate_grad_batches if self.trainer else 1
+
+    def _workers_for(self, split: Split) -> int:
+        if self.workers is not None:
+            return self.workers
+        devices = self.trainer.num_devices if self.trainer else 1
+        return 0 if isinstance(split.images, Tensor) else min(max((os.cpu_count() or 1) // devices, 1), 8)
+
+    def _phase(self) -> Phase | None:
+        if not self.phases or self.trainer is None:
+            return None
+        epochs = self.trainer.max_epochs or -1
+        if epochs < 1 or self.trainer.reload_dataloaders_every_n_epochs != 1:
+            raise ValueError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
+        # Not `current_epoch`, which lags by one while a run that was saved at an epoch's end resumes.
+        epoch = self.trainer.fit_loop.epoch_progress.current.processed
+        return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)
+
+    def _position(self) -> tuple[int, int]:
+        if self.trainer is None:
+            return 0, 0
+        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+    def train_dataloader(self) -> Loader:
+        self.check_batches(self._parts())
+        phase = self._phase()
+        batches = TrainBatches(
+            split=self.train_split,
+            batch_size=phase.batch_size if phase else self.batch_size,
+            size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
+            short_side=phase.short_side if phase else None,
+            augmentation=self.augmentation,
+            seed=self.seed,
+            drop_last=self.drop_last,
+            pool=self.generated,
+            generated_share=self.generated_share,
+            accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
+            **self._placement(),
+        )
+        return Loader(batches, self._workers_for(self.train_split), self._position)
+
+    def _eval_loader(self, split: Split) -> Loader:
+        batches = EvalBatches(
+            split=split, batch_size=max(self.batch_size // self._parts(), 1), **self._placement()
+        )
+        return Loader(batches, self._workers_for(split))
+
+    def val_dataloader(self) -> Loader:
+        return self._eval_loader(self.val_split)
+
+    def test_dataloader(self) -> Loader:
+        return self._eval_loader(self.test_split)

@@ -1,0 +1,92 @@
+"""Tiny-ImageNet (Le and Yang 2015), from its zip file or its folder."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import torch
+
+from lightning_modules.data import downloads
+from lightning_modules.data.class_folders import is_hidden
+from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.splits import Split, Splits
+from ra_blocks.files import decode_text, unreadable
+
+NAME = "tiny-imagenet-200"
+URL = f"http://cs231n.stanford.edu/{NAME}.zip"
+CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
+_ANNOTATIONS = "val/val_annotations.txt"
+
+
+def _contents(source: Path) -> tuple[str, list[str], bytes]:
+    """The prefix of every path, the visible files below it, and the annotations."""
+    if source.is_dir():
+        prefix, annotations = f"{source}/", (source / _ANNOTATIONS).read_bytes()
+        paths = (path for split in ("train", "val") for path in (source / split).rglob("*"))
+        names = [path.relative_to(source).as_posix() for path in paths]
+    else:
+        try:
+            with zipfile.ZipFile(source) as archive:
+                entry = next(name for name in archive.namelist() if name.endswith(_ANNOTATIONS))
+                prefix, annotations = entry.removesuffix(_ANNOTATIONS), archive.read(entry)
+                names = [
+                    name.removeprefix(prefix).rstrip("/")
+                    for name in archive.namelist()
+                    if name.startswith(prefix)
+                ]
+        except (zipfile.BadZipFile, OSError, StopIteration) as error:
+            raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or f"no {_ANNOTATIONS}") from None
+    return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
+
+
+def read_tiny_imagenet(
+    root: str | Path,
+    *,
+    download: bool = False,
+    url: str | None = None,
+    checksum: str | None = None,
+    halve_val: bool = True,
+    split_seed: int = 0,
+) -> Splits:
+    """Labels follow the sorted WordNet ids. The published test images have no labels, so `val` stands in.
+
+    Args:
+        halve_val: Divide `val` into validation and test halves, as NARes does. Otherwise all of it
+            is the test split.
+    """
+    root = Path(root).expanduser()
+    source = next((p for p in (root, root / NAME) if (p / _ANNOTATIONS).is_file()), None)
+    source = source or next((p for p in (root, root / f"{NAME}.zip") if p.is_file()), None)
+    if source is None and not download:
+        raise FileNotFoundError(
+            f"{root} holds neither {NAME}.zip nor {_ANNOTATIONS}. Check data.root, or add data.download=true."
+        )
+    source = source or downloads.download(url or URL, root / f"{NAME}.zip", checksum or CHECKSUM)
+    prefix, names, annotations = _contents(source)
+
+    train = {name: match[1] for name in names if (match := re.fullmatch(r"train/([^/]+)/images/[^/]+", name))}
+    classes = sorted({match[1] for name in names if (match := re.match(r"train/([^/]+)/", name))})
+    if empty := sorted(set(classes) - set(train.values())):
+        raise ValueError(f"The class {empty[0]!r} has no images in {source}. Fetch the data again.")
+    number = {name: label for label, name in enumerate(classes)}
+
+    val, where = {}, f"{_ANNOTATIONS} of {source}"
+    for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
+        if cells := [cell for cell in re.split(r"[\s,;]+", line) if cell]:
+            if len(cells) < 2 or cells[1] not in number:
+                raise ValueError(f"Line {line_number} of {where} names no training class: {line!r}.")
+            val[f"val/images/{cells[0]}"] = cells[1]
+    if unmatched := sorted(val.keys() ^ {name for name in names if name.startswith("val/images/")}):
+        raise ValueError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
+
+    def split(files: dict[str, str], role: str) -> Split:
+        paths = sorted(files)
+        images = ImageFiles(
+            [prefix + p for p in paths], size=64, archive=source if source.is_file() else None
+        )
+        return Split(images, torch.tensor([number[files[p]] for p in paths]), f"{source} ({role})")
+
+    test, half = split(val, "val"), None
+    if halve_val:
+        test, half = test.divide(len(test) // 2, split_seed)
+    return Splits(classes=classes, train=split(train, "train"), val=half, test=test)

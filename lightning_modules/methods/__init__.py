@@ -1,0 +1,24 @@
+"""One LightningModule for each training method, over the pure functions in `losses`."""
+
+from lightning_modules.methods.mart import MART
+from lightning_modules.methods.method import Method
+from lightning_modules.methods.natural import Natural
+from lightning_modules.methods.optimizer import Optimizer
+from lightning_modules.methods.sat import SAT
+from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
+from lightning_modules.methods.single_step import NFGSM, FastAT
+from lightning_modules.methods.trades import TRADES
+
+__all__ = [
+    "MART",
+    "NFGSM",
+    "SAT",
+    "TRADES",
+    "CosineSchedule",
+    "CyclicSchedule",
+    "FastAT",
+    "Method",
+    "Natural",
+    "Optimizer",
+    "StepSchedule",
+]

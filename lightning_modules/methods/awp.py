@@ -1,0 +1,33 @@
+"""Adversarial weight perturbation (Wu et al. 2020)."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.func import functional_call
+
+Network = Callable[[Tensor], Tensor]
+
+
+def perturbed_network(model: nn.Module, loss: Callable[[Network], Tensor], gamma: float) -> Network:
+    """`model` at w + v, where v = γ·‖w‖·g/‖g‖ climbs `loss` in each tensor of two or more dimensions.
+
+    The weights are never written to, so the gradient lands on w and nothing has to be undone.
+    Processes share g, so that all of them perturb alike.
+    """
+    weights = {name: w for name, w in model.named_parameters() if w.dim() > 1 and w.requires_grad}
+    probes = {name: w.detach().requires_grad_(True) for name, w in weights.items()}
+    spare_buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    value = loss(lambda images: functional_call(model, probes | spare_buffers, (images,)))
+    gradients = torch.autograd.grad(value, list(probes.values()), materialize_grads=True)
+    if dist.is_available() and dist.is_initialized():
+        flat = torch.cat([g.reshape(-1) for g in gradients])
+        dist.all_reduce(flat)
+        pieces = flat.split([g.numel() for g in gradients])
+        gradients = tuple(piece.view(g.shape) for piece, g in zip(pieces, gradients, strict=True))
+    shifted = {
+        name: w + gamma * w.detach().norm() / (g.norm() + 1e-20) * g
+        for (name, w), g in zip(weights.items(), gradients, strict=True)
+    }
+    return lambda images: functional_call(model, shifted, (images,))

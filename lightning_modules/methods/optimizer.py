@@ -1,0 +1,65 @@
+"""The optimiser of a recipe."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from lightning_modules.methods.schedules import Setting
+from ra_blocks.arguments import check_bool, check_choice, check_number
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """SGD or AdamW.
+
+    Attributes:
+        lr: The peak learning rate.
+        momentum: SGD's momentum, or AdamW's first beta.
+        decay: What weight decay acts on. `"weights"` spares norm layers, biases and activation
+            parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
+    """
+
+    name: str = "sgd"
+    lr: float = 0.1
+    momentum: float = 0.9
+    nesterov: bool = False
+    beta2: float = 0.999
+    weight_decay: float = 5e-4
+    decay: str = "weights"
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.name, ("sgd", "adamw"))
+        check_choice("optimizer.decay", self.decay, ("weights", "all_but_norms", "all"))
+        check_bool("optimizer.nesterov", self.nesterov)
+        for name in ("lr", "weight_decay"):
+            check_number(f"optimizer.{name}", getattr(self, name))
+        for name in ("momentum", "beta2"):
+            check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
+
+    def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        spared: set[nn.Parameter] = set()
+        if self.decay != "all":
+            spared |= {
+                p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()
+            }
+        if self.decay == "weights":
+            spared |= {p for p in trainable if p.dim() <= 1}
+        groups = [
+            {"params": [p for p in trainable if p not in spared], "weight_decay": self.weight_decay},
+            {"params": [p for p in trainable if p in spared], "weight_decay": 0.0},
+        ]
+        if self.name == "adamw":
+            return torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, self.beta2))
+        return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, nesterov=self.nesterov)
+
+    def apply(self, optimizer: torch.optim.Optimizer, setting: Setting) -> None:
+        momentum = max(self.momentum - setting.momentum_dip, 0.0)
+        for group in optimizer.param_groups:
+            group["lr"] = self.lr * setting.lr_factor
+            group.update(
+                {"betas": (momentum, self.beta2)} if self.name == "adamw" else {"momentum": momentum}
+            )

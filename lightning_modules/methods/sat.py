@@ -1,0 +1,61 @@
+"""Standard adversarial training (Madry et al. 2018)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_modules.methods.attack_based import MultiStep
+from ra_blocks.arguments import check_choice
+from ra_blocks.attacks import APGD, Attack, TorchAttack
+from ra_blocks.attacks.threat import Threat
+
+
+class SAT(MultiStep):
+    """Cross-entropy on attacked images.
+
+    Args:
+        attack: `"pgd"`, `"apgd"`, or a torchattacks class as in `"torchattacks.MIFGSM"`.
+        attack_args: A torchattacks attack's own arguments, its steps among them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        attack: str = "pgd",
+        attack_args: Mapping[str, Any] | None = None,
+        start: str = "uniform",
+        batchnorm: str = "train",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, start=start, batchnorm=batchnorm, **options)
+        self.attack, self.attack_args = str(attack), dict(attack_args or {})
+        if not self.attack.startswith("torchattacks."):
+            check_choice("attack", attack, ("pgd", "apgd", "torchattacks.NAME"))
+            if self.attack_args:
+                raise ValueError(
+                    f"attack_args are for torchattacks, and attack={attack!r} would ignore them."
+                )
+        elif self.steps != 10:
+            raise ValueError("A torchattacks attack takes its steps from attack_args, not from steps.")
+        if self.attack != "pgd" and self.step_ratio is not None:
+            raise ValueError(f"attack={attack!r} sets its own step. Leave step_size and step_ratio at null.")
+        self.adversary(self.eps)
+
+    def adversary(self, eps: float) -> Attack:
+        shared: dict[str, Any] = {"norm": self.norm, "batchnorm": self.batchnorm}
+        if self.attack == "pgd":
+            return self.pgd(eps)
+        if self.attack == "apgd":
+            start = "clean" if self.start == "clean" else "random"
+            return APGD(eps, steps=self.steps, start=start, early_stop=False, **shared)
+        return TorchAttack(
+            eps, name=self.attack.removeprefix("torchattacks."), args=self.attack_args, **shared
+        )
+
+    def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
+        adversarial = super().perturb(images, labels, eps, generator)
+        is_foreign = self.attack.startswith("torchattacks.")
+        return Threat(eps, self.norm).project(adversarial, images) if is_foreign else adversarial
