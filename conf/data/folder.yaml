@@ -1,0 +1,9 @@
+_target_: lightning_modules.data.read_folder
+root: null
+size: null
+channels: null
+resize: null
+interpolation: bilinear
+test_share: 0.2
+crop_padding: null
+flip: true

@@ -1,0 +1,7 @@
+_target_: lightning_modules.data.read_image_list
+root: null
+labels: labels.csv
+size: 224
+channels: 3
+resize: 256
+interpolation: bilinear

@@ -1,0 +1,39 @@
+defaults:
+  - shared/data
+  - _self_
+  - data: null
+  - model: saved
+
+checkpoint: null
+suite: fast
+eps: null  # These three default to the run's.
+norm: null
+seed: null
+budgets: []
+split: test
+samples: null
+sampling: stratified
+checks: quick
+batch_size: 128
+save_adversarial: false
+output_dir: null  # By default, the run's evaluations/.
+imports: []
+
+# For suite=pgd.
+steps: null
+step_size: null
+restarts: null
+loss: null
+
+# For suite=torchattacks.
+attack: null
+attack_args: null
+
+corruptions:
+  root: null
+  types: null
+
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1

@@ -1,0 +1,4 @@
+_target_: lightning_modules.FastAT
+step_size: null
+step_ratio: 1.25
+batchnorm: train

@@ -1,0 +1,20 @@
+# @package data
+# Every data set takes these keys. A data config's other keys go to its reader.
+batch_size: 128  # Global: over all devices and accumulation steps.
+workers: null
+drop_last: false
+val_size: null
+train_size: null
+split_seed: 0
+cifar10_1: null  # Validate on the CIFAR-10.1 in this folder.
+
+crop_padding: 0
+pad_mode: zeros
+flip: false
+resized_crop: false
+color_jitter: 0.0
+lighting: 0.0
+phases: []
+
+generated: null  # .npz files: a file, folder or pattern, or a list of them.
+generated_share: 0.7

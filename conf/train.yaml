@@ -1,0 +1,58 @@
+defaults:
+  - shared/data
+  - _self_
+  - data: digits
+  - model: ra_wrn_tiny
+  - method: sat
+  - optimizer: sgd
+  - schedule: cosine
+  - trainer: default
+  - logger: csv
+  - cluster: null
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+eps: 8/255
+norm: Linf
+seed: 0
+output_dir: null  # By default, runs/ and a name made from the overrides.
+init_from: null  # Start from the weights of this run, checkpoint, export or published file.
+imports: []  # Modules to import first, such as one that registers an activation.
+
+method:  # Every method takes these.
+  label_smoothing: 0.0
+  eps_warmup_epochs: 0
+  awp_gamma: 0.0
+  awp_start_epoch: 0
+
+averaging:
+  decay: null  # 0.995 switches weight averaging on.
+  warmup: 0.025
+
+collapse_drop: 0.2  # For single-step methods; null switches the guard off.
+
+validation:  # The PGD that chooses the best checkpoint.
+  steps: 10
+  loss: ce
+  step_ratio: null
+
+eval:  # What result.json measures.
+  suite: fast
+  eps: ${eps}
+  norm: ${norm}
+  samples: null
+  batch_size: 128
+
+checkpoint:  # last.ckpt is also written after each epoch.
+  every_minutes: 10
+  every_steps: null
+
+recipe: null  # An experiment's source, published figures and assumptions.
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  sweep:
+    subdir: .

@@ -1,0 +1,14 @@
+# Passed to Lightning's Trainer. Add others as +trainer.NAME=VALUE.
+max_epochs: 25
+max_steps: -1
+accelerator: auto
+devices: 1
+num_nodes: 1
+precision: 32-true  # Or bf16-mixed, or 16-mixed.
+accumulate_grad_batches: 1  # Divides the global batch; it does not multiply it.
+gradient_clip_val: null
+sync_batchnorm: false
+deterministic: null
+check_val_every_n_epoch: 1
+limit_train_batches: null
+limit_val_batches: null

@@ -1,0 +1,1 @@
+"""From a Hydra config to a finished run or evaluation. Below this package, arguments are plain."""

@@ -1,0 +1,142 @@
+"""Composing configs, with errors that say what to type instead."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from ra_blocks.arguments import suggestion
+from ra_blocks.models.presets import PRESETS
+from ra_blocks.models.spec import FIELDS
+
+Config = dict[str, Any]
+
+MODULE = "lightning_modules.conf"
+INHERIT = "inherit"
+"""The value of a spec field that the user left as the file has it."""
+
+DESIGN_FIELDS = tuple(field for field in FIELDS if field not in ("in_chans", "num_classes", "input_size"))
+PATH_KEYS = frozenset(
+    {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
+    | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
+)
+
+
+@functools.cache
+def register_models() -> None:
+    """Offer each preset as a `model=` option, so that no YAML file repeats one."""
+    store, rates = ConfigStore.instance(), {"drop_rate": 0.0, "drop_path_rate": 0.0}
+    for name, spec in PRESETS.items():
+        fields = {field: value for field, value in spec.to_dict().items() if field in DESIGN_FIELDS}
+        store.store(group="model", name=name, node={"kind": "preset", "name": name, **fields, **rates})
+    inherited = dict.fromkeys(DESIGN_FIELDS, INHERIT)
+    store.store(group="model", name="spec", node={"kind": "spec", "path": None, **inherited, **rates})
+    store.store(group="model", name="saved", node={"kind": "saved", **inherited})
+
+
+def quoted(text: str) -> str:
+    """`text` as one literal value in Hydra's override grammar."""
+    text = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return "'" + text.replace("${", "\\${") + "'"
+
+
+def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str]:
+    """Let paths hold spaces, accents, commas and `=`, which Hydra's grammar would stumble over."""
+    result = []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
+        is_sweep = multirun and "," in value and key != "output_dir" and not Path(value).exists()
+        if equals and key.lstrip("+") in PATH_KEYS and not is_syntax:
+            override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
+        result.append(override)
+    return result
+
+
+def search_path(config_dir: str | None) -> list[str]:
+    if config_dir is None:
+        return []
+    if not Path(config_dir).is_dir():
+        raise FileNotFoundError(f"The config folder {config_dir} does not exist.")
+    return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.")
+            if isinstance(value, Mapping) and value
+            else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
+def _compose(name: str, overrides: Sequence[str]) -> DictConfig:
+    with initialize_config_module(MODULE, version_base="1.3"):
+        return compose(name, list(overrides))
+
+
+def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
+    groups = ("data", "model", "method", "optimizer", "schedule", "logger", "experiment", "hydra.searchpath")
+    chosen = [o for o in overrides if o.partition("=")[0] in groups]
+    chosen = [o if "searchpath" in o else o.partition(",")[0] for o in chosen]
+    try:
+        keys = [*flatten(OmegaConf.to_container(_compose(name, chosen))), *groups[:-1]]  # type: ignore[arg-type]
+    except HydraException:
+        keys = []
+    hint = suggestion(key, keys) if len(keys) > 30 else ""
+    if not hint and (nested := [known for known in keys if known.endswith(f".{key}")]):
+        hint = f"Did you mean {nested[0]!r}?"
+    return ValueError(f"Unknown key {key!r}. {hint} `ra {name} --cfg` lists the keys.".replace("  ", " "))
+
+
+@contextmanager
+def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
+    """Turn whatever Hydra and OmegaConf raise into one `ValueError`."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        options = [o for o in error.options or [] if o not in ("saved", "run")]
+        hint = " For a timm model, use model=timm model.name=NAME." if group == "model" else ""
+        raise ValueError(
+            f"Unknown {group or 'config'} {option!r}. {suggestion(option, options)}{hint}"
+        ) from None
+    except OverrideParseException as error:
+        key = error.override.partition("=")[0]
+        raise ValueError(
+            f"Cannot read {error.override!r}. Write key=value, and quote unusual text twice, as in \"{key}='a, b'\"."
+        ) from None
+    except MissingMandatoryValue as error:
+        raise ValueError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        if match := re.match(r"Could not override '([^']+)'", str(error)):
+            raise _unknown_key(name, match[1], overrides) from None
+        if match := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+            raise ValueError(
+                f"{match[1]} has several values. Use -m to sweep, or [a,b] for a list."
+            ) from None
+        cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+        raise ValueError(" ".join(str(error).split()) + cause) from None
+
+
+def resolved(config: DictConfig) -> Config:
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+
+
+def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """The plain, resolved config of `ra train` or `ra eval`."""
+    register_models()
+    overrides = [*quote_paths(overrides), *search_path(config_dir)]
+    with clear_errors(name, overrides):
+        return resolved(_compose(name, overrides))

@@ -1,0 +1,41 @@
+"""Folder names made from overrides, so that the same command finds the same folder."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+MAX_LENGTH = 120
+
+NEUTRAL_KEYS = (
+    "output_dir",
+    "logger",
+    "checkpoint",
+    "recipe",
+    "cluster",
+    "hydra",
+    "data.workers",
+    "data.download",
+)
+"""Keys that cannot alter a result. They are left out of names, and can change when a run resumes."""
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    return any(key == prefix or key.startswith((f"{prefix}.", f"{prefix}/")) for prefix in prefixes)
+
+
+def folder_name(overrides: Iterable[str], default: str = "default") -> str:
+    """One path component that is safe on any file system and in a shell, in whatever order the overrides come."""
+    latest = {key_of(o): o.lstrip("+") for o in overrides if not is_under(key_of(o), NEUTRAL_KEYS)}
+    exact = ",".join(sorted(latest.values()))
+    readable = re.sub(r"(?<==)([\d.]+)/(\d+)(?=,|$)", r"\1over\2", exact)
+    name = re.sub(r"[^\w.,=+-]+", "_", readable.replace("'", ""))
+    if (
+        name != readable or len(name.encode()) > MAX_LENGTH
+    ):  # What was lost could be what tells two runs apart.
+        digest = hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:8]
+        name = f"{name.encode()[:MAX_LENGTH].decode(errors='ignore').rstrip('_')}-{digest}"
+    return name or default

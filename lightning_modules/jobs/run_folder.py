@@ -1,0 +1,133 @@
+"""A run's folder: who may write to it, and whether a command may go on in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from lightning_modules.jobs.config import Config, flatten
+from lightning_modules.jobs.naming import NEUTRAL_KEYS, is_under
+from ra_blocks.files import PARTIAL_SUFFIX, check_format, read_text, write_json, write_text
+
+FORMAT_VERSION = 1
+
+# A path can change where the saved config also holds a checksum of what it led to.
+_PATH_KEYS = (
+    "data.root",
+    "data.generated",
+    "data.cifar10_1",
+    "data.url",
+    "data.checksum",
+    "model.path",
+    "init_from",
+)
+
+
+@contextmanager
+def exclusive(folder: Path, name: str = ".lock") -> Iterator[None]:
+    """Hold a folder. The system lets go of it however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / name)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        raise ValueError(
+            f"Another job is writing to {folder}. Wait for it, or choose another output_dir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.path / "failure.json"
+
+    @property
+    def has_work(self) -> bool:
+        return self.result.exists() or any(self.checkpoints.glob("*.ckpt"))
+
+    def read_config(self) -> Config:
+        """Plain YAML: nothing in it is interpolated or imported."""
+        try:
+            content = yaml.safe_load(read_text(self.config))
+        except yaml.YAMLError as error:
+            raise ValueError(f"{self.config} is not valid YAML: {' '.join(str(error).split())}") from None
+        check_format(self.config, content if isinstance(content, dict) else {}, FORMAT_VERSION)
+        return {key: value for key, value in content.items() if key != "format_version"}
+
+    def check(self, config: Config) -> None:
+        """Refuse to write over anything but this same run, or an attempt that saved nothing."""
+        if self.path.is_file():
+            raise ValueError(f"output_dir={self.path} is a file. Name a folder.")
+        if not self.config.is_file():
+            if self.has_work or self.metrics.exists() or (self.path / "multirun.yaml").exists():
+                raise ValueError(
+                    f"{self.path} holds the files of another run or sweep. Choose another output_dir."
+                )
+            return
+        before, now = flatten(self.read_config()), flatten(config)
+        changed = [
+            f"{key} ({before.get(key)!r} → {now.get(key)!r})"
+            for key in now | before
+            if before.get(key) != now.get(key) and not is_under(key, (*NEUTRAL_KEYS, *_PATH_KEYS))
+        ]
+        if changed and self.has_work:
+            more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
+            raise ValueError(
+                f"{self.path} holds a run with another config: {', '.join(changed[:8])}{more}. "
+                "Choose another output_dir, or restore those keys."
+            )
+
+    @contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Hold the folder for this run, and leave `failure.json` in it if the run fails."""
+        self.check(config)
+        with exclusive(self.path):
+            self.check(config)
+            if not self.result.exists():
+                for folder in (self.path, self.checkpoints):
+                    for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                        leftover.unlink()
+                content = {"format_version": FORMAT_VERSION, **config}
+                write_text(self.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+                self.failure.unlink(missing_ok=True)
+            try:
+                yield
+            except Exception as error:
+                self.mark_failed(error)
+                raise
+
+    def mark_failed(self, error: Exception) -> None:
+        record: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "error": type(error).__name__,
+            "message": str(error),
+        }
+        with suppress(OSError):  # The disk may be what failed.
+            write_json(self.failure, record)

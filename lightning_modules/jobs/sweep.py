@@ -1,0 +1,85 @@
+"""A Hydra multirun in which each job has its own folder and fails alone."""
+
+import dataclasses
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
+
+from lightning_modules.jobs import config as configs
+from lightning_modules.jobs import processes
+from lightning_modules.jobs.console import report_error, say, set_up_output
+from lightning_modules.jobs.naming import folder_name, key_of
+from lightning_modules.jobs.run_folder import RunFolder
+from lightning_modules.jobs.training import Job, run_job
+
+
+class JobFailed(Exception):
+    """Tells Hydra's launcher of a failure that has been reported already."""
+
+
+def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[str]) -> None:
+    state = HydraConfig.get()
+    overrides = list(state.overrides.task)
+    folder = RunFolder(sweep / folder_name([o for o in overrides if key_of(o) not in fixed], "job"))
+    typed = [o for o in overrides if key_of(o) != "output_dir"]
+    set_up_output(quiet=int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0)
+    say(f"\n== {folder.path.name}")
+    try:
+        with configs.clear_errors("train", overrides):
+            config = configs.resolved(composed) | {"output_dir": str(folder.path)}
+        job = Job(
+            config, folder, shlex.join(["ra", "train", *options, *typed, f"output_dir={folder.path}"]), sweep
+        )
+        placement = processes.place(config["trainer"])
+        side_by_side = "joblib" in state.launcher._target_.lower()
+        if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
+            with processes.free_slot(sweep, torch.cuda.device_count()) as gpu:
+                run_job(dataclasses.replace(job, gpu=gpu))
+        else:
+            run_job(job)
+    except Exception as error:
+        if not folder.config.exists():
+            folder.mark_failed(error)
+        report_error(error, f"error in {folder.path.name}")
+        raise JobFailed(folder.path.name) from None
+
+
+def run_sweep(overrides: Sequence[str], config_dir: str | None) -> None:
+    configs.register_models()
+    typed, overrides = overrides, configs.quote_paths(overrides, multirun=True)
+    with configs.clear_errors("train", overrides):
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
+    given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
+    sweep = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
+    if RunFolder(sweep).config.exists():
+        raise ValueError(f"{sweep} holds a single run. Choose another output_dir for the sweep.")
+    options = ["--config-dir", config_dir] if config_dir else []
+    overrides = [
+        *overrides,
+        *configs.search_path(config_dir),
+        f"hydra.sweep.dir={configs.quoted(str(sweep))}",
+    ]
+
+    def task(composed: DictConfig) -> None:
+        _run_one(composed, sweep, fixed, options)
+
+    arguments, sys.argv = sys.argv, [sys.argv[0], "--multirun", *overrides]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, where Hydra would print a traceback.
+    try:
+        with configs.clear_errors("train", overrides):
+            hydra.main(f"pkg://{configs.MODULE}", "train", version_base="1.3")(task)()
+    except JobFailed as first:
+        failed = sorted({path.parent.name for path in sweep.glob("*/failure.json")} | {str(first)})
+        raise ValueError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
+    finally:
+        sys.argv = arguments
+    say(f"\nSweep: {sweep}")
