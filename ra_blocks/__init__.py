@@ -6,18 +6,49 @@ Importing this package registers its networks with timm.
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.result import Result
+from ra_blocks.export import export_model
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 from ra_blocks.models import registry as _registry
+from ra_blocks.models.allocator import allocate
 from ra_blocks.models.cost import cost
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import register_block, register_stem
 from ra_blocks.models.presets import get_spec
+from ra_blocks.models.principles import roadmap, robustify
 from ra_blocks.models.registry import register_spec
 from ra_blocks.models.spec import NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
+
+__all__ = [
+    "BasicBlock",
+    "Bottleneck",
+    "ConvStem",
+    "NetworkSpec",
+    "PSSiLU",
+    "PSiLU",
+    "PatchifyStem",
+    "RaNet",
+    "Result",
+    "SqueezeExcite",
+    "TimmClassifier",
+    "allocate",
+    "cost",
+    "evaluate",
+    "export_model",
+    "get_spec",
+    "load_model",
+    "plot_curves",
+    "register_activation",
+    "register_block",
+    "register_spec",
+    "register_stem",
+    "roadmap",
+    "robustify",
+    "wd_ratio",
+]
 
 _registry.register_presets()

@@ -78,6 +78,13 @@ def weights_file(path: PathLike) -> Path:
     )
 
 
+def run_folder_of(weights: Path) -> Path | None:
+    run = weights.absolute().parent.parent
+    return (
+        run if weights.absolute().parent.name == "checkpoints" and (run / "config.yaml").is_file() else None
+    )
+
+
 def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
     path = weights_file(path)
     content = read_tensors(path)

@@ -1,0 +1,92 @@
+"""A trained network as a folder that timm and the Hugging Face hub can load."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.models import save_for_hf
+from torch import nn
+
+from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.evaluation.result import Result
+from ra_blocks.files import PathLike
+from ra_blocks.models.descriptions import describe
+from ra_blocks.models.loading import HEADER, header, read_saved_model, run_folder_of
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.registry import GENERIC
+
+
+def _as_text(value: object) -> str:
+    """Keep Markdown and HTML from acting on a user's words."""
+    return re.sub(r"([\\`*_\[\]<>|#&$~!])", r"\\\1", " ".join(str(value).split()))
+
+
+def _results_for(model: nn.Module, weights: Path) -> list[Result]:
+    """The run's results that were measured on exactly these weights."""
+    run = run_folder_of(weights)
+    paths = [*run.glob("result.json"), *sorted(run.glob("evaluations/*.json"))] if run else []
+    digest = weights_hash(model)
+    return [
+        result
+        for result in map(Result.load, paths)
+        # Another activation or padding makes another network of the same weights.
+        if result.protocol["weights_sha256"] == digest
+        and describe(model).items() <= result.context.get("model", {}).items()
+    ]
+
+
+def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> str:
+    from jinja2 import Environment, PackageLoader
+
+    templates = Environment(
+        loader=PackageLoader("ra_blocks", "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters |= {"text": _as_text, "eps": format_eps, "percent": "{:.2%}".format}
+    return templates.get_template("model_card.md.jinja").render(
+        is_ours=isinstance(model, RaNet),
+        description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
+        parameters=f"{sum(p.numel() for p in model.parameters()):,}",
+        results=results,
+        assumed=assumed,
+    )
+
+
+def _for_timm(model: Any) -> tuple[nn.Module, dict[str, Any]]:
+    if isinstance(model, RaNet):
+        args = {"spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
+        network = timm.create_model(GENERIC, device="meta", **args)
+        network.load_state_dict(model.state_dict(), assign=True)
+        return network, {"model_args": args}
+    data = {key: model.description[key] for key in ("mean", "std")}
+    return model.network, {"data_config": data | {"input_size": (model.in_chans, *model.input_size)}}
+
+
+def export_model(source: PathLike, folder: PathLike, **overrides: Any) -> list[Result]:
+    """Write `config.json`, `model.safetensors` and a model card. Returns the results in the card.
+
+    Args:
+        source, **overrides: As for `load_model`.
+        folder: It must not hold anything yet. It appears whole or not at all.
+    """
+    saved, folder = read_saved_model(source), Path(folder)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ValueError(f"{folder} exists already. Choose another folder, or remove it.")
+    model = saved.build(**overrides)
+    results = _results_for(model, saved.path)
+    network, options = _for_timm(model)
+    config = {HEADER: saved.header | header(model), "label_names": saved.header.get("classes")}
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        save_for_hf(network, str(staging / "export"), model_config=config, safe_serialization=True, **options)
+        assumed = {field: value for field, value in saved.assumed.items() if field not in overrides}
+        (staging / "export" / "README.md").write_text(_model_card(model, results, assumed), encoding="utf-8")
+        (staging / "export").replace(folder)
+    finally:
+        shutil.rmtree(staging)
+    return results

@@ -1,0 +1,195 @@
+"""From a budget to depths and widths with the paper's WD ratio. docs/networks.md gives the rule."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.models.cost import totals
+from ra_blocks.models.parts import BLOCKS
+from ra_blocks.models.presets import PRESETS
+from ra_blocks.models.spec import MAX_DEPTH, MAX_WIDTH, NetworkSpec
+
+WD_RANGE = (7.5, 13.5)
+TOLERANCE = 0.03
+MAX_STAGES = 8
+
+_AIM = 0.01
+_SHAPES_BEFORE_SETTLING = 12
+
+
+class Stages(NamedTuple):
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+
+
+class _Shape(NamedTuple):
+    """A network's proportions, which leave only its scale open."""
+
+    wd_ratio: float
+    depth_growth: float
+    width_growth: float
+    last_depth: float
+
+
+@dataclass(frozen=True)
+class Budget:
+    params: float | None = None
+    macs: float | None = None
+
+    def miss(self, spec: NetworkSpec, stages: Stages) -> float:
+        """The larger relative error."""
+        pairs = zip(totals(spec, *stages), (self.params, self.macs), strict=True)
+        return max(abs(found / wanted - 1) for found, wanted in pairs if wanted)
+
+    def exceeded(self, spec: NetworkSpec, stages: Stages, *, prefer_macs: bool) -> bool:
+        params, macs = totals(spec, *stages)
+        if self.macs and (prefer_macs or not self.params):
+            return macs >= self.macs
+        return params >= (self.params or 0)
+
+
+def _shapes(block: str) -> list[_Shape]:
+    """The published networks' proportions first, then ever larger departures from them."""
+    depth_growth, last_depth = (1.6, 0.08) if block == "bottleneck" else (1.1, 0.2)
+    choices = (
+        (10.5, 9.5, 11.5, 8.5, 12.5, 7.8, 13.2),
+        [depth_growth * factor for factor in (1, 1.3, 0.7, 1.9, 0.45)],
+        (2.0, 2.3, 1.7, 2.7, 1.35),
+        (last_depth, 0.0, 0.4),
+    )
+    prices = ((0, 1, 1, 2, 2, 3, 3), (0, 3, 3, 6, 6), (0, 4, 4, 8, 8), (0, 2, 3))
+    priced = zip(map(sum, itertools.product(*prices)), itertools.product(*choices), strict=True)
+    return [_Shape(*shape) for _, shape in sorted(priced, key=lambda pair: pair[0])]
+
+
+def _rounded(width: float, multiple: int) -> int:
+    return max(round(width / multiple), 1) * multiple
+
+
+def _stages_at(shape: _Shape, first_width: float, count: int, multiple: int) -> Stages | None:
+    """`None` where the widths are too narrow for the WD range at any depth."""
+    widths = [_rounded(first_width * shape.width_growth**i, multiple) for i in range(count)]
+    body = range(count - 1)
+    growth = [shape.depth_growth**i for i in body]
+    first_depth = sum(widths[i] / growth[i] for i in body) / len(body) / shape.wd_ratio
+    least = [1] * (count - 2) + [2]  # The last stage must be able to be shallower than the one before.
+    depths = [max(round(first_depth * growth[i]), least[i]) for i in body]
+
+    def ratio() -> float:
+        return sum(widths[i] / depths[i] for i in body) / len(body)
+
+    while ratio() > WD_RANGE[1]:
+        depths[max(body, key=lambda i: widths[i] / depths[i])] += 1
+    while ratio() < WD_RANGE[0] and (reducible := [i for i in body if depths[i] > least[i]]):
+        depths[min(reducible, key=lambda i: widths[i] / depths[i])] -= 1
+    if not WD_RANGE[0] <= ratio() <= WD_RANGE[1]:
+        return None
+    last = max(min(round(shape.last_depth * depths[-1]), *depths, depths[-1] - 1), 1)
+    return Stages((*depths, last), tuple(widths))
+
+
+def _bracket(too_large: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+    while high / low > 1.002:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if too_large(middle) else (middle, high)
+    return low, high
+
+
+def _candidates(
+    spec: NetworkSpec, budget: Budget, shape: _Shape, count: int, multiple: int
+) -> Iterator[Stages]:
+    """The networks of this shape on either side of the budget, then each with its last width trimmed."""
+
+    def scale_too_large(width: float) -> bool:
+        stages = _stages_at(shape, width, count, multiple)
+        return stages is not None and budget.exceeded(spec, stages, prefer_macs=True)
+
+    scales = _bracket(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
+    near = [
+        s
+        for scale in scales
+        if (s := _stages_at(shape, scale, count, multiple)) and max(s.depths) <= MAX_DEPTH
+    ]
+    yield from near
+    for stages in near:
+        yield from _trimmed(spec, budget, stages, multiple)
+
+
+def _trimmed(spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int) -> list[Stages]:
+    """The last stage is outside the WD ratio, so its width is free to close the gap, by up to a quarter."""
+    *body, last = stages.widths
+
+    def at(width: float) -> Stages:
+        return Stages(stages.depths, (*body, _rounded(width, multiple)))
+
+    widths = _bracket(
+        lambda w: budget.exceeded(spec, at(w), prefer_macs=False), max(0.75 * last, body[-1]), 1.25 * last
+    )
+    return [at(width) for width in widths]
+
+
+def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1) -> NetworkSpec:
+    """`spec` with `count` stages that meet `budget`."""
+    check_int("stages", count, 2, MAX_STAGES)
+    check_int("multiple", multiple, 1, 256)
+    best, best_miss = None, math.inf
+    for tried, shape in enumerate(_shapes(spec.block)):
+        for stages in _candidates(spec, budget, shape, count, multiple):
+            if (miss := budget.miss(spec, stages)) < best_miss:
+                best, best_miss = stages, miss
+            if best_miss <= _AIM:
+                break
+        if best_miss <= (_AIM if tried < _SHAPES_BEFORE_SETTLING else TOLERANCE):
+            break
+    if best is not None and best_miss <= TOLERANCE:
+        return spec.replace(**best._asdict())
+
+    def words(params: float | None, macs: float | None) -> str:
+        return " and ".join(f"{n}={v:.0f}" for n, v in (("params", params), ("macs", macs)) if v)
+
+    message = f"No network of {count} {spec.block} stages in the WD range meets {words(budget.params, budget.macs)}."
+    if best is not None:
+        params, macs = totals(spec, *best)
+        message += (
+            f" The nearest budget that can be met is {words(budget.params and params, budget.macs and macs)}."
+        )
+    raise ValueError(message)
+
+
+def allocate(
+    *,
+    params: float | None = None,
+    macs: float | None = None,
+    stages: int | None = None,
+    block: str = "basic",
+    multiple: int = 1,
+    **fields: Any,
+) -> NetworkSpec:
+    """A Ra network within 3% of a budget of parameters, MACs or both. The same call gives the same spec.
+
+    Args:
+        stages: 4 for bottlenecks and 3 otherwise, unless given.
+        block: `"bottleneck"` starts from Ra ResNet-50 (224 px, 1,000 classes), and any other from
+            a Ra WRN (32 px, 10 classes).
+        multiple: Round the widths to a multiple of this.
+        **fields: Other spec fields, such as `num_classes`, `input_size` or `stem_width`.
+
+    Raises:
+        ValueError: Naming the nearest budget that can be met.
+    """
+    if params is None and macs is None:
+        raise ValueError("allocate needs a budget: params=, macs= or both.")
+    if "depths" in fields or "widths" in fields:
+        raise ValueError("allocate chooses the depths and widths. Leave them out.")
+    budget = Budget(
+        *(v if v is None else check_number(n, v, 1, 1e18) for n, v in (("params", params), ("macs", macs)))
+    )
+    is_bottleneck = check_choice("block", block, BLOCKS) == "bottleneck"
+    template = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"].replace(
+        block=block, bn_momentum=0.1
+    )
+    count = (4 if is_bottleneck else 3) if stages is None else stages
+    return fit_stages(template.replace(**fields), budget, count, multiple)
