@@ -1,5 +1,6 @@
 """Stopping on SIGTERM and Ctrl-C."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -29,7 +30,28 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+def is_preemption(number: int) -> bool:
+    """Slurm's warning to a submitit job, which is requeued only if it is still alive afterwards."""
+    return number == signal.SIGTERM and os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
+
+
+def leave_stopping_to_parent(_: int) -> None:
+    """For a loader's worker. Schedulers signal every process, and the step must end before the run can save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+
+        def watch() -> None:
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=watch, daemon=True).start()
+
+
 def interrupt(number: int) -> None:
+    if is_preemption(number):
+        return
     for stop_signal in STOP_SIGNALS:  # One is enough, and another would break into the cleaning up.
         signal.signal(stop_signal, signal.SIG_IGN)
     raise Interrupted(number)

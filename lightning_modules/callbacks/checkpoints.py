@@ -39,9 +39,22 @@ class BestAndLast(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.best_epoch >= 0 and (self.folder / "best.ckpt").is_file():
+            # A kill between the two writes leaves a best that the last checkpoint has not heard of.
+            self.load_state_dict(read_tensors(self.folder / "best.ckpt")["callbacks"][self.state_key])
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Have the final weights validated, wherever in an epoch or between validations the run ends."""
+        out_of_steps = trainer.global_step == trainer.max_steps
+        if out_of_steps or trainer.current_epoch + 1 == trainer.max_epochs:
+            trainer.check_val_every_n_epoch = 1
+            trainer.should_stop |= out_of_steps
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         score = trainer.callback_metrics.get(pl_module.monitor)
-        # The best goes first: a run killed in between repeats the epoch, and writes the same again.
         if score is not None and float(score) > self.best_score:
             self.best_score, self.best_epoch = float(score), trainer.current_epoch
             self.save(trainer, "best")

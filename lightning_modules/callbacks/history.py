@@ -34,6 +34,9 @@ class History(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._started = time.monotonic()
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        trainer.callback_metrics.clear()  # Or an epoch without validation would show the last one's.
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         row |= {name: round(float(value), 8) for name, value in sorted(trainer.callback_metrics.items())}

@@ -1,6 +1,5 @@
 """What a run needs to stop anywhere and go on as if it had not."""
 
-import os
 import signal
 import threading
 import time
@@ -11,7 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
-from lightning_modules.signals import STOP_SIGNALS, Interrupted
+from lightning_modules.signals import STOP_SIGNALS, Interrupted, is_preemption
 from ra_blocks.arguments import check_int, check_number
 from ra_blocks.seeds import derive_seed
 
@@ -80,13 +79,20 @@ class Resumable(Checkpoint):
         return trainer.strategy.reduce(votes, reduce_op="max").tolist()
 
     def _stop_on(self, number: int) -> None:
-        if number == signal.SIGTERM and os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
-            self._signal = 0  # Slurm is pre-empting us. submitit requeues only a job that is still alive.
+        if is_preemption(number):
+            self._signal = 0
         elif number:
             raise Interrupted(number)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_at = time.monotonic()
+        loop = checkpoint["loops"]["fit_loop"]
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        if trainer.max_steps > 0 and epochs["current"]["processed"] == epochs["current"]["started"]:
+            # With max_steps, Lightning would end this epoch a second time on resuming. Mark it as over.
+            for counts in epochs.values():
+                counts["completed"] = counts["processed"]
+            batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
         sums = torch.stack(
             [
                 torch.stack([m.total, m.count.float()])

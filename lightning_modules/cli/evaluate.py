@@ -1,1 +1,37 @@
-"""x"""
+"""Measure the robustness of a run, a weights file, or any model.
+
+Suites: fast (the default), pgd, aa-compact, autoattack, nares, corruptions, torchattacks.
+A run supplies its own data, eps and seed. Run the same command again to go on after a stop."""
+
+import argparse
+import shlex
+
+from lightning_modules.cli.options import add_config_options, print_config, wants_config
+
+EXAMPLES = """examples:
+  ra eval checkpoint=RUN suite=autoattack trainer.devices=2
+  ra eval checkpoint=RUN suite=pgd steps=100 'budgets=[2/255,4/255,16/255]'
+  ra eval checkpoint=RUN suite=corruptions corruptions.root=CIFAR-10-C
+  ra eval checkpoint=ra_wrn70_16_cifar10.pt data=cifar10 data.root=DIR eps=8/255 samples=1000
+  ra eval model=timm model.name=resnet18.a1_in1k data=imagenet data.root=DIR eps=4/255
+  ra eval model=python model.file=mine.py data=folder data.root=DIR eps=0.5 norm=L2"""
+
+add_options = add_config_options
+
+
+def run(options: argparse.Namespace) -> None:
+    from lightning_modules.jobs.evaluation import run_evaluation
+    from lightning_modules.jobs.evaluation_setup import load_eval_config
+
+    show_only = wants_config(options)
+    config = load_eval_config(options.overrides, options.config_dir)
+    if show_only:
+        print_config(config)
+        return
+    typed = [
+        "ra",
+        "eval",
+        *(["--config-dir", options.config_dir] if options.config_dir else []),
+        *options.overrides,
+    ]
+    run_evaluation(config, shlex.join(typed))

@@ -1,6 +1,8 @@
-"""The options of the commands that compose a Hydra config."""
+"""Reading the options and `key=value` settings that the commands share."""
 
 import argparse
+from collections.abc import Sequence
+from typing import Any
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
@@ -21,3 +23,27 @@ def print_config(config: dict[str, object]) -> None:
     import yaml
 
     print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+
+
+def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """For commands without a Hydra config: their own settings as typed, and the `model.FIELD` values."""
+    import yaml
+
+    from ra_blocks.arguments import check_choice
+    from ra_blocks.models.spec import FIELDS
+
+    settings, fields = {}, {}
+    for override in overrides:
+        key, equals, value = override.lstrip("+").partition("=")
+        if not equals or not value:
+            raise ValueError(f"Cannot read {override!r}. Write key=value.")
+        if not key.startswith("model."):
+            if key in FIELDS and key not in keys:
+                raise ValueError(f"Unknown key {key!r}. Did you mean 'model.{key}'?")
+            settings[check_choice("key", key, keys)] = value
+            continue
+        try:
+            fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            raise ValueError(f"Cannot read the value in {override!r}.") from None
+    return settings, fields

@@ -13,6 +13,7 @@ from lightning_modules.data.augmentation import Augmentation
 from lightning_modules.data.generated import GeneratedPool
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split
+from lightning_modules.signals import leave_stopping_to_parent
 from ra_blocks.seeds import seeded_generator
 
 Batch = tuple[Tensor, Tensor]
@@ -133,6 +134,7 @@ class Loader:
             "sampler": indices,
             "num_workers": self.workers,
             "generator": torch.Generator(),
+            "worker_init_fn": leave_stopping_to_parent,
         }
         for batch in DataLoader(source, batch_size=None, **options) if self.workers else batches:
             if isinstance(batch, ValueError):

@@ -97,14 +97,16 @@ def _raise(error: OSError) -> None:
 
 
 def shared_classes(listings: list[Listing]) -> list[str]:
-    for one in listings:
-        for other in listings:
-            if missing := sorted(one.files.keys() - other.files.keys()):
-                raise ValueError(
-                    f"{other.folder} lacks {len(missing)} of the classes in {one.folder}: "
-                    f"{', '.join(map(repr, missing[:5]))}. Every split needs the same class folders."
-                )
-    return sorted(listings[0].files)
+    first = listings[0]
+    for other in listings[1:]:
+        differences = [
+            f"only {one.folder} has {', '.join(map(repr, alone[:5]))}{' and more' if len(alone) > 5 else ''}"
+            for one, two in ((first, other), (other, first))
+            if (alone := sorted(one.files.keys() - two.files.keys()))
+        ]
+        if differences:
+            raise ValueError(f"Every split needs the same class folders, but {', and '.join(differences)}.")
+    return sorted(first.files)
 
 
 def left_out(listings: list[Listing]) -> tuple[str, ...]:

@@ -75,9 +75,10 @@ def read_folder(
     folders, unused = _split_folders(root)
     listings = {role: class_folders.list_classes(path) for role, path in (folders or {"train": root}).items()}
     classes = class_folders.shared_classes(list(listings.values()))
-    if size is None or channels is None:
-        found_size, found_channels = _survey(listings.get("train", next(iter(listings.values()))).paths())
-        size, channels = size or found_size, channels or found_channels
+    # Reading every header also finds a file that is no image now, and not after days of training.
+    surveys = {role: _survey(listing.paths()) for role, listing in listings.items()}
+    found_size, found_channels = surveys.get("train") or surveys["test"]
+    size, channels = size or found_size, channels or found_channels
 
     splits = {
         role: Split(

@@ -1,6 +1,7 @@
 """A pool of generated images (Wang et al. 2023), read from disk one image at a time."""
 
 import glob
+import logging
 import math
 import shutil
 import struct
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from lightning_modules.data.splits import from_channels_last
 from ra_blocks.files import atomic_write, cache_folder, unreadable
+
+logger = logging.getLogger("ra_blocks")
 
 _LABELS_AT_ONCE = 2**16
 
@@ -118,7 +121,7 @@ class GeneratedPool:
 
     def check(self, image_shape: Sequence[int], classes: int) -> str:
         """Refuse a pool that was made for other data. Returns a checksum of its labels and first images."""
-        checksum = 0
+        checksum, seen = 0, np.zeros(classes, bool)
         for path, (images, labels) in zip(self.paths, self._arrays, strict=True):
             count, height, width, channels = images.shape
             if (channels, height, width) != tuple(image_shape):
@@ -132,7 +135,13 @@ class GeneratedPool:
                     raise ValueError(
                         f"{path} has labels {block.min()} to {block.max()} for {classes} classes."
                     )
-                checksum = zlib.crc32(block.tobytes(), checksum)
+                checksum, seen[block] = zlib.crc32(block.tobytes(), checksum), True
+        if not seen.all():
+            logger.warning(
+                "The generated images cover %d of %d classes. Are they for this data set?",
+                seen.sum(),
+                classes,
+            )
         return f"{checksum:08x}"
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:

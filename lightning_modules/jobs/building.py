@@ -46,17 +46,6 @@ _BATCHING_KEYS = (
 _SHARED_KEYS = (*_AUGMENTATION_KEYS, *_BATCHING_KEYS, "cifar10_1", "phases", "generated")
 
 
-def import_modules(names: Sequence[str]) -> None:
-    """Also lets a `_target_` name a module in the working folder."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    for name in [names] if isinstance(names, str) else names:
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            raise ValueError(f"Cannot import {name!r}: {error}.") from None
-
-
 def call(function: Callable[..., Any], group: str, *args: Any, **options: Any) -> Any:
     try:
         return function(*args, **options)
@@ -78,6 +67,12 @@ def _target(config: Mapping[str, Any], group: str) -> tuple[Any, Config]:
         return get_object(name), options
     except (ImportError, ValueError) as error:
         raise ValueError(f"Cannot import {group}._target_={name}: {error.__cause__ or error}.") from None
+
+
+def data_name(config: Config) -> str:
+    """A name without paths, fit for a model card."""
+    name = str(config["_target_"]).rpartition(".")[2].removeprefix("read_")
+    return f"{name} {Path(str(config['root'])).absolute().name}" if name in ("folder", "image_list") else name
 
 
 def read_splits(config: Config) -> Splits:

@@ -15,8 +15,9 @@ NEUTRAL_KEYS = (
     "hydra",
     "data.workers",
     "data.download",
+    "eval.batch_size",
 )
-"""Keys that cannot alter a result. They are left out of names, and can change when a run resumes."""
+"""Keys that cannot alter a result beyond the attacks' noise. They are left out of names, and can change when a run resumes."""
 
 
 def key_of(override: str) -> str:

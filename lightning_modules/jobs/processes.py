@@ -18,7 +18,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, start_processes
 
 from lightning_modules.jobs.console import EXPECTED_ERRORS, set_up_output
-from lightning_modules.signals import Interrupted, interrupt, on_stop_signals
+from lightning_modules.signals import Interrupted, interrupt, is_preemption, on_stop_signals
 from ra_blocks.arguments import check_choice, check_int
 
 
@@ -160,7 +160,7 @@ def spawn(job: Callable[[], None], size: int) -> None:
     received: list[int] = []
 
     def pass_on(number: int) -> None:
-        received.append(number)
+        received.extend([] if is_preemption(number) else [number])
         for process in group.processes:
             if process.is_alive():
                 os.kill(process.pid, number)

@@ -92,10 +92,12 @@ class RunFolder:
                 )
             return
         before, now = flatten(self.read_config()), flatten(config)
+        # Test images choose nothing, so a damaged one can be removed until it has been scored.
+        free = (*NEUTRAL_KEYS, *_PATH_KEYS, *([] if self.result.exists() else ["found.data.test"]))
         changed = [
             f"{key} ({before.get(key)!r} → {now.get(key)!r})"
             for key in now | before
-            if before.get(key) != now.get(key) and not is_under(key, (*NEUTRAL_KEYS, *_PATH_KEYS))
+            if before.get(key) != now.get(key) and not is_under(key, free)
         ]
         if changed and self.has_work:
             more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""

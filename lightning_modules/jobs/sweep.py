@@ -1,6 +1,7 @@
 """A Hydra multirun in which each job has its own folder and fails alone."""
 
 import dataclasses
+import gc
 import os
 import shlex
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import hydra
 import torch
+import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
@@ -49,7 +51,14 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
         if not folder.config.exists():
             folder.mark_failed(error)
         report_error(error, f"error in {folder.path.name}")
-        raise JobFailed(folder.path.name) from None
+        if dist.is_initialized() and folder.config.exists():
+            sys.exit(1)  # The other ranks are still inside this job, and only their launcher can end them.
+    else:
+        return
+    # Out here, the error no longer holds the failed step's tensors, which the next job may need room for.
+    gc.collect()
+    torch.cuda.empty_cache()
+    raise JobFailed(folder.path.name)
 
 
 def run_sweep(overrides: Sequence[str], config_dir: str | None) -> None:

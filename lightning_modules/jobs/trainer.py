@@ -5,8 +5,11 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from timm.layers import convert_sync_batchnorm
+from torch import nn
 
 from lightning_modules.jobs.building import call
 from lightning_modules.jobs.config import Config
@@ -33,6 +36,16 @@ _RESERVED = (
     "max_time",
     "barebones",
 )
+
+
+class _SyncNorms(LayerSync):
+    """PyTorch's converter would drop the activation that timm fuses into some of its norm layers."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # In eval mode, the synchronised layers are ordinary ones.
 
 
 def check_trainer(config: Config, placement: Placement) -> None:
@@ -66,7 +79,7 @@ def build_trainer(config: Config, placement: Placement, callbacks: list[Callback
             timeout=COLLECTIVE_TIMEOUT,
             find_unused_parameters=False,
         )
-        where = {"strategy": strategy}
+        where = {"strategy": strategy, "plugins": [_SyncNorms()] if config["sync_batchnorm"] else []}
     where |= {
         "accelerator": placement.accelerator,
         "devices": placement.devices,

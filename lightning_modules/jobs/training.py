@@ -21,6 +21,7 @@ from lightning_modules.data import ImageData
 from lightning_modules.jobs import building, processes
 from lightning_modules.jobs.config import PATH_KEYS, Config
 from lightning_modules.jobs.console import console, say
+from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.jobs.tracking import tracking
@@ -70,6 +71,12 @@ def _check_settings(config: Config) -> None:
     for key in final:
         check_choice("eval key", key, ("suite", "eps", "norm", "samples", "batch_size"))
     parse_eps(final["eps"], final["norm"], "eval.eps")
+    if config["norm"] == "L2" and config["eps"] == "8/255":
+        raise ValueError("eps=8/255 is the default for Linf. With norm=L2, set eps too, as in eps=0.5.")
+    if final["norm"] != config["norm"] and final["eps"] == config["eps"]:
+        raise ValueError(
+            f"eps is an {config['norm']} budget. With eval.norm={final['norm']}, set eval.eps too."
+        )
     check_choice("eval.suite", final["suite"], FINAL_SUITES)
     check_int("eval.batch_size", final["batch_size"])
     check_int("eval.samples", 1 if final["samples"] is None else final["samples"])
@@ -83,7 +90,7 @@ def _absolute(value: Any) -> Any:
 
 def _prepare(job: Job) -> _Parts:
     config = job.config
-    building.import_modules(config["imports"])
+    import_modules(config["imports"])
     _check_settings(config)
     placement = processes.place(config["trainer"])
     if job.gpu is not None:
@@ -226,7 +233,9 @@ def _score(job: Job, model: torch.nn.Module, parts: _Parts) -> Result:
                 test.labels,
                 **options | {"suite": suite},
                 checks=checks,
-                progress_dir=job.folder.path / ".progress" / suite,
+                progress_dir=job.folder.path
+                / ".progress"
+                / f"{suite}-{options['batch_size']}-{parts.record['found']['data']['test']}",
                 on_progress=functools.partial(line.update, f"scoring with {suite}"),
             )
         finally:
@@ -250,7 +259,11 @@ def _context(job: Job, parts: _Parts, trainer: Trainer, callbacks: dict[str, Any
     return {
         "command": job.command,
         "split": "test",
-        "data": {"origin": parts.data.test_split.origin, "classes": parts.data.classes},
+        "data": {
+            "name": building.data_name(job.config["data"]),
+            "origin": parts.data.test_split.origin,
+            "classes": parts.data.classes,
+        },
         "model": {
             "name": _model_name(job.config["model"]),
             "params": sum(p.numel() for p in model.parameters()),

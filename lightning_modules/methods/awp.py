@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ra_blocks.attacks.objectives import underflow_scale
+
 Network = Callable[[Tensor], Tensor]
 
 
@@ -20,14 +22,17 @@ def perturbed_network(model: nn.Module, loss: Callable[[Network], Tensor], gamma
     probes = {name: w.detach().requires_grad_(True) for name, w in weights.items()}
     spare_buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     value = loss(lambda images: functional_call(model, probes | spare_buffers, (images,)))
-    gradients = torch.autograd.grad(value, list(probes.values()), materialize_grads=True)
+    # Only the direction is used, so the scale is never taken out. It is squared for a mean over a batch.
+    gradients = torch.autograd.grad(
+        value * underflow_scale(value.device) ** 2, list(probes.values()), materialize_grads=True
+    )
     if dist.is_available() and dist.is_initialized():
         flat = torch.cat([g.reshape(-1) for g in gradients])
         dist.all_reduce(flat)
         pieces = flat.split([g.numel() for g in gradients])
         gradients = tuple(piece.view(g.shape) for piece, g in zip(pieces, gradients, strict=True))
     shifted = {
-        name: w + gamma * w.detach().norm() / (g.norm() + 1e-20) * g
+        name: w + (gamma * w.detach().norm() / (g.norm() + 1e-20) * g).nan_to_num(0, 0, 0)
         for (name, w), g in zip(weights.items(), gradients, strict=True)
     }
     return lambda images: functional_call(model, shifted, (images,))

@@ -110,6 +110,10 @@ class Method(LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
+    def on_fit_start(self) -> None:
+        if not self.model.training:  # As `load_model` returns it. Lightning would train it so.
+            self.model.train()
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer_settings.build(self.model)
 

@@ -52,6 +52,12 @@ class TorchAttack(Attack):
         accepted = [
             p for p in inspect.signature(self._class()).parameters if p not in ("model", "eps", "norm")
         ]
+        takes = inspect.signature(self._class()).parameters
+        own_norm = "L2" if self.name.endswith("L2") else "Linf"
+        if "eps" in takes and "norm" not in takes and own_norm != self.norm:
+            raise ValueError(
+                f"torchattacks.{self.name} is an {own_norm} attack. Set norm={own_norm}, and eps to match."
+            )
         for argument in self.args:
             check_choice(f"argument of torchattacks.{self.name}", argument, accepted)
 

@@ -73,10 +73,20 @@ def climb(
     images = images.detach().requires_grad_(True)
     logits = model(images).float()
     values = objective(logits, *args)
-    gradient = (
-        torch.autograd.grad(values.sum(), images, allow_unused=True)[0] if values.requires_grad else None
-    )
+    gradient = None
+    if values.requires_grad:
+        scale = underflow_scale(images.device)
+        (gradient,) = torch.autograd.grad(values, images, torch.full_like(values, scale), allow_unused=True)
+        gradient = gradient if gradient is None or scale == 1 else gradient / scale
     return logits.detach(), values.detach(), torch.zeros_like(images) if gradient is None else gradient
+
+
+def underflow_scale(device: torch.device) -> float:
+    """What to multiply one image's loss by, so that float16 autocast keeps its small gradients."""
+    is_half = (
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+    )
+    return 64.0 if is_half else 1.0
 
 
 @torch.no_grad()

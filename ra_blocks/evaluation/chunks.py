@@ -21,6 +21,25 @@ from ra_blocks.seeds import derive_seed
 ADVERSARIAL_FORMAT_VERSION = 1
 
 
+def _referee(model: Counted, images: Tensor, labels: Tensor, indices: Tensor, setting: Setting) -> Referee:
+    torch.manual_seed(derive_seed(setting.seed, "model", int(indices[0])))  # For models that draw noise.
+    return Referee(model, images, labels, seed=setting.seed, batch_size=setting.batch_size)
+
+
+def what_changed(
+    chunk: dict[str, Any], model: Counted, images: Tensor, labels: Tensor, indices: Tensor, setting: Setting
+) -> str | None:
+    """Why a saved chunk no longer holds. Edited code changes a model without changing its weights."""
+    referee, saved = _referee(model, images, labels, indices, setting), chunk["columns"]
+    if saved["fingerprint"].tolist() != referee.fingerprints:
+        return "images"
+    before, now = (
+        saved["margin"].nan_to_num(0, 0, 0),
+        margin(referee.logits, labels).cpu().nan_to_num(0, 0, 0),
+    )
+    return "model outputs" if (now - before).abs().max() > 1e-3 * before.abs().max() else None
+
+
 def run_chunk(
     model: Counted,
     images: Tensor,
@@ -33,8 +52,7 @@ def run_chunk(
     adversarial_file: Path | None,
 ) -> dict[str, Any]:
     started, passes = time.perf_counter(), model.passes
-    torch.manual_seed(derive_seed(setting.seed, "model", int(indices[0])))  # For models that draw noise.
-    referee = Referee(model, images, labels, seed=setting.seed, batch_size=setting.batch_size)
+    referee = _referee(model, images, labels, indices, setting)
     columns = suite.run(referee, setting, indices)
     columns |= {"clean": referee.clean, "robust": referee.standing, "margin": margin(referee.logits, labels)}
     if adversarial_file is not None:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.guard import device_of, untouched
-from ra_blocks.attacks.noise import fingerprints
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.evaluation import inputs, provenance, suites
-from ra_blocks.evaluation.chunks import merge, run_chunk
+from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings
 from ra_blocks.evaluation.progress import Progress
@@ -157,8 +156,8 @@ def evaluate(
                     adversarial_file=file,
                 )
                 progress.save(index, chunk)
-            elif chunk["columns"]["fingerprint"].tolist() != fingerprints(batch[0]):
-                raise progress.refusal("images")
+            elif changed := what_changed(chunk, counted, *batch, indices[rows], setting):
+                raise progress.refusal(changed)
             done[index] = chunk
         total = merge([chunk for _, chunk in sorted((_gathered(done) if distributed else done).items())])
 

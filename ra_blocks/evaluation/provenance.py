@@ -50,7 +50,7 @@ class Counted(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         self._count(images)
-        outputs = self.model(images)
-        if isinstance(outputs, Tensor) and outputs.requires_grad:
-            outputs.register_hook(self._count)
-        return outputs
+        if images.requires_grad and torch.is_grad_enabled():
+            images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
+            images.register_hook(self._count)
+        return self.model(images)

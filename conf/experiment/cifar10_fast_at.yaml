@@ -1,0 +1,23 @@
+# @package _global_
+defaults:
+  - override /data: cifar10
+  - override /method: fast_at
+  - override /schedule: cyclic
+
+recipe:
+  source: >-
+    Wong et al. 2020 (locuslab/fast_adversarial).
+  published:  # Per cent. These are the authors' figures, not ours.
+    preact_resnet18: {clean: 83.34, autoattack: 43.21}  # The released model, on RobustBench.
+  assumed: >-
+    The released model probably had 30 epochs, where the authors' script has 15; we take 30. They train in
+    half precision, which on a GPU is trainer.precision=16-mixed. We hold out 1,000 training images, and
+    guard against collapse on those.
+
+eps: 8/255
+optimizer:
+  lr: 0.2
+  weight_decay: 5.0e-4
+  decay: all
+trainer:
+  max_epochs: 30

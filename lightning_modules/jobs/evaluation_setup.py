@@ -1,0 +1,150 @@
+"""What `ra eval` evaluates: the config, the network and the images, with a run's own as the defaults."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.config_store import ConfigStore
+from torch import nn
+
+import lightning_modules.data
+from lightning_modules.data import Split, Splits
+from lightning_modules.jobs import building
+from lightning_modules.jobs.config import Config, load_config
+from lightning_modules.jobs.naming import key_of
+from lightning_modules.jobs.run_folder import RunFolder
+from ra_blocks.arguments import check_choice
+from ra_blocks.models.loading import load_model, read_saved_model, run_folder_of, weights_file
+
+logger = logging.getLogger("ra_blocks")
+
+_BUILT_IN_READERS = {
+    f"lightning_modules.data.{name}" for name in lightning_modules.data.__all__ if "read_" in name
+}
+
+
+def _literal(value: Any) -> Any:
+    """Keep OmegaConf from interpolating text that came from a file."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """The config of `ra eval`. `run` and `found` are added where the checkpoint lies in a run folder."""
+    overrides = [override.removeprefix("eval.") for override in overrides]
+    checkpoint = load_config("eval", [o for o in overrides if key_of(o) == "checkpoint"])["checkpoint"]
+    run = None if checkpoint is None else run_folder_of(weights_file(str(checkpoint)))
+    if run is None:
+        config = load_config("eval", overrides, config_dir)
+        return config | {
+            "norm": config["norm"] or "Linf",
+            "seed": config["seed"] or 0,
+            "run": None,
+            "found": None,
+        }
+
+    trained = RunFolder(run).read_config()
+    try:
+        data, defaults = trained["data"], {**trained["eval"], "seed": trained["seed"]}
+        is_built_in, found = data["_target_"] in _BUILT_IN_READERS, trained["found"]["data"]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{RunFolder(run).config} is not a whole run config ({error!r}).") from None
+    own_data = not any(key_of(override) == "data" for override in overrides)
+    if own_data and not is_built_in:
+        raise ValueError(
+            f"{run} read its data with {data['_target_']}, and code that a file names is never run. "
+            "Name the data yourself, with data=NAME and --config-dir."
+        )
+    if own_data:
+        ConfigStore.instance().store(group="data", name="run", node=_literal(data))
+    config = load_config("eval", ["data=run", *overrides] if own_data else overrides, config_dir)
+    if config["norm"] not in (None, defaults["norm"]) and config["eps"] is None:
+        raise ValueError(
+            f"The run's eps is an {defaults['norm']} budget. With norm={config['norm']}, set eps too."
+        )
+    config |= {key: defaults[key] for key in ("eps", "norm", "seed") if config[key] is None}
+    return config | {"run": str(run), "found": found if own_data else None}
+
+
+def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
+    """The network, and what is known of the data that it expects: `classes` and `image_shape`."""
+    model_config = config["model"]
+    checkpoint = None if config["checkpoint"] is None else Path(str(config["checkpoint"]))
+    kind = model_config["kind"]
+    if kind in ("preset", "spec"):
+        raise ValueError(
+            "A checkpoint describes its own network, so leave model= out, or use model=timm or python."
+        )
+    if kind == "saved" and checkpoint is None:
+        raise ValueError(
+            "Name what to evaluate: checkpoint=RUN, model=timm model.name=NAME, or model=python."
+        )
+
+    model: Any
+    saved = None if checkpoint is None else read_saved_model(checkpoint, infer=kind == "saved")
+    if kind == "saved" and saved is not None:
+        model = saved.build(**building.spec_changes(model_config))
+    else:
+        is_timm = check_choice("model.kind", kind, ("timm", "python")) == "timm"
+        model = (
+            building.build_timm(model_config, pretrained=saved is None)
+            if is_timm
+            else building.build_from_file(model_config)
+        )
+        if checkpoint is not None:
+            load_model(checkpoint, into=model)
+    source = getattr(model, "spec", model)
+    shape = (
+        [source.in_chans, *source.input_size]
+        if hasattr(source, "in_chans") and hasattr(source, "input_size")
+        else None
+    )
+    return model.eval(), {"image_shape": shape} | (saved.header if saved else {})
+
+
+def load_split(config: Config, expected: dict[str, Any]) -> tuple[Split, Splits]:
+    data = dict(config["data"])
+    if "_target_" not in data:
+        raise ValueError("These weights come without a run folder, so name the data too, as in data=cifar10.")
+    if shape := expected["image_shape"]:
+        data |= {
+            key: value
+            for key, value in (("channels", shape[0]), ("size", shape[1:]))
+            if data.get(key, 0) is None
+        }
+    name = check_choice("split", config["split"], ("test", "val"))
+    splits = building.read_splits(data if name == "val" else data | {"cifar10_1": None})
+    if name == "val":
+        splits = splits.with_validation(data["val_size"], data["split_seed"])
+    split = splits.present()[name].in_memory()
+    if config["found"] and config["found"][name] != split.fingerprint():
+        logger.warning(
+            "The %s images are not those that the run had, and may include ones that it trained on.", name
+        )
+    return split, splits
+
+
+def in_model_order(split: Split, classes: list[str], trained_on: list[str] | None, outputs: int) -> Split:
+    """Number the labels as the model does. A folder with fewer classes would otherwise shift them all."""
+    if trained_on is not None and set(classes) <= set(trained_on):
+        numbers = [trained_on.index(name) for name in classes]
+    elif all(name.isdecimal() and int(name) < outputs for name in classes):
+        numbers = [int(name) for name in classes]
+        if numbers != sorted(numbers):
+            logger.warning("The class folders are taken as class numbers, not in their order as text.")
+    elif len(classes) == outputs:
+        if trained_on is not None:
+            logger.warning("The class names differ from the model's, so they are matched in sorted order.")
+        return split
+    else:
+        raise ValueError(
+            f"The data has {len(classes)} classes ({', '.join(classes[:3])}, …) and the model {outputs}, and their "
+            "names do not say which is which. Name the classes by the model's numbers, from 0."
+        )
+    return dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels])
