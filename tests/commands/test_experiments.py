@@ -1,0 +1,59 @@
+import json
+
+import pytest
+import support
+
+from lightning_modules.jobs.config import load_config
+
+EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
+
+
+def small_files(name, root):
+    """Overrides that point the experiment at small files in its data set's real layout."""
+    overrides = [f"data.root={root}", "data.batch_size=4"]
+    if name.startswith("imagenet"):
+        support.class_folders(root, ["train", "val"], ["n01", "n02"], count=4, size=(60, 70), suffix="JPEG")
+        overrides += ["data.size=32", "data.workers=0", *(["data.resize=36"] if "sat" in name else [])]
+        phases = "data.phases=[{until:0.4,short_side:20,size:16,batch_size:8}]"
+        return overrides + ([phases] if "fast_at" in name else [])
+    if name.startswith("tiny_imagenet"):
+        support.write_tiny_imagenet(root)
+    elif name.endswith("laptop"):
+        support.class_folders(root)
+    else:
+        classes = 100 if name.startswith("cifar100") else 10
+        support.write_files(root, support.cifar_files(classes, "python"))
+        support.write_cifar10_1(root)
+        if "diffusion" in name:
+            overrides += [
+                f"data.generated={support.write_pool(root / 'pool.npz', classes=classes)}",
+                "data.val_size=4",
+            ]
+    return overrides
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_experiment_runs_two_steps(ra, tmp_path, name):
+    short = [
+        "trainer.max_steps=2",
+        "eval.samples=2",
+        "model.depths=[1,1]",
+        "model.widths=[4,4]",
+        "output_dir=run",
+    ]
+    ra("train", f"experiment={name}", *small_files(name, tmp_path / "data"), *short)
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert result["context"]["training"]["best_row"]["step"] in (1, 2) and result["samples"] == 2
+    assert (tmp_path / "run/metrics.csv").read_text().splitlines()[-1].split(",")[1] == "2"
+
+
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if "laptop" not in name])
+def test_recipes_state_their_source_and_leave_the_model_open(name):
+    config = load_config("train", [f"experiment={name}", "data.generated=x"])
+    assert (
+        config["recipe"]["source"]
+        and config["recipe"]["assumed"]
+        and config["model"]["name"] == "ra_wrn_tiny"
+    )
+    assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
+    assert config["recipe"]["published"] or name == "tiny_imagenet_nares"

@@ -1,0 +1,56 @@
+"""A run that is stopped, however and wherever, ends as an unbroken one does."""
+
+import os
+import signal
+import sys
+
+import pytest
+import support
+import torch
+from support import QUICK, ROOT, run_process, same_tensors
+
+from lightning_modules.cli import main
+from lightning_modules.methods import Method
+
+SETTINGS = [*QUICK, "method=trades", "method.steps=1", "method.awp_gamma=0.01", "averaging.decay=0.9"]
+SETTINGS += ["data.batch_size=32", "data.generated=pool.npz", "data.crop_padding=1", "model.drop_rate=0.2"]
+SETTINGS += ["trainer.max_epochs=3"]
+
+
+def final_state(run):
+    checkpoint = torch.load(run / "checkpoints/last.ckpt", weights_only=True)
+    rows = [line.split(",")[:-1] for line in (run / "metrics.csv").read_text().splitlines()]
+    return checkpoint["state_dict"] | checkpoint["ra_blocks"]["weights"], rows
+
+
+@pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=2"], ["trainer.max_steps=11"]])
+def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, monkeypatch, capsys, extra):
+    support.write_pool(tmp_path / "pool.npz", shape=(8, 8, 1))
+    ra("train", *SETTINGS, *extra, "output_dir=unbroken")
+
+    training_step, signals = (
+        Method.training_step,
+        {1: signal.SIGTERM, 3: signal.SIGINT, 4: signal.SIGTERM, 10: signal.SIGINT},
+    )
+
+    def signalled_step(self, *arguments):
+        if number := signals.pop(self.global_step, None):
+            os.kill(os.getpid(), number)
+        return training_step(self, *arguments)
+
+    monkeypatch.setattr(Method, "training_step", signalled_step)
+    statuses = [main(["train", *SETTINGS, *extra, "output_dir=cut"]) for _ in range(5)]
+    assert statuses == [143, 130, 143, 130, 0] and "Traceback" not in capsys.readouterr().err
+    (expected, expected_rows), (found, rows) = (
+        final_state(tmp_path / "unbroken"),
+        final_state(tmp_path / "cut"),
+    )
+    assert same_tensors(found, expected) and rows == expected_rows and len(rows) == 4
+
+
+@pytest.mark.slow
+def test_kill_9_on_two_processes(tmp_path):
+    """The short form of the benchmark, which exits with an error unless the weights are bit-identical."""
+    options = ["--kills", "2", "--cases", "single-2", "--epochs", "3"]
+    done = run_process(sys.executable, ROOT / "benchmarks/kill_and_resume.py", *options, cwd=tmp_path)
+    assert '"identical": true' in done.stdout and '"kills": 2' in done.stdout

@@ -1,0 +1,111 @@
+import functools
+import http.server
+import logging
+import os
+import threading
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false"}
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import QUICK, smooth_mlp
+
+from lightning_modules.cli import main
+from lightning_modules.data import read_digits
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RA_BLOCKS_CACHE", str(tmp_path / "cache"))
+    logger = logging.getLogger("ra_blocks")
+    logger.handlers, logger.propagate = [], True
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """docs/contributing.md lists what this folder holds."""
+    if "RA_BLOCKS_REFERENCE_DATA" not in os.environ:
+        pytest.skip("needs outside data: set RA_BLOCKS_REFERENCE_DATA")
+    return Path(os.environ["RA_BLOCKS_REFERENCE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return read_digits()
+
+
+@pytest.fixture(scope="session")
+def digit_batch(digits):
+    return digits.test[torch.arange(len(digits.test))], digits.test.labels
+
+
+@pytest.fixture(scope="session")
+def _robust_weights(digits):
+    """Trained by a plain FGSM loop, so that it owes nothing to the code under test."""
+    model, images, labels = smooth_mlp(), digits.train[torch.arange(len(digits.train))], digits.train.labels
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(150):
+        (gradient,) = torch.autograd.grad(
+            F.cross_entropy(model(x := images.clone().requires_grad_()), labels), x
+        )
+        optimizer.zero_grad()
+        F.cross_entropy(model((images + 0.1 * gradient.sign()).clamp(0, 1)), labels).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.fixture
+def trained(_robust_weights):
+    model = smooth_mlp()
+    model.load_state_dict(_robust_weights)
+    return model.eval()
+
+
+@pytest.fixture
+def ra(capsys):
+    """The `ra` command in this process. It must succeed unless `fails` gives a part of its one-line error."""
+
+    def run(*arguments, fails=None):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        assert status == (0 if fails is None else 1), err
+        assert fails is None or fails in err.splitlines()[-1], err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    settings = [
+        "eps=0.05",
+        "method.steps=1",
+        "trainer.max_epochs=4",
+        "data.batch_size=16",
+        "data.train_size=1000",
+        "eval.suite=fast",
+    ]
+    assert main(["train", *QUICK, *settings, "eval.samples=null", f"output_dir={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves the files in `server.folder` on the loopback address."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as listening:
+        threading.Thread(target=listening.serve_forever, args=(0.01,), daemon=True).start()
+        yield SimpleNamespace(folder=folder, url=f"http://127.0.0.1:{listening.server_port}")
+        listening.shutdown()

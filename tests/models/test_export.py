@@ -1,0 +1,82 @@
+import sys
+
+import pytest
+import timm
+import torch
+from support import TINY, run_process
+
+import ra_blocks
+from ra_blocks import RaNet, allocate, export_model, get_spec, load_model
+from ra_blocks.models.loading import HEADER, header
+
+RESNET = get_spec("ra_resnet_tiny").replace(depths=[1, 1], widths=[4, 8], stem_width=8, input_size=32)
+ABLATIONS = [
+    *({"stem": "patchify", "stem_stride": stride} for stride in (4, 3, 2, 1)),
+    {"stem": "patchify", "stem_kernel": 2},
+    *({"stem": stem} for stem in ("resnet", "cifar")),
+    *({"stem_width": width} for width in (32, 64, 96)),
+    *({"se_ratio": ratio} for ratio in (None, 2, 8, 16, 32, 64)),
+    {"se_residual": True},
+    *({"activation": name} for name in ("relu", "gelu", "prelu", "psilu", "pssilu")),
+    *({"omit_activations": omitted} for omitted in ([1], [2], [3], [1, 2], [1, 3], [2, 3])),
+    {"block": "basic"},
+    {"depths": [1] * 6, "widths": [4] * 6},
+]
+
+
+def save_checkpoint(model, path, **extra):
+    torch.save({HEADER: header(model, weights=model.state_dict(), **extra)}, path)
+    return path
+
+
+@pytest.mark.slow
+def test_every_ablation_trains_and_its_export_loads_elsewhere(tmp_path):
+    x, expected = torch.rand(4, 3, 32, 32), []
+    specs = [*(RESNET.replace(**change) for change in ABLATIONS), allocate(params=5e5, stages=2)]
+    for index, spec in enumerate(specs):
+        model = RaNet(spec)
+        before = model.stem.body.conv.weight.clone()
+        torch.nn.functional.cross_entropy(model(x), torch.arange(4)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        assert all(p.grad.isfinite().all() for p in model.parameters())
+        assert not torch.equal(before, model.stem.body.conv.weight)
+        export_model(save_checkpoint(model, tmp_path / "w.ckpt"), tmp_path / str(index))
+        expected.append(model.eval()(x))
+    torch.save(x, "x.pt")
+    script = f"""import ra_blocks, timm, torch
+models = [timm.create_model(f"local-dir:{{i}}", pretrained=True).eval() for i in range({len(specs)})]
+torch.save([model(torch.load("x.pt")) for model in models], "logits.pt")"""
+    run_process(sys.executable, "-c", script, cwd=tmp_path)
+    torch.testing.assert_close(torch.load("logits.pt"), expected)
+
+
+def test_the_card_holds_the_results_of_these_weights_only(finished_run, tmp_path):
+    (result,) = export_model(finished_run, "best")
+    assert (
+        f"| {result.clean_accuracy:.2%} | {result.robust_accuracy:.2%} |"
+        in (tmp_path / "best/README.md").read_text()
+    )
+    assert torch.equal(load_model("best")(x := torch.rand(2, 1, 8, 8)), load_model(finished_run)(x))
+    assert timm.create_model("local-dir:best", pretrained=True, num_classes=3)(x).shape == (2, 3)
+
+    assert export_model(finished_run, "changed", activation="gelu") == []
+    assert "Nothing was measured" in (tmp_path / "changed/README.md").read_text()
+
+
+def test_a_timm_model_exports_with_its_statistics():
+    model, x = (
+        ra_blocks.TimmClassifier("test_resnet", num_classes=4, mean=[0.3], std=[0.2]).eval(),
+        torch.rand(2, 3, 32, 32),
+    )
+    export_model(save_checkpoint(model, "w.ckpt"), "out")
+    bare = timm.create_model("local-dir:out", pretrained=True).eval()
+    assert list(bare.pretrained_cfg["mean"]) == pytest.approx([0.3] * 3)
+    torch.testing.assert_close(bare((x - 0.3) / 0.2), model(x))
+    assert torch.equal(load_model("out")(x), model(x))
+
+
+def test_an_export_overwrites_nothing(tmp_path):
+    export_model(save_checkpoint(RaNet(TINY), "w.ckpt"), "out")
+    with pytest.raises(ValueError, match="exists already"):
+        export_model("w.ckpt", "out")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "w.ckpt"]

@@ -1,0 +1,166 @@
+import json
+import re
+import runpy
+import shutil
+import sys
+
+import pytest
+import timm
+import torch
+from support import TINY, WEB_PAGE, RunsCode, run_process, same_tensors
+
+from ra_blocks import RaNet, get_spec, load_model
+
+WRN = get_spec("ra_wrn28_10").replace(
+    depths=[2, 11, 1], widths=[8, 16, 40], stem_width=12, se_ratio=8, num_classes=7
+)
+RESNET = get_spec("ra_resnet50").replace(depths=[1, 11, 2, 1], widths=[4, 6, 8, 10], stem_width=16)
+
+
+def authors_name(name, block):
+    """From our tensor names to the published ones: the other way than the reader goes."""
+    if match := re.fullmatch(r"stages\.(\d+)\.(\d+)\.(\w+)\.(.*)", name):
+        stage, index, part, rest = int(match[1]), match[2], match[3], match[4]
+        if block == "basic":
+            parts = {"norm1": "batchnorm_0", "norm2": "batchnorm_1", "conv1": "conv_0", "conv2": "conv_1"}
+            return f"layer.{stage}.block.{index}.{parts.get(part, part)}.{rest}"
+        parts = {
+            f"{kind}{i}": f"F.{x}.{j}"
+            for j, kind in enumerate(["conv", "norm"])
+            for i, x in enumerate("abc", 1)
+        }
+        part = (parts | {"se": "F.se", "shortcut": "proj"})[part]
+        return f"stages.stage{stage + 1}.stage{stage + 1}-block{index}.{part}.{rest}"
+    module, _, tensor = name.rpartition(".")
+    if block == "basic":
+        return {"stem.body.conv": "init_conv", "norm.0": "batchnorm", "head.fc": "logits"}[
+            module
+        ] + f".{tensor}"
+    return {"stem.body.conv": "stem.stem.stem.0", "stem.body.norm": "stem.stem.stem.1", "head.fc": "fc"}[
+        module
+    ] + f".{tensor}"
+
+
+def as_published(model, prefix=""):
+    return {prefix + authors_name(name, model.spec.block): t for name, t in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("spec", [WRN, RESNET, RESNET.replace(groups=1, first_norm=True, se_ratio=None)])
+@pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_spec_is_inferred_from_shapes(spec, prefix, wrapped, caplog):
+    model = RaNet(spec).eval()
+    weights = as_published(model, prefix)
+    torch.save(
+        {"state_dict": weights, "epoch": 3, "best_prec1": 51.0, "optimizer": {}} if wrapped else weights,
+        "w.pt",
+    )
+    loaded = load_model("w.pt")
+    assert loaded.spec == spec and not loaded.training
+    assert torch.equal(loaded(x := torch.rand(1, 3, 32, 32)), model(x))
+    assert "activation=silu" in caplog.text and "mean=" in caplog.text
+
+
+def test_assumptions_can_be_overridden(caplog):
+    torch.save(as_published(RaNet(WRN)), "w.pt")
+    assert load_model("w.pt", activation="relu", padding="symmetric").spec.activation == "relu"
+    assert "padding" not in caplog.text and "std=" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["ra_resnet50", "ra_wrn28_10"])
+def test_stand_ins_give_the_authors_logits(reference_data, name):
+    fabricate = runpy.run_path(str(reference_data / "checkpoints/fabricate.py"))
+    layout = json.loads((reference_data / f"checkpoints/{name}.json").read_text())
+    torch.save(fabricate["state_dict"](layout), "w.pt")
+    expected = torch.tensor(layout["logits"])
+    assert (load_model("w.pt")(fabricate["images"](layout)) - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
+    model = RaNet(WRN)
+    torch.save(as_published(model), "w.pt")
+    options = {"pretrained": True, "spec": WRN, "pretrained_cfg_overlay": {"file": "w.pt"}}
+    adapted = timm.create_model("ra_net", num_classes=3, in_chans=1, **options)
+    torch.testing.assert_close(
+        adapted.stem.body.conv.weight, model.stem.body.conv.weight.sum(1, keepdim=True)
+    )
+    assert torch.equal(adapted.stages[1][3].conv1.weight, model.stages[1][3].conv1.weight)
+    with pytest.raises(ValueError, match=r"w\.pt.*missing"):
+        timm.create_model("ra_net", num_classes=3, depths=[3, 11, 1], **options)
+
+
+@pytest.mark.slow
+def test_pretrained_finds_the_published_file_by_name(tmp_path):
+    """The stand-in lies in an offline hub cache, under the published repository and file name."""
+    repository, commit = tmp_path / "hub/models--poloclub--Ra-Principles", "0" * 40
+    for folder in (repository / "refs", repository / "snapshots" / commit):
+        folder.mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    model = RaNet("ra_resnet50")
+    torch.save(
+        {"state_dict": as_published(model, "module.")},
+        repository / "snapshots" / commit / "ra_resnet50_imagenet.pt",
+    )
+    script = "import ra_blocks, timm, torch; torch.save(timm.create_model('ra_resnet50', True).state_dict(), 'o.pt')"
+    run_process(
+        sys.executable, "-c", script, cwd=tmp_path, env={"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
+    )
+    assert same_tensors(torch.load("o.pt"), model.state_dict())
+
+
+def test_bad_files_are_refused_by_name(tmp_path):
+    weights = as_published(RaNet(WRN))
+    torch.save(weights, "whole.pt")
+    (tmp_path / "page.pt").write_bytes(WEB_PAGE)
+    (tmp_path / "empty.pt").touch()
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:9000])
+    torch.save({"state_dict": RunsCode(tmp_path / "ran")}, "code.pt")
+    torch.save({k: v for k, v in weights.items() if k != "layer.1.block.4.conv_0.weight"}, "short.pt")
+    torch.save(weights | {"extra": torch.zeros(1)}, "long.pt")
+    torch.save(weights | {"logits.bias": torch.zeros(99)}, "shape.pt")
+    torch.save({"conv.weight": torch.zeros(1)}, "other.pt")
+    torch.save([1], "list.pt")
+    causes = {
+        "page": "web page",
+        "empty": "cut short",
+        "cut": "cut short",
+        "code": "run their code",
+        "short": "missing",
+    }
+    causes |= {"long": "unexpected", "shape": "wrong shape", "other": "no layout", "list": "not a dictionary"}
+    for name, cause in causes.items():
+        with pytest.raises(ValueError, match=rf"{name}\.pt.*{cause}"):
+            load_model(f"{name}.pt")
+    assert not (tmp_path / "ran").exists()
+    for missing in ("nowhere.pt", tmp_path):
+        with pytest.raises(FileNotFoundError, match=str(missing)):
+            load_model(missing)
+
+
+def test_nothing_loads_partly():
+    torch.save(RaNet(TINY, num_classes=3).state_dict(), "w.pt")
+    model = RaNet(TINY)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"w\.pt.*head\.fc"):
+        load_model("w.pt", into=model)
+    assert same_tensors(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"model": {"kind": "spec"}}, "damaged"),
+        ({"model": {"kind": "custom", "class": "Mine"}}, "into=model"),
+        (
+            {"model": {"kind": "timm", "name": "test_resnet", "args": {"checkpoint_path": "x"}}},
+            "checkpoint_path",
+        ),
+    ],
+)
+def test_a_checkpoints_header_is_checked(finished_run, change, message):
+    checkpoint = torch.load(shutil.copy(finished_run / "checkpoints/best.ckpt", "c.ckpt"), weights_only=True)
+    checkpoint["ra_blocks"] |= change
+    torch.save(checkpoint, "c.ckpt")
+    with pytest.raises(ValueError, match=rf"c\.ckpt.*{message}"):
+        load_model("c.ckpt")

@@ -1,0 +1,128 @@
+import pytest
+import timm
+import torch
+from support import TINY
+from timm.models import group_parameters
+
+import ra_blocks
+from ra_blocks import RaNet, get_spec
+from ra_blocks.models.presets import PRESETS, timm_name
+
+REGISTERED = [*map(timm_name, PRESETS), "ra_net"]
+SMALL = ["ra_wrn_tiny", "ra_resnet_tiny"]
+
+
+def narrowed(name, **options):
+    """The registered model with its stages cut down, so that all of them can run for real."""
+    stages = len(timm.create_model(name, device="meta").stages)
+    return timm.create_model(name, depths=[2] * stages, widths=[8] * stages, stem_width=8, **options).eval()
+
+
+def test_the_registry_holds_ours_and_leaves_timms():
+    assert set(timm.list_models(module="registry")) >= set(REGISTERED)
+    assert type(timm.create_model("resnet50", device="meta")).__name__ == "ResNet"
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_contract_at_full_size(name):
+    model = timm.create_model(name, device="meta", dtype=torch.float16).eval()
+    cfg = model.pretrained_cfg
+    assert {
+        (t.device.type, t.dtype) for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()
+    } == {("meta", torch.float16)}
+    assert set(cfg["mean"]) == {0} and set(cfg["std"]) == {1}
+    assert {f"{cfg['first_conv']}.weight", f"{cfg['classifier']}.weight"} <= model.state_dict().keys()
+    final, taps = model.forward_intermediates(
+        torch.empty(1, *cfg["input_size"], device="meta", dtype=torch.float16)
+    )
+    assert final.shape == (1, model.num_features, *cfg["pool_size"])
+    assert [tap.shape[1:3] for tap in taps] == [
+        (info["num_chs"], cfg["input_size"][1] // info["reduction"]) for info in model.feature_info
+    ]
+    assert model.forward_head(final).shape == (1, cfg["num_classes"])
+    groups = group_parameters(model, model.group_matcher())
+    assert len(groups) == 2 + sum(model.spec.depths)  # The stem, each block, and the head.
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_contract_on_real_tensors(name):
+    model, x = narrowed(name, num_classes=5, in_chans=2), torch.rand(2, 2, 32, 32)
+    logits, (final, taps) = model(x), model.forward_intermediates(x)
+    assert logits.shape == (2, 5) and torch.equal(final, model.forward_features(x))
+    logits.sum().backward()
+    assert all(p.grad is not None for p in model.parameters())
+
+    backbone = narrowed(name, in_chans=2, features_only=True)
+    backbone.load_state_dict(
+        {
+            k.replace("stages.", "stages_"): v
+            for k, v in model.state_dict().items()
+            if k.startswith(("stem", "stages"))
+        }
+    )
+    assert all(map(torch.equal, backbone(x), taps)) and len(backbone(x)) == len(taps)
+
+    model.set_grad_checkpointing()
+    assert torch.autograd.grad((again := model(x.requires_grad_())).sum(), x)[0].abs().sum() > 0
+    assert torch.equal(again, logits)
+
+    model.reset_classifier(0, "catavgmax")
+    assert model(x).shape == (2, model.head_hidden_size) == (2, 2 * model.num_features)
+    model.reset_classifier(0, "")
+    assert model(x).shape == narrowed(name, in_chans=2, num_classes=0, global_pool="")(x).shape == final.shape
+    assert model.prune_intermediate_layers([0, 1]) == [0, 1]
+    assert torch.equal(model(x), taps[1])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_tracing_autocast_and_layout(name):
+    model, x = timm.create_model(name, activation="pssilu").eval(), torch.rand(2, 3, 32, 32)
+    expected = model(x)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
+    with pytest.warns((DeprecationWarning, FutureWarning)):
+        torch.testing.assert_close(torch.jit.script(model)(x), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (model(x) - expected).norm() < 0.1 * expected.norm()
+    layout = {"memory_format": torch.channels_last}
+    torch.testing.assert_close(model.to(**layout)(x.contiguous(**layout)), expected)
+
+
+def test_meta_initialisation():
+    model = timm.create_model("ra_wrn_tiny", activation="pssilu", device="meta").to_empty(device="cpu")
+    model.init_weights()
+    assert model.stem.normalize.std.flatten().tolist() == pytest.approx([0.2471, 0.2435, 0.2616])
+    assert model.norm[1].beta.item() == pytest.approx(1e-4) and model.norm[0].running_var.eq(1).all()
+    assert model(torch.rand(2, 3, 8, 8)).isfinite().all()
+
+
+def test_drop_path_rises_linearly():
+    model = RaNet(TINY.replace(depths=[2, 3]), drop_path_rate=0.4)
+    rates = [getattr(block.drop_path, "drop_prob", 0) for stage in model.stages for block in stage]
+    assert rates == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
+
+
+def test_a_users_spec_gets_a_name():
+    ra_blocks.register_spec("test_users_net", TINY)
+    assert timm.create_model("test_users_net", num_classes=3).spec == TINY.replace(num_classes=3)
+    with pytest.raises(ValueError, match="taken"):
+        ra_blocks.register_spec("resnet50", TINY)
+
+
+def test_only_the_four_published_files_count_as_pretrained():
+    files = {n: timm.get_pretrained_cfg(n).hf_hub_filename for n in REGISTERED if timm.is_model_pretrained(n)}
+    assert files == {
+        "ra_resnet50": "ra_resnet50_imagenet.pt",
+        "ra_resnet101": "ra_resnet101_imagenet.pt",
+        "ra_wrn101_2": "ra_wrn101_2_imagenet.pt",
+        "ra_wrn70_16": "ra_wrn70_16_cifar10.pt",
+    }
+    with pytest.raises(RuntimeError, match="No pretrained weights"):
+        timm.create_model("ra_wrn_tiny", pretrained=True)
+
+
+def test_a_timm_model_normalises_inside():
+    wrapped, x = ra_blocks.TimmClassifier("test_resnet").eval(), torch.rand(2, 3, 32, 32)
+    mean, std = (torch.tensor(wrapped.network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    assert torch.equal(wrapped(x), wrapped.network((x - mean) / std))
+    assert get_spec("base_resnet50") == get_spec("resnet50")

@@ -1,0 +1,80 @@
+import doctest
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+from support import QUICK, ROOT, run_process
+
+from ra_blocks.models import cost, spec
+
+
+@pytest.mark.slow
+def test_importing_ra_blocks_loads_no_training_library(tmp_path):
+    script = "import sys, ra_blocks; print({'lightning', 'hydra', 'wandb', 'omegaconf'} & set(sys.modules))"
+    assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "set()"
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["design"], ["export"]])
+def test_help_needs_no_torch(tmp_path, command):
+    done = run_process(
+        sys.executable, "-X", "importtime", "-m", "lightning_modules", *command, "--help", cwd=tmp_path
+    )
+    assert "ra train" in done.stdout or "examples:" in done.stdout
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")
+    )
+    run_process(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, cwd=source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+        names = set(wheel.namelist())
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {
+        "ra_blocks",
+        "lightning_modules",
+    }
+    configs = {
+        f"lightning_modules/{path.relative_to(ROOT).as_posix()}" for path in ROOT.glob("conf/**/*.yaml")
+    }
+    assert (
+        configs | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/model_card.md.jinja"}
+        <= names
+    )
+
+    script = f"""import sys, lightning_modules.cli as cli, lightning_modules.conf as conf
+assert "site" in cli.__file__ and "site" in conf.__file__
+sys.exit(cli.main(["train", *{QUICK}]))"""
+    done = run_process(sys.executable, "-c", script, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert done.stderr == "" and len(list(tmp_path.glob("runs/*/result.json"))) == 1
+
+
+@pytest.mark.slow
+def test_the_demo(tmp_path):
+    done = run_process(sys.executable, ROOT / "docs/demo.py", *QUICK, "eval.suite=fast", cwd=tmp_path)
+    assert (
+        re.search(r"under fast +[\d.]+% +[\d.]+%", done.stdout)
+        and (tmp_path / "runs/demo/digits.png").is_file()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+)
+def test_the_docs_examples_run_and_their_links_lead_somewhere(page):
+    text, names = (ROOT / page).read_text(), {}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, names)
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", [cost, spec])
+def test_docstring_examples(module):
+    outcome = doctest.testmod(module)
+    assert outcome.attempted and not outcome.failed
