@@ -131,9 +131,7 @@ def main() -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
 
-    print(
-        f"{'network':<14}{'images':>7}{'clean':>7}{'autoattack':>11}{'aa-compact':>11}{'fast':>11}{'fewer passes':>14}"
-    )
+    print(f"{'network':<14}{'images':>7}{'clean':>7} autoattack aa-compact       fast  fewer passes")
     rows = [compare(name, *digit_network(name, options.seed)) for name in options.digits]
     threat = {"eps": 8 / 255, "norm": "Linf"}
     if options.recorded:

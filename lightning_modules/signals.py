@@ -36,7 +36,7 @@ def is_preemption(number: int) -> bool:
 
 
 def leave_stopping_to_parent(_: int) -> None:
-    """For a loader's worker. Schedulers signal every process, and the step must end before the run can save."""
+    """For a loader's worker: schedulers signal every process, but the run must end its step to save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
 

@@ -37,9 +37,12 @@ class CollapseGuard(Callback):
         fell = self.best - robust > self.drop or (self.best > self.drop / 2 and robust < self.best / 3)
         if fell and single_step - robust > self.drop:
             self.message = (
-                f"Training collapsed in epoch {trainer.current_epoch + 1} and was stopped: multi-step accuracy "
-                f"fell from {self.best:.1%} to {robust:.1%}, with {single_step:.1%} under the training attack. "
-                f"The best checkpoint is from epoch {self.best_epoch + 1}. A smaller step, or n_fgsm, may avoid it."
+                f"Training collapsed in epoch {trainer.current_epoch + 1} and was stopped: "
+                "multi-step accuracy "
+                f"fell from {self.best:.1%} to {robust:.1%}, "
+                f"with {single_step:.1%} under the training attack. "
+                f"The best checkpoint is from epoch {self.best_epoch + 1}. A smaller step, or n_fgsm, "
+                "may avoid it."
             )
             if trainer.is_global_zero:
                 logger.warning(self.message)

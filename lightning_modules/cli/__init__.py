@@ -31,7 +31,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "ra",
         usage="ra COMMAND [key=value ...]",
-        description=f"Design, train and evaluate adversarially robust image classifiers.\n\ncommands:\n{listing}",
+        description=f"Design, train and evaluate robust image classifiers.\n\ncommands:\n{listing}",
         epilog="`ra COMMAND --help` has examples. A bare `ra train` needs no download.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

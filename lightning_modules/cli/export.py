@@ -31,5 +31,6 @@ def run(options: argparse.Namespace) -> None:
     folder = Path(settings.get("output_dir", f"exports/{name}")).expanduser()
     results = export_model(source, folder, **fields)
     say(
-        f"Wrote {folder}: config.json, model.safetensors, and README.md with {len(results)} measured result(s)."
+        f"Wrote {folder}: config.json, model.safetensors, "
+        f"and README.md with {len(results)} measured result(s)."
     )

@@ -94,7 +94,8 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
     source = _locate(edition, root)
     if source is None and not download:
         raise FileNotFoundError(
-            f"{root} {'holds no' if root.exists() else 'does not exist, so there is no'} CIFAR-{edition.classes}. "
+            f"{root} {'holds no' if root.exists() else 'does not exist, so there is no'} "
+            f"CIFAR-{edition.classes}. "
             "Set data.root to its archive or folder, or add data.download=true. "
             "For class folders of image files, use data=folder."
         )

@@ -26,7 +26,8 @@ def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
         path = next((place / name for place in places if (place / name).is_file()), None)
         if path is None and not download:
             raise FileNotFoundError(
-                f"{root} lacks {name}. Set data.cifar10_1 to the folder that holds it, or add data.download=true."
+                f"{root} lacks {name}. Set data.cifar10_1 to the folder that holds it, "
+                "or add data.download=true."
             )
         arrays.append(read_array(path or downloads.download(URL.format(name=name), root / name, checksum)))
     images, labels = arrays

@@ -44,7 +44,7 @@ def read_image_list(
     resize: int | None = 256,
     interpolation: str = "bilinear",
 ) -> Splits:
-    """`labels` has a `file` below `root` and a class number `label` in each row. There is only a test split."""
+    """A test split from `labels`, whose rows have a `file` below `root` and a class number `label`."""
     root = existing_folder(root)
     table = Path(labels) if Path(labels).is_file() and not (root / labels).is_file() else root / labels
     found: dict[Path, int] = {}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lightning import LightningDataModule
 from torch import Tensor
@@ -18,7 +19,7 @@ from ra_blocks.sampling import stratified_sample
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """An early part of training with its own crop and batch size, up to the fraction `until` of the epochs."""
+    """Training with its own crop and batch size, up to the fraction `until` of the epochs."""
 
     until: float
     size: int
@@ -109,7 +110,7 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
-    def _placement(self) -> dict[str, int]:
+    def _placement(self) -> dict[str, Any]:
         trainer = self.trainer
         return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
 
@@ -125,11 +126,12 @@ class ImageData(LightningDataModule):
     def _phase(self) -> Phase | None:
         if not self.phases or self.trainer is None:
             return None
-        epochs = self.trainer.max_epochs or -1
-        if epochs < 1 or self.trainer.reload_dataloaders_every_n_epochs != 1:
+        trainer: Any = self.trainer
+        epochs = trainer.max_epochs or -1
+        if epochs < 1 or trainer.reload_dataloaders_every_n_epochs != 1:
             raise ValueError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
         # Not `current_epoch`, which lags by one while a run that was saved at an epoch's end resumes.
-        epoch = self.trainer.fit_loop.epoch_progress.current.processed
+        epoch = trainer.fit_loop.epoch_progress.current.processed
         return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)
 
     def _position(self) -> tuple[int, int]:

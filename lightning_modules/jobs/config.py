@@ -71,7 +71,7 @@ def search_path(config_dir: str | None) -> list[str]:
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: Config = {}
     for key, value in config.items():
         flat |= (
             flatten(value, f"{prefix}{key}.")
@@ -115,7 +115,8 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
     except OverrideParseException as error:
         key = error.override.partition("=")[0]
         raise ValueError(
-            f"Cannot read {error.override!r}. Write key=value, and quote unusual text twice, as in \"{key}='a, b'\"."
+            f"Cannot read {error.override!r}. Write key=value, and quote unusual text twice, "
+            f"as in \"{key}='a, b'\"."
         ) from None
     except MissingMandatoryValue as error:
         raise ValueError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None

@@ -45,7 +45,8 @@ def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> d
         k: _count(k, settings[k]) for k in ("params", "macs", "stages", "multiple") if k in settings
     }
     if source in ("params", "macs"):
-        return {"allocated": allocate(**{"block": settings.get("block", "basic")} | numbers | fields)}
+        fields = {"block": settings.get("block", "basic"), **fields}
+        return {"allocated": allocate(**numbers, **fields)}
     name = Path(settings[source]).stem
     spec = (NetworkSpec.load(settings[source]) if source == "spec" else _named(settings[source])).replace(
         **fields

@@ -144,7 +144,8 @@ def in_model_order(split: Split, classes: list[str], trained_on: list[str] | Non
         return split
     else:
         raise ValueError(
-            f"The data has {len(classes)} classes ({', '.join(classes[:3])}, …) and the model {outputs}, and their "
+            f"The data has {len(classes)} classes ({', '.join(classes[:3])}, …) and the model {outputs}, "
+            "and their "
             "names do not say which is which. Name the classes by the model's numbers, from 0."
         )
     return dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels])

@@ -17,7 +17,7 @@ NEUTRAL_KEYS = (
     "data.download",
     "eval.batch_size",
 )
-"""Keys that cannot alter a result beyond the attacks' noise. They are left out of names, and can change when a run resumes."""
+"""Keys that decide nothing about a result. They stay out of names, and can change when a run resumes."""
 
 
 def key_of(override: str) -> str:
@@ -29,7 +29,7 @@ def is_under(key: str, prefixes: Iterable[str]) -> bool:
 
 
 def folder_name(overrides: Iterable[str], default: str = "default") -> str:
-    """One path component that is safe on any file system and in a shell, in whatever order the overrides come."""
+    """One path component, safe in a shell, and the same in whatever order the overrides come."""
     latest = {key_of(o): o.lstrip("+") for o in overrides if not is_under(key_of(o), NEUTRAL_KEYS)}
     exact = ",".join(sorted(latest.values()))
     readable = re.sub(r"(?<==)([\d.]+)/(\d+)(?=,|$)", r"\1over\2", exact)

@@ -85,7 +85,8 @@ def place(trainer: Mapping[str, Any]) -> Placement:
         local, world = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
         if placement.local_size not in (1, local) or nodes not in (1, world // local):
             raise ValueError(
-                f"The launcher started {local} process(es) on each of {world // local} node(s), but the config has "
+                f"The launcher started {local} process(es) on each of {world // local} node(s), "
+                "but the config has "
                 f"trainer.devices={devices} and trainer.num_nodes={nodes}. Leave both out."
             )
         devices = devices if placement.local_size == local else local
@@ -174,7 +175,8 @@ def spawn(job: Callable[[], None], size: int) -> None:
             raise Interrupted(received[0]) from None
         if exit_.signal_name or errors.empty():
             raise ChildProcessError(
-                f"Process {exit_.error_index} died ({exit_.signal_name or f'exit status {exit_.exit_code}'}). "
+                f"Process {exit_.error_index} died "
+                f"({exit_.signal_name or f'exit status {exit_.exit_code}'}). "
                 "Run the same command again to go on from the last checkpoint."
             ) from None
         raise errors.get() from None

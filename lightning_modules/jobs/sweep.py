@@ -36,7 +36,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
     say(f"\n== {folder.path.name}")
     try:
         with configs.clear_errors("train", overrides):
-            config = configs.resolved(composed) | {"output_dir": str(folder.path)}
+            config: configs.Config = configs.resolved(composed) | {"output_dir": str(folder.path)}
         job = Job(
             config, folder, shlex.join(["ra", "train", *options, *typed, f"output_dir={folder.path}"]), sweep
         )

@@ -80,7 +80,7 @@ def tracking(config: Config, folder: Path, sweep: Path | None, *, enabled: bool 
             resume=None if offline else "allow",
             mode="offline" if options["offline"] else None,
             name=folder.name,
-            group=options["group"] or (sweep and sweep.name),
+            group=options["group"] or (sweep.name if sweep else None),
             dir=folder,
             config=config,
             reinit="create_new",

@@ -225,13 +225,13 @@ def _score(job: Job, model: torch.nn.Module, parts: _Parts) -> Result:
     options["samples"] = options["samples"] and min(options["samples"], len(test))
 
     def run(suite: str, checks: str) -> Result:
-        line = ProgressLine(console)
+        line, options["suite"] = ProgressLine(console), suite
         try:
             return evaluate(
                 model,
                 test,
                 test.labels,
-                **options | {"suite": suite},
+                **options,
                 checks=checks,
                 progress_dir=job.folder.path
                 / ".progress"

@@ -14,7 +14,7 @@ from ra_blocks.seeds import seeded_generator
 
 @dataclass
 class Pairs:
-    """Rows of searches. `progress` is the largest share of the clean margin closed so far; 1 breaks the image.
+    """Rows of searches. `progress` is the most of the clean margin closed so far; 1 breaks the image.
 
     `first` is the progress of the first step alone, and `point` is where the next climb starts.
     """

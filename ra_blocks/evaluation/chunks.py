@@ -87,7 +87,7 @@ def _other_budgets(
         if eps == main:
             standing = headline
         else:
-            # What withstood the main budget is not attacked again with less, so the headline is the suite's alone.
+            # What withstood the main budget is not attacked with less, so the headline stays as it is.
             safe = headline & (eps < main)
             referee.restart(standing & ~safe)
             suite.run(referee, dataclasses.replace(setting, threat=Threat(eps, setting.threat.norm)), indices)

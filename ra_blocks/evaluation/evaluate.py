@@ -137,7 +137,7 @@ def evaluate(
         chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
 
-        counted, done = provenance.Counted(model), {}
+        counted, done = provenance.Counted(model), dict[int, Any]()
         mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
         for index, rows in mine:
             batch = load(rows)
@@ -223,7 +223,8 @@ def _gathered(chunks: dict[int, Any]) -> dict[int, Any]:
 
 def _fault_warnings(total: Mapping[str, Any]) -> list[str]:
     warnings = [
-        f"{name} returned {count} image(s) outside the budget or [0, 1]. They were projected back before scoring."
+        f"{name} returned {count} image(s) outside the budget or [0, 1]. "
+        "They were projected back before scoring."
         for name, count in total["faults"].items()
     ]
     if count := int(total["columns"]["not_finite"].sum()):

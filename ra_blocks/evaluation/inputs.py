@@ -77,7 +77,8 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     classes = logits.shape[1]
     if labels.min() < 0 or labels.max() >= classes:
         raise ValueError(
-            f"Labels run from {int(labels.min())} to {int(labels.max())}, and the model has {classes} classes. "
+            f"Labels run from {int(labels.min())} to {int(labels.max())}, "
+            f"and the model has {classes} classes. "
             f"Number them from 0 to {classes - 1}, in the model's order."
         )
     return classes

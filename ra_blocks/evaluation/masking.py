@@ -92,8 +92,10 @@ def _vanishing(model: nn.Module, images: Tensor, labels: Tensor, follows_cross_e
         return None
     remedy = "Try suite=fast, which does not depend on the logits' scale." if follows_cross_entropy else ""
     return (
-        f"Vanishing gradients: {int(dead.sum())} of {len(dead)} probed images give the attack no usable gradient, "
-        f"so the figure is probably too high. {remedy or 'Try suite=autoattack, which has a black-box attack.'}"
+        "Vanishing gradients: "
+        f"{int(dead.sum())} of {len(dead)} probed images give the attack no usable gradient, "
+        "so the figure is probably too high. "
+        f"{remedy or 'Try suite=autoattack, which has a black-box attack.'}"
     )
 
 
@@ -110,7 +112,8 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
         if len(labels) == 0:
             return None
     return (
-        f"Unbounded budget: {len(labels)} of {count} probed images survive {steps} gradient steps with no limit "
+        "Unbounded budget: "
+        f"{len(labels)} of {count} probed images survive {steps} gradient steps with no limit "
         "on the change. The gradients mislead the attack, or the model ignores its input."
     )
 
@@ -125,6 +128,7 @@ def _black_box(
     if not (broken := int((~referee.standing).sum())):
         return None
     return (
-        f"Black box: {queries} gradient-free queries at eps {format_eps(setting.threat.eps)} broke {broken} of "
+        "Black box: "
+        f"{queries} gradient-free queries at eps {format_eps(setting.threat.eps)} broke {broken} of "
         f"{len(labels)} images that the suite left standing, so the figure is too high. Try suite=autoattack."
     )

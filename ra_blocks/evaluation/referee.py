@@ -17,15 +17,16 @@ from ra_blocks.attacks.threat import per_image
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TensorFloat-32."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, cudnn.conv] if device.type == "cuda" else []
     before = [backend.fp32_precision for backend in backends]
     try:
-        for backend in backends if device.type == "cuda" else []:
+        for backend in backends:
             backend.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for backend, precision in zip(backends if device.type == "cuda" else [], before, strict=False):
+        for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
 
 

@@ -86,7 +86,8 @@ class Result:
     def __repr__(self) -> str:
         threat = "" if self.eps is None else f", {self.norm} {format_eps(self.eps)}"
         return (
-            f"Result({self.suite}{threat}: clean {self.clean_accuracy:.2%}, robust {self.robust_accuracy:.2%} "
+            f"Result({self.suite}{threat}: clean {self.clean_accuracy:.2%}, "
+            f"robust {self.robust_accuracy:.2%} "
             f"on {self.samples} images, {len(self.warnings)} warnings)"
         )
 

@@ -95,7 +95,7 @@ class CompactSuite(Suite):
 @dataclass(frozen=True)
 class AutoAttackSuite(Suite):
     def attacks(self, setting: Setting) -> dict[str, Attack]:
-        options = {
+        options: dict[str, Any] = {
             "seed": setting.seed,
             "batch_size": setting.batch_size,
             "targets": min(setting.classes - 1, 9),
@@ -138,7 +138,7 @@ class TorchAttacksSuite(Suite):
         return {f"torchattacks.{self.attack}": attack}
 
     def notes(self, setting: Setting) -> list[str]:
-        note = "torchattacks' AutoAttack runs a tenth of the reference's steps. Publish suite=autoattack instead."
+        note = "torchattacks' AutoAttack runs a tenth of the reference's steps. Use suite=autoattack."
         return [note] if self.attack == "AutoAttack" else []
 
 

@@ -150,7 +150,8 @@ def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1)
     def words(params: float | None, macs: float | None) -> str:
         return " and ".join(f"{n}={v:.0f}" for n, v in (("params", params), ("macs", macs)) if v)
 
-    message = f"No network of {count} {spec.block} stages in the WD range meets {words(budget.params, budget.macs)}."
+    wanted = words(budget.params, budget.macs)
+    message = f"No network of {count} {spec.block} stages in the WD range meets {wanted}."
     if best is not None:
         params, macs = totals(spec, *best)
         message += (

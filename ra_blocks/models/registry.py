@@ -71,7 +71,7 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         overlay["state_dict"] = weights
 
     feature_cfg = {"flatten_sequential": True, "out_indices": tuple(range(len(spec.depths) + 1))}
-    model = build_model_with_cfg(
+    model: Any = build_model_with_cfg(
         _construct,
         name,
         pretrained,

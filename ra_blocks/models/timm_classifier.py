@@ -43,7 +43,7 @@ class TimmClassifier(nn.Module):
                 known = timm.get_pretrained_cfg(check_timm_name(name))
                 if input_size and known and known.fixed_input_size:
                     args.setdefault("img_size", list(input_size))
-            network = timm.create_model(name, pretrained=pretrained, **args)
+            network: Any = timm.create_model(name, pretrained=pretrained, **args)
         except (RuntimeError, TypeError, AssertionError) as error:
             raise ValueError(f"timm cannot build {name!r} with {args}: {error}") from error
         cfg = network.pretrained_cfg
@@ -54,8 +54,8 @@ class TimmClassifier(nn.Module):
         self.in_chans, self.num_classes = channels, network.num_classes
         self.input_size = tuple(input_size or cfg["input_size"][1:])
         saved_args = getattr(network, "pretrained_model_args", {})
-        self.description = {
-            "name": ".".join(filter(None, [cfg["architecture"], ":" not in name and cfg.get("tag")])),
+        self.description: dict[str, Any] = {
+            "name": ".".join(filter(None, [cfg["architecture"], "" if ":" in name else cfg.get("tag")])),
             "args": {**saved_args, **args, "in_chans": channels, "num_classes": self.num_classes},
             "input_size": list(self.input_size),
             "mean": list(mean),

@@ -78,7 +78,9 @@ def test_numbered_folders_and_edited_code(ra, tmp_path):
     support.class_folders(tmp_path / "data", ["test"], [str(number) for number in range(12)], count=1)
     command = ["eval", "model=python", "model.file=mine.py", "data=folder", "data.root=data", "eps=0"]
     for layer in ("ReLU", "Tanh"):
-        code = f"from torch import nn\ndef build(): return nn.Sequential(nn.{layer}(), nn.Flatten(), nn.AdaptiveAvgPool1d(12))"
+        code = (
+            f"from torch.nn import *\nbuild = lambda: Sequential({layer}(), Flatten(), AdaptiveAvgPool1d(12))"
+        )
         (tmp_path / "mine.py").write_text(code)
         assert "measured already" not in ra(*command).out
     for record in tmp_path.glob("runs/evaluations/*.json"):

@@ -126,7 +126,7 @@ def test_rounding_error_and_numpy_are_accepted(trained, digit_batch):
 
 @pytest.fixture
 def corrupted(tmp_path):
-    """Ten images whose brightest channel is their class. Severity s ruins s of them; the extra types ruin all."""
+    """Ten images whose bright channel is their class. Severity s ruins s; the extra types ruin all."""
     labels = np.arange(10) % 3
     clean = np.broadcast_to(255 * np.eye(3, dtype=np.uint8)[labels][:, None, None], (10, 4, 4, 3))
     np.save(tmp_path / "labels.npy", np.tile(labels, 5).astype(np.uint8))

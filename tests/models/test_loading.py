@@ -101,7 +101,8 @@ def test_pretrained_finds_the_published_file_by_name(tmp_path):
         {"state_dict": as_published(model, "module.")},
         repository / "snapshots" / commit / "ra_resnet50_imagenet.pt",
     )
-    script = "import ra_blocks, timm, torch; torch.save(timm.create_model('ra_resnet50', True).state_dict(), 'o.pt')"
+    script = """import ra_blocks, timm, torch
+torch.save(timm.create_model("ra_resnet50", pretrained=True).state_dict(), "o.pt")"""
     run_process(
         sys.executable, "-c", script, cwd=tmp_path, env={"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
     )
