@@ -1,7 +1,7 @@
 """`fast` and `aa-compact` beside the reference AutoAttack: images left standing, and passes.
 
-The digit networks are trained here, and none of them was used to tune `fast`. Passes are counted by
-hooks on the model, one for each image in each forward and each backward.
+The digit networks are trained here, and none from the default seed was used to tune `fast`. Passes
+are counted by hooks on the model, one for each image in each forward and each backward.
 """
 
 import argparse
@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     kinds = ("relu", "relu-resnet", "100-classes", "l2")
     parser.add_argument("--digits", nargs="*", choices=kinds, default=kinds)
-    parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--seed", type=int, default=11)
     parser.add_argument(
         "--cifar", type=Path, help="CIFAR-10 as {train,test}/<class>/*, for the two options below"
     )

@@ -25,7 +25,7 @@ class Resumable(Checkpoint):
 
     def __init__(
         self, checkpoints: BestAndLast, *, every_steps: int | None = None, every_minutes: float | None = None
-    ):
+    ) -> None:
         self.checkpoints = checkpoints
         self.every_steps = every_steps and check_int("checkpoint.every_steps", every_steps)
         self.every_minutes = every_minutes and check_number("checkpoint.every_minutes", every_minutes)
@@ -93,15 +93,10 @@ class Resumable(Checkpoint):
             for counts in epochs.values():
                 counts["completed"] = counts["processed"]
             batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
-        sums = torch.stack(
-            [
-                torch.stack([m.total, m.count.float()])
-                for m in map(pl_module.metrics.__getitem__, _TRAIN_METRICS)
-            ]
-        )
-        checkpoint["partial_sums"] = dict(
-            zip(_TRAIN_METRICS, trainer.strategy.reduce(sums, reduce_op="sum").tolist(), strict=True)
-        )
+        checkpoint["partial_sums"] = {}
+        for name in _TRAIN_METRICS:
+            sums = torch.stack([pl_module.metrics[name].total, pl_module.metrics[name].count.float()])
+            checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._partial_sums = checkpoint["partial_sums"]

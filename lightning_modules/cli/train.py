@@ -39,8 +39,9 @@ def run(options: argparse.Namespace) -> None:
     config = load_config("train", options.overrides, options.config_dir)
 
     from lightning_modules.jobs.naming import folder_name
+    from lightning_modules.jobs.preparation import Job
     from lightning_modules.jobs.run_folder import RunFolder
-    from lightning_modules.jobs.training import Job, run_job
+    from lightning_modules.jobs.training import run_job
 
     path = Path(str(config["output_dir"] or f"runs/{folder_name(options.overrides)}")).expanduser()
     typed = [

@@ -109,6 +109,10 @@ def build_data(config: Config, seed: int) -> ImageData:
     )
 
 
+def model_name(config: Config) -> str:
+    return str(config.get("name") or config.get("path") or config.get("file"))
+
+
 def spec_changes(config: Config) -> Config:
     """The spec fields that a model config sets."""
     for key in config.keys() - {"kind", "name", "path", "drop_rate", "drop_path_rate"}:

@@ -69,6 +69,11 @@ class RunFolder:
         return self.path / "failure.json"
 
     @property
+    def progress(self) -> Path:
+        """The finished chunks of the final evaluation."""
+        return self.path / ".progress"
+
+    @property
     def has_work(self) -> bool:
         return self.result.exists() or any(self.checkpoints.glob("*.ckpt"))
 

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -17,10 +18,12 @@ from omegaconf import DictConfig
 
 from lightning_modules.jobs import config as configs
 from lightning_modules.jobs import processes
-from lightning_modules.jobs.console import report_error, say, set_up_output
+from lightning_modules.jobs.console import console, report_error, say, set_up_output
 from lightning_modules.jobs.naming import folder_name, key_of
+from lightning_modules.jobs.preparation import Job
 from lightning_modules.jobs.run_folder import RunFolder
-from lightning_modules.jobs.training import Job, run_job
+from lightning_modules.jobs.tracking import tracking
+from lightning_modules.jobs.training import run_job
 
 
 class JobFailed(Exception):
@@ -34,9 +37,10 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
     typed = [o for o in overrides if key_of(o) != "output_dir"]
     set_up_output(quiet=int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0)
     say(f"\n== {folder.path.name}")
+    config: configs.Config = {}
     try:
         with configs.clear_errors("train", overrides):
-            config: configs.Config = configs.resolved(composed) | {"output_dir": str(folder.path)}
+            config = configs.resolved(composed) | {"output_dir": str(folder.path)}
         job = Job(
             config, folder, shlex.join(["ra", "train", *options, *typed, f"output_dir={folder.path}"]), sweep
         )
@@ -48,8 +52,10 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
         else:
             run_job(job)
     except Exception as error:
-        if not folder.config.exists():
+        if not folder.config.exists() and not console.quiet:  # It was refused before it could mark itself.
             folder.mark_failed(error)
+            with suppress(Exception), tracking(config, folder.path, sweep):
+                raise
         report_error(error, f"error in {folder.path.name}")
         if dist.is_initialized() and folder.config.exists():
             sys.exit(1)  # The other ranks are still inside this job, and only their launcher can end them.

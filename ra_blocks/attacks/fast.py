@@ -31,14 +31,18 @@ class Round(NamedTuple):
 TARGETS = 9
 FLOOR = 0.25
 """Progress below this is too small to divide by when judging the bend."""
+SPREAD = 2.0
+"""A further restart must close a pair's margin within this many times the spread of the earlier ones."""
 
-# Tuned on the networks that docs/evaluation.md lists as tuning networks. After the opening, every
-# round starts from a new random point. ReLU networks need the long ones.
+# After the opening, every round starts from a new random point. Shallow ReLU networks have many local
+# maxima and need the many short rounds; deep ones have rough gradients and need the long ones.
 OPENING = Round(steps=3, slack=0.15, trust=1.6)
 ROUNDS = (
-    Round(steps=10, slack=0.05, trust=0.6),
-    Round(steps=25, slack=0.025, trust=0.2),
-    Round(steps=80, slack=0.02, trust=0.07),
+    Round(steps=8, slack=0.05, trust=0.5),
+    Round(steps=16, slack=0.03, trust=0.2),
+    *[Round(steps=10, slack=0.03, trust=0.12)] * 4,
+    Round(steps=80, slack=0.025, trust=0.07),
+    *[Round(steps=12, slack=0.02, trust=0.04)] * 10,
     Round(steps=80, slack=0.01, trust=0.04),
 )
 
@@ -59,7 +63,11 @@ class Fast(Attack):
         check_int("batch_size", self.batch_size)
 
     def settings(self) -> dict[str, object]:
-        return super().settings() | {"targets": TARGETS, "rounds": [r._asdict() for r in (OPENING, *ROUNDS)]}
+        return super().settings() | {
+            "targets": TARGETS,
+            "spread": SPREAD,
+            "rounds": [" ".join(map(str, r)) for r in (OPENING, *ROUNDS)],
+        }
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         logits = torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
@@ -72,12 +80,16 @@ class Fast(Attack):
 
         pairs, bend = self._open(search, rivals(logits, labels, TARGETS))
         seeds = [noise.draw_seed(noise.select(generator, row)) for row in torch.arange(len(images))[:, None]]
+        worst = torch.ones_like(pairs.progress)
         for attempt, round_ in enumerate(ROUNDS):
-            pairs = search.alive(pairs)
-            pairs = pairs[round_.admits(pairs.progress, bend[pairs.image])]
+            stays = search.standing[pairs.image] & round_.admits(pairs.progress, bend[pairs.image])
+            if attempt >= 2:  # Where restarts end alike, another would too.
+                stays &= pairs.progress + SPREAD * (pairs.progress - worst) + 0.002 >= 1
+            pairs, worst = pairs[stays], worst[stays]
             if len(pairs) == 0:
                 break
-            pairs = search.descend(search.random_starts(pairs, seeds, attempt), round_.steps)
+            reached = search.descend(search.random_starts(pairs, seeds, attempt), round_.steps)
+            pairs.progress, worst = torch.fmax(pairs.progress, reached), torch.fmin(worst, reached)
         return search.adversarial
 
     def _open(self, search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
@@ -89,16 +101,16 @@ class Fast(Attack):
         bend = torch.zeros(len(targets), device=targets.device)
 
         def probe(rank: int) -> Iterator[tuple[Pairs, Tensor]]:
-            for rows in (
-                search.standing.nonzero()[:, 0].split(self.batch_size) if search.standing.any() else ()
-            ):
+            standing = search.standing.nonzero()[:, 0]
+            for rows in standing.split(self.batch_size) if len(standing) else ():
                 pairs, forecast = search.probe(rows, targets[rows, rank])
                 hope = torch.fmax(pairs.progress, forecast)
                 _widen(bend, rows, (pairs.progress - forecast).abs() / hope.clamp_min(FLOOR))
                 yield pairs, hope
 
         def descend(pairs: Pairs) -> Pairs:
-            pairs = search.descend(pairs, OPENING.steps)
+            progress = torch.fmax(pairs.first, search.descend(pairs, OPENING.steps))
+            pairs = Pairs(pairs.image, pairs.target, pairs.first, progress)
             _widen(bend, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR))
             return pairs
 

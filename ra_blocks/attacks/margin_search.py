@@ -55,9 +55,6 @@ class MarginSearch:
         self.adversarial = images.clone()
         self.standing = is_correct(logits, labels)
 
-    def alive(self, pairs: Pairs) -> Pairs:
-        return pairs[self.standing[pairs.image]]
-
     def _gap(self, pairs: Pairs) -> Tensor:
         gap = -targeted_margin(self.logits[pairs.image], self.labels[pairs.image], pairs.target)
         return gap.clamp(torch.finfo(gap.dtype).tiny, torch.finfo(gap.dtype).max)
@@ -96,27 +93,27 @@ class MarginSearch:
         point = self.threat.project(clean + noise.on_sphere(self.threat, clean, generators), clean)
         return dataclasses.replace(pairs, point=point)
 
-    def descend(self, pairs: Pairs, steps: int) -> Pairs:
-        """Climb each image's most advanced pair, then the other pairs of the images that withstood it."""
-        pairs = self.alive(pairs)
-        lead = torch.full((len(self.images),), -torch.inf, device=pairs.image.device)
-        leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
-        return self.alive(
-            Pairs.join([self._descend(pairs[leads], steps), self._descend(pairs[~leads], steps)])
-        )
-
-    def _descend(self, queue: Pairs, steps: int) -> Pairs:
+    def descend(self, pairs: Pairs, steps: int) -> Tensor:
         """Take `steps` steps from each pair's point, shrinking linearly from 2·eps.
 
-        A search leaves the batch when its image breaks or its steps run out, and the next takes its place.
+        Returns the progress of this climb alone. Each image's most advanced pair goes first, since
+        breaking the image spares its others.
         """
-        starts, queue = queue.point, dataclasses.replace(queue, progress=queue.progress.clone(), point=None)
+        reached = torch.full_like(pairs.progress, -torch.inf)
+        lead = reached.new_full((len(self.images),), -torch.inf)
+        leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
+        for wave in (leads, ~leads):
+            self._descend(pairs, wave.nonzero()[:, 0], steps, reached)
+        return reached
+
+    def _descend(self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor) -> None:
+        """A search leaves when its image breaks or its steps run out, and the next takes its place."""
+        starts, queue = pairs.point, dataclasses.replace(pairs, point=None)
         assert starts is not None
-        waiting = torch.arange(len(queue), device=starts.device)
         rows, age, point = waiting[:0], waiting[:0], starts[:0]
 
         def judge(rows: Tensor, point: Tensor, logits: Tensor) -> None:
-            queue.progress[rows] = torch.fmax(queue.progress[rows], self._judge(queue[rows], point, logits))
+            reached[rows] = torch.fmax(reached[rows], self._judge(queue[rows], point, logits))
 
         while True:
             waiting = waiting[self.standing[queue.image[waiting]]]
@@ -124,7 +121,7 @@ class MarginSearch:
             rows, age = torch.cat([rows, new]), torch.cat([age, torch.zeros_like(new)])
             point = torch.cat([point, starts[new]])
             if len(rows) == 0:
-                return queue
+                return
             image = queue.image[rows]
             logits, _, gradient = climb(
                 self.model, point, targeted_margin, self.labels[image], queue.target[rows]

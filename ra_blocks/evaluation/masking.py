@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.adapters import Square
-from ra_blocks.attacks.objectives import climb, cross_entropy, is_correct, look, margin
+from ra_blocks.attacks.objectives import (
+    climb,
+    cross_entropy,
+    is_correct,
+    look,
+    margin,
+    rivals,
+    targeted_margin,
+)
 from ra_blocks.attacks.softmax_head import BeforeSoftmax, are_probabilities
 from ra_blocks.attacks.threat import Threat, format_eps
 from ra_blocks.evaluation.referee import Referee
@@ -101,14 +109,14 @@ def _vanishing(model: nn.Module, images: Tensor, labels: Tensor, follows_cross_e
 
 def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, steps: int) -> str | None:
     threat = Threat(1.0 if norm == "Linf" else math.sqrt(images[0].numel()), norm)
-    point, count = images, len(images)
-    for _ in range(steps):
-        logits, _, gradient = climb(model, point, margin, labels)
+    point, count, targets = images, len(images), rivals(look(model, images), labels, 3)
+    for step in range(steps):
+        # The nearest rival can be a dead end, so three take turns.
+        target = targets[:, step * targets.shape[1] // steps]
+        logits, _, gradient = climb(model, point, targeted_margin, labels, target)
+        point = (point + threat.eps / 16 * threat.direction(gradient)).clamp(0, 1)
         correct = is_correct(logits, labels)
-        point, labels = (
-            (point + threat.eps / 8 * threat.direction(gradient))[correct].clamp(0, 1),
-            labels[correct],
-        )
+        point, labels, targets = point[correct], labels[correct], targets[correct]
         if len(labels) == 0:
             return None
     return (

@@ -87,7 +87,7 @@ def _stages_at(shape: _Shape, first_width: float, count: int, multiple: int) -> 
         depths[min(reducible, key=lambda i: widths[i] / depths[i])] -= 1
     if not WD_RANGE[0] <= ratio() <= WD_RANGE[1]:
         return None
-    last = max(min(round(shape.last_depth * depths[-1]), *depths, depths[-1] - 1), 1)
+    last = max(min(round(shape.last_depth * depths[-1]), min(depths) - 1), 1)
     return Stages((*depths, last), tuple(widths))
 
 

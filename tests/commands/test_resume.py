@@ -23,15 +23,22 @@ def final_state(run):
     return checkpoint["state_dict"] | checkpoint["ra_blocks"]["weights"], rows
 
 
-@pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=2"], ["trainer.max_steps=11"]])
+PHASES = ["data=imagenet", "data.root=images", "data.size=16", "data.resize=null", "data.workers=0"]
+PHASES += ["data.generated=null", "data.train_size=16", "data.val_size=2", "data.batch_size=2"]
+PHASES += ["data.phases=[{until:0.3,size:8,batch_size:4},{until:0.6,size:12,batch_size:4}]"]
+
+
+@pytest.mark.parametrize(
+    "extra", [[], ["trainer.accumulate_grad_batches=2"], ["trainer.max_steps=11"], PHASES]
+)
 def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, monkeypatch, capsys, extra):
     support.write_pool(tmp_path / "pool.npz", shape=(8, 8, 1))
+    support.class_folders(tmp_path / "images", ["train", "val"], count=9, size=(20, 20))
     ra("train", *SETTINGS, *extra, "output_dir=unbroken")
 
-    training_step, signals = (
-        Method.training_step,
-        {1: signal.SIGTERM, 3: signal.SIGINT, 4: signal.SIGTERM, 10: signal.SIGINT},
-    )
+    # An epoch has four steps, so these fall within one, at the end of one, and at the start of one.
+    signals = {1: signal.SIGTERM, 3: signal.SIGINT, 4: signal.SIGTERM, 7: signal.SIGTERM, 10: signal.SIGINT}
+    training_step = Method.training_step
 
     def signalled_step(self, *arguments):
         if number := signals.pop(self.global_step, None):
@@ -39,12 +46,10 @@ def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, m
         return training_step(self, *arguments)
 
     monkeypatch.setattr(Method, "training_step", signalled_step)
-    statuses = [main(["train", *SETTINGS, *extra, "output_dir=cut"]) for _ in range(5)]
-    assert statuses == [143, 130, 143, 130, 0] and "Traceback" not in capsys.readouterr().err
-    (expected, expected_rows), (found, rows) = (
-        final_state(tmp_path / "unbroken"),
-        final_state(tmp_path / "cut"),
-    )
+    statuses = [main(["train", *SETTINGS, *extra, "output_dir=cut"]) for _ in range(6)]
+    assert statuses == [143, 130, 143, 143, 130, 0] and "Traceback" not in capsys.readouterr().err
+    expected, expected_rows = final_state(tmp_path / "unbroken")
+    found, rows = final_state(tmp_path / "cut")
     assert same_tensors(found, expected) and rows == expected_rows and len(rows) == 4
 
 

@@ -22,7 +22,7 @@ def budgets(low, high, count, seed):
 def assert_meets(spec, **budget):
     *body, last = spec.depths
     assert 7.5 <= sum(w / d for w, d in zip(spec.widths, body, strict=False)) / len(body) <= 13.5
-    assert last <= min(body) and last < body[-1]
+    assert last < body[-1] and (last == 1 or last < min(body))
     assert list(spec.widths) == sorted(spec.widths)
     for name, wanted in budget.items():
         assert getattr(cost(spec), name) == pytest.approx(wanted, rel=0.03)

@@ -1,0 +1,129 @@
+"""Everything that a training job needs, built and checked before anything is written."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback
+
+from lightning_modules.callbacks import BestAndLast, CollapseGuard, WeightAveraging
+from lightning_modules.callbacks.history import History
+from lightning_modules.callbacks.progress import TrainingProgress
+from lightning_modules.callbacks.resumable import Resumable
+from lightning_modules.data import ImageData
+from lightning_modules.jobs import building, processes
+from lightning_modules.jobs.config import PATH_KEYS, Config
+from lightning_modules.jobs.console import console
+from lightning_modules.jobs.imports import import_modules
+from lightning_modules.jobs.run_folder import RunFolder
+from lightning_modules.jobs.trainer import check_trainer
+from lightning_modules.methods import Method
+from lightning_modules.methods.single_step import SingleStep
+from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.models.descriptions import describe
+from ra_blocks.models.loading import weights_file
+
+FINAL_SUITES = ("fast", "pgd", "aa-compact", "autoattack", "nares")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`command` is what the user typed, for the record."""
+
+    config: Config
+    folder: RunFolder
+    command: str = ""
+    sweep: Path | None = None
+    gpu: int | None = None
+
+
+@dataclass(frozen=True)
+class Parts:
+    data: ImageData
+    method: Method
+    placement: processes.Placement
+    record: Config
+    """The config as the folder keeps it: with whole paths, and with what was found at them."""
+
+
+def _check_settings(config: Config) -> None:
+    """Everything that can be refused before the data is read."""
+    if config["init_from"] is not None:
+        weights_file(config["init_from"])
+    check_int("seed", config["seed"], 0, 2**32 - 1)
+    parse_eps(config["eps"], config["norm"])
+    final = config["eval"]
+    for key in final:
+        check_choice("eval key", key, ("suite", "eps", "norm", "samples", "batch_size"))
+    parse_eps(final["eps"], final["norm"], "eval.eps")
+    if config["norm"] == "L2" and config["eps"] == "8/255":
+        raise ValueError("eps=8/255 is the default for Linf. With norm=L2, set eps too, as in eps=0.5.")
+    if final["norm"] != config["norm"] and final["eps"] == config["eps"]:
+        raise ValueError(
+            f"eps is an {config['norm']} budget. With eval.norm={final['norm']}, set eval.eps too."
+        )
+    check_choice("eval.suite", final["suite"], FINAL_SUITES)
+    check_int("eval.batch_size", final["batch_size"])
+    check_int("eval.samples", 1 if final["samples"] is None else final["samples"])
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return value if value is None else str(Path(str(value)).expanduser().absolute())
+
+
+def prepare(job: Job) -> Parts:
+    config = job.config
+    import_modules(config["imports"])
+    _check_settings(config)
+    placement = processes.place(config["trainer"])
+    if job.gpu is not None:
+        placement = dataclasses.replace(placement, devices=[job.gpu])
+    check_trainer(config["trainer"], placement)
+    data = building.build_data(config["data"], config["seed"])
+    data.check_batches(placement.world_size * config["trainer"]["accumulate_grad_batches"])
+
+    torch.manual_seed(config["seed"])
+    model = building.build_model(config["model"], data.test_split.image_shape, len(data.classes))
+    if config["init_from"] is not None:
+        building.start_from(model, config["init_from"])
+    building.check_model(model, data)
+    method = building.build_method(config, model.train())
+    build_callbacks(job, method, data)
+
+    record = copy.deepcopy(config)
+    for group, _, key in (path.rpartition(".") for path in PATH_KEYS - {"checkpoint", "data.labels"}):
+        section = record.get(group, {}) if group else record
+        if key in section:
+            section[key] = _absolute(section[key])
+    record["trainer"] |= {"devices": placement.local_size, "num_nodes": placement.num_nodes}
+    record["found"] = {
+        "data": data.fingerprints(),
+        "network": describe(model) if config["model"]["kind"] != "preset" else None,
+        "initial_weights": weights_hash(model) if config["init_from"] is not None else None,
+    }
+    return Parts(data, method, placement, record)
+
+
+def build_callbacks(job: Job, method: Method, data: ImageData) -> dict[str, Any]:
+    """In the order that they must run."""
+    config, callbacks = job.config, dict[str, Callback]()
+    if config["averaging"]["decay"] is not None:
+        callbacks["averaging"] = building.call(WeightAveraging, "averaging", **config["averaging"])
+    if isinstance(method, SingleStep) and config["collapse_drop"] is not None:
+        callbacks["collapse"] = CollapseGuard(config["collapse_drop"])
+    checkpoints = BestAndLast(
+        job.folder.checkpoints, {"classes": data.classes, "image_shape": list(data.test_split.image_shape)}
+    )
+    return callbacks | {
+        "progress": TrainingProgress(console),
+        "history": History(job.folder.metrics),
+        "checkpoints": checkpoints,
+        "resumable": building.call(Resumable, "checkpoint", checkpoints, **config["checkpoint"]),
+    }

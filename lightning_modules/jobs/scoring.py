@@ -1,0 +1,88 @@
+"""What goes into a run's `result.json`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from lightning import Trainer
+
+from lightning_modules.callbacks.progress import ProgressLine
+from lightning_modules.jobs import building
+from lightning_modules.jobs.console import console
+from lightning_modules.jobs.preparation import Job, Parts
+from ra_blocks.evaluation.evaluate import evaluate
+from ra_blocks.evaluation.provenance import hardware
+from ra_blocks.evaluation.result import Result, to_digits
+from ra_blocks.models.cost import cost
+from ra_blocks.models.descriptions import describe
+from ra_blocks.models.network import RaNet
+
+
+def score(job: Job, model: torch.nn.Module, parts: Parts) -> Result:
+    """The configured suite on the test split, with PGD-20 beside it."""
+    test, options = parts.data.test_split, dict(job.config["eval"])
+    options |= {"seed": job.config["seed"], "distributed": parts.placement.world_size > 1}
+    options["samples"] = options["samples"] and min(options["samples"], len(test))
+    changeable = f"{options['batch_size']}-{parts.record['found']['data']['test']}"
+
+    def run(suite: str, checks: str) -> Result:
+        line, options["suite"] = ProgressLine(console), suite
+        try:
+            return evaluate(
+                model,
+                test,
+                test.labels,
+                **options,
+                checks=checks,
+                progress_dir=job.folder.progress / f"{suite}-{changeable}",
+                on_progress=functools.partial(line.update, f"scoring with {suite}"),
+            )
+        finally:
+            line.close()
+
+    result = run(options["suite"], "quick")
+    if result.suite in ("pgd", "nares"):
+        return result
+    pgd = run("pgd", "none")
+    beside = {
+        "robust_accuracy": pgd.robust_accuracy,
+        "robust": to_digits(pgd.robust),
+        "settings": pgd.attacks[0]["settings"],
+    }
+    return dataclasses.replace(result, metrics=result.metrics | {"pgd-20": beside})
+
+
+def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, Any]) -> dict[str, Any]:
+    model, rows, best = parts.method.model, callbacks["history"].rows, callbacks["checkpoints"].best_epoch
+    size = dataclasses.asdict(cost(model.spec)) if isinstance(model, RaNet) else {}
+    return {
+        "command": job.command,
+        "split": "test",
+        "data": {
+            "name": building.data_name(job.config["data"]),
+            "origin": parts.data.test_split.origin,
+            "classes": parts.data.classes,
+        },
+        "model": {
+            "name": building.model_name(job.config["model"]),
+            "params": sum(p.numel() for p in model.parameters()),
+            **size,
+            **describe(model),
+        },
+        "training": {
+            "method": type(parts.method).__name__,
+            "eps": parts.method.eps,
+            "norm": parts.method.norm,
+            "seed": job.config["seed"],
+            "epochs": len(rows),
+            "best_epoch": best,
+            "best_row": next(row for row in rows if row["epoch"] == best),
+            "seconds": rows[-1]["seconds"],
+            "batch_size": parts.data.batch_size,
+            "per_device_batch_size": parts.data.batch_size
+            // (trainer.world_size * trainer.accumulate_grad_batches),
+            "processes": trainer.world_size,
+            "hardware": hardware(parts.placement.device),
+        },
+    }
