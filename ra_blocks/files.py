@@ -13,6 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 PathLike = str | os.PathLike[str]
 
@@ -95,7 +97,7 @@ def read_json(path: PathLike) -> dict[str, Any]:
 def check_format(path: PathLike, content: Mapping[str, Any], newest: int) -> None:
     version = content.get("format_version")
     if not isinstance(version, int) or version < 1:
-        raise ValueError(f"{path} has no valid format_version, so ra-blocks did not write it.")
+        raise ValueError(f"{path} has the format_version {version!r}, where ra-blocks writes a whole number.")
     if version > newest:
         raise ValueError(
             f"{path} has format version {version}, and this ra-blocks reads up to {newest}. "
@@ -120,6 +122,11 @@ def unreadable(path: Path, expected: str, cause: object) -> ValueError:
 def read_tensors(path: PathLike) -> dict[str, Any]:
     """Read a PyTorch or safetensors file that holds tensors and plain data only."""
     path = existing_file(path)
+    if path.suffix == ".safetensors":
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise unreadable(path, "a safetensors file", error) from None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

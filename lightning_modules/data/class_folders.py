@@ -97,8 +97,8 @@ def _raise(error: OSError) -> None:
 
 
 def shared_classes(listings: list[Listing]) -> list[str]:
-    first = listings[0]
-    for other in listings[1:]:
+    first = min(listings, key=lambda listing: not listing.folder.name.lower().startswith("train"))
+    for other in listings:
         differences = [
             f"only {one.folder} has {', '.join(map(repr, alone[:5]))}{' and more' if len(alone) > 5 else ''}"
             for one, two in ((first, other), (other, first))
