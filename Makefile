@@ -18,7 +18,9 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# torchattacks pins a 2021 release of requests, which it never imports. Resolving that takes pip minutes.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --no-deps "torchattacks>=3.5.1"
 	touch $@
