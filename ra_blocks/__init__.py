@@ -3,6 +3,7 @@
 Importing this package registers its networks with timm.
 """
 
+from ra_blocks import _import_timm  # noqa: F401  It must come before anything that imports timm.
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.result import Result

@@ -12,7 +12,9 @@ from ra_blocks.models import cost, spec
 
 @pytest.mark.slow
 def test_importing_ra_blocks_loads_no_training_library(tmp_path):
-    script = "import sys, ra_blocks; print({'lightning', 'hydra', 'wandb', 'omegaconf'} & set(sys.modules))"
+    script = """import sys, ra_blocks, timm
+print({"lightning", "hydra", "wandb", "omegaconf"} & set(sys.modules))
+assert timm.utils.summary.wandb.log is sys.modules["wandb"].log"""
     assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "set()"
 
 
