@@ -53,27 +53,31 @@ class Fast(Attack):
 
     Every threshold is a share of the pair's clean margin, so the logits' scale does not matter, and
     depends on that image alone, so neither does the batch. It takes any number of images, and calls
-    the model on `batch_size` at a time.
+    the model on `batch_size` at a time. `clean_outputs` spares a pass where the caller has made it.
     """
 
     batch_size: int = 128
+    clean_outputs: Tensor | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_int("batch_size", self.batch_size)
 
     def settings(self) -> dict[str, object]:
-        return super().settings() | {
+        return {name: value for name, value in super().settings().items() if name != "clean_outputs"} | {
             "targets": TARGETS,
             "spread": SPREAD,
             "rounds": [" ".join(map(str, r)) for r in (OPENING, *ROUNDS)],
         }
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        logits = torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+        def outputs(model: nn.Module) -> Tensor:
+            return torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+
+        logits = outputs(model) if self.clean_outputs is None else self.clean_outputs
         if are_probabilities(logits):
             model = BeforeSoftmax(model)
-            logits = torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+            logits = outputs(model)
         search = MarginSearch(model, images, labels, logits, self.threat, self.batch_size)
         if not search.standing.any():
             return images

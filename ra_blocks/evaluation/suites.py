@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -48,6 +48,8 @@ class Suite:
     def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
         columns = {}
         for name, attack in self.attacks(setting).items():
+            if isinstance(attack, Fast):
+                attack = replace(attack, clean_outputs=referee.logits[referee.standing])
             referee.challenge(name, attack, whole=isinstance(attack, Fast | AutoAttackStage))
             columns[f"standing/{name}"] = referee.standing.clone()
         return columns
