@@ -38,6 +38,18 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
     return float(value)
 
 
+def parse_count(name: str, value: object) -> float:
+    """A positive number, which may be typed as `26M` or `4.1G`."""
+    if isinstance(value, str):
+        scale = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}.get(value[-1:].upper())
+        try:
+            value = float(value[:-1]) * scale if scale else float(value)
+        except ValueError:
+            raise ValueError(f"{name} must be a number, such as 4, 26M or 4.1e9, not {value!r}.") from None
+    number = check_number(name, value, 1, 1e18)
+    return int(number) if number.is_integer() else number
+
+
 def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}.")

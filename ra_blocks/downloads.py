@@ -1,4 +1,4 @@
-"""Downloads that either match their checksum or leave nothing."""
+"""Downloads that either arrive whole or leave nothing."""
 
 import hashlib
 import http.client
@@ -11,10 +11,10 @@ from ra_blocks.files import atomic_write
 logger = logging.getLogger("ra_blocks")
 
 
-def download(url: str, target: Path, checksum: str) -> Path:
-    """Fetch `url` to `target`. `checksum` is `md5:HEX` or `sha256:HEX`."""
-    algorithm, _, expected = str(checksum).partition(":")
-    if algorithm not in ("md5", "sha256") or not expected:
+def download(url: str, target: Path, checksum: str | None) -> Path:
+    """Fetch `url` to `target`. `checksum` is `md5:HEX` or `sha256:HEX`, or `None` where none is published."""
+    algorithm, _, expected = ("sha256", "", "") if checksum is None else str(checksum).partition(":")
+    if algorithm not in ("md5", "sha256") or not (expected or checksum is None):
         raise ValueError(f"A checksum reads md5:HEX or sha256:HEX, unlike {checksum!r}.")
     digest = hashlib.new(algorithm, usedforsecurity=False)
     logger.info("Downloading %s to %s", url, target)
@@ -23,15 +23,13 @@ def download(url: str, target: Path, checksum: str) -> Path:
             while block := response.read(2**20):
                 digest.update(block)
                 file.write(block)
-            if digest.hexdigest() != expected.lower():
-                is_page = response.headers.get_content_type() == "text/html"
-                what = (
-                    "a web page"
-                    if is_page
-                    else f"{file.tell():,} bytes with {algorithm} {digest.hexdigest()}"
-                )
+            is_page = response.headers.get_content_type() == "text/html"
+            is_cut = bool(getattr(response, "length", 0))
+            if digest.hexdigest() != expected.lower() if expected else is_page or is_cut:
+                found = f"{file.tell():,} bytes with {algorithm} {digest.hexdigest()}"
+                wanted = f"{target.name} with {algorithm} {expected}" if expected else f"all of {target.name}"
                 raise ValueError(
-                    f"{url} gave {what}, not {target.name} with {algorithm} {expected}. Nothing was kept. "
+                    f"{url} gave {'a web page' if is_page else found}, not {wanted}. Nothing was kept. "
                     "Try again, or fetch the file yourself."
                 )
     except (OSError, http.client.HTTPException) as error:

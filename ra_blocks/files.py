@@ -1,24 +1,31 @@
 """Safe files: atomic writes, format versions, and reads that never run code."""
 
 import codecs
+import csv
+import io
 import json
 import os
 import pickle
 import secrets
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
+import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+
+from ra_blocks.limits import MAX_NESTING, MAX_TEXT_BYTES, MAX_YAML_BYTES, MAX_YAML_VALUES
 
 PathLike = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
+
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @contextmanager
@@ -50,6 +57,18 @@ def write_json(path: PathLike, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def write_csv(path: PathLike, rows: Iterable[Iterable[object]]) -> None:
+    """Numbers stay numbers. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    table = io.StringIO()
+    csv.writer(table).writerows(map(cell, row) for row in rows)
+    write_text(path, table.getvalue())
+
+
 def write_tensors(path: PathLike, content: Mapping[str, Any]) -> None:
     with atomic_write(path) as file:
         try:
@@ -68,7 +87,9 @@ def existing_file(path: PathLike, what: str = "File") -> Path:
     return path
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
+    if existing_file(path).stat().st_size > limit:
+        raise ValueError(f"{path} is over the limit of {limit // 2**20:,} MB for such a file.")
     return decode_text(existing_file(path).read_bytes(), path)
 
 
@@ -91,6 +112,37 @@ def read_json(path: PathLike) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def _check_yaml_size(text: str, path: PathLike) -> None:
+    """Count from the parser's events, before nesting can overflow the stack or aliases fill the memory."""
+    values, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    for event in yaml.parse(text, _YAML_LOADER):
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes[event.anchor] = MAX_YAML_VALUES  # Until it ends: a value within itself has no end.
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_NESTING or values > MAX_YAML_VALUES:
+            raise ValueError(
+                f"{path} is over the limit of {MAX_NESTING} levels or {MAX_YAML_VALUES:,} values."
+            )
+
+
+def read_yaml(path: PathLike) -> dict[str, Any]:
+    """Plain YAML: nothing in it is interpolated or imported."""
+    text = read_text(path, MAX_YAML_BYTES)
+    try:
+        _check_yaml_size(text, path)
+        content = yaml.load(text, _YAML_LOADER) or {}
+    except yaml.YAMLError as error:
+        hint = " Indent with spaces, not tabs." if "\n\t" in text else ""
+        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold `key: value` lines, not a {type(content).__name__}.")
     return content
 
 

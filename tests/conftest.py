@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+from ra_blocks.search import write_synthetic_table
+
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false"}
 
 import pytest
@@ -97,6 +99,22 @@ def finished_run(tmp_path_factory):
     ]
     assert main(["train", *QUICK, *settings, "eval.samples=null", f"output_dir={folder}"]) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def synthetic_file(tmp_path_factory):
+    """All of the NARes space, with invented results."""
+    path = tmp_path_factory.mktemp("synthetic") / "cifar10.jsonl"
+    write_synthetic_table(path, epochs=2)
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_table_file(synthetic_file):
+    """One line in 25 of the synthetic table."""
+    path = synthetic_file.with_name("small.jsonl")
+    path.write_text("".join(synthetic_file.read_text().splitlines(keepends=True)[::25]))
+    return path
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from lightning_modules.data import downloads
 from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
 from lightning_modules.data.splits import Split, Splits, from_channels_last
+from ra_blocks import downloads
 from ra_blocks.files import unreadable
 
 SITE = "https://www.cs.toronto.edu/~kriz/"

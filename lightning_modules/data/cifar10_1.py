@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_modules.data import downloads
 from lightning_modules.data.splits import Split, from_channels_last
+from ra_blocks import downloads
 from ra_blocks.files import read_array
 
 URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"

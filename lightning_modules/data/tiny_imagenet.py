@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_modules.data import downloads
 from lightning_modules.data.class_folders import is_hidden
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
+from ra_blocks import downloads
 from ra_blocks.files import decode_text, unreadable
 
 NAME = "tiny-imagenet-200"

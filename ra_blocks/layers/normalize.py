@@ -27,5 +27,8 @@ class Normalize(nn.Module):
         self.mean.copy_(torch.tensor(self._mean, dtype=torch.float64).view(-1, 1, 1))
         self.std.copy_(torch.tensor(self._std, dtype=torch.float64).view(-1, 1, 1))
 
+    def extra_repr(self) -> str:
+        return f"mean={self._mean}, std={self._std}"
+
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std

@@ -36,6 +36,9 @@ class SqueezeExcite(nn.Module):
         self.act = create_activation(activation)
         self.fc2 = nn.Conv2d(hidden_channels, channels, 1)
 
+    def extra_repr(self) -> str:
+        return f"residual={self.residual}"
+
     def forward(self, x: Tensor) -> Tensor:
         gate = self.fc2(self.act(self.fc1(x.mean((2, 3), keepdim=True)))).sigmoid()
         return x * (gate + 1) if self.residual else x * gate

@@ -91,7 +91,7 @@ def _stages_at(shape: _Shape, first_width: float, count: int, multiple: int) -> 
     return Stages((*depths, last), tuple(widths))
 
 
-def _bracket(too_large: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+def bracket(too_large: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
     while high / low > 1.002:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if too_large(middle) else (middle, high)
@@ -107,7 +107,7 @@ def _candidates(
         stages = _stages_at(shape, width, count, multiple)
         return stages is not None and budget.exceeded(spec, stages, prefer_macs=True)
 
-    scales = _bracket(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
+    scales = bracket(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
     near = [
         s
         for scale in scales
@@ -125,7 +125,7 @@ def _trimmed(spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int) -
     def at(width: float) -> Stages:
         return Stages(stages.depths, (*body, _rounded(width, multiple)))
 
-    widths = _bracket(
+    widths = bracket(
         lambda w: budget.exceeded(spec, at(w), prefer_macs=False), max(0.75 * last, body[-1]), 1.25 * last
     )
     return [at(width) for width in widths]

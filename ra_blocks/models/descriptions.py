@@ -1,11 +1,13 @@
 """Networks as plain data, so that a checkpoint can rebuild its own without running code."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from ra_blocks.models.network import RaNet
+from ra_blocks.models.parts import BUILT_IN_STEMS
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
 
@@ -25,6 +27,14 @@ def describe(model: nn.Module) -> dict[str, Any]:
         args = {k: v for k, v in model.description["args"].items() if k not in _LOADING_ARGS}
         return {"kind": "timm", **model.description, "args": args}
     return {"kind": "custom", "class": type(model).__qualname__}
+
+
+def structure(model: RaNet) -> str:
+    """A checksum of the layers, which two specs share where rounding makes them one network."""
+    spec = model.spec
+    # What registered parts make of a spec need not show when they are printed.
+    is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in ("basic", "bottleneck")
+    return hashlib.sha256(repr((model, is_built_in or spec)).encode()).hexdigest()[:12]
 
 
 def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:

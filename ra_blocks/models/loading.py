@@ -133,7 +133,7 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
 
     Args:
         path: A run folder (its best checkpoint), a checkpoint, an export, or a file in the layout
-            of the Robust Principles authors.
+            of the Robust Principles or NARes authors.
         into: A network of your own to fill. It is left untouched unless every tensor fits.
         **overrides: Spec fields, for what a published file does not state, such as
             `activation="relu"`. What was assumed is logged.

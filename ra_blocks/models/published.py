@@ -1,4 +1,4 @@
-"""The tensor layouts of the Robust Principles authors, and the specs that their shapes imply."""
+"""The tensor layouts of the Robust Principles and NARes authors, and the specs that their shapes imply."""
 
 import re
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ra_blocks.layers.squeeze_excite import hidden_width
+from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.models.spec import NetworkSpec
 
@@ -23,7 +24,7 @@ HUB_FILES = {
 
 class _Layout(NamedTuple):
     marker: str
-    template: str
+    template: NetworkSpec
     renames: dict[str, Any]
     assumed: tuple[str, ...]
 
@@ -31,7 +32,7 @@ class _Layout(NamedTuple):
 _LAYOUTS = (
     _Layout(
         "init_conv.weight",
-        "ra_wrn28_10",
+        PRESETS["ra_wrn28_10"],
         {
             r"^init_conv\.": "stem.body.conv.",
             r"^layer\.(\d+)\.block\.": r"stages.\1.",
@@ -44,7 +45,7 @@ _LAYOUTS = (
     ),
     _Layout(
         "stem.stem.stem.0.weight",
-        "ra_resnet50",
+        PRESETS["ra_resnet50"],
         {
             r"^stem\.stem\.stem\.0\.": "stem.body.conv.",
             r"^stem\.stem\.stem\.1\.": "stem.body.norm.",
@@ -56,6 +57,19 @@ _LAYOUTS = (
             r"^fc\.": "head.fc.",
         },
         ("activation", "stem_activation", "se_activation", "stem", "padding", "mean", "std"),
+    ),
+    _Layout(
+        "stem_conv.weight",
+        nares_spec([5, 10, 5, 10, 5, 10]),
+        {
+            r"^stem_conv\.": "stem.body.conv.",
+            r"^blocks\.(\d+)\.layer\.": r"stages.\1.",
+            r"\.shortcut\.0\.": ".shortcut.",
+            r"^norm1\.": "norm.0.",
+            r"\.bn([12])\.": r".norm\1.",
+            r"^fc\.": "head.fc.",
+        },
+        ("activation", "padding", "mean", "std"),
     ),
 )
 _STATISTICS = {"normalization.mean": "mean", "normalization.std": "std"}
@@ -104,7 +118,7 @@ def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
             "Build the network yourself and pass it as load_model(path, into=model)"
         )
     stored = {field: weights[key].flatten().tolist() for key, field in _STATISTICS.items() if key in weights}
-    template = PRESETS[layout.template]
+    template = layout.template
     shapes = {name: tuple(tensor.shape) for name, tensor in rename(weights).items()}
     try:
         spec = template.replace(**_read_shapes(shapes, template), **stored)

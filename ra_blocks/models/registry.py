@@ -11,6 +11,7 @@ from torch import nn
 from ra_blocks.files import read_tensors
 from ra_blocks.models import published
 from ra_blocks.models.cost import parts
+from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, timm_name
 from ra_blocks.models.spec import FIELDS, NetworkSpec
@@ -18,6 +19,9 @@ from ra_blocks.models.weights import check_fit
 
 GENERIC = "ra_net"
 """The architecture that takes any `spec=`, so that exported networks need no name of their own."""
+
+NARES = "nares_wrn"
+"""The architecture that takes `vector=[D1, W1, D2, W2, D3, W3]`."""
 
 # timm reads both names from the module of each entry point.
 __all__: list[str] = []
@@ -51,7 +55,11 @@ def _fetch(cfg: Any, cache_dir: str | None) -> tuple[str, dict[str, Any]]:
 
 
 def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
-    given = options.pop("spec", default)
+    given = (
+        nares_spec(options.pop("vector"))
+        if name == NARES and "vector" in options
+        else options.pop("spec", default)
+    )
     spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else given
     adapted_by_timm = ("in_chans", "num_classes")
     spec = spec.replace(**{f: options.pop(f) for f in FIELDS if f in options and f not in adapted_by_timm})
@@ -108,4 +116,5 @@ def register_presets() -> None:
         file = published.HUB_FILES.get(preset)
         source = {"hf_hub_id": published.HUB_REPOSITORY, "hf_hub_filename": file} if file else {}
         _register(timm_name(preset), spec, **source)
+    _register(NARES, nares_spec([5, 10, 5, 10, 5, 10]))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])

@@ -158,3 +158,5 @@ class NetworkSpec:
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))
+DATA_FIELDS = ("in_chans", "num_classes", "input_size")
+DESIGN_FIELDS = tuple(field for field in FIELDS if field not in DATA_FIELDS)

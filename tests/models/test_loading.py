@@ -10,6 +10,7 @@ import torch
 from support import TINY, WEB_PAGE, RunsCode, run_process, same_tensors
 
 from ra_blocks import RaNet, get_spec, load_model
+from ra_blocks.models.nares import nares_spec
 
 WRN = get_spec("ra_wrn28_10").replace(
     depths=[2, 11, 1], widths=[8, 16, 40], stem_width=12, se_ratio=8, num_classes=7
@@ -67,11 +68,40 @@ def test_assumptions_can_be_overridden(caplog):
     assert "padding" not in caplog.text and "std=" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["ra_resnet50", "ra_wrn28_10"])
+def as_nares_saves(weights):
+    unused = dict.fromkeys(["alpha_optimizer_state_dict", "scheduler_state_dict", "genotype"])
+    history = {"best_acc": 37.0, "eval_history": [(70.1, 36.2)]}
+    return {
+        "epoch": 74,
+        "model_state_dict": weights,
+        "optimizer_state_dict": {"state": {}},
+        "ENV": history,
+    } | unused
+
+
+def test_a_nares_checkpoint_gives_its_network():
+    model, weights = RaNet(nares_spec([4, 8, 11, 16, 5, 12], base_width=1)).eval(), {}
+    for name, tensor in model.state_dict().items():
+        name = re.sub(r"stages\.(\d)\.", r"blocks.\1.layer.", name).replace(".norm", ".bn")
+        for ours, theirs in {
+            "stem.body.conv": "stem_conv",
+            "shortcut": "shortcut.0",
+            "norm.0": "norm1",
+            "head.": "",
+        }.items():
+            name = name.replace(ours, theirs)
+        weights[f"module.{name}"] = tensor
+    torch.save(as_nares_saves(weights), "arch_7_best.pth")
+    loaded = load_model("arch_7_best.pth")
+    assert loaded.spec == model.spec and torch.equal(loaded(x := torch.rand(1, 3, 32, 32)), model(x))
+
+
+@pytest.mark.parametrize("name", ["ra_resnet50", "ra_wrn28_10", "nares_4_8_5_16_5_12"])
 def test_stand_ins_give_the_authors_logits(reference_data, name):
     fabricate = runpy.run_path(str(reference_data / "checkpoints/fabricate.py"))
     layout = json.loads((reference_data / f"checkpoints/{name}.json").read_text())
-    torch.save(fabricate["state_dict"](layout), "w.pt")
+    weights = fabricate["state_dict"](layout)
+    torch.save(as_nares_saves(weights) if name.startswith("nares") else weights, "w.pt")
     expected = torch.tensor(layout["logits"])
     assert (load_model("w.pt")(fabricate["images"](layout)) - expected).norm() < 1e-4 * expected.norm()
 

@@ -1,0 +1,57 @@
+"""Families of networks that are computed from a baseline, for the paper's ablations."""
+
+import functools
+import math
+import random
+
+from ra_blocks.arguments import check_int
+from ra_blocks.models.allocator import TOLERANCE, Budget, Stages, bracket
+from ra_blocks.models.cost import cost
+from ra_blocks.models.principles import roadmap, robustify
+from ra_blocks.models.spec import MAX_WIDTH, NetworkSpec, wd_ratio
+
+WD_SPAN = (2.5, 50.0)
+_CANDIDATES = 1500
+
+
+def roadmap_with_equal_macs(baseline: NetworkSpec) -> dict[str, NetworkSpec]:
+    """Table 1's steps at the baseline's parameters, then the Ra network at the baseline's MACs."""
+    return roadmap(baseline) | {"ra_at_equal_macs": robustify(baseline, match="macs")}
+
+
+def _random_stages(baseline: NetworkSpec, budget: Budget, draw: random.Random) -> Stages:
+    # Only `random()` gives the same numbers in every Python.
+    count = 3 + int(draw.random() * max(min(len(baseline.depths), 5) - 1, 1))
+    typical = 30 ** draw.random()
+    depths = tuple(max(round(typical * 2 ** (draw.random() - 0.5)), 1) for _ in range(count - 1))
+    depths += (max(round(depths[-1] * draw.random()), 1),)
+    growth = 1.6 + 0.6 * draw.random()
+
+    def at(width: float) -> Stages:
+        return Stages(depths, tuple(max(round(width * growth**i), 1) for i in range(count)))
+
+    sides = bracket(
+        lambda width: budget.exceeded(baseline, at(width), prefer_macs=False), 1, MAX_WIDTH / growth**count
+    )
+    return min(map(at, sides), key=lambda stages: budget.miss(baseline, stages))
+
+
+@functools.lru_cache(maxsize=4)
+def across_wd_ratios(baseline: NetworkSpec, count: int) -> dict[str, NetworkSpec]:
+    """The baseline, and `count` seeded networks of its size whose WD ratios rise through `WD_SPAN`."""
+    check_int("ablation.count", count, 2, 500)
+    budget, draw = Budget(params=cost(baseline).params), random.Random(0)
+    drawn = [_random_stages(baseline, budget, draw) for _ in range(_CANDIDATES)]
+    ratios = {s: wd_ratio(*s) for s in drawn if s.widths[0] >= 4 and budget.miss(baseline, s) <= TOLERANCE}
+    if len(ratios) < count:
+        raise ValueError(
+            f"Only {len(ratios)} other networks have the baseline's {budget.params:,} parameters. "
+            "Lower ablation.count, or start from a larger model."
+        )
+    chosen = {}
+    for index in range(count):
+        aim = WD_SPAN[0] * (WD_SPAN[1] / WD_SPAN[0]) ** (index / (count - 1))
+        _, stages = min((abs(math.log(ratio / aim)), stages) for stages, ratio in ratios.items())
+        chosen[stages] = ratios.pop(stages)
+    rising = enumerate(sorted(chosen, key=chosen.__getitem__), 1)
+    return {"baseline": baseline} | {f"net{i:02}": baseline.replace(**s._asdict()) for i, s in rising}

@@ -1,0 +1,39 @@
+"""The networks of NARes (Zheng et al.), named by their vector [D1, W1, D2, W2, D3, W3]."""
+
+from collections.abc import Sequence
+
+from ra_blocks.arguments import check_int
+from ra_blocks.models.presets import PRESETS
+from ra_blocks.models.spec import NetworkSpec
+
+NAMES = ("D1", "W1", "D2", "W2", "D3", "W3")
+DEPTHS = (4, 5, 7, 9, 11)
+WIDTH_FACTORS = (8, 10, 12, 14, 16)
+
+
+def stages(vector: Sequence[int], base_width: int = 16) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The depths and widths of a vector."""
+    return tuple(vector[::2]), tuple(base_width * 2**i * factor for i, factor in enumerate(vector[1::2]))
+
+
+def vector_of(spec: NetworkSpec) -> tuple[int, ...] | None:
+    """The vector whose stages a spec has, taking its stem for the base width."""
+    factors = [width // (spec.stem_width * 2**i) for i, width in enumerate(spec.widths)]
+    vector = tuple(value for pair in zip(spec.depths, factors, strict=True) for value in pair)
+    fits = len(factors) == 3 and set(spec.depths) <= set(DEPTHS) and set(factors) <= set(WIDTH_FACTORS)
+    return vector if fits and stages(vector, spec.stem_width)[1] == spec.widths else None
+
+
+def nares_spec(vector: Sequence[int], *, base_width: int = 16) -> NetworkSpec:
+    """The WRN whose stages have D blocks of 16·W1, 32·W2 and 64·W3 channels. It does not normalise.
+
+    A `base_width` other than 16 scales every width, the stem's included.
+
+    >>> nares_spec([5, 10, 5, 10, 5, 10]).widths
+    (160, 320, 640)
+    """
+    if isinstance(vector, str) or not isinstance(vector, Sequence) or len(vector) != len(NAMES):
+        raise ValueError(f"A NARes vector is a list of six numbers, [{', '.join(NAMES)}], unlike {vector!r}.")
+    values = [check_int(name, value) for name, value in zip(NAMES, vector, strict=True)]
+    depths, widths = stages(values, check_int("base_width", base_width))
+    return PRESETS["wrn34_10"].replace(depths=depths, widths=widths, stem_width=base_width, mean=[0], std=[1])

@@ -1,0 +1,255 @@
+"""Finding and reading what `ra` has written: runs, evaluations and searches."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ra_blocks.evaluation.result import Result
+from ra_blocks.files import PathLike, check_format, read_json, read_text, read_yaml
+
+FORMAT_VERSION = 1
+"""Of a run's `config.yaml` and `failure.json`, a sweep's `sweep.json`, and a search's files."""
+
+NEUTRAL_KEYS = (
+    "output_dir",
+    "logger",
+    "checkpoint",
+    "recipe",
+    "cluster",
+    "hydra",
+    "data.workers",
+    "data.download",
+    "eval.batch_size",
+)
+"""Config keys that decide nothing about a result."""
+
+LOCATION_KEYS = (
+    "data.root",
+    "data.generated",
+    "data.cifar10_1",
+    "data.url",
+    "data.checksum",
+    "model.path",
+    "init_from",
+)
+"""Paths whose content a run's config also records, under `found`."""
+
+
+_ADDED_KEYS = {"eval.split": "test"}
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    return any(key == prefix or key.startswith((f"{prefix}.", f"{prefix}/")) for prefix in prefixes)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        is_section = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    content = read_yaml(path) if path.suffix == ".yaml" else read_json(path)
+    check_format(path, content, FORMAT_VERSION)
+    return {key: value for key, value in content.items() if key != "format_version"}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A run's config, in which keys newer than the run have the values that describe it."""
+    config = read_record(path)
+    for key, value in _ADDED_KEYS.items():
+        group, _, name = key.rpartition(".")
+        if isinstance(section := config.get(group) if group else config, dict):
+            section.setdefault(name, value)
+    return config
+
+
+class Problem(NamedTuple):
+    path: Path
+    state: str
+    """`failed`, `unfinished`, `not started` or `damaged`."""
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A finished run. `config` is flat, with dotted keys."""
+
+    folder: Path
+    config: dict[str, Any]
+    result: Result
+    history: list[dict[str, float]]
+    evaluations: list[tuple[Path, Result]]
+
+    def is_best_checkpoint(self, evaluation: Result) -> bool:
+        """Whether a later evaluation scored the very network that `result` did."""
+        mine, its = self.result.context["model"], evaluation.context.get("model", {})
+        same_weights = evaluation.protocol["weights_sha256"] == self.result.protocol["weights_sha256"]
+        return same_weights and its.get("spec") == mine.get("spec")
+
+
+@dataclass
+class Records:
+    runs: list[Run] = field(default_factory=list)
+    evaluations: list[tuple[Path, Result]] = field(default_factory=list)
+    """Those that belong to no finished run."""
+    searches: list[Path] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+class Protocol(NamedTuple):
+    """What two results must share to stand in one column."""
+
+    suite: str
+    norm: str | None
+    eps: float | None
+    split: str
+    samples: int
+    images: str
+    attacks: str
+
+
+def protocol_of(result: Result) -> Protocol:
+    settings = [
+        {key: value for key, value in attack["settings"].items() if key not in ("seed", "batch_size")}
+        for attack in result.attacks
+    ]
+    return Protocol(
+        result.suite,
+        result.norm,
+        result.eps,
+        result.context.get("split", "given"),
+        result.samples,
+        result.protocol["images_sha256"] + result.protocol["labels_sha256"],
+        json.dumps([settings, result.protocol["options"].get("types")], sort_keys=True),
+    )
+
+
+def varied_keys(runs: Sequence[Run]) -> list[str]:
+    """The config keys, other than seeds and evaluation, that can have changed what these runs learned."""
+    ignored = (*NEUTRAL_KEYS, *LOCATION_KEYS, "seed", "eval", "scale", "found.network", "found.data.test")
+    keys = [key for key in {key: None for run in runs for key in run.config} if not is_under(key, ignored)]
+    return [key for key in keys if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
+
+
+def _result(path: Path) -> Result:
+    result = Result.load(path)
+    try:
+        hash(protocol_of(result))
+        float(result.eps or 0), str(result.protocol["weights_sha256"]), [*result.warnings]
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is not a whole result ({error!r}).") from None
+    return result
+
+
+def read_history(path: Path) -> list[dict[str, float]]:
+    try:
+        rows = list(csv.DictReader(io.StringIO(read_text(path))))
+        history = [{key: float(value) for key, value in row.items() if value != ""} for row in rows]
+    except (TypeError, ValueError, csv.Error):
+        history = []
+    if not history or not all("epoch" in row for row in history):
+        raise ValueError(f"{path} is cut short, or is no table of epochs.")
+    return history
+
+
+def _jobs(path: Path) -> list[str]:
+    if not isinstance(jobs := read_record(path).get("jobs"), list):
+        raise ValueError(f"{path} lists no jobs.")
+    return list(map(str, jobs))
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.records, self._seen = Records(), set[Path]()
+
+    def _note(self, path: Path, state: str, message: str) -> None:
+        self.records.problems.append(Problem(path, state, message))
+
+    def _try(self, read: Any, path: Path) -> Any:
+        try:
+            return read(path)
+        except (ValueError, OSError) as error:
+            self._note(path, "damaged", str(error))
+            return None
+
+    def _is_new(self, path: Path) -> bool:
+        is_new = (real := path.resolve()) not in self._seen
+        self._seen.add(real)
+        return is_new
+
+    def _evaluations(self, paths: Iterable[Path]) -> list[tuple[Path, Result]]:
+        found = [(path, self._try(_result, path)) for path in sorted(paths) if self._is_new(path)]
+        return [(path, result) for path, result in found if result is not None]
+
+    def _run(self, folder: Path) -> None:
+        later, result = self._evaluations(folder.glob("evaluations/*.json")), None
+        if (folder / "result.json").exists():
+            self._is_new(folder / "result.json")
+            result = self._try(_result, folder / "result.json")
+        elif not (folder / "failure.json").exists():
+            self._note(folder, "unfinished", "It has no result yet. Its command goes on from what was saved.")
+        elif (failure := self._try(read_record, folder / "failure.json")) is not None:
+            self._note(folder, "failed", str(failure.get("message")))
+        if result is not None and not _describes_training(result):
+            self._note(folder / "result.json", "damaged", f"{folder / 'result.json'} lacks its training.")
+        elif result is not None and (config := self._try(read_config, folder / "config.yaml")) is not None:
+            history = self._try(read_history, folder / "metrics.csv") or []
+            self.records.runs.append(Run(folder, flatten(config), result, history, later))
+            return
+        self.records.evaluations += later
+
+    def visit(self, path: Path) -> None:
+        if path.is_file():
+            self.records.evaluations += self._evaluations([path])
+        elif self._is_new(path) and (names := self._try(os.listdir, path)) is not None:
+            self._folder(path, set(names))
+
+    def _folder(self, path: Path, names: set[str]) -> None:
+        is_started = "config.yaml" in names and (".lock" in names or "result.json" in names)
+        if is_started or "failure.json" in names or {"metrics.csv", "result.json"} <= names:
+            self._run(path)
+            return
+        if "search.json" in names:
+            self.records.searches.append(path)
+        jobs = (self._try(_jobs, path / "sweep.json") or []) if "sweep.json" in names else []
+        for job in jobs:
+            if not any(
+                (path / job / name).exists() for name in ("config.yaml", "failure.json", "result.json")
+            ):
+                self._note(path / job, "not started", "The sweep has not reached it.")
+        if any(name.startswith(".progress") for name in names):
+            self._note(path, "unfinished", "An evaluation was begun here, and has no result yet.")
+        is_collection = path.resolve().name == "evaluations"
+        self.records.evaluations += self._evaluations(path.glob("*.json" if is_collection else "result.json"))
+        for name in dict.fromkeys([*jobs, *sorted(names)]):  # In the sweep's order, so its first job leads.
+            if name in names and not name.startswith(".") and (path / name).is_dir():
+                self.visit(path / name)
+
+
+def _describes_training(result: Result) -> bool:
+    model, training = result.context.get("model"), result.context.get("training")
+    if not (isinstance(model, dict) and isinstance(training, dict)):
+        return False
+    numbers = [model.get("params"), model.get("macs", 0), model.get("wd_ratio") or 0]
+    numbers += [training.get(key) for key in ("seed", "seconds", "best_epoch")]
+    return all(type(number) in (int, float) for number in numbers) and isinstance(
+        training.get("best_row"), dict
+    )
+
+
+def find_records(paths: Iterable[PathLike]) -> Records:
+    """Everything in and under `paths`, each once. What cannot be read is listed, and the rest is kept."""
+    finder, chosen = _Finder(), [Path(path).expanduser() for path in paths]
+    if missing := [path for path in chosen if not path.exists()]:
+        raise FileNotFoundError(f"{missing[0]} does not exist.")
+    for path in sorted(chosen, key=Path.is_file):
+        finder.visit(path)
+    return finder.records

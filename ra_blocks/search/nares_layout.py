@@ -1,0 +1,146 @@
+"""The lines of NARes's `cifar10.jsonl`, turned into arrays."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.models import nares
+from ra_blocks.models.cost import totals
+from ra_blocks.search.table import is_accuracy, padded
+
+MAX_EPOCHS = 2000
+
+CURVES = {
+    "train_loss": "train_loss",
+    "train_acc": "train_accuracy",
+    "val_loss": "val_loss",
+    "val_acc": "val_clean",
+    **{
+        f"{theirs}{suffix}": f"val_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (
+            ("", ""),
+            ("_stable", "_stable"),
+            ("_lip", "_lipschitz"),
+            ("_loss", "_loss"),
+        )
+    },
+}
+TESTS = {
+    "test_clean_acc": "test_clean",
+    "test_loss": "test_loss",
+    "Linf_fgsm_acc": "test_fgsm",
+    "Linf_fgsm_stable": "test_fgsm_stable",
+    **{
+        f"Linf_{theirs}_{suffix}": f"test_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (("acc", ""), ("stable", "_stable"), ("lip", "_lipschitz"))
+    },
+    "Linf_aa_acc": "test_aa_compact",
+}
+_TYPE_ROWS = {name: row for row, name in enumerate(ALL_TYPES)}
+
+
+def _numbers(key: str, values: Any, *, percent: bool) -> np.ndarray:
+    """Nulls become NaN, and percentages fractions."""
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, float, type(None)}:
+        raise ValueError(f"{key} must hold numbers, not {str(values)[:60]}")
+    array = np.array(values, dtype=float)
+    if np.isinf(array).any() or (percent and ((array < 0) | (array > 100)).any()):
+        raise ValueError(f"{key} must hold {'percentages' if percent else 'finite numbers'}")
+    return array / 100 if percent else array
+
+
+def _single(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    runs = record.get(key) or [{}]
+    if not isinstance(runs, list) or len(runs) != 1 or not isinstance(runs[0], dict):
+        raise ValueError(f"{key} must be a list of one object")
+    return runs[0]
+
+
+def _corruptions(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    cells: dict[str, list[Any]] = {key: [None] * (5 * len(ALL_TYPES)) for key in ("acc", "loss")}
+    for name, levels in found.items():
+        start = 5 * _TYPE_ROWS[check_choice("corruption", name, _TYPE_ROWS)] - 1
+        for level, values in levels.items():
+            cell = start + int(check_choice("severity", level, ("1", "2", "3", "4", "5")))
+            cells["acc"][cell], cells["loss"][cell] = values.get("acc"), values.get("loss")
+    return {
+        "corruptions/accuracy": _numbers("corruptions' acc", cells["acc"], percent=True),
+        "corruptions/loss": _numbers("corruptions' loss", cells["loss"], percent=False),
+    }
+
+
+def _row(record: Mapping[str, Any]) -> dict[str, Any]:
+    vector = [check_int(name, record["arch"][name]) for name in nares.NAMES]
+    if not (set(vector[::2]) <= set(nares.DEPTHS) and set(vector[1::2]) <= set(nares.WIDTH_FACTORS)):
+        raise ValueError(f"{vector} is not in the NARes space")
+    row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
+    train, test = _single(record, "train"), _single(record, "test_best")
+    best = train.get("best_epoch")
+    if best is not None:
+        row["columns/best_epoch"] = check_int("best_epoch", best, 0)
+    for key, metric in CURVES.items():
+        if train.get(key):
+            row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
+            if not (best or 0) < len(curve) <= MAX_EPOCHS:
+                raise ValueError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
+            row[f"columns/{metric}"] = math.nan if best is None else curve[best]
+    for key, metric in TESTS.items():
+        if test.get(key) is not None and test[key] == test[key]:
+            scale = 100 if is_accuracy(metric) else 1
+            row[f"columns/{metric}"] = check_number(key, test[key], 0, 100 if scale > 1 else math.inf) / scale
+    if test.get("corruptions"):
+        row |= _corruptions(test["corruptions"])
+        row["columns/test_corruption"] = row["corruptions/accuracy"].mean()  # NaN unless all 95 are there.
+    if train.get("training_time") is not None:
+        row["columns/seconds"] = 86400 * check_number("training_time", train["training_time"])
+    for key in ("Params", "MACs"):
+        if record.get(key) is not None:
+            row[f"columns/published_{key.lower()}"] = check_number(key, record[key])
+    return row
+
+
+def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
+    """`ids`, `vectors` and `synthetic`, and arrays under `columns/`, `curves/` and `corruptions/`."""
+    rows, first_lines, synthetic = [], dict[Any, int](), False
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = _row(record := json.loads(line))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
+        except KeyError as error:
+            raise ValueError(f"{source}, line {number}, lacks {error}.") from None
+        except (TypeError, AttributeError, OverflowError):
+            raise ValueError(f"{source}, line {number}, is not in the layout of NARes's table.") from None
+        except ValueError as error:
+            raise ValueError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
+        for what, key in (("network", row["vectors"]), ("arch_id", row["ids"])):
+            if (first := first_lines.setdefault(key, number)) != number:
+                shown = list(key) if what == "network" else key
+                raise ValueError(f"{source}, line {number}, repeats the {what} {shown} of line {first}.")
+        synthetic |= bool(record.get("synthetic"))
+        rows.append(row)
+    if not rows:
+        raise ValueError(f"{source} holds no networks.")
+    return _arrays(rows) | {"synthetic": np.array(synthetic)}
+
+
+def _arrays(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    template = nares.nares_spec(rows[0]["vectors"])
+    sizes = np.array([totals(template, *nares.stages(row["vectors"])) for row in rows], dtype=float)
+    arrays = {"columns/params": sizes[:, 0], "columns/macs": sizes[:, 1]}
+    for key in {key: None for row in rows for key in row}:
+        if key.startswith(("curves/", "corruptions/")):
+            array = padded([row.pop(key, ()) for row in rows])
+            arrays[key] = array if key.startswith("curves/") else array.reshape(len(rows), -1, 5)
+        else:
+            arrays[key] = np.array([row.get(key, math.nan) for row in rows])
+    return arrays

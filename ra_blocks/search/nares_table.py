@@ -1,0 +1,102 @@
+"""NARes's table from its file or archive, by way of a cache."""
+
+import codecs
+import hashlib
+import io
+import logging
+import lzma
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from ra_blocks.files import atomic_write, cache_folder, is_web_page, unreadable
+from ra_blocks.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH
+from ra_blocks.search.nares_layout import parse
+from ra_blocks.search.spaces import nares_space
+from ra_blocks.search.table import Table
+
+logger = logging.getLogger("ra_blocks")
+
+URL = "https://github.com/zhichao-lu/arch-dataset-adv-robustness/releases/download/v1.0/nares.txz"
+MEMBER = "cifar10.jsonl"
+ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
+_CACHE_VERSION = 1
+
+
+def _lines(file: Any, source: str) -> Iterator[str]:
+    is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text, number = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="replace"), 0
+    while line := text.readline(MAX_LINE_LENGTH + 1):
+        number += 1
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
+        yield line
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    if is_web_page(path):
+        raise unreadable(path, "NARes's table", "")
+    if path.suffix.lower() not in ARCHIVE_SUFFIXES:
+        with path.open("rb") as file:
+            return parse(_lines(file, str(path)), str(path))
+    try:
+        with tarfile.open(path) as archive:  # Nothing is extracted.
+            for member in archive:
+                if member.offset_data + member.size > MAX_EXPANDED_BYTES:
+                    raise ValueError(f"{path} expands to over {MAX_EXPANDED_BYTES // 2**30} GB.")
+                if member.isfile() and PurePosixPath(member.name).name == MEMBER:
+                    source = f"{MEMBER} in {path}"
+                    return parse(_lines(archive.extractfile(member), source), source)
+    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, OSError) as error:
+        raise unreadable(path, "a tar archive", error) from None
+    raise ValueError(f"{path} holds no {MEMBER}.")
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    return zlib.crc32(repr([(k, v.shape, zlib.crc32(v.data)) for k, v in sorted(arrays.items())]).encode())
+
+
+def _cached(path: Path) -> dict[str, np.ndarray]:
+    status = path.stat()
+    identity = (_CACHE_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    cache = (
+        cache_folder() / "tables" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.safetensors"
+    )
+    with suppress(OSError, SafetensorError, KeyError):
+        arrays = safetensors.numpy.load_file(cache)
+        if arrays.pop("checksum")[0] == _checksum(arrays):
+            return arrays
+    if status.st_size > 2**24:
+        logger.info("Reading %s. This is done once.", path)
+    arrays = {key: np.ascontiguousarray(array) for key, array in _read(path).items()}
+    try:
+        with atomic_write(cache) as file:
+            file.write(safetensors.numpy.save(arrays | {"checksum": np.array([_checksum(arrays)])}))
+    except OSError as error:
+        logger.warning("Could not cache the table (%s). Set RA_BLOCKS_CACHE to a folder with room.", error)
+    return arrays
+
+
+def read_nares_table(path: Path) -> Table:
+    arrays = _cached(path)
+    vectors = list(map(tuple, arrays["vectors"].tolist()))
+
+    def under(group: str) -> dict[str, np.ndarray]:
+        return {k.partition("/")[2]: v for k, v in sorted(arrays.items()) if k.startswith(f"{group}/")}
+
+    return Table(
+        name=f"{path.name} (synthetic, not NARes's results)" if arrays["synthetic"].any() else path.name,
+        space=nares_space().only(vectors),
+        ids=arrays["ids"].tolist(),
+        vectors=vectors,
+        columns={name: values.astype(float) for name, values in under("columns").items()},
+        curves=under("curves"),
+        corruptions=under("corruptions"),
+    )

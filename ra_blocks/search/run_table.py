@@ -1,0 +1,100 @@
+"""A table of our own finished runs."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.evaluation.result import Result
+from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.records import Run, protocol_of, varied_keys
+from ra_blocks.search.spaces import space_of
+from ra_blocks.search.table import Table, padded
+
+_CURVES = {
+    "train_loss": "train_loss",
+    "train_accuracy": "train_accuracy",
+    "val_clean_accuracy": "val_clean",
+    "val_robust_accuracy": "val_robust",
+}
+_DETAILS = {"accuracy": "", "robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
+
+
+def attack_name(name: str) -> str:
+    return name.replace("pgd-cw-", "cw").replace("pgd-", "pgd").replace("-", "_")
+
+
+def metrics_of(result: Result) -> dict[str, float]:
+    """A result's figures, under the names that tables use."""
+    split = result.context.get("split", "test")
+    found = {f"{split}_clean": result.clean_accuracy}
+    if result.suite == "corruptions":
+        return found | (
+            {f"{split}_corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
+        )
+    headline = result.attacks[0]["name"] if result.suite == "pgd" else result.suite
+    found[f"{split}_{attack_name(headline)}"] = result.robust_accuracy
+    for attack, details in result.metrics.items():
+        known = {key: value for key, value in details.items() if key in _DETAILS and value is not None}
+        found |= {f"{split}_{attack_name(attack)}{_DETAILS[key]}": value for key, value in known.items()}
+    return found
+
+
+def _row(run: Run) -> dict[str, Any]:
+    model, training = run.result.context["model"], run.result.context["training"]
+    row = {ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()}
+    row |= {key: model[key] for key in ("params", "macs")} | metrics_of(run.result)
+    row |= {key: training[key] for key in ("best_epoch", "seconds")}
+    for _, later in run.evaluations:
+        if later.suite == "corruptions" and run.is_best_checkpoint(later):
+            by_type = later.metrics["by_type_and_severity"]
+            row = (
+                metrics_of(later) | row | {"corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
+            )
+    return row
+
+
+def _mean(values: Any) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All missing stays missing.
+        return np.nanmean(np.asarray(values, dtype=float), axis=0)
+
+
+def table_of_runs(runs: Sequence[Run], name: str) -> Table:
+    """One row for each network, with the mean over its seeds. The runs must differ in nothing else."""
+    if not runs:
+        raise ValueError(f"{name} holds no table and no finished run.")
+    if foreign := [run for run in runs if "spec" not in run.result.context["model"]]:
+        raise ValueError(f"{foreign[0].folder} trained a network without a spec, which a table cannot hold.")
+    others = [k for k in varied_keys(runs) if k.partition(".")[0] not in ("model", "variant", "ablation")]
+    if others or len({protocol_of(run.result) for run in runs}) > 1:
+        raise ValueError(
+            f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
+            "and a table compares networks that were trained and scored alike."
+        )
+    seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
+    for run in runs:
+        seeds[NetworkSpec.from_dict(run.result.context["model"]["spec"])].append(run)
+    space, vectors = space_of(list(seeds))
+    rows = [[_row(run) for run in group] for group in seeds.values()]
+
+    def column(key: str, missing: Any = math.nan) -> np.ndarray:
+        return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])
+
+    def curve(group: list[Run], key: str) -> np.ndarray:
+        return _mean(padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
+
+    keys = {key for group in rows for row in group for key in row}
+    gaps = np.full((len(ALL_TYPES), 5), np.nan)
+    return Table(
+        name=name,
+        space=space,
+        ids=range(1, len(vectors) + 1),
+        vectors=vectors,
+        columns={key: column(key) for key in sorted(keys - {"corruptions"})},
+        curves={ours: padded([curve(g, theirs) for g in seeds.values()]) for theirs, ours in _CURVES.items()},
+        corruptions={"accuracy": column("corruptions", gaps)} if "corruptions" in keys else {},
+    )
