@@ -10,6 +10,7 @@ defaults:
   - logger: csv
   - cluster: null
   - experiment: null
+  - ablation: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -19,6 +20,9 @@ seed: 0
 output_dir: null  # By default, runs/ and a name made from the overrides.
 init_from: null  # Start from the weights of this run, checkpoint, export or published file.
 imports: []  # Modules to import first, such as one that registers an activation.
+
+scale: null  # For ablation=NAME: paper, which is the default, or laptop.
+variant: null  # Which of the ablation's networks to train. A sweep takes them all.
 
 method:  # Every method takes these.
   label_smoothing: 0.0
@@ -41,6 +45,7 @@ eval:  # What result.json measures.
   suite: fast
   eps: ${eps}
   norm: ${norm}
+  split: test  # Or val, for runs that you will choose among.
   samples: null
   batch_size: 128
 

@@ -18,7 +18,7 @@ assert timm.utils.summary.wandb.log is sys.modules["wandb"].log"""
     assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "set()"
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["design"], ["export"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["design"], ["export"], ["search"], ["report"]])
 def test_help_needs_no_torch(tmp_path, command):
     done = run_process(
         sys.executable, "-X", "importtime", "-m", "lightning_modules", *command, "--help", cwd=tmp_path

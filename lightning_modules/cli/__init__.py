@@ -7,9 +7,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from lightning_modules.cli import design, evaluate, export, train
+from lightning_modules.cli import design, evaluate, export, report, search, train
 
-COMMANDS = {"train": train, "eval": evaluate, "design": design, "export": export}
+COMMANDS = {
+    "design": design,
+    "search": search,
+    "train": train,
+    "eval": evaluate,
+    "report": report,
+    "export": export,
+}
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -21,7 +28,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
             epilog=command.EXAMPLES,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        parser.add_argument("overrides", nargs="*", metavar="key=value")
+        parser.add_argument("overrides", nargs="*", metavar=getattr(command, "ARGUMENTS", "key=value"))
         command.add_options(parser)
         return parser.parse_intermixed_args(arguments[1:], argparse.Namespace(command=command))
 
@@ -57,9 +64,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from lightning_modules.jobs.console import report_error, set_up_output
         from lightning_modules.signals import Interrupted, interrupt, on_stop_signals
+        from ra_blocks.memory import keep_freed_memory
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
+    keep_freed_memory()
     set_up_output(quiet=int(os.environ.get("RANK", 0)) > 0)
     try:
         with on_stop_signals(interrupt):

@@ -4,7 +4,6 @@ Suites: fast (the default), pgd, aa-compact, autoattack, nares, corruptions, tor
 A run supplies its own data, eps and seed. Run the same command again to go on after a stop."""
 
 import argparse
-import shlex
 
 from lightning_modules.cli.options import add_config_options, print_config, wants_config
 
@@ -20,6 +19,7 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
+    from lightning_modules.jobs.config import command_line
     from lightning_modules.jobs.evaluation import run_evaluation
     from lightning_modules.jobs.evaluation_setup import load_eval_config
 
@@ -28,10 +28,4 @@ def run(options: argparse.Namespace) -> None:
     if show_only:
         print_config(config)
         return
-    typed = [
-        "ra",
-        "eval",
-        *(["--config-dir", options.config_dir] if options.config_dir else []),
-        *options.overrides,
-    ]
-    run_evaluation(config, shlex.join(typed))
+    run_evaluation(config, command_line("eval", options.overrides, options.config_dir))

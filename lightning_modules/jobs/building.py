@@ -16,7 +16,9 @@ from hydra.utils import get_object
 from torch import nn
 
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Splits, read_cifar10_1
-from lightning_modules.jobs.config import DESIGN_FIELDS, INHERIT, Config
+from lightning_modules.jobs.ablation import vary
+from lightning_modules.jobs.config import Config
+from lightning_modules.jobs.specs import SPEC_KINDS, build_spec
 from lightning_modules.methods import Method, Optimizer
 from ra_blocks.arguments import check_choice, check_number
 from ra_blocks.attacks import PGD
@@ -26,7 +28,6 @@ from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.files import existing_file
 from ra_blocks.models.loading import read_saved_model
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.weights import load_weights
@@ -113,25 +114,6 @@ def model_name(config: Config) -> str:
     return str(config.get("name") or config.get("path") or config.get("file"))
 
 
-def spec_changes(config: Config) -> Config:
-    """The spec fields that a model config sets."""
-    for key in config.keys() - {"kind", "name", "path", "drop_rate", "drop_path_rate"}:
-        if key in ("in_chans", "num_classes", "input_size"):
-            raise ValueError(f"model.{key} comes from the data, and cannot be set.")
-        check_choice("model key", key, DESIGN_FIELDS)
-    return {field: config[field] for field in DESIGN_FIELDS if config.get(field, INHERIT) != INHERIT}
-
-
-def build_spec(config: Config, channels: int) -> NetworkSpec:
-    changes = spec_changes(config)
-    if config["kind"] == "spec" and config["path"] is None:
-        raise ValueError("model=spec needs model.path=FILE, such as `ra design` writes.")
-    base = NetworkSpec.load(config["path"]) if config["kind"] == "spec" else get_spec(config["name"])
-    changes = {field: value for field, value in changes.items() if value != base.to_dict()[field]}
-    # The preset's statistics adapt to the data's channels, and the user's own must match them.
-    return base.replace(in_chans=channels, **changes)
-
-
 def build_timm(config: Config, *, pretrained: bool, **data: Any) -> TimmClassifier:
     if config["name"] is None:
         raise ValueError("model=timm needs model.name=NAME.")
@@ -166,16 +148,22 @@ def build_from_file(config: Config) -> nn.Module:
     return model
 
 
+def network_spec(config: Config, image_shape: Sequence[int], classes: int) -> NetworkSpec:
+    """The spec that a whole config trains on such data."""
+    spec = build_spec(config["model"], image_shape[0])
+    return vary(config, spec.replace(num_classes=classes, input_size=list(image_shape[1:])))
+
+
 def build_model(config: Config, image_shape: Sequence[int], classes: int) -> nn.Module:
-    channels, size = image_shape[0], list(image_shape[1:])
-    kind = check_choice("model.kind", config.get("kind"), ("preset", "spec", "timm", "python"))
-    if kind == "timm":
-        return build_timm(config, pretrained=False, in_chans=channels, num_classes=classes, input_size=size)
-    if kind == "python":
-        return build_from_file(config)
-    spec = build_spec(config, channels).replace(num_classes=classes, input_size=size)
-    drop_rate = check_number("model.drop_rate", config["drop_rate"], 0, 1)
-    return RaNet(spec, drop_rate=drop_rate, drop_path_rate=config["drop_path_rate"])
+    model, channels, size = config["model"], image_shape[0], list(image_shape[1:])
+    kind = check_choice("model.kind", model.get("kind"), (*SPEC_KINDS, "timm", "python"))
+    if kind == "timm" and config["variant"] is None:
+        return build_timm(model, pretrained=False, in_chans=channels, num_classes=classes, input_size=size)
+    if kind == "python" and config["variant"] is None:
+        return build_from_file(model)
+    spec = network_spec(config, image_shape, classes)
+    drop_rate = check_number("model.drop_rate", model["drop_rate"], 0, 1)
+    return RaNet(spec, drop_rate=drop_rate, drop_path_rate=model["drop_path_rate"])
 
 
 def start_from(model: nn.Module, path: str) -> None:

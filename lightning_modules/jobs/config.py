@@ -2,21 +2,25 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ra_blocks.arguments import suggestion
 from ra_blocks.models.presets import PRESETS
-from ra_blocks.models.spec import FIELDS
+from ra_blocks.models.spec import DESIGN_FIELDS
+from ra_blocks.records import flatten
 
 Config = dict[str, Any]
 
@@ -24,7 +28,6 @@ MODULE = "lightning_modules.conf"
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
 
-DESIGN_FIELDS = tuple(field for field in FIELDS if field not in ("in_chans", "num_classes", "input_size"))
 PATH_KEYS = frozenset(
     {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
     | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
@@ -40,6 +43,8 @@ def register_models() -> None:
         store.store(group="model", name=name, node={"kind": "preset", "name": name, **fields, **rates})
     inherited = dict.fromkeys(DESIGN_FIELDS, INHERIT)
     store.store(group="model", name="spec", node={"kind": "spec", "path": None, **inherited, **rates})
+    nares = {"kind": "nares", "name": "nares", "vector": [5, 10, 5, 10, 5, 10], "base_width": 16}
+    store.store(group="model", name="nares", node={**nares, **inherited, **rates})
     store.store(group="model", name="saved", node={"kind": "saved", **inherited})
 
 
@@ -56,10 +61,22 @@ def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str
         key, equals, value = override.partition("=")
         is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
         is_sweep = multirun and "," in value and key != "output_dir" and not Path(value).exists()
-        if equals and key.lstrip("+") in PATH_KEYS and not is_syntax:
+        if equals and key.lstrip("+") in (*PATH_KEYS, "table", "space", "url") and not is_syntax:
             override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
         result.append(override)
     return result
+
+
+def combinations(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job of a multirun, in the order that Hydra runs them."""
+    overrides = quote_paths(overrides, multirun=True)
+    with clear_errors("train", overrides):
+        return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)[0]
+
+
+def command_line(name: str, overrides: Sequence[str], config_dir: str | None) -> str:
+    """What to type into a shell to do this again."""
+    return shlex.join(["ra", name, *(["--config-dir", config_dir] if config_dir else []), *overrides])
 
 
 def search_path(config_dir: str | None) -> list[str]:
@@ -70,24 +87,23 @@ def search_path(config_dir: str | None) -> list[str]:
     return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: Config = {}
-    for key, value in config.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.")
-            if isinstance(value, Mapping) and value
-            else {f"{prefix}{key}": value}
-        )
-    return flat
-
-
 def _compose(name: str, overrides: Sequence[str]) -> DictConfig:
     with initialize_config_module(MODULE, version_base="1.3"):
         return compose(name, list(overrides))
 
 
 def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
-    groups = ("data", "model", "method", "optimizer", "schedule", "logger", "experiment", "hydra.searchpath")
+    groups = (
+        "data",
+        "model",
+        "method",
+        "optimizer",
+        "schedule",
+        "logger",
+        "experiment",
+        "ablation",
+        "hydra.searchpath",
+    )
     chosen = [o for o in overrides if o.partition("=")[0] in groups]
     chosen = [o if "searchpath" in o else o.partition(",")[0] for o in chosen]
     try:
@@ -133,6 +149,17 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
 
 def resolved(config: DictConfig) -> Config:
     return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+
+
+def sweeper_parameters(overrides: Sequence[str], config_dir: str | None) -> list[str] | None:
+    """What a config sweeps through `hydra.sweeper.params`, or `None` for a sweeper that is no grid."""
+    register_models()
+    overrides = [*combinations(overrides)[0], *search_path(config_dir)]
+    with clear_errors("train", overrides), initialize_config_module(MODULE, version_base="1.3"):
+        sweeper = compose("train", overrides, return_hydra_config=True).hydra.sweeper
+    if not sweeper._target_.endswith("BasicSweeper"):
+        return None
+    return [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
 
 
 def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Config:

@@ -9,7 +9,7 @@ from lightning_modules.jobs.console import say, show_table
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.naming import folder_name
 from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, parse_count
 from ra_blocks.models.presets import BASELINES, PRESETS
 from ra_blocks.models.principles import principles_met
 
@@ -23,17 +23,6 @@ _SOURCES = {
 _ALWAYS = ("baseline", "output", "imports")
 KEYS = (*_SOURCES, "match", "roadmap", "stages", "block", "multiple", *_ALWAYS)
 
-_SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
-
-
-def _count(key: str, text: str) -> int | float:
-    scale = _SUFFIXES.get(text[-1].upper())
-    try:
-        number = float(text[:-1]) * scale if scale else float(text)
-    except ValueError:
-        raise ValueError(f"{key} must be a number, such as 4, 26M or 4.1e9, not {text!r}.") from None
-    return int(number) if number.is_integer() else number
-
 
 def _named(name: str) -> NetworkSpec:
     return NetworkSpec.load(name) if name.endswith(".json") or Path(name).is_file() else get_spec(name)
@@ -42,7 +31,7 @@ def _named(name: str) -> NetworkSpec:
 def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> dict[str, NetworkSpec]:
     """The networks to show, by name. The last is the answer."""
     numbers: dict[str, Any] = {
-        k: _count(k, settings[k]) for k in ("params", "macs", "stages", "multiple") if k in settings
+        k: parse_count(k, settings[k]) for k in ("params", "macs", "stages", "multiple") if k in settings
     }
     if source in ("params", "macs"):
         fields = {"block": settings.get("block", "basic"), **fields}

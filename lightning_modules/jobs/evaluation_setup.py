@@ -16,6 +16,7 @@ from lightning_modules.jobs import building
 from lightning_modules.jobs.config import Config, load_config
 from lightning_modules.jobs.naming import key_of
 from lightning_modules.jobs.run_folder import RunFolder
+from lightning_modules.jobs.specs import spec_changes
 from ra_blocks.arguments import check_choice
 from ra_blocks.models.loading import load_model, read_saved_model, run_folder_of, weights_file
 
@@ -89,7 +90,7 @@ def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
     model: Any
     saved = None if checkpoint is None else read_saved_model(checkpoint, infer=kind == "saved")
     if kind == "saved" and saved is not None:
-        model = saved.build(**building.spec_changes(model_config))
+        model = saved.build(**spec_changes(model_config))
     else:
         is_timm = check_choice("model.kind", kind, ("timm", "python")) == "timm"
         model = (

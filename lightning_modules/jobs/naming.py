@@ -4,28 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterable
 
-MAX_LENGTH = 120
+from ra_blocks.records import NEUTRAL_KEYS, is_under
 
-NEUTRAL_KEYS = (
-    "output_dir",
-    "logger",
-    "checkpoint",
-    "recipe",
-    "cluster",
-    "hydra",
-    "data.workers",
-    "data.download",
-    "eval.batch_size",
-)
-"""Keys that decide nothing about a result. They stay out of names, and can change when a run resumes."""
+MAX_LENGTH = 120
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def is_under(key: str, prefixes: Iterable[str]) -> bool:
-    return any(key == prefix or key.startswith((f"{prefix}.", f"{prefix}/")) for prefix in prefixes)
 
 
 def folder_name(overrides: Iterable[str], default: str = "default") -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lightning import Callback
 from lightning_modules.callbacks import BestAndLast, CollapseGuard, WeightAveraging
 from lightning_modules.callbacks.history import History
 from lightning_modules.callbacks.progress import TrainingProgress
+from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs import building, processes
@@ -40,6 +42,8 @@ class Job:
     command: str = ""
     sweep: Path | None = None
     gpu: int | None = None
+    floors: Mapping[int, float] | None = None
+    """For a trial: the validation accuracy that it must have reached by each epoch."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def _check_settings(config: Config) -> None:
     parse_eps(config["eps"], config["norm"])
     final = config["eval"]
     for key in final:
-        check_choice("eval key", key, ("suite", "eps", "norm", "samples", "batch_size"))
+        check_choice("eval key", key, ("suite", "eps", "norm", "split", "samples", "batch_size"))
+    check_choice("eval.split", final["split"], ("test", "val"))
     parse_eps(final["eps"], final["norm"], "eval.eps")
     if config["norm"] == "L2" and config["eps"] == "8/255":
         raise ValueError("eps=8/255 is the default for Linf. With norm=L2, set eps too, as in eps=0.5.")
@@ -90,7 +95,7 @@ def prepare(job: Job) -> Parts:
     data.check_batches(placement.world_size * config["trainer"]["accumulate_grad_batches"])
 
     torch.manual_seed(config["seed"])
-    model = building.build_model(config["model"], data.test_split.image_shape, len(data.classes))
+    model = building.build_model(config, data.test_split.image_shape, len(data.classes))
     if config["init_from"] is not None:
         building.start_from(model, config["init_from"])
     building.check_model(model, data)
@@ -102,10 +107,11 @@ def prepare(job: Job) -> Parts:
         section = record.get(group, {}) if group else record
         if key in section:
             section[key] = _absolute(section[key])
+    record["ablation"] = (config.get("ablation") or {}).get("name")
     record["trainer"] |= {"devices": placement.local_size, "num_nodes": placement.num_nodes}
     record["found"] = {
         "data": data.fingerprints(),
-        "network": describe(model) if config["model"]["kind"] != "preset" else None,
+        "network": describe(model) if config["model"]["kind"] != "preset" or config["variant"] else None,
         "initial_weights": weights_hash(model) if config["init_from"] is not None else None,
     }
     return Parts(data, method, placement, record)
@@ -121,9 +127,11 @@ def build_callbacks(job: Job, method: Method, data: ImageData) -> dict[str, Any]
     checkpoints = BestAndLast(
         job.folder.checkpoints, {"classes": data.classes, "image_shape": list(data.test_split.image_shape)}
     )
+    history = History(job.folder.metrics)
     return callbacks | {
         "progress": TrainingProgress(console),
-        "history": History(job.folder.metrics),
+        "history": history,
+        **({"pruning": StopIfBehind(history, job.floors)} if job.floors else {}),
         "checkpoints": checkpoints,
         "resumable": building.call(Resumable, "checkpoint", checkpoints, **config["checkpoint"]),
     }

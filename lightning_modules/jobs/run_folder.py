@@ -9,22 +9,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from lightning_modules.jobs.config import Config, flatten
-from lightning_modules.jobs.naming import NEUTRAL_KEYS, is_under
-from ra_blocks.files import PARTIAL_SUFFIX, check_format, read_text, write_json, write_text
-
-FORMAT_VERSION = 1
-
-# A path can change where the saved config also holds a checksum of what it led to.
-_PATH_KEYS = (
-    "data.root",
-    "data.generated",
-    "data.cifar10_1",
-    "data.url",
-    "data.checksum",
-    "model.path",
-    "init_from",
-)
+from lightning_modules.jobs.config import Config
+from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
+from ra_blocks.records import FORMAT_VERSION, LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under, read_config
 
 
 @contextmanager
@@ -79,26 +66,25 @@ class RunFolder:
 
     def read_config(self) -> Config:
         """Plain YAML: nothing in it is interpolated or imported."""
-        try:
-            content = yaml.safe_load(read_text(self.config))
-        except yaml.YAMLError as error:
-            raise ValueError(f"{self.config} is not valid YAML: {' '.join(str(error).split())}") from None
-        check_format(self.config, content if isinstance(content, dict) else {}, FORMAT_VERSION)
-        return {key: value for key, value in content.items() if key != "format_version"}
+        return read_config(self.config)
 
     def check(self, config: Config) -> None:
         """Refuse to write over anything but this same run, or an attempt that saved nothing."""
         if self.path.is_file():
             raise ValueError(f"output_dir={self.path} is a file. Name a folder.")
         if not self.config.is_file():
-            if self.has_work or self.metrics.exists() or (self.path / "multirun.yaml").exists():
+            if (
+                self.has_work
+                or self.metrics.exists()
+                or any((self.path / n).exists() for n in ("sweep.json", "search.json"))
+            ):
                 raise ValueError(
                     f"{self.path} holds the files of another run or sweep. Choose another output_dir."
                 )
             return
         before, now = flatten(self.read_config()), flatten(config)
         # Test images choose nothing, so a damaged one can be removed until it has been scored.
-        free = (*NEUTRAL_KEYS, *_PATH_KEYS, *([] if self.result.exists() else ["found.data.test"]))
+        free = (*NEUTRAL_KEYS, *LOCATION_KEYS, *([] if self.result.exists() else ["found.data.test"]))
         changed = [
             f"{key} ({before.get(key)!r} → {now.get(key)!r})"
             for key in now | before

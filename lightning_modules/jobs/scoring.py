@@ -15,24 +15,26 @@ from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.provenance import hardware
 from ra_blocks.evaluation.result import Result, to_digits
 from ra_blocks.models.cost import cost
-from ra_blocks.models.descriptions import describe
+from ra_blocks.models.descriptions import describe, structure
 from ra_blocks.models.network import RaNet
 
 
 def score(job: Job, model: torch.nn.Module, parts: Parts) -> Result:
-    """The configured suite on the test split, with PGD-20 beside it."""
-    test, options = parts.data.test_split, dict(job.config["eval"])
+    """The configured suite on its split, with PGD-20 beside it."""
+    options = dict(job.config["eval"])
+    split = options.pop("split")
+    images = parts.data.splits[split]
     options |= {"seed": job.config["seed"], "distributed": parts.placement.world_size > 1}
-    options["samples"] = options["samples"] and min(options["samples"], len(test))
-    changeable = f"{options['batch_size']}-{parts.record['found']['data']['test']}"
+    options["samples"] = options["samples"] and min(options["samples"], len(images))
+    changeable = f"{options['batch_size']}-{parts.record['found']['data'][split]}"
 
     def run(suite: str, checks: str) -> Result:
         line, options["suite"] = ProgressLine(console), suite
         try:
             return evaluate(
                 model,
-                test,
-                test.labels,
+                images,
+                images.labels,
                 **options,
                 checks=checks,
                 progress_dir=job.folder.progress / f"{suite}-{changeable}",
@@ -55,13 +57,17 @@ def score(job: Job, model: torch.nn.Module, parts: Parts) -> Result:
 
 def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, Any]) -> dict[str, Any]:
     model, rows, best = parts.method.model, callbacks["history"].rows, callbacks["checkpoints"].best_epoch
-    size = dataclasses.asdict(cost(model.spec)) if isinstance(model, RaNet) else {}
+    size = (
+        dataclasses.asdict(cost(model.spec)) | {"structure": structure(model)}
+        if isinstance(model, RaNet)
+        else {}
+    )
     return {
         "command": job.command,
-        "split": "test",
+        "split": job.config["eval"]["split"],
         "data": {
             "name": building.data_name(job.config["data"]),
-            "origin": parts.data.test_split.origin,
+            "origin": parts.data.splits[job.config["eval"]["split"]].origin,
             "classes": parts.data.classes,
         },
         "model": {
@@ -76,6 +82,7 @@ def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, A
             "norm": parts.method.norm,
             "seed": job.config["seed"],
             "epochs": len(rows),
+            "stopped_early": "pruning" in callbacks and callbacks["pruning"].is_behind(parts.method.monitor),
             "best_epoch": best,
             "best_row": next(row for row in rows if row["epoch"] == best),
             "seconds": rows[-1]["seconds"],

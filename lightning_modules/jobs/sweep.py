@@ -18,22 +18,60 @@ from omegaconf import DictConfig
 
 from lightning_modules.jobs import config as configs
 from lightning_modules.jobs import processes
+from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.console import console, report_error, say, set_up_output
 from lightning_modules.jobs.naming import folder_name, key_of
 from lightning_modules.jobs.preparation import Job
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.training import run_job
+from ra_blocks.files import write_json
+from ra_blocks.records import FORMAT_VERSION
 
 
 class JobFailed(Exception):
     """Tells Hydra's launcher of a failure that has been reported already."""
 
 
-def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[str]) -> None:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`fixed` has the keys that all jobs share. `jobs` is empty under a sweeper that is no grid."""
+
+    folder: Path
+    overrides: list[str]
+    fixed: set[str]
+    jobs: dict[str, list[str]]
+
+
+def _job_name(overrides: Sequence[str], fixed: set[str]) -> str:
+    return folder_name([o for o in overrides if key_of(o) not in fixed], "job")
+
+
+def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
+    overrides = configs.quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
+    with configs.clear_errors("train", overrides):
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
+    given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
+    folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
+    is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
+    more = configs.sweeper_parameters(overrides, config_dir) if is_grid else None
+    jobs = [] if more is None else configs.combinations([*more, *overrides])
+    return Plan(folder, overrides, fixed, {_job_name(job, fixed): job for job in jobs})
+
+
+def _list_jobs(plan: Plan, command: str) -> None:
+    """So that a report can name the jobs that never started."""
+    path = plan.folder / "sweep.json"
+    if RunFolder(plan.folder).config.exists():
+        raise ValueError(f"{plan.folder} holds a single run. Choose another output_dir for the sweep.")
+    write_json(path, {"format_version": FORMAT_VERSION, "command": command, "jobs": list(plan.jobs)})
+
+
+def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str | None) -> None:
     state = HydraConfig.get()
     overrides = list(state.overrides.task)
-    folder = RunFolder(sweep / folder_name([o for o in overrides if key_of(o) not in fixed], "job"))
+    folder = RunFolder(sweep / _job_name(overrides, fixed))
     typed = [o for o in overrides if key_of(o) != "output_dir"]
     set_up_output(quiet=int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0)
     say(f"\n== {folder.path.name}")
@@ -41,9 +79,8 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
     try:
         with configs.clear_errors("train", overrides):
             config = configs.resolved(composed) | {"output_dir": str(folder.path)}
-        job = Job(
-            config, folder, shlex.join(["ra", "train", *options, *typed, f"output_dir={folder.path}"]), sweep
-        )
+        command = configs.command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
+        job = Job(config, folder, command, sweep)
         placement = processes.place(config["trainer"])
         side_by_side = "joblib" in state.launcher._target_.lower()
         if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
@@ -67,25 +104,19 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], options: list[s
     raise JobFailed(folder.path.name)
 
 
-def run_sweep(overrides: Sequence[str], config_dir: str | None) -> None:
+def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
     configs.register_models()
-    typed, overrides = overrides, configs.quote_paths(overrides, multirun=True)
-    with configs.clear_errors("train", overrides):
-        parsed = OverridesParser.create().parse_overrides(list(overrides))
-    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
-    given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
-    sweep = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
-    if RunFolder(sweep).config.exists():
-        raise ValueError(f"{sweep} holds a single run. Choose another output_dir for the sweep.")
-    options = ["--config-dir", config_dir] if config_dir else []
+    plan = plan_sweep(typed, config_dir)
+    sweep, fixed = plan.folder, plan.fixed
+    _list_jobs(plan, configs.command_line("train", ["-m", *typed], config_dir))
     overrides = [
-        *overrides,
+        *plan.overrides,
         *configs.search_path(config_dir),
         f"hydra.sweep.dir={configs.quoted(str(sweep))}",
     ]
 
     def task(composed: DictConfig) -> None:
-        _run_one(composed, sweep, fixed, options)
+        _run_one(composed, sweep, fixed, config_dir)
 
     arguments, sys.argv = sys.argv, [sys.argv[0], "--multirun", *overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, where Hydra would print a traceback.
@@ -97,4 +128,4 @@ def run_sweep(overrides: Sequence[str], config_dir: str | None) -> None:
         raise ValueError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
     finally:
         sys.argv = arguments
-    say(f"\nSweep: {sweep}")
+    say(f"\nSweep: {sweep}\nCompare its runs with: {shlex.join(['ra', 'report', str(sweep)])}")

@@ -57,7 +57,8 @@ class Tracker:
             ]
         self.run.log(examples)
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy", "warnings")
-        self.run.summary.update({f"test/{name}": getattr(result, name) for name in headline})
+        prefix = result.context["split"]
+        self.run.summary.update({f"{prefix}/{name}": getattr(result, name) for name in headline})
 
 
 @contextmanager

@@ -16,27 +16,28 @@ from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.trainer import build_trainer
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.result import Result
+from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models.loading import load_model
 
 
-def run_job(job: Job) -> None:
+def run_job(job: Job, *, brief: bool = False) -> None:
     """Train, or go on from the last checkpoint, or show the result that is there already."""
     parts = prepare(job)
     placement, folder = parts.placement, job.folder
     folder.check(parts.record)
     with nullcontext() if placement.rank else folder.claim(parts.record):
+        if not (brief or folder.result.exists()):
+            _announce(job, parts)
         if folder.result.exists():
             say(f"{folder.path} is finished already.")
         elif placement.must_spawn:
-            _announce(job, parts)
             del parts
             gc.collect()
             processes.spawn(functools.partial(_work, job), placement.world_size)
         else:
-            _announce(job, parts)
             _work(job, parts)
-    if not placement.rank:
-        show_result(Result.load(folder.result))
+    if not (brief or placement.rank):
+        show_result(Result.load(folder.result), job.config["eval"]["split"])
         say(f"Run: {folder.path}")
         say("  result.json, metrics.csv, config.yaml, checkpoints/best.ckpt, checkpoints/last.ckpt")
 
@@ -58,6 +59,7 @@ def _announce(job: Job, parts: Parts) -> None:
 
 def _work(job: Job, parts: Parts | None = None) -> None:
     """What each process does."""
+    keep_freed_memory()
     parts = parts or prepare(job)
     is_first = not parts.placement.rank
     with tracking(parts.record, job.folder.path, job.sweep, enabled=is_first) as tracker:
@@ -74,7 +76,7 @@ def _work(job: Job, parts: Parts | None = None) -> None:
             collapse = [guard.message] if guard and guard.message else []
             context = run_context(job, parts, trainer, callbacks)
             result = dataclasses.replace(result, context=context, warnings=collapse + result.warnings)
-            tracker.log_result(result, model, parts.data.test_split, parts.data.classes)
+            tracker.log_result(result, model, parts.data.splits[context["split"]], parts.data.classes)
             result.save(job.folder.result)
             shutil.rmtree(job.folder.progress, ignore_errors=True)
             training = context["training"]

@@ -1,26 +1,18 @@
 """Figures of results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.result import Result, wilson_interval
 from ra_blocks.files import PathLike, atomic_write
 
 
-def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
-    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`."""
-    from matplotlib.figure import Figure
-
-    if not results or not all(result.curve for result in results.values()):
-        raise ValueError("There is no curve to draw. Evaluate with budgets=[...].")
-    if len(protocols := {(result.suite, result.norm) for result in results.values()}) > 1:
-        raise ValueError(f"These results have different suites or norms, so they share no axis: {protocols}.")
-    suite, norm = protocols.pop()
-    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
-    axes = figure.subplots()
+def draw_curves(axes: Any, results: Sequence[Result]) -> list[Any]:
+    """One line for each result, on matplotlib axes."""
     lines, ticks = [], set()
-    for result in results.values():
+    for result in results:
         points = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
         intervals = [
             wilson_interval(round(value * result.samples), result.samples) for value in points.values()
@@ -32,8 +24,24 @@ def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
         ticks |= set(points)
     if len(ticks) <= 8:
         axes.set_xticks(sorted(ticks), [format_eps(eps) for eps in sorted(ticks)])
-    axes.set(xlabel=f"{norm} budget", ylabel=f"Accuracy under {suite} (%)", ylim=(0, 101))
+    axes.set(
+        xlabel=f"{results[0].norm} budget", ylabel=f"Accuracy under {results[0].suite} (%)", ylim=(0, 101)
+    )
     axes.grid(alpha=0.3)
+    return lines
+
+
+def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
+    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`."""
+    from matplotlib.figure import Figure
+
+    if not results or not all(result.curve for result in results.values()):
+        raise ValueError("There is no curve to draw. Evaluate with budgets=[...].")
+    if len(protocols := {(result.suite, result.norm) for result in results.values()}) > 1:
+        raise ValueError(f"These results have different suites or norms, so they share no axis: {protocols}.")
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    lines = draw_curves(axes, list(results.values()))
     axes.legend(lines, [name.replace("$", r"\$") for name in results], frameon=False)
     with atomic_write(path) as file:
         figure.savefig(file, format=Path(path).suffix.lstrip(".") or "png", dpi=150)

@@ -1,0 +1,19 @@
+# The keys of `ra search`. Without a table, every key of `ra train` sets up the trials.
+table: null  # cifar10.jsonl, its archive, a folder of runs, or nares for the cached download.
+download: false
+url: null
+
+space: ra  # For a live search: ra, nares or a YAML file.
+params: null  # The most that a network may have, such as 5M.
+macs: null
+stop_early: false  # Stop a trial that is behind the median of the earlier ones.
+
+algorithm: gp  # random, local, evolution, bananas or gp. Against a table, also several, or all.
+options: {}  # The algorithm's own, as in +options.population=10
+objective: null  # val_pgd20 in NARes's table, and val_fast in a live search.
+queries: null  # 500 against a table, and 20 live.
+
+seed: 0
+seeds: 1  # Against a table: repeat with this many seeds, counted from `seed`.
+workers: 1  # Processes that share those repeats.
+output_dir: null

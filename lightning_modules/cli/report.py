@@ -1,0 +1,48 @@
+"""Say what runs, sweeps, evaluations and searches show, in tables, figures and a page.
+
+Keys: baseline (the setting to compare with; by default the first), and output_dir (by default
+PATH/report, or runs/report for several paths)."""
+
+import argparse
+from pathlib import Path
+
+from lightning_modules.cli.options import parse_settings
+
+ARGUMENTS = "PATH | key=value"
+EXAMPLES = """examples:
+  ra report SWEEP
+  ra report SWEEP baseline=relu output_dir=paper/activations
+  ra report RUN OTHER_RUN SEARCH cifar10.jsonl"""
+
+_PRINTED = ("results", "differences", "benchmark", "trials")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(options: argparse.Namespace) -> None:
+    from lightning_modules.jobs.console import say, show_table
+    from ra_blocks.report import write_report
+    from ra_blocks.report.tables import printable
+
+    # The folders of runs have "=" in their names too.
+    keys = [
+        a
+        for a in options.overrides
+        if a.partition("=")[0].isidentifier() and "=" in a and not Path(a).exists()
+    ]
+    settings, fields = parse_settings(keys, ("baseline", "output_dir"))
+    if fields or not (paths := [argument for argument in options.overrides if argument not in keys]):
+        raise ValueError("Name what to report, as in `ra report SWEEP`.")
+    report = write_report(paths, settings.get("output_dir"), baseline=settings.get("baseline"))
+    for section in (section for section in report.sections if section.headline):
+        say("\n".join([f"{section.headline}.", *section.sentences, ""]))
+        for table in (table for table in section.tables if table.name in _PRINTED):
+            show_table(table.header, table.rows)
+            say(f"{table.caption}\n")
+        for warning in section.warnings:
+            say(f"Warning: {warning}")
+    for path, state, message in report.problems:
+        say(printable(f"Left out, {state}: {message if str(path) in message else f'{path}: {message}'}"))
+    say(f"Wrote {report.page}, with tables/ and figures/ beside it.")

@@ -1,0 +1,36 @@
+"""Search for a robust architecture, in a table or by training.
+
+Algorithms: gp (the default), random, local, evolution, bananas. Without table=, each query
+trains a network of space= (ra, nares or a YAML file), and the keys of `ra train` apply.
+Run the same command again to go on after a stop."""
+
+import argparse
+
+from lightning_modules.cli.options import add_config_options, print_config, wants_config
+
+EXAMPLES = """examples:
+  ra search experiment=digits_laptop params=30K queries=12 stop_early=true
+  ra search space=mine.yaml data=folder data.root=DIR method=trades queries=40
+  ra search table=nares download=true objective=val_cw40
+  ra search table=cifar10.jsonl algorithm=random,local,evolution seeds=400"""
+
+add_options = add_config_options
+
+
+def run(options: argparse.Namespace) -> None:
+    from lightning_modules.jobs.config import command_line
+    from lightning_modules.jobs.search_setup import load_search_config
+
+    show_only = wants_config(options)
+    config, training = load_search_config(options.overrides, options.config_dir)
+    command = command_line("search", options.overrides, options.config_dir)
+    if show_only:
+        print_config(config)
+    elif config["table"] is not None:
+        from lightning_modules.jobs.table_search import run_table_search
+
+        run_table_search(config, command)
+    else:
+        from lightning_modules.jobs.live_search import run_live_search
+
+        run_live_search(config, training, options.config_dir, command)

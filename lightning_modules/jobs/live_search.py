@@ -1,0 +1,238 @@
+"""`ra search` without a table: every query is a training run, scored on the validation split."""
+
+import gc
+import math
+import shlex
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lightning_modules.callbacks.pruning import best_by_epoch
+from lightning_modules.jobs import building
+from lightning_modules.jobs.config import Config, command_line, load_config
+from lightning_modules.jobs.console import console, report_error, say, show_table
+from lightning_modules.jobs.naming import key_of
+from lightning_modules.jobs.preparation import Job, prepare
+from lightning_modules.jobs.run_folder import RunFolder
+from lightning_modules.jobs.search_setup import SearchLog, open_log
+from lightning_modules.jobs.summary import show_splits
+from lightning_modules.jobs.training import run_job
+from ra_blocks import NetworkSpec, Result, cost
+from ra_blocks.files import write_csv
+from ra_blocks.models.spec import DATA_FIELDS
+from ra_blocks.records import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under, read_history
+from ra_blocks.report.search_tables import trials_table
+from ra_blocks.search import Space, load_space, nares_space, ra_space
+from ra_blocks.search.analysis import pareto_front
+from ra_blocks.search.benchmark import create_algorithm
+from ra_blocks.search.run_table import attack_name, metrics_of
+from ra_blocks.search.space import Vector, frozen
+from ra_blocks.search.table import check_objective
+
+_TRIALS_BEFORE_STOPPING = 3
+_FAILURES_IN_A_ROW = 5
+
+
+def _space(config: Config, base: NetworkSpec) -> Space:
+    budget = {key: config[key] for key in ("params", "macs")}
+    data = {field: getattr(base, field) for field in DATA_FIELDS}
+    if config["space"] == "ra":
+        return ra_space(base, **budget)
+    if config["space"] == "nares":
+        return nares_space(**budget, **data)
+    if not Path(str(config["space"])).expanduser().exists():
+        raise FileNotFoundError(f"space={config['space']} is neither ra, nares nor a YAML file that exists.")
+    return load_space(str(config["space"]), base=base, **budget, **data)
+
+
+def _objective(chosen: str | None, suite: str) -> str:
+    names = [
+        f"val_{attack_name(name)}"
+        for name in dict.fromkeys([suite.replace("pgd", "pgd-20"), "pgd-20", "clean"])
+    ]
+    check_objective(chosen or names[0], names)
+    return chosen or names[0]
+
+
+@dataclass(frozen=True)
+class _Trials:
+    log: SearchLog
+    space: Space
+    overrides: list[str]
+    config_dir: str | None
+    monitor: str
+    epochs: int
+
+    def _floors(self) -> dict[int, float]:
+        """The median rule: after a third of the epochs, a trial must match the median of the earlier ones."""
+        reached = defaultdict(list)
+        for trial in self.log.content["trials"]:
+            path = RunFolder(self.log.folder / trial["folder"]).metrics
+            if trial["status"] == "finished" and path.is_file():
+                for epoch, best in best_by_epoch(read_history(path), self.monitor).items():
+                    reached[epoch].append(best)
+        return {
+            epoch: statistics.median(values)
+            for epoch, values in reached.items()
+            if len(values) >= _TRIALS_BEFORE_STOPPING and self.epochs / 3 <= epoch + 1 < self.epochs
+        }
+
+    def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
+        path = folder.path / "spec.json"
+        if folder.has_work and path.exists() and NetworkSpec.load(path) != spec:
+            raise ValueError(f"{folder.path} holds the work of another network")
+        spec.save(path)
+        overrides = [*self.overrides, "model=spec", f"model.path={path}", f"output_dir={folder.path}"]
+        job = Job(
+            load_config("train", overrides, self.config_dir),
+            folder,
+            command_line("train", overrides, self.config_dir),
+            sweep=self.log.folder,
+            floors=self._floors() if self.log.content["settings"]["stop_early"] else None,
+        )
+        run_job(job, brief=True)
+        return Result.load(folder.result)
+
+    def run(self, vector: Vector) -> Config:
+        number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
+        size, folder = cost(spec), f"trials/{number:03}"
+        trial = {
+            "number": number,
+            "folder": folder,
+            "vector": vector,
+            "params": size.params,
+            "macs": size.macs,
+        }
+        say(
+            f"\nTrial {number}: depths {list(spec.depths)}, widths {list(spec.widths)}, "
+            f"{size.params:,} parameters"
+        )
+        try:
+            result = self._train(spec, RunFolder(self.log.folder / folder))
+        except Exception as error:
+            report_error(error, f"error in trial {number}")
+            trial |= {"status": "failed", "value": None, "error": str(error)}
+        else:
+            objective, training = self.log.content["settings"]["objective"], result.context["training"]
+            trial |= {
+                "status": "stopped" if training["stopped_early"] else "finished",
+                "value": metrics_of(result)[objective],
+                **{key: training[key] for key in ("epochs", "seconds")},
+            }
+            say(f"Trial {number} {trial['status']} with {objective} {trial['value']:.2%}")
+        gc.collect()
+        torch.cuda.empty_cache()
+        return trial
+
+
+def _write_outcome(log: SearchLog, space: Space) -> None:
+    """Stopped trials are scored on fewer epochs, so they are never the best or on the front."""
+    finished = [trial for trial in log.content["trials"] if trial["status"] == "finished"]
+    if not finished:
+        return
+    space.spec(max(finished, key=lambda trial: trial["value"])["vector"]).save(log.folder / "best.json")
+    rows = [["front_of", "trial", "params", "macs", log.content["settings"]["objective"], "spec"]]
+    for kind in ("params", "macs"):
+        front = pareto_front([trial[kind] for trial in finished], [trial["value"] for trial in finished])
+        rows += [
+            [
+                kind,
+                *(finished[i][key] for key in ("number", "params", "macs", "value")),
+                f"{finished[i]['folder']}/spec.json",
+            ]
+            for i in front
+        ]
+    write_csv(log.folder / "front.csv", rows)
+
+
+def _search(config: Config, runner: _Trials) -> None:
+    log, failures = runner.log, 0
+    trials = log.content["trials"]
+    try:
+        known = {frozen(trial["vector"]): trial["value"] for trial in trials}
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{log.folder / 'search.json'} has a damaged trial ({error!r}).") from None
+    if known:
+        say(f"Going on after {len(known)} trial(s).")
+    options = {key: config[key] for key in ("queries", "seed")} | config["options"]
+    algorithm = create_algorithm(config["algorithm"][0], runner.space, **options)
+    while len(trials) < config["queries"] and (vector := algorithm.ask()) is not None:
+        if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
+            trials.append(runner.run(vector))
+            known[vector] = trials[-1]["value"]
+            failures = failures + 1 if known[vector] is None else 0
+            if failures == _FAILURES_IN_A_ROW:
+                del trials[-failures:]
+                log.save()
+                raise ValueError(
+                    f"{failures} trials in a row failed, so the cause is hardly their networks. "
+                    "Mend it, and the same command tries them again."
+                )
+            log.save()
+        algorithm.tell(vector, known[vector])
+        _write_outcome(log, runner.space)
+
+
+def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | None, command: str) -> None:
+    if taken := [
+        o for o in overrides if key_of(o) in ("eval.split", "ablation", "variant", "init_from", "cluster")
+    ]:
+        raise ValueError(
+            f"{taken[0]} does not go with a search, which trains its own networks and scores on val."
+        )
+    folder = Path(config["output_dir"])
+    shared = [*overrides, f"seed={config['seed']}", "eval.split=val"]
+    training = load_config("train", shared, config_dir)
+    objective = _objective(config["objective"], training["eval"]["suite"])
+    parts = prepare(Job(training, RunFolder(folder)))  # What is wrong here would fail every trial.
+    if parts.placement.rank is not None:
+        raise ValueError(
+            "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
+        )
+    space = _space(
+        config, building.network_spec(training, parts.data.val_split.image_shape, len(parts.data.classes))
+    )
+    first = create_algorithm(config["algorithm"][0], space, queries=1, seed=0, **config["options"]).ask()
+    show_splits(
+        {name: parts.data.splits[name] for name in ("train", "val")},
+        len(parts.data.classes),
+        parts.data.notes,
+    )
+
+    free = (*NEUTRAL_KEYS, *LOCATION_KEYS, "found.data.test")
+    settings = {
+        "kind": "live",
+        "objective": objective,
+        "space": {"choices": space.choices, "example": first and space.spec(first).to_dict()},
+        "training": {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)},
+        **{key: config[key] for key in ("algorithm", "options", "seed", "params", "macs", "stop_early")},
+    }
+    kept = [o for o in shared if not is_under(key_of(o), ["model"]) or key_of(o).startswith("model.drop_")]
+    steps, epochs = training["trainer"]["max_steps"], training["trainer"]["max_epochs"]
+    epochs = (
+        min(epochs, math.ceil(steps * parts.data.batch_size / len(parts.data.train_split)))
+        if steps > 0
+        else epochs
+    )
+    monitor = parts.method.monitor
+    del parts
+    with open_log(folder, settings, "trials", command=command, queries=config["queries"]) as log:
+        _search(config, _Trials(log, space, kept, config_dir, monitor, epochs))
+        _write_outcome(log, space)
+    summary = trials_table(log.content)
+    console.print()
+    show_table(summary.header, summary.rows)
+    if not (folder / "best.json").exists():
+        raise ValueError(f"No trial finished. {folder / 'search.json'} has their errors.")
+    winner = [
+        *(o for o in kept if key_of(o) != "eval.split"),
+        "model=spec",
+        f"model.path={folder / 'best.json'}",
+    ]
+    say(f"\n{summary.caption}\nWrote {folder / 'best.json'} and {folder / 'front.csv'}")
+    say(f"Train and test the best with: {command_line('train', winner, config_dir)}")
+    say(f"See the search with: {shlex.join(['ra', 'report', str(folder)])}")

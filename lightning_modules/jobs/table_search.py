@@ -1,0 +1,97 @@
+"""`ra search` against a table: one search, or the benchmark of many."""
+
+import hashlib
+import shlex
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import joblib
+
+from lightning_modules.callbacks.progress import ProgressLine
+from lightning_modules.jobs.config import Config
+from lightning_modules.jobs.console import console, say, show_table
+from lightning_modules.jobs.search_setup import SearchLog, open_log
+from ra_blocks.files import write_csv, write_json
+from ra_blocks.records import FORMAT_VERSION
+from ra_blocks.report.search_tables import benchmark_table
+from ra_blocks.search import Table, analyse, benchmark, open_table
+from ra_blocks.search.analysis import pareto_front
+from ra_blocks.search.space import Vector
+
+_SECONDS_BETWEEN_SAVES = 10
+
+
+def _objective(table: Table, chosen: str | None) -> str:
+    usual = [metric for metric in ("val_fast", "val_pgd20", "val_robust") if metric in table.columns]
+    return str(chosen or next(iter(usual), "val_pgd20"))
+
+
+def _write_front(folder: Path, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
+    rows: list[list[object]] = [["front_of", "id", *table.space.choices, "params", "macs", objective]]
+    for cost in ("params", "macs"):
+        vectors = list(told)
+        for index in pareto_front([table.query(v, cost) for v in vectors], list(told.values())):
+            figures = [table.query(vectors[index], metric) for metric in ("params", "macs", objective)]
+            rows.append([cost, table.ids[table.row(vectors[index])], *vectors[index], *figures])
+    write_csv(folder / "front.csv", rows)
+
+
+def _run_missing(config: Config, table: Table, objective: str, log: SearchLog) -> None:
+    runs, scores, metrics = log.content["runs"], table.scores(objective), list(log.content["optima"])
+    done, tasks = {(run["algorithm"], run["seed"]) for run in runs}, []
+    for name in config["algorithm"]:
+        seeds = [s for s in range(config["seed"], config["seed"] + config["seeds"]) if (name, s) not in done]
+        size = 1 if name in ("bananas", "gp") else 50
+        tasks += [(name, seeds[start : start + size]) for start in range(0, len(seeds), size)]
+    outcomes = joblib.Parallel(config["workers"], return_as="generator")(
+        joblib.delayed(benchmark.timed_runs)(
+            name, table.space, scores, seeds, queries=config["queries"], **config["options"]
+        )
+        for name, seeds in tasks
+    )
+    line, saved_at = ProgressLine(console), time.monotonic()
+    try:
+        for count, ((name, seeds), outcome) in enumerate(zip(tasks, outcomes, strict=True), 1):
+            for seed, (told, seconds) in zip(seeds, outcome, strict=True):
+                run = benchmark.describe_run(table, objective, told, metrics)
+                if not runs:
+                    _write_front(log.folder, table, objective, told)
+                runs.append({"algorithm": name, "seed": seed, "seconds": round(seconds, 4), **run})
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                log.save()
+                saved_at = time.monotonic()
+            line.update(name, count / len(tasks))
+    finally:
+        line.close()
+        log.save()
+
+
+def run_table_search(config: Config, command: str) -> None:
+    table = open_table(str(config["table"]), download=config["download"], url=config["url"])
+    objective, folder = _objective(table, config["objective"]), Path(config["output_dir"])
+    scores = table.scores(objective)
+    for name in config["algorithm"]:
+        benchmark.create_algorithm(name, table.space, queries=config["queries"], seed=0, **config["options"])
+    say(f"Table: {table.name}, {len(table):,} networks")
+    settings = {
+        "kind": "table",
+        "objective": objective,
+        "table_sha256": hashlib.sha256(repr(scores).encode()).hexdigest(),
+        **{key: config[key] for key in ("queries", "options")},
+    }
+    optima = benchmark.optima(table, benchmark.headline_metrics(table, objective))
+    with open_log(folder, settings, "runs", command=command, table=table.name, optima=optima) as log:
+        _run_missing(config, table, objective, log)
+        write_json(folder / "analyses.json", {"format_version": FORMAT_VERSION, **analyse(table)})
+        best = max(
+            (table.vectors[table.row(r["best"]["id"])] for r in log.content["runs"]), key=scores.__getitem__
+        )
+        table.space.spec(best).save(folder / "best.json")
+        summary = benchmark_table(log.content)
+        write_csv(folder / "benchmark.csv", summary.for_csv())
+    say()
+    show_table(summary.header, summary.rows)
+    say(f"\n{summary.caption}")
+    say(f"Best: network {table.ids[table.row(best)]}, {list(best)}, in {folder / 'best.json'}")
+    say(f"See the curves and analyses with: {shlex.join(['ra', 'report', str(folder)])}")

@@ -1,0 +1,79 @@
+"""A study's outcome, in sentences."""
+
+from collections import defaultdict
+
+from ra_blocks.report.comparison import compare
+from ra_blocks.report.settings import Setting, Study, shown_key
+from ra_blocks.report.study_tables import interval_cell
+from ra_blocks.report.tables import printable
+
+_NAMED = 6
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _lead(study: Study, other: Setting, role: str) -> str:
+    total, best = len(study.settings), study.ranked[0]
+    difference = compare(best.verdicts(), other.verdicts())
+    lead = f"Its lead over {other.name}, the {role}, is {100 * difference.value:.2f} points"
+    bounds = interval_cell(difference, total)
+    if not difference.knows_seeds:
+        return f"{lead} ({bounds}, from the choice of images alone)."
+    return f"{lead} ({bounds}): {'larger than' if difference.is_clear(total) else 'within'} the noise."
+
+
+def headline(study: Study) -> str:
+    best, total = study.ranked[0], len(study.settings)
+    if total == 1:
+        return f"{best.name} has {best.mean:.2%} robust accuracy"
+    is_baseline = best is study.baseline
+    other = study.ranked[1] if is_baseline else study.baseline
+    difference = compare(best.verdicts(), other.verdicts())
+    if best.mean == other.mean:
+        return f"{best.name} and {other.name} are level"
+    if not difference.knows_seeds:
+        return f"{best.name} did best, but training noise is unknown"
+    if difference.is_clear(total):
+        return f"{best.name} did best, and beats {other.name} by more than the noise"
+    return f"{best.name} did best, but its lead over {other.name} is within the noise"
+
+
+def explanation(study: Study) -> list[str]:
+    best, total = study.ranked[0], len(study.settings)
+    seeds = [len(setting.measurements) for setting in study.settings]
+    each = f"{min(seeds)}" if min(seeds) == max(seeds) else f"{min(seeds)} to {max(seeds)}"
+    sentences = []
+    if total > 1:
+        what = _some([shown_key(key) for key in study.keys]) or "the weights evaluated"
+        sentences.append(f"What varied: {what}, over {total} settings with {each} seed(s) each.")
+        if study.along:
+            sentences.append(
+                f"These changed along with it: {_some([shown_key(key) for key in study.along])}."
+            )
+    clean = sum(best.accuracies("clean")) / len(best.measurements)
+    sentences.append(
+        f"{best.name} has {best.mean:.2%} under {study.title}, and {clean:.2%} on the clean ones."
+    )
+    if best is not study.baseline:
+        sentences.append(_lead(study, study.baseline, "baseline"))
+    if total > 1 and study.ranked[1] is not study.baseline:
+        sentences.append(_lead(study, study.ranked[1], "runner-up"))
+    if total > 2:
+        sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
+    if min(seeds) == 1:
+        sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
+    return [printable(sentence) for sentence in sentences]
+
+
+def warnings_of(study: Study) -> list[str]:
+    """Each warning once, with the settings that it concerns."""
+    concerned: dict[str, dict[str, None]] = defaultdict(dict)
+    for setting in study.settings:
+        for _, result, run in (*setting.measurements, *setting.repeats):
+            stopped = run and run.result.context["training"].get("stopped_early")
+            for warning in (*result.warnings, *(["Training was stopped early."] if stopped else [])):
+                concerned[str(warning)][setting.name] = None
+    twins = [f"These round to the same network: {'; '.join(names)}." for names in study.twins()]
+    return twins + [printable(f"{_some(list(names))}: {warning}") for warning, names in concerned.items()]

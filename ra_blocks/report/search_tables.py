@@ -1,0 +1,62 @@
+"""The tables of a search's log."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, printable
+from ra_blocks.search.benchmark import SearchRun
+from ra_blocks.search.table import is_accuracy
+
+
+def runs_by_algorithm(log: Mapping[str, Any]) -> dict[str, list[SearchRun]]:
+    grouped = defaultdict(list)
+    for run in log["runs"]:
+        grouped[str(run["algorithm"])].append(run)
+    return grouped
+
+
+def benchmark_table(log: Mapping[str, Any]) -> TextTable:
+    """NARes's Table 6: every metric of the network that each algorithm chose."""
+    objective, algorithms, rows = log["settings"]["objective"], runs_by_algorithm(log), list[list[str]]()
+    for metric, optimum in log["optima"].items():
+        scale, cells = 100 if is_accuracy(metric) else 1, list[str]()
+        for runs in algorithms.values():
+            values = [value for run in runs if (value := run["metrics"][metric]) is not None]
+            cell = mean_and_spread(values, scale)
+            cells.append(
+                Number(f"{cell} (of {len(values)})", *cell.values) if 0 < len(values) < len(runs) else cell
+            )
+        rows.append([metric + " †" * (metric == objective), mean_and_spread([optimum], scale), *cells])
+    rows.append(["seeds", MISSING, *(count(len(runs)) for runs in algorithms.values())])
+    caption = (
+        f"{log['table']}: "
+        f"the best network found in {log['settings']['queries']} queries by the objective (†). "
+        "Mean ± standard deviation over seeds, with accuracies in per cent. Each optimum is the table's best."
+    )
+    header = ["metric", "optimum", *algorithms]
+    return TextTable("benchmark", printable(caption), header, rows, dict.fromkeys(algorithms, ("mean", "sd")))
+
+
+def trials_table(log: Mapping[str, Any]) -> TextTable:
+    objective, names = log["settings"]["objective"], list(log["settings"]["space"]["choices"])
+
+    def choices(trial: Mapping[str, Any]) -> str:
+        return " ".join(
+            v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for v in trial["vector"]
+        )
+
+    rows = [
+        [
+            count(trial["number"]),
+            printable(trial["status"]),
+            MISSING if trial["value"] is None else mean_and_spread([trial["value"]]),
+            *(count(trial.get(key)) for key in ("params", "macs", "epochs")),
+            printable(choices(trial)),
+        ]
+        for trial in log["trials"]
+    ]
+    caption = f"Trials in order, scored on the validation split. A vector lists {', '.join(names)}."
+    header = ["trial", "status", f"{objective} %", "parameters", "MACs", "epochs", "vector"]
+    return TextTable("trials", printable(caption), header, rows)

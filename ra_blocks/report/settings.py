@@ -1,0 +1,238 @@
+"""Runs that differ only in their seed form a setting, and settings with one protocol form a study."""
+
+import functools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ra_blocks.arguments import suggestion
+from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.result import Result
+from ra_blocks.models.cost import cost
+from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.records import Protocol, Records, Run, protocol_of, varied_keys
+from ra_blocks.report.comparison import Difference, compare
+from ra_blocks.report.tables import printable
+
+_SELECTORS = (
+    "variant",
+    "data._target_",
+    "model.name",
+    "method._target_",
+    "optimizer.name",
+    "schedule._target_",
+)
+_SHOWN_AS = {
+    "found.data.train": "data.root",
+    "found.data.val": "data.cifar10_1",
+    "found.data.generated": "data.generated",
+    "found.initial_weights": "init_from",
+}
+_NETWORK = "network"
+
+
+class Measurement(NamedTuple):
+    path: Path
+    result: Result
+    run: Run | None
+
+
+@dataclass(eq=False)
+class Setting:
+    """`measurements` has one for each set of weights, and `repeats` the further ones of the same weights."""
+
+    name: str
+    measurements: list[Measurement] = field(default_factory=list)
+    repeats: list[Measurement] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [m.run for m in self.measurements if m.run]
+
+    @functools.cached_property
+    def model(self) -> dict[str, Any]:
+        """`params`, `macs`, `wd_ratio` and `structure`, as far as they are known."""
+        if self.runs:
+            return self.runs[0].result.context["model"]
+        with suppress(KeyError, TypeError, ValueError):
+            return vars(cost(NetworkSpec.from_dict(self.measurements[0].result.context["model"]["spec"])))
+        return {}
+
+    def verdicts(self, kind: str = "robust") -> np.ndarray:
+        return np.stack([getattr(m.result, kind).numpy() for m in self.measurements])
+
+    def accuracies(self, kind: str = "robust") -> list[float]:
+        return [getattr(m.result, f"{kind}_accuracy") for m in self.measurements]
+
+    @functools.cached_property
+    def mean(self) -> float:
+        return float(np.mean(self.accuracies()))
+
+
+@dataclass(eq=False)
+class Study:
+    """`keys` tell the settings apart, and `along` changed together with them."""
+
+    protocol: Protocol
+    settings: list[Setting]
+    baseline: Setting
+    keys: list[str]
+    along: list[str]
+
+    @property
+    def attack(self) -> str:
+        result = self.settings[0].measurements[0].result
+        return printable(result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite)
+
+    @property
+    def title(self) -> str:
+        _, norm, eps, split, samples, *_ = self.protocol
+        threat = "" if eps is None else f", {norm} eps {format_eps(eps)}"
+        return printable(f"{self.attack}{threat}, {samples:,} {split} images")
+
+    @functools.cached_property
+    def ranked(self) -> list[Setting]:
+        return sorted(self.settings, key=lambda setting: -setting.mean)
+
+    @functools.cached_property
+    def differences(self) -> dict[Setting, Difference]:
+        """Of each other setting from the baseline."""
+        base = self.baseline.verdicts()
+        return {s: compare(s.verdicts(), base) for s in self.settings if s is not self.baseline}
+
+    def twins(self) -> list[list[str]]:
+        """The names of settings that trained the same network in the same way."""
+        groups = defaultdict(list)
+        others = [
+            k for k in (*self.keys, *self.along) if k.partition(".")[0] not in ("model", "variant", _NETWORK)
+        ]
+        for setting in self.settings:
+            if "structure" in setting.model:
+                values = [
+                    setting.runs[0].config.get(key)
+                    for key in (*others, "model.drop_rate", "model.drop_path_rate")
+                ]
+                groups[repr([setting.model["structure"], values])].append(setting.name)
+        return [names for names in groups.values() if len(names) > 1]
+
+
+def _value(run: Run, key: str) -> str:
+    if key == _NETWORK:
+        described = {k: v for k, v in run.result.context["model"].items() if k in ("spec", "args", "class")}
+        return json.dumps(described, sort_keys=True)
+    return repr(run.config.get(key))
+
+
+def _telling_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
+    """The fewest keys that tell the settings apart, and the others, short of what a chosen group implies."""
+    varied = sorted(
+        varied_keys(runs), key=lambda k: _SELECTORS.index(k) if k in _SELECTORS else len(_SELECTORS)
+    )
+    telling, along, groups = list[str](), list[str](), [0] * len(runs)
+    for key in (*varied, _NETWORK):
+        numbers: dict[tuple[int, str], int] = {}
+        finer = [
+            numbers.setdefault((g, _value(run, key)), len(numbers))
+            for g, run in zip(groups, runs, strict=True)
+        ]
+        chosen_groups = {k.partition(".")[0] for k in telling if k in _SELECTORS}
+        if len(numbers) > len(set(groups)):
+            telling.append(key)
+        elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
+            along.append(key)
+        groups = finer
+    return telling, along
+
+
+def shown_key(key: str) -> str:
+    return _SHOWN_AS.get(key, key.removesuffix("._target_").removesuffix(".name"))
+
+
+def _label(run: Run, key: str) -> str:
+    if key == _NETWORK:
+        path = Path(str(run.config.get("model.path") or run.folder))
+        return f"trial {path.parent.name}" if path.parent.parent.name == "trials" else path.name
+    value = run.config.get(_SHOWN_AS.get(key, key))
+    if key in _SELECTORS:
+        return str(value).rpartition(".")[2] if key.endswith("_target_") else str(value or "no variant")
+    text = Path(value).name if key in _SHOWN_AS and isinstance(value, str) else value
+    text = text if isinstance(text, str) else json.dumps(text, separators=(",", ":"), default=str)
+    return f"{shown_key(key).removeprefix('model.')}={text}"
+
+
+def _measurements(records: Records) -> list[Measurement]:
+    """A later evaluation counts for the run whose best checkpoint it scored, wherever it was saved."""
+    owners = {run.result.protocol["weights_sha256"]: run for run in reversed(records.runs)}
+    later = [(*evaluation, run) for run in records.runs for evaluation in run.evaluations]
+    later += [(path, r, owners.get(r.protocol["weights_sha256"])) for path, r in records.evaluations]
+    return [Measurement(run.folder / "result.json", run.result, run) for run in records.runs] + [
+        Measurement(path, result, run if run and run.is_best_checkpoint(result) else None)
+        for path, result, run in later
+    ]
+
+
+def _own_name(path: Path) -> str:
+    path = path.absolute()
+    if path.parent.name == "evaluations":
+        return f"{path.parent.parent.name}/{path.stem}"
+    return path.parent.name if path.name == "result.json" else path.stem
+
+
+def _run_name(run: Run, keys: Sequence[str]) -> str:
+    alone = run.config.get("variant") or Path(str(run.result.context["model"].get("name"))).name
+    return ", ".join(_label(run, key) for key in keys) or str(alone)
+
+
+def _settings(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
+    settings, seen = dict[Any, Setting](), set[Any]()
+    for measurement in measurements:
+        path, result, run = measurement
+        identity = tuple(_value(run, key) for key in keys) if run else path
+        if identity not in settings:
+            settings[identity] = Setting(printable(_run_name(run, keys) if run else _own_name(path)))
+        weights = (identity, result.protocol["weights_sha256"])
+        (settings[identity].repeats if weights in seen else settings[identity].measurements).append(
+            measurement
+        )
+        seen.add(weights)
+    names, numbers = Counter(setting.name for setting in settings.values()), Counter[str]()
+    for setting in settings.values():
+        if names[setting.name] > 1:
+            numbers[setting.name] += 1
+            setting.name += f" ({numbers[setting.name]})"
+    return list(settings.values())
+
+
+def _named(settings: Sequence[Setting], name: str) -> Setting | None:
+    def aliases(setting: Setting) -> list[str]:
+        return [
+            setting.name.rpartition("=")[2],
+            f"model.{setting.name}",
+            *(r.folder.name for r in setting.runs),
+        ]
+
+    found = [s for s in settings if s.name == name] or [s for s in settings if name in aliases(s)]
+    return found[0] if len(found) == 1 else None
+
+
+def studies_of(records: Records, baseline: str | None = None) -> list[Study]:
+    """One study for each protocol, the largest first. The baseline is the first setting, unless named."""
+    keys, along = _telling_keys(records.runs)
+    by_protocol = defaultdict(list)
+    for measurement in _measurements(records):
+        by_protocol[protocol_of(measurement.result)].append(measurement)
+    grouped = {protocol: _settings(group, keys) for protocol, group in by_protocol.items()}
+    if baseline is not None and not any(_named(settings, baseline) for settings in grouped.values()):
+        names = {setting.name: None for settings in grouped.values() for setting in settings}
+        raise ValueError(f"baseline={baseline} names no one setting. {suggestion(baseline, names)}")
+    studies = [
+        Study(protocol, settings, _named(settings, baseline or "baseline") or settings[0], keys, along)
+        for protocol, settings in grouped.items()
+    ]
+    return sorted(studies, key=lambda study: -len(study.settings))

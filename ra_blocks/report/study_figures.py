@@ -1,0 +1,245 @@
+"""The figures of a study. Each is `None` where the study has nothing to show in it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
+from ra_blocks.evaluation.plots import draw_curves
+from ra_blocks.evaluation.result import Result
+from ra_blocks.files import check_format, read_tensors
+from ra_blocks.models.allocator import WD_RANGE
+from ra_blocks.report.drawing import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    Picture,
+    cost_axis,
+    draw_front,
+    heat_map,
+    legend_below,
+    picture,
+    short,
+)
+from ra_blocks.report.settings import Measurement, Setting, Study
+from ra_blocks.report.study_tables import best_epoch, validation_curve
+
+_COLOURS, _MARKERS, _ROWS, _CLASSES, _IMAGES = 10, "osD^vP<X>*", 30, 30, 12
+
+
+def _leading(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
+    """At most `limit` settings, in their order, and a sentence where some were left out."""
+    kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.mean))[:limit])
+    note = f" It shows {limit} of {len(settings)} settings, by rank." if len(settings) > limit else ""
+    return [setting for setting in settings if setting in kept], note
+
+
+def _axis(study: Study) -> str:
+    return f"Accuracy under {short(study.attack, 20)} (%)"
+
+
+def _points(figure: Any, axes: Any, settings: Sequence[Setting], xs: Sequence[float]) -> None:
+    """Each setting's mean with a bar of one standard deviation; named, if there are few."""
+    means = [100 * setting.mean for setting in settings]
+    spreads = [100 * np.std(s.accuracies(), ddof=1) if len(s.measurements) > 1 else 0 for s in settings]
+    axes.errorbar(xs, means, spreads, fmt="none", ecolor=GREY, elinewidth=0.8)
+    axes.grid(alpha=0.25)
+    if len(settings) > _COLOURS:
+        axes.scatter(xs, means, s=14, color=BLUE, zorder=3)
+        return
+    dots = [
+        axes.scatter(x, y, marker=marker, zorder=3) for x, y, marker in zip(xs, means, _MARKERS, strict=False)
+    ]
+    legend_below(figure, dots, [setting.name for setting in settings])
+
+
+def differences(study: Study) -> Picture | None:
+    settings, note = _leading(study, list(study.differences), _ROWS)
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for row, setting in enumerate(settings):
+            difference = study.differences[setting]
+            colour = (
+                (BLUE if difference.value > 0 else ORANGE)
+                if difference.is_clear(len(study.settings))
+                else GREY
+            )
+            for pairs, width in ((len(study.settings), 1), (2, 3.5)):
+                axes.hlines(row, *np.multiply(100, difference.interval(pairs)), color=colour, linewidth=width)
+            axes.plot(100 * difference.value, row, "o", color=colour, markerfacecolor="white")
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(settings)), [short(setting.name) for setting in settings])
+        axes.set(
+            ylim=(len(settings) - 0.5, -0.5), xlabel=f"Points of accuracy under {short(study.attack, 20)}"
+        )
+        axes.set_title(f"Difference from {short(study.baseline.name, 24)}")
+
+    caption = (
+        "Thick bars are 95% intervals, and thin ones allow for the number of settings. Grey is not clear."
+    )
+    return picture("differences", caption + note, draw, 1.3 + 0.26 * len(settings)) if settings else None
+
+
+def _is_inside(setting: Setting) -> bool:
+    return WD_RANGE[0] <= setting.model["wd_ratio"] <= WD_RANGE[1]
+
+
+def wd_ratio(study: Study) -> Picture | None:
+    settings = [setting for setting in study.settings if setting.model.get("wd_ratio")]
+    ratios = [setting.model["wd_ratio"] for setting in settings]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        axes.axvspan(*WD_RANGE, color=GREEN, alpha=0.15, linewidth=0)
+        _points(figure, axes, settings, ratios)
+        axes.set(xlabel="WD ratio", ylabel=_axis(study))
+
+    caption = "Robust accuracy against the WD ratio. The paper's range, 7.5 to 13.5, is shaded."
+    return picture("wd-ratio", caption, draw) if len(set(ratios)) > 1 else None
+
+
+def error_distributions(study: Study) -> Picture | None:
+    settings = [setting for setting in study.settings if setting.model.get("wd_ratio")]
+    sides = {
+        side: [s for s in settings if _is_inside(s) == (side == "inside")] for side in ("inside", "outside")
+    }
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        errors = {side: sorted(100 * (1 - s.mean) for s in group) for side, group in sides.items()}
+        every = [error for values in errors.values() for error in values]
+        ends = min(every) - 0.5, max(every) + 0.5
+        for (side, values), colour in zip(errors.items(), (GREEN, GREY), strict=True):
+            shares = [*np.linspace(0, 1, len(values) + 1), 1]
+            axes.step(
+                [ends[0], *values, ends[1]],
+                shares,
+                where="post",
+                color=colour,
+                label=f"{side} ({len(values)})",
+            )
+        axes.set(
+            xlabel=f"Error under {short(study.attack, 20)} (%)", ylabel="Share of settings with less error"
+        )
+        axes.legend(title="WD range")
+
+    caption = "Error distributions inside and outside the recommended WD range. Further left is better."
+    return picture("error-distributions", caption, draw) if all(sides.values()) else None
+
+
+def against_cost(study: Study, kind: str, label: str) -> Picture | None:
+    settings = [setting for setting in study.settings if setting.model.get(kind)]
+    costs = [setting.model[kind] for setting in settings]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        draw_front(axes, costs, [100 * setting.mean for setting in settings])
+        _points(figure, axes, settings, costs)
+        cost_axis(axes, label[0].upper() + label[1:], costs)
+        axes.set_ylabel(_axis(study))
+
+    caption = f"Robust accuracy against {label}. The line is the front: the best mean at each cost."
+    return picture(kind, caption, draw) if len(set(costs)) > 1 else None
+
+
+def training_curves(study: Study) -> Picture | None:
+    settings, note = _leading(
+        study, [s for s in study.settings if any(map(validation_curve, s.runs))], _COLOURS
+    )
+
+    def draw(figure: Any) -> None:
+        axes, lines = figure.subplots(), []
+        for index, setting in enumerate(settings):
+            for run in setting.runs[:_COLOURS]:
+                curve = {epoch: 100 * value for epoch, value in validation_curve(run).items()}
+                (line,) = axes.plot(
+                    list(curve), list(curve.values()), color=f"C{index}", linewidth=1, alpha=0.8
+                )
+                axes.plot(
+                    best_epoch(run),
+                    curve.get(best_epoch(run), math.nan),
+                    "o",
+                    color=f"C{index}",
+                    markersize=4,
+                )
+            lines.append(line)
+        axes.set(xlabel="Epoch", ylabel="Robust validation accuracy (%)")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        legend_below(figure, lines, [setting.name for setting in settings])
+
+    caption = "One line for each seed, under the run's own validation attack. A dot marks the chosen epoch."
+    return picture("training", caption + note, draw, 3.8) if settings else None
+
+
+def budgets(study: Study) -> Picture | None:
+    curves = {
+        s: m.result for s in study.settings for m in reversed((*s.measurements, *s.repeats)) if m.result.curve
+    }
+    settings, note = _leading(study, list(curves), _COLOURS)
+
+    def draw(figure: Any) -> None:
+        lines = draw_curves(figure.subplots(), [curves[setting] for setting in settings])
+        legend_below(figure, lines, [setting.name for setting in settings])
+
+    caption = "Accuracy against the budget, for one seed of each setting, with 95% intervals over the images."
+    return picture("budgets", caption + note, draw) if settings else None
+
+
+def _class_name(result: Result, label: int) -> str:
+    names = result.context.get("data", {}).get("classes") or []
+    return (
+        str(names[label])
+        if len(names) == result.protocol.get("classes") and 0 <= label < len(names)
+        else str(label)
+    )
+
+
+def per_class(study: Study) -> Picture:
+    settings, note = _leading(study, study.settings, 12)
+    result = settings[0].measurements[0].result
+    classes, members, sizes = np.unique(result.labels.numpy(), return_inverse=True, return_counts=True)
+    shares = np.array([100 * np.bincount(members, s.verdicts().mean(0)) / sizes for s in settings]).T
+    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_CLASSES])
+    note += (
+        f" It shows the {_CLASSES} weakest of {len(classes):,} classes." if len(classes) > _CLASSES else ""
+    )
+
+    def draw(figure: Any) -> None:
+        names = [_class_name(result, label) for label in classes[shown]]
+        heat_map(figure, shares[shown], names, [s.name for s in settings], 0, cmap="Blues", vmin=0, vmax=100)
+
+    return picture("classes", f"{_axis(study)} for each class.{note}", draw, 1.4 + 0.2 * len(shown))
+
+
+def attacked_images(name: str, measurement: Measurement) -> Picture | None:
+    path, result, _ = measurement
+    file = min(path.with_name(f"{path.stem}-adversarial").glob("*.pt"), default=None)
+    if file is None:
+        return None
+    check_format(file, saved := read_tensors(file), ADVERSARIAL_FORMAT_VERSION)
+    broken = np.flatnonzero(
+        np.isin(saved["indices"].numpy(), result.indices[result.clean & ~result.robust].numpy())
+    )
+    rows = broken[np.linspace(0, len(broken) - 1, min(len(broken), _IMAGES)).astype(int)]
+
+    def draw(figure: Any) -> None:
+        for place, row in enumerate(rows, 1):
+            axes, image = figure.add_subplot(math.ceil(len(rows) / 4), 4, place), saved["images"][row].float()
+            axes.imshow(
+                (image.permute(1, 2, 0) if len(image) == 3 else image[0]).clamp(0, 1).numpy(),
+                cmap="gray",
+                vmin=0,
+                vmax=1,
+            )
+            truth, answer = (
+                short(_class_name(result, int(saved[key][row])), 14) for key in ("labels", "predictions")
+            )
+            axes.set_title(f"{truth}\n→ {answer}", fontsize="small")
+            axes.set_axis_off()
+
+    caption = f"Images that the attack broke for {name}: the true class, then the network's answer."
+    return picture("attacked", caption, draw, 1.45 * math.ceil(len(rows) / 4)) if len(rows) else None

@@ -1,0 +1,122 @@
+"""The tables of a study."""
+
+import statistics
+from collections.abc import Sequence
+
+from ra_blocks.evaluation.result import Result
+from ra_blocks.records import Problem, Run
+from ra_blocks.report.comparison import Difference
+from ra_blocks.report.settings import Setting, Study
+from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, printable, signed
+
+_SPREAD = ("mean", "sd")
+
+
+def _duration(runs: Sequence[Run]) -> Number:
+    return (
+        count(statistics.fmean(run.result.context["training"]["seconds"] for run in runs))
+        if runs
+        else MISSING
+    )
+
+
+def _beside(result: Result) -> float | None:
+    """The PGD-20 that a run's result holds next to its suite."""
+    return result.metrics.get("pgd-20", {}).get("robust_accuracy")
+
+
+def results_table(study: Study) -> TextTable:
+    has_pgd = all(_beside(m.result) is not None for s in study.settings for m in s.measurements)
+    accuracies = ["clean %", f"{study.attack} %", *(["pgd-20 %"] if has_pgd else [])]
+
+    def row(setting: Setting) -> list[str]:
+        ratio = setting.model.get("wd_ratio")
+        beside = [[_beside(m.result) or 0.0 for m in setting.measurements]] if has_pgd else []
+        return [
+            setting.name,
+            count(len(setting.measurements)),
+            *map(mean_and_spread, [setting.accuracies("clean"), setting.accuracies(), *beside]),
+            *(count(setting.model.get(size)) for size in ("params", "macs")),
+            MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
+            _duration(setting.runs),
+        ]
+
+    return TextTable(
+        "results",
+        f"Accuracy under {study.title}. Mean ± standard deviation over seeds.",
+        ["setting", "seeds", *accuracies, "parameters", "MACs", "WD ratio", "training s"],
+        [row(setting) for setting in study.settings],
+        dict.fromkeys(accuracies, _SPREAD),
+    )
+
+
+def verdict(difference: Difference, settings: int) -> str:
+    if not difference.knows_seeds:
+        return "training noise unknown"
+    if not difference.is_clear(settings):
+        return "within the noise"
+    return "better" if difference.value > 0 else "worse"
+
+
+def interval_cell(difference: Difference, settings: int = 2) -> Number:
+    low, high = difference.interval(settings)
+    return Number(f"{signed(low)} to {signed(high)}", 100 * low, 100 * high)
+
+
+def differences_table(study: Study) -> TextTable:
+    total = len(study.settings)
+    intervals = {"95% interval": 2} | ({f"allowing for {total} settings": total} if total > 2 else {})
+    return TextTable(
+        "differences",
+        f"Robust accuracy less that of {study.baseline.name}, in points, under {study.title}. "
+        "Intervals count "
+        "seeds and images; where a setting has one seed, images only."
+        + (" The verdict uses the wider one, which holds for all pairs at once." if total > 2 else ""),
+        ["setting", "difference", *intervals, "verdict"],
+        [
+            [
+                setting.name,
+                Number(signed(difference.value), 100 * difference.value),
+                *(interval_cell(difference, settings) for settings in intervals.values()),
+                verdict(difference, total),
+            ]
+            for setting, difference in study.differences.items()
+        ],
+        dict.fromkeys(intervals, ("low", "high")),
+    )
+
+
+def validation_curve(run: Run) -> dict[int, float]:
+    """Robust validation accuracy at each validated epoch, counted from 1."""
+    return {
+        int(row["epoch"]) + 1: row["val_robust_accuracy"]
+        for row in run.history
+        if "val_robust_accuracy" in row
+    }
+
+
+def best_epoch(run: Run) -> int:
+    return int(run.result.context["training"]["best_epoch"]) + 1
+
+
+def overfitting_table(study: Study) -> TextTable:
+    rows = []
+    for setting in study.settings:
+        curves = {run: curve for run in setting.runs if best_epoch(run) in (curve := validation_curve(run))}
+        best, last = [c[best_epoch(run)] for run, c in curves.items()], [c[max(c)] for c in curves.values()]
+        if curves:
+            gaps = [high - end for high, end in zip(best, last, strict=True)]
+            epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
+            rows.append([setting.name, *map(mean_and_spread, (best, last, gaps)), epochs])
+    columns = ["best %", "last %", "gap"]
+    caption = "Robust validation accuracy at the chosen and the last epoch. A wide gap is robust overfitting."
+    return TextTable(
+        "best-to-last", caption, ["setting", *columns, "best epoch"], rows, dict.fromkeys(columns, _SPREAD)
+    )
+
+
+def problems_table(problems: Sequence[Problem]) -> TextTable:
+    rows = [[printable(part) for part in problem] for problem in problems]
+    return TextTable(
+        "left-out", "These have no place in the tables.", ["job or record", "state", "why"], rows
+    )

@@ -1,0 +1,120 @@
+"""A table, and the forms that it is written in. Text stays text in each."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*`'-"},  # After a row's end or in pairs, these are commands too.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "–": "--",
+    "†": r"\dag{}",
+}
+
+
+def printable(text: object) -> str:
+    return "".join(char if char.isprintable() else " " for char in str(text))
+
+
+class Number(str):
+    """A cell's text, with the unrounded values that sorting and CSV use."""
+
+    values: tuple[float | None, ...]
+
+    def __new__(cls, text: str, *values: float | None) -> Self:
+        cell = super().__new__(cls, text)
+        cell.values = values
+        return cell
+
+
+MISSING = Number("–", None)
+
+
+def count(value: float | None) -> Number:
+    return MISSING if value is None else Number(f"{value:,.0f}", value)
+
+
+def signed(fraction: float) -> str:
+    return f"{100 * fraction:+.2f}".replace("-", "−")
+
+
+def mean_and_spread(values: Sequence[float], scale: float = 100) -> Number:
+    """The standard deviation needs two values."""
+    if not values:
+        return MISSING
+    mean = scale * statistics.fmean(values)
+    if len(values) == 1:
+        return Number(f"{mean:.2f}", mean, None)
+    spread = scale * statistics.stdev(values)
+    return Number(f"{mean:.2f} ± {spread:.2f}", mean, spread)
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """`parts` names the values of the columns that have more than one, for the CSV."""
+
+    name: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def for_csv(self) -> list[list[object]]:
+        names = [
+            [f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in self.header
+        ]
+        lines: list[list[object]] = [[name for group in names for name in group]]
+        for row in self.rows:
+            cells = [(*cell.values, None) if isinstance(cell, Number) else (cell, None) for cell in row]
+            lines.append(
+                [v for values, group in zip(cells, names, strict=True) for v in values[: len(group)]]
+            )
+        return lines
+
+    @property
+    def is_numeric(self) -> list[bool]:
+        return [all(isinstance(row[i], Number) for row in self.rows) for i in range(len(self.header))]
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            text = re.sub(r"([\\`*_\[\]|])", r"\\\1", printable(text))
+            return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
+
+        rule = ["--:" if numeric else "---" for numeric in self.is_numeric]
+        lines = [list(map(escaped, self.header)), rule, *(list(map(escaped, row)) for row in self.rows)]
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escaped(self.caption)}\n"
+
+    def latex(self) -> str:
+        def escaped(text: str) -> str:
+            return "".join(_LATEX.get(char, char) for char in printable(text))
+
+        def line(cells: Sequence[str]) -> str:
+            return " & ".join(map(escaped, cells)) + r" \\"
+
+        columns = "".join("r" if numeric else "l" for numeric in self.is_numeric)
+        return "\n".join(
+            [
+                r"% Needs \usepackage{booktabs}.",
+                r"\begin{table}",
+                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+                rf"\caption{{{escaped(self.caption)}}}",
+                rf"\begin{{tabular}}{{{columns}}}",
+                r"\toprule",
+                line(self.header),
+                r"\midrule",
+                *map(line, self.rows),
+                r"\bottomrule",
+                r"\end{tabular}",
+                "\\end{table}\n",
+            ]
+        )

@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from lightning_modules.jobs.sweep import plan_sweep
+from ra_blocks import cost, get_spec, load_model
+from ra_blocks.models.ablations import across_wd_ratios
+
+NETWORKS = {
+    "activations": 12,
+    "depth_width": 49,
+    "methods": 6,
+    "nares_last_stage": 25,
+    "roadmap": 7,
+    "se_ratio": 7,
+    "stems": 9,
+}
+BRIEF = ["scale=laptop", "seed=0", "trainer.max_steps=1", "data.batch_size=8", "data.val_size=10"]
+BRIEF += ["validation.steps=1", "eval.samples=3", "eval.suite=pgd"]
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_papers_scale_has_the_papers_rows(name):
+    assert len(plan_sweep([f"ablation={name}"], None).jobs) == NETWORKS[name]
+
+
+@pytest.mark.parametrize("name", ["resnet50", "wrn10_1"])
+def test_sampled_networks_share_a_budget_and_span_the_range(name):
+    sizes = [cost(spec) for spec in list(across_wd_ratios(get_spec(name), 10).values())[1:]]
+    assert all(abs(size.params / cost(name).params - 1) <= 0.03 for size in sizes)
+    ratios = [size.wd_ratio for size in sizes]
+    assert ratios == sorted(set(ratios)) and ratios[0] < 4 and ratios[-1] > 20
+    assert sum(7.5 <= ratio <= 13.5 for ratio in ratios) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_named_sweep_runs_and_reports(ra, name):
+    fewer = (
+        ["model.vector=[7,12,7,12,4,8],[7,12,7,12,11,8],[7,12,7,12,4,16]"]
+        if name == "nares_last_stage"
+        else []
+    )
+    ra("train", "-m", f"ablation={name}", *BRIEF, *fewer, "output_dir=s")
+    jobs = json.loads(Path("s/sweep.json").read_text())["jobs"]
+    assert sorted(jobs) == sorted(path.parent.name for path in Path("s").glob("*/result.json"))
+    out = ra("report", "s").out
+    assert f"over {len(jobs)} settings" in out and "Left out" not in out
+    assert Path("s/report/figures/boxes-params.pdf").exists() == bool(fewer)
+
+
+@pytest.mark.slow
+def test_networks_that_round_alike_are_flagged_before_and_after(ra):
+    command = [
+        "train",
+        "-m",
+        "ablation=se_ratio",
+        *BRIEF,
+        "model.widths=[8,16,32]",
+        "variant=r4,r32,r64",
+        "output_dir=s",
+    ]
+    out = ra(*command, "--dry-run").out
+    assert "3 job(s), about 0:00:" in out and "same network: variant=r32; variant=r64" in out
+    assert not Path("s").exists()
+    ra(*command)
+    assert f"{cost(load_model('s/variant=r4').spec).params:,}" in out
+    assert "same network: r32; r64." in ra("report", "s").out
+
+
+@pytest.mark.slow
+def test_a_dry_run_at_the_papers_scale_needs_no_data(ra):
+    assert (
+        "25,557,032" in ra("train", "ablation=roadmap", "variant=baseline", "data.size=64", "--dry-run").out
+    )
+
+
+def test_an_ablation_of_your_own(ra):
+    Path("mine/ablation").mkdir(parents=True)
+    Path("mine/ablation/pad.yaml").write_text(
+        "name: pad\nvariants: {a: {}, b: {padding: symmetric}}\npaper: ['seed=0,1']"
+    )
+    assert list(plan_sweep(["ablation=pad", "seed=3"], "mine").jobs) == ["variant=a", "variant=b"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["ablation=stem"], "Did you mean 'stems'"),
+        (["ablation=stems"], "a sweep of 9 jobs. Add -m"),
+        (["ablation=stems", "scale=small"], "Choose from: paper, laptop"),
+        (["scale=laptop"], "Add ablation=NAME"),
+        (["variant=r4"], "needs an ablation"),
+        (["ablation=se_ratio", "scale=laptop", "seed=0", "variant=r5"], "Unknown variant 'r5'"),
+        (["-m", "ablation=stems", "model=timm"], "has no spec to vary"),
+    ],
+)
+def test_bad_settings(ra, settings, message):
+    ra("train", *settings, fails=message)

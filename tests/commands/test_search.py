@@ -1,0 +1,139 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from support import QUICK, RA, TINY_MODEL
+
+from ra_blocks import NetworkSpec, Result, cost, load_model
+from ra_blocks.search import nares_space, open_table
+
+TRAINING = [
+    setting for setting in QUICK if setting not in TINY_MODEL and not setting.startswith("eval.suite")
+]
+
+
+def log(folder="s"):
+    return json.loads(Path(folder, "search.json").read_text())
+
+
+@pytest.mark.slow
+def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(ra, small_table_file):
+    command = ["search", f"table={small_table_file}", "queries=40", "output_dir=s"]
+    ra(*command, "algorithm=random", "seeds=3")
+    earlier = log()["runs"]
+    out = ra(*command, "algorithm=random,evolution", "seeds=5").out
+    runs, table = log()["runs"], open_table(small_table_file)
+    assert runs[:3] == earlier and len(runs) == 10 and "synthetic" in out
+
+    rows = {row["metric"]: row for row in csv.DictReader(Path("s/benchmark.csv").read_text().splitlines())}
+    assert list(rows)[:4] == ["val_clean", "val_pgd20 †", "val_cw40", "test_clean"]
+    found = [table.query(run["best"]["vector"], "test_aa_compact") for run in runs[:5]]
+    assert float(rows["test_aa_compact"]["random mean"]) == pytest.approx(100 * sum(found) / 5)
+    assert float(rows["val_pgd20 †"]["optimum"]) == pytest.approx(100 * table.columns["val_pgd20"].max())
+    best = max(runs, key=lambda run: run["metrics"]["val_pgd20"])["best"]["vector"]
+    assert NetworkSpec.load("s/best.json") == nares_space().spec(best)
+
+    ra(*command, "objective=val_clean", fails="holds a search with another objective")
+    assert "synthetic" in ra("report", "s").out
+    figures = {path.stem for path in Path("s/report/figures").iterdir()}
+    assert figures >= {"search", "accuracy-by-cost", "boxes-params", "spearman-stability", "best-epochs"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["objective=test_clean"], "is a test metric"),
+        (["algoritm=gp"], "Did you mean 'algorithm'"),
+        (["algorithm=banana"], "Did you mean 'bananas'"),
+        (["+options.size=3"], "gp has no option 'size'"),
+        (["algorithm=random,gp"], "runs one algorithm"),
+        (["seeds=3"], "is for a search with table="),
+        (["table=x.jsonl", "method=trades"], "is for a search without table="),
+        (["table=x.jsonl"], "does not exist"),
+        (["eval.split=test"], "scores on val"),
+        (["optimizer.lr=fast"], "optimizer.lr must be a number"),
+        (["space=none.yaml"], "neither ra, nares nor"),
+    ],
+)
+def test_bad_settings_write_nothing(ra, settings, message):
+    ra("search", *settings, fails=message)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_a_dozen_trials_survive_a_kill_and_the_best_trains(ra):
+    command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=12"]
+    process = subprocess.Popen([RA, *command, "output_dir=s"], stdout=subprocess.DEVNULL)
+    while not Path("s/trials/007/config.yaml").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    os.kill(process.pid, signal.SIGKILL)
+    process.wait()
+    before = {path: path.stat().st_mtime_ns for path in Path("s").glob("trials/*/result.json")}
+    assert 6 <= len(before) < 12
+
+    ra(*command, "output_dir=s")
+    trials = log()["trials"]
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert len({str(trial["vector"]) for trial in trials}) == len(list(Path("s/trials").iterdir())) == 12
+    for trial in trials:
+        result = Result.load(f"s/{trial['folder']}/result.json")
+        assert (result.context["split"], result.suite, result.robust_accuracy) == (
+            "val",
+            "fast",
+            trial["value"],
+        )
+
+    best = NetworkSpec.load("s/best.json")
+    assert cost(best).params == max(trials, key=lambda trial: trial["value"])["params"] <= 12_000
+    ra("train", *TRAINING, "method=fast_at", "model=spec", "model.path=s/best.json", "output_dir=best")
+    assert load_model("best").spec == best
+
+    table = open_table("s")
+    assert sorted(table.columns["val_fast"]) == sorted(trial["value"] for trial in trials)
+    assert len(table.curve(1, "val_robust")) == 1 and not any(m.startswith("test") for m in table.columns)
+    assert "did best, with val_fast" in ra("report", "s").out
+    ra(*command, "seed=1", "output_dir=s", fails="holds a search with another")
+
+
+@pytest.mark.slow
+def test_a_failed_trial_is_logged_and_weak_ones_stop_early(ra):
+    Path("broken_part.py").write_text(
+        "import ra_blocks, torch\nra_blocks.register_activation('nan', lambda: torch.nn.Threshold(1e9, "
+        "torch.nan))"
+    )
+    Path("space.yaml").write_text(
+        "base: ra_wrn_tiny\nchoices:\n  stages: [1]\n  width1: [1, 2, 12, 16]\n  activation: [nan, relu, "
+        "silu]"
+    )
+    training = [
+        "method=natural",
+        "eps=0.01",
+        "validation.steps=1",
+        "data.train_size=400",
+        "data.batch_size=32",
+    ]
+    command = [
+        "search",
+        *training,
+        "trainer.max_epochs=3",
+        "eval.suite=pgd",
+        "eval.samples=20",
+        "imports=[broken_part]",
+    ]
+    out = ra(*command, "space=space.yaml", "algorithm=random", "stop_early=true", "output_dir=s")
+    by_status = {
+        s: [t for t in log()["trials"] if t["status"] == s] for s in ("finished", "stopped", "failed")
+    }
+    assert [trial["vector"][2] for trial in by_status["failed"]] == [
+        "nan"
+    ] * 4 and "loss became nan" in out.err
+    assert by_status["stopped"] and all(trial["epochs"] < 3 for trial in by_status["stopped"])
+    assert {trial["epochs"] for trial in by_status["finished"]} == {3}
+    front = {int(row["trial"]) for row in csv.DictReader(Path("s/front.csv").read_text().splitlines())}
+    assert front and front <= {trial["number"] for trial in by_status["finished"]}

@@ -1,0 +1,204 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from ra_blocks.report import sections, write_report
+
+NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "$x$", r"_[1] $\nope{$ |~^#"]
+
+
+@pytest.fixture
+def stage(finished_run):
+    """Copy a real run's records, with another setting, seed and verdicts."""
+    rng = np.random.default_rng(0)
+
+    def copy(variant, seed=0, accuracy=0.5, eps=0.05, **changes):
+        folder = Path("sweep", f"{len(list(Path().glob('sweep/*'))):02}")
+        folder.mkdir(parents=True)
+        shutil.copy(finished_run / "metrics.csv", folder)
+        config = yaml.safe_load((finished_run / "config.yaml").read_text())
+        (folder / "config.yaml").write_text(
+            yaml.safe_dump(config | {"variant": variant, "seed": seed} | changes)
+        )
+        result = json.loads((finished_run / "result.json").read_text()) | {"eps": eps}
+        standing = rng.permutation(result["samples"]) < round(accuracy * result["samples"])
+        result["images"] |= {"clean": "1" * len(standing), "robust": "".join(map(str, standing * 1))}
+        result["protocol"]["weights_sha256"] = folder.name
+        result["context"]["data"]["classes"][:5] = NAMES
+        result["context"]["command"] = f"ra train variant={variant}"
+        result["context"]["model"] |= {
+            "params": int(1e4 * accuracy),
+            "wd_ratio": 20 * accuracy,
+            "structure": variant,
+        }
+        (folder / "result.json").write_text(json.dumps(result))
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
+
+
+def rows(name, folder="sweep/report"):
+    return list(csv.DictReader(Path(folder, f"tables/{name}.csv").read_text().splitlines()))
+
+
+def test_the_answer_and_its_tables(ra, stage, no_figures):
+    for seed, luck in enumerate((-0.025, 0, 0.025)):
+        for name, accuracy in (("good", 0.8), ("baseline", 0.5), ("same", 0.5)):
+            stage(name, seed, accuracy + luck)
+    out = ra("report", "sweep").out
+    assert out.startswith("good did best, and beats baseline by more than the noise.\nWhat varied: variant,")
+    good = rows("results")[0]
+    assert [float(good[key]) for key in ("seeds", "fast % mean", "fast % sd")] == pytest.approx([3, 80, 2.5])
+    assert [(row["setting"], row["verdict"]) for row in rows("differences")] == [
+        ("good", "better"),
+        ("same", "within the noise"),
+    ]
+    ra("report", "sweep", "sweep/00", "baseline=good", "output_dir=other")
+    assert [float(row["difference"]) for row in rows("differences", "other")] == pytest.approx([-30, -30])
+    assert rows("results", "other")[0]["seeds"] == "3"
+    ra("report", "sweep", "baseline=god", fails="Did you mean 'good'")
+
+
+def test_one_seed_a_copied_run_and_a_confounded_key(ra, stage, no_figures):
+    shutil.copytree(stage("a", accuracy=0.9), "sweep/copy")
+    stage("b", collapse_drop=0.5)
+    out = ra("report", "sweep").out
+    assert "a did best, but training noise is unknown" in out and "along with it: collapse_drop" in out
+
+
+def test_protocols_never_share_a_table_and_stale_ones_go(ra, stage, no_figures):
+    stage("a"), stage("b")
+    other = stage("c", accuracy=0.9, eps=0.01)
+    ra("report", "sweep")
+    assert [[row["setting"] for row in rows(name)] for name in ("results", "results-2")] == [
+        ["a", "b"],
+        ["c"],
+    ]
+    shutil.rmtree(other)
+    ra("report", "sweep")
+    assert not Path("sweep/report/tables/results-2.csv").exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:500],
+        lambda text: "[]",
+        lambda text: text.replace('"format_version": 1', '"format_version": 2'),
+        lambda text: text.replace('"training"', '"x"'),
+        lambda text: text.replace('"images_sha256"', '"x"'),
+        lambda text: text.replace('"params": 5000', '"params": "many"'),
+    ],
+)
+def test_nothing_is_dropped_in_silence(ra, stage, no_figures, damage):
+    stage("whole")
+    damaged, unfinished, failed = (stage(name) / "result.json" for name in "abc")
+    damaged.write_text(damage(damaged.read_text()))
+    for result in (unfinished, failed):
+        result.rename(result.with_name(".lock"))
+    failed.with_name("failure.json").write_text('{"format_version": 1, "message": "out of memory"}')
+    Path("sweep/sweep.json").write_text('{"format_version": 1, "jobs": ["00", "never"]}')
+    assert "out of memory" in ra("report", "sweep").out
+    assert [row["setting"] for row in rows("results")] == ["whole"]
+    assert {row["job or record"]: row["state"] for row in rows("left-out")} == {
+        "sweep/never": "not started",
+        str(damaged): "damaged",
+        "sweep/02": "unfinished",
+        "sweep/03": "failed",
+    }
+
+
+def test_bad_paths(ra, stage):
+    Path("empty/tables").mkdir(parents=True)
+    ra("report", fails="Name what to report")
+    ra("report", "nowhere", fails="nowhere does not exist")
+    ra("report", "empty", fails="no run, evaluation or search in empty")
+    ra("report", stage("a"), "output_dir=empty", fails="of its own")
+
+
+@pytest.mark.slow
+def test_later_evaluations_bring_budgets_and_attacked_images(ra, finished_run):
+    run = shutil.copytree(finished_run, "run")
+    settings = ["suite=pgd", "eps=0.2", "samples=30"]
+    ra("eval", f"checkpoint={run}", *settings, "budgets=[0.1]", "save_adversarial=true")
+    ra("eval", f"checkpoint={run}/checkpoints/last.ckpt", "suite=pgd", "samples=20", "output_dir=apart")
+    report = write_report([run, "apart"], "out")
+    assert not report.problems and len(report.sections) == 3
+    assert {"budgets", "attacked", "classes", "training"} <= {
+        picture.name for picture in report.sections[1].pictures
+    }
+    assert report.sections[1].provenance[0][1].startswith("ra eval checkpoint=run")
+
+
+@pytest.fixture
+def awkward(stage):
+    for index, name in enumerate(NAMES):
+        for seed in (0, 1):
+            stage(name, seed, [0.5, 0.9, 0.05, 0.3, 0.7][index] + seed / 40)
+    report = write_report("sweep")
+    assert not report.problems
+    return report
+
+
+@pytest.mark.slow
+def test_names_stay_text_in_the_files(awkward):
+    assert [row["setting"] for row in rows("results")] == [NAMES[0], "'=1+1", *NAMES[2:]]
+    assert float(rows("differences")[1]["difference"]) < 0
+    markdown, latex = (Path(f"sweep/report/tables/results.{end}").read_text() for end in ("md", "tex"))
+    assert "<" not in markdown and r"| a\_b &#38; 5% |" in markdown
+    assert r"a\_b \& 5\% &" in latex and r"\$x\$ &" in latex
+    drawn = {picture.name for picture in awkward.sections[0].pictures}
+    assert drawn == {"differences", "wd-ratio", "error-distributions", "params", "training", "classes"}
+    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
+        pytest.skip("typesetting the table needs pdflatex and pdftotext")
+    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}%s\end{document}"
+    Path("paper.tex").write_text(
+        document % "".join(p.read_text() for p in Path("sweep/report").glob("tables/*.tex"))
+    )
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, capture_output=True)
+    for pdf in ("paper.pdf", "sweep/report/figures/classes.pdf", "sweep/report/figures/params.pdf"):
+        text = subprocess.check_output(["pdftotext", pdf, "-"], text=True)
+        assert all(part in text for part in ("<script>", "=1+1", "& 5%", "$x$"))
+
+
+@pytest.mark.slow
+def test_the_page_in_a_browser(awkward):
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not (program := os.environ.get("RA_BLOCKS_BROWSER", program)):
+        pytest.skip("needs Chromium: install it, or name it in RA_BLOCKS_BROWSER")
+    address, events = awkward.page.resolve().as_uri(), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program).new_page()
+        for event in ("console", "pageerror", "dialog", "request"):
+            page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
+        page.goto(address)
+        assert page.inner_text("h1").startswith("=1+1 did best") and page.locator("script").count() == 1
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+
+        def sort_by(title):
+            page.locator("table.results th", has_text=title).click()
+            return page.locator("table.results td:first-child").all_inner_texts()
+
+        best_first = [NAMES[i] for i in (1, 4, 0, 3, 2)]
+        assert sort_by("fast %") == best_first and sort_by("fast %") == best_first[::-1]
+        assert sort_by("parameters") == best_first
+        page.click("details.provenance summary")
+        for width in (360, 1400):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.locator("img").first.bounding_box()["width"] > 300
+    assert [event for event in events if not str(event).startswith("data:")] == [address]
