@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick lint bench bench-gpu
 
 demo: .venv/.installed
 	$(BIN)/python docs/demo.py
@@ -11,6 +11,14 @@ test: .venv/.installed
 
 test-quick: .venv/.installed
 	$(BIN)/pytest -n 2 -m "not slow"
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# With CIFAR-10 as {train,test}/<class>/*, add ARGS="--data DIR" to train the Fast-AT recipe too.
+bench-gpu: .venv/.installed
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.speed --device cuda --minutes 6 $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ samples: null
 sampling: stratified
 checks: quick
 batch_size: 128
+compile: false
 save_adversarial: false
 output_dir: null  # By default, the run's evaluations/.
 imports: []

@@ -34,6 +34,10 @@ averaging:
   decay: null  # 0.995 switches weight averaging on.
   warmup: 0.025
 
+speed:  # These change rounding only, and may change when a run resumes.
+  channels_last: auto
+  compile: false  # Or true, or cuda_graphs. It takes a minute or two to begin.
+
 collapse_drop: 0.2  # For single-step methods; null switches the guard off.
 
 validation:  # The PGD that chooses the best checkpoint.

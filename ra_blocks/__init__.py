@@ -12,10 +12,12 @@ from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
+from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models import registry as _registry
 from ra_blocks.models.allocator import allocate
 from ra_blocks.models.cost import cost
 from ra_blocks.models.loading import load_model
+from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import register_block, register_stem
 from ra_blocks.models.presets import get_spec
@@ -41,7 +43,9 @@ __all__ = [
     "evaluate",
     "export_model",
     "get_spec",
+    "keep_freed_memory",
     "load_model",
+    "nares_spec",
     "plot_curves",
     "register_activation",
     "register_block",

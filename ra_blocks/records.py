@@ -22,6 +22,7 @@ NEUTRAL_KEYS = (
     "recipe",
     "cluster",
     "hydra",
+    "speed",
     "data.workers",
     "data.download",
     "eval.batch_size",

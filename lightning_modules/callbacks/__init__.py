@@ -3,5 +3,6 @@
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.checkpoints import BestAndLast
 from lightning_modules.callbacks.collapse import CollapseGuard
+from lightning_modules.callbacks.speed import Speed
 
-__all__ = ["BestAndLast", "CollapseGuard", "WeightAveraging"]
+__all__ = ["BestAndLast", "CollapseGuard", "Speed", "WeightAveraging"]

@@ -77,7 +77,10 @@ class TrainBatches:
                 generator=seeded_generator(self.seed, "generated", epoch, update),
             )
             more_images, more_labels = self.pool.take(drawn[slots[slots >= real] - real])
-            images, labels = torch.cat([images, more_images]), torch.cat([labels, more_labels])
+            images, labels = (
+                torch.cat([images, more_images.to(images.device, non_blocking=True)]),
+                torch.cat([labels, more_labels]),
+            )
         return self.augmentation(images, generator), labels
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
@@ -141,9 +142,10 @@ class ImageData(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         self.check_batches(self._parts())
-        phase = self._phase()
+        phase, workers = self._phase(), self._workers_for(self.train_split)
+        device = self.trainer.strategy.root_device if self.trainer and not workers else torch.device("cpu")
         batches = TrainBatches(
-            split=self.train_split,
+            split=self.train_split.on(device) if device.type == "cuda" else self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
             size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
             short_side=phase.short_side if phase else None,
@@ -155,7 +157,7 @@ class ImageData(LightningDataModule):
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
             **self._placement(),
         )
-        return Loader(batches, self._workers_for(self.train_split), self._position)
+        return Loader(batches, workers, self._position)
 
     def _eval_loader(self, split: Split) -> Loader:
         batches = EvalBatches(

@@ -14,6 +14,7 @@ from ra_blocks.sampling import stratified_sample
 
 MAX_SIDE_IN_MEMORY = 128
 MAX_BYTES_IN_MEMORY = 4 * 2**30
+MAX_BYTES_ON_GPU = 2**28
 
 
 class ImageStore(Protocol):
@@ -68,7 +69,10 @@ class Split:
         return indices if self.rows is None else self.rows[indices]
 
     def take(self, indices: Tensor) -> Tensor:
-        return self.images[self.store_rows(indices)]
+        rows = self.store_rows(indices)
+        return self.images[
+            rows.to(self.images.device, non_blocking=True) if isinstance(self.images, Tensor) else rows
+        ]
 
     def subset(self, indices: Tensor, origin: str) -> "Split":
         return Split(self.images, self.labels[indices], origin, self.store_rows(indices))
@@ -94,6 +98,12 @@ class Split:
         if isinstance(self.images, Tensor) or not fits:
             return self
         return Split(self.take(torch.arange(len(self))), self.labels, self.origin)
+
+    def on(self, device: torch.device) -> "Split":
+        """The same split with its images on a GPU, if they are in memory and small enough."""
+        if not isinstance(self.images, Tensor) or self.images.numel() > MAX_BYTES_ON_GPU:
+            return self
+        return dataclasses.replace(self, images=self.images.to(device))
 
     def fingerprint(self) -> str:
         """A checksum of the labels and the images; of 16 images where they are streamed."""

@@ -37,6 +37,7 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
     """The ablation's overrides at the chosen scale, then the user's.
 
     Choosing a key or a group drops what the ablation says about it, so `model=mine` is not reshaped.
+    Choosing an experiment does the same for `data` and `trainer`.
     """
     typed = {key_of(override): override for override in overrides}
     if "ablation" not in typed or typed["ablation"] == "ablation=null":
@@ -48,7 +49,8 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
         raise ValueError(f"{several[0]} names several sweeps. Run them one at a time.")
     chosen = configs.load_config("train", named, config_dir)
     scale = check_choice("scale", chosen["scale"] or "paper", SCALES)
-    supplied = [str(o) for o in chosen["ablation"].get(scale) or () if not is_under(key_of(str(o)), typed)]
+    taken = {*typed, *(("data", "trainer") if "experiment" in typed else ())} - {"ablation"}
+    supplied = [o for o in map(str, chosen["ablation"].get(scale) or ()) if not is_under(key_of(o), taken)]
     merged = [*supplied, *overrides]
     if "variant" not in typed and chosen["ablation"].get("variants"):
         first = configs.load_config("train", configs.combinations(merged)[0], config_dir)

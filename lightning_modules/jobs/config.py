@@ -1,6 +1,7 @@
 """Composing configs, with errors that say what to type instead."""
 
 import functools
+import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -60,8 +61,8 @@ def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str
     for override in overrides:
         key, equals, value = override.partition("=")
         is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
-        is_sweep = multirun and "," in value and key != "output_dir" and not Path(value).exists()
         if equals and key.lstrip("+") in (*PATH_KEYS, "table", "space", "url") and not is_syntax:
+            is_sweep = multirun and key != "output_dir" and not os.path.exists(value)  # noqa: PTH110  Never raises.
             override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
         result.append(override)
     return result
@@ -110,6 +111,8 @@ def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
         keys = [*flatten(OmegaConf.to_container(_compose(name, chosen))), *groups[:-1]]  # type: ignore[arg-type]
     except HydraException:
         keys = []
+    if key in keys:  # Hydra first composes a sweep without the groups that it varies.
+        return ValueError(f"Only some choices of this sweep's group have {key!r}. Write ++{key}=VALUE.")
     hint = suggestion(key, keys) if len(keys) > 30 else ""
     if not hint and (nested := [known for known in keys if known.endswith(f".{key}")]):
         hint = f"Did you mean {nested[0]!r}?"

@@ -118,6 +118,7 @@ def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
             plan.model.to(placement.device),
             plan.split,
             plan.split.labels,
+            compile=config["compile"],
             progress_dir=plan.progress,
             adversarial_dir=_adversarial_dir(plan) if config["save_adversarial"] else None,
             distributed=placement.world_size > 1,

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ra_blocks.records import NEUTRAL_KEYS, is_under
 
@@ -13,9 +13,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def folder_name(overrides: Iterable[str], default: str = "default") -> str:
+def folder_name(
+    overrides: Iterable[str], default: str = "default", neutral: Collection[str] = NEUTRAL_KEYS
+) -> str:
     """One path component, safe in a shell, and the same in whatever order the overrides come."""
-    latest = {key_of(o): o.lstrip("+") for o in overrides if not is_under(key_of(o), NEUTRAL_KEYS)}
+    latest = {key_of(o): o.lstrip("+") for o in overrides if not is_under(key_of(o), neutral)}
     exact = ",".join(sorted(latest.values()))
     readable = re.sub(r"(?<==)([\d.]+)/(\d+)(?=,|$)", r"\1over\2", exact)
     name = re.sub(r"[^\w.,=+-]+", "_", readable.replace("'", ""))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning import Callback
 
-from lightning_modules.callbacks import BestAndLast, CollapseGuard, WeightAveraging
+from lightning_modules.callbacks import BestAndLast, CollapseGuard, Speed, WeightAveraging
 from lightning_modules.callbacks.history import History
 from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
@@ -120,6 +120,7 @@ def prepare(job: Job) -> Parts:
 def build_callbacks(job: Job, method: Method, data: ImageData) -> dict[str, Any]:
     """In the order that they must run."""
     config, callbacks = job.config, dict[str, Callback]()
+    callbacks["speed"] = building.call(Speed, "speed", **config["speed"])
     if config["averaging"]["decay"] is not None:
         callbacks["averaging"] = building.call(WeightAveraging, "averaging", **config["averaging"])
     if isinstance(method, SingleStep) and config["collapse_drop"] is not None:

@@ -20,6 +20,7 @@ from torch.multiprocessing import ProcessExitedException, start_processes
 from lightning_modules.jobs.console import EXPECTED_ERRORS, set_up_output
 from lightning_modules.signals import Interrupted, interrupt, is_preemption, on_stop_signals
 from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.memory import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def _die_with_parent() -> None:
 
 def _worker(rank: int, size: int, port: int, threads: int, errors: Any, job: Callable[[], None]) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    keep_freed_memory()
     values = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({k: str(v) for k, v in values.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(threads)

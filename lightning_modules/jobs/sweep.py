@@ -44,7 +44,10 @@ class Plan:
 
 
 def _job_name(overrides: Sequence[str], fixed: set[str]) -> str:
-    return folder_name([o for o in overrides if key_of(o) not in fixed], "job")
+    """Whatever is swept is in the name, even if it decides nothing, or two jobs would share a folder."""
+    return folder_name(
+        [o for o in overrides if key_of(o) not in fixed], "job", neutral=["output_dir", "hydra", "cluster"]
+    )
 
 
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:

@@ -16,7 +16,6 @@ from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.trainer import build_trainer
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.result import Result
-from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models.loading import load_model
 
 
@@ -59,7 +58,6 @@ def _announce(job: Job, parts: Parts) -> None:
 
 def _work(job: Job, parts: Parts | None = None) -> None:
     """What each process does."""
-    keep_freed_memory()
     parts = parts or prepare(job)
     is_first = not parts.placement.rank
     with tracking(parts.record, job.folder.path, job.sweep, enabled=is_first) as tracker:

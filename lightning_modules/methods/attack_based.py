@@ -1,9 +1,11 @@
 """The settings that the adversarial methods share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method
 from ra_blocks.arguments import check_number
 from ra_blocks.attacks import PGD
@@ -68,3 +70,29 @@ class MultiStep(AttackBased):
 
     def adversary(self, eps: float) -> Any:
         return self.pgd(eps)
+
+
+class Regularized(MultiStep):
+    """A method whose loss also sees the clean logits, and weighs their divergence by `beta`."""
+
+    formula: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        beta: float,
+        start: str = "gaussian",
+        batchnorm: str = "eval",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, start=start, batchnorm=batchnorm, **options)
+        self.beta = check_number("beta", beta)
+
+    def loss(
+        self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        clean, logits = model(images), model(adversarial)
+        return type(self).formula(
+            clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing
+        ), logits

@@ -23,6 +23,7 @@ from ra_blocks.evaluation.referee import Referee, full_precision
 from ra_blocks.models.loading import HEADER, header
 from ra_blocks.seeds import seeded_generator
 
+_BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 _SPLIT_METRICS = ("clean_accuracy", "robust_accuracy")
 
 
@@ -80,6 +81,7 @@ class Method(LightningModule):
         self.metrics: Any = nn.ModuleDict({name: ImageMean() for name in names})
         # In a list, so that it stays out of the state dict and of DDP.
         self._scored = [model]
+        self._faster: list[nn.Module] = []
 
     def adversary(self, eps: float) -> Attack | None:
         """The training attack at this budget, which is below `self.eps` during a warm-up."""
@@ -97,7 +99,7 @@ class Method(LightningModule):
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         attack = self.adversary(eps)
-        return images if attack is None else attack(self.model, images, labels, generator=generator)
+        return images if attack is None else attack.on_checked(self._trained_model, images, labels, generator)
 
     @property
     def scored_model(self) -> nn.Module:
@@ -106,6 +108,14 @@ class Method(LightningModule):
 
     def score_with(self, model: nn.Module) -> None:
         self._scored = [model]
+
+    @property
+    def _trained_model(self) -> nn.Module:
+        return self._faster[0] if self._faster else self.model
+
+    def train_through(self, wrapper: nn.Module | None) -> None:
+        """Send the passes of training through a module that wraps `self.model`, such as a compiled one."""
+        self._faster = [] if wrapper is None else [wrapper]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -136,7 +146,8 @@ class Method(LightningModule):
 
     def training_step(self, batch: Sequence[Tensor], batch_index: int) -> Tensor:
         images, labels = batch[0], batch[1]
-        if batch_index == 0:
+        may_wait = not images.is_cuda or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
+        if may_wait:
             check_pixels(images)
         epoch, epochs = self.position(batch_index)
         if math.isfinite(epochs):
@@ -146,18 +157,18 @@ class Method(LightningModule):
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         noise_device = images.device if images.is_cuda else "cpu"
         adversarial = self.perturb(images, labels, eps, seeded_generator(*stream, device=noise_device))
-        network: Network = self.model
+        network: Network = self._trained_model
         if self.awp_gamma and self.current_epoch >= self.awp_start_epoch:
             network = perturbed_network(
                 self.model, lambda probe: self.loss(probe, images, adversarial, labels)[0], self.awp_gamma
             )
         loss, logits = self.loss(network, images, adversarial, labels)
-        if not loss.isfinite():
+        self.metrics.train_loss.update(loss.detach().expand(len(labels)))
+        if may_wait and not (total := self.metrics.train_loss.total).isfinite():
             raise FloatingPointError(
-                f"The loss became {loss.item()} in epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
+                f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )
-        self.metrics.train_loss.update(loss.detach().expand(len(labels)))
         self.metrics.train_accuracy.update(logits.argmax(1) == labels)
         return loss
 

@@ -66,6 +66,12 @@ class Attack(ABC):
         if len(images) == 0:
             return images.clone()
         check_pixels(images)
+        return self.on_checked(model, images, labels, generator)
+
+    def on_checked(
+        self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators | None
+    ) -> Tensor:
+        """The same call for a batch known to be sound. Checking pixels makes the host wait for a GPU."""
         with untouched(model, self.batchnorm):
             # Copies made here can enter a graph even if the batch was made in inference mode.
             images, labels = images.detach().clamp(0, 1), labels.clone().long()

@@ -35,6 +35,8 @@ class CorruptionsSuite(Suite):
         types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
     """
 
+    has_own_attacks = False
+
     root: str | None = None
     types: str = "all"
 

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.arguments import check_bool, check_choice, check_int
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.compiling import Compiled
 from ra_blocks.evaluation import inputs, provenance, suites
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
@@ -64,6 +65,7 @@ def evaluate(
     sampling: str = "stratified",
     budgets: Sequence[float | str] = (),
     checks: str = "quick",
+    compile: bool = False,
     progress_dir: PathLike | None = None,
     adversarial_dir: PathLike | None = None,
     distributed: bool = False,
@@ -81,6 +83,7 @@ def evaluate(
             classes, or the `"first"` ones, as RobustBench does.
         budgets: Further budgets, for `Result.curve`.
         checks: How hard to look for false robustness: `"quick"`, `"full"` or `"none"`.
+        compile: Compile the passes of our own attacks. It takes a minute or so to begin.
         progress_dir: Keep finished chunks here, and go on from those found. Chunks from other
             weights, images or settings are refused.
         adversarial_dir: Save the attacked images here.
@@ -137,7 +140,10 @@ def evaluate(
         chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
 
-        counted, done = provenance.Counted(model), dict[int, Any]()
+        stand_in = (
+            _stand_in(model, batch_size, check_bool("compile", compile)) if chosen.has_own_attacks else None
+        )
+        counted, done = provenance.Counted(model, stand_in), dict[int, Any]()
         mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
         for index, rows in mine:
             batch = load(rows)
@@ -209,6 +215,12 @@ def evaluate(
             "versions": provenance.versions(),
         },
     )
+
+
+def _stand_in(model: nn.Module, batch_size: int, compile: bool) -> nn.Module | None:
+    """What attacks take their gradients from, where something is faster than `model`."""
+    faster = model.copy_for_attacks() if hasattr(type(model), "copy_for_attacks") else None  # type: ignore[operator]
+    return Compiled(model if faster is None else faster, batch_size=batch_size) if compile else faster
 
 
 def _digest(values: Tensor) -> str:

@@ -38,11 +38,14 @@ def hardware(device: torch.device) -> str:
 
 
 class Counted(nn.Module):
-    """Calls `model`, and counts one pass per image for each forward and each backward."""
+    """Calls `model`, and counts one pass per image for each forward and each backward.
 
-    def __init__(self, model: nn.Module) -> None:
+    Passes that take a gradient go through `stand_in`, where there is one. Verdicts never take one.
+    """
+
+    def __init__(self, model: nn.Module, stand_in: nn.Module | None = None) -> None:
         super().__init__()
-        self.model, self.passes = model, 0
+        self.model, self.stand_in, self.passes = model, stand_in, 0
         self.training = model.training
 
     def _count(self, batch: Tensor) -> None:
@@ -53,4 +56,6 @@ class Counted(nn.Module):
         if images.requires_grad and torch.is_grad_enabled():
             images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
             images.register_hook(self._count)
+            if self.stand_in is not None:
+                return self.stand_in(images)
         return self.model(images)

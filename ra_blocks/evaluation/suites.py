@@ -35,6 +35,9 @@ class Suite:
     follows_cross_entropy: ClassVar[bool] = True
     """Whether a vanishing cross-entropy gradient or a softmax head weakens it."""
 
+    has_own_attacks: ClassVar[bool] = True
+    """Other people's attacks meet the user's model itself, never a faster copy."""
+
     def attacks(self, setting: Setting) -> dict[str, Attack]:
         return {}
 
@@ -96,6 +99,8 @@ class CompactSuite(Suite):
 
 @dataclass(frozen=True)
 class AutoAttackSuite(Suite):
+    has_own_attacks = False
+
     def attacks(self, setting: Setting) -> dict[str, Attack]:
         options: dict[str, Any] = {
             "seed": setting.seed,
@@ -132,6 +137,8 @@ def _silenced(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TorchAttacksSuite(Suite):
+    has_own_attacks = False
+
     attack: str = "PGD"
     attack_args: Mapping[str, Any] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from ra_blocks.layers.normalize import Normalize
 from ra_blocks.models.parts import BLOCKS, STEMS, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.tuning import folded_copy
 
 
 class _NormalizingStem(nn.Module):
@@ -129,6 +130,11 @@ class RaNet(nn.Module):
     @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
         return self.head.fc
+
+    @torch.jit.ignore
+    def copy_for_attacks(self) -> nn.Module | None:
+        """A faster eval-mode copy, through which `evaluate` takes gradients. It rules on this network."""
+        return folded_copy(self)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.spec = self.spec.replace(num_classes=num_classes)

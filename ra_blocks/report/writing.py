@@ -1,6 +1,7 @@
 """A report's folder: the page, and each table and figure as files."""
 
 import base64
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ def write_report(
         output_dir: `report` in the folder given, or `runs/report` for several, unless set.
         baseline: The setting that others are compared with: the one named `baseline`, else the first.
     """
-    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]  # type: ignore[union-attr]
+    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     tables = [path for path in given if path.suffix in (".jsonl", *ARCHIVE_SUFFIXES) and path.is_file()]
     records = find_records(path for path in given if path not in tables)
     usual = given[0] / "report" if len(given) == 1 and given[0].is_dir() else "runs/report"

@@ -1,0 +1,48 @@
+"""`torch.compile` for the passes of training and of attacks."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+logger = logging.getLogger("ra_blocks")
+
+MODES = {True: "default", "cuda_graphs": "reduce-overhead"}
+
+
+def check_compile(name: str, value: object) -> bool | str:
+    if not (isinstance(value, bool) or value == "cuda_graphs"):
+        raise ValueError(f"{name} must be true, false or cuda_graphs, not {value!r}.")
+    return value if isinstance(value, bool) else str(value)
+
+
+class Compiled(nn.Module):
+    """Runs `model` compiled, and leaves it and its state dict as they are.
+
+    Where compiling fails, as it does without a C++ compiler, it says so once and runs `model` itself.
+
+    Args:
+        batch_size: For an attack in eval mode, whose batches shrink. Only this size is compiled: batches of
+            over three quarters of it are padded, and smaller ones run uncompiled.
+    """
+
+    def __init__(self, model: nn.Module, mode: bool | str = True, batch_size: int | None = None) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.training = model, batch_size, model.training
+        self._compiled: Any = torch.compile(model.forward, mode=MODES[mode], dynamic=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        count, size = len(images), self.batch_size or len(images)
+        if self._compiled is None or not 0.75 * size < count <= size:
+            return self.model(images)
+        padded = images if count == size else torch.cat([images, images[: size - count].detach()])
+        try:
+            # Splitting the graph for DDP would also split the attack's passes, which share no gradients.
+            with torch._dynamo.config.patch(optimize_ddp=False):
+                return self._compiled(padded)[:count].clone()  # A CUDA graph overwrites its outputs.
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            logger.warning("Could not compile the network, so it runs uncompiled (%s).", reason[:300])
+            self._compiled = None
+        return self.model(images)
