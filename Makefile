@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint bench bench-gpu
+.PHONY: demo test test-quick lint bench bench-gpu docs
 
 demo: .venv/.installed
 	$(BIN)/python docs/demo.py
@@ -19,6 +19,9 @@ bench: .venv/.installed
 bench-gpu: .venv/.installed
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.speed --device cuda --minutes 6 $(ARGS)
+
+docs: .venv/.installed
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

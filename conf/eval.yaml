@@ -13,6 +13,7 @@ budgets: []
 split: test
 samples: null
 sampling: stratified
+sampling_seed: 0
 checks: quick
 batch_size: 128
 compile: false

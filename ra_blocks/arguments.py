@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
+from ra_blocks.limits import MAX_IMAGE_SIDE
+
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that points from a mistyped name to the right one."""
@@ -61,4 +63,4 @@ def check_size(name: str, value: object) -> tuple[int, int]:
     sides = tuple(value) if isinstance(value, list | tuple) else (value, value)
     if len(sides) != 2:
         raise ValueError(f"{name} must be one number or [height, width], not {value!r}.")
-    return check_int(name, sides[0], high=16384), check_int(name, sides[1], high=16384)
+    return check_int(name, sides[0], high=MAX_IMAGE_SIDE), check_int(name, sides[1], high=MAX_IMAGE_SIDE)

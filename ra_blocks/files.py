@@ -4,28 +4,36 @@ import codecs
 import csv
 import io
 import json
+import lzma
 import os
 import pickle
 import secrets
 import warnings
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
-import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ra_blocks.limits import MAX_NESTING, MAX_TEXT_BYTES, MAX_YAML_BYTES, MAX_YAML_VALUES
+from ra_blocks.limits import (
+    MAX_EXPANDED_BYTES,
+    MAX_NESTING,
+    MAX_TEXT_BYTES,
+    check_expansion,
+)
 
 PathLike = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, UnicodeError)
+"""What a damaged zip file raises. A flipped flag can make it look encrypted, which is a `RuntimeError`."""
 
 
 @contextmanager
@@ -112,37 +120,11 @@ def read_json(path: PathLike) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
-
-
-def _check_yaml_size(text: str, path: PathLike) -> None:
-    """Count from the parser's events, before nesting can overflow the stack or aliases fill the memory."""
-    values, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
-    for event in yaml.parse(text, _YAML_LOADER):
-        if isinstance(event, yaml.CollectionStartEvent):
-            sizes[event.anchor] = MAX_YAML_VALUES  # Until it ends: a value within itself has no end.
-            opened.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_NESTING or values > MAX_YAML_VALUES:
-            raise ValueError(
-                f"{path} is over the limit of {MAX_NESTING} levels or {MAX_YAML_VALUES:,} values."
-            )
-
-
-def read_yaml(path: PathLike) -> dict[str, Any]:
-    """Plain YAML: nothing in it is interpolated or imported."""
-    text = read_text(path, MAX_YAML_BYTES)
-    try:
-        _check_yaml_size(text, path)
-        content = yaml.load(text, _YAML_LOADER) or {}
-    except yaml.YAMLError as error:
-        hint = " Indent with spaces, not tabs." if "\n\t" in text else ""
-        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold `key: value` lines, not a {type(content).__name__}.")
+    level: list[Any] = [content]
+    for _ in range(MAX_NESTING):
+        level = [v for c in level for v in (c.values() if type(c) is dict else c) if type(v) in (dict, list)]
+    if level:
+        raise ValueError(f"{path} is nested over the limit of {MAX_NESTING} levels.")
     return content
 
 
@@ -179,6 +161,11 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
             return load_file(path)
         except SafetensorError as error:
             raise unreadable(path, "a safetensors file", error) from None
+    with suppress(*ZIP_ERRORS), zipfile.ZipFile(path) as archive:
+        packed = [
+            entry.file_size for entry in archive.infolist() if entry.compress_type != zipfile.ZIP_STORED
+        ]
+        check_expansion(path, sum(packed), MAX_EXPANDED_BYTES)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

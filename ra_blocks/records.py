@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import PathLike, check_format, read_json, read_text, read_yaml
+from ra_blocks.files import PathLike, check_format, read_json, read_text
+from ra_blocks.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 """Of a run's `config.yaml` and `failure.json`, a sweep's `sweep.json`, and a search's files."""
@@ -144,7 +145,11 @@ def _result(path: Path) -> Result:
     result = Result.load(path)
     try:
         hash(protocol_of(result))
-        float(result.eps or 0), str(result.protocol["weights_sha256"]), [*result.warnings]
+        texts = [result.suite, result.protocol["weights_sha256"], *(a["name"] for a in result.attacks)]
+        if result.suite != "corruptions" and not all(isinstance(m, dict) for m in result.metrics.values()):
+            raise TypeError("its metrics are not listed by attack")
+        if not all(isinstance(text, str) for text in (*texts, *result.warnings)):
+            raise TypeError("a name or warning is not text")
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"{path} is not a whole result ({error!r}).") from None
     return result

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from support import QUICK, ROOT, run_process
 
-from ra_blocks.models import cost, spec
+from ra_blocks.models import cost, nares, spec
 
 
 @pytest.mark.slow
@@ -44,7 +44,9 @@ def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
         f"lightning_modules/{path.relative_to(ROOT).as_posix()}" for path in ROOT.glob("conf/**/*.yaml")
     }
     assert (
-        configs | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/model_card.md.jinja"}
+        configs
+        | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/model_card.md.jinja"}
+        | {f"ra_blocks/report/page.{end}" for end in ("html.jinja", "css", "js")}
         <= names
     )
 
@@ -64,19 +66,7 @@ def test_the_demo(tmp_path):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-)
-def test_the_docs_examples_run_and_their_links_lead_somewhere(page):
-    text, names = (ROOT / page).read_text(), {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-    links = re.findall(r"\]\((?!http)([^)#]+)", text)
-    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
-
-
-@pytest.mark.parametrize("module", [cost, spec])
+@pytest.mark.parametrize("module", [cost, nares, spec])
 def test_docstring_examples(module):
     outcome = doctest.testmod(module)
     assert outcome.attempted and not outcome.failed

@@ -14,6 +14,9 @@ from lightning_modules.callbacks import BestAndLast, Speed, WeightAveraging
 from lightning_modules.data import Augmentation, ImageData, Split
 from ra_blocks import RaNet, Result, evaluate, get_spec, load_model
 from ra_blocks.compiling import Compiled
+from ra_blocks.models.tuning import prefers_channels_last
+
+WIDE = TINY.replace(widths=[16, 16])
 
 
 @pytest.fixture
@@ -43,6 +46,12 @@ def test_the_copy_for_attacks_has_the_same_logits_and_gradients(name, stem):
     assert repr(twin).count("BatchNorm") < repr(model).count("BatchNorm")
     torch.testing.assert_close(twin(x), model(x))
     torch.testing.assert_close(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in (twin, model)))
+
+
+def test_a_network_that_would_crash_in_channels_last_is_kept_from_it(ra):
+    narrow, cpu = RaNet(TINY.replace(widths=[4, 8])), torch.device("cpu")
+    assert prefers_channels_last(RaNet(WIDE), cpu) and not prefers_channels_last(narrow, cpu)
+    ra("train", *QUICK, "speed.channels_last=true", "trainer.accelerator=cpu", fails="crashes PyTorch")
 
 
 def test_an_altered_network_is_attacked_as_it_is():
@@ -76,7 +85,7 @@ def test_shrinking_batches_compile_once(traced, trained, digit_batch):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [SAT, TRADES])
 def test_training_takes_the_same_steps_on_each_path(traced, digits, kind):
-    start, weights = RaNet(TINY), []
+    start, weights = RaNet(WIDE), []
     for speed in ([], [Speed(channels_last=True)], [Speed(channels_last=False, compile=True)]):
         method = kind(copy.deepcopy(start), eps=0.1, steps=2, seed=0)
         fit(
@@ -97,7 +106,7 @@ def test_training_takes_the_same_steps_on_each_path(traced, digits, kind):
 def test_a_checkpoint_crosses_between_compiled_and_plain(traced, digits, compiled_first):
     for epochs, fast in ((1, compiled_first), (2, not compiled_first)):
         method, callbacks = (
-            FastAT(RaNet(TINY), eps=0.1),
+            FastAT(RaNet(WIDE), eps=0.1),
             [Speed(fast, fast), WeightAveraging(), BestAndLast("c")],
         )
         data = ImageData(digits, batch_size=32, train_size=64, val_size=10)

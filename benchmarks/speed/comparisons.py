@@ -17,12 +17,19 @@ import torch
 from benchmarks.speed import attacks, ours, plain
 from benchmarks.speed.race import race, ratio
 from lightning_modules.data import read_digits, read_folder
-from ra_blocks import Result
+from ra_blocks import Result, evaluate, load_model
 from ra_blocks.sampling import stratified_sample
 
 METHODS = ("sat", "trades", "fast_at")
 NETWORKS = ("ra_wrn_tiny", "ra_wrn_small", "ra_wrn28_10")
-_DIGITS = ["method=sat", "method.steps=3", "eps=0.15", "trainer.max_epochs=8"]
+_DIGITS = [
+    "method=sat",
+    "method.steps=3",
+    "eps=0.15",
+    "trainer.max_epochs=8",
+    "model.widths=[16,32]",
+    "model.depths=[1,1]",
+]
 
 
 class Comparisons:
@@ -115,7 +122,7 @@ class Comparisons:
                 self.folder / "default-0",
                 read_digits().test,
                 0.15,
-                "ra_wrn_tiny on digits",
+                "a Ra WRN on digits",
             )
         rows = stratified_sample(split.labels, self.options.samples, 0)
         task = {"model": str(model), "images": split[rows], "labels": split.labels[rows], "eps": eps}
@@ -128,7 +135,7 @@ class Comparisons:
             "plain": partial(attacks.reference, task=task, compact=suite == "aa-compact"),
             "ours": partial(attacks.ours, task=task, suite=suite),
         }
-        timed = race(sides, self.device, 1 if self.on_gpu else 2)
+        timed = race(sides, self.device, 2)
         return {
             "task": name,
             "images": self.options.samples,
@@ -137,7 +144,7 @@ class Comparisons:
         }
 
     def parity(self) -> dict[str, Any]:
-        """Digits standing under `fast` after training on each path, for three seeds."""
+        """Digits standing under `fast` by training path, for three seeds, and by evaluation path."""
         paths = {
             "plain": ["speed.channels_last=false"],
             "channels_last": ["speed.channels_last=true"],
@@ -161,7 +168,17 @@ class Comparisons:
             found[name] = [
                 Result.load(p).robust_accuracy for p in sorted((self.folder / name).glob("*/result.json"))
             ]
-        return {"overrides": _DIGITS, "robust_accuracy": found}
+        model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits().test
+        networks = {
+            "plain": torch.nn.Sequential(model),
+            "folded": model,
+            "compiled": model,
+        }  # Wrapped, it has no copy.
+        standing = {
+            name: int(evaluate(network, test, test.labels, eps=0.15, compile=name == "compiled").robust.sum())
+            for name, network in networks.items()
+        }
+        return {"overrides": _DIGITS, "robust_accuracy": found, "standing": standing}
 
     def scaling(self) -> dict[str, Any]:
         """A turn of training is one epoch, with its validation and checkpoints."""

@@ -79,6 +79,12 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
         ),
         ("`speed.compile` against our default: PGD-10, `ra_wrn_tiny`", "", "compile", _compiled),
         ("Robust accuracy on digits by training path, 3 seeds", "within noise", "parity", _parity),
+        (
+            "Digits standing of 360, by evaluation path",
+            "within noise",
+            "parity",
+            lambda found: "; ".join(f"{name} {count}" for name, count in found["standing"].items()),
+        ),
         *(
             (f"Ten times the {more}, {doing}", "10× at most", "scaling", _scaling(work, more))
             for work, doing in (("train", "training"), ("evaluate", "evaluating"))
@@ -93,7 +99,7 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
         ),
         (
             "PreActResNet-18, Fast-AT recipe, CIFAR-10",
-            "",
+            "Published: 83.3% clean, 43.2% AutoAttack",
             "recipe",
             lambda found: (
                 "{clean_accuracy:.1%} clean, {pgd20_accuracy:.1%} PGD-20, {fast_accuracy:.1%} fast".format(

@@ -9,7 +9,12 @@ from ra_blocks.arguments import check_bool
 from ra_blocks.compiling import Compiled, check_compile
 from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.tuning import is_stock, prefers_channels_last
+from ra_blocks.models.tuning import (
+    NARROWEST_STRIDED_INPUT,
+    allows_channels_last,
+    is_stock,
+    prefers_channels_last,
+)
 
 
 class Speed(Callback):
@@ -47,6 +52,11 @@ class Speed(Callback):
         self._is_converted = (
             self._suits(pl_module, trainer.strategy.root_device) if is_auto else bool(self.channels_last)
         )
+        if self._is_converted and not allows_channels_last(pl_module.model, trainer.strategy.root_device):
+            raise ValueError(
+                "On a CPU, channels-last crashes PyTorch where a strided 1×1 convolution has under "
+                f"{NARROWEST_STRIDED_INPUT} input channels, as in this network. Leave channels_last at auto."
+            )
         if self._is_converted:
             pl_module.model.to(memory_format=torch.channels_last)
 

@@ -1,10 +1,8 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton) in their Python, binary and Parquet forms."""
 
 import io
-import lzma
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -16,11 +14,11 @@ from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
 from lightning_modules.data.splits import Split, Splits, from_channels_last
 from ra_blocks import downloads
-from ra_blocks.files import unreadable
+from ra_blocks.files import ZIP_ERRORS, unreadable
+from ra_blocks.limits import MAX_SMALL_SET_BYTES, check_expansion
 
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
-MAX_MEMBER_BYTES = 2**29
 _PIXELS = 3 * 32 * 32
 
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -133,7 +131,11 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
 def _shards(files: dict[str, bytes], split: str) -> list[str]:
     found = sorted(name for name in files if name.startswith(f"{split}-") and name.endswith(".parquet"))
     total = found[0].removesuffix(".parquet").rpartition("-of-")[2] if found else "00001"
-    return [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))] if total.isdigit() else found
+    return (
+        [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))]
+        if total.isdecimal() and len(total) <= 5
+        else found
+    )
 
 
 def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
@@ -143,10 +145,12 @@ def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
             path.name: path.read_bytes() for path in source.iterdir() if path.is_file() and wanted(path.name)
         }
 
+    expanded = 0
+
     def keep(path: str, size: int) -> str | None:
-        name = PurePosixPath(path).name
-        if wanted(name) and size > MAX_MEMBER_BYTES:
-            raise ValueError(f"{path} in {source} unpacks to {size:,} bytes, far more than CIFAR does.")
+        nonlocal expanded
+        expanded, name = expanded + size + 512, PurePosixPath(path).name
+        check_expansion(source, expanded, MAX_SMALL_SET_BYTES)
         return name if wanted(name) and not name.startswith(".") else None
 
     files = {}
@@ -163,9 +167,9 @@ def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
                     and (file := archive.extractfile(member))
                 ):
                     files[name] = file.read()
-            while archive.fileobj.read(2**20):  # The compressor's checksum is tested at its end only.
-                pass
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            while rest := archive.fileobj.read(2**20):  # The compressor's checksum is tested at its end only.
+                keep("", len(rest))
+    except (tarfile.TarError, *ZIP_ERRORS) as error:
         raise unreadable(source, "an archive", error) from None
     return files
 

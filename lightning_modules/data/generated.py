@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor
 
 from lightning_modules.data.splits import from_channels_last
-from ra_blocks.files import atomic_write, cache_folder, unreadable
+from ra_blocks.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
+from ra_blocks.limits import MAX_POOL_BYTES, check_expansion
 
 logger = logging.getLogger("ra_blocks")
 
@@ -49,6 +51,7 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
             file.seek(entry.header_offset + 26)
             start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
     else:  # A compressed stream has no random access, so it is unpacked once.
+        check_expansion(path, entry.file_size, MAX_POOL_BYTES)
         path, start = cache_folder() / f"{key}-{entry.CRC:08x}-{entry.file_size}.npy", 0
         if not path.is_file():
             with archive.open(entry) as packed, atomic_write(path) as unpacked:
@@ -99,7 +102,7 @@ class GeneratedPool:
             with zipfile.ZipFile(path) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
                 arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, struct.error) as error:
+        except (*ZIP_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError) as error:
             raise unreadable(path, "an .npz file", error) from None
         if len(arrays) < 2:
             raise ValueError(f"{path} needs the arrays `image` and `label`, and has {keys}.")

@@ -4,7 +4,6 @@ import io
 import os
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +16,8 @@ from torch import Tensor
 from torchvision.transforms import functional as transform
 
 from ra_blocks.arguments import check_choice, check_int, check_size
+from ra_blocks.files import ZIP_ERRORS
+from ra_blocks.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 _INTERPOLATIONS = {
     "bilinear": transform.InterpolationMode.BILINEAR,
@@ -28,14 +29,19 @@ GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 @contextmanager
 def open_image(source: str | Path | IO[bytes], name: object) -> Iterator[Image.Image]:
     """Open an image, and name it in whatever goes wrong while it is read."""
+    # Pillow refuses twice its setting, from the header, and warns above the setting itself.
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS // 2
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             warnings.simplefilter("ignore", UserWarning)  # Pillow remarks on odd metadata.
             with Image.open(source) as image:
                 yield image
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         cause = "not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
 
 
 def flatten(image: Image.Image, channels: int) -> Image.Image:
@@ -77,7 +83,11 @@ class ImageFiles:
         if channels not in (1, 3):
             raise ValueError(f"data.channels must be 1 or 3, not {channels!r}.")
         self.shape = (len(paths), channels, *self.size)
-        self.resize = resize if resize in (None, False) else check_int("data.resize", resize, min(self.size))
+        self.resize = (
+            resize
+            if resize in (None, False)
+            else check_int("data.resize", resize, min(self.size), 2 * MAX_IMAGE_SIDE)
+        )
         self.interpolation = _INTERPOLATIONS[
             check_choice("data.interpolation", interpolation, _INTERPOLATIONS)
         ]
@@ -92,11 +102,16 @@ class ImageFiles:
                 name = f"{path} in {self.archive}" if archive else path
                 try:
                     source = io.BytesIO(archive.read(path)) if archive else None
-                except (zipfile.BadZipFile, zlib.error, KeyError) as error:
+                except (*ZIP_ERRORS, KeyError) as error:
                     raise ValueError(
                         f"Cannot read the image {name} ({error}). Fetch the archive again."
                     ) from None
                 with open_image(source or path, name) as image:
+                    if (
+                        max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2
+                        > MAX_IMAGE_PIXELS
+                    ):
+                        raise ValueError(f"at {image.width}×{image.height} px, it is too thin to resize")
                     flat = flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
                 yield flat
 

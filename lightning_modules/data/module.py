@@ -90,6 +90,7 @@ class ImageData(LightningDataModule):
         self.classes, self.notes = splits.classes, splits.notes
         self.train_split = train if self.augmentation.resized_crop else train.in_memory()
         self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()
+        self._on_gpu: Split | None = None
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
 
     @property
@@ -144,8 +145,10 @@ class ImageData(LightningDataModule):
         self.check_batches(self._parts())
         phase, workers = self._phase(), self._workers_for(self.train_split)
         device = self.trainer.strategy.root_device if self.trainer and not workers else torch.device("cpu")
+        if device.type == "cuda" and self._on_gpu is None:
+            self._on_gpu = self.train_split.on(device)
         batches = TrainBatches(
-            split=self.train_split.on(device) if device.type == "cuda" else self.train_split,
+            split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
             size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
             short_side=phase.short_side if phase else None,
@@ -158,6 +161,9 @@ class ImageData(LightningDataModule):
             **self._placement(),
         )
         return Loader(batches, workers, self._position)
+
+    def teardown(self, stage: str) -> None:
+        self._on_gpu = None
 
     def _eval_loader(self, split: Split) -> Loader:
         batches = EvalBatches(

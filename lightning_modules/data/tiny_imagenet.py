@@ -10,7 +10,8 @@ from lightning_modules.data.class_folders import is_hidden
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks import downloads
-from ra_blocks.files import decode_text, unreadable
+from ra_blocks.files import ZIP_ERRORS, decode_text, unreadable
+from ra_blocks.limits import MAX_SMALL_SET_BYTES, check_expansion
 
 NAME = "tiny-imagenet-200"
 URL = f"http://cs231n.stanford.edu/{NAME}.zip"
@@ -27,6 +28,7 @@ def _contents(source: Path) -> tuple[str, list[str], bytes]:
     else:
         try:
             with zipfile.ZipFile(source) as archive:
+                check_expansion(source, sum(i.file_size for i in archive.infolist()), MAX_SMALL_SET_BYTES)
                 entry = next(name for name in archive.namelist() if name.endswith(_ANNOTATIONS))
                 prefix, annotations = entry.removesuffix(_ANNOTATIONS), archive.read(entry)
                 names = [
@@ -34,7 +36,7 @@ def _contents(source: Path) -> tuple[str, list[str], bytes]:
                     for name in archive.namelist()
                     if name.startswith(prefix)
                 ]
-        except (zipfile.BadZipFile, OSError, StopIteration) as error:
+        except (*ZIP_ERRORS, StopIteration) as error:
             raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or f"no {_ANNOTATIONS}") from None
     return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
 

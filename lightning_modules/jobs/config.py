@@ -1,5 +1,6 @@
 """Composing configs, with errors that say what to type instead."""
 
+import codecs
 import functools
 import os
 import re
@@ -22,6 +23,7 @@ from ra_blocks.arguments import suggestion
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.models.spec import DESIGN_FIELDS
 from ra_blocks.records import flatten
+from ra_blocks.yaml_files import read_yaml
 
 Config = dict[str, Any]
 
@@ -29,6 +31,7 @@ MODULE = "lightning_modules.conf"
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
 
+GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
 PATH_KEYS = frozenset(
     {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
     | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
@@ -80,11 +83,35 @@ def command_line(name: str, overrides: Sequence[str], config_dir: str | None) ->
     return shlex.join(["ra", name, *(["--config-dir", config_dir] if config_dir else []), *overrides])
 
 
+@functools.cache
+def _check_own_config(path: Path, _modified: int) -> None:
+    """Hydra would misread these in silence, or not find them."""
+    if path.name.startswith("."):
+        return
+    content, data = read_yaml(path), path.read_bytes()
+    has_header = b"@package" in data
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
+        has_header and data.startswith(codecs.BOM_UTF8)
+    ):
+        raise ValueError(
+            f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
+        )
+    if path.suffix != ".yaml":
+        raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")
+    if path.parent.name == "experiment" and content and not has_header:
+        raise ValueError(
+            f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."
+        )
+
+
 def search_path(config_dir: str | None) -> list[str]:
     if config_dir is None:
         return []
     if not Path(config_dir).is_dir():
         raise FileNotFoundError(f"The config folder {config_dir} does not exist.")
+    for group in GROUPS:
+        for path in Path(config_dir, group).glob("*.y*ml"):
+            _check_own_config(path, path.stat().st_mtime_ns)
     return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]
 
 
@@ -94,17 +121,7 @@ def _compose(name: str, overrides: Sequence[str]) -> DictConfig:
 
 
 def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
-    groups = (
-        "data",
-        "model",
-        "method",
-        "optimizer",
-        "schedule",
-        "logger",
-        "experiment",
-        "ablation",
-        "hydra.searchpath",
-    )
+    groups = (*GROUPS, "hydra.searchpath")
     chosen = [o for o in overrides if o.partition("=")[0] in groups]
     chosen = [o if "searchpath" in o else o.partition(",")[0] for o in chosen]
     try:

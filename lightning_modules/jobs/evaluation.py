@@ -34,7 +34,18 @@ from ra_blocks.files import existing_file
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
 
-_SETTINGS = ("suite", "eps", "norm", "seed", "budgets", "samples", "sampling", "checks", "batch_size")
+_SETTINGS = (
+    "suite",
+    "eps",
+    "norm",
+    "seed",
+    "budgets",
+    "samples",
+    "sampling",
+    "sampling_seed",
+    "checks",
+    "batch_size",
+)
 _SUITE_OPTIONS = ("steps", "step_size", "restarts", "loss", "attack", "attack_args")
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -34,7 +35,7 @@ from ra_blocks.search.space import Vector, frozen
 from ra_blocks.search.table import check_objective
 
 _TRIALS_BEFORE_STOPPING = 3
-_FAILURES_IN_A_ROW = 5
+_FAILURES_TO_GIVE_UP = 5
 
 
 def _space(config: Config, base: NetworkSpec) -> Space:
@@ -83,8 +84,6 @@ class _Trials:
 
     def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
         path = folder.path / "spec.json"
-        if folder.has_work and path.exists() and NetworkSpec.load(path) != spec:
-            raise ValueError(f"{folder.path} holds the work of another network")
         spec.save(path)
         overrides = [*self.overrides, "model=spec", f"model.path={path}", f"output_dir={folder.path}"]
         job = Job(
@@ -100,6 +99,9 @@ class _Trials:
     def run(self, vector: Vector) -> Config:
         number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
         size, folder = cost(spec), f"trials/{number:03}"
+        # On another machine, rounding can lead a predictor to another network than the one that was cut off.
+        while (begun := self.log.folder / folder / "spec.json").exists() and NetworkSpec.load(begun) != spec:
+            folder += "b"
         trial = {
             "number": number,
             "folder": folder,
@@ -149,32 +151,38 @@ def _write_outcome(log: SearchLog, space: Space) -> None:
     write_csv(log.folder / "front.csv", rows)
 
 
+def _give_up(log: SearchLog) -> NoReturn:
+    count, last = len(log.content["trials"]), log.content["trials"][-1]["error"]
+    log.content["trials"] = []
+    log.save()
+    raise ValueError(
+        f"The first {count} trial(s) all failed, the last with: {last} Mend that, and run again."
+    )
+
+
 def _search(config: Config, runner: _Trials) -> None:
-    log, failures = runner.log, 0
-    trials = log.content["trials"]
+    log, trials = runner.log, runner.log.content["trials"]
     try:
         known = {frozen(trial["vector"]): trial["value"] for trial in trials}
     except (KeyError, TypeError) as error:
         raise ValueError(f"{log.folder / 'search.json'} has a damaged trial ({error!r}).") from None
     if known:
         say(f"Going on after {len(known)} trial(s).")
-    options = {key: config[key] for key in ("queries", "seed")} | config["options"]
-    algorithm = create_algorithm(config["algorithm"][0], runner.space, **options)
+    # Built as it was at first, so that a search that is extended asks the same first questions.
+    first = {"queries": trials[0]["of"] if trials else config["queries"], "seed": config["seed"]}
+    algorithm = create_algorithm(config["algorithm"][0], runner.space, **first | config["options"])
+    algorithm.queries = config["queries"]
     while len(trials) < config["queries"] and (vector := algorithm.ask()) is not None:
         if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
-            trials.append(runner.run(vector))
+            trials.append(runner.run(vector) | {"of": config["queries"]})
             known[vector] = trials[-1]["value"]
-            failures = failures + 1 if known[vector] is None else 0
-            if failures == _FAILURES_IN_A_ROW:
-                del trials[-failures:]
-                log.save()
-                raise ValueError(
-                    f"{failures} trials in a row failed, so the cause is hardly their networks. "
-                    "Mend it, and the same command tries them again."
-                )
             log.save()
+            if len(known) == _FAILURES_TO_GIVE_UP and set(known.values()) == {None}:
+                break
         algorithm.tell(vector, known[vector])
         _write_outcome(log, runner.space)
+    if set(known.values()) == {None}:
+        _give_up(log)
 
 
 def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | None, command: str) -> None:
@@ -226,8 +234,6 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     summary = trials_table(log.content)
     console.print()
     show_table(summary.header, summary.rows)
-    if not (folder / "best.json").exists():
-        raise ValueError(f"No trial finished. {folder / 'search.json'} has their errors.")
     winner = [
         *(o for o in kept if key_of(o) != "eval.split"),
         "model=spec",

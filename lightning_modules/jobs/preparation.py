@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import difflib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs import building, processes
-from lightning_modules.jobs.config import PATH_KEYS, Config
+from lightning_modules.jobs.config import GROUPS, MODULE, PATH_KEYS, Config
 from lightning_modules.jobs.console import console
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.run_folder import RunFolder
@@ -29,6 +32,7 @@ from ra_blocks.attacks.threat import parse_eps
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
+from ra_blocks.yaml_files import read_yaml
 
 FINAL_SUITES = ("fast", "pgd", "aa-compact", "autoattack", "nares")
 
@@ -55,8 +59,18 @@ class Parts:
     """The config as the folder keeps it: with whole paths, and with what was found at them."""
 
 
+@functools.cache
+def _top_level_keys() -> frozenset[str]:
+    content = read_yaml(str(resources.files(MODULE) / "train.yaml"))
+    return frozenset({*content, *GROUPS} - {"experiment"})
+
+
 def _check_settings(config: Config) -> None:
     """Everything that can be refused before the data is read."""
+    known = _top_level_keys()
+    for key in config.keys() - known:  # Others may be the user's own, to interpolate from.
+        if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.75):
+            raise ValueError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
     if config["init_from"] is not None:
         weights_file(config["init_from"])
     check_int("seed", config["seed"], 0, 2**32 - 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning_modules.jobs.preparation import Job, Parts
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.provenance import hardware
 from ra_blocks.evaluation.result import Result, to_digits
+from ra_blocks.files import existing_file
 from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import describe, structure
 from ra_blocks.models.network import RaNet
@@ -62,6 +64,10 @@ def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, A
         if isinstance(model, RaNet)
         else {}
     )
+    if job.config["model"]["kind"] == "python":  # The same path can hold another network tomorrow.
+        size["file_sha256"] = hashlib.sha256(
+            existing_file(job.config["model"]["file"]).read_bytes()
+        ).hexdigest()
     return {
         "command": job.command,
         "split": job.config["eval"]["split"],

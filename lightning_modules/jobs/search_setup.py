@@ -74,12 +74,13 @@ def open_log(folder: Path, settings: Config, entries: str, **details: Any) -> It
     with exclusive(folder):
         earlier = read_record(path) if path.exists() else {"settings": settings, entries: []}
         before, now = flatten(earlier.get("settings") or {}), flatten(settings)
-        if changed := [key for key in now | before if before.get(key) != now.get(key)]:
+        changed = [key for key in now | before if before.get(key) != now.get(key)]
+        if changed and (earlier.get("trials") or earlier.get("runs")):
             raise ValueError(
                 f"{folder} holds a search with another {', '.join(changed[:6])}. Choose another output_dir."
             )
-        if not isinstance(earlier.get(entries), list):
+        if not (changed or isinstance(earlier.get(entries), list)):
             raise ValueError(f"{path} is damaged: it lacks its {entries}.")
-        log = SearchLog(folder, {"settings": settings, **details, entries: earlier[entries]})
+        log = SearchLog(folder, {"settings": settings, **details, entries: earlier.get(entries) or []})
         log.save()
         yield log

@@ -63,6 +63,7 @@ def evaluate(
     seed: int = 0,
     samples: int | None = None,
     sampling: str = "stratified",
+    sampling_seed: int = 0,
     budgets: Sequence[float | str] = (),
     checks: str = "quick",
     compile: bool = False,
@@ -81,6 +82,7 @@ def evaluate(
         suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions` or `torchattacks`.
         samples, sampling: Evaluate only this many images: a seeded `"stratified"` sample across the
             classes, or the `"first"` ones, as RobustBench does.
+        sampling_seed: Decides that sample. It is apart from `seed`, so that runs share their images.
         budgets: Further budgets, for `Result.curve`.
         checks: How hard to look for false robustness: `"quick"`, `"full"` or `"none"`.
         compile: Compile the passes of our own attacks. It takes a minute or so to begin.
@@ -103,7 +105,10 @@ def evaluate(
     check_choice("checks", checks, CHECKS)
     source = inputs.checked_images(images)
     all_labels = inputs.checked_labels(labels, len(source))
-    indices = inputs.choose_samples(all_labels, samples, sampling, check_int("seed", seed, 0))
+    indices = inputs.choose_samples(
+        all_labels, samples, sampling, check_int("sampling_seed", sampling_seed, 0)
+    )
+    check_int("seed", seed, 0)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
@@ -123,6 +128,7 @@ def evaluate(
             "seed": seed,
             "batch_size": batch_size,
             "sampling": sampling if len(indices) < len(source) else "all",
+            "sampling_seed": sampling_seed,
             "available": len(source),
             "classes": setting.classes,
             "image_shape": list(first.shape[1:]),

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_choice, check_number
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalize import Normalize
+from ra_blocks.limits import MAX_PARAMETERS
+from ra_blocks.models.cost import cost
 from ra_blocks.models.parts import BLOCKS, STEMS, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
@@ -29,6 +31,18 @@ class _NormalizingStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(self.normalize(x))
+
+
+def _check_size(spec: NetworkSpec) -> None:
+    """A registered stem or block is taken for a built-in one, so that none of its code runs twice."""
+    like = spec.replace(
+        stem="cifar", block=spec.block if spec.block == "bottleneck" else "basic", omit_activations=()
+    )
+    if (params := cost(like).params) > MAX_PARAMETERS:
+        raise ValueError(
+            f"depths {list(spec.depths)} and widths {list(spec.widths)} make about {params:,} parameters, "
+            f"over the limit of {MAX_PARAMETERS:,}."
+        )
 
 
 class RaNet(nn.Module):
@@ -56,6 +70,7 @@ class RaNet(nn.Module):
         super().__init__()
         changes = {"in_chans": in_chans, "num_classes": num_classes}
         self.spec = spec = get_spec(spec).replace(**{k: v for k, v in changes.items() if v is not None})
+        _check_size(spec)
         self.in_chans, self.num_classes = spec.in_chans, spec.num_classes
         self.grad_checkpointing = False
         with nullcontext() if device is None else torch.device(device):

@@ -10,6 +10,7 @@ from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 
 _NARROWEST_SHARED_NORM = 32
+NARROWEST_STRIDED_INPUT = 16
 
 _FOLDS: dict[type, tuple[tuple[str, str], ...]] = {
     BasicBlock: (("conv1", "norm2"),),
@@ -30,14 +31,26 @@ def is_stock(model: nn.Module) -> bool:
     )
 
 
+def allows_channels_last(model: nn.Module, device: torch.device) -> bool:
+    """On a CPU, torch 2.14.1 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
+
+    It was seen below 8 input channels with AVX2. The limit of 16 allows for AVX-512's wider vectors.
+    """
+    return device.type != "cpu" or not any(
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1) != layer.stride
+        and layer.in_channels < NARROWEST_STRIDED_INPUT * layer.groups
+        for layer in model.modules()
+    )
+
+
 def prefers_channels_last(model: nn.Module, device: torch.device) -> bool:
     """On several CPU threads, a narrow BatchNorm's backward pass loses more than the convolutions win."""
     if device.type != "cpu":
         return device.type == "cuda"
     widths = [module.num_features for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-    return (
-        torch.get_num_threads() == 1 or min(widths, default=_NARROWEST_SHARED_NORM) >= _NARROWEST_SHARED_NORM
-    )
+    is_wide = all(width >= _NARROWEST_SHARED_NORM for width in widths)
+    return allows_channels_last(model, device) and (is_wide or torch.get_num_threads() == 1)
 
 
 def folded_copy(model: nn.Module) -> nn.Module | None:
@@ -53,5 +66,5 @@ def folded_copy(model: nn.Module) -> nn.Module | None:
                 module.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm).requires_grad_(False))
                 module.set_submodule(norm_name, nn.Identity())
     if prefers_channels_last(twin, next(twin.parameters()).device):
-        twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        twin.to(memory_format=torch.channels_last)
     return twin

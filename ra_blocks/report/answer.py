@@ -75,5 +75,8 @@ def warnings_of(study: Study) -> list[str]:
             stopped = run and run.result.context["training"].get("stopped_early")
             for warning in (*result.warnings, *(["Training was stopped early."] if stopped else [])):
                 concerned[str(warning)][setting.name] = None
+        counted = {m.result.protocol["weights_sha256"] for m in setting.measurements}
+        if any(m.result.protocol["weights_sha256"] not in counted for m in setting.repeats):
+            concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None
     twins = [f"These round to the same network: {'; '.join(names)}." for names in study.twins()]
     return twins + [printable(f"{_some(list(names))}: {warning}") for warning, names in concerned.items()]

@@ -32,7 +32,7 @@ def benchmark_table(log: Mapping[str, Any]) -> TextTable:
     rows.append(["seeds", MISSING, *(count(len(runs)) for runs in algorithms.values())])
     caption = (
         f"{log['table']}: "
-        f"the best network found in {log['settings']['queries']} queries by the objective (†). "
+        f"the best network found in up to {log['settings']['queries']} queries by the objective (†). "
         "Mean ± standard deviation over seeds, with accuracies in per cent. Each optimum is the table's best."
     )
     header = ["metric", "optimum", *algorithms]

@@ -66,12 +66,9 @@ def _provenance(study: Study) -> list[tuple[str, str, str]]:
 def _study_section(study: Study, problems: list[Problem], *, with_figures: bool) -> Section:
     first = study.settings[0].measurements[0]
     tables = [
-        make(study)
-        for make in (
-            study_tables.results_table,
-            study_tables.differences_table,
-            study_tables.overfitting_table,
-        )
+        study_tables.results_table(study),
+        study_tables.differences_table(study),
+        *study_tables.overfitting_tables(study),
     ]
     section = Section(
         study.title,
@@ -84,8 +81,8 @@ def _study_section(study: Study, problems: list[Problem], *, with_figures: bool)
             "budget": "none"
             if study.protocol.eps is None
             else f"{study.protocol.norm} {study.protocol.eps!r}",
-            "images": f"{study.protocol.samples:,}, {study.protocol.split} split, "
-            "SHA-256 {study.protocol.images[:12]}",
+            "images": f"{study.protocol.samples:,} of the {study.protocol.split} split",
+            "images' SHA-256": str(first.result.protocol["images_sha256"]),
             **{str(a["name"]): json.dumps(a["settings"]) for a in first.result.attacks},
         },
         provenance=_provenance(study),
@@ -176,8 +173,7 @@ def build_sections(records: Records, tables: Sequence[Path], baseline: str | Non
         with _surviving(path, problems):
             analyses.append(_analysis_section(analyse(read_nares_table(path))))
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
-        whole = [run for run in records.runs if not run.result.context["training"].get("stopped_early")]
         with suppress(ValueError, LookupError):  # These runs form no table.
-            if len(table := table_of_runs(whole, "these runs")) >= 3:
+            if len(table := table_of_runs(records.runs, "these runs")) >= 3:
                 analyses.append(_analysis_section(analyse(table)))
     return sections + analyses

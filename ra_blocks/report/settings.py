@@ -45,7 +45,7 @@ class Measurement(NamedTuple):
 
 @dataclass(eq=False)
 class Setting:
-    """`measurements` has one for each set of weights, and `repeats` the further ones of the same weights."""
+    """`measurements` has one for each training seed, and `repeats` the further ones of those seeds."""
 
     name: str
     measurements: list[Measurement] = field(default_factory=list)
@@ -124,7 +124,11 @@ class Study:
 
 def _value(run: Run, key: str) -> str:
     if key == _NETWORK:
-        described = {k: v for k, v in run.result.context["model"].items() if k in ("spec", "args", "class")}
+        described = {
+            k: v
+            for k, v in run.result.context["model"].items()
+            if k in ("spec", "args", "class", "file_sha256")
+        }
         return json.dumps(described, sort_keys=True)
     return repr(run.config.get(key))
 
@@ -147,6 +151,13 @@ def _telling_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
         elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
             along.append(key)
         groups = finer
+    # A key that only changes rounding is worth telling apart where it is all that two runs differ in.
+    places = [(group, repr(run.config.get("seed"))) for group, run in zip(groups, runs, strict=True)]
+    for key in ("speed.channels_last", "speed.compile"):
+        if len({(place, _value(run, key)) for place, run in zip(places, runs, strict=True)}) > len(
+            set(places)
+        ):
+            telling.append(key)
     return telling, along
 
 
@@ -169,7 +180,9 @@ def _label(run: Run, key: str) -> str:
 def _measurements(records: Records) -> list[Measurement]:
     """A later evaluation counts for the run whose best checkpoint it scored, wherever it was saved."""
     owners = {run.result.protocol["weights_sha256"]: run for run in reversed(records.runs)}
-    later = [(*evaluation, run) for run in records.runs for evaluation in run.evaluations]
+    later: list[tuple[Path, Result, Run | None]] = [
+        (*evaluation, run) for run in records.runs for evaluation in run.evaluations
+    ]
     later += [(path, r, owners.get(r.protocol["weights_sha256"])) for path, r in records.evaluations]
     return [Measurement(run.folder / "result.json", run.result, run) for run in records.runs] + [
         Measurement(path, result, run if run and run.is_best_checkpoint(result) else None)
@@ -192,15 +205,15 @@ def _run_name(run: Run, keys: Sequence[str]) -> str:
 def _settings(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
     settings, seen = dict[Any, Setting](), set[Any]()
     for measurement in measurements:
-        path, result, run = measurement
+        path, _, run = measurement
         identity = tuple(_value(run, key) for key in keys) if run else path
         if identity not in settings:
             settings[identity] = Setting(printable(_run_name(run, keys) if run else _own_name(path)))
-        weights = (identity, result.protocol["weights_sha256"])
-        (settings[identity].repeats if weights in seen else settings[identity].measurements).append(
+        source = (identity, repr(run.config.get("seed")) if run else None)
+        (settings[identity].repeats if source in seen else settings[identity].measurements).append(
             measurement
         )
-        seen.add(weights)
+        seen.add(source)
     names, numbers = Counter(setting.name for setting in settings.values()), Counter[str]()
     for setting in settings.values():
         if names[setting.name] > 1:

@@ -1,6 +1,7 @@
 """The tables of a study."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ra_blocks.evaluation.result import Result
@@ -99,20 +100,35 @@ def best_epoch(run: Run) -> int:
     return int(run.result.context["training"]["best_epoch"]) + 1
 
 
-def overfitting_table(study: Study) -> TextTable:
-    rows = []
+def _validation(run: Run) -> str:
+    keys = ("norm", "eps", "validation.steps", "validation.loss", "validation.step_ratio", "found.data.val")
+    norm, eps, steps, loss, ratio, images = (run.config.get(key) for key in keys)
+    step = f", steps of {ratio} eps" if ratio else ""
+    return f"PGD-{steps} ({loss}{step}), {norm} eps {eps}, on the images with checksum {images}"
+
+
+def overfitting_tables(study: Study) -> list[TextTable]:
+    """One for each validation protocol, which follows the training budget and not the test's."""
+    rows, columns = defaultdict(list), ["best %", "last %", "gap"]
     for setting in study.settings:
         curves = {run: curve for run in setting.runs if best_epoch(run) in (curve := validation_curve(run))}
         best, last = [c[best_epoch(run)] for run, c in curves.items()], [c[max(c)] for c in curves.values()]
         if curves:
             gaps = [high - end for high, end in zip(best, last, strict=True)]
             epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
-            rows.append([setting.name, *map(mean_and_spread, (best, last, gaps)), epochs])
-    columns = ["best %", "last %", "gap"]
-    caption = "Robust validation accuracy at the chosen and the last epoch. A wide gap is robust overfitting."
-    return TextTable(
-        "best-to-last", caption, ["setting", *columns, "best epoch"], rows, dict.fromkeys(columns, _SPREAD)
-    )
+            rows[_validation(setting.runs[0])].append(
+                [setting.name, *map(mean_and_spread, (best, last, gaps)), epochs]
+            )
+    return [
+        TextTable(
+            "best-to-last",
+            printable(f"Validation accuracy under {attack}. A wide gap is robust overfitting."),
+            ["setting", *columns, "best epoch"],
+            found,
+            dict.fromkeys(columns, _SPREAD),
+        )
+        for attack, found in rows.items()
+    ]
 
 
 def problems_table(problems: Sequence[Problem]) -> TextTable:

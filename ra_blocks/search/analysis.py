@@ -23,7 +23,7 @@ def pareto_front(costs: Sequence[float], values: Sequence[float]) -> list[int]:
 
 def _plain(values: Any) -> Any:
     """Nested lists, with `None` for what is missing."""
-    return np.where(np.isnan(values), None, np.round(values, 6)).tolist()  # type: ignore[call-overload]
+    return np.ma.masked_invalid(np.round(values, 6)).tolist()
 
 
 def _boxes(table: Table, values: np.ndarray) -> dict[str, list[dict[str, Any]]]:

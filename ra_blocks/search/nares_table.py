@@ -17,7 +17,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from ra_blocks.files import atomic_write, cache_folder, is_web_page, unreadable
-from ra_blocks.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH
+from ra_blocks.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
 from ra_blocks.search.nares_layout import parse
 from ra_blocks.search.spaces import nares_space
 from ra_blocks.search.table import Table
@@ -49,8 +49,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     try:
         with tarfile.open(path) as archive:  # Nothing is extracted.
             for member in archive:
-                if member.offset_data + member.size > MAX_EXPANDED_BYTES:
-                    raise ValueError(f"{path} expands to over {MAX_EXPANDED_BYTES // 2**30} GB.")
+                check_expansion(path, member.offset_data + member.size, MAX_EXPANDED_BYTES)
                 if member.isfile() and PurePosixPath(member.name).name == MEMBER:
                     source = f"{MEMBER} in {path}"
                     return parse(_lines(archive.extractfile(member), source), source)

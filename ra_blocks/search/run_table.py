@@ -64,12 +64,19 @@ def _mean(values: Any) -> np.ndarray:
 
 
 def table_of_runs(runs: Sequence[Run], name: str) -> Table:
-    """One row for each network, with the mean over its seeds. The runs must differ in nothing else."""
-    if not runs:
+    """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
+
+    Trials that were stopped early are left out.
+    """
+    if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
         raise ValueError(f"{name} holds no table and no finished run.")
     if foreign := [run for run in runs if "spec" not in run.result.context["model"]]:
         raise ValueError(f"{foreign[0].folder} trained a network without a spec, which a table cannot hold.")
-    others = [k for k in varied_keys(runs) if k.partition(".")[0] not in ("model", "variant", "ablation")]
+    others = [
+        k
+        for k in varied_keys(runs)
+        if k.partition(".")[0] not in ("model", "variant", "ablation") or k.startswith("model.drop_")
+    ]
     if others or len({protocol_of(run.result) for run in runs}) > 1:
         raise ValueError(
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ra_blocks.arguments import check_choice, check_int, parse_count
-from ra_blocks.files import PathLike, check_format, existing_file, read_yaml
+from ra_blocks.files import PathLike, check_format, existing_file
 from ra_blocks.models import nares
 from ra_blocks.models.allocator import Budget, fit_stages
 from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import DESIGN_FIELDS, MAX_STAGES, NetworkSpec
 from ra_blocks.search.space import Space, Vector, frozen
+from ra_blocks.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
@@ -149,7 +150,7 @@ def load_space(
         **fields: Spec fields for the base, such as `num_classes`.
     """
     path = existing_file(path, "The space")
-    content = {"format_version": 1} | read_yaml(path)
+    content: dict[str, Any] = {"format_version": 1} | read_yaml(path)
     check_format(path, content, FORMAT_VERSION)
     try:
         for key in content:

@@ -45,7 +45,10 @@ def test_the_interval_is_wilsons():
 def test_a_subset_of_a_sorted_file_covers_the_classes(trained, digit_batch):
     order = digit_batch[1].argsort()
     x, y = (tensor[order] for tensor in digit_batch)
-    one, again, other = (evaluate(trained, x, y, eps=0, samples=30, seed=seed) for seed in (0, 0, 1))
+    one, again, other = (
+        evaluate(trained, x, y, eps=0, samples=30, **seeds)
+        for seeds in ({}, {"seed": 1}, {"sampling_seed": 1})
+    )
     assert one.labels.bincount().tolist() == [3] * 10
     assert torch.equal(one.indices, again.indices) and not torch.equal(one.indices, other.indices)
     assert evaluate(trained, x, y, eps=0, samples=30, sampling="first").indices.tolist() == list(range(30))

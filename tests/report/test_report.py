@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from support import QUICK
 
 from ra_blocks.report import sections, write_report
 
@@ -76,6 +77,30 @@ def test_one_seed_a_copied_run_and_a_confounded_key(ra, stage, no_figures):
     stage("b", collapse_drop=0.5)
     out = ra("report", "sweep").out
     assert "a did best, but training noise is unknown" in out and "along with it: collapse_drop" in out
+
+
+def test_a_seed_counts_once_unless_a_speed_setting_is_what_varied(ra, stage, no_figures):
+    stage("a"), stage("a", accuracy=0.6)
+    assert "share a seed" in ra("report", "sweep").out and rows("results")[0]["seeds"] == "1"
+    stage("a", speed={"channels_last": "auto", "compile": True})
+    assert "What varied: speed.compile, over 2 settings" in ra("report", "sweep").out
+
+
+@pytest.mark.slow
+def test_seeds_share_their_sample_and_edited_code_is_another_network(ra, no_figures):
+    for width in (4, 5):
+        layers = f"nn.Flatten(), nn.Linear(64, {width}), nn.Linear({width}, 10)"
+        Path("net.py").write_text(f"from torch import nn\ndef build(): return nn.Sequential({layers})")
+        ra(
+            "train",
+            "-m",
+            *QUICK[2:],
+            "model=python",
+            "model.file=net.py",
+            "seed=0,1",
+            f"output_dir=sweep/{width}",
+        )
+    assert "over 2 settings with 2 seed(s) each" in ra("report", "sweep").out
 
 
 def test_protocols_never_share_a_table_and_stale_ones_go(ra, stage, no_figures):

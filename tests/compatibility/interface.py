@@ -1,0 +1,137 @@
+"""The public interface as plain data. Run this to add what is new to interface.json."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+from lightning import Callback, LightningDataModule, LightningModule
+from torch import nn
+
+from lightning_modules.cli import COMMANDS
+from lightning_modules.jobs import design
+from lightning_modules.jobs.config import load_config
+from ra_blocks.evaluation.evaluate import SUITES
+from ra_blocks.layers.activations import ACTIVATIONS
+from ra_blocks.models.presets import PRESETS
+from ra_blocks.records import flatten
+from ra_blocks.search.benchmark import ALGORITHMS
+
+RECORDED = Path(__file__).with_name("interface.json")
+CONF = Path(__file__).parents[2] / "conf"
+MODULES = [
+    "ra_blocks",
+    *(f"ra_blocks.{name}" for name in ("attacks", "search", "report")),
+    "lightning_modules",
+]
+MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbacks")]
+
+_OTHERS = {name for base in (nn.Module, Callback, LightningDataModule, LightningModule) for name in dir(base)}
+_INTERNAL = {
+    "on_checked",
+    "train_through",
+    "score_with",
+    "position",
+    "on",
+    "copy_for_attacks",
+    "store_rows",
+    "pgd",
+}
+_INTERNAL |= {
+    "check",
+    "check_batches",
+    "crop_files",
+    "step_at",
+    "formula",
+    "attack_loss",
+    "row",
+    "only",
+    "listed",
+}
+_INTERNAL |= {
+    "take",
+    "fingerprint",
+    "fingerprints",
+    "present",
+    "with_validation",
+    "in_memory",
+    "apply",
+    "build",
+    "init_non_persistent_buffers",
+}
+
+
+def _arguments(value):
+    """As `kind name=default`, in order."""
+    return [
+        f"{p.kind.name.lower()} {p.name}"
+        + ("" if p.default is p.empty else f"={p.default!r}".partition(" at 0x")[0])
+        for p in inspect.signature(value).parameters.values()
+        if p.name != "self"
+    ]
+
+
+def _python():
+    found, seen = {}, set()
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value, key = getattr(module, name), f"{module.__name__}.{name}"
+            found[key] = _arguments(value)
+            if not inspect.isclass(value) or value in seen:
+                continue
+            seen.add(value)
+            fields = (
+                [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+            )
+            for member in (*fields, *vars(value)):
+                if not member.startswith("_") and member not in _OTHERS | _INTERNAL:
+                    attribute = getattr(value, member, None)
+                    found[f"{key}:{member}"] = _arguments(attribute) if inspect.isroutine(attribute) else None
+    return found
+
+
+def _config_keys():
+    choices = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]
+    choices = [c for c in choices if not c.startswith(("shared", "cluster"))] + ["model=spec", "model=nares"]
+    keys = {f"{name} {key}" for name in ("train", "eval", "search") for key in flatten(load_config(name, []))}
+    for choice in choices:
+        keys.add(f"train {choice}")
+        if (group := choice.partition("=")[0]) not in ("experiment", "ablation"):
+            keys |= {f"train {choice} {group}.{key}" for key in load_config("train", [choice])[group]}
+    return keys | {f"design {key}" for key in design.KEYS}
+
+
+def _flags():
+    for name, command in COMMANDS.items():
+        command.add_options(parser := argparse.ArgumentParser())
+        yield from (f"ra {name} {flag}" for action in parser._actions for flag in action.option_strings)
+
+
+def current():
+    registries = {"model": PRESETS, "suite": SUITES, "algorithm": ALGORITHMS, "activation": ACTIVATIONS}
+    choices = {f"{kind}={name}" for kind, names in registries.items() for name in names}
+    return {"python": _python(), "words": sorted(_config_keys() | choices | set(_flags()))}
+
+
+def breaks(before, now):
+    """Why a call that was written for the arguments `before` could fail with those of `now`."""
+    positional = [[a for a in arguments if a.startswith("positional")] for arguments in (before, now)]
+    reasons = [f"lost or changed {argument}" for argument in before if argument not in now]
+    reasons += [f"needs {a}" for a in now if a not in before and "=" not in a and not a.startswith("var_")]
+    return reasons + ["reordered"] * (positional[1][: len(positional[0])] != positional[0])
+
+
+if __name__ == "__main__":
+    old, new = (
+        json.loads(RECORDED.read_text()) if RECORDED.exists() else {"python": {}, "words": []},
+        current(),
+    )
+    kept = {
+        name: a
+        for name, a in old["python"].items()
+        if name not in new["python"] or breaks(a or [], new["python"][name] or [])
+    }
+    merged = {"python": new["python"] | kept, "words": sorted({*old["words"], *new["words"]})}
+    RECORDED.write_text(json.dumps(merged, indent=1) + "\n")

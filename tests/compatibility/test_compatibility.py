@@ -1,0 +1,87 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+from ra_blocks import NetworkSpec, Result, load_model
+from ra_blocks.report import write_report
+from ra_blocks.search import open_table
+
+HERE = Path(__file__).parent
+interface, record = (runpy.run_path(str(HERE / name)) for name in ("interface.py", "record.py"))
+
+
+@pytest.mark.slow
+def test_the_public_interface_is_kept_and_listed():
+    before, now = json.loads(interface["RECORDED"].read_text()), interface["current"]()
+    assert set(before["words"]) - set(now["words"]) == set()
+    assert before["python"].keys() - now["python"].keys() == set()
+    for name, arguments in before["python"].items():
+        assert interface["breaks"](arguments or [], now["python"][name] or []) == [], name
+    assert now == before, "Run `python tests/compatibility/interface.py` to list what is new."
+
+
+def test_what_counts_as_a_break():
+    a, b, c = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only c=2"
+    assert not interface["breaks"]([a], [a, b, c])
+    for changed in ([a], [b, a], [a, b.replace("1", "2")], [a, b, "keyword_only d"]):
+        assert interface["breaks"]([a, b], changed)
+
+
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/expected.json")))
+def expected(request):
+    shutil.copytree(HERE / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_weights_results_and_specs_open(expected):
+    for model in (
+        load_model("run"),
+        load_model("export"),
+        timm.create_model("local-dir:export", pretrained=True),
+    ):
+        torch.testing.assert_close(model.eval()(record["probe"]()), torch.tensor(expected["logits"]))
+    assert Result.load("run/result.json").robust.tolist() == expected["robust"]
+    for path, content in [
+        *((p, Result.load(p).to_dict()) for p in Path("run").rglob("*.json")),
+        ("spec.json", NetworkSpec.load("spec.json").to_dict()),
+    ]:
+        written = json.loads(Path(path).read_text())
+        assert all(
+            content[key] == written[key] for key in written if not key.endswith(("version", "interval"))
+        )
+
+
+@pytest.mark.slow
+def test_runs_and_searches_go_on_and_are_reported(ra, expected):
+    assert "finished already" in ra("train", *expected["run"]).out
+    Path("run/result.json").unlink()
+    assert "Going on from" in ra("train", *expected["run"]).out
+    assert "Going on after 2 trial(s)" in ra("search", *expected["search"], "queries=3").out
+    assert len(open_table("search")) == 3
+    report = write_report(["run", "table-search"], "report")
+    assert not report.problems and any(p.name == "attacked" for s in report.sections for p in s.pictures)
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("spec.json", "design spec=spec.json"),
+        ("run/config.yaml", "eval checkpoint=run"),
+        ("run/result.json", "search table=run"),
+        ("export/config.json", "export checkpoint=export"),
+        ("table-search/search.json", "search table=search output_dir=table-search"),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(ra, expected, name, command):
+    text = Path(name).read_text()
+    Path(name).write_text(
+        text.replace('format_version": 1', 'format_version": 99').replace(
+            "format_version: 1", "format_version: 99"
+        )
+    )
+    ra(*command.split(), fails=f"{name} has format version 99")
