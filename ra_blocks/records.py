@@ -4,57 +4,18 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ra_blocks.config_keys import ADDED_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
 from ra_blocks.evaluation.result import Result
 from ra_blocks.files import PathLike, check_format, read_json, read_text
 from ra_blocks.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 """Of a run's `config.yaml` and `failure.json`, a sweep's `sweep.json`, and a search's files."""
-
-NEUTRAL_KEYS = (
-    "output_dir",
-    "logger",
-    "checkpoint",
-    "recipe",
-    "cluster",
-    "hydra",
-    "speed",
-    "data.workers",
-    "data.download",
-    "eval.batch_size",
-)
-"""Config keys that decide nothing about a result."""
-
-LOCATION_KEYS = (
-    "data.root",
-    "data.generated",
-    "data.cifar10_1",
-    "data.url",
-    "data.checksum",
-    "model.path",
-    "init_from",
-)
-"""Paths whose content a run's config also records, under `found`."""
-
-
-_ADDED_KEYS = {"eval.split": "test"}
-
-
-def is_under(key: str, prefixes: Iterable[str]) -> bool:
-    return any(key == prefix or key.startswith((f"{prefix}.", f"{prefix}/")) for prefix in prefixes)
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        is_section = isinstance(value, Mapping) and value
-        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return flat
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -66,7 +27,7 @@ def read_record(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> dict[str, Any]:
     """A run's config, in which keys newer than the run have the values that describe it."""
     config = read_record(path)
-    for key, value in _ADDED_KEYS.items():
+    for key, value in ADDED_KEYS.items():
         group, _, name = key.rpartition(".")
         if isinstance(section := config.get(group) if group else config, dict):
             section.setdefault(name, value)

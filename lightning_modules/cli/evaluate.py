@@ -19,9 +19,9 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.config import command_line
     from lightning_modules.jobs.evaluation import run_evaluation
     from lightning_modules.jobs.evaluation_setup import load_eval_config
+    from lightning_modules.jobs.overrides import command_line
 
     show_only = wants_config(options)
     config = load_eval_config(options.overrides, options.config_dir)

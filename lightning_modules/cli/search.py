@@ -18,7 +18,7 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.config import command_line
+    from lightning_modules.jobs.overrides import command_line
     from lightning_modules.jobs.search_setup import load_search_config
 
     show_only = wants_config(options)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from lightning_modules.jobs import config as configs
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.naming import key_of
+from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.specs import build_spec
 from ra_blocks.arguments import check_choice
+from ra_blocks.config_keys import is_under
 from ra_blocks.models.ablations import across_wd_ratios, roadmap_with_equal_macs
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records import is_under
 
 SCALES = ("paper", "laptop")
 

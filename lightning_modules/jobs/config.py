@@ -1,13 +1,9 @@
 """Composing configs, with errors that say what to type instead."""
 
-import codecs
 import functools
-import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -19,23 +15,18 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from lightning_modules.jobs.config_folder import GROUPS, search_path
+from lightning_modules.jobs.overrides import quote_paths
 from ra_blocks.arguments import suggestion
+from ra_blocks.config_keys import flatten
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.models.spec import DESIGN_FIELDS
-from ra_blocks.records import flatten
-from ra_blocks.yaml_files import read_yaml
 
 Config = dict[str, Any]
 
 MODULE = "lightning_modules.conf"
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
-
-GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
-PATH_KEYS = frozenset(
-    {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
-    | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
-)
 
 
 @functools.cache
@@ -52,67 +43,11 @@ def register_models() -> None:
     store.store(group="model", name="saved", node={"kind": "saved", **inherited})
 
 
-def quoted(text: str) -> str:
-    """`text` as one literal value in Hydra's override grammar."""
-    text = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
-    return "'" + text.replace("${", "\\${") + "'"
-
-
-def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str]:
-    """Let paths hold spaces, accents, commas and `=`, which Hydra's grammar would stumble over."""
-    result = []
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
-        if equals and key.lstrip("+") in (*PATH_KEYS, "table", "space", "url") and not is_syntax:
-            is_sweep = multirun and key != "output_dir" and not os.path.exists(value)  # noqa: PTH110  Never raises.
-            override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
-        result.append(override)
-    return result
-
-
 def combinations(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job of a multirun, in the order that Hydra runs them."""
     overrides = quote_paths(overrides, multirun=True)
     with clear_errors("train", overrides):
         return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)[0]
-
-
-def command_line(name: str, overrides: Sequence[str], config_dir: str | None) -> str:
-    """What to type into a shell to do this again."""
-    return shlex.join(["ra", name, *(["--config-dir", config_dir] if config_dir else []), *overrides])
-
-
-@functools.cache
-def _check_own_config(path: Path, _modified: int) -> None:
-    """Hydra would misread these in silence, or not find them."""
-    if path.name.startswith("."):
-        return
-    content, data = read_yaml(path), path.read_bytes()
-    has_header = b"@package" in data
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
-        has_header and data.startswith(codecs.BOM_UTF8)
-    ):
-        raise ValueError(
-            f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
-        )
-    if path.suffix != ".yaml":
-        raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")
-    if path.parent.name == "experiment" and content and not has_header:
-        raise ValueError(
-            f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."
-        )
-
-
-def search_path(config_dir: str | None) -> list[str]:
-    if config_dir is None:
-        return []
-    if not Path(config_dir).is_dir():
-        raise FileNotFoundError(f"The config folder {config_dir} does not exist.")
-    for group in GROUPS:
-        for path in Path(config_dir, group).glob("*.y*ml"):
-            _check_own_config(path, path.stat().st_mtime_ns)
-    return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]
 
 
 def _compose(name: str, overrides: Sequence[str]) -> DictConfig:

@@ -14,7 +14,7 @@ import lightning_modules.data
 from lightning_modules.data import Split, Splits
 from lightning_modules.jobs import building
 from lightning_modules.jobs.config import Config, load_config
-from lightning_modules.jobs.naming import key_of
+from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.specs import spec_changes
 from ra_blocks.arguments import check_choice

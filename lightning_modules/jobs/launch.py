@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_modules.jobs.ablation import expand
-from lightning_modules.jobs.config import Config, combinations, command_line, load_config
+from lightning_modules.jobs.config import Config, combinations, load_config
 from lightning_modules.jobs.naming import folder_name
+from lightning_modules.jobs.overrides import command_line
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,32 @@
 """`ra search` without a table: every query is a training run, scored on the validation split."""
 
-import gc
 import math
 import shlex
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
-from lightning_modules.callbacks.pruning import best_by_epoch
 from lightning_modules.jobs import building
-from lightning_modules.jobs.config import Config, command_line, load_config
-from lightning_modules.jobs.console import console, report_error, say, show_table
-from lightning_modules.jobs.naming import key_of
+from lightning_modules.jobs.config import Config, load_config
+from lightning_modules.jobs.console import console, say, show_table
+from lightning_modules.jobs.overrides import command_line, key_of
 from lightning_modules.jobs.preparation import Job, prepare
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.search_setup import SearchLog, open_log
 from lightning_modules.jobs.summary import show_splits
-from lightning_modules.jobs.training import run_job
-from ra_blocks import NetworkSpec, Result, cost
+from lightning_modules.jobs.trials import Trials
+from ra_blocks import NetworkSpec
+from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
 from ra_blocks.files import write_csv
 from ra_blocks.models.spec import DATA_FIELDS
-from ra_blocks.records import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under, read_history
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
 from ra_blocks.search.analysis import pareto_front
 from ra_blocks.search.benchmark import create_algorithm
-from ra_blocks.search.run_table import attack_name, metrics_of
-from ra_blocks.search.space import Vector, frozen
+from ra_blocks.search.run_table import attack_name
+from ra_blocks.search.space import frozen
 from ra_blocks.search.table import check_objective
 
-_TRIALS_BEFORE_STOPPING = 3
 _FAILURES_TO_GIVE_UP = 5
 
 
@@ -57,78 +49,6 @@ def _objective(chosen: str | None, suite: str) -> str:
     ]
     check_objective(chosen or names[0], names)
     return chosen or names[0]
-
-
-@dataclass(frozen=True)
-class _Trials:
-    log: SearchLog
-    space: Space
-    overrides: list[str]
-    config_dir: str | None
-    monitor: str
-    epochs: int
-
-    def _floors(self) -> dict[int, float]:
-        """The median rule: after a third of the epochs, a trial must match the median of the earlier ones."""
-        reached = defaultdict(list)
-        for trial in self.log.content["trials"]:
-            path = RunFolder(self.log.folder / trial["folder"]).metrics
-            if trial["status"] == "finished" and path.is_file():
-                for epoch, best in best_by_epoch(read_history(path), self.monitor).items():
-                    reached[epoch].append(best)
-        return {
-            epoch: statistics.median(values)
-            for epoch, values in reached.items()
-            if len(values) >= _TRIALS_BEFORE_STOPPING and self.epochs / 3 <= epoch + 1 < self.epochs
-        }
-
-    def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
-        path = folder.path / "spec.json"
-        spec.save(path)
-        overrides = [*self.overrides, "model=spec", f"model.path={path}", f"output_dir={folder.path}"]
-        job = Job(
-            load_config("train", overrides, self.config_dir),
-            folder,
-            command_line("train", overrides, self.config_dir),
-            sweep=self.log.folder,
-            floors=self._floors() if self.log.content["settings"]["stop_early"] else None,
-        )
-        run_job(job, brief=True)
-        return Result.load(folder.result)
-
-    def run(self, vector: Vector) -> Config:
-        number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
-        size, folder = cost(spec), f"trials/{number:03}"
-        # On another machine, rounding can lead a predictor to another network than the one that was cut off.
-        while (begun := self.log.folder / folder / "spec.json").exists() and NetworkSpec.load(begun) != spec:
-            folder += "b"
-        trial = {
-            "number": number,
-            "folder": folder,
-            "vector": vector,
-            "params": size.params,
-            "macs": size.macs,
-        }
-        say(
-            f"\nTrial {number}: depths {list(spec.depths)}, widths {list(spec.widths)}, "
-            f"{size.params:,} parameters"
-        )
-        try:
-            result = self._train(spec, RunFolder(self.log.folder / folder))
-        except Exception as error:
-            report_error(error, f"error in trial {number}")
-            trial |= {"status": "failed", "value": None, "error": str(error)}
-        else:
-            objective, training = self.log.content["settings"]["objective"], result.context["training"]
-            trial |= {
-                "status": "stopped" if training["stopped_early"] else "finished",
-                "value": metrics_of(result)[objective],
-                **{key: training[key] for key in ("epochs", "seconds")},
-            }
-            say(f"Trial {number} {trial['status']} with {objective} {trial['value']:.2%}")
-        gc.collect()
-        torch.cuda.empty_cache()
-        return trial
 
 
 def _write_outcome(log: SearchLog, space: Space) -> None:
@@ -160,7 +80,7 @@ def _give_up(log: SearchLog) -> NoReturn:
     )
 
 
-def _search(config: Config, runner: _Trials) -> None:
+def _search(config: Config, runner: Trials) -> None:
     log, trials = runner.log, runner.log.content["trials"]
     try:
         known = {frozen(trial["vector"]): trial["value"] for trial in trials}
@@ -229,7 +149,7 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     monitor = parts.method.monitor
     del parts
     with open_log(folder, settings, "trials", command=command, queries=config["queries"]) as log:
-        _search(config, _Trials(log, space, kept, config_dir, monitor, epochs))
+        _search(config, Trials(log, space, kept, config_dir, monitor, epochs))
         _write_outcome(log, space)
     summary = trials_table(log.content)
     console.print()

@@ -4,13 +4,10 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable
 
-from ra_blocks.records import NEUTRAL_KEYS, is_under
+from lightning_modules.jobs.overrides import key_of
+from ra_blocks.config_keys import NEUTRAL_KEYS, is_under
 
 MAX_LENGTH = 120
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def folder_name(

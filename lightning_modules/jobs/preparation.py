@@ -20,9 +20,11 @@ from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs import building, processes
-from lightning_modules.jobs.config import GROUPS, MODULE, PATH_KEYS, Config
+from lightning_modules.jobs.config import MODULE, Config
+from lightning_modules.jobs.config_folder import GROUPS
 from lightning_modules.jobs.console import console
 from lightning_modules.jobs.imports import import_modules
+from lightning_modules.jobs.overrides import PATH_KEYS
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.trainer import check_trainer
 from lightning_modules.methods import Method

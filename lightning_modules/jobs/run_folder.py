@@ -10,8 +10,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lightning_modules.jobs.config import Config
+from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
 from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
-from ra_blocks.records import FORMAT_VERSION, LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under, read_config
+from ra_blocks.records import FORMAT_VERSION, read_config
 
 
 @contextmanager

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_modules.jobs.config import Config, load_config
-from lightning_modules.jobs.naming import folder_name, key_of
+from lightning_modules.jobs.naming import folder_name
+from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import exclusive
 from ra_blocks.arguments import check_bool, check_choice, check_int
+from ra_blocks.config_keys import flatten, is_under
 from ra_blocks.files import write_json
-from ra_blocks.records import FORMAT_VERSION, flatten, is_under, read_record
+from ra_blocks.records import FORMAT_VERSION, read_record
 from ra_blocks.search.benchmark import ALGORITHMS
 
 _TABLE_KEYS = ("download", "url", "seeds", "workers")

@@ -19,8 +19,10 @@ from omegaconf import DictConfig
 from lightning_modules.jobs import config as configs
 from lightning_modules.jobs import processes
 from lightning_modules.jobs.ablation import expand
+from lightning_modules.jobs.config_folder import search_path
 from lightning_modules.jobs.console import console, report_error, say, set_up_output
-from lightning_modules.jobs.naming import folder_name, key_of
+from lightning_modules.jobs.naming import folder_name
+from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.preparation import Job
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.tracking import tracking
@@ -51,7 +53,7 @@ def _job_name(overrides: Sequence[str], fixed: set[str]) -> str:
 
 
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
-    overrides = configs.quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
+    overrides = quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
     with configs.clear_errors("train", overrides):
         parsed = OverridesParser.create().parse_overrides(list(overrides))
     fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
@@ -82,7 +84,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     try:
         with configs.clear_errors("train", overrides):
             config = configs.resolved(composed) | {"output_dir": str(folder.path)}
-        command = configs.command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
+        command = command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
         job = Job(config, folder, command, sweep)
         placement = processes.place(config["trainer"])
         side_by_side = "joblib" in state.launcher._target_.lower()
@@ -111,11 +113,11 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
     configs.register_models()
     plan = plan_sweep(typed, config_dir)
     sweep, fixed = plan.folder, plan.fixed
-    _list_jobs(plan, configs.command_line("train", ["-m", *typed], config_dir))
+    _list_jobs(plan, command_line("train", ["-m", *typed], config_dir))
     overrides = [
         *plan.overrides,
-        *configs.search_path(config_dir),
-        f"hydra.sweep.dir={configs.quoted(str(sweep))}",
+        *search_path(config_dir),
+        f"hydra.sweep.dir={quoted(str(sweep))}",
     ]
 
     def task(composed: DictConfig) -> None:

@@ -17,7 +17,8 @@ def _some(names: list[str]) -> str:
 def _lead(study: Study, other: Setting, role: str) -> str:
     total, best = len(study.settings), study.ranked[0]
     difference = compare(best.verdicts(), other.verdicts())
-    lead = f"Its lead over {other.name}, the {role}, is {100 * difference.value:.2f} points"
+    whom = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
+    lead = f"Its lead over {whom} is {100 * difference.value:.2f} points"
     bounds = interval_cell(difference, total)
     if not difference.knows_seeds:
         return f"{lead} ({bounds}, from the choice of images alone)."
@@ -27,17 +28,17 @@ def _lead(study: Study, other: Setting, role: str) -> str:
 def headline(study: Study) -> str:
     best, total = study.ranked[0], len(study.settings)
     if total == 1:
-        return f"{best.name} has {best.mean:.2%} robust accuracy"
+        return f"“{best.name}” has {best.mean:.2%} robust accuracy"
     is_baseline = best is study.baseline
     other = study.ranked[1] if is_baseline else study.baseline
     difference = compare(best.verdicts(), other.verdicts())
     if best.mean == other.mean:
-        return f"{best.name} and {other.name} are level"
+        return f"“{best.name}” and “{other.name}” are level"
     if not difference.knows_seeds:
-        return f"{best.name} did best, but training noise is unknown"
+        return f"“{best.name}” did best, but training noise is unknown"
     if difference.is_clear(total):
-        return f"{best.name} did best, and beats {other.name} by more than the noise"
-    return f"{best.name} did best, but its lead over {other.name} is within the noise"
+        return f"“{best.name}” did best, and beats “{other.name}” by more than the noise"
+    return f"“{best.name}” did best, but its lead over “{other.name}” is within the noise"
 
 
 def explanation(study: Study) -> list[str]:
@@ -54,7 +55,7 @@ def explanation(study: Study) -> list[str]:
             )
     clean = sum(best.accuracies("clean")) / len(best.measurements)
     sentences.append(
-        f"{best.name} has {best.mean:.2%} under {study.title}, and {clean:.2%} on the clean ones."
+        f"“{best.name}” has {best.mean:.2%} under {study.title}, and {clean:.2%} on the clean ones."
     )
     if best is not study.baseline:
         sentences.append(_lead(study, study.baseline, "baseline"))

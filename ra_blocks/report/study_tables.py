@@ -28,15 +28,15 @@ def _beside(result: Result) -> float | None:
 
 def results_table(study: Study) -> TextTable:
     has_pgd = all(_beside(m.result) is not None for s in study.settings for m in s.measurements)
-    accuracies = ["clean %", f"{study.attack} %", *(["pgd-20 %"] if has_pgd else [])]
+    accuracies = [f"{study.attack} %", "clean %", *(["pgd-20 %"] if has_pgd else [])]
 
     def row(setting: Setting) -> list[str]:
         ratio = setting.model.get("wd_ratio")
         beside = [[_beside(m.result) or 0.0 for m in setting.measurements]] if has_pgd else []
         return [
             setting.name,
+            *map(mean_and_spread, [setting.accuracies(), setting.accuracies("clean"), *beside]),
             count(len(setting.measurements)),
-            *map(mean_and_spread, [setting.accuracies("clean"), setting.accuracies(), *beside]),
             *(count(setting.model.get(size)) for size in ("params", "macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
             _duration(setting.runs),
@@ -45,7 +45,7 @@ def results_table(study: Study) -> TextTable:
     return TextTable(
         "results",
         f"Accuracy under {study.title}. Mean ± standard deviation over seeds.",
-        ["setting", "seeds", *accuracies, "parameters", "MACs", "WD ratio", "training s"],
+        ["setting", *accuracies, "seeds", "parameters", "MACs", "WD ratio", "training s"],
         [row(setting) for setting in study.settings],
         dict.fromkeys(accuracies, _SPREAD),
     )

@@ -13,10 +13,10 @@ from torch import nn
 from lightning_modules.cli import COMMANDS
 from lightning_modules.jobs import design
 from lightning_modules.jobs.config import load_config
+from ra_blocks.config_keys import flatten
 from ra_blocks.evaluation.evaluate import SUITES
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.presets import PRESETS
-from ra_blocks.records import flatten
 from ra_blocks.search.benchmark import ALGORITHMS
 
 RECORDED = Path(__file__).with_name("interface.json")

@@ -59,7 +59,9 @@ def test_the_answer_and_its_tables(ra, stage, no_figures):
         for name, accuracy in (("good", 0.8), ("baseline", 0.5), ("same", 0.5)):
             stage(name, seed, accuracy + luck)
     out = ra("report", "sweep").out
-    assert out.startswith("good did best, and beats baseline by more than the noise.\nWhat varied: variant,")
+    assert out.startswith(
+        "“good” did best, and beats “baseline” by more than the noise.\nWhat varied: variant,"
+    )
     good = rows("results")[0]
     assert [float(good[key]) for key in ("seeds", "fast % mean", "fast % sd")] == pytest.approx([3, 80, 2.5])
     assert [(row["setting"], row["verdict"]) for row in rows("differences")] == [
@@ -76,7 +78,7 @@ def test_one_seed_a_copied_run_and_a_confounded_key(ra, stage, no_figures):
     shutil.copytree(stage("a", accuracy=0.9), "sweep/copy")
     stage("b", collapse_drop=0.5)
     out = ra("report", "sweep").out
-    assert "a did best, but training noise is unknown" in out and "along with it: collapse_drop" in out
+    assert "“a” did best, but training noise is unknown" in out and "along with it: collapse_drop" in out
 
 
 def test_a_seed_counts_once_unless_a_speed_setting_is_what_varied(ra, stage, no_figures):
@@ -211,7 +213,7 @@ def test_the_page_in_a_browser(awkward):
         for event in ("console", "pageerror", "dialog", "request"):
             page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
         page.goto(address)
-        assert page.inner_text("h1").startswith("=1+1 did best") and page.locator("script").count() == 1
+        assert page.inner_text("h1").startswith("“=1+1” did best") and page.locator("script").count() == 1
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
 
         def sort_by(title):

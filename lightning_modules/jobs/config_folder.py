@@ -1,0 +1,42 @@
+"""A user's own folder of config groups."""
+
+import codecs
+import functools
+from pathlib import Path
+
+from lightning_modules.jobs.overrides import quoted
+from ra_blocks.yaml_files import read_yaml
+
+GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
+
+
+@functools.cache
+def _check_own_config(path: Path, _modified: int) -> None:
+    """Hydra would misread these in silence, or not find them."""
+    if path.name.startswith("."):
+        return
+    content, data = read_yaml(path), path.read_bytes()
+    has_header = b"@package" in data
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
+        has_header and data.startswith(codecs.BOM_UTF8)
+    ):
+        raise ValueError(
+            f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
+        )
+    if path.suffix != ".yaml":
+        raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")
+    if path.parent.name == "experiment" and content and not has_header:
+        raise ValueError(
+            f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."
+        )
+
+
+def search_path(config_dir: str | None) -> list[str]:
+    if config_dir is None:
+        return []
+    if not Path(config_dir).is_dir():
+        raise FileNotFoundError(f"The config folder {config_dir} does not exist.")
+    for group in GROUPS:
+        for path in Path(config_dir, group).glob("*.y*ml"):
+            _check_own_config(path, path.stat().st_mtime_ns)
+    return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]

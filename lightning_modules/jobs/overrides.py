@@ -1,0 +1,39 @@
+"""Overrides as people type them: their keys, and paths that Hydra's grammar would stumble over."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+PATH_KEYS = frozenset(
+    {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
+    | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
+)
+
+
+def quoted(text: str) -> str:
+    """`text` as one literal value in Hydra's override grammar."""
+    text = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return "'" + text.replace("${", "\\${") + "'"
+
+
+def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str]:
+    """Let paths hold spaces, accents, commas and `=`, which Hydra's grammar would stumble over."""
+    result = []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
+        if equals and key.lstrip("+") in (*PATH_KEYS, "table", "space", "url") and not is_syntax:
+            is_sweep = multirun and key != "output_dir" and not os.path.exists(value)  # noqa: PTH110  Never raises.
+            override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
+        result.append(override)
+    return result
+
+
+def command_line(name: str, overrides: Sequence[str], config_dir: str | None) -> str:
+    """What to type into a shell to do this again."""
+    return shlex.join(["ra", name, *(["--config-dir", config_dir] if config_dir else []), *overrides])
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

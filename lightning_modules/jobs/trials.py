@@ -1,0 +1,98 @@
+"""One trial of a live search: a training run that may be stopped early, and may fail alone."""
+
+import gc
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from lightning_modules.callbacks.pruning import best_by_epoch
+from lightning_modules.jobs.config import Config, load_config
+from lightning_modules.jobs.console import report_error, say
+from lightning_modules.jobs.overrides import command_line
+from lightning_modules.jobs.preparation import Job
+from lightning_modules.jobs.run_folder import RunFolder
+from lightning_modules.jobs.search_setup import SearchLog
+from lightning_modules.jobs.training import run_job
+from ra_blocks import NetworkSpec, Result, cost
+from ra_blocks.records import read_history
+from ra_blocks.search import Space
+from ra_blocks.search.run_table import metrics_of
+from ra_blocks.search.space import Vector
+
+_TRIALS_BEFORE_STOPPING = 3
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Runs the next trial of `log`. `monitor` and `epochs` are those of each trial's training."""
+
+    log: SearchLog
+    space: Space
+    overrides: list[str]
+    config_dir: str | None
+    monitor: str
+    epochs: int
+
+    def _floors(self) -> dict[int, float]:
+        """The median rule: after a third of the epochs, a trial must match the median of the earlier ones."""
+        reached = defaultdict(list)
+        for trial in self.log.content["trials"]:
+            path = RunFolder(self.log.folder / trial["folder"]).metrics
+            if trial["status"] == "finished" and path.is_file():
+                for epoch, best in best_by_epoch(read_history(path), self.monitor).items():
+                    reached[epoch].append(best)
+        return {
+            epoch: statistics.median(values)
+            for epoch, values in reached.items()
+            if len(values) >= _TRIALS_BEFORE_STOPPING and self.epochs / 3 <= epoch + 1 < self.epochs
+        }
+
+    def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
+        path = folder.path / "spec.json"
+        spec.save(path)
+        overrides = [*self.overrides, "model=spec", f"model.path={path}", f"output_dir={folder.path}"]
+        job = Job(
+            load_config("train", overrides, self.config_dir),
+            folder,
+            command_line("train", overrides, self.config_dir),
+            sweep=self.log.folder,
+            floors=self._floors() if self.log.content["settings"]["stop_early"] else None,
+        )
+        run_job(job, brief=True)
+        return Result.load(folder.result)
+
+    def run(self, vector: Vector) -> Config:
+        number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
+        size, folder = cost(spec), f"trials/{number:03}"
+        # On another machine, rounding can lead a predictor to another network than the one that was cut off.
+        while (begun := self.log.folder / folder / "spec.json").exists() and NetworkSpec.load(begun) != spec:
+            folder += "b"
+        trial = {
+            "number": number,
+            "folder": folder,
+            "vector": vector,
+            "params": size.params,
+            "macs": size.macs,
+        }
+        say(
+            f"\nTrial {number}: depths {list(spec.depths)}, widths {list(spec.widths)}, "
+            f"{size.params:,} parameters"
+        )
+        try:
+            result = self._train(spec, RunFolder(self.log.folder / folder))
+        except Exception as error:
+            report_error(error, f"error in trial {number}")
+            trial |= {"status": "failed", "value": None, "error": str(error)}
+        else:
+            objective, training = self.log.content["settings"]["objective"], result.context["training"]
+            trial |= {
+                "status": "stopped" if training["stopped_early"] else "finished",
+                "value": metrics_of(result)[objective],
+                **{key: training[key] for key in ("epochs", "seconds")},
+            }
+            say(f"Trial {number} {trial['status']} with {objective} {trial['value']:.2%}")
+        gc.collect()
+        torch.cuda.empty_cache()
+        return trial

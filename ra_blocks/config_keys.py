@@ -1,0 +1,45 @@
+"""The dotted keys of a run's config, and which of them decide a result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+NEUTRAL_KEYS = (
+    "output_dir",
+    "logger",
+    "checkpoint",
+    "recipe",
+    "cluster",
+    "hydra",
+    "speed",
+    "data.workers",
+    "data.download",
+    "eval.batch_size",
+)
+"""Config keys that decide nothing about a result."""
+
+LOCATION_KEYS = (
+    "data.root",
+    "data.generated",
+    "data.cifar10_1",
+    "data.url",
+    "data.checksum",
+    "model.path",
+    "init_from",
+)
+"""Paths whose content a run's config also records, under `found`."""
+
+
+ADDED_KEYS = {"eval.split": "test"}
+"""Keys that some runs are older than, with the values that describe those runs."""
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    return any(key == prefix or key.startswith((f"{prefix}.", f"{prefix}/")) for prefix in prefixes)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        is_section = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat

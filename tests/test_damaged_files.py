@@ -1,0 +1,112 @@
+"""Seeded damage to each kind of file. RA_BLOCKS_FUZZ sets the number of cases."""
+
+import io
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import (
+    ROOT,
+    cifar_files,
+    pixels,
+    save_image,
+    write_archive,
+    write_files,
+    write_tiny_imagenet,
+)
+
+from lightning_modules.data import GeneratedPool, read_cifar10, read_image_list, read_tiny_imagenet
+from ra_blocks import NetworkSpec, Result, load_model
+from ra_blocks.report import sections, write_report
+from ra_blocks.search import load_space, open_table
+
+CASES = int(os.environ.get("RA_BLOCKS_FUZZ", 25))
+RELEASED = ROOT / "tests/compatibility/0.1"
+
+
+def damaged_bytes(data, rng):
+    start = rng.choice(
+        [
+            rng.randrange(len(data)),
+            rng.randrange(min(len(data), 200)),
+            max(len(data) - 1 - rng.randrange(200), 0),
+        ]
+    )
+    return rng.choice(
+        [data[:start], data[:start] + rng.randbytes(1) + data[start + 1 :], data[:start] + data[start + 9 :]]
+    )
+
+
+def damaged_values(data, rng):
+    """Sound JSON, with one value replaced or removed."""
+    content = holder = json.loads(data)
+    while True:
+        key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not (isinstance(holder[key], dict | list) and holder[key] and rng.random() < 0.75):
+            break
+        holder = holder[key]
+    holder[key] = rng.choice([None, -1, 0, 1e300, 10**30, "x", [], {}, [[]], True, ...])
+    if holder[key] is ...:
+        del holder[key]
+    return json.dumps(content).encode()
+
+
+def _everything(splits):
+    return [split.in_memory() for split in splits.present().values()]
+
+
+@pytest.fixture
+def readers(small_table_file, monkeypatch):
+    monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
+    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+    write_archive(Path("cifar.tar.gz"), cifar_files(10, "python"))
+    write_files(Path(), cifar_files(10, "python") | {"labels.csv": b"file,label\na.png,1\n"})
+    save_image(Path("a.png"))
+    shutil.make_archive("tiny", "zip", write_tiny_imagenet(Path("t")).parent)
+    np.savez(pool := io.BytesIO(), image=pixels(3, 8, 8, 3), label=np.arange(3))
+    write_files(
+        Path(), {"pool.npz": pool.getvalue(), "one.jsonl": small_table_file.read_bytes().splitlines()[0]}
+    )
+    write_archive(Path("table.tgz"), {"cifar10.jsonl": Path("one.jsonl").read_bytes()})
+    return {
+        "spec.json": NetworkSpec.load,
+        "space.yaml": load_space,
+        "one.jsonl": open_table,
+        "table.tgz": open_table,
+        "cifar.tar.gz": read_cifar10,
+        "cifar-10-batches-py/test_batch": lambda _: read_cifar10("."),
+        "tiny.zip": lambda path: _everything(read_tiny_imagenet(path)),
+        "pool.npz": lambda path: GeneratedPool(path).check((3, 8, 8), 10),
+        "labels.csv": lambda _: read_image_list("."),
+        "a.png": lambda _: _everything(read_image_list(".", size=8, resize=None)),
+        "run/checkpoints/best.ckpt": load_model,
+        "export/config.json": lambda _: load_model("export"),
+        "export/model.safetensors": load_model,
+        "run/result.json": lambda path: (write_report("run"), Result.load(path), open_table("run")),
+        "run/config.yaml": lambda _: write_report("run"),
+        "run/metrics.csv": lambda _: write_report("run"),
+    }
+
+
+@pytest.mark.slow
+def test_a_damaged_file_is_read_or_refused_in_words(readers):
+    crashes = {}
+    for name, read in readers.items():
+        whole, rng, refused = Path(name).read_bytes(), random.Random(name), 0
+        read(name)
+        for case in range(CASES):
+            damage = damaged_values if ".json" in name and case % 3 else damaged_bytes
+            Path(name).write_bytes(damage(whole, rng))
+            try:
+                read(name)
+            except (ValueError, FileNotFoundError):
+                refused += 1
+            except Exception as error:
+                crashes[name, repr(error)[:120]] = case
+        Path(name).write_bytes(whole)
+        assert refused or name.startswith("run/"), name
+    assert crashes == {}
