@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 from ra_blocks.limits import MAX_IMAGE_SIDE
@@ -14,6 +14,10 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name).lower(), [k.lower() for k in known], n=1)
     hint = f"Did you mean {next(k for k in known if k.lower() == close[0])!r}? " if close else ""
     return f"{hint}Choose from: {', '.join(known)}." if len(known) <= 30 else hint.strip()
+
+
+def some_of(names: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def check_choice(name: str, value: object, known: Collection[str]) -> str:

@@ -30,7 +30,7 @@ class Compiled(nn.Module):
     def __init__(self, model: nn.Module, mode: bool | str = True, batch_size: int | None = None) -> None:
         super().__init__()
         self.model, self.batch_size, self.training = model, batch_size, model.training
-        self._compiled: Any = torch.compile(model.forward, mode=MODES[mode], dynamic=False)
+        self._compiled: Any = torch.compile(lambda images: model(images), mode=MODES[mode], dynamic=False)
 
     def forward(self, images: Tensor) -> Tensor:
         count, size = len(images), self.batch_size or len(images)

@@ -1,6 +1,6 @@
 """The dotted keys of a run's config, and which of them decide a result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 NEUTRAL_KEYS = (
@@ -43,3 +43,10 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_section = isinstance(value, Mapping) and value
         flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return flat
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str] = ()) -> list[str]:
+    """Each key outside `free` that differs, as `key (before → now)`."""
+    before, now = flatten(before), flatten(now)
+    changed = [key for key in now | before if before.get(key) != now.get(key) and not is_under(key, free)]
+    return [f"{key} ({before.get(key)!r} → {now.get(key)!r})" for key in changed]

@@ -65,14 +65,14 @@ def _for_timm(model: Any) -> tuple[nn.Module, dict[str, Any]]:
     return model.network, {"data_config": data | {"input_size": (model.in_chans, *model.input_size)}}
 
 
-def export_model(source: PathLike, folder: PathLike, **overrides: Any) -> list[Result]:
+def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list[Result]:
     """Write `config.json`, `model.safetensors` and a model card. Returns the results in the card.
 
     Args:
-        source, **overrides: As for `load_model`.
-        folder: It must not hold anything yet. It appears whole or not at all.
+        path, **overrides: As for `load_model`.
+        output_dir: It must not hold anything yet. It appears whole or not at all.
     """
-    saved, folder = read_saved_model(source), Path(folder)
+    saved, folder = read_saved_model(path), Path(output_dir)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ValueError(f"{folder} exists already. Choose another folder, or remove it.")
     model = saved.build(**overrides)

@@ -36,13 +36,9 @@ class Speed(Callback):
 
     def _suits(self, method: Any, device: torch.device) -> bool:
         is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
-        has_foreign_attack = getattr(method, "attack", "").startswith("torchattacks.")
-        return (
-            is_ours
-            and not has_foreign_attack
-            and is_stock(method.model)
-            and prefers_channels_last(method.model, device)
-        )
+        if not is_ours or getattr(method, "has_foreign_attack", False):
+            return False
+        return is_stock(method.model) and prefers_channels_last(method.model, device)
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage != "fit":

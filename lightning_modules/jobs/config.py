@@ -68,6 +68,8 @@ def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
     hint = suggestion(key, keys) if len(keys) > 30 else ""
     if not hint and (nested := [known for known in keys if known.endswith(f".{key}")]):
         hint = f"Did you mean {nested[0]!r}?"
+    if key.startswith("method.") and any(o.startswith("hydra.searchpath") for o in overrides):
+        hint += f" To pass an argument that your config does not list, write +{key}."
     return ValueError(f"Unknown key {key!r}. {hint} `ra {name} --cfg` lists the keys.".replace("  ", " "))
 
 

@@ -2,9 +2,11 @@
 
 import codecs
 import functools
+from importlib import resources
 from pathlib import Path
 
 from lightning_modules.jobs.overrides import quoted
+from ra_blocks.models.presets import PRESETS
 from ra_blocks.yaml_files import read_yaml
 
 GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
@@ -22,6 +24,12 @@ def _check_own_config(path: Path, _modified: int) -> None:
     ):
         raise ValueError(
             f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
+        )
+    built_in = resources.files("lightning_modules.conf") / path.parent.name / path.name
+    is_preset = path.parent.name == "model" and path.stem in (*PRESETS, "spec", "saved", "nares")
+    if is_preset or (built_in.is_file() and built_in.read_bytes() != data):
+        raise ValueError(
+            f"{path} has the name of a built-in config, which Hydra would take instead. Rename it."
         )
     if path.suffix != ".yaml":
         raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")

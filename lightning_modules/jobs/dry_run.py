@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lightning_modules.callbacks.progress import format_duration
-from lightning_modules.jobs import building, processes
+from lightning_modules.jobs import building, networks, processes
 from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.console import say, show_table
 from lightning_modules.jobs.imports import import_modules
@@ -92,7 +92,7 @@ class _Stopwatch:
         if macs not in self._timed and (
             not self._timed or time.monotonic() - self._started < _TIMING_SECONDS
         ):
-            model = building.build_model(config, data.shape, data.classes).to(device).requires_grad_(False)
+            model = networks.build_model(config, data.shape, data.classes).to(device).requires_grad_(False)
             count = min(
                 config["data"]["batch_size"], max(int((2e11 if device.type == "cuda" else 2e9) / macs), 2)
             )
@@ -116,7 +116,7 @@ def show_plan(jobs: Mapping[str, Config]) -> None:
         data = surveys[key] = surveys.get(key) or _survey(config["data"])
         is_ours = config["model"].get("kind") not in ("timm", "python")
         with torch.device("meta") if is_ours else contextlib.nullcontext():
-            model = building.build_model(config, data.shape, data.classes)
+            model = networks.build_model(config, data.shape, data.classes)
         if isinstance(model, RaNet):
             params, macs, ratio = vars(cost(model.spec)).values()
             rest = {key: value for key, value in config.items() if key not in ("model", "variant")}

@@ -12,7 +12,7 @@ from torch import nn
 
 import lightning_modules.data
 from lightning_modules.data import Split, Splits
-from lightning_modules.jobs import building
+from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.config import Config, load_config
 from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import RunFolder
@@ -43,6 +43,12 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
     run = None if checkpoint is None else run_folder_of(weights_file(str(checkpoint)))
     if run is None:
         config = load_config("eval", overrides, config_dir)
+        if (
+            "test_share" in config["data"]
+            and config["split"] == "test"
+            and "data.test_share" not in map(key_of, overrides)
+        ):
+            config["data"]["test_share"] = 1  # No run of ours trained on the rest.
         return config | {
             "norm": config["norm"] or "Linf",
             "seed": config["seed"] or 0,
@@ -70,7 +76,10 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
             f"The run's eps is an {defaults['norm']} budget. With norm={config['norm']}, set eps too."
         )
     config |= {key: defaults[key] for key in ("eps", "norm", "seed") if config[key] is None}
-    return config | {"run": str(run), "found": found if own_data else None}
+    return config | {
+        "run": str(run),
+        "found": found if config["data"].get("_target_") == data["_target_"] else None,
+    }
 
 
 def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
@@ -94,9 +103,9 @@ def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
     else:
         is_timm = check_choice("model.kind", kind, ("timm", "python")) == "timm"
         model = (
-            building.build_timm(model_config, pretrained=saved is None)
+            networks.build_timm(model_config, pretrained=saved is None)
             if is_timm
-            else building.build_from_file(model_config)
+            else networks.build_from_file(model_config)
         )
         if checkpoint is not None:
             load_model(checkpoint, into=model)
@@ -124,6 +133,12 @@ def load_split(config: Config, expected: dict[str, Any]) -> tuple[Split, Splits]
     if name == "val":
         splits = splits.with_validation(data["val_size"], data["split_seed"])
     split = splits.present()[name].in_memory()
+    if shape and list(split.image_shape[1:]) != list(shape[1:]):
+        logger.warning(
+            "The images are %s×%s px, and the model was made for %s×%s. Set data.size.",
+            *split.image_shape[1:],
+            *shape[1:],
+        )
     if config["found"] and config["found"][name] != split.fingerprint():
         logger.warning(
             "The %s images are not those that the run had, and may include ones that it trained on.", name

@@ -2,17 +2,19 @@
 
 import math
 import shlex
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from lightning_modules.jobs import building
-from lightning_modules.jobs.config import Config, load_config
+from lightning_modules.jobs import networks
+from lightning_modules.jobs.config import INHERIT, Config, load_config
 from lightning_modules.jobs.console import console, say, show_table
 from lightning_modules.jobs.overrides import command_line, key_of
 from lightning_modules.jobs.preparation import Job, prepare
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.search_setup import SearchLog, open_log
+from lightning_modules.jobs.specs import own_fields, spec_changes
 from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.trials import Trials
 from ra_blocks import NetworkSpec
@@ -30,16 +32,26 @@ from ra_blocks.search.table import check_objective
 _FAILURES_TO_GIVE_UP = 5
 
 
-def _space(config: Config, base: NetworkSpec) -> Space:
+def _space(config: Config, model: Config, base: NetworkSpec) -> Space:
+    """Fields set under `model.` hold for every network, unless the space varies them."""
     budget = {key: config[key] for key in ("params", "macs")}
-    data = {field: getattr(base, field) for field in DATA_FIELDS}
+    fields = {field: getattr(base, field) for field in (*DATA_FIELDS, *own_fields(model))}
     if config["space"] == "ra":
         return ra_space(base, **budget)
     if config["space"] == "nares":
-        return nares_space(**budget, **data)
+        if fields.keys() & {"depths", "widths"} or model.get("base_width", 16) != 16:
+            raise ValueError("space=nares sets the depths and widths. For others, declare a space in YAML.")
+        return nares_space(**budget, **fields)
     if not Path(str(config["space"])).expanduser().exists():
         raise FileNotFoundError(f"space={config['space']} is neither ra, nares nor a YAML file that exists.")
-    return load_space(str(config["space"]), base=base, **budget, **data)
+    return load_space(str(config["space"]), base=base, **budget, **fields)
+
+
+def _without_model(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    """The overrides under which a spec file decides the whole network, whatever an experiment sets."""
+    kept = [o for o in overrides if not is_under(key_of(o), ["model"]) or key_of(o).startswith("model.drop_")]
+    left = load_config("train", [*kept, "model=spec"], config_dir)["model"]
+    return [*kept, "model=spec", *(f"model.{field}={INHERIT}" for field in spec_changes(left))]
 
 
 def _objective(chosen: str | None, suite: str) -> str:
@@ -73,6 +85,8 @@ def _write_outcome(log: SearchLog, space: Space) -> None:
 
 def _give_up(log: SearchLog) -> NoReturn:
     count, last = len(log.content["trials"]), log.content["trials"][-1]["error"]
+    if (trials := log.folder / "trials").exists():  # Their checkpoints would refuse a mended config.
+        trials.rename(tempfile.mkdtemp(prefix="failed-", dir=log.folder))
     log.content["trials"] = []
     log.save()
     raise ValueError(
@@ -92,15 +106,16 @@ def _search(config: Config, runner: Trials) -> None:
     first = {"queries": trials[0]["of"] if trials else config["queries"], "seed": config["seed"]}
     algorithm = create_algorithm(config["algorithm"][0], runner.space, **first | config["options"])
     algorithm.queries = config["queries"]
+    _write_outcome(log, runner.space)
     while len(trials) < config["queries"] and (vector := algorithm.ask()) is not None:
         if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
             trials.append(runner.run(vector) | {"of": config["queries"]})
             known[vector] = trials[-1]["value"]
             log.save()
+            _write_outcome(log, runner.space)
             if len(known) == _FAILURES_TO_GIVE_UP and set(known.values()) == {None}:
                 break
         algorithm.tell(vector, known[vector])
-        _write_outcome(log, runner.space)
     if set(known.values()) == {None}:
         _give_up(log)
 
@@ -122,7 +137,9 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
             "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
         )
     space = _space(
-        config, building.network_spec(training, parts.data.val_split.image_shape, len(parts.data.classes))
+        config,
+        training["model"],
+        networks.network_spec(training, parts.data.val_split.image_shape, len(parts.data.classes)),
     )
     first = create_algorithm(config["algorithm"][0], space, queries=1, seed=0, **config["options"]).ask()
     show_splits(
@@ -139,7 +156,7 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
         "training": {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)},
         **{key: config[key] for key in ("algorithm", "options", "seed", "params", "macs", "stop_early")},
     }
-    kept = [o for o in shared if not is_under(key_of(o), ["model"]) or key_of(o).startswith("model.drop_")]
+    kept = _without_model(shared, config_dir)
     steps, epochs = training["trainer"]["max_steps"], training["trainer"]["max_epochs"]
     epochs = (
         min(epochs, math.ceil(steps * parts.data.batch_size / len(parts.data.train_split)))
@@ -150,13 +167,11 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     del parts
     with open_log(folder, settings, "trials", command=command, queries=config["queries"]) as log:
         _search(config, Trials(log, space, kept, config_dir, monitor, epochs))
-        _write_outcome(log, space)
     summary = trials_table(log.content)
     console.print()
     show_table(summary.header, summary.rows)
     winner = [
         *(o for o in kept if key_of(o) != "eval.split"),
-        "model=spec",
         f"model.path={folder / 'best.json'}",
     ]
     say(f"\n{summary.caption}\nWrote {folder / 'best.json'} and {folder / 'front.csv'}")

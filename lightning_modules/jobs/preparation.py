@@ -19,7 +19,7 @@ from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
-from lightning_modules.jobs import building, processes
+from lightning_modules.jobs import building, networks, processes
 from lightning_modules.jobs.config import MODULE, Config
 from lightning_modules.jobs.config_folder import GROUPS
 from lightning_modules.jobs.console import console
@@ -111,10 +111,10 @@ def prepare(job: Job) -> Parts:
     data.check_batches(placement.world_size * config["trainer"]["accumulate_grad_batches"])
 
     torch.manual_seed(config["seed"])
-    model = building.build_model(config, data.test_split.image_shape, len(data.classes))
+    model = networks.build_model(config, data.test_split.image_shape, len(data.classes))
     if config["init_from"] is not None:
-        building.start_from(model, config["init_from"])
-    building.check_model(model, data)
+        networks.start_from(model, config["init_from"])
+    networks.check_model(model, data)
     method = building.build_method(config, model.train())
     build_callbacks(job, method, data)
 
@@ -127,7 +127,9 @@ def prepare(job: Job) -> Parts:
     record["trainer"] |= {"devices": placement.local_size, "num_nodes": placement.num_nodes}
     record["found"] = {
         "data": data.fingerprints(),
-        "network": describe(model) if config["model"]["kind"] != "preset" or config["variant"] else None,
+        "network": describe(model) | networks.model_source(config["model"])
+        if config["model"]["kind"] != "preset" or config["variant"]
+        else None,
         "initial_weights": weights_hash(model) if config["init_from"] is not None else None,
     }
     return Parts(data, method, placement, record)

@@ -10,7 +10,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lightning_modules.jobs.config import Config
-from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
+from ra_blocks.arguments import some_of
+from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, changes
 from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
 from ra_blocks.records import FORMAT_VERSION, read_config
 
@@ -83,18 +84,11 @@ class RunFolder:
                     f"{self.path} holds the files of another run or sweep. Choose another output_dir."
                 )
             return
-        before, now = flatten(self.read_config()), flatten(config)
         # Test images choose nothing, so a damaged one can be removed until it has been scored.
         free = (*NEUTRAL_KEYS, *LOCATION_KEYS, *([] if self.result.exists() else ["found.data.test"]))
-        changed = [
-            f"{key} ({before.get(key)!r} → {now.get(key)!r})"
-            for key in now | before
-            if before.get(key) != now.get(key) and not is_under(key, free)
-        ]
-        if changed and self.has_work:
-            more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
+        if (changed := changes(self.read_config(), config, free)) and self.has_work:
             raise ValueError(
-                f"{self.path} holds a run with another config: {', '.join(changed[:8])}{more}. "
+                f"{self.path} holds a run with another config: {some_of(changed, 8)}. "
                 "Choose another output_dir, or restore those keys."
             )
 

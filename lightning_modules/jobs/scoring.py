@@ -2,20 +2,18 @@
 
 import dataclasses
 import functools
-import hashlib
 from typing import Any
 
 import torch
 from lightning import Trainer
 
 from lightning_modules.callbacks.progress import ProgressLine
-from lightning_modules.jobs import building
+from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.console import console
 from lightning_modules.jobs.preparation import Job, Parts
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.provenance import hardware
 from ra_blocks.evaluation.result import Result, to_digits
-from ra_blocks.files import existing_file
 from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import describe, structure
 from ra_blocks.models.network import RaNet
@@ -64,10 +62,6 @@ def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, A
         if isinstance(model, RaNet)
         else {}
     )
-    if job.config["model"]["kind"] == "python":  # The same path can hold another network tomorrow.
-        size["file_sha256"] = hashlib.sha256(
-            existing_file(job.config["model"]["file"]).read_bytes()
-        ).hexdigest()
     return {
         "command": job.command,
         "split": job.config["eval"]["split"],
@@ -77,10 +71,11 @@ def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, A
             "classes": parts.data.classes,
         },
         "model": {
-            "name": building.model_name(job.config["model"]),
+            "name": networks.model_name(job.config["model"]),
             "params": sum(p.numel() for p in model.parameters()),
             **size,
             **describe(model),
+            **networks.model_source(job.config["model"]),
         },
         "training": {
             "method": type(parts.method).__name__,

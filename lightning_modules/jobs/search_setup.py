@@ -11,8 +11,8 @@ from lightning_modules.jobs.config import Config, load_config
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import exclusive
-from ra_blocks.arguments import check_bool, check_choice, check_int
-from ra_blocks.config_keys import flatten, is_under
+from ra_blocks.arguments import check_bool, check_choice, check_int, some_of
+from ra_blocks.config_keys import changes, is_under
 from ra_blocks.files import write_json
 from ra_blocks.records import FORMAT_VERSION, read_record
 from ra_blocks.search.benchmark import ALGORITHMS
@@ -44,8 +44,9 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
     if is_live and len(names) > 1:
         raise ValueError("A live search runs one algorithm. Compare several against a table.")
     queries = (20 if is_live else 500) if config["queries"] is None else config["queries"]
+    growing = ("queries",) if is_live else _TABLE_KEYS  # These extend a search, in the folder that it has.
     output = config["output_dir"] or "runs/search," + folder_name(
-        o for o in overrides if key_of(o) not in _TABLE_KEYS
+        o for o in overrides if key_of(o) not in growing
     )
     return config | {
         "algorithm": list(dict.fromkeys(names)),
@@ -75,11 +76,10 @@ def open_log(folder: Path, settings: Config, entries: str, **details: Any) -> It
         raise ValueError(f"{folder} holds other files. Choose another output_dir for the search.")
     with exclusive(folder):
         earlier = read_record(path) if path.exists() else {"settings": settings, entries: []}
-        before, now = flatten(earlier.get("settings") or {}), flatten(settings)
-        changed = [key for key in now | before if before.get(key) != now.get(key)]
+        changed = changes(earlier.get("settings") or {}, settings)
         if changed and (earlier.get("trials") or earlier.get("runs")):
             raise ValueError(
-                f"{folder} holds a search with another {', '.join(changed[:6])}. Choose another output_dir."
+                f"{folder} holds a search with another {some_of(changed)}. Choose another output_dir."
             )
         if not (changed or isinstance(earlier.get(entries), list)):
             raise ValueError(f"{path} is damaged: it lacks its {entries}.")

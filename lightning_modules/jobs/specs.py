@@ -38,8 +38,13 @@ def _base(config: Config) -> NetworkSpec:
     return NetworkSpec.load(config["path"])
 
 
+def own_fields(config: Config) -> Config:
+    """The fields in which a model config departs from its preset or file."""
+    base = _base(config).to_dict()
+    return {field: value for field, value in spec_changes(config).items() if value != base[field]}
+
+
 def build_spec(config: Config, channels: int | None = None) -> NetworkSpec:
     base = _base(config)
-    changes = {field: v for field, v in spec_changes(config).items() if v != base.to_dict()[field]}
     # The preset's statistics adapt to the data's channels, and the user's own must match them.
-    return base.replace(in_chans=channels or base.in_chans, **changes)
+    return base.replace(in_chans=channels or base.in_chans, **own_fields(config))

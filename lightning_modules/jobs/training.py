@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 
 from lightning_modules.callbacks.progress import format_duration
-from lightning_modules.jobs import building, processes
+from lightning_modules.jobs import networks, processes
 from lightning_modules.jobs.console import say
 from lightning_modules.jobs.preparation import Job, Parts, build_callbacks, prepare
 from lightning_modules.jobs.scoring import run_context, score
@@ -49,7 +49,7 @@ def _announce(job: Job, parts: Parts) -> None:
     if pool := parts.data.generated:
         say(f"  {parts.data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
     parameters = sum(p.numel() for p in method.model.parameters())
-    say(f"Model: {building.model_name(config['model'])}, {parameters:,} parameters")
+    say(f"Model: {networks.model_name(config['model'])}, {parameters:,} parameters")
     say(
         f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
         f"batch {parts.data.batch_size} on {placement.world_size} × {placement.accelerator}"

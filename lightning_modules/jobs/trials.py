@@ -52,7 +52,7 @@ class Trials:
     def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
         path = folder.path / "spec.json"
         spec.save(path)
-        overrides = [*self.overrides, "model=spec", f"model.path={path}", f"output_dir={folder.path}"]
+        overrides = [*self.overrides, f"model.path={path}", f"output_dir={folder.path}"]
         job = Job(
             load_config("train", overrides, self.config_dir),
             folder,

@@ -8,6 +8,7 @@ from torch import nn
 from lightning_modules.methods.schedules import Setting
 from ra_blocks.arguments import check_bool, check_choice, check_number
 
+_DEFAULTS = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 1e-3, "weight_decay": 0.05}}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
@@ -16,26 +17,30 @@ class Optimizer:
     """SGD or AdamW.
 
     Attributes:
-        lr: The peak learning rate.
+        lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, unless given.
+        weight_decay: 0.0005 for SGD and 0.05 for AdamW, unless given.
         momentum: SGD's momentum, or AdamW's first beta.
         decay: What weight decay acts on. `"weights"` spares norm layers, biases and activation
             parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
     """
 
     name: str = "sgd"
-    lr: float = 0.1
+    lr: float = None  # type: ignore[assignment]
     momentum: float = 0.9
     nesterov: bool = False
-    beta2: float = 0.999
-    weight_decay: float = 5e-4
+    beta2: float = 0.95
+    weight_decay: float = None  # type: ignore[assignment]
     decay: str = "weights"
 
     def __post_init__(self) -> None:
-        check_choice("optimizer", self.name, ("sgd", "adamw"))
+        check_choice("optimizer", self.name, _DEFAULTS)
         check_choice("optimizer.decay", self.decay, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
-        for name in ("lr", "weight_decay"):
-            check_number(f"optimizer.{name}", getattr(self, name))
+        for name, usual in _DEFAULTS[self.name].items():
+            given = getattr(self, name)
+            object.__setattr__(
+                self, name, usual if given is None else check_number(f"optimizer.{name}", given)
+            )
         for name in ("momentum", "beta2"):
             check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
 

@@ -32,7 +32,8 @@ class SAT(MultiStep):
     ) -> None:
         super().__init__(model, start=start, batchnorm=batchnorm, **options)
         self.attack, self.attack_args = str(attack), dict(attack_args or {})
-        if not self.attack.startswith("torchattacks."):
+        self.has_foreign_attack = self.attack.startswith("torchattacks.")
+        if not self.has_foreign_attack:
             check_choice("attack", attack, ("pgd", "apgd", "torchattacks.NAME"))
             if self.attack_args:
                 raise ValueError(
@@ -57,5 +58,4 @@ class SAT(MultiStep):
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         adversarial = super().perturb(images, labels, eps, generator)
-        is_foreign = self.attack.startswith("torchattacks.")
-        return Threat(eps, self.norm).project(adversarial, images) if is_foreign else adversarial
+        return Threat(eps, self.norm).project(adversarial, images) if self.has_foreign_attack else adversarial

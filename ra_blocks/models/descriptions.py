@@ -49,5 +49,5 @@ def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:
         return TimmClassifier(check_timm_name(description["name"]), **data, **description["args"])
     raise ValueError(
         f"its network is a {description.get('class')}, whose code is not in the file. "
-        "Build it yourself and pass it as load_model(path, into=model)"
+        "Add model=python model.file=FILE.py to `ra eval`, or pass it as load_model(path, into=model)"
     )

@@ -39,7 +39,12 @@ class SavedModel:
         kind = describe(model)["kind"]
         if kind == "timm" and not self.header:
             return {f"network.{name}": tensor for name, tensor in self.weights.items()}
-        return published.rename(self.weights) if kind == "spec" else self.weights
+        if kind == "spec":
+            return published.rename(self.weights)
+        # Reading strips a `model.` that all names share, which may be the network's own.
+        own = uncompiled(model).state_dict()
+        bare = dict(zip(published.unwrap(own), own, strict=True)) if own and not self.header else {}
+        return {bare.get(name, name): tensor for name, tensor in self.weights.items()}
 
     def build(self, **overrides: Any) -> nn.Module:
         try:

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+from ra_blocks.arguments import some_of
 
 
 def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -21,7 +19,7 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             if name in weights and weights[name].shape != tensor.shape
         ],
     }
-    if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
+    if found := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
         raise ValueError(f"the weights do not fit the network ({'; '.join(found)})")
 
 

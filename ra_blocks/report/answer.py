@@ -1,17 +1,15 @@
 """A study's outcome, in sentences."""
 
+import functools
 from collections import defaultdict
 
+from ra_blocks.arguments import some_of
 from ra_blocks.report.comparison import compare
 from ra_blocks.report.settings import Setting, Study, shown_key
 from ra_blocks.report.study_tables import interval_cell
 from ra_blocks.report.tables import printable
 
-_NAMED = 6
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+_some = functools.partial(some_of, limit=6)
 
 
 def _lead(study: Study, other: Setting, role: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from ra_blocks.arguments import some_of
 from ra_blocks.files import PathLike, atomic_write, read_text, write_csv, write_text
 from ra_blocks.records import Problem, find_records
 from ra_blocks.report.sections import Section, build_sections
@@ -101,7 +102,8 @@ def write_report(
         raise ValueError(f"There is no run, evaluation or search in {', '.join(map(str, given))}.")
     left_out = problems_table(list(dict.fromkeys(records.problems)))
     _write_files(folder, sections, left_out)
-    names = [path.resolve().name for path in given]
-    title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    write_text(folder / "index.html", _page(printable(title), sections, left_out))
+    write_text(
+        folder / "index.html",
+        _page(printable(some_of([path.resolve().name for path in given])), sections, left_out),
+    )
     return Report(folder / "index.html", sections, records.problems)

@@ -1,13 +1,16 @@
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from support import (
     QUICK,
     class_folders,
     write_files,
 )
 
-from ra_blocks import load_model
+from lightning_modules.jobs.networks import build_from_file
+from ra_blocks import NetworkSpec, load_model
 
 EXPERIMENT = "# @package _global_\n\neps: 0.25\n"
 
@@ -58,3 +61,51 @@ def test_awkward_paths_through_every_command(ra):
     ra("export", f"checkpoint={top}/sweep/seed=1", f"output_dir={top}/export")
     assert "Left out" not in ra("report", top / "sweep/seed=0", top / "sweep", f"output_dir={top}/report").out
     assert load_model(top / "export").spec.depths == (1,) and (top / "report/index.html").exists()
+
+
+def test_a_config_that_a_built_in_one_would_hide(ra):
+    write_files(Path("mine"), {"experiment/digits_laptop.yaml": EXPERIMENT.encode()})
+    ra("train", "--config-dir", "mine", "experiment=digits_laptop", fails="name of a built-in config")
+
+
+@pytest.mark.slow
+def test_an_experiments_fields_do_not_reshape_the_trials_of_a_search(ra):
+    text = "# @package _global_\nmodel: {depths: [1, 1], widths: [8, 8], activation: gelu}"
+    write_files(Path(), {"mine/experiment/e.yaml": text.encode(), "s.yaml": b"choices: {width2: [12]}"})
+    out = ra("search", "-cd", "mine", "experiment=e", *QUICK[2:], "space=s.yaml", "output_dir=s").out
+    trained = load_model("s/trials/001").spec
+    assert (trained.widths, trained.activation) == ((8, 12), "gelu") and trained == NetworkSpec.load(
+        "s/best.json"
+    )
+    assert "model.widths=inherit" in out
+
+
+WRAPPER = """from torch import nn
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(nn.Flatten(), nn.Linear(%s))
+    def forward(self, x):
+        return self.model(x)
+def build():
+    return Wrapper()
+"""
+
+
+def test_a_model_file_of_your_own(ra):
+    model = ["model=python", "model.file=net.py"]
+    Path("net.py").write_text(WRAPPER % "192, 2")
+    torch.save(runpy.run_path("net.py")["build"]().state_dict(), "w.pt")
+    class_folders(Path("photos"), splits=[""])
+    out = ra(
+        "eval", *model, "checkpoint=w.pt", "data=folder", "data.root=photos", "eps=0.01", "suite=pgd"
+    ).out
+    assert "12 test images" in out
+
+    Path("net.py").write_text(WRAPPER % "64, 10")
+    ra("train", *QUICK[2:], *model, "output_dir=run")
+    Path("net.py").write_text(WRAPPER % "64, 10, bias=False")
+    ra("train", *QUICK[2:], *model, "output_dir=run", fails="found.network.file_sha256")
+    Path("net.py").write_text(WRAPPER % "64")
+    with pytest.raises(TypeError, match="out_features"):  # Their own mistake, with their own traceback.
+        build_from_file({"file": "net.py", "function": "build", "args": {}})

@@ -82,6 +82,16 @@ def _python():
             if not inspect.isclass(value) or value in seen:
                 continue
             seen.add(value)
+            if "var_keyword options" in found[key]:  # The keywords that it hands on to its parents.
+                parents = [
+                    parent for parent in value.__mro__[1:] if parent.__module__.startswith(tuple(MODULES))
+                ]
+                named = {a.partition("=")[0] for a in found[key]}
+                for argument in (
+                    a for parent in parents for a in _arguments(parent) if a.startswith("keyword")
+                ):
+                    found[key] += [argument] * (argument.partition("=")[0] not in named)
+                    named.add(argument.partition("=")[0])
             fields = (
                 [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
             )
