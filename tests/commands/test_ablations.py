@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from support import cifar_files, write_files
 
 from lightning_modules.jobs.sweep import plan_sweep
 from ra_blocks import cost, get_spec, load_model
@@ -74,6 +75,21 @@ def test_a_dry_run_at_the_papers_scale_needs_no_data(ra):
     assert (
         "25,557,032" in ra("train", "ablation=roadmap", "variant=baseline", "data.size=64", "--dry-run").out
     )
+
+
+@pytest.mark.slow
+def test_a_sweep_over_the_papers_recipes_takes_a_data_folder(ra):
+    root = write_files(Path("cifar"), cifar_files(10, "binary"))
+    ra(
+        "train",
+        "-m",
+        "ablation=methods",
+        f"data.root={root}",
+        "model=resnet_tiny",
+        *BRIEF[2:],
+        "output_dir=s",
+    )
+    assert "What varied: method, over 3 settings" in ra("report", "s").out
 
 
 def test_an_ablation_of_your_own(ra):

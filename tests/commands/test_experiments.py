@@ -11,6 +11,8 @@ EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").gl
 def small_files(name, root):
     """Overrides that point the experiment at small files in its data set's real layout."""
     overrides = [f"data.root={root}", "data.batch_size=4"]
+    if name.startswith("digits"):
+        return []
     if name.startswith("imagenet"):
         support.class_folders(root, ["train", "val"], ["n01", "n02"], count=4, size=(60, 70), suffix="JPEG")
         overrides += ["data.size=32", "data.workers=0", *(["data.resize=36"] if "sat" in name else [])]

@@ -212,6 +212,7 @@ def test_an_offline_wandb_sweep_with_a_failing_job(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 @pytest.mark.parametrize("synchronised", [False, True])
 def test_two_gpus_over_nccl(tmp_path, synchronised):
     settings = [
