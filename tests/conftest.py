@@ -19,6 +19,8 @@ from support import QUICK, smooth_mlp
 from lightning_modules.cli import main
 from lightning_modules.data import read_digits
 
+torch.set_num_threads(1)  # A pytest plugin may have imported it before the variable was set.
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
