@@ -38,7 +38,7 @@ def with_statistics(spec):
     return model.eval()
 
 
-@pytest.mark.parametrize("name", ["ra_wrn_tiny", "ra_resnet_tiny", "resnet_tiny"])
+@pytest.mark.parametrize("name", ["ra_wrn_tiny", "ra_resnet_tiny", "wrn10_1"])
 @pytest.mark.parametrize("stem", ["postponed", "patchify"])
 def test_the_copy_for_attacks_has_the_same_logits_and_gradients(name, stem):
     model = with_statistics(get_spec(name).replace(stem=stem)).double()
@@ -61,6 +61,7 @@ def test_an_altered_network_is_attacked_as_it_is():
 
 
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
+@pytest.mark.slow
 def test_evaluation_finds_the_same_on_each_path_and_rules_on_the_model(
     finished_run, digit_batch, suite, monkeypatch
 ):
@@ -85,9 +86,11 @@ def test_shrinking_batches_compile_once(traced, trained, digit_batch):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [SAT, TRADES])
 def test_training_takes_the_same_steps_on_each_path(traced, digits, kind):
+    torch.manual_seed(0)
+    # At TRADES's usual start of 0.001, rounding alone decides the sign of the first gradient in places.
     start, weights = RaNet(WIDE), []
     for speed in ([], [Speed(channels_last=True)], [Speed(channels_last=False, compile=True)]):
-        method = kind(copy.deepcopy(start), eps=0.1, steps=2, seed=0)
+        method = kind(copy.deepcopy(start), eps=0.1, steps=2, start_std=0.05, seed=0)
         fit(
             method,
             ImageData(digits, batch_size=32, train_size=96, val_size=10),

@@ -1,5 +1,6 @@
 """Sides that take turns. Each has a process of its own, so that its memory and allocator are its own."""
 
+import contextlib
 import multiprocessing
 import resource
 import statistics
@@ -40,6 +41,8 @@ class Turns:
         if on_gpu:
             torch.cuda.synchronize()
         if self._started is None:
+            with contextlib.suppress(OSError):  # Forget the peak of setting up.
+                Path("/proc/self/clear_refs").write_text("5")
             self._before = 0.0 if on_gpu else _megabytes("VmRSS")
             self.pipe.send({})
         else:

@@ -14,4 +14,10 @@ variants:
   0_relu_0: {activation: relu, omit_activations: [1, 3]}
   relu_0_0: {activation: relu, omit_activations: [2, 3]}
 paper: [experiment=imagenet_fast_at, model=resnet50]
-laptop: [experiment=digits_laptop, model=resnet_tiny, data.size=16, "seed=0,1,2"]
+laptop:
+  - experiment=digits_laptop
+  - data.size=16
+  - model=resnet50
+  - model.depths=[1,1,1]
+  - model.widths=[8,16,32]
+  - seed=0,1,2

@@ -11,4 +11,10 @@ variants:
   width32: {stem_width: 32}
   width96: {stem_width: 96}
 paper: [experiment=imagenet_fast_at, model=resnet50]
-laptop: [experiment=digits_laptop, model=resnet_tiny, data.size=16, "seed=0,1,2"]
+laptop:
+  - experiment=digits_laptop
+  - data.size=16
+  - model=resnet50
+  - model.depths=[1,1,1]
+  - model.widths=[8,16,32]
+  - seed=0,1,2

@@ -57,9 +57,6 @@ PRESETS: dict[str, NetworkSpec] = {
         depths=(1, 2, 3, 1), widths=(8, 16, 32, 64), stem_width=32, num_classes=10, input_size=64
     ),
     "resnet50": _RESNET,
-    "resnet_tiny": _RESNET.replace(
-        depths=(1, 1, 1), widths=(8, 16, 32), stem_width=64, num_classes=10, input_size=64
-    ),
     "resnet101": _RESNET.replace(depths=(3, 4, 23, 3)),
     "wrn101_2": _RESNET.replace(depths=(3, 4, 23, 3), widths=(128, 256, 512, 1024), expansion=2),
     "resnet50_cifar": _RESNET.replace(**_AT_32PX),
@@ -76,7 +73,6 @@ BASELINES = {
     name: name.removeprefix("ra_") for name in PRESETS if name.startswith("ra_") and name[3:] in PRESETS
 }
 BASELINES["ra_wrn_tiny"] = "wrn10_1"
-del BASELINES["ra_resnet_tiny"]  # resnet_tiny is a third of its size.
 
 
 def timm_name(preset: str) -> str:

@@ -22,6 +22,7 @@ BRIEF += ["validation.steps=1", "eval.samples=3", "eval.suite=pgd"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_the_papers_scale_has_the_papers_rows(name):
     assert len(plan_sweep([f"ablation={name}"], None).jobs) == NETWORKS[name]
 
@@ -85,7 +86,7 @@ def test_a_sweep_over_the_papers_recipes_takes_a_data_folder(ra):
         "-m",
         "ablation=methods",
         f"data.root={root}",
-        "model=resnet_tiny",
+        "model=ra_resnet_tiny",
         *BRIEF[2:],
         "output_dir=s",
     )

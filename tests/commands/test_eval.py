@@ -14,6 +14,7 @@ def run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_moved_run_folder_is_all_that_it_needs(ra, run):
     original = (run / "result.json").read_bytes()
     ra("eval", "checkpoint=run")
@@ -43,6 +44,7 @@ def test_budgets_images_and_foreign_attacks(ra, run, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
     assert "Lipschitz" in ra("eval", "checkpoint=run", "suite=nares", "samples=2").out
     np.save(tmp_path / "labels.npy", digits.test.labels.repeat(5))

@@ -35,6 +35,7 @@ def small_files(name, root):
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.slow
 def test_every_experiment_runs_two_steps(ra, tmp_path, name):
     short = [
         "trainer.max_steps=2",

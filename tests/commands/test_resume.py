@@ -31,6 +31,7 @@ PHASES += ["data.phases=[{until:0.3,size:8,batch_size:4},{until:0.6,size:12,batc
 @pytest.mark.parametrize(
     "extra", [[], ["trainer.accumulate_grad_batches=2"], ["trainer.max_steps=11"], PHASES]
 )
+@pytest.mark.slow
 def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, monkeypatch, capsys, extra):
     support.write_pool(tmp_path / "pool.npz", shape=(8, 8, 1))
     support.class_folders(tmp_path / "images", ["train", "val"], count=9, size=(20, 20))

@@ -79,6 +79,7 @@ def test_bad_input_stops_before_anything_is_written(ra, tmp_path, arguments, mes
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_no_run_overwrites_another(ra, tmp_path):
     ra("train", *QUICK, "output_dir=run")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -99,6 +100,7 @@ def test_no_run_overwrites_another(ra, tmp_path):
         ra("train", *QUICK, "output_dir=busy", fails="Another job is writing")
 
 
+@pytest.mark.slow
 def test_a_failed_run_leaves_a_mark_and_no_score(ra, tmp_path):
     ra("train", *QUICK, "optimizer.lr=1e30", "output_dir=run", fails="Lower optimizer.lr")
     assert (tmp_path / "run/failure.json").exists() and not (tmp_path / "run/result.json").exists()
@@ -107,6 +109,7 @@ def test_a_failed_run_leaves_a_mark_and_no_score(ra, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["trainer.max_epochs=5", "trainer.max_steps=9"])
+@pytest.mark.slow
 def test_the_final_weights_are_validated_and_no_score_is_repeated(ra, tmp_path, ending):
     ra(
         "train",
@@ -142,6 +145,7 @@ def test_folder_names():
     )
 
 
+@pytest.mark.slow
 def test_test_labels_choose_nothing_and_data_can_move(ra, tmp_path):
     root = class_folders(tmp_path / "my data, café=1", count=10)
     scrambled = shutil.copytree(root, tmp_path / "scrambled")
@@ -163,6 +167,7 @@ def test_test_labels_choose_nothing_and_data_can_move(ra, tmp_path):
 
 
 @pytest.mark.parametrize("averaging", ["null", "0.9"])
+@pytest.mark.slow
 def test_the_best_checkpoint_gives_its_logged_score(ra, tmp_path, averaging):
     settings = [
         "trainer.max_epochs=3",
@@ -179,6 +184,7 @@ def test_the_best_checkpoint_gives_its_logged_score(ra, tmp_path, averaging):
     assert again.clean_accuracy == pytest.approx(float(best["val_clean_accuracy"]), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_starting_from_trained_weights(ra, finished_run, tmp_path):
     ra("train", *QUICK, f"init_from={finished_run}", "optimizer.lr=0", "output_dir=same")
     assert torch.equal(load_model("same").head.fc.weight, load_model(finished_run).head.fc.weight)

@@ -18,6 +18,9 @@ interface, record = (runpy.run_path(str(HERE / name)) for name in ("interface.py
 @pytest.mark.slow
 def test_the_public_interface_is_kept_and_listed():
     before, now = json.loads(interface["RECORDED"].read_text()), interface["current"]()
+    now["words"] = [
+        w for w in now["words"] if w in before["words"] or not w.startswith("activation=")
+    ]  # Tests add some.
     assert set(before["words"]) - set(now["words"]) == set()
     assert before["python"].keys() - now["python"].keys() == set()
     for name, arguments in before["python"].items():

@@ -18,11 +18,13 @@ def warned(result):
 
 
 @pytest.mark.parametrize("checks", ["quick", "full"])
+@pytest.mark.slow
 def test_an_honest_model_draws_no_warning(trained, digit_batch, checks):
     assert evaluate(trained, *digit_batch, eps=0.15, checks=checks).warnings == []
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.slow
 def test_no_head_raises_fasts_accuracy(trained, digit_batch, head):
     plain = evaluate(trained, *digit_batch, eps=0.15)
     assert torch.equal(evaluate(Then(trained, HEADS[head]), *digit_batch, eps=0.15).robust, plain.robust)

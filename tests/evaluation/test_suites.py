@@ -53,6 +53,7 @@ def test_more_restarts_never_raise_accuracy(trained, digit_batch):
 
 
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
+@pytest.mark.slow
 def test_batch_size_and_order_change_no_verdict(trained, digit_batch, suite):
     options = {"eps": 0.15, "suite": suite} | ({"steps": 1, "step_size": 0.1} if suite == "pgd" else {})
     flipped = evaluate(trained, *(tensor.flip(0) for tensor in digit_batch), batch_size=13, **options)

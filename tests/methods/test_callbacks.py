@@ -62,7 +62,7 @@ def test_the_last_checkpoint_is_the_last_even_when_the_first_was_best(digits, tr
 
 def test_a_nan_loss_stops_the_run_and_spares_the_checkpoints(digits):
     poison = AtEpoch(1, lambda module: module.model[1].weight.data.fill_(torch.nan))
-    with pytest.raises(FloatingPointError, match="nan in epoch 2"):
+    with pytest.raises(FloatingPointError, match="nan by epoch 2"):
         fit(FastAT(smooth_mlp()), ImageData(digits), max_epochs=3, callbacks=[poison, BestAndLast("c")])
     for name in ("best", "last"):
         assert load_model(f"c/{name}.ckpt", into=smooth_mlp())[1].weight.isfinite().all()

@@ -41,6 +41,7 @@ def counted_spec(spec):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.slow
 def test_published_sizes(name):
     ratio, *size = PUBLISHED[name]
     found = cost(name)

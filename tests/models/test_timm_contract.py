@@ -45,6 +45,7 @@ def test_contract_at_full_size(name):
 
 
 @pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.slow
 def test_contract_on_real_tensors(name):
     model, x = narrowed(name, num_classes=5, in_chans=2), torch.rand(2, 2, 32, 32)
     logits, (final, taps) = model(x), model.forward_intermediates(x)
@@ -75,6 +76,7 @@ def test_contract_on_real_tensors(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_tracing_autocast_and_layout(name):
     model, x = timm.create_model(name, activation="pssilu").eval(), torch.rand(2, 3, 32, 32)
     expected = model(x)

@@ -14,6 +14,7 @@ def settings(rng, count, seeds, seed_noise, taste, images=200):
 
 @pytest.mark.parametrize("seeds", [3, 5])
 @pytest.mark.parametrize(("seed_noise", "taste"), [(0, 0), (0.15, 0), (0, 0.4), (0.07, 0.4)])
+@pytest.mark.slow
 def test_equal_settings_are_called_different_one_time_in_twenty_at_most(seeds, seed_noise, taste):
     rng, trials = np.random.default_rng(0), 2000
     called = sum(compare(*settings(rng, 2, seeds, seed_noise, taste)).is_clear() for _ in range(trials))
