@@ -13,10 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
 
-from ra_blocks.files import atomic_write, cache_folder, is_web_page, unreadable
+from ra_blocks.files import ZIP_ERRORS, atomic_write, cache_folder, is_web_page, unreadable
 from ra_blocks.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
 from ra_blocks.search.nares_layout import parse
 from ra_blocks.search.spaces import nares_space
@@ -58,26 +56,18 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     raise ValueError(f"{path} holds no {MEMBER}.")
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
-    return zlib.crc32(repr([(k, v.shape, zlib.crc32(v.data)) for k, v in sorted(arrays.items())]).encode())
-
-
 def _cached(path: Path) -> dict[str, np.ndarray]:
     status = path.stat()
     identity = (_CACHE_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    cache = (
-        cache_folder() / "tables" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.safetensors"
-    )
-    with suppress(OSError, SafetensorError, KeyError):
-        arrays = safetensors.numpy.load_file(cache)
-        if arrays.pop("checksum")[0] == _checksum(arrays):
-            return arrays
+    cache = cache_folder() / "tables" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.npz"
+    with suppress(*ZIP_ERRORS, ValueError), np.load(cache) as saved:  # Reading tests its checksums.
+        return dict(saved)
     if status.st_size > 2**24:
         logger.info("Reading %s. This is done once.", path)
-    arrays = {key: np.ascontiguousarray(array) for key, array in _read(path).items()}
+    arrays = _read(path)
     try:
         with atomic_write(cache) as file:
-            file.write(safetensors.numpy.save(arrays | {"checksum": np.array([_checksum(arrays)])}))
+            np.savez(file, allow_pickle=False, **arrays)
     except OSError as error:
         logger.warning("Could not cache the table (%s). Set RA_BLOCKS_CACHE to a folder with room.", error)
     return arrays

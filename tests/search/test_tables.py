@@ -109,7 +109,7 @@ def test_the_cache_is_used_and_a_damaged_one_is_rebuilt(records, monkeypatch):
     first = open_table(write(records))
     (cache,) = Path("cache/tables").iterdir()
     whole = cache.read_bytes()
-    cache.write_bytes(whole[:-300] + bytes(200) + whole[-100:])
+    cache.write_bytes(whole[:200] + bytes(200) + whole[400:])
     open_table("cifar10.jsonl")
     assert cache.read_bytes() == whole
     monkeypatch.delattr(nares_table, "parse")
