@@ -30,17 +30,26 @@ class Compiled(nn.Module):
     def __init__(self, model: nn.Module, mode: bool | str = True, batch_size: int | None = None) -> None:
         super().__init__()
         self.model, self.batch_size, self.training = model, batch_size, model.training
-        self._compiled: Any = torch.compile(lambda images: model(images), mode=MODES[mode], dynamic=False)
+
+        def run(images: Tensor) -> Tensor:
+            return model(images)
+
+        # The limit on graphs is counted for each code object, and a process can compile many networks.
+        run.__code__ = run.__code__.replace()
+        self._compiled: Any = torch.compile(run, mode=MODES[mode], dynamic=False)
 
     def forward(self, images: Tensor) -> Tensor:
         count, size = len(images), self.batch_size or len(images)
         if self._compiled is None or not 0.75 * size < count <= size:
             return self.model(images)
         padded = images if count == size else torch.cat([images, images[: size - count].detach()])
+        if padded.requires_grad:  # A CUDA graph overwrites its outputs and gradients on the next pass.
+            padded = padded.view_as(padded)
+            padded.register_hook(Tensor.clone)
         try:
             # Splitting the graph for DDP would also split the attack's passes, which share no gradients.
             with torch._dynamo.config.patch(optimize_ddp=False):
-                return self._compiled(padded)[:count].clone()  # A CUDA graph overwrites its outputs.
+                return self._compiled(padded)[:count].clone()
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             logger.warning("Could not compile the network, so it runs uncompiled (%s).", reason[:300])

@@ -38,6 +38,7 @@ def fit(method, data, *, callbacks=(), ckpt_path=None, **options):
     defaults = {
         "max_epochs": 1,
         "accelerator": "cpu",
+        "devices": 1,
         "logger": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,

@@ -1,20 +1,25 @@
 """That each faster path computes what the plain one does. How fast they are is for `make bench`."""
 
 import copy
+import functools
 import platform
 import sys
 
 import pytest
 import torch
 from support import QUICK, RA, TINY, fit, run_process
+from timm.layers import StdConv2d
 
 from benchmarks.speed import table
 from lightning_modules import MART, SAT, TRADES, FastAT
 from lightning_modules.callbacks import BestAndLast, Speed, WeightAveraging
 from lightning_modules.data import Augmentation, ImageData, Split
 from ra_blocks import RaNet, Result, evaluate, get_spec, load_model
+from ra_blocks.attacks import APGD
+from ra_blocks.attacks.noise import image_generators
 from ra_blocks.compiling import Compiled
-from ra_blocks.models.tuning import prefers_channels_last
+from ra_blocks.models import frozen
+from ra_blocks.models.channels_last import prefers_channels_last
 
 WIDE = TINY.replace(widths=[16, 16])
 
@@ -28,9 +33,14 @@ def traced():
         yield graphs
 
 
-def with_statistics(spec):
+@pytest.fixture(autouse=True)
+def frozen_passes_at_any_size(monkeypatch):
+    monkeypatch.setattr(frozen, "_FEWEST_VALUES", 0)
+
+
+def with_statistics(spec, **options):
     torch.manual_seed(0)
-    model = RaNet(spec)
+    model = RaNet(spec, **options)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
@@ -46,6 +56,57 @@ def test_the_copy_for_attacks_has_the_same_logits_and_gradients(name, stem):
     assert repr(twin).count("BatchNorm") < repr(model).count("BatchNorm")
     torch.testing.assert_close(twin(x), model(x))
     torch.testing.assert_close(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in (twin, model)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"widths": [4, 6, 40], "in_chans": 1},
+        {"se_residual": True, "se_activation": "psilu", "activation": "pssilu"},
+        {"se_ratio": None, "padding": "symmetric", "omit_activations": [1], "stem": "resnet"},
+    ],
+)
+def test_a_frozen_pass_has_autograds_logits_gradients_and_statistics(changes, training):
+    spec = get_spec("ra_wrn_tiny").replace(**changes)
+    model = with_statistics(spec, drop_path_rate=0.5).double().train(training).requires_grad_(False)
+    x, found = torch.rand(5, spec.in_chans, 19, 22, dtype=torch.double, requires_grad=True), []
+    twin = copy.deepcopy(model)
+    assert frozen.FrozenPass.suits(twin, x.device)
+    twin.stages[0][0].forward = None  # The pass must not fall back on the blocks.
+    for network in (model, frozen.FrozenPass(twin)):
+        torch.manual_seed(0)
+        logits = network(x)
+        found.append((logits, torch.autograd.grad(logits.square().sum(), x)[0]))
+    torch.testing.assert_close(*found, atol=1e-13, rtol=1e-8)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+    assert found[1][1].is_contiguous()
+
+
+def test_a_frozen_pass_takes_activations_that_work_in_place_and_no_other_blocks():
+    model, cpu = with_statistics(TINY).train().requires_grad_(False), torch.device("cpu")
+    model.stages[0][0].act1 = torch.nn.Mish(inplace=True)
+    x = torch.rand(4, 1, 8, 8, requires_grad=True)
+    passes = (model, frozen.FrozenPass(model))
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in passes))
+    assert not frozen.FrozenPass.suits(RaNet("ra_resnet_tiny"), cpu)
+    model.stages[0][0].conv1 = StdConv2d(8, 8, 3)
+    assert not frozen.FrozenPass.suits(model, cpu)
+
+
+def test_targets_that_share_a_batch_find_the_same_images(trained, digit_batch):
+    images, labels = (values[:40] for values in digit_batch)
+    model, sizes = copy.deepcopy(trained).double(), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    found, calls = [], []
+    for size in (None, 100):
+        attack = APGD(0.15, loss="targeted", steps=5, batch_size=size)
+        found.append(attack(model, images.double(), labels, generator=image_generators(range(40), 0)))
+        calls.append(len(sizes) - sum(calls))
+    torch.testing.assert_close(*found)
+    assert 5 < (model(found[0]).argmax(1) == labels).sum() < 35
+    assert max(sizes) <= 100 and calls[1] < calls[0] / 2
 
 
 def test_a_network_that_would_crash_in_channels_last_is_kept_from_it(ra):
@@ -81,6 +142,13 @@ def test_shrinking_batches_compile_once(traced, trained, digit_batch):
     assert len(traced) == 1 and (plain.robust != compiled.robust).sum() <= 1
     x = digit_batch[0][:100]
     torch.testing.assert_close(Compiled(trained, batch_size=128)(x), trained(x))
+
+
+@pytest.mark.slow
+def test_one_process_compiles_any_number_of_networks(traced):
+    for width in range(1, 11):
+        Compiled(torch.nn.Linear(width, 2))(torch.rand(3, width))
+    assert len(traced) == 10
 
 
 @pytest.mark.slow
@@ -192,10 +260,13 @@ class TestOnAGpu:
         ra("train", *settings, "trainer.accelerator=cuda", "output_dir=r")
         assert Result.load("r/result.json").robust_accuracy > 0.6
 
-    def test_cuda_graphs_take_the_same_steps(self, digits):
+    @pytest.mark.parametrize("kind", [MART, functools.partial(SAT, attack="apgd")])
+    def test_cuda_graphs_take_the_same_steps(self, digits, kind, caplog):
         start, losses = RaNet(TINY), []
         for speed in (Speed(), Speed(compile="cuda_graphs")):
-            method = MART(copy.deepcopy(start), eps=0.1, steps=2, seed=0)
+            method = kind(copy.deepcopy(start), eps=0.1, steps=2, seed=0)
             fit(method, ImageData(digits, batch_size=64), callbacks=[speed], max_epochs=1, accelerator="cuda")
             losses.append(float(method.trainer.callback_metrics["train_loss"]))
         assert losses[1] == pytest.approx(losses[0], rel=0.02)
+        assert "runs uncompiled" not in caplog.text
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -27,9 +27,7 @@ def main() -> int:
     parser.add_argument(
         "--data", help="CIFAR-10 as {train,test}/<class>/*, for --checkpoint and the GPU's recipe"
     )
-    parser.add_argument(
-        "--checkpoint", help="a CIFAR-10 network to evaluate, in place of one trained on digits"
-    )
+    parser.add_argument("--checkpoint", help="a CIFAR-10 network to evaluate, besides one trained on digits")
     parser.add_argument("--samples", type=int, default=128, help="how many images to evaluate")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -1,7 +1,6 @@
 """Every comparison, by name. Each returns plain data for the JSON file."""
 
 import argparse
-import functools
 import os
 import statistics
 import subprocess
@@ -16,7 +15,7 @@ import torch
 
 from benchmarks.speed import attacks, ours, plain
 from benchmarks.speed.race import race, ratio
-from lightning_modules.data import read_digits, read_folder
+from lightning_modules.data import Split, read_digits, read_folder
 from ra_blocks import Result, evaluate, load_model
 from ra_blocks.sampling import stratified_sample
 
@@ -46,14 +45,17 @@ class Comparisons:
             **small,
             **large,
             "loader": self.loading,
-            "evaluate/fast": partial(self.evaluation, "fast"),
-            "evaluate/aa-compact": partial(self.evaluation, "aa-compact"),
+            **{
+                f"evaluate/{data}/{suite}": partial(self.evaluation, data, suite)
+                for data in (("digits", "cifar") if self.options.checkpoint else ("digits",))
+                for suite in ("fast", "aa-compact")
+            },
             **({"recipe": self.recipe} if self.on_gpu and self.options.data else {}),
-            "compile": self.compiling,
             "parity": self.parity,
             "scaling": self.scaling,
             "start": self.start,
             **middle,
+            **{f"compile/{m}": partial(self.training, NETWORKS[1], m, compiled=True) for m in METHODS},
         }
 
     def _ra_train(self, name: str, *settings: str) -> Result:
@@ -65,14 +67,17 @@ class Comparisons:
         )
         return Result.load(self.folder / name / "result.json")
 
-    def training(self, network: str, method: str) -> dict[str, Any]:
+    def training(self, network: str, method: str, compiled: bool = False) -> dict[str, Any]:
         if self.on_gpu:
             batch_size, steps, rounds = 128, 3 if network == NETWORKS[2] else 10, 3
         else:
-            batch_size, rounds = {NETWORKS[0]: (128, 5), NETWORKS[1]: (64, 3), NETWORKS[2]: (8, 2)}[network]
+            batch_size, rounds = {NETWORKS[0]: (128, 9), NETWORKS[1]: (64, 5), NETWORKS[2]: (8, 2)}[network]
             steps = 4 if method == "fast_at" and network != NETWORKS[2] else 1
         work = {"network": network, "method": method, "batch_size": batch_size, "steps": steps}
         more = ["trainer.precision=bf16-mixed"] if self.on_gpu else []
+        if compiled:
+            more.append(f"speed.compile={'cuda_graphs' if self.on_gpu else 'true'}")
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / f"inductor-{method}")  # It starts cold.
         sides = {"plain": partial(plain.train, **work), "ours": partial(ours.train, **work, more=more)}
         if self.on_gpu:
             sides["tuned"] = partial(plain.train, **work, tuned=True)
@@ -81,22 +86,6 @@ class Comparisons:
         timed = race(sides, self.device, rounds)
         ratios = {name: ratio(timed, name, "ours") for name in sides if name != "ours"}
         return work | {"overrides": more, "sides": timed, "ratios": ratios}
-
-    def compiling(self) -> dict[str, Any]:
-        work = {"network": NETWORKS[0], "method": "sat", "batch_size": 128, "steps": 10 if self.on_gpu else 1}
-        more = ["trainer.precision=bf16-mixed"] if self.on_gpu else []
-        switch = f"speed.compile={'cuda_graphs' if self.on_gpu else 'true'}"
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "inductor")  # So that it starts cold.
-        sides = {
-            "default": partial(ours.train, **work, more=more),
-            "ours": partial(ours.train, **work, more=[*more, switch]),
-        }
-        timed = race(sides, self.device, 5)
-        return work | {
-            "overrides": [*more, switch],
-            "sides": timed,
-            "ratios": {"default": ratio(timed, "default", "ours")},
-        }
 
     def loading(self) -> dict[str, Any]:
         """Against the faster of a loader without workers and one with a worker for each core."""
@@ -111,33 +100,27 @@ class Comparisons:
             "ratios": {"plain": ratio(timed, best, "ours")},
         }
 
-    @functools.cached_property
-    def _task(self) -> tuple[Path, str]:
-        if self.options.checkpoint:
-            model, split, eps = self.options.checkpoint, read_folder(self.options.data).test, 8 / 255
-            name = f"{Path(model).name} on {Path(self.options.data).name}"
-        else:
-            self._ra_train("default-0", *_DIGITS, "seed=0")
-            model, split, eps, name = (
-                self.folder / "default-0",
-                read_digits().test,
-                0.15,
-                "a Ra WRN on digits",
-            )
+    def _save_task(self, name: str, model: str | Path, split: Split, eps: float) -> Path:
         rows = stratified_sample(split.labels, self.options.samples, 0)
         task = {"model": str(model), "images": split[rows], "labels": split.labels[rows], "eps": eps}
-        torch.save(task, self.folder / "task.pt")
-        return self.folder / "task.pt", name
+        torch.save(task, self.folder / f"{name}.pt")
+        return self.folder / f"{name}.pt"
 
-    def evaluation(self, suite: str) -> dict[str, Any]:
-        task, name = self._task
+    def evaluation(self, data: str, suite: str) -> dict[str, Any]:
+        if data == "cifar":
+            model = self.options.checkpoint
+            task = self._save_task(data, model, read_folder(self.options.data).test, 8 / 255)
+        else:
+            model = self.folder / "digits"
+            self._ra_train(model.name, *_DIGITS, "seed=0")  # The second suite finds it finished.
+            task = self._save_task(data, model, read_digits().test, 0.15)
         sides = {
             "plain": partial(attacks.reference, task=task, compact=suite == "aa-compact"),
             "ours": partial(attacks.ours, task=task, suite=suite),
         }
         timed = race(sides, self.device, 2)
         return {
-            "task": name,
+            "parameters": sum(p.numel() for p in load_model(model).parameters()),
             "images": self.options.samples,
             "sides": timed,
             "ratios": {"plain": ratio(timed, "plain", "ours")},

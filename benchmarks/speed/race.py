@@ -43,7 +43,9 @@ class Turns:
         if self._started is None:
             with contextlib.suppress(OSError):  # Forget the peak of setting up.
                 Path("/proc/self/clear_refs").write_text("5")
-            self._before = 0.0 if on_gpu else _megabytes("VmRSS")
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            self._before = torch.cuda.memory_allocated() / 2**20 if on_gpu else _megabytes("VmRSS")
             self.pipe.send({})
         else:
             seconds = time.perf_counter() - self._started

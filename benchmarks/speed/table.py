@@ -37,11 +37,13 @@ def _overhead(found: dict[str, Any]) -> str:
 
 def _attack(found: dict[str, Any]) -> str:
     ours, plain = (found["sides"][name]["standing"] for name in ("ours", "plain"))
-    return f"{_speed(found)}; {ours} / {plain} of {found['images']} standing, {found['task']}"
+    return (
+        f"{_speed(found)}; {ours} / {plain} of {found['images']} standing, {found['parameters']:,} parameters"
+    )
 
 
 def _compiled(found: dict[str, Any]) -> str:
-    return f"{_ratio(found['ratios']['default'])}, after {found['sides']['ours']['warm_up_seconds']:.0f} s"
+    return f"{_speed(found)}, after {found['sides']['ours']['warm_up_seconds']:.0f} s"
 
 
 def _parity(found: dict[str, Any]) -> str:
@@ -66,9 +68,24 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
             (f"{name}, `{n}`", f"{_NETWORKS[n]}; GPU 3×, 1.5× tuned", f"train/{n}/{m}", _speed)
             for n, m, name in pairs
         ),
+        *(
+            (
+                f"{name}, `ra_wrn_small`, with `speed.compile`",
+                "1.3×; GPU 3×, 1.5× tuned",
+                f"compile/{m}",
+                _compiled,
+            )
+            for m, name in _METHODS.items()
+        ),
         ("Augmented CIFAR batches", "10×", "loader", _speed),
-        ("`fast`, against AutoAttack", "80×; GPU 100×", "evaluate/fast", _attack),
-        ("`aa-compact`, against the same two attacks", "1.2×; GPU 2×", "evaluate/aa-compact", _attack),
+        *(
+            (f"{work}, on {name}", target, f"evaluate/{data}/{suite}", _attack)
+            for suite, work, target in (
+                ("fast", "`fast` against AutoAttack", "80×; GPU 100×"),
+                ("aa-compact", "`aa-compact` against the same two attacks", "1.2×; GPU 2×"),
+            )
+            for data, name in (("cifar", "CIFAR-10"), ("digits", "8 px digits"))
+        ),
         *(
             (f"A {name} step over its bare passes", "+10%", f"train/ra_wrn_tiny/{m}", _overhead)
             for m, name in _METHODS.items()
@@ -77,7 +94,6 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
             (f"Memory, ours / plain: {name}, `{n}`", "no more", f"train/{n}/{m}", _memory)
             for n, m, name in pairs
         ),
-        ("`speed.compile` against our default: PGD-10, `ra_wrn_tiny`", "", "compile", _compiled),
         ("Robust accuracy on digits by training path, 3 seeds", "within noise", "parity", _parity),
         (
             "Digits standing of 360, by evaluation path",

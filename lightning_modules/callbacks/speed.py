@@ -8,13 +8,19 @@ from lightning import Callback, Trainer
 from ra_blocks.arguments import check_bool
 from ra_blocks.compiling import Compiled, check_compile
 from ra_blocks.memory import keep_freed_memory
-from ra_blocks.models.network import RaNet
-from ra_blocks.models.tuning import (
+from ra_blocks.models.channels_last import (
     NARROWEST_STRIDED_INPUT,
     allows_channels_last,
     is_stock,
     prefers_channels_last,
 )
+from ra_blocks.models.frozen import FrozenPass
+from ra_blocks.models.network import RaNet
+
+
+def _is_all_ours(method: Any) -> bool:
+    is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
+    return is_ours and not getattr(method, "has_foreign_attack", False) and is_stock(method.model)
 
 
 class Speed(Callback):
@@ -34,33 +40,31 @@ class Speed(Callback):
         self.compile = check_compile("speed.compile", compile)
         self._is_converted = False
 
-    def _suits(self, method: Any, device: torch.device) -> bool:
-        is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
-        if not is_ours or getattr(method, "has_foreign_attack", False):
-            return False
-        return is_stock(method.model) and prefers_channels_last(method.model, device)
-
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
         keep_freed_memory()
-        is_auto = self.channels_last == "auto"
-        self._is_converted = (
-            self._suits(pl_module, trainer.strategy.root_device) if is_auto else bool(self.channels_last)
+        model, device = pl_module.model, trainer.strategy.root_device
+        self._is_converted = self.channels_last is True or (
+            self.channels_last == "auto" and _is_all_ours(pl_module) and prefers_channels_last(model, device)
         )
-        if self._is_converted and not allows_channels_last(pl_module.model, trainer.strategy.root_device):
+        if self._is_converted and not allows_channels_last(model, device):
             raise ValueError(
                 "On a CPU, channels-last crashes PyTorch where a strided 1×1 convolution has under "
                 f"{NARROWEST_STRIDED_INPUT} input channels, as in this network. Leave channels_last at auto."
             )
         if self._is_converted:
-            pl_module.model.to(memory_format=torch.channels_last)
+            model.to(memory_format=torch.channels_last)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        model = pl_module.model
         if self.compile:
-            pl_module.train_through(Compiled(pl_module.model, self.compile))
+            compiled = Compiled(model, self.compile)
+            pl_module._route(attack=compiled, loss=compiled)
+        elif self.channels_last and _is_all_ours(pl_module) and FrozenPass.suits(model, pl_module.device):
+            pl_module._route(attack=FrozenPass(model))
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.train_through(None)
+        pl_module._route()
         for model in (pl_module.model, pl_module.scored_model) if self._is_converted else ():
             model.to(memory_format=torch.contiguous_format)

@@ -1,6 +1,7 @@
 """Batches as pure functions of (seed, epoch, index, rank), so that a resumed run sees the same ones."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -122,6 +123,7 @@ class Loader:
     batches: Batches
     workers: int = 0
     position: Callable[[], tuple[int, int]] = lambda: (0, 0)
+    pin_memory: bool = False
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -138,6 +140,9 @@ class Loader:
             "num_workers": self.workers,
             "generator": torch.Generator(),
             "worker_init_fn": leave_stopping_to_parent,
+            "pin_memory": self.pin_memory,
+            # Named outright, since DDP's and joblib's processes would hand their own start method on.
+            "multiprocessing_context": "fork" if sys.platform == "linux" else "spawn",
         }
         for batch in DataLoader(source, batch_size=None, **options) if self.workers else batches:
             if isinstance(batch, ValueError):

@@ -116,6 +116,9 @@ class ImageData(LightningDataModule):
         trainer = self.trainer
         return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
 
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
     def _parts(self) -> int:
         return self.trainer.world_size * self.trainer.accumulate_grad_batches if self.trainer else 1
 
@@ -144,9 +147,8 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> Loader:
         self.check_batches(self._parts())
         phase, workers = self._phase(), self._workers_for(self.train_split)
-        device = self.trainer.strategy.root_device if self.trainer and not workers else torch.device("cpu")
-        if device.type == "cuda" and self._on_gpu is None:
-            self._on_gpu = self.train_split.on(device)
+        if self._device().type == "cuda" and not workers and self._on_gpu is None:
+            self._on_gpu = self.train_split.on(self._device())
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
@@ -160,7 +162,7 @@ class ImageData(LightningDataModule):
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
             **self._placement(),
         )
-        return Loader(batches, workers, self._position)
+        return Loader(batches, workers, self._position, pin_memory=self._device().type == "cuda")
 
     def teardown(self, stage: str) -> None:
         self._on_gpu = None
@@ -169,7 +171,7 @@ class ImageData(LightningDataModule):
         batches = EvalBatches(
             split=split, batch_size=max(self.batch_size // self._parts(), 1), **self._placement()
         )
-        return Loader(batches, self._workers_for(split))
+        return Loader(batches, self._workers_for(split), pin_memory=self._device().type == "cuda")
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_split)

@@ -34,6 +34,7 @@ def set_up_output(*, quiet: bool = False) -> None:
         "lightning.pytorch.utilities.rank_zero",
         "lightning.fabric.utilities",
         "torch.multiprocessing.spawn",
+        "torch.utils.cpp_extension",
     ):
         logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("lightning.pytorch.accelerators.cuda").setLevel(logging.WARNING)

@@ -6,8 +6,6 @@ import gc
 import shutil
 from contextlib import nullcontext
 
-import torch
-
 from lightning_modules.callbacks.progress import format_duration
 from lightning_modules.jobs import networks, processes
 from lightning_modules.jobs.console import say
@@ -61,8 +59,6 @@ def _announce(job: Job, parts: Parts) -> None:
 def _work(job: Job, parts: Parts | None = None) -> None:
     """What each process does."""
     parts = parts or prepare(job)
-    if job.config["speed"]["compile"]:
-        torch.compiler.reset()  # Or the jobs of a sweep would use up one limit of graphs between them.
     is_first = not parts.placement.rank
     with tracking(parts.record, job.folder.path, job.sweep, enabled=is_first) as tracker:
         callbacks = build_callbacks(job, parts.method, parts.data)

@@ -81,7 +81,7 @@ class Method(LightningModule):
         self.metrics: Any = nn.ModuleDict({name: ImageMean() for name in names})
         # In a list, so that it stays out of the state dict and of DDP.
         self._scored = [model]
-        self._faster: list[nn.Module] = []
+        self._routes: dict[str, nn.Module] = {}
 
     def adversary(self, eps: float) -> Attack | None:
         """The training attack at this budget, which is below `self.eps` during a warm-up."""
@@ -99,7 +99,8 @@ class Method(LightningModule):
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         attack = self.adversary(eps)
-        return images if attack is None else attack.on_checked(self._trained_model, images, labels, generator)
+        model = self._routes.get("attack", self.model)
+        return images if attack is None else attack.on_checked(model, images, labels, generator)
 
     @property
     def scored_model(self) -> nn.Module:
@@ -109,13 +110,9 @@ class Method(LightningModule):
     def score_with(self, model: nn.Module) -> None:
         self._scored = [model]
 
-    @property
-    def _trained_model(self) -> nn.Module:
-        return self._faster[0] if self._faster else self.model
-
-    def train_through(self, wrapper: nn.Module | None) -> None:
-        """Send the passes of training through a module that wraps `self.model`, such as a compiled one."""
-        self._faster = [] if wrapper is None else [wrapper]
+    def _route(self, **wrappers: nn.Module) -> None:
+        """Send the passes of the `attack` or the `loss` through modules that wrap `self.model`."""
+        self._routes = wrappers
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -157,7 +154,7 @@ class Method(LightningModule):
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         noise_device = images.device if images.is_cuda else "cpu"
         adversarial = self.perturb(images, labels, eps, seeded_generator(*stream, device=noise_device))
-        network: Network = self._trained_model
+        network: Network = self._routes.get("loss", self.model)
         if self.awp_gamma and self.current_epoch >= self.awp_start_epoch:
             network = perturbed_network(
                 self.model, lambda probe: self.loss(probe, images, adversarial, labels)[0], self.awp_gamma

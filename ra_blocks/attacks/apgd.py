@@ -79,6 +79,7 @@ class APGD(Attack):
         start: `"random"` or `"clean"`.
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the point of highest loss, as training wants.
+        batch_size: Fill a smaller batch up to this size with further targets and restarts, in eval mode.
     """
 
     steps: int = 100
@@ -87,11 +88,14 @@ class APGD(Attack):
     targets: int = 9
     start: str = "random"
     early_stop: bool = True
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("steps", "restarts", "targets"):
             check_int(name, getattr(self, name))
+        if self.batch_size is not None:
+            check_int("batch_size", self.batch_size)
         check_choice("loss", self.loss, ("ce", "targeted"))
         check_choice("start", self.start, ("random", "clean"))
 
@@ -99,12 +103,13 @@ class APGD(Attack):
         targets = rivals(look(model, images), labels, self.targets) if self.loss == "targeted" else None
         ranks = 1 if targets is None else targets.shape[1]
 
-        def run(index: int, rows: Tensor) -> Outcome:
+        def run(index: Tensor, rows: Tensor) -> Outcome:
             aims = [labels[rows]] if targets is None else [labels[rows], targets[rows, index % ranks]]
             objective: Objective = cross_entropy if targets is None else targeted_dlr
             return self._run(model, images[rows], objective, aims, noise.select(generator, rows))
 
-        return worst_of(self.restarts * ranks, len(images), run, images.device)
+        room = self.batch_size if self.batch_size and self.batchnorm == "eval" else 0
+        return worst_of(self.restarts * ranks, len(images), run, images.device, room)
 
     def _run(
         self, model: nn.Module, clean: Tensor, objective: Objective, aims: list[Tensor], generator: Generators

@@ -90,15 +90,30 @@ class Outcome(NamedTuple):
     fooled: Tensor
 
 
-def worst_of(runs: int, count: int, run: Callable[[int, Tensor], Outcome], device: torch.device) -> Tensor:
-    """Repeat `run(index, rows)` on the images not yet fooled; keep a fooling point, else the highest loss."""
-    worst = run(0, torch.arange(count, device=device))
-    for index in range(1, runs):
-        rows = (~worst.fooled).nonzero()[:, 0]
-        if len(rows) == 0:
-            break
-        new = run(index, rows)
-        better = new.fooled | (new.loss > worst.loss[rows])
-        for kept, found in zip(worst, new, strict=True):
-            kept[rows[better]] = found[better]
+def worst_of(
+    runs: int, count: int, run: Callable[[Tensor, Tensor], Outcome], device: torch.device, room: int = 0
+) -> Tensor:
+    """Repeat a run on the images not yet fooled; keep the first fooling point, else the highest loss.
+
+    Args:
+        run: Takes each row's run, counted from 0, and its image's index.
+        room: Several runs share a call, as long as they make no more than this many rows.
+    """
+    rows, done, worst = torch.arange(count, device=device), 0, None
+    while done < runs and len(rows):
+        together = min(max(room // len(rows), 1), runs - done)
+        indices = torch.arange(done, done + together, device=device).repeat_interleave(len(rows))
+        found = run(indices, rows.repeat(together))
+        for new in map(Outcome._make, zip(*(column.split(len(rows)) for column in found), strict=True)):
+            if worst is None:
+                worst = new
+                continue
+            better = ~worst.fooled[rows] & (new.fooled | (new.loss > worst.loss[rows]))
+            for kept, values in zip(worst, new, strict=True):
+                kept[rows[better]] = values[better]
+        done += together
+        assert worst is not None
+        if done < runs:  # Asking makes the host wait for a GPU.
+            rows = (~worst.fooled).nonzero()[:, 0]
+    assert worst is not None
     return worst.images

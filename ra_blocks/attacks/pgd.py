@@ -59,7 +59,7 @@ class PGD(Attack):
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         aims = look(model, images) if self.loss == "kl" else labels
 
-        def run(_: int, rows: Tensor) -> Outcome:
+        def run(_: Tensor, rows: Tensor) -> Outcome:
             return self._run(model, images[rows], labels[rows], aims[rows], noise.select(generator, rows))
 
         return worst_of(self.restarts, len(images), run, images.device)

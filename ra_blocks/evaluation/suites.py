@@ -86,7 +86,7 @@ class CompactSuite(Suite):
     def attacks(self, setting: Setting) -> dict[str, Attack]:
         return {
             "apgd-ce": APGD(**vars(setting.threat)),
-            "apgd-t": APGD(**vars(setting.threat), loss="targeted"),
+            "apgd-t": APGD(**vars(setting.threat), loss="targeted", batch_size=setting.batch_size),
         }
 
     def notes(self, setting: Setting) -> list[str]:

@@ -39,6 +39,10 @@ class SqueezeExcite(nn.Module):
     def extra_repr(self) -> str:
         return f"residual={self.residual}"
 
+    def gate(self, means: Tensor) -> Tensor:
+        """Each channel's factor, from the channel means of shape (N, C, 1, 1)."""
+        gate = self.fc2(self.act(self.fc1(means))).sigmoid()
+        return gate + 1 if self.residual else gate
+
     def forward(self, x: Tensor) -> Tensor:
-        gate = self.fc2(self.act(self.fc1(x.mean((2, 3), keepdim=True)))).sigmoid()
-        return x * (gate + 1) if self.residual else x * gate
+        return x * self.gate(x.mean((2, 3), keepdim=True))

@@ -15,10 +15,11 @@ from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalize import Normalize
 from ra_blocks.limits import MAX_PARAMETERS
 from ra_blocks.models.cost import cost
+from ra_blocks.models.folding import folded_copy
+from ra_blocks.models.frozen import FrozenPass
 from ra_blocks.models.parts import BLOCKS, STEMS, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.models.tuning import folded_copy
 
 
 class _NormalizingStem(nn.Module):
@@ -149,7 +150,9 @@ class RaNet(nn.Module):
     @torch.jit.ignore
     def copy_for_attacks(self) -> nn.Module | None:
         """A faster eval-mode copy, through which `evaluate` takes gradients. It rules on this network."""
-        return folded_copy(self)
+        twin = folded_copy(self)
+        suits = twin is not None and FrozenPass.suits(twin, self.stem.normalize.mean.device)
+        return FrozenPass(twin) if suits else twin
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.spec = self.spec.replace(num_classes=num_classes)

@@ -31,7 +31,7 @@ MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbac
 _OTHERS = {name for base in (nn.Module, Callback, LightningDataModule, LightningModule) for name in dir(base)}
 _INTERNAL = {
     "on_checked",
-    "train_through",
+    "gate",
     "score_with",
     "position",
     "on",
