@@ -22,7 +22,7 @@ CASES = ("single-1", "single-2", "sweep-1", "sweep-2")
 SETTINGS = [
     *("model.depths=[1,1]", "model.widths=[8,16]", "model.drop_rate=0.1", "method=trades", "method.steps=2"),
     *("method.awp_gamma=0.005", "averaging.decay=0.9", "data.generated=pool.npz", "data.crop_padding=1"),
-    *("data.train_size=320", "data.batch_size=32", "checkpoint.every_steps=3", "eval.samples=20", "eps=0.1"),
+    *("data.train_size=320", "data.batch_size=32", "saving.every_steps=3", "eval.samples=20", "eps=0.1"),
     "trainer.accelerator=cpu",
 ]
 

@@ -6,7 +6,7 @@ url: null
 space: ra  # For a live search: ra, nares or a YAML file.
 params: null  # The most that a network may have, such as 5M.
 macs: null
-stop_early: false  # Stop a trial that is behind the median of the earlier ones.
+prune: false  # Stop a trial that is behind the median of the earlier ones.
 
 algorithm: gp  # random, local, evolution, bananas or gp. Against a table, also several, or all.
 options: {}  # The algorithm's own, as in +options.population=10

@@ -38,7 +38,8 @@ speed:  # These change rounding only, and may change when a run resumes.
   channels_last: auto
   compile: false  # Or true, or cuda_graphs. It takes a minute or two to begin.
 
-collapse_drop: 0.2  # For single-step methods; null switches the guard off.
+collapse:  # The guard of single-step methods.
+  drop: 0.2  # null switches it off.
 
 validation:  # The PGD that chooses the best checkpoint.
   steps: 10
@@ -53,7 +54,7 @@ eval:  # What result.json measures.
   samples: null
   batch_size: 128
 
-checkpoint:  # last.ckpt is also written after each epoch.
+saving:  # last.ckpt is also written after each epoch.
   every_minutes: 10
   every_steps: null
 

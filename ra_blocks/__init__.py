@@ -15,7 +15,7 @@ from ra_blocks.layers.stems import ConvStem, PatchifyStem
 from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models import registry as _registry
 from ra_blocks.models.allocator import allocate
-from ra_blocks.models.cost import cost
+from ra_blocks.models.cost import Cost, cost
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
@@ -30,6 +30,7 @@ __all__ = [
     "BasicBlock",
     "Bottleneck",
     "ConvStem",
+    "Cost",
     "NetworkSpec",
     "PSSiLU",
     "PSiLU",

@@ -6,7 +6,7 @@ from typing import Any
 NEUTRAL_KEYS = (
     "output_dir",
     "logger",
-    "checkpoint",
+    "saving",
     "recipe",
     "cluster",
     "hydra",
@@ -29,7 +29,7 @@ LOCATION_KEYS = (
 """Paths whose content a run's config also records, under `found`."""
 
 
-ADDED_KEYS = {"eval.split": "test"}
+ADDED_KEYS: dict[str, Any] = {}
 """Keys that some runs are older than, with the values that describe those runs."""
 
 

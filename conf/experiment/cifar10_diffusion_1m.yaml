@@ -38,7 +38,7 @@ optimizer:
   momentum: 0.95
   nesterov: true
   weight_decay: 5.0e-4
-  decay: all_but_norms
+  decay_on: all_but_norms
 schedule:
   warmup: 0.025
   start: 0.04

@@ -18,6 +18,6 @@ eps: 8/255
 optimizer:
   lr: 0.2
   weight_decay: 5.0e-4
-  decay: all
+  decay_on: all
 trainer:
   max_epochs: 30

@@ -32,7 +32,7 @@ data:
 optimizer:
   lr: 0.4
   weight_decay: 1.0e-4
-  decay: all_but_norms
+  decay_on: all_but_norms
 schedule:
   knots: [[0, 0], [0.066667, 1], [0.4, 0.1], [0.8, 0.01], [1, 0.001]]  # Epochs 0, 1, 6, 12 and 15.
   momentum_dip: 0.0

@@ -3,4 +3,4 @@ lr: 1.0e-3
 momentum: 0.9
 beta2: 0.95
 weight_decay: 0.05
-decay: weights
+decay_on: weights

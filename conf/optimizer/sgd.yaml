@@ -3,4 +3,4 @@ lr: 0.1
 momentum: 0.9
 nesterov: false
 weight_decay: 5.0e-4
-decay: weights  # Or all_but_norms, or all.
+decay_on: weights  # Or all_but_norms, or all.

@@ -16,7 +16,7 @@ class WeightAveraging(Callback):
 
     As in Wang et al. (2023), the average follows the weights for the first `warmup` of the run. t
     updates after that, its decay is min(decay, (1 + t)/(10 + t)). BatchNorm statistics are the live
-    network's.
+    network's. Lightning's callback of this name has neither rule.
     """
 
     def __init__(self, decay: float = 0.995, warmup: float = 0.025) -> None:

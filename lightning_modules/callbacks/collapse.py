@@ -20,7 +20,7 @@ class CollapseGuard(Callback):
     """
 
     def __init__(self, drop: float = 0.2) -> None:
-        self.drop = check_number("collapse_drop", drop, 0, 1)
+        self.drop = check_number("collapse.drop", drop, 0, 1)
         self.best, self.best_epoch = 0.0, 0
         self.message: str | None = None
 

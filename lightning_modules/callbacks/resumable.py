@@ -27,8 +27,8 @@ class Resumable(Checkpoint):
         self, checkpoints: BestAndLast, *, every_steps: int | None = None, every_minutes: float | None = None
     ) -> None:
         self.checkpoints = checkpoints
-        self.every_steps = every_steps and check_int("checkpoint.every_steps", every_steps)
-        self.every_minutes = every_minutes and check_number("checkpoint.every_minutes", every_minutes)
+        self.every_steps = every_steps and check_int("saving.every_steps", every_steps)
+        self.every_minutes = every_minutes and check_number("saving.every_minutes", every_minutes)
         self._signal, self._signalled_at, self._saved_at = 0, 0.0, time.monotonic()
         self._partial_sums: dict[str, list[float]] = {}
 

@@ -9,7 +9,7 @@ import argparse
 from lightning_modules.cli.options import add_config_options, print_config, wants_config
 
 EXAMPLES = """examples:
-  ra search experiment=digits_laptop params=30K queries=12 stop_early=true
+  ra search experiment=digits_laptop params=30K queries=12 prune=true
   ra search space=mine.yaml data=folder data.root=DIR method=trades queries=40
   ra search table=nares download=true objective=val_cw40
   ra search table=cifar10.jsonl algorithm=random,local,evolution seeds=400"""

@@ -2,7 +2,6 @@
 
 from lightning_modules.data.augmentation import Augmentation
 from lightning_modules.data.cifar import read_cifar10, read_cifar100
-from lightning_modules.data.cifar10_1 import read_cifar10_1
 from lightning_modules.data.digits import read_digits
 from lightning_modules.data.folder import read_folder
 from lightning_modules.data.generated import GeneratedPool
@@ -20,7 +19,6 @@ __all__ = [
     "Split",
     "Splits",
     "read_cifar10",
-    "read_cifar10_1",
     "read_cifar100",
     "read_digits",
     "read_folder",

@@ -12,7 +12,8 @@ from typing import Any
 from hydra.utils import get_object
 from torch import nn
 
-from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Splits, read_cifar10_1
+from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Splits
+from lightning_modules.data.cifar10_1 import read_cifar10_1
 from lightning_modules.jobs.config import Config
 from lightning_modules.methods import Method, Optimizer
 from ra_blocks.arguments import check_number

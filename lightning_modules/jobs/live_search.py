@@ -154,7 +154,7 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
         "objective": objective,
         "space": {"choices": space.choices, "example": first and space.spec(first).to_dict()},
         "training": {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)},
-        **{key: config[key] for key in ("algorithm", "options", "seed", "params", "macs", "stop_early")},
+        **{key: config[key] for key in ("algorithm", "options", "seed", "params", "macs", "prune")},
     }
     kept = _without_model(shared, config_dir)
     steps, epochs = training["trainer"]["max_steps"], training["trainer"]["max_epochs"]

@@ -141,8 +141,8 @@ def build_callbacks(job: Job, method: Method, data: ImageData) -> dict[str, Any]
     callbacks["speed"] = building.call(Speed, "speed", **config["speed"])
     if config["averaging"]["decay"] is not None:
         callbacks["averaging"] = building.call(WeightAveraging, "averaging", **config["averaging"])
-    if isinstance(method, SingleStep) and config["collapse_drop"] is not None:
-        callbacks["collapse"] = CollapseGuard(config["collapse_drop"])
+    if isinstance(method, SingleStep) and config["collapse"]["drop"] is not None:
+        callbacks["collapse"] = building.call(CollapseGuard, "collapse", **config["collapse"])
     checkpoints = BestAndLast(
         job.folder.checkpoints, {"classes": data.classes, "image_shape": list(data.test_split.image_shape)}
     )
@@ -152,5 +152,5 @@ def build_callbacks(job: Job, method: Method, data: ImageData) -> dict[str, Any]
         "history": history,
         **({"pruning": StopIfBehind(history, job.floors)} if job.floors else {}),
         "checkpoints": checkpoints,
-        "resumable": building.call(Resumable, "checkpoint", checkpoints, **config["checkpoint"]),
+        "resumable": building.call(Resumable, "saving", checkpoints, **config["saving"]),
     }

@@ -18,7 +18,7 @@ from ra_blocks.records import FORMAT_VERSION, read_record
 from ra_blocks.search.benchmark import ALGORITHMS
 
 _TABLE_KEYS = ("download", "url", "seeds", "workers")
-_LIVE_KEYS = ("space", "params", "macs", "stop_early")
+_LIVE_KEYS = ("space", "params", "macs", "prune")
 
 
 def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tuple[Config, list[str]]:
@@ -54,7 +54,7 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
         "output_dir": str(Path(str(output)).expanduser()),
         "seed": check_int("seed", config["seed"], 0),
         **{key: check_int(key, config[key]) for key in ("seeds", "workers")},
-        **{key: check_bool(key, config[key]) for key in ("download", "stop_early")},
+        **{key: check_bool(key, config[key]) for key in ("download", "prune")},
     }, training
 
 

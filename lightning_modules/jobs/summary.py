@@ -36,7 +36,7 @@ def show_result(result: Result, split: str = "test") -> None:
     else:
         threat = f", {result.norm} eps {format_eps(result.eps)}"
         if result.suite == "nares":
-            rows += [row(f"{name} alone", values["accuracy"]) for name, values in metrics.items()]
+            rows += [row(f"{name} alone", values["robust_accuracy"]) for name, values in metrics.items()]
         elif len(result.attacks) > 1:
             rows += [
                 row(f"after {attack['name']}", attack["robust_accuracy"]) for attack in result.attacks[:-1]

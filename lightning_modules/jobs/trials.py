@@ -58,7 +58,7 @@ class Trials:
             folder,
             command_line("train", overrides, self.config_dir),
             sweep=self.log.folder,
-            floors=self._floors() if self.log.content["settings"]["stop_early"] else None,
+            floors=self._floors() if self.log.content["settings"]["prune"] else None,
         )
         run_job(job, brief=True)
         return Result.load(folder.result)

@@ -20,7 +20,7 @@ class Optimizer:
         lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, unless given.
         weight_decay: 0.0005 for SGD and 0.05 for AdamW, unless given.
         momentum: SGD's momentum, or AdamW's first beta.
-        decay: What weight decay acts on. `"weights"` spares norm layers, biases and activation
+        decay_on: What weight decay acts on. `"weights"` spares norm layers, biases and activation
             parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
     """
 
@@ -30,11 +30,11 @@ class Optimizer:
     nesterov: bool = False
     beta2: float = 0.95
     weight_decay: float = None  # type: ignore[assignment]
-    decay: str = "weights"
+    decay_on: str = "weights"
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.name, _DEFAULTS)
-        check_choice("optimizer.decay", self.decay, ("weights", "all_but_norms", "all"))
+        check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
         for name, usual in _DEFAULTS[self.name].items():
             given = getattr(self, name)
@@ -47,11 +47,11 @@ class Optimizer:
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         trainable = [p for p in model.parameters() if p.requires_grad]
         spared: set[nn.Parameter] = set()
-        if self.decay != "all":
+        if self.decay_on != "all":
             spared |= {
                 p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()
             }
-        if self.decay == "weights":
+        if self.decay_on == "weights":
             spared |= {p for p in trainable if p.dim() <= 1}
         groups = [
             {"params": [p for p in trainable if p not in spared], "weight_decay": self.weight_decay},

@@ -173,7 +173,7 @@ class NaresSuite(CompactSuite):
             ]
             found, logits = (torch.cat(column) for column in zip(*results, strict=True))
             columns[f"standing/{name}"] = referee.standing.clone()
-            columns[f"mean/{name}/accuracy"] = is_correct(logits, referee.labels) & referee.clean
+            columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, referee.labels) & referee.clean
             columns[f"mean/{name}/stable_accuracy"] = is_correct(logits, referee.logits.argmax(1))
             distance = (referee.images - found + 1e-6).flatten(1).abs().amax(1)
             columns[f"mean/{name}/lipschitz"] = (referee.logits - logits).abs().sum(1) / distance
@@ -185,7 +185,7 @@ class NaresSuite(CompactSuite):
                     referee.attack_rows(name, attacks[name], rows)[1], referee.labels[rows]
                 )
             columns[f"standing/{name}"] = referee.standing.clone()
-        return columns | {"mean/aa-compact/accuracy": compact}
+        return columns | {"mean/aa-compact/robust_accuracy": compact}
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
         metrics: dict[str, Any] = {}

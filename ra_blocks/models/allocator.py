@@ -14,7 +14,7 @@ from ra_blocks.models.spec import MAX_DEPTH, MAX_WIDTH, NetworkSpec
 
 WD_RANGE = (7.5, 13.5)
 TOLERANCE = 0.03
-MAX_STAGES = 8
+_MOST_STAGES = 8
 
 _AIM = 0.01
 _SHAPES_BEFORE_SETTLING = 12
@@ -133,7 +133,7 @@ def _trimmed(spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int) -
 
 def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1) -> NetworkSpec:
     """`spec` with `count` stages that meet `budget`."""
-    check_int("stages", count, 2, MAX_STAGES)
+    check_int("stages", count, 2, _MOST_STAGES)
     check_int("multiple", multiple, 1, 256)
     best, best_miss = None, math.inf
     for tried, shape in enumerate(_shapes(spec.block)):

@@ -21,6 +21,8 @@ _MANIFEST = ".report-files"
 
 @dataclass(frozen=True)
 class Report:
+    """`problems` has the `path`, `state` and `message` of each record left out. `sections` is not public."""
+
     page: Path
     sections: Sequence[Section]
     problems: Sequence[Problem]

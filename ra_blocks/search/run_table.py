@@ -21,7 +21,7 @@ _CURVES = {
     "val_clean_accuracy": "val_clean",
     "val_robust_accuracy": "val_robust",
 }
-_DETAILS = {"accuracy": "", "robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
+_DETAILS = {"robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
 
 
 def attack_name(name: str) -> str:

@@ -126,7 +126,7 @@ def test_a_failed_trial_is_logged_and_weak_ones_stop_early(ra):
         "eval.samples=20",
         "imports=[broken_part]",
     ]
-    out = ra(*command, "space=space.yaml", "algorithm=random", "stop_early=true", "output_dir=s")
+    out = ra(*command, "space=space.yaml", "algorithm=random", "prune=true", "output_dir=s")
     by_status = {
         s: [t for t in log()["trials"] if t["status"] == s] for s in ("finished", "stopped", "failed")
     }

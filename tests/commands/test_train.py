@@ -85,7 +85,7 @@ def test_no_run_overwrites_another(ra, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert (
         "finished already"
-        in ra("train", *QUICK, "output_dir=run", "data.workers=0", "checkpoint.every_steps=9").out
+        in ra("train", *QUICK, "output_dir=run", "data.workers=0", "saving.every_steps=9").out
     )
     ra("train", *QUICK, "output_dir=run", "seed=1", fails="seed (0 → 1)")
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before

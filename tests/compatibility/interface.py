@@ -29,37 +29,12 @@ MODULES = [
 MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbacks")]
 
 _OTHERS = {name for base in (nn.Module, Callback, LightningDataModule, LightningModule) for name in dir(base)}
+
 _INTERNAL = {
-    "on_checked",
-    "gate",
-    "score_with",
-    "position",
-    "on",
-    "copy_for_attacks",
-    "store_rows",
-    "pgd",
-}
-_INTERNAL |= {
-    "check",
-    "check_batches",
-    "crop_files",
-    "step_at",
-    "formula",
-    "attack_loss",
-    "row",
-    "only",
-    "listed",
-}
-_INTERNAL |= {
-    "take",
-    "fingerprint",
-    "fingerprints",
-    "present",
-    "with_validation",
-    "in_memory",
-    "apply",
-    "build",
-    "init_non_persistent_buffers",
+    *("on_checked", "gate", "score_with", "position", "on", "copy_for_attacks", "store_rows", "pgd", "check"),
+    *("check_batches", "crop_files", "step_at", "formula", "attack_loss", "row", "only", "listed", "take"),
+    *("fingerprint", "fingerprints", "present", "with_validation", "in_memory", "apply", "build", "sections"),
+    *("init_non_persistent_buffers", "usual_objective"),
 }
 
 

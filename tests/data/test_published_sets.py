@@ -8,8 +8,9 @@ import support
 import torch
 from support import WEB_PAGE, RunsCode, cifar_arrays, cifar_files, write_archive, write_files
 
-from lightning_modules.data import cifar10_1, read_cifar10, read_cifar10_1, read_cifar100, read_tiny_imagenet
+from lightning_modules.data import cifar10_1, read_cifar10, read_cifar100, read_tiny_imagenet
 from lightning_modules.data.array_pickles import read_array_pickle
+from lightning_modules.data.cifar10_1 import read_cifar10_1
 
 READERS = {10: read_cifar10, 100: read_cifar100}
 

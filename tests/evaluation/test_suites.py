@@ -107,14 +107,16 @@ def test_nares_metrics_on_a_linear_model():
     for attack in ("fgsm", "pgd-20"):
         assert metrics[attack] == pytest.approx(
             {
-                "accuracy": (after.argmax(1) == y).float().mean().item(),
+                "robust_accuracy": (after.argmax(1) == y).float().mean().item(),
                 "stable_accuracy": (after.argmax(1) == before.argmax(1)).float().mean().item(),
                 "lipschitz": ((after - before).abs().sum(1) / eps).mean().item(),
             },
             rel=1e-3,
         )
     assert (
-        metrics["aa-compact"]["accuracy"] == metrics["pgd-cw-40"]["accuracy"] == metrics["fgsm"]["accuracy"]
+        metrics["aa-compact"]["robust_accuracy"]
+        == metrics["pgd-cw-40"]["robust_accuracy"]
+        == metrics["fgsm"]["robust_accuracy"]
     )
 
 

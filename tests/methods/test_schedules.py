@@ -44,7 +44,7 @@ def test_what_weight_decay_spares(decay, expected):
     model = RaNet(TINY.replace(activation="psilu"))
     rates = {
         p: group["weight_decay"]
-        for group in Optimizer(decay=decay).build(model).param_groups
+        for group in Optimizer(decay_on=decay).build(model).param_groups
         for p in group["params"]
     }
     kinds = [model.head.fc.weight, model.head.fc.bias, model.norm[1].alpha, model.norm[0].weight]

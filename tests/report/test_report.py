@@ -76,9 +76,9 @@ def test_the_answer_and_its_tables(ra, stage, no_figures):
 
 def test_one_seed_a_copied_run_and_a_confounded_key(ra, stage, no_figures):
     shutil.copytree(stage("a", accuracy=0.9), "sweep/copy")
-    stage("b", collapse_drop=0.5)
+    stage("b", collapse={"drop": 0.5})
     out = ra("report", "sweep").out
-    assert "“a” did best, but training noise is unknown" in out and "along with it: collapse_drop" in out
+    assert "“a” did best, but training noise is unknown" in out and "along with it: collapse.drop" in out
 
 
 def test_a_seed_counts_once_unless_a_speed_setting_is_what_varied(ra, stage, no_figures):
