@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ra_blocks.config_keys import ADDED_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
+from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.files import PathLike, check_format, read_json, read_text
 from ra_blocks.yaml_files import read_yaml
@@ -65,34 +65,6 @@ class Records:
     """Those that belong to no finished run."""
     searches: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-
-
-class Protocol(NamedTuple):
-    """What two results must share to stand in one column."""
-
-    suite: str
-    norm: str | None
-    eps: float | None
-    split: str
-    samples: int
-    images: str
-    attacks: str
-
-
-def protocol_of(result: Result) -> Protocol:
-    settings = [
-        {key: value for key, value in attack["settings"].items() if key not in ("seed", "batch_size")}
-        for attack in result.attacks
-    ]
-    return Protocol(
-        result.suite,
-        result.norm,
-        result.eps,
-        result.context.get("split", "given"),
-        result.samples,
-        result.protocol["images_sha256"] + result.protocol["labels_sha256"],
-        json.dumps([settings, result.protocol["options"].get("types")], sort_keys=True),
-    )
 
 
 def varied_keys(runs: Sequence[Run]) -> list[str]:

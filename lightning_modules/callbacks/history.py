@@ -1,7 +1,5 @@
 """One row of metrics for each epoch."""
 
-import csv
-import io
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from ra_blocks.files import PathLike, write_text
+from ra_blocks.files import PathLike, write_csv
 
 Row = dict[str, float]
 
@@ -43,13 +41,8 @@ class History(Checkpoint):
         row["seconds"] = round(self.seconds, 2)
         self.rows.append(row)
         if trainer.is_global_zero:
-            table = io.StringIO()
-            writer = csv.DictWriter(
-                table, list({name: None for row in self.rows for name in row}), lineterminator="\n"
-            )
-            writer.writeheader()
-            writer.writerows(self.rows)
-            write_text(self.path, table.getvalue())
+            names = list({name: None for row in self.rows for name in row})
+            write_csv(self.path, [names, *([row.get(name) for name in names] for row in self.rows)])
             for listener in self.listeners:
                 listener(row)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -69,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
     keep_freed_memory()
-    set_up_output(quiet=int(os.environ.get("RANK", 0)) > 0)
+    set_up_output()
     try:
         with on_stop_signals(interrupt):
             options.command.run(options)

@@ -24,8 +24,6 @@ def is_hidden(name: str) -> bool:
 
 
 def existing_folder(root: object) -> Path:
-    if root is None:
-        raise ValueError("data.root is not set. Add data.root=DIR.")
     path = Path(str(root)).expanduser()
     if path.is_file():
         remedy = "Unpack it, and name the folder." if path.suffix.lower() in _ARCHIVES else "Name a folder."

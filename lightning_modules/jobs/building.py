@@ -12,7 +12,7 @@ from typing import Any
 from hydra.utils import get_object
 from torch import nn
 
-from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Splits
+from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
 from lightning_modules.data.cifar10_1 import read_cifar10_1
 from lightning_modules.jobs.config import Config
 from lightning_modules.methods import Method, Optimizer
@@ -65,6 +65,10 @@ def data_name(config: Config) -> str:
     """A name without paths, fit for a model card."""
     name = str(config["_target_"]).rpartition(".")[2].removeprefix("read_")
     return f"{name} {Path(str(config['root'])).absolute().name}" if name in ("folder", "image_list") else name
+
+
+def data_context(config: Config, split: Split, classes: list[str]) -> Config:
+    return {"name": data_name(config), "origin": split.origin, "classes": classes}
 
 
 def read_splits(config: Config) -> Splits:

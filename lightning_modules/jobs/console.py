@@ -24,9 +24,9 @@ class _ToStandardError(logging.Handler):
         print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def set_up_output(*, quiet: bool = False) -> None:
-    """Show our own notes and warnings, and not the dependencies' advice on settings that we chose."""
-    console.quiet = quiet
+def set_up_output() -> None:
+    """Show the first process's notes and warnings, and not the dependencies' advice on our settings."""
+    console.quiet = quiet = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0
     ours = logging.getLogger("ra_blocks")
     ours.handlers, ours.propagate = [_ToStandardError()], False
     ours.setLevel(logging.ERROR if quiet else logging.INFO)

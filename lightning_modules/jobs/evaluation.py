@@ -15,22 +15,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_modules.callbacks.progress import ProgressLine
 from lightning_modules.data import Split, Splits
-from lightning_modules.jobs import building, processes
+from lightning_modules.jobs import building, networks, processes
 from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.console import console, say
 from lightning_modules.jobs.evaluation_setup import in_model_order, load_network, load_split
 from lightning_modules.jobs.imports import import_modules
-from lightning_modules.jobs.run_folder import exclusive
+from lightning_modules.jobs.locks import exclusive
 from lightning_modules.jobs.summary import show_result, show_splits
+from lightning_modules.progress_line import ProgressLine
 from ra_blocks.attacks.threat import format_eps, parse_eps
 from ra_blocks.evaluation.evaluate import create_suite, evaluate
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import existing_file
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
 
@@ -91,10 +90,9 @@ def _plan(config: Config) -> _Plan:
     weights = config["checkpoint"] and weights_file(str(config["checkpoint"])).resolve()
     asked = (config[key] for key in ("split", "save_adversarial", "data", "model"))
     request = _digest(arguments, *asked, weights.name if config["run"] else weights)
-    code = (
-        existing_file(config["model"]["file"]).read_bytes() if config["model"]["kind"] == "python" else None
+    identity = _digest(
+        request, weights_hash(model), networks.model_source(config["model"]), split.fingerprint()
     )
-    identity = _digest(request, weights_hash(model), code, split.fingerprint())
     if config["output_dir"] is not None:
         folder = Path(str(config["output_dir"])).expanduser()
         return _Plan(model, split, splits, arguments, identity, folder / "result.json", folder / ".progress")
@@ -139,17 +137,12 @@ def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
     finally:
         line.close()
     if not placement.rank:
-        data = {
-            "name": building.data_name(config["data"]),
-            "origin": plan.split.origin,
-            "classes": plan.splits.classes,
-        }
         context = {
             "command": command,
             "identity": plan.identity,
             "split": config["split"],
-            "data": data,
-            "model": describe(plan.model),
+            "data": building.data_context(config["data"], plan.split, plan.splits.classes),
+            "model": describe(plan.model) | networks.model_source(config["model"]),
         }
         if result.curve:
             plot_curves({config["suite"]: result}, plan.record.with_suffix(".png"))

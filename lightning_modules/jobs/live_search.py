@@ -13,17 +13,15 @@ from lightning_modules.jobs.console import console, say, show_table
 from lightning_modules.jobs.overrides import command_line, key_of
 from lightning_modules.jobs.preparation import Job, prepare
 from lightning_modules.jobs.run_folder import RunFolder
-from lightning_modules.jobs.search_setup import SearchLog, open_log
+from lightning_modules.jobs.search_setup import SearchLog, open_log, write_fronts
 from lightning_modules.jobs.specs import own_fields, spec_changes
 from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.trials import Trials
 from ra_blocks import NetworkSpec
 from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
-from ra_blocks.files import write_csv
 from ra_blocks.models.spec import DATA_FIELDS
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
-from ra_blocks.search.analysis import pareto_front
 from ra_blocks.search.benchmark import create_algorithm
 from ra_blocks.search.run_table import attack_name
 from ra_blocks.search.space import frozen
@@ -69,18 +67,16 @@ def _write_outcome(log: SearchLog, space: Space) -> None:
     if not finished:
         return
     space.spec(max(finished, key=lambda trial: trial["value"])["vector"]).save(log.folder / "best.json")
-    rows = [["front_of", "trial", "params", "macs", log.content["settings"]["objective"], "spec"]]
-    for kind in ("params", "macs"):
-        front = pareto_front([trial[kind] for trial in finished], [trial["value"] for trial in finished])
-        rows += [
-            [
-                kind,
-                *(finished[i][key] for key in ("number", "params", "macs", "value")),
-                f"{finished[i]['folder']}/spec.json",
-            ]
-            for i in front
-        ]
-    write_csv(log.folder / "front.csv", rows)
+    rows = [
+        {
+            "trial": trial["number"],
+            **{cost: trial[cost] for cost in ("params", "macs")},
+            log.content["settings"]["objective"]: trial["value"],
+            "spec": f"{trial['folder']}/spec.json",
+        }
+        for trial in finished
+    ]
+    write_fronts(log.folder, rows, [trial["value"] for trial in finished])
 
 
 def _give_up(log: SearchLog) -> NoReturn:

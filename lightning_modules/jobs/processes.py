@@ -5,15 +5,12 @@ import os
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock, Timeout
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, start_processes
 
@@ -102,23 +99,6 @@ def place(trainer: Mapping[str, Any]) -> Placement:
     return placement
 
 
-@contextmanager
-def free_slot(folder: Path, slots: int) -> Iterator[int]:
-    """The first device that no other job of the sweep in `folder` holds, waiting for one if need be."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        attempt = 0
-        while True:
-            try:
-                stack.enter_context(
-                    FileLock(folder / f".device-{attempt % slots}.lock", timeout=attempt // slots and 1)
-                )
-                break
-            except Timeout:
-                attempt += 1
-        yield attempt % slots
-
-
 def _die_with_parent() -> None:
     """A `kill -9` of the launcher must not leave its processes writing to the run."""
     if parent := multiprocessing.parent_process():
@@ -132,7 +112,7 @@ def _worker(rank: int, size: int, port: int, threads: int, errors: Any, job: Cal
     values = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({k: str(v) for k, v in values.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(threads)
-    set_up_output(quiet=rank > 0)
+    set_up_output()
     try:
         with on_stop_signals(interrupt):
             job()

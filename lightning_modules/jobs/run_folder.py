@@ -7,30 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from lightning_modules.jobs.config import Config
+from lightning_modules.jobs.locks import exclusive
 from ra_blocks.arguments import some_of
 from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, changes
 from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
 from ra_blocks.records import FORMAT_VERSION, read_config
-
-
-@contextmanager
-def exclusive(folder: Path, name: str = ".lock") -> Iterator[None]:
-    """Hold a folder. The system lets go of it however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / name)
-    try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        raise ValueError(
-            f"Another job is writing to {folder}. Wait for it, or choose another output_dir."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @dataclass(frozen=True)

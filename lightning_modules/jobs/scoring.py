@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from lightning_modules.callbacks.progress import ProgressLine
 from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.console import console
 from lightning_modules.jobs.preparation import Job, Parts
+from lightning_modules.progress_line import ProgressLine
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.provenance import hardware
 from ra_blocks.evaluation.result import Result, to_digits
@@ -65,11 +65,9 @@ def run_context(job: Job, parts: Parts, trainer: Trainer, callbacks: dict[str, A
     return {
         "command": job.command,
         "split": job.config["eval"]["split"],
-        "data": {
-            "name": building.data_name(job.config["data"]),
-            "origin": parts.data.splits[job.config["eval"]["split"]].origin,
-            "classes": parts.data.classes,
-        },
+        "data": building.data_context(
+            job.config["data"], parts.data.splits[job.config["eval"]["split"]], parts.data.classes
+        ),
         "model": {
             "name": networks.model_name(job.config["model"]),
             "params": sum(p.numel() for p in model.parameters()),

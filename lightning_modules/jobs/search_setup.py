@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_modules.jobs.config import Config, load_config
+from lightning_modules.jobs.locks import exclusive
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import key_of
-from lightning_modules.jobs.run_folder import exclusive
 from ra_blocks.arguments import check_bool, check_choice, check_int, some_of
 from ra_blocks.config_keys import changes, is_under
-from ra_blocks.files import write_json
+from ra_blocks.files import write_csv, write_json
 from ra_blocks.records import FORMAT_VERSION, read_record
+from ra_blocks.search.analysis import pareto_front
 from ra_blocks.search.benchmark import ALGORITHMS
 
 _TABLE_KEYS = ("download", "url", "seeds", "workers")
@@ -86,3 +87,13 @@ def open_log(folder: Path, settings: Config, entries: str, **details: Any) -> It
         log = SearchLog(folder, {"settings": settings, **details, entries: earlier.get(entries) or []})
         log.save()
         yield log
+
+
+def write_fronts(folder: Path, networks: Sequence[Config], scores: Sequence[float]) -> None:
+    """`front.csv`: the networks that none beats at their parameters, then at their MACs. Each has both."""
+    rows = [
+        [cost, *networks[index].values()]
+        for cost in ("params", "macs")
+        for index in pareto_front([network[cost] for network in networks], scores)
+    ]
+    write_csv(folder / "front.csv", [["front_of", *networks[0]], *rows])

@@ -21,6 +21,7 @@ from lightning_modules.jobs import processes
 from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.config_folder import search_path
 from lightning_modules.jobs.console import console, report_error, say, set_up_output
+from lightning_modules.jobs.locks import free_slot
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.preparation import Job
@@ -81,7 +82,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     overrides = list(state.overrides.task)
     folder = RunFolder(sweep / _job_name(overrides, fixed))
     typed = [o for o in overrides if key_of(o) != "output_dir"]
-    set_up_output(quiet=int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0)
+    set_up_output()
     say(f"\n== {folder.path.name}")
     config: configs.Config = {}
     try:
@@ -92,7 +93,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         placement = processes.place(config["trainer"])
         side_by_side = "joblib" in state.launcher._target_.lower()
         if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
-            with processes.free_slot(sweep, torch.cuda.device_count()) as gpu:
+            with free_slot(sweep, torch.cuda.device_count()) as gpu:
                 run_job(dataclasses.replace(job, gpu=gpu))
         else:
             run_job(job)

@@ -8,37 +8,34 @@ from pathlib import Path
 
 import joblib
 
-from lightning_modules.callbacks.progress import ProgressLine
 from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.console import console, say, show_table
-from lightning_modules.jobs.search_setup import SearchLog, open_log
+from lightning_modules.jobs.search_setup import SearchLog, open_log, write_fronts
+from lightning_modules.progress_line import ProgressLine
 from ra_blocks.files import write_csv, write_json
 from ra_blocks.records import FORMAT_VERSION
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
-from ra_blocks.search.analysis import pareto_front
 from ra_blocks.search.space import Vector
 
 _SECONDS_BETWEEN_SAVES = 10
 
 
-def _objective(table: Table, chosen: str | None) -> str:
-    usual = [metric for metric in ("val_fast", "val_pgd20", "val_robust") if metric in table.columns]
-    return str(chosen or next(iter(usual), "val_pgd20"))
-
-
 def _write_front(folder: Path, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
-    rows: list[list[object]] = [["front_of", "id", *table.space.choices, "params", "macs", objective]]
-    for cost in ("params", "macs"):
-        vectors = list(told)
-        for index in pareto_front([table.query(v, cost) for v in vectors], list(told.values())):
-            figures = [table.query(vectors[index], metric) for metric in ("params", "macs", objective)]
-            rows.append([cost, table.ids[table.row(vectors[index])], *vectors[index], *figures])
-    write_csv(folder / "front.csv", rows)
+    rows = [
+        {
+            "id": table.ids[table.row(vector)],
+            **dict(zip(table.space.choices, vector, strict=True)),
+            **{metric: table.query(vector, metric) for metric in ("params", "macs", objective)},
+        }
+        for vector in told
+    ]
+    write_fronts(folder, rows, list(told.values()))
 
 
-def _run_missing(config: Config, table: Table, objective: str, log: SearchLog) -> None:
-    runs, scores, metrics = log.content["runs"], table.scores(objective), list(log.content["optima"])
+def _run_missing(config: Config, table: Table, scores: Mapping[Vector, float], log: SearchLog) -> None:
+    runs, metrics = log.content["runs"], list(log.content["optima"])
+    objective = log.content["settings"]["objective"]
     done, tasks = {(run["algorithm"], run["seed"]) for run in runs}, []
     for name in config["algorithm"]:
         seeds = [s for s in range(config["seed"], config["seed"] + config["seeds"]) if (name, s) not in done]
@@ -69,7 +66,7 @@ def _run_missing(config: Config, table: Table, objective: str, log: SearchLog) -
 
 def run_table_search(config: Config, command: str) -> None:
     table = open_table(str(config["table"]), download=config["download"], url=config["url"])
-    objective, folder = _objective(table, config["objective"]), Path(config["output_dir"])
+    objective, folder = str(config["objective"] or table.usual_objective), Path(config["output_dir"])
     scores = table.scores(objective)
     for name in config["algorithm"]:
         benchmark.create_algorithm(name, table.space, queries=config["queries"], seed=0, **config["options"])
@@ -82,7 +79,7 @@ def run_table_search(config: Config, command: str) -> None:
     }
     optima = benchmark.optima(table, benchmark.headline_metrics(table, objective))
     with open_log(folder, settings, "runs", command=command, table=table.name, optima=optima) as log:
-        _run_missing(config, table, objective, log)
+        _run_missing(config, table, scores, log)
         write_json(folder / "analyses.json", {"format_version": FORMAT_VERSION, **analyse(table)})
         best = max(
             (table.vectors[table.row(r["best"]["id"])] for r in log.content["runs"]), key=scores.__getitem__

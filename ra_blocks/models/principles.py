@@ -14,7 +14,7 @@ RA_STEM_WIDTH = 96
 def principles_met(spec: NetworkSpec) -> dict[str, bool]:
     ratio, (*body, last) = cost(spec).wd_ratio, spec.depths
     return {
-        "WD ratio in [7.5, 13.5]": ratio is not None and WD_RANGE[0] <= ratio <= WD_RANGE[1],
+        f"WD ratio in {list(WD_RANGE)}": ratio is not None and WD_RANGE[0] <= ratio <= WD_RANGE[1],
         "shallow last stage": bool(body) and last < body[-1] and (last == 1 or last < min(body)),
         "convolutional stem without pooling": spec.stem in ("postponed", "cifar"),
         "stem of 96 channels or more": spec.stem_width >= RA_STEM_WIDTH,

@@ -13,10 +13,11 @@ import numpy as np
 
 from ra_blocks.arguments import suggestion
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records import Protocol, Records, Run, protocol_of, varied_keys
+from ra_blocks.records import Records, Run, varied_keys
 from ra_blocks.report.comparison import Difference, compare
 from ra_blocks.report.tables import printable
 

@@ -98,7 +98,9 @@ def wd_ratio(study: Study) -> Picture | None:
         _points(figure, axes, settings, ratios)
         axes.set(xlabel="WD ratio", ylabel=_axis(study))
 
-    caption = "Robust accuracy against the WD ratio. The paper's range, 7.5 to 13.5, is shaded."
+    caption = "Robust accuracy against the WD ratio. The paper's range, {} to {}, is shaded.".format(
+        *WD_RANGE
+    )
     return picture("wd-ratio", caption, draw) if len(set(ratios)) > 1 else None
 
 

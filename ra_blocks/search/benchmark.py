@@ -41,13 +41,18 @@ def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **opti
 
 def drive(algorithm: Algorithm, scores: Mapping[Vector, float]) -> Algorithm:
     while (vector := algorithm.ask()) is not None:
+        if vector not in scores:
+            raise ValueError(f"The table has no network {list(vector)}. Build the algorithm on table.space.")
         algorithm.tell(vector, scores[vector])
     return algorithm
 
 
-def search_table(table: Table, algorithm: Algorithm, objective: str = "val_pgd20") -> Vector:
-    """Answer every question of `algorithm` from the table, and return the best network that it found."""
-    return drive(algorithm, table.scores(objective)).ranked()[0]
+def search_table(table: Table, algorithm: Algorithm, objective: str | None = None) -> Vector:
+    """Answer every question of `algorithm` from the table, and return the best network that it found.
+
+    The objective defaults to the first that the table has of `val_fast`, `val_pgd20` and `val_robust`.
+    """
+    return drive(algorithm, table.scores(objective or table.usual_objective)).ranked()[0]
 
 
 def timed_runs(

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records import Run, protocol_of, varied_keys
+from ra_blocks.records import Run, varied_keys
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded
 

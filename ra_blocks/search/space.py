@@ -56,6 +56,7 @@ class Space:
         return Space(self.choices, self._build, canonical=self._canonical, members=members)
 
     def __contains__(self, vector: Vector) -> bool:
+        vector = vector if isinstance(vector, tuple) else frozen(vector)
         if self._members is not None:
             return vector in self._members
         if vector not in self._verdicts:

@@ -95,6 +95,12 @@ class Table:
             raise self._lacks(row, f"the {metric} under {name} at severity {severity}")
         return float(value)
 
+    @property
+    def usual_objective(self) -> str:
+        return next(
+            (name for name in ("val_fast", "val_pgd20", "val_robust") if name in self.columns), "val_pgd20"
+        )
+
     def scores(self, objective: str) -> dict[Vector, float]:
         """What a search maximises, for every network. It must be a validation metric without gaps."""
         sign = check_objective(objective, list(self.columns))

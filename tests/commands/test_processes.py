@@ -13,7 +13,8 @@ import pytest
 import torch
 from support import QUICK, RA, processes_in, run_process, same_tensors
 
-from lightning_modules.jobs.processes import free_slot, place
+from lightning_modules.jobs.locks import free_slot
+from lightning_modules.jobs.processes import place
 from ra_blocks import Result, load_model
 
 pytestmark = pytest.mark.slow
