@@ -72,7 +72,7 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
         path, **overrides: As for `load_model`.
         output_dir: It must not hold anything yet. It appears whole or not at all.
     """
-    saved, folder = read_saved_model(path), Path(output_dir)
+    saved, folder = read_saved_model(path), Path(output_dir).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ValueError(f"{folder} exists already. Choose another folder, or remove it.")
     model = saved.build(**overrides)

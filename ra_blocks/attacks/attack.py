@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
-from ra_blocks.attacks.noise import Generators, fresh_generator
+from ra_blocks.attacks.noise import Generators, fresh_generator, in_ball
 from ra_blocks.attacks.threat import Threat, parse_eps
 
 PIXEL_TOLERANCE = 1e-5
@@ -81,7 +81,14 @@ class Attack(ABC):
 
     @abstractmethod
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        """The attack itself, on a checked batch and a guarded model."""
+        """The attack itself, on a checked batch and a guarded model.
+
+        `generator` can be a list with one for each image. `random_start` takes either.
+        """
+
+    def random_start(self, images: Tensor, generator: Generators) -> Tensor:
+        """A random point within the budget, and within [0, 1]."""
+        return self.threat.project(images + in_ball(self.threat, images, generator), images)
 
 
 class Outcome(NamedTuple):

@@ -21,10 +21,11 @@ def device_of(model: nn.Module) -> torch.device:
 @contextmanager
 def kept_random_state(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    # Other people's attacks reseed every GPU, not only the one that they run on.
-    gpus = range(torch.cuda.device_count()) if device.type == "cuda" else []
+    # Seeding reaches every GPU, not only the one that the model is on.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    kind, devices = ("mps", [0]) if device.type == "mps" else ("cuda", gpus)
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices, device_type=kind):
             yield
     finally:
         random.setstate(python_state)

@@ -1,6 +1,7 @@
 """Projected gradient descent (Madry et al. 2018) and its single-step forms."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,9 +53,17 @@ class PGD(Attack):
         check_choice("start", self.start, ("uniform", "gaussian", "clean"))
         if self.loss == "kl" and self.start == "clean":
             raise ValueError("The KL loss has no gradient at the clean image. Use start='gaussian'.")
-        step = max(self.eps / 4, 2 * self.eps / self.steps) if self.step_size is None else self.step_size
-        object.__setattr__(self, "step_size", parse_step_size(step, self.eps, self.norm))
         object.__setattr__(self, "start_std", parse_pixels("start_std", self.start_std))
+        if self.step_size is not None:
+            object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
+
+    @property
+    def step(self) -> float:
+        """`step_size`, or its default. That is never stored, so a copy with another `eps` gets its own."""
+        return max(self.eps / 4, 2 * self.eps / self.steps) if self.step_size is None else self.step_size
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"step_size": self.step}
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         aims = look(model, images) if self.loss == "kl" else labels
@@ -69,7 +78,7 @@ class PGD(Attack):
             return clean
         if self.start == "gaussian":
             return self.threat.project(clean + self.start_std * noise.gaussian(clean, generator), clean)
-        return self.threat.project(clean + noise.in_ball(self.threat, clean, generator), clean)
+        return self.random_start(clean, generator)
 
     def _run(
         self, model: nn.Module, clean: Tensor, labels: Tensor, aims: Tensor, generator: Generators
@@ -87,7 +96,7 @@ class PGD(Attack):
                 )
                 if len(rows) == 0:
                     return outcome
-            point = threat.project(point.add(threat.direction(gradient), alpha=self.step_size), clean)
+            point = threat.project(point.add(threat.direction(gradient), alpha=self.step), clean)
         outcome.images[rows] = point
         if self.restarts > 1:  # Only comparing runs needs a look at the last step.
             logits = look(model, point)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ def create_suite(name: str, options: Mapping[str, Any]) -> Suite:
         raise ValueError(
             f"The suite {name} has no option {unknown[0]!r}. Its options: {', '.join(known) or 'none'}."
         )
-    return suite(**options)
+    return suite(**{name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()})
 
 
 def evaluate(
@@ -105,10 +106,9 @@ def evaluate(
     check_choice("checks", checks, CHECKS)
     source = inputs.checked_images(images)
     all_labels = inputs.checked_labels(labels, len(source))
-    indices = inputs.choose_samples(
-        all_labels, samples, sampling, check_int("sampling_seed", sampling_seed, 0)
-    )
-    check_int("seed", seed, 0)
+    seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
+    batch_size = check_int("batch_size", batch_size)
+    indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
@@ -117,9 +117,7 @@ def evaluate(
 
     with untouched(model), full_precision(device):
         first = load(torch.tensor([0]))[0]
-        setting = Setting(
-            threat, inputs.count_classes(model, first, all_labels), check_int("batch_size", batch_size), seed
-        )
+        setting = Setting(threat, inputs.count_classes(model, first, all_labels), batch_size, seed)
         chosen.prepare(all_labels, first.shape[1:])
         attacks = {name: attack.settings() for name, attack in chosen.attacks(setting).items()}
         protocol = {

@@ -66,6 +66,8 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     try:
         with torch.no_grad():
             logits = model(image)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "

@@ -16,7 +16,7 @@ class Progress:
     def __init__(
         self, folder: PathLike | None, protocol: Mapping[str, Any], chunk_size: int, *, write: bool
     ) -> None:
-        self.folder = None if folder is None else Path(folder)
+        self.folder = None if folder is None else Path(folder).expanduser()
         self.chunk_size = chunk_size
         if self.folder is None:
             return

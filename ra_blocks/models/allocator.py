@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.arguments import check_choice, check_int, parse_count
 from ra_blocks.models.cost import totals
 from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS
@@ -162,8 +162,8 @@ def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1)
 
 def allocate(
     *,
-    params: float | None = None,
-    macs: float | None = None,
+    params: float | str | None = None,
+    macs: float | str | None = None,
     stages: int | None = None,
     block: str = "basic",
     multiple: int = 1,
@@ -185,9 +185,7 @@ def allocate(
         raise ValueError("allocate needs a budget: params=, macs= or both.")
     if "depths" in fields or "widths" in fields:
         raise ValueError("allocate chooses the depths and widths. Leave them out.")
-    budget = Budget(
-        *(v if v is None else check_number(n, v, 1, 1e18) for n, v in (("params", params), ("macs", macs)))
-    )
+    budget = Budget(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
     is_bottleneck = check_choice("block", block, BLOCKS) == "bottleneck"
     template = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"].replace(
         block=block, bn_momentum=0.1

@@ -73,19 +73,11 @@ def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -
 
 def measure(module: nn.Module, images: Tensor) -> Part:
     """Count on a built module, by running one image through it."""
-    macs = 0
+    from torch.utils.flop_counter import FlopCounterMode
 
-    def count(layer: Any, _: object, output: Tensor) -> None:
-        nonlocal macs
-        macs += output.numel() * layer.weight[0].numel()
-
-    hooks = [m.register_forward_hook(count) for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    try:
-        with torch.no_grad():
-            output = module(images[:1])
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        output = module(images[:1])
+    macs = counter.get_total_flops() // 2
     channels, height, width = (*output.shape[1:], 1, 1)[:3]
     return Part(sum(p.numel() for p in module.parameters()), macs, (channels, height, width))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,11 @@ from ra_blocks.models.weights import check_fit, load_weights
 FORMAT_VERSION = 1
 HEADER = "ra_blocks"
 """The entry of a checkpoint, or of an export's config.json, that describes its network."""
+
+_UNSEEN_FIELDS = (
+    *("stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
+    *("se_residual", "se_activation", "padding", "mean", "std"),
+)
 
 logger = logging.getLogger("ra_blocks")
 
@@ -45,6 +51,27 @@ class SavedModel:
         own = uncompiled(model).state_dict()
         bare = dict(zip(published.unwrap(own), own, strict=True)) if own and not self.header else {}
         return {bare.get(name, name): tensor for name, tensor in self.weights.items()}
+
+    def differences(self, model: nn.Module) -> list[str]:
+        """Where the file's network is not `model`, in ways that the tensors' shapes would not show."""
+        own = describe(model)
+        stated = self.header.get("model") or {
+            "kind": "spec",
+            "spec": published.stored_statistics(self.weights),
+        }
+        if stated.get("kind") != own["kind"] or own["kind"] == "custom":
+            return []
+        if own["kind"] == "spec":
+            stated, own, keys = stated.get("spec", {}), own["spec"], _UNSEEN_FIELDS
+        else:
+            keys = ("mean", "std")
+
+        def differs(key: str) -> bool:
+            if key in ("mean", "std") and len(stated[key]) == len(own[key]):
+                return not np.allclose(stated[key], own[key], rtol=0, atol=1e-6)
+            return bool(stated[key] != own[key])
+
+        return [f"{key}={stated[key]}, not {own[key]}" for key in keys if key in stated and differs(key)]
 
     def build(self, **overrides: Any) -> nn.Module:
         try:
@@ -139,7 +166,8 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
     Args:
         path: A run folder (its best checkpoint), a checkpoint, an export, or a file in the layout
             of the Robust Principles or NARes authors.
-        into: A network of your own to fill. It is left untouched unless every tensor fits.
+        into: A network of your own to fill. It is left untouched unless every tensor fits, and it
+            agrees with what the file says of activations, padding and normalisation.
         **overrides: Spec fields, for what a published file does not state, such as
             `activation="relu"`. What was assumed is logged.
     """
@@ -149,6 +177,10 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
         raise ValueError(f"{', '.join(overrides)} cannot change a network passed as into=.")
     saved = read_saved_model(path, infer=False)
     try:
+        if differences := saved.differences(into):
+            raise ValueError(
+                f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
+            )
         load_weights(uncompiled(into), saved.for_network(into))
     except ValueError as error:
         raise ValueError(f"Cannot load {saved.path}: {error}.") from None

@@ -128,6 +128,12 @@ class RaNet(nn.Module):
                 reset()
             if isinstance(module, nn.Conv2d | nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
+        for part in (
+            self.stem.body,
+            *(block for stage in self.stages.children() for block in stage.children()),
+        ):
+            if callable(own := getattr(part, "init_weights", None)):
+                own()
         self.init_non_persistent_buffers()
 
     @torch.jit.ignore

@@ -94,7 +94,8 @@ def register_block(name: str, build: BlockBuilder, *, preactivation: bool = Fals
     """Make `build(spec, in_channels, width, stride, drop_path)` available as `block=name`.
 
     The module has an integer `out_channels`. A network of `preactivation` blocks gets a bare
-    stem and a last BatchNorm and activation.
+    stem and a last BatchNorm and activation. `RaNet` draws the weights of every `Conv2d` and `Linear`
+    anew, and then calls the `init_weights()` of a block or stem that has one.
     """
     if name in BLOCKS:
         raise ValueError(f"A block named {name!r} exists already. Choose another name.")

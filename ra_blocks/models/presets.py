@@ -74,6 +74,9 @@ BASELINES = {
 }
 BASELINES["ra_wrn_tiny"] = "wrn10_1"
 
+REGISTERED: dict[str, NetworkSpec] = {}
+"""The user's own, from `register_spec`."""
+
 
 def timm_name(preset: str) -> str:
     """Baselines carry a prefix in timm's registry, so that `resnet50` stays timm's own."""
@@ -86,4 +89,5 @@ def get_spec(network: str | NetworkSpec) -> NetworkSpec:
         return network
     if isinstance(network, str) and network.removeprefix("base_") in PRESETS:
         network = network.removeprefix("base_")
-    return PRESETS[check_choice("model", network, PRESETS)]
+    known = PRESETS | REGISTERED
+    return known[check_choice("model", network, known)]

@@ -109,6 +109,10 @@ def rename(weights: Weights) -> Weights:
     return renamed
 
 
+def stored_statistics(weights: Weights) -> dict[str, list[float]]:
+    return {field: weights[key].flatten().tolist() for key, field in _STATISTICS.items() if key in weights}
+
+
 def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
     """The spec of a published state dict, and the fields of it that shapes cannot reveal."""
     layout = _layout_of(weights)
@@ -117,8 +121,7 @@ def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
             f"its tensors ({', '.join(list(weights)[:3])}, …) are in no layout that ra-blocks knows. "
             "Build the network yourself and pass it as load_model(path, into=model)"
         )
-    stored = {field: weights[key].flatten().tolist() for key, field in _STATISTICS.items() if key in weights}
-    template = layout.template
+    stored, template = stored_statistics(weights), layout.template
     shapes = {name: tuple(tensor.shape) for name, tensor in rename(weights).items()}
     try:
         spec = template.replace(**_read_shapes(shapes, template), **stored)

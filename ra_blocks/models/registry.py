@@ -13,7 +13,7 @@ from ra_blocks.models import published
 from ra_blocks.models.cost import parts
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import PRESETS, timm_name
+from ra_blocks.models.presets import PRESETS, REGISTERED, timm_name
 from ra_blocks.models.spec import FIELDS, NetworkSpec
 from ra_blocks.models.weights import check_fit
 
@@ -61,6 +61,8 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         else options.pop("spec", default)
     )
     spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else given
+    if options.get("se_ratio") is False:  # timm drops an argument that is `None`.
+        options["se_ratio"] = None
     adapted_by_timm = ("in_chans", "num_classes")
     spec = spec.replace(**{f: options.pop(f) for f in FIELDS if f in options and f not in adapted_by_timm})
 
@@ -103,12 +105,13 @@ def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
 
 
 def register_spec(name: str, spec: NetworkSpec) -> None:
-    """Make `timm.create_model(name)` build `spec`, in this process."""
+    """Make `timm.create_model(name)`, `RaNet(name)` and `get_spec(name)` know `spec`, in this process."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
-    if timm.is_model(name) or name in globals():
+    if timm.is_model(name) or name in globals() or name in PRESETS:
         raise ValueError(f"The name {name!r} is taken. Choose another.")
     _register(name, spec)
+    REGISTERED[name] = spec
 
 
 def register_presets() -> None:

@@ -9,7 +9,7 @@ from ra_blocks.arguments import check_bool, check_choice, check_int, check_numbe
 from ra_blocks.files import PathLike, check_format, read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import PADDINGS
-from ra_blocks.layers.normalize import fit_statistics
+from ra_blocks.layers.normalize import check_statistics, fit_statistics
 from ra_blocks.models.parts import BLOCKS, STEMS
 
 FORMAT_VERSION = 1
@@ -112,11 +112,8 @@ class NetworkSpec:
                 "block='basic'. Leave them at 1, 4 and true."
             )
 
-        for field, low in (("mean", -1e6), ("std", 1e-6)):
-            values = tuple(check_number(field, v, low) for v in _items(field, getattr(self, field)))
-            if len(values) not in (1, self.in_chans):
-                raise ValueError(f"{field} {list(values)} needs 1 or in_chans={self.in_chans} values.")
-            store(field, fit_statistics(values, self.in_chans))
+        for field in ("mean", "std"):
+            store(field, check_statistics(field, getattr(self, field), self.in_chans))
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. A new `in_chans` averages the input statistics."""

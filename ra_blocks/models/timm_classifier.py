@@ -7,7 +7,7 @@ import timm
 from torch import Tensor, nn
 
 from ra_blocks.arguments import suggestion
-from ra_blocks.layers.normalize import Normalize, fit_statistics
+from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
 
 
 def check_timm_name(name: object) -> str:
@@ -48,7 +48,10 @@ class TimmClassifier(nn.Module):
             raise ValueError(f"timm cannot build {name!r} with {args}: {error}") from error
         cfg = network.pretrained_cfg
         channels = args.get("in_chans") or cfg["input_size"][0]
-        mean, std = fit_statistics(mean or cfg["mean"], channels), fit_statistics(std or cfg["std"], channels)
+        mean, std = (
+            fit_statistics(cfg[key], channels) if given is None else check_statistics(key, given, channels)
+            for key, given in (("mean", mean), ("std", std))
+        )
         self.normalize = Normalize(mean, std)
         self.network = network
         self.in_chans, self.num_classes = channels, network.num_classes

@@ -89,6 +89,8 @@ class Study:
     @property
     def attack(self) -> str:
         result = self.settings[0].measurements[0].result
+        if result.suite == "corruptions":
+            return "the worst corruption"
         return printable(result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite)
 
     @property

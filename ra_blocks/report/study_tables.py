@@ -21,18 +21,26 @@ def _duration(runs: Sequence[Run]) -> Number:
     )
 
 
-def _beside(result: Result) -> float | None:
-    """The PGD-20 that a run's result holds next to its suite."""
-    return result.metrics.get("pgd-20", {}).get("robust_accuracy")
+def _beside(result: Result) -> dict[str, float]:
+    """The figures that a result holds next to its headline."""
+    if result.suite == "corruptions":
+        return {
+            f"mean of {n} types": result.metrics[key]
+            for n in (15, 19)
+            if (key := f"mean_{n}") in result.metrics
+        }
+    pgd = result.metrics.get("pgd-20", {}).get("robust_accuracy")
+    return {} if pgd is None else {"pgd-20": pgd}
 
 
 def results_table(study: Study) -> TextTable:
-    has_pgd = all(_beside(m.result) is not None for s in study.settings for m in s.measurements)
-    accuracies = [f"{study.attack} %", "clean %", *(["pgd-20 %"] if has_pgd else [])]
+    every = [_beside(m.result) for s in study.settings for m in s.measurements]
+    shared = [name for name in every[0] if all(name in figures for figures in every)]
+    accuracies = [f"{name} %" for name in (study.attack, "clean", *shared)]
 
     def row(setting: Setting) -> list[str]:
         ratio = setting.model.get("wd_ratio")
-        beside = [[_beside(m.result) or 0.0 for m in setting.measurements]] if has_pgd else []
+        beside = [[_beside(m.result)[name] for m in setting.measurements] for name in shared]
         return [
             setting.name,
             *map(mean_and_spread, [setting.accuracies(), setting.accuracies("clean"), *beside]),

@@ -45,17 +45,20 @@ def metrics_of(result: Result) -> dict[str, float]:
     return found
 
 
+def _corrupted(run: Run) -> Result | None:
+    """The fullest evaluation of the run's best checkpoint on corruptions."""
+    found = [r for _, r in run.evaluations if r.suite == "corruptions" and run.is_best_checkpoint(r)]
+    return max(found, key=lambda r: (len(r.metrics["by_type_and_severity"]), r.samples), default=None)
+
+
 def _row(run: Run) -> dict[str, Any]:
     model, training = run.result.context["model"], run.result.context["training"]
     row = {ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()}
     row |= {key: model[key] for key in ("params", "macs")} | metrics_of(run.result)
     row |= {key: training[key] for key in ("best_epoch", "seconds")}
-    for _, later in run.evaluations:
-        if later.suite == "corruptions" and run.is_best_checkpoint(later):
-            by_type = later.metrics["by_type_and_severity"]
-            row = (
-                metrics_of(later) | row | {"corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
-            )
+    if (later := _corrupted(run)) is not None:
+        by_type = later.metrics["by_type_and_severity"]
+        row = metrics_of(later) | row | {"corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
     return row
 
 
@@ -78,7 +81,8 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         for k in varied_keys(runs)
         if k.partition(".")[0] not in ("model", "variant", "ablation") or k.startswith("model.drop_")
     ]
-    if others or len({protocol_of(run.result) for run in runs}) > 1:
+    columns = [run.result for run in runs], [r for run in runs if (r := _corrupted(run)) is not None]
+    if others or any(len(set(map(protocol_of, results))) > 1 for results in columns):
         raise ValueError(
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
             "and a table compares networks that were trained and scored alike."

@@ -83,10 +83,8 @@ def test_how_far_each_adversary_reaches(trained, digit_batch, method, options, r
 def test_l2_and_step_sizes(method, trained, digit_batch):
     found = method(trained, eps=0.5, norm="L2").perturb(*digit_batch, 0.5, torch.Generator())
     assert 0.45 < (found - digit_batch[0]).flatten(1).norm(dim=1).max() <= 0.5 + 1e-6
-    assert method(trained, eps="16/255").adversary(16 / 255).step_size == pytest.approx(4 / 255)
-    assert method(trained, eps="16/255", step_size="1/255").adversary(16 / 255).step_size == pytest.approx(
-        1 / 255
-    )
+    assert method(trained, eps="16/255").adversary(16 / 255).step == pytest.approx(4 / 255)
+    assert method(trained, eps="16/255", step_size="1/255").adversary(16 / 255).step == pytest.approx(1 / 255)
 
 
 def test_the_budget_warms_up(digits):
