@@ -23,7 +23,10 @@ LOCATION_KEYS = (
     "data.cifar10_1",
     "data.url",
     "data.checksum",
+    "data.train_list",
+    "data.test_list",
     "model.path",
+    "model.file",
     "init_from",
 )
 """Paths whose content a run's config also records, under `found`."""

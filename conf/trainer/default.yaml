@@ -8,7 +8,7 @@ precision: 32-true  # Or bf16-mixed, or 16-mixed.
 accumulate_grad_batches: 1  # Divides the global batch; it does not multiply it.
 gradient_clip_val: null
 sync_batchnorm: false
-deterministic: null
+deterministic: false
 check_val_every_n_epoch: 1
 limit_train_batches: null
 limit_val_batches: null

@@ -52,6 +52,19 @@ def _survey(paths: list[str]) -> tuple[tuple[int, int], int]:
     return size, 1 if grey else 3
 
 
+def _held_out(images: Split, share: float | None, seed: int) -> dict[str, Split]:
+    if share is None:
+        raise ValueError(
+            f"{images.origin} has no test folder, and the network may have trained on its images. Set "
+            "data.test_share as in training (0.2 by default) to score those held out, "
+            "or to 1 to score them all."
+        )
+    if check_number("data.test_share", share, 0, 1) == 1:
+        return {"test": images}
+    train, test = images.divide(max(round(share * len(images)), 1), seed)
+    return {"train": train, "test": test}
+
+
 def read_folder(
     root: str | Path,
     *,
@@ -59,7 +72,7 @@ def read_folder(
     channels: int | None = None,
     resize: int | None = None,
     interpolation: str = "bilinear",
-    test_share: float = 0.2,
+    test_share: float | None = 0.2,
     split_seed: int = 0,
 ) -> Splits:
     """Read `{train,val,test}/<class>/*`, or `<class>/*` alone. Labels follow the sorted class names.
@@ -90,11 +103,8 @@ def read_folder(
         )
         for role, listing in listings.items()
     }
-    if "test" not in splits and check_number("data.test_share", test_share, 0, 1) == 1:
-        splits = {"test": splits["train"]}
-    elif "test" not in splits:
-        count = max(round(test_share * len(splits["train"])), 1)
-        splits["train"], splits["test"] = splits["train"].divide(count, split_seed)
+    if "test" not in splits:
+        splits = _held_out(splits["train"], test_share, split_seed)
     notes = class_folders.left_out(list(listings.values()))
     if unused:
         notes += (f"Left out the folder(s) beside the splits in {root}: {', '.join(unused[:5])}",)

@@ -16,6 +16,7 @@ from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_bool, check_int, check_number, check_size
 from ra_blocks.sampling import stratified_sample
+from ra_blocks.seeds import seeded_generator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +175,10 @@ class ImageData(LightningDataModule):
         return Loader(batches, self._workers_for(split), pin_memory=self._device().type == "cuda")
 
     def val_dataloader(self) -> Loader:
-        return self._eval_loader(self.val_split)
+        split, limit = self.val_split, self.trainer.limit_val_batches if self.trainer else 1.0
+        if isinstance(limit, int) or limit < 1:  # The first batches of a folder hold only its first classes.
+            split = split.subset(torch.randperm(len(split), generator=seeded_generator("val")), split.origin)
+        return self._eval_loader(split)
 
     def test_dataloader(self) -> Loader:
         return self._eval_loader(self.test_split)

@@ -154,7 +154,8 @@ class Splits:
         if self.train is None:
             raise ValueError(f"There are test images in {self.test.origin}, but no training images.")
         if self.val is not None:
-            return self
+            unused = f"data.val_size={size} is not used, since there are validation images already."
+            return self if size is None else dataclasses.replace(self, notes=(*self.notes, unused))
         if size is None:
             size = max(min(len(self.train) // 10, 1000), 1)
         elif check_number("data.val_size", size) < 1:

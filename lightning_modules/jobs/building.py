@@ -31,6 +31,8 @@ _BATCHING_KEYS = (
     "generated_share",
 )
 _SHARED_KEYS = (*_AUGMENTATION_KEYS, *_BATCHING_KEYS, "cifar10_1", "phases", "generated")
+TRAINING_KEYS = frozenset(_SHARED_KEYS) - {"val_size", "split_seed", "cifar10_1"}
+"""The data keys that have no bearing on an evaluation."""
 
 
 def call(function: Callable[..., Any], group: str, *args: Any, **options: Any) -> Any:

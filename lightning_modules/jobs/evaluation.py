@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -22,6 +21,8 @@ from lightning_modules.jobs.console import console, say
 from lightning_modules.jobs.evaluation_setup import in_model_order, load_network, load_split
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.locks import exclusive
+from lightning_modules.jobs.naming import digest
+from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.progress_line import ProgressLine
 from ra_blocks.attacks.threat import format_eps, parse_eps
@@ -63,15 +64,12 @@ def _arguments(config: Config) -> dict[str, Any]:
     return arguments | {"eps": parse_eps(config["eps"], config["norm"])}
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:8]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     model: nn.Module
     split: Split
     splits: Splits
+    warnings: list[str]
     arguments: dict[str, Any]
     identity: str
     record: Path
@@ -82,20 +80,26 @@ def _plan(config: Config) -> _Plan:
     import_modules(config["imports"])
     model, expected = load_network(config)
     arguments = _arguments(config)
-    split, splits = load_split(config, expected)
+    warnings: list[str] = []
+    split, splits = load_split(config, expected, warnings.append)
     outputs = count_classes(model.cpu(), split[torch.tensor([0])], torch.zeros(1))
-    split = in_model_order(split, splits.classes, expected.get("classes"), outputs)
+    split = in_model_order(split, splits.classes, expected.get("classes"), outputs, warnings.append)
 
     # The progress folder is named for the request alone, so that changed weights meet it and are refused.
     weights = config["checkpoint"] and weights_file(str(config["checkpoint"])).resolve()
-    asked = (config[key] for key in ("split", "save_adversarial", "data", "model"))
-    request = _digest(arguments, *asked, weights.name if config["run"] else weights)
-    identity = _digest(
+    data = {key: value for key, value in config["data"].items() if key not in building.TRAINING_KEYS}
+    asked = (data, *(config[key] for key in ("split", "save_adversarial", "model")))
+    request = digest(arguments, *asked, weights.name if config["run"] else weights)
+    identity = digest(
         request, weights_hash(model), networks.model_source(config["model"]), split.fingerprint()
     )
     if config["output_dir"] is not None:
         folder = Path(str(config["output_dir"])).expanduser()
-        return _Plan(model, split, splits, arguments, identity, folder / "result.json", folder / ".progress")
+        if RunFolder(folder).config.exists():
+            raise ValueError(f"{folder} is a run folder, whose result.json is its own. Leave output_dir out.")
+        return _Plan(
+            model, split, splits, warnings, arguments, identity, folder / "result.json", folder / ".progress"
+        )
     folder = Path(config["run"] or "runs") / "evaluations"
     threat = (
         []
@@ -103,7 +107,7 @@ def _plan(config: Config) -> _Plan:
         else [config["norm"], format_eps(arguments["eps"]).replace("/", "over")]
     )
     record = folder / ("-".join([config["suite"], *threat, identity]) + ".json")
-    return _Plan(model, split, splits, arguments, identity, record, folder / f".progress-{request}")
+    return _Plan(model, split, splits, warnings, arguments, identity, record, folder / f".progress-{request}")
 
 
 def _is_done(plan: _Plan) -> bool:
@@ -121,6 +125,8 @@ def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
     if placement.world_size > 1 and not dist.is_initialized():
         # The processes meet only to merge their records, however long their shares took.
         dist.init_process_group("gloo", timeout=timedelta(days=30))
+    if placement.device.type == "cuda":  # For a network that names no device of its own.
+        torch.cuda.set_device(placement.device)
     line = ProgressLine(console)
     try:
         result = evaluate(
@@ -146,7 +152,9 @@ def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
         }
         if result.curve:
             plot_curves({config["suite"]: result}, plan.record.with_suffix(".png"))
-        dataclasses.replace(result, context=context).save(plan.record)
+        dataclasses.replace(result, context=context, warnings=plan.warnings + result.warnings).save(
+            plan.record
+        )
 
 
 @contextmanager
@@ -164,6 +172,8 @@ def run_evaluation(config: Config, command: str) -> None:
     """Evaluate, or go on from the finished chunks, or show the record that is there already."""
     placement, plan = processes.place(config["trainer"]), _plan(config)
     show_splits({config["split"]: plan.split}, len(plan.splits.classes), plan.splits.notes)
+    for warning in plan.warnings:
+        logging.getLogger("ra_blocks").warning("%s", warning)
     if _is_done(plan):
         say("This was measured already.")
     else:

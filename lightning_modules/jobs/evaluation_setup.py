@@ -1,8 +1,7 @@
 """What `ra eval` evaluates: the config, the network and the images, with a run's own as the defaults."""
 
 import dataclasses
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from lightning_modules.jobs.specs import spec_changes
 from ra_blocks.arguments import check_choice
 from ra_blocks.models.loading import load_model, read_saved_model, run_folder_of, weights_file
 
-logger = logging.getLogger("ra_blocks")
+Warn = Callable[[str], None]
 
 _BUILT_IN_READERS = {
     f"lightning_modules.data.{name}" for name in lightning_modules.data.__all__ if "read_" in name
@@ -39,16 +38,15 @@ def _literal(value: Any) -> Any:
 def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     """The config of `ra eval`. `run` and `found` are added where the checkpoint lies in a run folder."""
     overrides = [override.removeprefix("eval.") for override in overrides]
+    if "data.batch_size" in map(key_of, overrides):
+        raise ValueError("data.batch_size is for training. Set batch_size.")
     checkpoint = load_config("eval", [o for o in overrides if key_of(o) == "checkpoint"])["checkpoint"]
     run = None if checkpoint is None else run_folder_of(weights_file(str(checkpoint)))
     if run is None:
         config = load_config("eval", overrides, config_dir)
-        if (
-            "test_share" in config["data"]
-            and config["split"] == "test"
-            and "data.test_share" not in map(key_of, overrides)
-        ):
-            config["data"]["test_share"] = 1  # No run of ours trained on the rest.
+        keys = list(map(key_of, overrides))
+        if "data=folder" in overrides and config["split"] == "test" and "data.test_share" not in keys:
+            config["data"]["test_share"] = None  # `load_split` decides, by whose weights they are.
         return config | {
             "norm": config["norm"] or "Linf",
             "seed": config["seed"] or 0,
@@ -118,7 +116,7 @@ def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
     return model.eval(), {"image_shape": shape} | (saved.header if saved else {})
 
 
-def load_split(config: Config, expected: dict[str, Any]) -> tuple[Split, Splits]:
+def load_split(config: Config, expected: dict[str, Any], warn: Warn) -> tuple[Split, Splits]:
     data = dict(config["data"])
     if "_target_" not in data:
         raise ValueError("These weights come without a run folder, so name the data too, as in data=cifar10.")
@@ -128,35 +126,34 @@ def load_split(config: Config, expected: dict[str, Any]) -> tuple[Split, Splits]
             for key, value in (("channels", shape[0]), ("size", shape[1:]))
             if data.get(key, 0) is None
         }
+    if data.get("test_share", 0) is None and "classes" not in expected:
+        data["test_share"] = 1  # No run of ours trained these weights, so none held a part out.
     name = check_choice("split", config["split"], ("test", "val"))
     splits = building.read_splits(data if name == "val" else data | {"cifar10_1": None})
     if name == "val":
         splits = splits.with_validation(data["val_size"], data["split_seed"])
     split = splits.present()[name].in_memory()
     if shape and list(split.image_shape[1:]) != list(shape[1:]):
-        logger.warning(
-            "The images are %s×%s px, and the model was made for %s×%s. Set data.size.",
-            *split.image_shape[1:],
-            *shape[1:],
-        )
+        sides = *split.image_shape[1:], *shape[1:]
+        warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))
     if config["found"] and config["found"][name] != split.fingerprint():
-        logger.warning(
-            "The %s images are not those that the run had, and may include ones that it trained on.", name
-        )
+        warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")
     return split, splits
 
 
-def in_model_order(split: Split, classes: list[str], trained_on: list[str] | None, outputs: int) -> Split:
+def in_model_order(
+    split: Split, classes: list[str], trained_on: list[str] | None, outputs: int, warn: Warn
+) -> Split:
     """Number the labels as the model does. A folder with fewer classes would otherwise shift them all."""
     if trained_on is not None and set(classes) <= set(trained_on):
         numbers = [trained_on.index(name) for name in classes]
     elif all(name.isdecimal() and int(name) < outputs for name in classes):
         numbers = [int(name) for name in classes]
         if numbers != sorted(numbers):
-            logger.warning("The class folders are taken as class numbers, not in their order as text.")
+            warn("The class folders are taken as class numbers, not in their order as text.")
     elif len(classes) == outputs:
         if trained_on is not None:
-            logger.warning("The class names differ from the model's, so they are matched in sorted order.")
+            warn("The class names differ from the model's, so they are matched in sorted order.")
         return split
     else:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Folder names made from overrides, so that the same command finds the same folder."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection, Iterable
 
@@ -24,3 +25,7 @@ def folder_name(
         digest = hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:8]
         name = f"{name.encode()[:MAX_LENGTH].decode(errors='ignore').rstrip('_')}-{digest}"
     return name or default
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:8]

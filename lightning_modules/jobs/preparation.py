@@ -116,6 +116,11 @@ def prepare(job: Job) -> Parts:
         networks.start_from(model, config["init_from"])
     networks.check_model(model, data)
     method = building.build_method(config, model.train())
+    if method.awp_gamma and method.awp_start_epoch >= config["trainer"]["max_epochs"]:
+        raise ValueError(
+            f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
+            "so AWP would never start."
+        )
     build_callbacks(job, method, data)
 
     record = copy.deepcopy(config)

@@ -137,6 +137,8 @@ def spawn(job: Callable[[], None], size: int) -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # Our processes would not know joblib's.
+        multiprocessing.set_start_method("spawn", force=True)
     errors = multiprocessing.get_context("spawn").SimpleQueue()
     arguments = (size, port, max(torch.get_num_threads() // size, 1), errors, job)
     group = start_processes(_worker, arguments, size, join=False)

@@ -67,8 +67,8 @@ class RunFolder:
                     f"{self.path} holds the files of another run or sweep. Choose another output_dir."
                 )
             return
-        # Test images choose nothing, so a damaged one can be removed until it has been scored.
-        free = (*NEUTRAL_KEYS, *LOCATION_KEYS, *([] if self.result.exists() else ["found.data.test"]))
+        # Test images choose nothing, so they and their attack can change until they have been scored.
+        free = (*NEUTRAL_KEYS, *LOCATION_KEYS, *([] if self.result.exists() else ["found.data.test", "eval"]))
         if (changed := changes(self.read_config(), config, free)) and self.has_work:
             raise ValueError(
                 f"{self.path} holds a run with another config: {some_of(changed, 8)}. "

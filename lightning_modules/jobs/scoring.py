@@ -9,6 +9,7 @@ from lightning import Trainer
 
 from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.console import console
+from lightning_modules.jobs.naming import digest
 from lightning_modules.jobs.preparation import Job, Parts
 from lightning_modules.progress_line import ProgressLine
 from ra_blocks.evaluation.evaluate import evaluate
@@ -26,7 +27,7 @@ def score(job: Job, model: torch.nn.Module, parts: Parts) -> Result:
     images = parts.data.splits[split]
     options |= {"seed": job.config["seed"], "distributed": parts.placement.world_size > 1}
     options["samples"] = options["samples"] and min(options["samples"], len(images))
-    changeable = f"{options['batch_size']}-{parts.record['found']['data'][split]}"
+    changeable = digest(options | {"distributed": None}, parts.record["found"]["data"][split])
 
     def run(suite: str, checks: str) -> Result:
         line, options["suite"] = ProgressLine(console), suite

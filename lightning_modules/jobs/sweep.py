@@ -46,11 +46,24 @@ class Plan:
     jobs: dict[str, list[str]]
 
 
-def _job_name(overrides: Sequence[str], fixed: set[str]) -> str:
-    """Whatever is swept is in the name, even if it decides nothing, or two jobs would share a folder."""
-    return folder_name(
-        [o for o in overrides if key_of(o) not in fixed], "job", neutral=["output_dir", "hydra", "cluster"]
+def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
+    """Whatever is swept is in the name, even if it decides nothing, or two jobs would share a folder.
+
+    A job keeps the folder that it had before the sweep was given more seeds.
+    """
+    name, unseeded = (
+        folder_name(
+            [o for o in overrides if key_of(o) not in left], "job", ["output_dir", "hydra", "cluster"]
+        )
+        for left in (fixed, fixed | {"seed"})
     )
+    with suppress(ValueError, OSError):
+        if (
+            not (sweep / name).exists()
+            and f"seed={RunFolder(sweep / unseeded).read_config().get('seed')}" in overrides
+        ):
+            return unseeded
+    return name
 
 
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
@@ -66,7 +79,7 @@ def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
     more = configs.sweeper_parameters(overrides, config_dir) if is_grid else None
     jobs = [] if more is None else configs.combinations([*more, *overrides])
-    return Plan(folder, overrides, fixed, {_job_name(job, fixed): job for job in jobs})
+    return Plan(folder, overrides, fixed, {_job_name(folder, job, fixed): job for job in jobs})
 
 
 def _list_jobs(plan: Plan, command: str) -> None:
@@ -80,7 +93,7 @@ def _list_jobs(plan: Plan, command: str) -> None:
 def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str | None) -> None:
     state = HydraConfig.get()
     overrides = list(state.overrides.task)
-    folder = RunFolder(sweep / _job_name(overrides, fixed))
+    folder = RunFolder(sweep / _job_name(sweep, overrides, fixed))
     typed = [o for o in overrides if key_of(o) != "output_dir"]
     set_up_output()
     say(f"\n== {folder.path.name}")

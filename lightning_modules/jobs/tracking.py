@@ -43,7 +43,7 @@ class Tracker:
         images, labels = split[rows].to(device), split.labels[rows].to(device)
         attack = PGD(result.eps or 0, norm=result.norm or "Linf")
         attacked = attack(model, images, labels, generator=seeded_generator(0))
-        examples = {}
+        examples, names = {}, dict(enumerate(classes))  # A network can have more outputs than that.
         for name, batch in (("clean", images), ("attacked", attacked)):
             answers = zip(
                 (batch * 255).round().to("cpu", torch.uint8),
@@ -52,7 +52,9 @@ class Tracker:
                 strict=True,
             )
             examples[f"examples/{name}"] = [
-                wandb.Image(pixels, caption=f"{classes[label]}, taken for {classes[answer]}")
+                wandb.Image(
+                    pixels, caption=f"{classes[label]}, taken for {names.get(int(answer), int(answer))}"
+                )
                 for pixels, label, answer in answers
             ]
         self.run.log(examples)

@@ -19,6 +19,8 @@ from ra_blocks.arguments import check_choice, check_int
 # The final evaluation's processes wait for the slowest of them.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
+_TOLERANT_DDP = "ddp_find_unused_parameters_true"
+
 _OURS = {
     "logger": False,
     "enable_progress_bar": False,
@@ -55,7 +57,7 @@ def check_trainer(config: Config, placement: Placement) -> None:
         )
     if "fast_dev_run" in config:
         raise ValueError("trainer.fast_dev_run saves no checkpoint to score. Use trainer.max_steps=2.")
-    check_choice("trainer.strategy", config.get("strategy", "ddp"), ("auto", "ddp"))
+    check_choice("trainer.strategy", config.get("strategy", "ddp"), ("auto", "ddp", _TOLERANT_DDP))
     check_choice("trainer.precision", str(config["precision"]), ("32-true", "32", "bf16-mixed", "16-mixed"))
     for key in ("max_epochs", "accumulate_grad_batches", "check_val_every_n_epoch"):
         check_int(f"trainer.{key}", config[key])
@@ -63,11 +65,13 @@ def check_trainer(config: Config, placement: Placement) -> None:
         check_int("trainer.max_steps", config["max_steps"])
     if config["limit_train_batches"] == 0:
         raise ValueError("trainer.limit_train_batches=0 would train nothing.")
+    if config["precision"] == "16-mixed" and placement.accelerator == "cpu":
+        raise ValueError("trainer.precision=16-mixed needs a GPU. On a CPU, use bf16-mixed or 32-true.")
     if config["sync_batchnorm"] and placement.accelerator != "cuda":
         raise ValueError(
             "trainer.sync_batchnorm needs GPUs: PyTorch does not synchronise BatchNorm on a CPU."
         )
-    build_trainer(config, Placement("cpu", 1, 1, None), [])
+    build_trainer(config | {"precision": 32}, Placement("cpu", 1, 1, None), [])
 
 
 def build_trainer(config: Config, placement: Placement, callbacks: list[Callback]) -> Trainer:
@@ -77,9 +81,9 @@ def build_trainer(config: Config, placement: Placement, callbacks: list[Callback
         strategy = DDPStrategy(
             cluster_environment=TorchElasticEnvironment(),
             timeout=COLLECTIVE_TIMEOUT,
-            find_unused_parameters=False,
+            find_unused_parameters=config.get("strategy") == _TOLERANT_DDP,
         )
-        where = {"strategy": strategy, "plugins": [_SyncNorms()] if config["sync_batchnorm"] else []}
+        where |= {"strategy": strategy, "plugins": [_SyncNorms()] if config["sync_batchnorm"] else []}
     where |= {
         "accelerator": placement.accelerator,
         "devices": placement.devices,

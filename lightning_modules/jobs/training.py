@@ -74,9 +74,9 @@ def _work(job: Job, parts: Parts | None = None) -> None:
             collapse = [guard.message] if guard and guard.message else []
             context = run_context(job, parts, trainer, callbacks)
             result = dataclasses.replace(result, context=context, warnings=collapse + result.warnings)
-            tracker.log_result(result, model, parts.data.splits[context["split"]], parts.data.classes)
             result.save(job.folder.result)
             shutil.rmtree(job.folder.progress, ignore_errors=True)
+            tracker.log_result(result, model, parts.data.splits[context["split"]], parts.data.classes)
             training = context["training"]
             say(
                 f"Trained in {format_duration(training['seconds'])}. Epoch {training['best_epoch'] + 1} "

@@ -83,6 +83,8 @@ class Trials:
         try:
             result = self._train(spec, RunFolder(self.log.folder / folder))
         except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, ChildProcessError):
+                raise  # A full disk is no fault of this network, whose trial goes on next time.
             report_error(error, f"error in trial {number}")
             trial |= {"status": "failed", "value": None, "error": str(error)}
         else:

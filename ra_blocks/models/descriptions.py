@@ -34,7 +34,8 @@ def structure(model: RaNet) -> str:
     spec = model.spec
     # What registered parts make of a spec need not show when they are printed.
     is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in ("basic", "bottleneck")
-    return hashlib.sha256(repr((model, is_built_in or spec)).encode()).hexdigest()[:12]
+    layers = repr((model, is_built_in or spec)).replace("SyncBatchNorm", "BatchNorm2d")
+    return hashlib.sha256(layers.encode()).hexdigest()[:12]
 
 
 def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:
