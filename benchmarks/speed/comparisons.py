@@ -29,6 +29,8 @@ _DIGITS = [
     "model.widths=[16,32]",
     "model.depths=[1,1]",
 ]
+# Upsampled, since 8 px images are too small for the frozen pass to be taken.
+_PARITY = ["method=sat", "method.steps=2", "eps=0.15", "data.size=32", "trainer.max_epochs=6"]
 
 
 class Comparisons:
@@ -130,14 +132,14 @@ class Comparisons:
         """Digits standing under `fast` by training path, for three seeds, and by evaluation path."""
         paths = {
             "plain": ["speed.channels_last=false"],
-            "channels_last": ["speed.channels_last=true"],
+            "default": [],
             "compiled": ["speed.compile=true"],
         } | ({"bf16": ["trainer.precision=bf16-mixed"]} if self.on_gpu else {})
         found = {}
         for name, path in paths.items():
             sweep = [
                 "-m",
-                *_DIGITS,
+                *_PARITY,
                 *path,
                 "seed=0,1,2",
                 f"trainer.accelerator={self.device}",
@@ -151,17 +153,17 @@ class Comparisons:
             found[name] = [
                 Result.load(p).robust_accuracy for p in sorted((self.folder / name).glob("*/result.json"))
             ]
-        model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits().test
+        model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits(size=32).test
         networks = {
             "plain": torch.nn.Sequential(model),
-            "folded": model,
+            "default": model,
             "compiled": model,
         }  # Wrapped, it has no copy.
         standing = {
             name: int(evaluate(network, test, test.labels, eps=0.15, compile=name == "compiled").robust.sum())
             for name, network in networks.items()
         }
-        return {"overrides": _DIGITS, "robust_accuracy": found, "standing": standing}
+        return {"overrides": _PARITY, "robust_accuracy": found, "standing": standing}
 
     def scaling(self) -> dict[str, Any]:
         """A turn of training is one epoch, with its validation and checkpoints."""

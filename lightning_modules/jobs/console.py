@@ -46,6 +46,10 @@ def say(line: str = "") -> None:
     console.print(line, soft_wrap=True)
 
 
+def warn(line: str) -> None:
+    logging.getLogger("ra_blocks").warning("%s", line)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):

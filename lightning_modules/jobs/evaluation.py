@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,7 +16,7 @@ from torch import nn
 from lightning_modules.data import Split, Splits
 from lightning_modules.jobs import building, networks, processes
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.console import console, say
+from lightning_modules.jobs.console import console, say, warn
 from lightning_modules.jobs.evaluation_setup import in_model_order, load_network, load_split
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.locks import exclusive
@@ -173,7 +172,7 @@ def run_evaluation(config: Config, command: str) -> None:
     placement, plan = processes.place(config["trainer"]), _plan(config)
     show_splits({config["split"]: plan.split}, len(plan.splits.classes), plan.splits.notes)
     for warning in plan.warnings:
-        logging.getLogger("ra_blocks").warning("%s", warning)
+        warn(warning)
     if _is_done(plan):
         say("This was measured already.")
     else:

@@ -1,15 +1,14 @@
 """From what was typed after `ra train` to one run, a sweep, or a plan of them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.config import Config, combinations, load_config
-from lightning_modules.jobs.config_folder import GROUPS
+from lightning_modules.jobs.console import warn
 from lightning_modules.jobs.naming import folder_name
-from lightning_modules.jobs.overrides import command_line, key_of
+from lightning_modules.jobs.overrides import command_line
 from lightning_modules.jobs.recipes import surprises
 
 
@@ -32,33 +31,22 @@ class Request:
         config = load_config("train", expand(self.typed, self.config_dir, multirun=False), self.config_dir)
         return Path(str(config["output_dir"] or f"runs/{folder_name(self.typed)}")).expanduser(), config
 
-    def _warn(self) -> None:
-        chosen = [o for o in self.typed if not key_of(o).startswith("hydra")]
-        # Only the groups matter, and a sweep over other keys need be no grid.
-        chosen = [o if key_of(o) in GROUPS else f"{key_of(o)}=0" for o in chosen]
-        jobs = (
-            combinations(chosen)
-            if self.multirun and "glob(" not in str(chosen)
-            else [chosen] * (not self.multirun)
-        )
-        for warning in dict.fromkeys(w for job in jobs for w in surprises(job, self.config_dir)):
-            logging.getLogger("ra_blocks").warning("%s", warning)
-
     def dry_run(self) -> None:
-        self._warn()
         from lightning_modules.jobs.dry_run import show_plan
         from lightning_modules.jobs.sweep import plan_sweep
 
         if not self.multirun:
             path, config = self._single()
+            jobs = {str(path): list(self.typed)}
             show_plan({str(path): config})
         elif jobs := plan_sweep(self.typed, self.config_dir).jobs:
             show_plan({name: load_config("train", job, self.config_dir) for name, job in jobs.items()})
         else:
             raise ValueError("This sweeper chooses its jobs as it goes, so they cannot be listed.")
+        for warning in dict.fromkeys(w for job in jobs.values() for w in surprises(job, self.config_dir)):
+            warn(warning)
 
     def run(self) -> None:
-        self._warn()
         if self.multirun:
             from lightning_modules.jobs.sweep import run_sweep
 
@@ -71,4 +59,11 @@ class Request:
         from lightning_modules.jobs.training import run_job
 
         command = command_line("train", self.typed, self.config_dir)
-        run_job(Job(config | {"output_dir": str(path)}, RunFolder(path), command))
+        run_job(
+            Job(
+                config | {"output_dir": str(path)},
+                RunFolder(path),
+                command,
+                warnings=surprises(self.typed, self.config_dir),
+            )
+        )

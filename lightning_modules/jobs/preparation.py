@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import difflib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -50,6 +50,7 @@ class Job:
     gpu: int | None = None
     floors: Mapping[int, float] | None = None
     """For a trial: the validation accuracy that it must have reached by each epoch."""
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from lightning_modules.jobs.locks import free_slot
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.preparation import Job
+from lightning_modules.jobs.recipes import surprises
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.training import run_job
@@ -102,7 +103,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         with configs.clear_errors("train", overrides):
             config = configs.resolved(composed) | {"output_dir": str(folder.path)}
         command = command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
-        job = Job(config, folder, command, sweep)
+        job = Job(config, folder, command, sweep, warnings=surprises(overrides, config_dir))
         placement = processes.place(config["trainer"])
         side_by_side = "joblib" in state.launcher._target_.lower()
         if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:

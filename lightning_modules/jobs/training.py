@@ -7,7 +7,7 @@ import shutil
 from contextlib import nullcontext
 
 from lightning_modules.jobs import networks, processes
-from lightning_modules.jobs.console import say
+from lightning_modules.jobs.console import say, warn
 from lightning_modules.jobs.preparation import Job, Parts, build_callbacks, prepare
 from lightning_modules.jobs.scoring import run_context, score
 from lightning_modules.jobs.summary import show_result, show_splits
@@ -43,6 +43,8 @@ def run_job(job: Job, *, brief: bool = False) -> None:
 
 def _announce(job: Job, parts: Parts) -> None:
     config, method, placement = job.config, parts.method, parts.placement
+    for warning in job.warnings:
+        warn(warning)
     show_splits(parts.data.splits, len(parts.data.classes), parts.data.notes)
     if pool := parts.data.generated:
         say(f"  {parts.data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 HEADER = "ra_blocks"
 """The entry of a checkpoint, or of an export's config.json, that describes its network."""
 
-_UNSEEN_FIELDS = (
+_UNSEEN_FIELDS: tuple[str, ...] = (
     *("stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
     *("se_residual", "se_activation", "padding", "mean", "std"),
 )

@@ -1,5 +1,6 @@
 """What every attack owes its caller."""
 
+import dataclasses
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from support import TINY, Then, snapshot
 from torch import nn
 
 from ra_blocks import RaNet
-from ra_blocks.attacks import APGD, FGSM, PGD, TorchAttack
+from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
 from ra_blocks.attacks.adapters import Square
 from ra_blocks.attacks.fast import Fast
 from ra_blocks.attacks.threat import format_eps, parse_eps
@@ -123,3 +124,19 @@ def test_budgets_are_parsed_without_eval():
 def test_bad_settings_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_copy_with_another_budget_gets_its_own_step():
+    assert dataclasses.replace(PGD(0.01), eps=0.2).settings() == PGD(0.2).settings()
+
+
+def test_an_attack_of_your_own_draws_from_either_kind_of_generator(trained, digit_batch):
+    class Noise(Attack):
+        def perturb(self, model, images, labels, generator):
+            return self.random_start(images, generator)
+
+    images, labels = (values[:3] for values in digit_batch)
+    for generator in (torch.Generator(), [torch.Generator() for _ in range(3)]):
+        assert (
+            0.09 < (Noise(0.1)(trained, images, labels, generator=generator) - images).abs().max() < 0.10001
+        )

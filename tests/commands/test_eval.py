@@ -7,6 +7,8 @@ import torch
 
 from ra_blocks import Result, load_model
 from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.records import find_records
+from ra_blocks.search.run_table import table_of_runs
 
 
 @pytest.fixture
@@ -23,7 +25,8 @@ def test_a_moved_run_folder_is_all_that_it_needs(ra, run):
     assert "measured already" in ra("eval", "checkpoint=run").out
     ra("eval", "checkpoint=run/checkpoints/last.ckpt", "suite=pgd", "steps=2", "eps=8/255", "samples=20")
     assert len(list(run.glob("evaluations/pgd-Linf-8over255-*.json"))) == 1
-    ra("eval", "checkpoint=run", "output_dir=run", fails="holds another measurement")
+    ra("eval", "checkpoint=run", "suite=pgd", "samples=5", "output_dir=out")
+    ra("eval", "checkpoint=run", "output_dir=out", fails="holds another measurement")
     assert (run / "result.json").read_bytes() == original
 
 
@@ -55,6 +58,19 @@ def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
     ).out
     result = Result.load("out/result.json")
     assert "mean of 15 types" in shown and result.metrics["mean_19"] == pytest.approx(result.clean_accuracy)
+
+    corrupted = ["suite=corruptions", "corruptions.root=."]
+    other = shutil.copytree(run, tmp_path / "other")
+    ra("eval", "checkpoint=run", *corrupted, "samples=20")
+    assert "mean of 19 types" in ra("report", "run").out
+    ra("export", "checkpoint=run")
+    assert (
+        f"19 types of corruption: {result.clean_accuracy:.2%}"
+        in (tmp_path / "exports/run/README.md").read_text()
+    )
+    ra("eval", "checkpoint=other", *corrupted, "samples=10")
+    with pytest.raises(ValueError, match="differ in their evaluation"):
+        table_of_runs(find_records([run, other]).runs, "both")
 
 
 def test_a_model_from_a_python_file(ra, trained, tmp_path, digit_batch):
@@ -104,6 +120,7 @@ def test_a_folder_with_fewer_classes_keeps_the_models_numbers(ra, run, tmp_path)
         ("checkpoint=gone eps=8 suite=x", "gone does not exist"),
         ("checkpoint=run suite=autoatack", "Did you mean 'autoattack'?"),
         ("checkpoint=run eps=8", "8/255"),
+        ("checkpoint=run data.batch_size=8", "Set batch_size"),
         ("checkpoint=run norm=L2", "set eps too"),
         ("checkpoint=run steps=5", "no option 'steps'"),
         ("checkpoint=run samples=999", "from 1 to 360"),
@@ -136,3 +153,27 @@ def test_export_and_design(ra, run, tmp_path):
     ra("design", "params=5M", "model.num_classes=100", "output=steps/r.json", fails="holds another spec")
     ra("design", "params=1K", fails="nearest budget")
     ra("design", "model=wrn28_10", "match=macs", fails="does not go with")
+
+
+@pytest.mark.slow
+def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
+    support.class_folders(tmp_path, ["photos"], count=10)
+    data = ["data=folder", "data.root=photos"]
+    ra(
+        "train",
+        *data,
+        *support.TINY_MODEL,
+        "method=natural",
+        "trainer.max_epochs=1",
+        "eval.suite=pgd",
+        "output_dir=r",
+    )
+    ra("export", "checkpoint=r", "output_dir=e")
+    command = ["eval", "checkpoint=e", *data, "eps=8/255", "suite=pgd"]
+    ra(*command, fails="may have trained on its images")
+    ra(*command, "data.test_share=0.2", "output_dir=held")
+    held, own = (Result.load(f"{name}/result.json").protocol["images_sha256"] for name in ("held", "r"))
+    assert held == own
+
+    ra("eval", "checkpoint=r", "data.test_share=1", "suite=pgd", "output_dir=all")
+    assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]

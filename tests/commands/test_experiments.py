@@ -4,6 +4,7 @@ import pytest
 import support
 
 from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.recipes import surprises
 
 EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
 
@@ -60,3 +61,40 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
     )
     assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
     assert config["recipe"]["published"] or name == "tiny_imagenet_nares"
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("experiment=cifar10_sat", "trains ra_wrn_tiny"),
+        (
+            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw",
+            "optimizer.lr=0.1, optimizer.weight_decay=0.0005",
+        ),
+        ("experiment=cifar10_sat model=wrn28_10 method=trades", "method.batchnorm=train"),
+        ("experiment=cifar10_sat model=wrn28_10 optimizer=sgd method=sat", None),
+        (
+            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw optimizer.lr=1 optimizer.weight_decay=0",
+            None,
+        ),
+        ("experiment=digits_laptop method=trades", None),
+    ],
+)
+def test_what_a_recipe_leaves_open_or_carries_over_is_said(typed, expected):
+    said = surprises(typed.split(), None)
+    assert len(said) == bool(expected) and all(expected in line for line in said)
+
+
+@pytest.mark.slow
+def test_a_sweep_says_so_once(ra):
+    sweep = ["-m", "experiment=cifar10_sat", "model=wrn10_1", "optimizer=sgd,adamw", "seed=range(2)"]
+    assert ra("train", *sweep, "--dry-run").err.count("optimizer=adamw takes optimizer.lr=0.1") == 1
+
+
+@pytest.mark.slow
+def test_a_run_says_so(ra, tmp_path):
+    data = small_files("cifar10_laptop", tmp_path / "data")
+    short = [*support.TINY_MODEL, "trainer.max_steps=1", "eval.suite=pgd"]
+    assert (
+        "optimizer.lr=0.2" in ra("train", "experiment=cifar10_laptop", "optimizer=adamw", *data, *short).err
+    )

@@ -11,11 +11,13 @@ import time
 import ddp_cases
 import pytest
 import torch
-from support import QUICK, RA, processes_in, run_process, same_tensors
+from support import QUICK, RA, TINY, processes_in, run_process, same_tensors
 
 from lightning_modules.jobs.locks import free_slot
-from lightning_modules.jobs.processes import place
-from ra_blocks import Result, load_model
+from lightning_modules.jobs.processes import Placement, place
+from lightning_modules.jobs.trainer import build_trainer
+from ra_blocks import RaNet, Result, load_model
+from ra_blocks.models.descriptions import structure
 
 pytestmark = pytest.mark.slow
 
@@ -133,6 +135,24 @@ def test_ra_eval_shares_the_images_out(ra, finished_run):
 def test_other_launchers_run_a_sweep(tmp_path, launcher):
     run_process(RA, "train", "-m", *launcher, "seed=0,1", *SHORT, "output_dir=sweep", cwd=tmp_path)
     assert [Result.load(f"sweep/seed={seed}/result.json").protocol["seed"] for seed in (0, 1)] == [0, 1]
+
+
+def test_joblibs_processes_can_start_their_own(tmp_path):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "data.workers=1"]
+    run_process(RA, "train", "-m", *launcher, "trainer.devices=1,2", *SHORT, "output_dir=sweep", cwd=tmp_path)
+    assert len(list(tmp_path.glob("sweep/*/result.json"))) == 2
+
+
+def test_synchronised_norms_reach_lightning_as_our_plugin(monkeypatch):
+    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    options = {"sync_batchnorm": True, "strategy": "ddp_find_unused_parameters_true"}
+    strategy, model = build_trainer(options, Placement("cpu", 2, 1, 0), []).strategy, RaNet(TINY)
+    before = structure(model)
+    assert (
+        "SyncBatchNorm" in repr(synced := strategy._layer_sync.apply(model)) and structure(synced) == before
+    )
+    assert strategy._ddp_kwargs["find_unused_parameters"]
 
 
 def test_jobs_side_by_side_take_different_devices(tmp_path):

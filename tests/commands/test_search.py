@@ -137,3 +137,14 @@ def test_a_failed_trial_is_logged_and_weak_ones_stop_early(ra):
     assert {trial["epochs"] for trial in by_status["finished"]} == {3}
     front = {int(row["trial"]) for row in csv.DictReader(Path("s/front.csv").read_text().splitlines())}
     assert front and front <= {trial["number"] for trial in by_status["finished"]}
+
+
+@pytest.mark.slow
+def test_a_trial_that_cannot_be_written_is_not_spent(ra):
+    command = ["search", "method=natural", *QUICK[2:], "params=20K", "algorithm=random", "output_dir=s"]
+    ra(*command, "queries=1")
+    Path("s/trials/002").touch()
+    ra(*command, "queries=2", fails="002")
+    Path("s/trials/002").unlink()
+    ra(*command, "queries=2")
+    assert [trial["status"] for trial in log()["trials"]] == ["finished"] * 2

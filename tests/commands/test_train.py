@@ -48,6 +48,8 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
     [
         ("eps=8", "Did you mean 8/255?"),
         ("eps=-0.1", "at least 0"),
+        ("trainer.accelerator=cpu trainer.precision=16-mixed", "needs a GPU"),
+        ("method.awp_gamma=0.01 method.awp_start_epoch=20", "would never start"),
         ("eps=nan", "at least 0"),
         ("norm=L2", "set eps too"),
         ("eval.norm=L2", "set eval.eps too"),
@@ -253,3 +255,22 @@ def read(count):
     assert float(rows_of(tmp_path / "run")[0]["train_loss"]) > 100
     ra("eval", "checkpoint=run", fails="code that a file names is never run")
     assert "200 test images" in ra("eval", "checkpoint=run", *own, "suite=pgd", "steps=1").out
+
+
+@pytest.mark.slow
+def test_a_sweep_with_more_seeds_keeps_its_finished_jobs(ra, tmp_path):
+    sweep = ["train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "output_dir=s"]
+    ra(*sweep, "seed=1")
+    assert ra(*sweep, "seed=0,1").out.count("finished already") == 2
+    assert len(list(tmp_path.glob("s/*/result.json"))) == 4 and "Left out" not in ra("report", "s").out
+
+
+@pytest.mark.slow
+def test_a_run_may_change_its_attack_until_it_is_scored(ra, tmp_path):
+    command = ["train", *QUICK, "method=natural", "output_dir=run"]
+    ra(*command)
+    ra(*command, "eval.suite=fast", fails="eval.suite")
+    (tmp_path / "run/result.json").unlink()
+    ra("eval", "checkpoint=run", "output_dir=run", fails="is a run folder")
+    assert "Going on from" in ra(*command, "eval.suite=fast").out
+    assert Result.load("run/result.json").suite == "fast"

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 
-from ra_blocks import NetworkSpec, Result, load_model
+from ra_blocks import NetworkSpec, Result, load_model, records
 from ra_blocks.report import write_report
 from ra_blocks.search import open_table
 
@@ -88,3 +88,9 @@ def test_a_newer_format_is_refused_by_name(ra, expected, name, command):
         )
     )
     ra(*command.split(), fails=f"{name} has format version 99")
+
+
+def test_a_key_that_is_newer_than_a_run_gets_its_listed_value(expected, monkeypatch):
+    monkeypatch.setattr(records, "ADDED_KEYS", {"method.new": 3, "eps": 9})
+    config = records.read_config(Path("run/config.yaml"))
+    assert (config["method"]["new"], config["eps"]) == (3, 0.05)

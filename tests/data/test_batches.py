@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -140,3 +142,15 @@ def test_phases_run_in_one_fit(streamed):
     options = {"max_epochs": 5, "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
     fit(Natural(RaNet(TINY, in_chans=3)), streamed(phases=phases, workers=0), callbacks=[Watch()], **options)
     assert seen == [(0, 8, 8), (1, 8, 8), *[(2, 6, 16)] * 2, *[(3, 6, 16)] * 2, *[(4, 4, 24)] * 2]
+
+
+def test_a_limited_validation_covers_the_classes(digits):
+    by_class, seen = digits.test.subset(digits.test.labels.argsort(), "sorted"), []
+
+    class Watch(Callback):
+        def on_validation_batch_start(self, trainer, pl_module, batch, *_):
+            seen.extend(batch[1].tolist())
+
+    data = ImageData(dataclasses.replace(digits, val=by_class), batch_size=60, train_size=60, val_size=5)
+    fit(Natural(RaNet(TINY), eps=0), data, callbacks=[Watch()], limit_val_batches=1)
+    assert len(seen) == 60 and len(set(seen)) == 10 and "val_size=5 is not used" in data.notes[-1]

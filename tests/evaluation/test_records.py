@@ -163,3 +163,9 @@ def test_corruption_files_are_checked(corrupted, tmp_path):
     (tmp_path / "fog.npy").write_bytes((tmp_path / "fog.npy").read_bytes()[:300])
     with pytest.raises(ValueError, match=r"fog\.npy is cut short"):
         evaluate(*corrupted, **options)
+
+
+def test_settings_from_numpy_are_saved(trained, digit_batch):
+    numbers = dict.fromkeys(("seed", "sampling_seed", "batch_size", "samples", "steps"), np.int64(3))
+    evaluate(trained, *digit_batch, eps=np.float32(0.1), suite="pgd", **numbers).save("r.json")
+    assert Result.load("r.json").protocol["seed"] == 3

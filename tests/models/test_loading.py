@@ -195,3 +195,11 @@ def test_a_checkpoints_header_is_checked(finished_run, change, message):
     torch.save(checkpoint, "c.ckpt")
     with pytest.raises(ValueError, match=rf"c\.ckpt.*{message}"):
         load_model("c.ckpt")
+
+
+@pytest.mark.parametrize("change", [{"activation": "relu"}, {"padding": "symmetric"}, {"mean": [0.3]}])
+def test_a_network_of_the_same_shapes_that_computes_otherwise_is_not_filled(finished_run, change):
+    spec = load_model(finished_run).spec
+    load_model(finished_run, into=RaNet(spec.replace(bn_momentum=0.5, input_size=16)))
+    with pytest.raises(ValueError, match=f"its network has {next(iter(change))}="):
+        load_model(finished_run, into=RaNet(spec.replace(**change)))

@@ -147,3 +147,32 @@ def test_a_newer_spec_is_refused_by_name(tmp_path):
     (tmp_path / "new.json").write_text(json.dumps(TINY.to_dict() | {"format_version": 2}))
     with pytest.raises(ValueError, match=r"new\.json has format version 2"):
         NetworkSpec.load(tmp_path / "new.json")
+
+
+def test_a_registered_block_keeps_its_own_start_and_every_product_is_counted():
+    class Mixer(nn.Module):
+        def __init__(self, spec, in_channels, width, stride, drop_path):
+            super().__init__()
+            self.out_channels, self.mix = width, nn.Linear(in_channels, width)
+
+        def init_weights(self):
+            nn.init.zeros_(self.mix.weight)
+
+        def forward(self, x):
+            return nn.functional.conv2d(x, self.mix.weight[:, :, None, None])
+
+    ra_blocks.register_block("test_mixer", Mixer)
+    spec = TINY.replace(block="test_mixer", depths=[1], widths=[5])
+    assert cost(spec).macs == 64 * 8 * 9 + 64 * 8 * 5 + 5 * 10
+    assert not RaNet(spec).stages[0][0].mix.weight.any()
+
+
+def test_a_registered_spec_is_known_by_its_name():
+    ra_blocks.register_spec("test_by_name", TINY)
+    assert RaNet("test_by_name").spec == TINY and cost("test_by_name") == cost(TINY)
+
+
+def test_the_home_folder_is_the_same_for_writing_and_reading(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    TINY.save("~/spec.json")
+    assert NetworkSpec.load("~/spec.json") == TINY and (tmp_path / "home/spec.json").exists()

@@ -128,3 +128,13 @@ def test_a_timm_model_normalises_inside():
     mean, std = (torch.tensor(wrapped.network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     assert torch.equal(wrapped(x), wrapped.network((x - mean) / std))
     assert get_spec("base_resnet50") == get_spec("resnet50")
+
+
+def test_se_can_be_left_out_through_timm():
+    assert timm.create_model("ra_wrn_tiny", se_ratio=False).spec.se_ratio is None
+
+
+@pytest.mark.parametrize("statistics", [{"mean": [0.1, 0.2]}, {"std": [0]}])
+def test_a_timm_models_statistics_are_checked(statistics):
+    with pytest.raises(ValueError, match=next(iter(statistics))):
+        ra_blocks.TimmClassifier("test_resnet", **statistics)

@@ -41,7 +41,8 @@ averaging:
 speed:
   channels_last: auto
   compile: false
-collapse_drop: 0.2
+collapse:
+  drop: 0.2
 validation:
   steps: 10
   loss: ce
@@ -53,7 +54,7 @@ eval:
   split: val
   samples: 20
   batch_size: 128
-checkpoint:
+saving:
   every_minutes: 10
   every_steps: null
 recipe: null
@@ -88,7 +89,7 @@ optimizer:
   momentum: 0.9
   nesterov: false
   weight_decay: 0.0005
-  decay: weights
+  decay_on: weights
 schedule:
   _target_: lightning_modules.methods.CosineSchedule
   warmup: 0.1
@@ -106,7 +107,7 @@ trainer:
   accumulate_grad_batches: 1
   gradient_clip_val: null
   sync_batchnorm: false
-  deterministic: null
+  deterministic: false
   check_val_every_n_epoch: 1
   limit_train_batches: null
   limit_val_batches: null
