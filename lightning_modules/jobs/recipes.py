@@ -1,6 +1,6 @@
 """Where a command that names an experiment trains something other than it seems to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.overrides import key_of
@@ -12,8 +12,13 @@ _CHOICES = {"method": "_target_", "optimizer": "name", "schedule": "_target_"}
 def surprises(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     """For one job. Hydra lays an experiment's keys over a group, even one that was chosen after it."""
     typed = {key_of(override): override for override in overrides}
-    if "experiment" not in typed:
+    try:
+        return _surprises(typed, config_dir) if "experiment" in typed else []
+    except ValueError:  # A user's experiment need not be whole without the job's other overrides.
         return []
+
+
+def _surprises(typed: Mapping[str, str], config_dir: str | None) -> list[str]:
     named, found = typed["experiment"], []
     recipe = load_config("train", [named], config_dir)
     published = (recipe["recipe"] or {}).get("published")

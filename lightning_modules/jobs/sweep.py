@@ -74,8 +74,8 @@ def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
     if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
-        named = [o for o in configs.combinations(overrides)[0] if key_of(o) == "experiment"]
-        given = list(filter(None, [configs.load_config("train", named, config_dir)["output_dir"]]))
+        first = configs.combinations(overrides)[0]
+        given = list(filter(None, [configs.load_config("train", first, config_dir)["output_dir"]]))
     folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
     is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
     more = configs.sweeper_parameters(overrides, config_dir) if is_grid else None

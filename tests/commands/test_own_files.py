@@ -109,3 +109,15 @@ def test_a_model_file_of_your_own(ra):
     Path("net.py").write_text(WRAPPER % "64")
     with pytest.raises(TypeError, match="out_features"):  # Their own mistake, with their own traceback.
         build_from_file({"file": "net.py", "function": "build", "args": {}})
+
+
+@pytest.mark.slow
+def test_an_experiment_can_leave_a_key_to_the_command(ra):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text(
+        "# @package _global_\nbudget: ???\neps: ${budget}\noutput_dir: mine"
+    )
+    command = ["train", "-m", "--config-dir", "conf", "experiment=mine", "method=natural", *QUICK]
+    ra(*command, fails="budget")
+    ra(*command, "budget=0.01,0.02")
+    assert len(list(Path("mine").glob("*/result.json"))) == 2
