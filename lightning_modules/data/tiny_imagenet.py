@@ -74,7 +74,7 @@ def read_tiny_imagenet(
 
     val, where = {}, f"{_ANNOTATIONS} of {source}"
     for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
-        if cells := [cell for cell in re.split(r"[\s,;]+", line) if cell]:
+        if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
             if len(cells) < 2 or cells[1] not in number:
                 raise ValueError(f"Line {line_number} of {where} names no training class: {line!r}.")
             val[f"val/images/{cells[0]}"] = cells[1]

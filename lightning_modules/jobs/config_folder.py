@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import re
 from importlib import resources
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def _check_own_config(path: Path, _modified: int) -> None:
     if path.name.startswith("."):
         return
     content, data = read_yaml(path), path.read_bytes()
-    has_header = b"@package" in data
+    has_header = bool(re.search(rb"#\s*@package", data))
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
         has_header and data.startswith(codecs.BOM_UTF8)
     ):
@@ -33,6 +34,8 @@ def _check_own_config(path: Path, _modified: int) -> None:
         )
     if path.suffix != ".yaml":
         raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")
+    if has_header and not re.match(rb"\s*#\s*@", data):
+        raise ValueError(f"Hydra would ignore the `# @package` line of {path}. Make it the first line.")
     if path.parent.name == "experiment" and content and not has_header:
         raise ValueError(
             f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."

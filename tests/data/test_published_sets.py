@@ -130,3 +130,12 @@ def test_tiny_imagenet_from_its_folder_and_its_zip(tmp_path):
     (archive := tmp_path / "zipped/tiny-imagenet-200.zip").write_bytes(archive.read_bytes()[:5000])
     with pytest.raises(ValueError, match=r"200\.zip is cut short"):
         read_tiny_imagenet(archive)
+
+
+@pytest.mark.parametrize(("separator", "encoding"), [(";", "utf-8-sig"), (",", "utf-16"), ("\t", "utf-8")])
+def test_annotations_as_a_spreadsheet_saves_them(tmp_path, separator, encoding):
+    path = support.write_tiny_imagenet(tmp_path) / "val/val_annotations.txt"
+    expected = read_tiny_imagenet(tmp_path).test.labels.tolist()
+    rows = [separator.join(f'"{cell}"' for cell in line.split()) for line in path.read_text().splitlines()]
+    path.write_bytes("\r\n\r\n".join(rows).encode(encoding))
+    assert read_tiny_imagenet(tmp_path).test.labels.tolist() == expected
