@@ -23,14 +23,14 @@ LOCATION_KEYS = (
     "data.cifar10_1",
     "data.url",
     "data.checksum",
-    "data.train_list",
-    "data.test_list",
     "model.path",
     "model.file",
     "init_from",
 )
 """Paths whose content a run's config also records, under `found`."""
 
+LIST_KEYS = ("data.train_list", "data.test_list")
+"""Such paths too, but a report names settings by them."""
 
 ADDED_KEYS: dict[str, Any] = {}
 """Keys that some runs are older than, with the values that describe those runs."""

@@ -73,7 +73,7 @@ def write_csv(path: PathLike, rows: Iterable[Iterable[object]]) -> None:
         return f"'{value}" if is_formula else value
 
     table = io.StringIO()
-    csv.writer(table).writerows(map(cell, row) for row in rows)
+    csv.writer(table, lineterminator="\n").writerows(map(cell, row) for row in rows)
     write_text(path, table.getvalue())
 
 

@@ -126,7 +126,7 @@ def load_split(config: Config, expected: dict[str, Any], warn: Warn) -> tuple[Sp
             for key, value in (("channels", shape[0]), ("size", shape[1:]))
             if data.get(key, 0) is None
         }
-    if data.get("test_share", 0) is None and "classes" not in expected:
+    if data.get("test_share", 0) is None and "epoch" not in expected:
         data["test_share"] = 1  # No run of ours trained these weights, so none held a part out.
     name = check_choice("split", config["split"], ("test", "val"))
     splits = building.read_splits(data if name == "val" else data | {"cifar10_1": None})

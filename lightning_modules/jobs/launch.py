@@ -43,7 +43,7 @@ class Request:
             show_plan({name: load_config("train", job, self.config_dir) for name, job in jobs.items()})
         else:
             raise ValueError("This sweeper chooses its jobs as it goes, so they cannot be listed.")
-        for warning in dict.fromkeys(w for job in jobs.values() for w in surprises(job, self.config_dir)):
+        for warning in surprises(jobs.values(), self.config_dir):
             warn(warning)
 
     def run(self) -> None:
@@ -64,6 +64,6 @@ class Request:
                 config | {"output_dir": str(path)},
                 RunFolder(path),
                 command,
-                warnings=surprises(self.typed, self.config_dir),
+                warnings=surprises([self.typed], self.config_dir),
             )
         )

@@ -1,21 +1,24 @@
 """Where a command that names an experiment trains something other than it seems to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.config_folder import GROUPS
 from lightning_modules.jobs.overrides import key_of
 
 _CHOICES = {"method": "_target_", "optimizer": "name", "schedule": "_target_"}
 """The groups whose keys a recipe tunes for its own choice, each with the key that tells choices apart."""
 
 
-def surprises(overrides: Sequence[str], config_dir: str | None) -> list[str]:
-    """For one job. Hydra lays an experiment's keys over a group, even one that was chosen after it."""
-    typed = {key_of(override): override for override in overrides}
-    try:
-        return _surprises(typed, config_dir) if "experiment" in typed else []
-    except ValueError:  # A user's experiment need not be whole without the job's other overrides.
-        return []
+def surprises(jobs: Iterable[Sequence[str]], config_dir: str | None) -> list[str]:
+    """Each once. Hydra lays an experiment's keys over a group, even one that was chosen after it."""
+    found: list[str] = []
+    for job in dict.fromkeys(tuple(o if key_of(o) in GROUPS else key_of(o) for o in job) for job in jobs):
+        if "experiment" in (typed := {key_of(override): override for override in job}):
+            with suppress(ValueError):  # A user's experiment need not be whole without the other overrides.
+                found += _surprises(typed, config_dir)
+    return list(dict.fromkeys(found))
 
 
 def _surprises(typed: Mapping[str, str], config_dir: str | None) -> list[str]:

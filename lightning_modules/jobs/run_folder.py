@@ -11,7 +11,7 @@ import yaml
 from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.locks import exclusive
 from ra_blocks.arguments import some_of
-from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, changes
+from ra_blocks.config_keys import LIST_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, changes
 from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
 from ra_blocks.records import FORMAT_VERSION, read_config
 
@@ -68,7 +68,12 @@ class RunFolder:
                 )
             return
         # Test images choose nothing, so they and their attack can change until they have been scored.
-        free = (*NEUTRAL_KEYS, *LOCATION_KEYS, *([] if self.result.exists() else ["found.data.test", "eval"]))
+        free = (
+            *NEUTRAL_KEYS,
+            *LOCATION_KEYS,
+            *LIST_KEYS,
+            *([] if self.result.exists() else ["found.data.test", "eval"]),
+        )
         if (changed := changes(self.read_config(), config, free)) and self.has_work:
             raise ValueError(
                 f"{self.path} holds a run with another config: {some_of(changed, 8)}. "
@@ -87,7 +92,7 @@ class RunFolder:
                         leftover.unlink()
                 content = {"format_version": FORMAT_VERSION, **config}
                 write_text(self.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
-                self.failure.unlink(missing_ok=True)
+            self.failure.unlink(missing_ok=True)
             try:
                 yield
             except Exception as error:

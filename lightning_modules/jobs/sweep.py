@@ -20,7 +20,7 @@ from lightning_modules.jobs import config as configs
 from lightning_modules.jobs import processes
 from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.config_folder import search_path
-from lightning_modules.jobs.console import console, report_error, say, set_up_output
+from lightning_modules.jobs.console import console, report_error, say, set_up_output, warn
 from lightning_modules.jobs.locks import free_slot
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
@@ -67,6 +67,15 @@ def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
     return name
 
 
+def _experiments_folder(job: Sequence[str], config_dir: str | None) -> str | None:
+    """Where it can be, as the experiment alone names it, so that other swept values find the same folder."""
+    try:
+        config = configs.load_config("train", [o for o in job if key_of(o) == "experiment"], config_dir)
+    except ValueError:
+        config = configs.load_config("train", job, config_dir)
+    return config["output_dir"]
+
+
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     overrides = quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
     with configs.clear_errors("train", overrides):
@@ -74,8 +83,7 @@ def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
     if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
-        first = configs.combinations(overrides)[0]
-        given = list(filter(None, [configs.load_config("train", first, config_dir)["output_dir"]]))
+        given = list(filter(None, [_experiments_folder(configs.combinations(overrides)[0], config_dir)]))
     folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
     is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
     more = configs.sweeper_parameters(overrides, config_dir) if is_grid else None
@@ -103,7 +111,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         with configs.clear_errors("train", overrides):
             config = configs.resolved(composed) | {"output_dir": str(folder.path)}
         command = command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
-        job = Job(config, folder, command, sweep, warnings=surprises(overrides, config_dir))
+        job = Job(config, folder, command, sweep)
         placement = processes.place(config["trainer"])
         side_by_side = "joblib" in state.launcher._target_.lower()
         if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
@@ -132,6 +140,8 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
     plan = plan_sweep(typed, config_dir)
     sweep, fixed = plan.folder, plan.fixed
     _list_jobs(plan, command_line("train", ["-m", *typed], config_dir))
+    for warning in surprises(plan.jobs.values(), config_dir):
+        warn(warning)
     overrides = [
         *plan.overrides,
         *search_path(config_dir),

@@ -57,7 +57,8 @@ class _GatedSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         branch, gates = ctx.saved_tensors
         product = gradient * branch
-        (by_means,) = torch.autograd.grad(ctx.gates, ctx.means, _channel_sums(product, ctx.means.shape[2]))
+        by_gates = _channel_sums(product, ctx.means.shape[2])
+        (by_means,) = torch.autograd.grad(ctx.gates, ctx.means, by_gates, retain_graph=True)
         by_branch = torch.addcmul(_tiled(by_means / ctx.pixels, branch), gradient, gates, out=product)
         return gradient, by_branch, None, None
 

@@ -20,8 +20,8 @@ HEADER = "ra_blocks"
 """The entry of a checkpoint, or of an export's config.json, that describes its network."""
 
 _UNSEEN_FIELDS: tuple[str, ...] = (
-    *("stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
-    *("se_residual", "se_activation", "padding", "mean", "std"),
+    *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
+    *("se_residual", "se_activation", "padding", "mean", "std", "global_pool"),
 )
 
 logger = logging.getLogger("ra_blocks")
@@ -62,7 +62,8 @@ class SavedModel:
         if stated.get("kind") != own["kind"] or own["kind"] == "custom":
             return []
         if own["kind"] == "spec":
-            stated, own, keys = stated.get("spec", {}), own["spec"], _UNSEEN_FIELDS
+            stated, own = ({**described, **described.get("spec", {})} for described in (stated, own))
+            keys = _UNSEEN_FIELDS
         else:
             keys = ("mean", "std")
 

@@ -170,7 +170,7 @@ def shown_key(key: str) -> str:
 
 def _label(run: Run, key: str) -> str:
     if key == _NETWORK:
-        path = Path(str(run.config.get("model.path") or run.folder))
+        path = Path(str(run.config.get("model.path") or run.config.get("model.file") or run.folder))
         return f"trial {path.parent.name}" if path.parent.parent.name == "trials" else path.name
     value = run.config.get(_SHOWN_AS.get(key, key))
     if key in _SELECTORS:

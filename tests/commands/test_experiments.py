@@ -81,20 +81,18 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
     ],
 )
 def test_what_a_recipe_leaves_open_or_carries_over_is_said(typed, expected):
-    said = surprises(typed.split(), None)
+    said = surprises([typed.split()], None)
     assert len(said) == bool(expected) and all(expected in line for line in said)
 
 
 @pytest.mark.slow
-def test_a_sweep_says_so_once(ra):
+def test_a_dry_run_says_so_once(ra):
     sweep = ["-m", "experiment=cifar10_sat", "model=wrn10_1", "optimizer=sgd,adamw", "seed=range(2)"]
     assert ra("train", *sweep, "--dry-run").err.count("optimizer=adamw takes optimizer.lr=0.1") == 1
 
 
 @pytest.mark.slow
-def test_a_run_says_so(ra, tmp_path):
-    data = small_files("cifar10_laptop", tmp_path / "data")
-    short = [*support.TINY_MODEL, "trainer.max_steps=1", "eval.suite=pgd"]
-    assert (
-        "optimizer.lr=0.2" in ra("train", "experiment=cifar10_laptop", "optimizer=adamw", *data, *short).err
-    )
+@pytest.mark.parametrize("how", ["optimizer=adamw", "-m optimizer=adamw seed=0,1"])
+def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
+    short = [*small_files("cifar10_laptop", tmp_path / "data"), *support.TINY_MODEL, "trainer.max_steps=1"]
+    assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1

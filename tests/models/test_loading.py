@@ -203,3 +203,8 @@ def test_a_network_of_the_same_shapes_that_computes_otherwise_is_not_filled(fini
     load_model(finished_run, into=RaNet(spec.replace(bn_momentum=0.5, input_size=16)))
     with pytest.raises(ValueError, match=f"its network has {next(iter(change))}="):
         load_model(finished_run, into=RaNet(spec.replace(**change)))
+
+
+def test_nor_is_one_that_pools_otherwise(finished_run):
+    with pytest.raises(ValueError, match="global_pool=avg, not max"):
+        load_model(finished_run, into=RaNet(load_model(finished_run).spec, global_pool="max"))
