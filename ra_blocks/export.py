@@ -14,10 +14,13 @@ from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
 from ra_blocks.files import PathLike
+from ra_blocks.layers.activations import BUILT_IN_ACTIVATIONS
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import HEADER, header, read_saved_model, run_folder_of
 from ra_blocks.models.network import RaNet
+from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.registry import GENERIC
+from ra_blocks.models.spec import NetworkSpec
 
 
 def _as_text(value: object) -> str:
@@ -39,6 +42,14 @@ def _results_for(model: nn.Module, weights: Path) -> list[Result]:
     ]
 
 
+def _foreign_parts(spec: NetworkSpec) -> list[str]:
+    built_in: dict[str, tuple[str, ...]] = {"block": BUILT_IN_BLOCKS, "stem": BUILT_IN_STEMS}
+    built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), BUILT_IN_ACTIVATIONS)
+    return [
+        f"{field} {name}" for field, names in built_in.items() if (name := getattr(spec, field)) not in names
+    ]
+
+
 def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> str:
     from jinja2 import Environment, PackageLoader
 
@@ -50,6 +61,7 @@ def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> s
         is_ours=isinstance(model, RaNet),
         description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
         parameters=f"{sum(p.numel() for p in model.parameters()):,}",
+        foreign=_foreign_parts(model.spec) if isinstance(model, RaNet) else [],
         results=results,
         assumed=assumed,
     )

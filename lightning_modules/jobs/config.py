@@ -65,7 +65,7 @@ def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
         keys = []
     if key in keys:  # Hydra first composes a sweep without the groups that it varies.
         return ValueError(f"Only some choices of this sweep's group have {key!r}. Write ++{key}=VALUE.")
-    hint = suggestion(key, keys) if len(keys) > 30 else ""
+    hint = suggestion(key, [known for known in keys if "_target_" not in known]) if len(keys) > 30 else ""
     if not hint and (nested := [known for known in keys if known.endswith(f".{key}")]):
         hint = f"Did you mean {nested[0]!r}?"
     if key.startswith("method.") and any(o.startswith("hydra.searchpath") for o in overrides):

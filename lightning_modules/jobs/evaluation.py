@@ -59,7 +59,10 @@ def _arguments(config: Config) -> dict[str, Any]:
     if isinstance(config["eps"], list):
         raise ValueError("eps is one budget. List the others as budgets=[2/255,4/255].")
     if config["eps"] is None:
-        raise ValueError("These weights come without a run folder, so set the budget too, as in eps=8/255.")
+        data = "" if "_target_" in config["data"] else ", and name the data, as in data=cifar10"
+        raise ValueError(
+            f"These weights come without a run folder, so set the budget too, as in eps=8/255{data}."
+        )
     return arguments | {"eps": parse_eps(config["eps"], config["norm"])}
 
 
@@ -119,6 +122,22 @@ def _adversarial_dir(plan: _Plan) -> Path:
     return plan.record.with_name(f"{plan.record.stem}-adversarial")
 
 
+def _subject(config: Config) -> str:
+    return str(config["checkpoint"] or networks.model_name(config["model"]))
+
+
+def _parameters(plan: _Plan) -> int:
+    return sum(p.numel() for p in plan.model.parameters())
+
+
+def _untrained(config: Config, result: Result) -> list[str]:
+    if config["checkpoint"] is not None or result.clean_accuracy > min(2 / result.protocol["classes"], 0.6):
+        return []
+    return [
+        f"Clean accuracy is near chance. Does {_subject(config)} load its weights, or need checkpoint=FILE?"
+    ]
+
+
 def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
     plan, placement = plan or _plan(config), processes.place(config["trainer"])
     if placement.world_size > 1 and not dist.is_initialized():
@@ -147,13 +166,17 @@ def _work(config: Config, command: str, plan: _Plan | None = None) -> None:
             "identity": plan.identity,
             "split": config["split"],
             "data": building.data_context(config["data"], plan.split, plan.splits.classes),
-            "model": describe(plan.model) | networks.model_source(config["model"]),
+            "model": describe(plan.model)
+            | networks.model_source(config["model"])
+            | {"params": _parameters(plan)},
+            "subject": _subject(config),
         }
         if result.curve:
             plot_curves({config["suite"]: result}, plan.record.with_suffix(".png"))
-        dataclasses.replace(result, context=context, warnings=plan.warnings + result.warnings).save(
-            plan.record
-        )
+        for warning in (untrained := _untrained(config, result)):
+            warn(warning)
+        warnings = plan.warnings + untrained + result.warnings
+        dataclasses.replace(result, context=context, warnings=warnings).save(plan.record)
 
 
 @contextmanager
@@ -170,7 +193,8 @@ def _holding(plan: _Plan) -> Iterator[None]:
 def run_evaluation(config: Config, command: str) -> None:
     """Evaluate, or go on from the finished chunks, or show the record that is there already."""
     placement, plan = processes.place(config["trainer"]), _plan(config)
-    show_splits({config["split"]: plan.split}, len(plan.splits.classes), plan.splits.notes)
+    show_splits({config["split"]: plan.split}, len(plan.split.labels.unique()), plan.splits.notes)
+    say(f"Model: {_subject(config)}, {_parameters(plan):,} parameters")
     for warning in plan.warnings:
         warn(warning)
     if _is_done(plan):

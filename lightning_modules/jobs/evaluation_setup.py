@@ -16,7 +16,7 @@ from lightning_modules.jobs.config import Config, load_config
 from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.specs import spec_changes
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, some_of
 from ra_blocks.models.loading import load_model, read_saved_model, run_folder_of, weights_file
 
 Warn = Callable[[str], None]
@@ -157,7 +157,7 @@ def in_model_order(
         return split
     else:
         raise ValueError(
-            f"The data has {len(classes)} classes ({', '.join(classes[:3])}, …) and the model {outputs}, "
+            f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, "
             "and their "
             "names do not say which is which. Name the classes by the model's numbers, from 0."
         )

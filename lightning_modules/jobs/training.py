@@ -46,6 +46,8 @@ def _announce(job: Job, parts: Parts) -> None:
     for warning in job.warnings:
         warn(warning)
     show_splits(parts.data.splits, len(parts.data.classes), parts.data.notes)
+    if len(parts.data.val_split) < 20:
+        say("  On so few validation images, the best epoch is close to a guess. Raise data.val_size.")
     if pool := parts.data.generated:
         say(f"  {parts.data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
     parameters = sum(p.numel() for p in method.model.parameters())
@@ -54,6 +56,8 @@ def _announce(job: Job, parts: Parts) -> None:
         f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
         f"batch {parts.data.batch_size} on {placement.world_size} × {placement.accelerator}"
     )
+    if config["logger"]["name"] == "wandb":
+        say(f"wandb: {job.folder.path / 'wandb'}")
     if (job.folder.checkpoints / "last.ckpt").is_file():
         say(f"Going on from {job.folder.checkpoints / 'last.ckpt'}")
 

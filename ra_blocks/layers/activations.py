@@ -54,6 +54,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "psilu": PSiLU,
     "pssilu": PSSiLU,
 }
+BUILT_IN_ACTIVATIONS = tuple(ACTIVATIONS)
 
 
 def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:

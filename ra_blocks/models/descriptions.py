@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import BUILT_IN_STEMS
+from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
 
@@ -33,7 +33,7 @@ def structure(model: RaNet) -> str:
     """A checksum of the layers, which two specs share where rounding makes them one network."""
     spec = model.spec
     # What registered parts make of a spec need not show when they are printed.
-    is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in ("basic", "bottleneck")
+    is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in BUILT_IN_BLOCKS
     layers = repr((model, is_built_in or spec)).replace("SyncBatchNorm", "BatchNorm2d")
     return hashlib.sha256(layers.encode()).hexdigest()[:12]
 

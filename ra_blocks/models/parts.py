@@ -32,6 +32,7 @@ class StemGeometry(NamedTuple):
 
 
 BUILT_IN_STEMS = ("resnet", "postponed", "patchify", "cifar")
+BUILT_IN_BLOCKS = ("basic", "bottleneck")
 
 
 def stem_geometry(spec: NetworkSpec) -> StemGeometry:

@@ -80,6 +80,9 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
             raise ValueError(f"Cannot load {path} into {name}: {error}.") from None
         overlay["state_dict"] = weights
 
+    stride = options.pop("output_stride", None)
+    if stride and stride != (own := RaNet(spec, device="meta").feature_info[-1]["reduction"]):
+        raise ValueError(f"{name} has no dilated form, so its output_stride is {own}, not {stride}.")
     feature_cfg = {"flatten_sequential": True, "out_indices": tuple(range(len(spec.depths) + 1))}
     model: Any = build_model_with_cfg(
         _construct,

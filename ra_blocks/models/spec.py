@@ -1,7 +1,7 @@
 """The one description of a network."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -31,6 +31,15 @@ def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int,
             f"for 1 to {MAX_STAGES} stages."
         )
     return blocks, channels
+
+
+def _check_registered(field: str, name: object, known: Collection[str]) -> None:
+    try:
+        check_choice(field, name, known)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} For your own, import the module that registers it (imports=MODULE)."
+        ) from None
 
 
 def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
@@ -84,11 +93,11 @@ class NetworkSpec:
         depths, widths = _stages(self.depths, self.widths)
         store("depths", depths)
         store("widths", widths)
-        check_choice("block", self.block, BLOCKS)
-        check_choice("stem", self.stem, STEMS)
+        _check_registered("block", self.block, BLOCKS)
+        _check_registered("stem", self.stem, STEMS)
         check_choice("padding", self.padding, PADDINGS)
         for field in ("activation", "stem_activation", "se_activation"):
-            check_choice(field, getattr(self, field), ACTIVATIONS)
+            _check_registered(field, getattr(self, field), ACTIVATIONS)
         for field in ("first_norm", "se_residual"):
             check_bool(field, getattr(self, field))
         for field in ("groups", "expansion", "stem_width", "in_chans"):

@@ -61,7 +61,7 @@ def explanation(study: Study) -> list[str]:
         sentences.append(_lead(study, study.ranked[1], "runner-up"))
     if total > 2:
         sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
-    if min(seeds) == 1:
+    if min(seeds) == 1 and any(setting.runs for setting in study.settings):
         sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
     return [printable(sentence) for sentence in sentences]
 

@@ -63,6 +63,8 @@ class Setting:
             return self.runs[0].result.context["model"]
         with suppress(KeyError, TypeError, ValueError):
             return vars(cost(NetworkSpec.from_dict(self.measurements[0].result.context["model"]["spec"])))
+        with suppress(KeyError, TypeError, ValueError):
+            return {"params": int(self.measurements[0].result.context["model"]["params"])}
         return {}
 
     def verdicts(self, kind: str = "robust") -> np.ndarray:
@@ -193,10 +195,11 @@ def _measurements(records: Records) -> list[Measurement]:
     ]
 
 
-def _own_name(path: Path) -> str:
+def _own_name(path: Path, result: Result) -> str:
+    """For an evaluation that belongs to no run: the folder that the user chose, else what was evaluated."""
     path = path.absolute()
-    if path.parent.name == "evaluations":
-        return f"{path.parent.parent.name}/{path.stem}"
+    if path.parent.name == "evaluations" and "subject" in result.context:
+        return str(result.context["subject"])
     return path.parent.name if path.name == "result.json" else path.stem
 
 
@@ -208,10 +211,10 @@ def _run_name(run: Run, keys: Sequence[str]) -> str:
 def _settings(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
     settings, seen = dict[Any, Setting](), set[Any]()
     for measurement in measurements:
-        path, _, run = measurement
+        path, result, run = measurement
         identity = tuple(_value(run, key) for key in keys) if run else path
         if identity not in settings:
-            settings[identity] = Setting(printable(_run_name(run, keys) if run else _own_name(path)))
+            settings[identity] = Setting(printable(_run_name(run, keys) if run else _own_name(path, result)))
         source = (identity, repr(run.config.get("seed")) if run else None)
         (settings[identity].repeats if source in seen else settings[identity].measurements).append(
             measurement

@@ -52,7 +52,8 @@ def results_table(study: Study) -> TextTable:
 
     return TextTable(
         "results",
-        f"Accuracy under {study.title}. Mean ± standard deviation over seeds.",
+        f"Accuracy under {study.title}."
+        + " Mean ± standard deviation over seeds." * (len(every) > len(study.settings)),
         ["setting", *accuracies, "seeds", "parameters", "MACs", "WD ratio", "training s"],
         [row(setting) for setting in study.settings],
         dict.fromkeys(accuracies, _SPREAD),
@@ -77,7 +78,7 @@ def differences_table(study: Study) -> TextTable:
     intervals = {"95% interval": 2} | ({f"allowing for {total} settings": total} if total > 2 else {})
     return TextTable(
         "differences",
-        f"Robust accuracy less that of {study.baseline.name}, in points, under {study.title}. "
+        f"Robust accuracy minus that of {study.baseline.name}, in points, under {study.title}. "
         "Intervals count "
         "seeds and images; where a setting has one seed, images only."
         + (" The verdict uses the wider one, which holds for all pairs at once." if total > 2 else ""),

@@ -177,3 +177,14 @@ def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
 
     ra("eval", "checkpoint=r", "data.test_share=1", "suite=pgd", "output_dir=all")
     assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]
+
+
+@pytest.mark.slow
+def test_other_peoples_models_are_named_and_doubted_near_chance(ra, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.py").write_text(f"from support import smooth_mlp as build  # {name}")
+        command = ["eval", "model=python", f"model.file={name}.py"]
+        ra(*command, fails="eps=8/255, and name the data")
+        assert "near chance" in ra(*command, "data=digits", "eps=0.01", "suite=pgd", "checks=none").err
+    report = ra("report", "runs").out
+    assert "“a.py”" in report and "“b.py”" in report and "2,410" in report and "seed=0,1,2" not in report

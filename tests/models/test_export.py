@@ -7,6 +7,7 @@ from support import TINY, run_process
 
 import ra_blocks
 from ra_blocks import RaNet, allocate, export_model, get_spec, load_model
+from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.loading import HEADER, header
 
 RESNET = get_spec("ra_resnet_tiny").replace(depths=[1, 1], widths=[4, 8], stem_width=8, input_size=32)
@@ -80,3 +81,14 @@ def test_an_export_overwrites_nothing(tmp_path):
     with pytest.raises(ValueError, match="exists already"):
         export_model("w.ckpt", "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "w.ckpt"]
+
+
+def test_the_card_and_the_error_name_a_registered_part(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(ACTIVATIONS, "star", torch.nn.Mish)
+        model = RaNet(TINY.replace(activation="star"))
+        torch.save({HEADER: header(model, weights=model.state_dict())}, "w.pt")
+        export_model("w.pt", "e")
+    assert "registers the activation star" in (tmp_path / "e/README.md").read_text()
+    with pytest.raises(ValueError, match="imports=MODULE"):
+        load_model("e")

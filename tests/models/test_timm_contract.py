@@ -138,3 +138,12 @@ def test_se_can_be_left_out_through_timm():
 def test_a_timm_models_statistics_are_checked(statistics):
     with pytest.raises(ValueError, match=next(iter(statistics))):
         ra_blocks.TimmClassifier("test_resnet", **statistics)
+
+
+def test_only_a_networks_own_output_stride_is_taken():
+    assert (
+        timm.create_model("ra_resnet_tiny", features_only=True, output_stride=32).feature_info.reduction()[-1]
+        == 32
+    )
+    with pytest.raises(ValueError, match="output_stride is 32, not 16"):
+        timm.create_model("ra_resnet_tiny", output_stride=16)
