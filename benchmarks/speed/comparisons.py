@@ -29,8 +29,9 @@ _DIGITS = [
     "model.widths=[16,32]",
     "model.depths=[1,1]",
 ]
-# Upsampled, since 8 px images are too small for the frozen pass to be taken.
-_PARITY = ["method=sat", "method.steps=2", "eps=0.15", "data.size=32", "trainer.max_epochs=6"]
+# Wide enough, at this batch size, for channels-last and the frozen pass to be taken.
+_PARITY = ["model.depths=[1,1,1]", "model.widths=[64,32,64]", "model.stem_width=32", "data.batch_size=128"]
+_PARITY += ["method=sat", "method.steps=2", "eps=0.1", "trainer.max_epochs=6", "validation.steps=2"]
 
 
 class Comparisons:
@@ -153,14 +154,14 @@ class Comparisons:
             found[name] = [
                 Result.load(p).robust_accuracy for p in sorted((self.folder / name).glob("*/result.json"))
             ]
-        model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits(size=32).test
+        model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits().test
         networks = {
             "plain": torch.nn.Sequential(model),
             "default": model,
             "compiled": model,
         }  # Wrapped, it has no copy.
         standing = {
-            name: int(evaluate(network, test, test.labels, eps=0.15, compile=name == "compiled").robust.sum())
+            name: int(evaluate(network, test, test.labels, eps=0.1, compile=name == "compiled").robust.sum())
             for name, network in networks.items()
         }
         return {"overrides": _PARITY, "robust_accuracy": found, "standing": standing}
