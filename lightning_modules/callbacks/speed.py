@@ -30,6 +30,7 @@ class Speed(Callback):
 
     Args:
         channels_last: `"auto"` takes it for a `RaNet` under our own attacks, where it is faster.
+            `False` also keeps attacks on a CPU from their leaner pass, which has that layout.
         compile: `True`, or `"cuda_graphs"` to record the passes on a GPU as well.
     """
 
