@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 from ra_blocks.limits import MAX_IMAGE_SIDE
 
@@ -60,6 +61,12 @@ def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}.")
     return value
+
+
+def check_list(name: str, values: object) -> tuple[Any, ...]:
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise ValueError(f"{name} must be a list, not {values!r}.")
+    return tuple(values)
 
 
 def check_size(name: str, value: object) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_number
+from ra_blocks.arguments import check_list, check_number
 
 
 def fit_statistics(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -15,8 +15,7 @@ def fit_statistics(values: Sequence[float], channels: int) -> tuple[float, ...]:
 
 def check_statistics(name: str, values: object, channels: int) -> tuple[float, ...]:
     """A `mean` or `std` as typed: one value, or one for each channel."""
-    if isinstance(values, str) or not isinstance(values, Sequence):
-        raise ValueError(f"{name} must be a list, not {values!r}.")
+    values = check_list(name, values)
     if len(values) not in (1, channels):
         raise ValueError(f"{name} {list(values)} needs 1 or in_chans={channels} values.")
     return fit_statistics([check_number(name, v, 1e-6 if name == "std" else -1e6) for v in values], channels)

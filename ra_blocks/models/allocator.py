@@ -39,6 +39,10 @@ class Budget:
     params: float | None = None
     macs: float | None = None
 
+    @classmethod
+    def parse(cls, params: float | str | None, macs: float | str | None) -> "Budget":
+        return cls(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
+
     def miss(self, spec: NetworkSpec, stages: Stages) -> float:
         """The larger relative error."""
         pairs = zip(totals(spec, *stages), (self.params, self.macs), strict=True)
@@ -185,7 +189,7 @@ def allocate(
         raise ValueError("allocate needs a budget: params=, macs= or both.")
     if "depths" in fields or "widths" in fields:
         raise ValueError("allocate chooses the depths and widths. Leave them out.")
-    budget = Budget(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
+    budget = Budget.parse(params, macs)
     is_bottleneck = check_choice("block", block, BLOCKS) == "bottleneck"
     template = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"].replace(
         block=block, bn_momentum=0.1

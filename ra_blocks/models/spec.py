@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_number, check_size
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.files import PathLike, check_format, read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import PADDINGS
@@ -16,15 +16,9 @@ FORMAT_VERSION = 1
 MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
 
 
-def _items(name: str, values: object) -> tuple[Any, ...]:
-    if isinstance(values, str) or not isinstance(values, Sequence):
-        raise ValueError(f"{name} must be a list, not {values!r}.")
-    return tuple(values)
-
-
 def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    blocks = tuple(check_int("Each of depths", d, high=MAX_DEPTH) for d in _items("depths", depths))
-    channels = tuple(check_int("Each of widths", w, high=MAX_WIDTH) for w in _items("widths", widths))
+    blocks = tuple(check_int("Each of depths", d, high=MAX_DEPTH) for d in check_list("depths", depths))
+    channels = tuple(check_int("Each of widths", w, high=MAX_WIDTH) for w in check_list("widths", widths))
     if len(blocks) != len(channels) or not 1 <= len(blocks) <= MAX_STAGES:
         raise ValueError(
             f"depths {list(blocks)} and widths {list(channels)} need one entry each "
@@ -113,7 +107,7 @@ class NetworkSpec:
             ratio = check_number("se_ratio (the reduction r, such as 4; null for no SE)", self.se_ratio, 1)
             store("se_ratio", int(ratio) if ratio.is_integer() else ratio)
         last = {"basic": 2, "bottleneck": 3}.get(self.block, 64)
-        omitted = _items("omit_activations", self.omit_activations)
+        omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
         if self.block == "basic" and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
             raise ValueError(

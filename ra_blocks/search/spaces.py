@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ra_blocks.arguments import check_choice, check_int, parse_count
+from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.files import PathLike, check_format, existing_file
 from ra_blocks.models import nares
 from ra_blocks.models.allocator import Budget, fit_stages
@@ -22,10 +22,6 @@ STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
 def _is_within(budget: Budget, spec: NetworkSpec) -> bool:
     size = cost(spec)
     return size.params <= (budget.params or size.params) and size.macs <= (budget.macs or size.macs)
-
-
-def _budget(params: float | str | None, macs: float | str | None) -> Budget:
-    return Budget(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
 
 
 def _limit(budget: Budget) -> Any:
@@ -45,7 +41,9 @@ def nares_space(
         **fields: Spec fields for every network, such as `num_classes`.
     """
     choices = dict(zip(nares.NAMES, [nares.DEPTHS, nares.WIDTH_FACTORS] * 3, strict=True))
-    return Space(choices, functools.partial(_nares_network, fields), allows=_limit(_budget(params, macs)))
+    return Space(
+        choices, functools.partial(_nares_network, fields), allows=_limit(Budget.parse(params, macs))
+    )
 
 
 class FieldChoices:
@@ -111,7 +109,7 @@ def ra_space(
         base: Gives the block, the input and the classes. Without a budget, it also gives the parameters.
         params, macs: The most that a network may have.
     """
-    base, budget = get_spec(base), _budget(params, macs)
+    base, budget = get_spec(base), Budget.parse(params, macs)
     budget = budget if budget.params or budget.macs else Budget(params=cost(base).params)
     count = max(len(base.depths), 2)
     limits = [Budget(**{name: value}) for name, value in vars(budget).items() if value]
@@ -160,7 +158,7 @@ def load_space(
         base = content.get("base", base)
         is_file = isinstance(base, str) and base.endswith(".json")
         spec = NetworkSpec.load(path.parent / str(base)) if is_file else get_spec(base)
-        budget = _budget(params or content.get("params"), macs or content.get("macs"))
+        budget = Budget.parse(params or content.get("params"), macs or content.get("macs"))
         return _field_space(spec.replace(**fields), content["choices"], budget)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
