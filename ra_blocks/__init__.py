@@ -3,41 +3,47 @@
 Importing this package registers its networks with timm.
 """
 
-from ra_blocks import _import_timm  # noqa: F401  It must come before anything that imports timm.
+from ra_blocks.design.allocator import allocate
+from ra_blocks.design.principles import roadmap, robustify
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.plots import plot_curves
+from ra_blocks.evaluation.registry import register_suite
 from ra_blocks.evaluation.result import Result
-from ra_blocks.export import export_model
+from ra_blocks.evaluation.suite import Suite
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
+from ra_blocks.layers.normalize import Normalize
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
-from ra_blocks.memory import keep_freed_memory
 from ra_blocks.models import registry as _registry
-from ra_blocks.models.allocator import allocate
 from ra_blocks.models.cost import Cost, cost
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import register_block, register_stem
 from ra_blocks.models.presets import get_spec
-from ra_blocks.models.principles import roadmap, robustify
 from ra_blocks.models.registry import register_spec
 from ra_blocks.models.spec import NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.records.export import export_model
+from ra_blocks.speed.memory import keep_freed_memory
 
 __all__ = [
     "BasicBlock",
     "Bottleneck",
     "ConvStem",
     "Cost",
+    "InputError",
     "NetworkSpec",
+    "Normalize",
     "PSSiLU",
     "PSiLU",
     "PatchifyStem",
     "RaNet",
     "Result",
     "SqueezeExcite",
+    "Suite",
     "TimmClassifier",
     "allocate",
     "cost",
@@ -52,6 +58,7 @@ __all__ = [
     "register_block",
     "register_spec",
     "register_stem",
+    "register_suite",
     "roadmap",
     "robustify",
     "wd_ratio",

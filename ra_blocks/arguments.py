@@ -1,12 +1,16 @@
 """Checks on what users type: each error names the argument, its value and what is allowed."""
 
 import difflib
+import inspect
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from ra_blocks.limits import MAX_IMAGE_SIDE
+from ra_blocks.errors import InputError
+from ra_blocks.io.limits import MAX_IMAGE_SIDE
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
@@ -23,14 +27,51 @@ def some_of(names: Sequence[str], limit: int = 3) -> str:
 
 def check_choice(name: str, value: object, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
-        raise ValueError(f"Unknown {name} {value!r}. {suggestion(value, known)}")
+        raise InputError(f"Unknown {name} {value!r}. {suggestion(value, known)}")
     return value
+
+
+def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    """Those of `function`, then the keywords of the base classes that its `**options` are handed on to."""
+    found = list(inspect.signature(function).parameters.values())
+    for base in getattr(function, "__mro__", ())[1:-1]:
+        if not found or found[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+            break
+        if "__init__" in vars(base):
+            # The subclass may supply what its base requires, so none of these is required of the user.
+            inherited = inspect.signature(base).parameters.values()
+            found[-1:] = [
+                p if p.kind in _VARIADIC else p.replace(default=None)
+                for p in inherited
+                if p.name not in {own.name for own in found[:-1]}
+            ]
+    return found
+
+
+def check_options(
+    owner: str, function: Callable[..., object], options: Collection[str], supplied: Collection[str] = ()
+) -> None:
+    """Refuse keywords that `function` does not take, and name those that it lacks.
+
+    Args:
+        owner: What the user knows `function` as, such as `method`.
+        supplied: The arguments that we pass ourselves, which the user can neither set nor forget.
+    """
+    parameters = _parameters(function)
+    named = {p.name: p for p in parameters if p.kind not in _VARIADIC and p.name not in supplied}
+    takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)
+    for option in options:
+        if option in supplied or (option not in named and not takes_any):
+            hint = suggestion(option, named) if named else "It takes none."
+            raise InputError(f"{owner} has no option {option!r}. {hint}".strip())
+    if missing := [name for name, p in named.items() if p.default is p.empty and name not in options]:
+        raise InputError(f"{owner} needs {', '.join(map(repr, missing))}.")
 
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         limit = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be a whole number {limit}, not {value!r}.")
+        raise InputError(f"{name} must be a whole number {limit}, not {value!r}.")
     return int(value)
 
 
@@ -41,7 +82,7 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
         or not (low <= float(value) <= high and math.isfinite(value))
     ):
         limit = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be a number {limit}, not {value!r}.")
+        raise InputError(f"{name} must be a number {limit}, not {value!r}.")
     return float(value)
 
 
@@ -52,20 +93,20 @@ def parse_count(name: str, value: object) -> float:
         try:
             value = float(value[:-1]) * scale if scale else float(value)
         except ValueError:
-            raise ValueError(f"{name} must be a number, such as 4, 26M or 4.1e9, not {value!r}.") from None
+            raise InputError(f"{name} must be a number, such as 4, 26M or 4.1e9, not {value!r}.") from None
     number = check_number(name, value, 1, 1e18)
     return int(number) if number.is_integer() else number
 
 
 def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, not {value!r}.")
+        raise InputError(f"{name} must be true or false, not {value!r}.")
     return value
 
 
 def check_list(name: str, values: object) -> tuple[Any, ...]:
     if isinstance(values, str) or not isinstance(values, Sequence):
-        raise ValueError(f"{name} must be a list, not {values!r}.")
+        raise InputError(f"{name} must be a list, not {values!r}.")
     return tuple(values)
 
 
@@ -73,5 +114,5 @@ def check_size(name: str, value: object) -> tuple[int, int]:
     """An image size given as one side or as (height, width)."""
     sides = tuple(value) if isinstance(value, list | tuple) else (value, value)
     if len(sides) != 2:
-        raise ValueError(f"{name} must be one number or [height, width], not {value!r}.")
+        raise InputError(f"{name} must be one number or [height, width], not {value!r}.")
     return check_int(name, sides[0], high=MAX_IMAGE_SIDE), check_int(name, sides[1], high=MAX_IMAGE_SIDE)

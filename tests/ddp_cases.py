@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from lightning_modules import MART, NFGSM, SAT, TRADES, FastAT, Natural
 from lightning_modules.callbacks import WeightAveraging
 from lightning_modules.data import ImageData, read_digits
-from lightning_modules.jobs.processes import spawn
+from lightning_modules.runtime.processes import spawn
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import FGSM
 

@@ -18,8 +18,8 @@ from support import (
 from lightning_modules.data import GeneratedPool, read_cifar10, read_tiny_imagenet
 from lightning_modules.data.image_files import ImageFiles
 from ra_blocks import NetworkSpec, RaNet, load_model
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.search import open_table
-from ra_blocks.yaml_files import read_yaml
 
 
 def test_a_network_too_large(ra):
@@ -34,7 +34,7 @@ def test_images_too_large_or_too_thin():
     header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + data[24:29]
     Path("big.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
     Image.new("L", (60_000, 1)).save("thin.png")
-    for name, message in (("big.png", "exceeds limit of 250000000"), ("thin.png", "too thin")):
+    for name, message in (("big.png", "raise PIL.Image.MAX_IMAGE_PIXELS"), ("thin.png", "too thin")):
         with pytest.raises(ValueError, match=f"{name}.*{message}"):
             ImageFiles([name], size=224)[torch.tensor([0])]
 

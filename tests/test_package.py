@@ -1,4 +1,3 @@
-import doctest
 import re
 import shutil
 import sys
@@ -7,15 +6,34 @@ import zipfile
 import pytest
 from support import QUICK, ROOT, run_process
 
-from ra_blocks.models import cost, nares, spec
+WATCH_IMPORT = """import logging, os, random, sys, warnings
+import numpy, PIL.Image, timm, torch, torchvision, yaml
+
+def state():
+    modules = {name: dict(vars(module)) for name, module in list(sys.modules.items()) if module}
+    streams = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    return modules, (dict(os.environ), warnings.filters[:], logging.root.handlers[:], sys.path[:], streams)
+
+modules, settings = state()
+import ra_blocks
+now, settings_now = state()
+print([f"{m}.{n}" for m in modules for n, v in modules[m].items() if now[m].get(n) is not v])
+print(settings == settings_now)
+print({"lightning", "hydra", "omegaconf"} & set(sys.modules), timm.is_model("ra_resnet50"))"""
 
 
 @pytest.mark.slow
-def test_importing_ra_blocks_loads_no_training_library(tmp_path):
-    script = """import sys, ra_blocks, timm
-print({"lightning", "hydra", "wandb", "omegaconf"} & set(sys.modules))
-assert timm.utils.summary.wandb.log is sys.modules["wandb"].log"""
-    assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "set()"
+def test_importing_ra_blocks_only_registers_with_timm(tmp_path):
+    assert run_process(sys.executable, "-c", WATCH_IMPORT, cwd=tmp_path).stdout == "[]\nTrue\nset() True\n"
+
+
+@pytest.mark.slow
+def test_timm_imports_the_same_whoever_comes_first(tmp_path):
+    script = "import {}, timm.utils.summary as s; print(type(vars(s).get('wandb')))"
+    first, alone = (
+        run_process(sys.executable, "-c", script.format(m), cwd=tmp_path) for m in ("ra_blocks", "os")
+    )
+    assert first.stdout == alone.stdout
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["design"], ["export"], ["search"], ["report"]])
@@ -45,7 +63,7 @@ def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
     }
     assert (
         configs
-        | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/model_card.md.jinja"}
+        | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/records/model_card.md.jinja"}
         | {f"ra_blocks/report/page.{end}" for end in ("html.jinja", "css", "js")}
         <= names
     )
@@ -64,9 +82,3 @@ def test_the_demo(tmp_path):
         re.search(r"under fast +[\d.]+% +[\d.]+%", done.stdout)
         and (tmp_path / "runs/demo/digits.png").is_file()
     )
-
-
-@pytest.mark.parametrize("module", [cost, nares, spec])
-def test_docstring_examples(module):
-    outcome = doctest.testmod(module)
-    assert outcome.attempted and not outcome.failed

@@ -17,9 +17,9 @@ from lightning_modules.data import Augmentation, ImageData, Split
 from ra_blocks import RaNet, Result, evaluate, get_spec, load_model
 from ra_blocks.attacks import APGD
 from ra_blocks.attacks.noise import image_generators
-from ra_blocks.compiling import Compiled
-from ra_blocks.models import frozen
-from ra_blocks.models.channels_last import prefers_channels_last
+from ra_blocks.speed import frozen
+from ra_blocks.speed.channels_last import prefers_channels_last
+from ra_blocks.speed.compiling import Compiled
 
 WIDE = TINY.replace(widths=[16, 16])
 

@@ -17,8 +17,8 @@ from lightning_modules.data import Augmentation, ImageData, Split, Splits
 from lightning_modules.data.splits import from_channels_last
 from lightning_modules.jobs import training
 from ra_blocks import RaNet, keep_freed_memory
-from ra_blocks.models.channels_last import prefers_channels_last
-from ra_blocks.models.frozen import FrozenPass
+from ra_blocks.speed.channels_last import prefers_channels_last
+from ra_blocks.speed.frozen import FrozenPass
 
 
 def read_noise(*, count: int = 50_000) -> Splits:

@@ -9,7 +9,9 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ra_blocks.files import PathLike, read_tensors, write_tensors
+from ra_blocks.errors import DivergenceError
+from ra_blocks.io.files import PathLike
+from ra_blocks.io.tensors import read_tensors, write_tensors
 from ra_blocks.models.loading import HEADER
 
 
@@ -66,7 +68,7 @@ class BestAndLast(Checkpoint):
     def save(self, trainer: Trainer, name: str) -> None:
         for key, tensor in trainer.lightning_module.state_dict().items():
             if not tensor.isfinite().all():
-                raise FloatingPointError(
+                raise DivergenceError(
                     f"{key} stopped being finite in epoch {trainer.current_epoch + 1}. "
                     "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
                 )

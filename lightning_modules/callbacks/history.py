@@ -7,7 +7,8 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from ra_blocks.files import PathLike, write_csv
+from ra_blocks.io.files import PathLike
+from ra_blocks.io.text import write_csv
 
 Row = dict[str, float]
 

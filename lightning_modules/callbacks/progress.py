@@ -6,7 +6,7 @@ from lightning import Callback, Trainer
 from rich.console import Console
 
 from lightning_modules.callbacks.history import Row
-from lightning_modules.progress_line import ProgressLine
+from lightning_modules.runtime.progress_line import ProgressLine
 
 
 class TrainingProgress(Callback):

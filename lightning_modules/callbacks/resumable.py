@@ -10,7 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
-from lightning_modules.signals import STOP_SIGNALS, Interrupted, is_preemption
+from lightning_modules.runtime.signals import STOP_SIGNALS, Interrupted, is_preemption
 from ra_blocks.arguments import check_int, check_number
 from ra_blocks.seeds import derive_seed
 

@@ -6,16 +6,17 @@ import torch
 from lightning import Callback, Trainer
 
 from ra_blocks.arguments import check_bool
-from ra_blocks.compiling import Compiled, check_compile
-from ra_blocks.memory import keep_freed_memory
-from ra_blocks.models.channels_last import (
+from ra_blocks.errors import InputError
+from ra_blocks.models.network import RaNet
+from ra_blocks.speed.channels_last import (
     NARROWEST_STRIDED_INPUT,
     allows_channels_last,
     is_stock,
     prefers_channels_last,
 )
-from ra_blocks.models.frozen import FrozenPass
-from ra_blocks.models.network import RaNet
+from ra_blocks.speed.compiling import Compiled, check_compile
+from ra_blocks.speed.frozen import FrozenPass
+from ra_blocks.speed.memory import keep_freed_memory
 
 
 def _is_all_ours(method: Any) -> bool:
@@ -50,7 +51,7 @@ class Speed(Callback):
             self.channels_last == "auto" and _is_all_ours(pl_module) and prefers_channels_last(model, device)
         )
         if self._is_converted and not allows_channels_last(model, device):
-            raise ValueError(
+            raise InputError(
                 "On a CPU, channels-last crashes PyTorch where a strided 1×1 convolution has under "
                 f"{NARROWEST_STRIDED_INPUT} input channels, as in this network. Leave channels_last at auto."
             )

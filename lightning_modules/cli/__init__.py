@@ -61,9 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 after an error, or 128 plus the signal that stopped the command."""
     options = _parse(list(sys.argv[1:] if arguments is None else arguments))
     try:
-        from lightning_modules.jobs.console import report_error, set_up_output
-        from lightning_modules.signals import Interrupted, interrupt, on_stop_signals
-        from ra_blocks.memory import keep_freed_memory
+        from lightning_modules.runtime.console import report_error, set_up_output
+        from lightning_modules.runtime.signals import Interrupted, interrupt, on_stop_signals
+        from ra_blocks.speed.memory import keep_freed_memory
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

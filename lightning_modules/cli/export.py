@@ -18,13 +18,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.console import say
     from lightning_modules.jobs.imports import import_modules
+    from lightning_modules.runtime.console import say
     from ra_blocks import export_model
+    from ra_blocks.errors import InputError
 
     settings, fields = parse_settings(options.overrides, ("checkpoint", "output_dir", "imports"))
     if "checkpoint" not in settings:
-        raise ValueError("Name what to export, as in checkpoint=RUN.")
+        raise InputError("Name what to export, as in checkpoint=RUN.")
     import_modules(settings.get("imports", ()))
     source = Path(settings["checkpoint"]).expanduser()
     name = source.resolve().name if source.is_dir() else source.stem

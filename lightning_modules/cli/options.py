@@ -30,20 +30,21 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
     import yaml
 
     from ra_blocks.arguments import check_choice
+    from ra_blocks.errors import InputError
     from ra_blocks.models.spec import FIELDS
 
     settings, fields = {}, {}
     for override in overrides:
         key, equals, value = override.lstrip("+").partition("=")
         if not equals or not value:
-            raise ValueError(f"Cannot read {override!r}. Write key=value.")
+            raise InputError(f"Cannot read {override!r}. Write key=value.")
         if not key.startswith("model."):
             if key in FIELDS and key not in keys:
-                raise ValueError(f"Unknown key {key!r}. Did you mean 'model.{key}'?")
+                raise InputError(f"Unknown key {key!r}. Did you mean 'model.{key}'?")
             settings[check_choice("key", key, keys)] = value
             continue
         try:
             fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = yaml.safe_load(value)
         except yaml.YAMLError:
-            raise ValueError(f"Cannot read the value in {override!r}.") from None
+            raise InputError(f"Cannot read the value in {override!r}.") from None
     return settings, fields

@@ -22,9 +22,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.console import say, show_table
+    from lightning_modules.runtime.console import say, show_table
+    from ra_blocks.errors import InputError
+    from ra_blocks.io.text import printable
     from ra_blocks.report import write_report
-    from ra_blocks.report.tables import printable
 
     # The folders of runs have "=" in their names too.
     keys = [
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
     ]
     settings, fields = parse_settings(keys, ("baseline", "output_dir"))
     if fields or not (paths := [argument for argument in options.overrides if argument not in keys]):
-        raise ValueError("Name what to report, as in `ra report SWEEP`.")
+        raise InputError("Name what to report, as in `ra report SWEEP`.")
     report = write_report(paths, settings.get("output_dir"), baseline=settings.get("baseline"))
     for section in (section for section in report.sections if section.headline):
         say("\n".join([f"{section.headline}.", *section.sentences, ""]))

@@ -13,6 +13,7 @@ from torchvision.transforms import functional as transform
 
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
 from ra_blocks.attacks.noise import draw_seed
+from ra_blocks.errors import InputError
 
 # The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
 _COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
@@ -47,7 +48,7 @@ class Augmentation:
         for name in ("color_jitter", "lighting"):
             check_number(f"data.{name}", getattr(self, name), 0, 1)
         if self.color_jitter and not self.resized_crop:
-            raise ValueError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
+            raise InputError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """From a uint8 batch to augmented pixels in [0, 1]. The draws are the same on any device."""

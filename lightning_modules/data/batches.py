@@ -14,7 +14,8 @@ from lightning_modules.data.augmentation import Augmentation
 from lightning_modules.data.generated import GeneratedPool
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split
-from lightning_modules.signals import leave_stopping_to_parent
+from lightning_modules.runtime.signals import leave_stopping_to_parent
+from ra_blocks.errors import InputError
 from ra_blocks.seeds import seeded_generator
 
 Batch = tuple[Tensor, Tensor]
@@ -109,10 +110,10 @@ class _Epoch:
     batches: Batches
     epoch: int
 
-    def __getitem__(self, index: int) -> Batch | ValueError:
+    def __getitem__(self, index: int) -> Batch | InputError:
         try:
             return self.batches.make(self.epoch, index)
-        except ValueError as error:  # Raised in a worker, its message would be buried in a traceback.
+        except InputError as error:  # Raised in a worker, its message would be buried in a traceback.
             return error
 
 
@@ -145,7 +146,7 @@ class Loader:
             "multiprocessing_context": "fork" if sys.platform == "linux" else "spawn",
         }
         for batch in DataLoader(source, batch_size=None, **options) if self.workers else batches:
-            if isinstance(batch, ValueError):
+            if isinstance(batch, InputError):
                 raise batch
             yield batch
 

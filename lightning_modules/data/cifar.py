@@ -13,9 +13,10 @@ import torch
 from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
 from lightning_modules.data.splits import Split, Splits, from_channels_last
-from ra_blocks import downloads
-from ra_blocks.files import ZIP_ERRORS, unreadable
-from ra_blocks.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.io import downloads
+from ra_blocks.io.files import ZIP_ERRORS, unreadable
+from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
 
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -88,10 +89,11 @@ def _locate(edition: _Edition, root: Path) -> Path | None:
     return next((archive for archive in archives if archive.is_file()), None)
 
 
+@file_errors()
 def _read(edition: _Edition, root: Path, download: bool, url: str | None, checksum: str | None) -> Splits:
     source = _locate(edition, root)
     if source is None and not download:
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"{root} {'holds no' if root.exists() else 'does not exist, so there is no'} "
             f"CIFAR-{edition.classes}. "
             "Set data.root to its archive or folder, or add data.download=true. "
@@ -182,20 +184,20 @@ def _parse(
     files: dict[str, bytes],
 ) -> Arrays:
     if name not in files:
-        raise FileNotFoundError(f"{source} lacks {name}. Is it the whole of CIFAR-{edition.classes}?")
+        raise MissingFileError(f"{source} lacks {name}. Is it the whole of CIFAR-{edition.classes}?")
     try:
         images, labels = parse(files[name], edition)
         if images.dtype != np.uint8 or images.shape != (len(labels), 3, 32, 32) or len(labels) == 0:
-            raise ValueError(f"{images.dtype} images of shape {images.shape} for {len(labels)} labels")
+            raise InputError(f"{images.dtype} images of shape {images.shape} for {len(labels)} labels")
         if labels.min() < 0 or labels.max() >= edition.classes:
-            raise ValueError(f"its labels run from {labels.min()} to {labels.max()}")
+            raise InputError(f"its labels run from {labels.min()} to {labels.max()}")
     except ImportError:
-        raise ValueError(f"Reading {source / name} needs pyarrow. Install the extra `parquet`.") from None
+        raise InputError(f"Reading {source / name} needs pyarrow. Install the extra `parquet`.") from None
     except Exception as error:  # Damaged pickles fail with nearly every built-in exception.
         expected = f"a part of CIFAR-{edition.classes}"
         if source.is_dir():
             raise unreadable(source / name, expected, error) from None
-        raise ValueError(f"{name} in {source} is not {expected} ({error}).") from None
+        raise InputError(f"{name} in {source} is not {expected} ({error}).") from None
     return images, labels.astype(np.int64)
 
 
@@ -209,7 +211,7 @@ def _parse_pickle(data: bytes, edition: _Edition) -> Arrays:
 def _parse_binary(data: bytes, edition: _Edition) -> Arrays:
     label_bytes = 1 if edition.classes == 10 else 2
     if len(data) % (label_bytes + _PIXELS):
-        raise ValueError("it ends within an image")
+        raise InputError("it ends within an image")
     records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + _PIXELS)
     return records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1]
 
@@ -238,5 +240,5 @@ def _class_names(edition: _Edition, files: dict[str, bytes]) -> list[str]:
                 for n in read_array_pickle(files["meta"])["fine_label_names"]
             ]
         except Exception as error:
-            raise ValueError(f"CIFAR-100's file `meta` is damaged ({error}). Fetch it again.") from None
+            raise InputError(f"CIFAR-100's file `meta` is damaged ({error}). Fetch it again.") from None
     return names if len(names) == 100 else [str(label) for label in range(100)]

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from lightning_modules.data.splits import Split, from_channels_last
-from ra_blocks import downloads
-from ra_blocks.files import read_array
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io import downloads
+from ra_blocks.io.tensors import read_array
 
 URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"
 FILES = {
@@ -25,14 +26,14 @@ def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
     for name, checksum in FILES.items():
         path = next((place / name for place in places if (place / name).is_file()), None)
         if path is None and not download:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{root} lacks {name}. Set data.cifar10_1 to the folder that holds it, "
                 "or add data.download=true."
             )
         arrays.append(read_array(path or downloads.download(URL.format(name=name), root / name, checksum)))
     images, labels = arrays
     if images.dtype != np.uint8 or images.shape != (len(labels), 32, 32, 3):
-        raise ValueError(
+        raise InputError(
             f"CIFAR-10.1 in {root} has {images.dtype} images {images.shape} for {len(labels)} labels."
         )
     return Split(

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_modules.data.image_files import open_image
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information", "lost+found"}
@@ -23,16 +24,18 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
+@file_errors()
 def existing_folder(root: object) -> Path:
     path = Path(str(root)).expanduser()
     if path.is_file():
         remedy = "Unpack it, and name the folder." if path.suffix.lower() in _ARCHIVES else "Name a folder."
-        raise ValueError(f"data.root={path} is a file. {remedy}")
+        raise InputError(f"data.root={path} is a file. {remedy}")
     if not path.is_dir():
-        raise FileNotFoundError(f"The data folder {path} does not exist. Check data.root.")
+        raise MissingFileError(f"The data folder {path} does not exist. Check data.root.")
     return path
 
 
+@file_errors()
 def subfolders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
 
@@ -43,7 +46,7 @@ def _is_image(path: str) -> bool:
     try:
         with open_image(path, path) as image:
             return image.format in Image.MIME
-    except ValueError:
+    except InputError:
         return False
 
 
@@ -63,6 +66,7 @@ class Listing:
         return torch.arange(len(classes)).repeat_interleave(counts)
 
 
+@file_errors()
 def list_classes(folder: Path) -> Listing:
     """Class names are compared in one Unicode form, since macOS and Linux spell accents differently."""
     listing = Listing(folder)
@@ -71,7 +75,7 @@ def list_classes(folder: Path) -> Listing:
         seen = set()
         for parent, children, names in os.walk(class_folder, onerror=_raise, followlinks=True):
             if (real := os.path.realpath(parent)) in seen:
-                raise ValueError(
+                raise InputError(
                     f"The link {parent} leads back to a folder that was read already. Remove it."
                 )
             seen.add(real)
@@ -79,14 +83,14 @@ def list_classes(folder: Path) -> Listing:
             for path in (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_hidden(name)):
                 (found if _is_image(path) else listing.others).append(path)
         if not found:
-            raise ValueError(
+            raise InputError(
                 f"The class {class_folder.name!r} has no images in {class_folder}. Fill or remove it."
             )
     loose = sorted(str(entry) for entry in folder.iterdir() if entry.is_file() and not is_hidden(entry.name))
     if not listing.files:
-        raise ValueError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
+        raise InputError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
     if stray := next((path for path in loose if _is_image(path)), None):
-        raise ValueError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
+        raise InputError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
     return listing
 
 
@@ -103,7 +107,7 @@ def shared_classes(listings: list[Listing]) -> list[str]:
             if (alone := sorted(one.files.keys() - two.files.keys()))
         ]
         if differences:
-            raise ValueError(f"Every split needs the same class folders, but {', and '.join(differences)}.")
+            raise InputError(f"Every split needs the same class folders, but {', and '.join(differences)}.")
     return sorted(first.files)
 
 

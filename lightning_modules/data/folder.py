@@ -10,6 +10,7 @@ from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_number
+from ra_blocks.errors import InputError
 
 MAX_DEFAULT_SIDE = 224
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -26,10 +27,10 @@ def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
         if role is None or not class_folders.subfolders(folder):
             unused.append(folder)
         elif found.setdefault(role, folder) != folder:
-            raise ValueError(f"Both {found[role]} and {folder} could be the {role} split. Rename one.")
+            raise InputError(f"Both {found[role]} and {folder} could be the {role} split. Rename one.")
     misshapen = [folder for folder in unused if folder.name.lower() in _ROLES]
     if misshapen and (found or len(misshapen) > 1):
-        raise ValueError(
+        raise InputError(
             f"{misshapen[0]} has no class folders. Arrange its images as <class>/*, or remove it."
         )
     if "val" in found and "test" not in found:
@@ -54,7 +55,7 @@ def _survey(paths: list[str]) -> tuple[tuple[int, int], int]:
 
 def _held_out(images: Split, share: float | None, seed: int) -> dict[str, Split]:
     if share is None:
-        raise ValueError(
+        raise InputError(
             f"{images.origin} has no test folder, and the network may have trained on its images. Set "
             "data.test_share as in training (0.2 by default) to score those held out, "
             "or to 1 to score them all."

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from lightning_modules.data.splits import from_channels_last
-from ra_blocks.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
-from ra_blocks.limits import MAX_POOL_BYTES, check_expansion
+from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
+from ra_blocks.io.limits import MAX_POOL_BYTES, check_expansion
 
 logger = logging.getLogger("ra_blocks")
 
@@ -34,6 +35,7 @@ class _DiskArray:
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    @file_errors()
     def read(self, starts: Sequence[int], length: int = 1) -> np.ndarray:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         blocks = []
@@ -69,7 +71,7 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
         or dtype.kind not in "ui"
         or offset - start + math.prod(shape) * dtype.itemsize != entry.file_size
     ):
-        raise ValueError(f"`{key}` is not a whole array of integers in C order")
+        raise InputError(f"`{key}` is not a whole array of integers in C order")
     return _DiskArray(path, offset, shape, dtype)
 
 
@@ -79,7 +81,7 @@ def _expand(source: str | Path) -> list[Path]:
         return [path]
     found = path.glob("*.npz") if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
     if not (files := sorted(file for file in found if not file.name.startswith("."))):
-        raise FileNotFoundError(f"data.generated={source} matches no .npz file.")
+        raise MissingFileError(f"data.generated={source} matches no .npz file.")
     return files
 
 
@@ -105,7 +107,7 @@ class GeneratedPool:
         except (*ZIP_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError) as error:
             raise unreadable(path, "an .npz file", error) from None
         if len(arrays) < 2:
-            raise ValueError(f"{path} needs the arrays `image` and `label`, and has {keys}.")
+            raise InputError(f"{path} needs the arrays `image` and `label`, and has {keys}.")
         images, labels = arrays
         if (
             images.dtype != np.uint8
@@ -113,7 +115,7 @@ class GeneratedPool:
             or labels.shape != images.shape[:1]
             or 0 in labels.shape
         ):
-            raise ValueError(
+            raise InputError(
                 f"{path} needs uint8 images (N, H, W, C) and N labels, "
                 f"and has {images.dtype} {images.shape} and {labels.shape}."
             )
@@ -128,14 +130,14 @@ class GeneratedPool:
         for path, (images, labels) in zip(self.paths, self._arrays, strict=True):
             count, height, width, channels = images.shape
             if (channels, height, width) != tuple(image_shape):
-                raise ValueError(
+                raise InputError(
                     f"{path} has (C, H, W) = {channels, height, width}, and the data {image_shape}."
                 )
             checksum = zlib.crc32(images.read([0]).tobytes(), checksum)
             for start in range(0, count, _LABELS_AT_ONCE):
                 block = labels.read([start], min(_LABELS_AT_ONCE, count - start))
                 if block.min() < 0 or block.max() >= classes:
-                    raise ValueError(
+                    raise InputError(
                         f"{path} has labels {block.min()} to {block.max()} for {classes} classes."
                     )
                 checksum, seen[block] = zlib.crc32(block.tobytes(), checksum), True

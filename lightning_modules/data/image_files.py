@@ -16,8 +16,9 @@ from torch import Tensor
 from torchvision.transforms import functional as transform
 
 from ra_blocks.arguments import check_choice, check_int, check_size
-from ra_blocks.files import ZIP_ERRORS
-from ra_blocks.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import ZIP_ERRORS
+from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 _INTERPOLATIONS = {
     "bilinear": transform.InterpolationMode.BILINEAR,
@@ -29,25 +30,25 @@ GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 @contextmanager
 def open_image(source: str | Path | IO[bytes], name: object) -> Iterator[Image.Image]:
     """Open an image, and name it in whatever goes wrong while it is read."""
-    # Pillow refuses twice its setting, from the header, and warns above the setting itself.
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS // 2
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             warnings.simplefilter("ignore", UserWarning)  # Pillow remarks on odd metadata.
             with Image.open(source) as image:
                 yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"Cannot read the image {name} ({error}). Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS."
+        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = "not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise ValueError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
+        raise InputError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from None
 
 
 def flatten(image: Image.Image, channels: int) -> Image.Image:
     """8-bit grey or RGB, with anything transparent laid on white."""
     if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range")
+        raise InputError("its pixels are floats of unknown range")
     if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -81,7 +82,7 @@ class ImageFiles:
         self._paths = np.array([os.fsencode(path) for path in paths])
         self.size = check_size("data.size", size)
         if channels not in (1, 3):
-            raise ValueError(f"data.channels must be 1 or 3, not {channels!r}.")
+            raise InputError(f"data.channels must be 1 or 3, not {channels!r}.")
         self.shape = (len(paths), channels, *self.size)
         self.resize = (
             resize
@@ -103,7 +104,7 @@ class ImageFiles:
                 try:
                     source = io.BytesIO(archive.read(path)) if archive else None
                 except (*ZIP_ERRORS, KeyError) as error:
-                    raise ValueError(
+                    raise InputError(
                         f"Cannot read the image {name} ({error}). Fetch the archive again."
                     ) from None
                 with open_image(source or path, name) as image:
@@ -111,7 +112,7 @@ class ImageFiles:
                         max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2
                         > MAX_IMAGE_PIXELS
                     ):
-                        raise ValueError(f"at {image.width}×{image.height} px, it is too thin to resize")
+                        raise InputError(f"at {image.width}×{image.height} px, it is too thin to resize")
                     flat = flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
                 yield flat
 

@@ -10,7 +10,8 @@ import torch
 from lightning_modules.data.class_folders import existing_folder
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.files import read_text
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.text import read_text
 
 MAX_LABEL = 10**6
 
@@ -25,14 +26,14 @@ def _rows(table: Path) -> list[tuple[int, str, str]]:
                 (reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()
             ]
         except csv.Error as error:
-            raise ValueError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from None
+            raise InputError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from None
         for start, (_, cells) in enumerate(lines):
             header = [cell.lower() for cell in cells]
             if "file" in header and "label" in header:
                 file, label = header.index("file"), header.index("label")
                 padded = ((number, [*row, *[""] * len(header)]) for number, row in lines[start + 1 :])
                 return [(number, row[file], row[label]) for number, row in padded]
-    raise ValueError(f"{table} needs a header with the columns `file` and `label`.")
+    raise InputError(f"{table} needs a header with the columns `file` and `label`.")
 
 
 def read_image_list(
@@ -51,14 +52,14 @@ def read_image_list(
     for line, name, label in _rows(table):
         path = root / name.replace("\\", "/")
         if not label.removesuffix(".0").isdecimal() or float(label) > MAX_LABEL:
-            raise ValueError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")
+            raise InputError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")
         if not path.is_file():
-            raise FileNotFoundError(f"Line {line} of {table} names {name!r}, which is not a file in {root}.")
+            raise MissingFileError(f"Line {line} of {table} names {name!r}, which is not a file in {root}.")
         if path in found:
-            raise ValueError(f"Line {line} of {table} repeats {name!r}.")
+            raise InputError(f"Line {line} of {table} repeats {name!r}.")
         found[path] = int(float(label))
     if not found:
-        raise ValueError(f"{table} lists no images.")
+        raise InputError(f"{table} lists no images.")
     images = ImageFiles(list(found), size=size, channels=channels, resize=resize, interpolation=interpolation)
     classes = [str(label) for label in range(max(*found.values(), 1) + 1)]
     return Splits(classes=classes, test=Split(images, torch.tensor(list(found.values())), str(table)))

@@ -8,7 +8,8 @@ import torch
 from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.files import read_text
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.text import read_text
 
 
 def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path) -> Split:
@@ -19,14 +20,14 @@ def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path)
         if line.strip():
             name = PurePosixPath(line.strip().strip('"').replace("\\", "/")).as_posix()
             if name not in rows:
-                raise FileNotFoundError(
+                raise MissingFileError(
                     f"Line {number} of {file_list} names {name!r}, which is not in {folder}."
                 )
             if name in chosen:
-                raise ValueError(f"Line {number} of {file_list} repeats {name!r}.")
+                raise InputError(f"Line {number} of {file_list} repeats {name!r}.")
             chosen[name] = rows[name]
     if not chosen:
-        raise ValueError(f"{file_list} names no images.")
+        raise InputError(f"{file_list} names no images.")
     return split.subset(torch.tensor(list(chosen.values())), f"{folder}, as listed in {file_list}")
 
 
@@ -48,9 +49,7 @@ def read_imagenet(
     """
     root = class_folders.existing_folder(root)
     if not (root / "val").is_dir():
-        raise FileNotFoundError(
-            f"{root} has no folder `val`. Unpack ImageNet as {{train,val}}/<wnid>/*.JPEG."
-        )
+        raise MissingFileError(f"{root} has no folder `val`. Unpack ImageNet as {{train,val}}/<wnid>/*.JPEG.")
     folders = {"train": root / "train", "test": root / "val"}
     listings = {
         role: class_folders.list_classes(folder) for role, folder in folders.items() if folder.is_dir()

@@ -15,6 +15,7 @@ from lightning_modules.data.generated import GeneratedPool
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_bool, check_int, check_number, check_size
+from ra_blocks.errors import InputError
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
@@ -83,11 +84,11 @@ class ImageData(LightningDataModule):
             )
             train = train.subset(chosen, f"a sample of {train.origin}")
         if self.augmentation.resized_crop and (generated or not isinstance(train.images, ImageFiles)):
-            raise ValueError("data.resized_crop needs image files, and no generated images.")
+            raise InputError("data.resized_crop needs image files, and no generated images.")
         if self.phases and not self.augmentation.resized_crop:
-            raise ValueError("data.phases change the crop's size, so they need data.resized_crop=true.")
+            raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
         if self.augmentation.lighting and train.image_shape[0] != 3:
-            raise ValueError("data.lighting needs RGB images.")
+            raise InputError("data.lighting needs RGB images.")
         self.classes, self.notes = splits.classes, splits.notes
         self.train_split = train if self.augmentation.resized_crop else train.in_memory()
         self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()
@@ -108,7 +109,7 @@ class ImageData(LightningDataModule):
         """Every device and accumulation step must get as many images, or their means would not average."""
         for size in (self.batch_size, *(phase.batch_size for phase in self.phases)):
             if size % parts:
-                raise ValueError(
+                raise InputError(
                     f"A batch of {size} does not divide over {parts} devices and accumulation steps. "
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
@@ -135,7 +136,7 @@ class ImageData(LightningDataModule):
         trainer: Any = self.trainer
         epochs = trainer.max_epochs or -1
         if epochs < 1 or trainer.reload_dataloaders_every_n_epochs != 1:
-            raise ValueError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
+            raise InputError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
         # Not `current_epoch`, which lags by one while a run that was saved at an epoch's end resumes.
         epoch = trainer.fit_loop.epoch_progress.current.processed
         return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ra_blocks.arguments import check_int, check_number
+from ra_blocks.errors import InputError
 from ra_blocks.sampling import stratified_sample
 
 MAX_SIDE_IN_MEMORY = 128
@@ -46,13 +47,13 @@ class Split:
 
     def __post_init__(self) -> None:
         if isinstance(self.images, Tensor) and (self.images.dtype != torch.uint8 or self.images.dim() != 4):
-            raise ValueError(
+            raise InputError(
                 f"{self.origin}: images must be uint8 of shape (N, C, H, W), "
                 f"not {self.images.dtype} of shape {list(self.images.shape)}."
             )
         count = self.images.shape[0] if self.rows is None else len(self.rows)
         if count == 0 or self.labels.shape != (count,):
-            raise ValueError(f"{self.origin}: {count} images with labels of shape {list(self.labels.shape)}.")
+            raise InputError(f"{self.origin}: {count} images with labels of shape {list(self.labels.shape)}.")
         object.__setattr__(self, "labels", self.labels.long())
 
     def __len__(self) -> int:
@@ -80,7 +81,7 @@ class Split:
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
         """The rest, and a seeded, stratified part of `count` images."""
         if not 0 < count < len(self):
-            raise ValueError(f"Cannot hold {count} of the {len(self)} images of {self.origin} out.")
+            raise InputError(f"Cannot hold {count} of the {len(self)} images of {self.origin} out.")
         held = torch.zeros(len(self), dtype=torch.bool)
         held[stratified_sample(self.labels, count, seed)] = True
         return (
@@ -128,15 +129,15 @@ class Splits:
 
     def __post_init__(self) -> None:
         if len(self.classes) < 2:
-            raise ValueError(f"A classifier needs two classes, and {self.test.origin} has {self.classes}.")
+            raise InputError(f"A classifier needs two classes, and {self.test.origin} has {self.classes}.")
         for split in self.present().values():
             low, high = int(split.labels.min()), int(split.labels.max())
             if low < 0 or high >= len(self.classes):
-                raise ValueError(
+                raise InputError(
                     f"{split.origin} has labels {low} to {high} for {len(self.classes)} classes."
                 )
             if split.image_shape != self.test.image_shape:
-                raise ValueError(
+                raise InputError(
                     f"The images of {split.origin} are {split.image_shape}, "
                     f"and those of {self.test.origin} are {self.test.image_shape}."
                 )
@@ -152,7 +153,7 @@ class Splits:
         `size` is a count or a fraction. The default is a tenth, up to 1,000 images.
         """
         if self.train is None:
-            raise ValueError(f"There are test images in {self.test.origin}, but no training images.")
+            raise InputError(f"There are test images in {self.test.origin}, but no training images.")
         if self.val is not None:
             unused = f"data.val_size={size} is not used, since there are validation images already."
             return self if size is None else dataclasses.replace(self, notes=(*self.notes, unused))

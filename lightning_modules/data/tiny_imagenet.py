@@ -9,9 +9,11 @@ import torch
 from lightning_modules.data.class_folders import is_hidden
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks import downloads
-from ra_blocks.files import ZIP_ERRORS, decode_text, unreadable
-from ra_blocks.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.io import downloads
+from ra_blocks.io.files import ZIP_ERRORS, unreadable
+from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.io.text import decode_text
 
 NAME = "tiny-imagenet-200"
 URL = f"http://cs231n.stanford.edu/{NAME}.zip"
@@ -19,6 +21,7 @@ CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
 _ANNOTATIONS = "val/val_annotations.txt"
 
 
+@file_errors()
 def _contents(source: Path) -> tuple[str, list[str], bytes]:
     """The prefix of every path, the visible files below it, and the annotations."""
     if source.is_dir():
@@ -60,7 +63,7 @@ def read_tiny_imagenet(
     source = next((p for p in (root, root / NAME) if (p / _ANNOTATIONS).is_file()), None)
     source = source or next((p for p in (root, root / f"{NAME}.zip") if p.is_file()), None)
     if source is None and not download:
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"{root} holds neither {NAME}.zip nor {_ANNOTATIONS}. Check data.root, or add data.download=true."
         )
     source = source or downloads.download(url or URL, root / f"{NAME}.zip", checksum or CHECKSUM)
@@ -69,17 +72,17 @@ def read_tiny_imagenet(
     train = {name: match[1] for name in names if (match := re.fullmatch(r"train/([^/]+)/images/[^/]+", name))}
     classes = sorted({match[1] for name in names if (match := re.match(r"train/([^/]+)/", name))})
     if empty := sorted(set(classes) - set(train.values())):
-        raise ValueError(f"The class {empty[0]!r} has no images in {source}. Fetch the data again.")
+        raise InputError(f"The class {empty[0]!r} has no images in {source}. Fetch the data again.")
     number = {name: label for label, name in enumerate(classes)}
 
     val, where = {}, f"{_ANNOTATIONS} of {source}"
     for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
         if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
             if len(cells) < 2 or cells[1] not in number:
-                raise ValueError(f"Line {line_number} of {where} names no training class: {line!r}.")
+                raise InputError(f"Line {line_number} of {where} names no training class: {line!r}.")
             val[f"val/images/{cells[0]}"] = cells[1]
     if unmatched := sorted(val.keys() ^ {name for name in names if name.startswith("val/images/")}):
-        raise ValueError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
+        raise InputError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
 
     def split(files: dict[str, str], role: str) -> Split:
         paths = sorted(files)

@@ -7,9 +7,10 @@ from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.specs import build_spec
 from ra_blocks.arguments import check_choice
-from ra_blocks.config_keys import is_under
-from ra_blocks.models.ablations import across_wd_ratios, roadmap_with_equal_macs
+from ra_blocks.design.variants import across_wd_ratios, roadmap_with_equal_macs
+from ra_blocks.errors import InputError
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.records.keys import is_under
 
 SCALES = ("paper", "laptop")
 
@@ -28,7 +29,7 @@ def vary(config: Config, baseline: NetworkSpec) -> NetworkSpec:
     if config["variant"] is None:
         return baseline
     if not (config.get("ablation") or {}).get("variants"):
-        raise ValueError(f"variant={config['variant']} needs an ablation that has variants, such as roadmap.")
+        raise InputError(f"variant={config['variant']} needs an ablation that has variants, such as roadmap.")
     networks = variants(config["ablation"], baseline)
     return networks[check_choice("variant", str(config["variant"]), networks)]
 
@@ -42,11 +43,11 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
     typed = {key_of(override): override for override in overrides}
     if "ablation" not in typed or typed["ablation"] == "ablation=null":
         if "scale" in typed:
-            raise ValueError("scale= sizes a named sweep. Add ablation=NAME.")
+            raise InputError("scale= sizes a named sweep. Add ablation=NAME.")
         return list(overrides)
     named = [typed[key] for key in ("ablation", "scale") if key in typed]
     if several := [override for override in named if "," in override]:
-        raise ValueError(f"{several[0]} names several sweeps. Run them one at a time.")
+        raise InputError(f"{several[0]} names several sweeps. Run them one at a time.")
     chosen = configs.load_config("train", named, config_dir)
     scale = check_choice("scale", chosen["scale"] or "paper", SCALES)
     taken = {*typed, *(("data", "trainer") if "experiment" in typed else ())} - {"ablation"}
@@ -56,5 +57,5 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
         first = configs.load_config("train", configs.combinations(merged)[0], config_dir)
         merged.append(f"variant={','.join(variants(first['ablation'], build_spec(first['model'])))}")
     if not multirun and len(jobs := configs.combinations(merged)) > 1:
-        raise ValueError(f"{typed['ablation']} is a sweep of {len(jobs)} jobs. Add -m.")
+        raise InputError(f"{typed['ablation']} is a sweep of {len(jobs)} jobs. Add -m.")
     return merged

@@ -19,6 +19,7 @@ from lightning_modules.methods import Method, Optimizer
 from ra_blocks.arguments import check_number
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.errors import InputError
 
 _AUGMENTATION_KEYS = tuple(field.name for field in dataclasses.fields(Augmentation))
 _BATCHING_KEYS = (
@@ -45,22 +46,22 @@ def call(function: Callable[..., Any], group: str, *args: Any, **options: Any) -
         if frames and culprit not in [parent.__qualname__ for parent in getattr(function, "__mro__", ())]:
             raise
         if match := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            raise ValueError(f"Unknown key '{group}.{match[1]}'.") from None
+            raise InputError(f"Unknown key '{group}.{match[1]}'.") from None
         if match := re.search(r"missing \d+ required .*arguments?: (.*)", str(error)):
-            raise ValueError(f"{group} needs {match[1]}.") from None
+            raise InputError(f"{group} needs {match[1]}.") from None
         raise
 
 
 def _target(config: Mapping[str, Any], group: str) -> tuple[Any, Config]:
     options = dict(config)
     if "_target_" not in options:
-        raise ValueError(f"The {group} config names no _target_.")
+        raise InputError(f"The {group} config names no _target_.")
     name = options.pop("_target_")
     logging.getLogger("hydra.utils").disabled = True  # It logs what it is about to raise.
     try:
         return get_object(name), options
     except (ImportError, ValueError) as error:
-        raise ValueError(f"Cannot import {group}._target_={name}: {error.__cause__ or error}.") from None
+        raise InputError(f"Cannot import {group}._target_={name}: {error.__cause__ or error}.") from None
 
 
 def data_name(config: Config) -> str:
@@ -78,14 +79,14 @@ def read_splits(config: Config) -> Splits:
     accepted = inspect.signature(reader).parameters
     options = {key: value for key, value in options.items() if key not in _SHARED_KEYS or key in accepted}
     if "root" in options and options["root"] is None:
-        raise ValueError("data.root is not set. Add data.root=DIR.")
+        raise InputError("data.root is not set. Add data.root=DIR.")
     splits = call(reader, "data", **options)
     if not isinstance(splits, Splits):
-        raise ValueError(f"{config['_target_']} must return Splits, not a {type(splits).__name__}.")
+        raise InputError(f"{config['_target_']} must return Splits, not a {type(splits).__name__}.")
     if config["cifar10_1"] is not None:
         val = read_cifar10_1(config["cifar10_1"], download=config.get("download", False))
         if len(splits.classes) != 10:
-            raise ValueError(
+            raise InputError(
                 f"CIFAR-10.1 cannot validate {len(splits.classes)} classes. Set data.cifar10_1=null."
             )
         splits = dataclasses.replace(splits, val=val)
@@ -118,7 +119,7 @@ def build_method(config: Config, model: nn.Module) -> Method:
     schedule, schedule_options = _target(config["schedule"], "schedule")
     method, options = _target(config["method"], "method")
     if not (isinstance(method, type) and issubclass(method, Method)):
-        raise ValueError(
+        raise InputError(
             f"method._target_={config['method']['_target_']} is no subclass of lightning_modules.Method."
         )
     return call(

@@ -18,9 +18,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from lightning_modules.jobs.config_folder import GROUPS, search_path
 from lightning_modules.jobs.overrides import quote_paths
 from ra_blocks.arguments import suggestion
-from ra_blocks.config_keys import flatten
+from ra_blocks.errors import InputError
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.models.spec import DESIGN_FIELDS
+from ra_blocks.records.keys import flatten
 
 Config = dict[str, Any]
 
@@ -55,7 +56,7 @@ def _compose(name: str, overrides: Sequence[str]) -> DictConfig:
         return compose(name, list(overrides))
 
 
-def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
+def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> InputError:
     groups = (*GROUPS, "hydra.searchpath")
     chosen = [o for o in overrides if o.partition("=")[0] in groups]
     chosen = [o if "searchpath" in o else o.partition(",")[0] for o in chosen]
@@ -64,13 +65,13 @@ def _unknown_key(name: str, key: str, overrides: Sequence[str]) -> ValueError:
     except HydraException:
         keys = []
     if key in keys:  # Hydra first composes a sweep without the groups that it varies.
-        return ValueError(f"Only some choices of this sweep's group have {key!r}. Write ++{key}=VALUE.")
+        return InputError(f"Only some choices of this sweep's group have {key!r}. Write ++{key}=VALUE.")
     hint = suggestion(key, [known for known in keys if "_target_" not in known]) if len(keys) > 30 else ""
     if not hint and (nested := [known for known in keys if known.endswith(f".{key}")]):
         hint = f"Did you mean {nested[0]!r}?"
     if key.startswith("method.") and any(o.startswith("hydra.searchpath") for o in overrides):
         hint += f" To pass an argument that your config does not list, write +{key}."
-    return ValueError(f"Unknown key {key!r}. {hint} `ra {name} --cfg` lists the keys.".replace("  ", " "))
+    return InputError(f"Unknown key {key!r}. {hint} `ra {name} --cfg` lists the keys.".replace("  ", " "))
 
 
 @contextmanager
@@ -82,26 +83,26 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         options = [o for o in error.options or [] if o not in ("saved", "run")]
         hint = " For a timm model, use model=timm model.name=NAME." if group == "model" else ""
-        raise ValueError(
+        raise InputError(
             f"Unknown {group or 'config'} {option!r}. {suggestion(option, options)}{hint}"
         ) from None
     except OverrideParseException as error:
         key = error.override.partition("=")[0]
-        raise ValueError(
+        raise InputError(
             f"Cannot read {error.override!r}. Write key=value, and quote unusual text twice, "
             f"as in \"{key}='a, b'\"."
         ) from None
     except MissingMandatoryValue as error:
-        raise ValueError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None
+        raise InputError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         if match := re.match(r"Could not override '([^']+)'", str(error)):
             raise _unknown_key(name, match[1], overrides) from None
         if match := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
-            raise ValueError(
+            raise InputError(
                 f"{match[1]} has several values. Use -m to sweep, or [a,b] for a list."
             ) from None
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
-        raise ValueError(" ".join(str(error).split()) + cause) from None
+        raise InputError(" ".join(str(error).split()) + cause) from None
 
 
 def resolved(config: DictConfig) -> Config:

@@ -7,8 +7,9 @@ from importlib import resources
 from pathlib import Path
 
 from lightning_modules.jobs.overrides import quoted
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models.presets import PRESETS
-from ra_blocks.yaml_files import read_yaml
 
 GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
 
@@ -23,21 +24,21 @@ def _check_own_config(path: Path, _modified: int) -> None:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
         has_header and data.startswith(codecs.BOM_UTF8)
     ):
-        raise ValueError(
+        raise InputError(
             f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
         )
     built_in = resources.files("lightning_modules.conf") / path.parent.name / path.name
     is_preset = path.parent.name == "model" and path.stem in (*PRESETS, "spec", "saved", "nares")
     if is_preset or (built_in.is_file() and built_in.read_bytes() != data):
-        raise ValueError(
+        raise InputError(
             f"{path} has the name of a built-in config, which Hydra would take instead. Rename it."
         )
     if path.suffix != ".yaml":
-        raise ValueError(f"Hydra finds only .yaml files. Rename {path}.")
+        raise InputError(f"Hydra finds only .yaml files. Rename {path}.")
     if has_header and not re.match(rb"\s*#\s*@", data):
-        raise ValueError(f"Hydra would ignore the `# @package` line of {path}. Make it the first line.")
+        raise InputError(f"Hydra would ignore the `# @package` line of {path}. Make it the first line.")
     if path.parent.name == "experiment" and content and not has_header:
-        raise ValueError(
+        raise InputError(
             f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."
         )
 
@@ -46,7 +47,7 @@ def search_path(config_dir: str | None) -> list[str]:
     if config_dir is None:
         return []
     if not Path(config_dir).is_dir():
-        raise FileNotFoundError(f"The config folder {config_dir} does not exist.")
+        raise MissingFileError(f"The config folder {config_dir} does not exist.")
     for group in GROUPS:
         for path in Path(config_dir, group).glob("*.y*ml"):
             _check_own_config(path, path.stat().st_mtime_ns)

@@ -5,13 +5,14 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lightning_modules.jobs.console import say, show_table
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.naming import folder_name
+from lightning_modules.runtime.console import say, show_table
 from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
 from ra_blocks.arguments import check_choice, parse_count
+from ra_blocks.design.principles import principles_met
+from ra_blocks.errors import InputError
 from ra_blocks.models.presets import BASELINES, PRESETS
-from ra_blocks.models.principles import principles_met
 
 _SOURCES = {
     "model": (),
@@ -102,9 +103,9 @@ def run_design(settings: dict[str, str], fields: dict[str, Any]) -> None:
     import_modules(settings.get("imports", ()))
     source = next((key for key in _SOURCES if key in settings), None)
     if source is None:
-        raise ValueError("Say what to design: model=NAME, spec=FILE, robustify=NAME, or params= and macs=.")
+        raise InputError("Say what to design: model=NAME, spec=FILE, robustify=NAME, or params= and macs=.")
     if unused := sorted(settings.keys() - {source, *_SOURCES[source], *_ALWAYS}):
-        raise ValueError(f"{unused[0]}= does not go with {source}=. See `ra design --help`.")
+        raise InputError(f"{unused[0]}= does not go with {source}=. See `ra design --help`.")
     designs = _designs(source, settings, fields)
     name, spec = list(designs.items())[-1]
 
@@ -117,7 +118,7 @@ def run_design(settings: dict[str, str], fields: dict[str, Any]) -> None:
         }
     for path, content in files.items():
         if path.exists() and NetworkSpec.load(path) != content:
-            raise ValueError(f"{path} holds another spec. Choose another output=, or remove it.")
+            raise InputError(f"{path} holds another spec. Choose another output=, or remove it.")
 
     compared = source != "robustify" or "baseline" in settings
     _show((_baseline(name, spec, settings.get("baseline")) if compared else {}) | designs)

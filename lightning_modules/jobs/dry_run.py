@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lightning_modules.jobs import building, networks, processes
+from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.console import say, show_table
 from lightning_modules.jobs.imports import import_modules
-from lightning_modules.progress_line import format_duration
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import say, show_table
+from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import RaNet, cost
 from ra_blocks.arguments import check_size
 from ra_blocks.evaluation.provenance import Counted, hardware

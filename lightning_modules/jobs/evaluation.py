@@ -14,21 +14,24 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_modules.data import Split, Splits
-from lightning_modules.jobs import building, networks, processes
+from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.console import console, say, warn
 from lightning_modules.jobs.evaluation_setup import in_model_order, load_network, load_split
 from lightning_modules.jobs.imports import import_modules
-from lightning_modules.jobs.locks import exclusive
 from lightning_modules.jobs.naming import digest
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.summary import show_result, show_splits
-from lightning_modules.progress_line import ProgressLine
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import console, say, warn
+from lightning_modules.runtime.locks import exclusive
+from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks.attacks.threat import format_eps, parse_eps
-from ra_blocks.evaluation.evaluate import create_suite, evaluate
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.evaluation.registry import create_suite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
@@ -57,10 +60,10 @@ def _arguments(config: Config) -> dict[str, Any]:
     if config["suite"] == "corruptions":
         return arguments | {"eps": None}
     if isinstance(config["eps"], list):
-        raise ValueError("eps is one budget. List the others as budgets=[2/255,4/255].")
+        raise InputError("eps is one budget. List the others as budgets=[2/255,4/255].")
     if config["eps"] is None:
         data = "" if "_target_" in config["data"] else ", and name the data, as in data=cifar10"
-        raise ValueError(
+        raise InputError(
             f"These weights come without a run folder, so set the budget too, as in eps=8/255{data}."
         )
     return arguments | {"eps": parse_eps(config["eps"], config["norm"])}
@@ -98,7 +101,7 @@ def _plan(config: Config) -> _Plan:
     if config["output_dir"] is not None:
         folder = Path(str(config["output_dir"])).expanduser()
         if RunFolder(folder).config.exists():
-            raise ValueError(f"{folder} is a run folder, whose result.json is its own. Leave output_dir out.")
+            raise InputError(f"{folder} is a run folder, whose result.json is its own. Leave output_dir out.")
         return _Plan(
             model, split, splits, warnings, arguments, identity, folder / "result.json", folder / ".progress"
         )
@@ -114,7 +117,7 @@ def _plan(config: Config) -> _Plan:
 
 def _is_done(plan: _Plan) -> bool:
     if plan.record.exists() and Result.load(plan.record).context.get("identity") != plan.identity:
-        raise ValueError(f"{plan.record} holds another measurement. Choose another output_dir.")
+        raise InputError(f"{plan.record} holds another measurement. Choose another output_dir.")
     return plan.record.exists()
 
 

@@ -17,7 +17,9 @@ from lightning_modules.jobs.overrides import key_of
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.specs import spec_changes
 from ra_blocks.arguments import check_choice, some_of
-from ra_blocks.models.loading import load_model, read_saved_model, run_folder_of, weights_file
+from ra_blocks.errors import InputError
+from ra_blocks.models.loading import load_model, read_saved_model, weights_file
+from ra_blocks.records.folders import RunFolder as Names
 
 Warn = Callable[[str], None]
 
@@ -39,9 +41,9 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
     """The config of `ra eval`. `run` and `found` are added where the checkpoint lies in a run folder."""
     overrides = [override.removeprefix("eval.") for override in overrides]
     if "data.batch_size" in map(key_of, overrides):
-        raise ValueError("data.batch_size is for training. Set batch_size.")
+        raise InputError("data.batch_size is for training. Set batch_size.")
     checkpoint = load_config("eval", [o for o in overrides if key_of(o) == "checkpoint"])["checkpoint"]
-    run = None if checkpoint is None else run_folder_of(weights_file(str(checkpoint)))
+    run = None if checkpoint is None else (r := Names.of_checkpoint(weights_file(str(checkpoint)))) and r.path
     if run is None:
         config = load_config("eval", overrides, config_dir)
         keys = list(map(key_of, overrides))
@@ -59,10 +61,10 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
         data, defaults = trained["data"], {**trained["eval"], "seed": trained["seed"]}
         is_built_in, found = data["_target_"] in _BUILT_IN_READERS, trained["found"]["data"]
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{RunFolder(run).config} is not a whole run config ({error!r}).") from None
+        raise InputError(f"{RunFolder(run).config} is not a whole run config ({error!r}).") from None
     own_data = not any(key_of(override) == "data" for override in overrides)
     if own_data and not is_built_in:
-        raise ValueError(
+        raise InputError(
             f"{run} read its data with {data['_target_']}, and code that a file names is never run. "
             "Name the data yourself, with data=NAME and --config-dir."
         )
@@ -70,7 +72,7 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
         ConfigStore.instance().store(group="data", name="run", node=_literal(data))
     config = load_config("eval", ["data=run", *overrides] if own_data else overrides, config_dir)
     if config["norm"] not in (None, defaults["norm"]) and config["eps"] is None:
-        raise ValueError(
+        raise InputError(
             f"The run's eps is an {defaults['norm']} budget. With norm={config['norm']}, set eps too."
         )
     config |= {key: defaults[key] for key in ("eps", "norm", "seed") if config[key] is None}
@@ -86,11 +88,11 @@ def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
     checkpoint = None if config["checkpoint"] is None else Path(str(config["checkpoint"]))
     kind = model_config["kind"]
     if kind in ("preset", "spec"):
-        raise ValueError(
+        raise InputError(
             "A checkpoint describes its own network, so leave model= out, or use model=timm or python."
         )
     if kind == "saved" and checkpoint is None:
-        raise ValueError(
+        raise InputError(
             "Name what to evaluate: checkpoint=RUN, model=timm model.name=NAME, or model=python."
         )
 
@@ -119,7 +121,7 @@ def load_network(config: Config) -> tuple[nn.Module, dict[str, Any]]:
 def load_split(config: Config, expected: dict[str, Any], warn: Warn) -> tuple[Split, Splits]:
     data = dict(config["data"])
     if "_target_" not in data:
-        raise ValueError("These weights come without a run folder, so name the data too, as in data=cifar10.")
+        raise InputError("These weights come without a run folder, so name the data too, as in data=cifar10.")
     if shape := expected["image_shape"]:
         data |= {
             key: value
@@ -156,7 +158,7 @@ def in_model_order(
             warn("The class names differ from the model's, so they are matched in sorted order.")
         return split
     else:
-        raise ValueError(
+        raise InputError(
             f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, "
             "and their "
             "names do not say which is which. Name the classes by the model's numbers, from 0."

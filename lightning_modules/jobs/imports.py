@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ra_blocks.errors import InputError
+
 
 def import_modules(names: Sequence[str]) -> None:
     """Also lets a `_target_` name a module in the working folder."""
@@ -14,4 +16,4 @@ def import_modules(names: Sequence[str]) -> None:
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
-            raise ValueError(f"Cannot import {name!r}: {error}.") from None
+            raise InputError(f"Cannot import {name!r}: {error}.") from None

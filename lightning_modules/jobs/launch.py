@@ -6,10 +6,11 @@ from pathlib import Path
 
 from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.config import Config, combinations, load_config
-from lightning_modules.jobs.console import warn
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import command_line
 from lightning_modules.jobs.recipes import surprises
+from lightning_modules.runtime.console import warn
+from ra_blocks.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Request:
 
     def _single(self) -> tuple[Path, Config]:
         if launcher := next((o for o in self.typed if o.startswith(("cluster=", "hydra/launcher="))), None):
-            raise ValueError(f"{launcher} launches the jobs of a multirun. Add -m.")
+            raise InputError(f"{launcher} launches the jobs of a multirun. Add -m.")
         config = load_config("train", expand(self.typed, self.config_dir, multirun=False), self.config_dir)
         return Path(str(config["output_dir"] or f"runs/{folder_name(self.typed)}")).expanduser(), config
 
@@ -42,7 +43,7 @@ class Request:
         elif jobs := plan_sweep(self.typed, self.config_dir).jobs:
             show_plan({name: load_config("train", job, self.config_dir) for name, job in jobs.items()})
         else:
-            raise ValueError("This sweeper chooses its jobs as it goes, so they cannot be listed.")
+            raise InputError("This sweeper chooses its jobs as it goes, so they cannot be listed.")
         for warning in surprises(jobs.values(), self.config_dir):
             warn(warning)
 

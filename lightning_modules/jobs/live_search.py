@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from lightning_modules.jobs import networks
 from lightning_modules.jobs.config import INHERIT, Config, load_config
-from lightning_modules.jobs.console import console, say, show_table
 from lightning_modules.jobs.overrides import command_line, key_of
 from lightning_modules.jobs.preparation import Job, prepare
 from lightning_modules.jobs.run_folder import RunFolder
@@ -17,13 +16,15 @@ from lightning_modules.jobs.search_setup import SearchLog, open_log, write_front
 from lightning_modules.jobs.specs import own_fields, spec_changes
 from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.trials import Trials
+from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
-from ra_blocks.config_keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.evaluation.suite import metric_name
 from ra_blocks.models.spec import DATA_FIELDS
+from ra_blocks.records.keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
 from ra_blocks.search.benchmark import create_algorithm
-from ra_blocks.search.run_table import attack_name
 from ra_blocks.search.space import frozen
 from ra_blocks.search.table import check_objective
 
@@ -38,10 +39,10 @@ def _space(config: Config, model: Config, base: NetworkSpec) -> Space:
         return ra_space(base, **budget)
     if config["space"] == "nares":
         if fields.keys() & {"depths", "widths"} or model.get("base_width", 16) != 16:
-            raise ValueError("space=nares sets the depths and widths. For others, declare a space in YAML.")
+            raise InputError("space=nares sets the depths and widths. For others, declare a space in YAML.")
         return nares_space(**budget, **fields)
     if not Path(str(config["space"])).expanduser().exists():
-        raise FileNotFoundError(f"space={config['space']} is neither ra, nares nor a YAML file that exists.")
+        raise MissingFileError(f"space={config['space']} is neither ra, nares nor a YAML file that exists.")
     return load_space(str(config["space"]), base=base, **budget, **fields)
 
 
@@ -54,7 +55,7 @@ def _without_model(overrides: Sequence[str], config_dir: str | None) -> list[str
 
 def _objective(chosen: str | None, suite: str) -> str:
     names = [
-        f"val_{attack_name(name)}"
+        f"val_{metric_name(name)}"
         for name in dict.fromkeys([suite.replace("pgd", "pgd-20"), "pgd-20", "clean"])
     ]
     check_objective(chosen or names[0], names)
@@ -85,7 +86,7 @@ def _give_up(log: SearchLog) -> NoReturn:
         trials.rename(tempfile.mkdtemp(prefix="failed-", dir=log.folder))
     log.content["trials"] = []
     log.save()
-    raise ValueError(
+    raise InputError(
         f"The first {count} trial(s) all failed, the last with: {last} Mend that, and run again."
     )
 
@@ -95,7 +96,7 @@ def _search(config: Config, runner: Trials) -> None:
     try:
         known = {frozen(trial["vector"]): trial["value"] for trial in trials}
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{log.folder / 'search.json'} has a damaged trial ({error!r}).") from None
+        raise InputError(f"{log.folder / 'search.json'} has a damaged trial ({error!r}).") from None
     if known:
         say(f"Going on after {len(known)} trial(s).")
     # Built as it was at first, so that a search that is extended asks the same first questions.
@@ -120,7 +121,7 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     if taken := [
         o for o in overrides if key_of(o) in ("eval.split", "ablation", "variant", "init_from", "cluster")
     ]:
-        raise ValueError(
+        raise InputError(
             f"{taken[0]} does not go with a search, which trains its own networks and scores on val."
         )
     folder = Path(config["output_dir"])
@@ -129,7 +130,7 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     objective = _objective(config["objective"], training["eval"]["suite"])
     parts = prepare(Job(training, RunFolder(folder)))  # What is wrong here would fail every trial.
     if parts.placement.rank is not None:
-        raise ValueError(
+        raise InputError(
             "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
         )
     space = _space(

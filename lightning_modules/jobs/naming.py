@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from lightning_modules.jobs.overrides import key_of
-from ra_blocks.config_keys import NEUTRAL_KEYS, is_under
+from ra_blocks.records.keys import NEUTRAL_KEYS, is_under
 
 MAX_LENGTH = 120
 

@@ -18,8 +18,9 @@ from lightning_modules.jobs.config import Config
 from lightning_modules.jobs.specs import SPEC_KINDS, build_spec
 from ra_blocks.arguments import check_choice, check_number
 from ra_blocks.attacks.guard import untouched
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.inputs import count_classes
-from ra_blocks.files import existing_file
+from ra_blocks.io.files import existing_file
 from ra_blocks.models.loading import read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import NetworkSpec
@@ -42,7 +43,7 @@ def model_source(config: Config) -> Config:
 
 def build_timm(config: Config, *, pretrained: bool, **data: Any) -> TimmClassifier:
     if config["name"] is None:
-        raise ValueError("model=timm needs model.name=NAME.")
+        raise InputError("model=timm needs model.name=NAME.")
     name = str(config["name"])
     name = f"hf-hub:{name}" if "/" in name and ":" not in name else name
     pretrained = pretrained if config["pretrained"] is None else config["pretrained"]
@@ -53,11 +54,11 @@ def build_timm(config: Config, *, pretrained: bool, **data: Any) -> TimmClassifi
 
 def build_from_file(config: Config) -> nn.Module:
     if config["file"] is None:
-        raise ValueError("model=python needs model.file=FILE.py.")
+        raise InputError("model=python needs model.file=FILE.py.")
     path = existing_file(config["file"], "model.file")
     module_spec = importlib.util.spec_from_file_location(f"ra_user_{path.stem}", path)
     if module_spec is None or module_spec.loader is None:
-        raise ValueError(f"model.file={path} is not a Python file.")
+        raise InputError(f"model.file={path} is not a Python file.")
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
     sys.path.append(str(path.resolve().parent))
     module_spec.loader.exec_module(module)
@@ -68,7 +69,7 @@ def build_from_file(config: Config) -> nn.Module:
         **config["args"],
     )
     if not isinstance(model, nn.Module):
-        raise ValueError(
+        raise InputError(
             f"{config['function']}() in {path} must return an nn.Module, not a {type(model).__name__}."
         )
     return model
@@ -107,7 +108,7 @@ def start_from(model: nn.Module, path: str) -> None:
     try:
         load_weights(model, weights | {name: own[name] for name in fresh})
     except ValueError as error:
-        raise ValueError(
+        raise InputError(
             f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as."
         ) from None
     if fresh:

@@ -19,22 +19,24 @@ from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
-from lightning_modules.jobs import building, networks, processes
+from lightning_modules.jobs import building, networks
 from lightning_modules.jobs.config import MODULE, Config
 from lightning_modules.jobs.config_folder import GROUPS
-from lightning_modules.jobs.console import console
 from lightning_modules.jobs.imports import import_modules
 from lightning_modules.jobs.overrides import PATH_KEYS
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.trainer import check_trainer
 from lightning_modules.methods import Method
 from lightning_modules.methods.single_step import SingleStep
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import console
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
-from ra_blocks.yaml_files import read_yaml
 
 FINAL_SUITES = ("fast", "pgd", "aa-compact", "autoattack", "nares")
 
@@ -73,7 +75,7 @@ def _check_settings(config: Config) -> None:
     known = _top_level_keys()
     for key in config.keys() - known:  # Others may be the user's own, to interpolate from.
         if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.75):
-            raise ValueError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
+            raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
     if config["init_from"] is not None:
         weights_file(config["init_from"])
     check_int("seed", config["seed"], 0, 2**32 - 1)
@@ -84,9 +86,9 @@ def _check_settings(config: Config) -> None:
     check_choice("eval.split", final["split"], ("test", "val"))
     parse_eps(final["eps"], final["norm"], "eval.eps")
     if config["norm"] == "L2" and config["eps"] == "8/255":
-        raise ValueError("eps=8/255 is the default for Linf. With norm=L2, set eps too, as in eps=0.5.")
+        raise InputError("eps=8/255 is the default for Linf. With norm=L2, set eps too, as in eps=0.5.")
     if final["norm"] != config["norm"] and final["eps"] == config["eps"]:
-        raise ValueError(
+        raise InputError(
             f"eps is an {config['norm']} budget. With eval.norm={final['norm']}, set eval.eps too."
         )
     check_choice("eval.suite", final["suite"], FINAL_SUITES)
@@ -118,7 +120,7 @@ def prepare(job: Job) -> Parts:
     networks.check_model(model, data)
     method = building.build_method(config, model.train())
     if method.awp_gamma and method.awp_start_epoch >= config["trainer"]["max_epochs"]:
-        raise ValueError(
+        raise InputError(
             f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
             "so AWP would never start."
         )

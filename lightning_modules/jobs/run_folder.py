@@ -9,11 +9,14 @@ from typing import Any
 import yaml
 
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.locks import exclusive
+from lightning_modules.runtime.locks import exclusive
 from ra_blocks.arguments import some_of
-from ra_blocks.config_keys import LIST_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, changes
-from ra_blocks.files import PARTIAL_SUFFIX, write_json, write_text
-from ra_blocks.records import FORMAT_VERSION, read_config
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import PARTIAL_SUFFIX
+from ra_blocks.io.text import write_json, write_text
+from ra_blocks.records.folders import FORMAT_VERSION
+from ra_blocks.records.keys import LIST_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, changes
+from ra_blocks.records.reading import read_config
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,14 @@ class RunFolder:
     def check(self, config: Config) -> None:
         """Refuse to write over anything but this same run, or an attempt that saved nothing."""
         if self.path.is_file():
-            raise ValueError(f"output_dir={self.path} is a file. Name a folder.")
+            raise InputError(f"output_dir={self.path} is a file. Name a folder.")
         if not self.config.is_file():
             if (
                 self.has_work
                 or self.metrics.exists()
                 or any((self.path / n).exists() for n in ("sweep.json", "search.json"))
             ):
-                raise ValueError(
+                raise InputError(
                     f"{self.path} holds the files of another run or sweep. Choose another output_dir."
                 )
             return
@@ -75,7 +78,7 @@ class RunFolder:
             *([] if self.result.exists() else ["found.data.test", "eval"]),
         )
         if (changed := changes(self.read_config(), config, free)) and self.has_work:
-            raise ValueError(
+            raise InputError(
                 f"{self.path} holds a run with another config: {some_of(changed, 8)}. "
                 "Choose another output_dir, or restore those keys."
             )

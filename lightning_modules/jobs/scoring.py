@@ -8,10 +8,10 @@ import torch
 from lightning import Trainer
 
 from lightning_modules.jobs import building, networks
-from lightning_modules.jobs.console import console
 from lightning_modules.jobs.naming import digest
 from lightning_modules.jobs.preparation import Job, Parts
-from lightning_modules.progress_line import ProgressLine
+from lightning_modules.runtime.console import console
+from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.provenance import hardware
 from ra_blocks.evaluation.result import Result, to_digits

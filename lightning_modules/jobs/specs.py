@@ -2,6 +2,7 @@
 
 from lightning_modules.jobs.config import INHERIT, Config
 from ra_blocks.arguments import check_choice
+from ra_blocks.errors import InputError
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, NetworkSpec
@@ -21,20 +22,20 @@ def spec_changes(config: Config) -> Config:
         "drop_path_rate",
     }:
         if key in DATA_FIELDS:
-            raise ValueError(f"model.{key} comes from the data, and cannot be set.")
+            raise InputError(f"model.{key} comes from the data, and cannot be set.")
         check_choice("model key", key, DESIGN_FIELDS)
     return {field: config[field] for field in DESIGN_FIELDS if config.get(field, INHERIT) != INHERIT}
 
 
 def _base(config: Config) -> NetworkSpec:
     if config["kind"] not in SPEC_KINDS:
-        raise ValueError(f"model={config['kind']} has no spec to vary. Choose a preset, or model=spec.")
+        raise InputError(f"model={config['kind']} has no spec to vary. Choose a preset, or model=spec.")
     if config["kind"] == "nares":
         return nares_spec(config["vector"], base_width=config["base_width"])
     if config["kind"] == "preset":
         return get_spec(config["name"])
     if config["path"] is None:
-        raise ValueError("model=spec needs model.path=FILE, such as `ra design` writes.")
+        raise InputError("model=spec needs model.path=FILE, such as `ra design` writes.")
     return NetworkSpec.load(config["path"])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_modules.data import Split
-from lightning_modules.jobs.console import say, show_table
+from lightning_modules.runtime.console import say, show_table
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.result import Result, wilson_interval
 

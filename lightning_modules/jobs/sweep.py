@@ -17,11 +17,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
 from lightning_modules.jobs import config as configs
-from lightning_modules.jobs import processes
 from lightning_modules.jobs.ablation import expand
 from lightning_modules.jobs.config_folder import search_path
-from lightning_modules.jobs.console import console, report_error, say, set_up_output, warn
-from lightning_modules.jobs.locks import free_slot
 from lightning_modules.jobs.naming import folder_name
 from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.preparation import Job
@@ -29,8 +26,12 @@ from lightning_modules.jobs.recipes import surprises
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.training import run_job
-from ra_blocks.files import write_json
-from ra_blocks.records import FORMAT_VERSION
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import console, report_error, say, set_up_output, warn
+from lightning_modules.runtime.locks import free_slot
+from ra_blocks.errors import InputError
+from ra_blocks.io.text import write_json
+from ra_blocks.records.folders import FORMAT_VERSION
 
 
 class JobFailed(Exception):
@@ -95,7 +96,7 @@ def _list_jobs(plan: Plan, command: str) -> None:
     """So that a report can name the jobs that never started."""
     path = plan.folder / "sweep.json"
     if RunFolder(plan.folder).config.exists():
-        raise ValueError(f"{plan.folder} holds a single run. Choose another output_dir for the sweep.")
+        raise InputError(f"{plan.folder} holds a single run. Choose another output_dir for the sweep.")
     write_json(path, {"format_version": FORMAT_VERSION, "command": command, "jobs": list(plan.jobs)})
 
 
@@ -158,7 +159,7 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
             hydra.main(f"pkg://{configs.MODULE}", "train", version_base="1.3")(task)()
     except JobFailed as first:
         failed = sorted({path.parent.name for path in sweep.glob("*/failure.json")} | {str(first)})
-        raise ValueError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
+        raise InputError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
     finally:
         sys.argv = arguments
     say(f"\nSweep: {sweep}\nCompare its runs with: {shlex.join(['ra', 'report', str(sweep)])}")

@@ -9,11 +9,11 @@ from pathlib import Path
 import joblib
 
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.console import console, say, show_table
 from lightning_modules.jobs.search_setup import SearchLog, open_log, write_fronts
-from lightning_modules.progress_line import ProgressLine
-from ra_blocks.files import write_csv, write_json
-from ra_blocks.records import FORMAT_VERSION
+from lightning_modules.runtime.console import console, say, show_table
+from lightning_modules.runtime.progress_line import ProgressLine
+from ra_blocks.io.text import write_csv, write_json
+from ra_blocks.records.folders import FORMAT_VERSION
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
 from ra_blocks.search.space import Vector

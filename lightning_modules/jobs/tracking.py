@@ -15,9 +15,10 @@ from lightning_modules.jobs.config import Config
 from ra_blocks.arguments import check_choice
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.guard import device_of
-from ra_blocks.attacks.objectives import look
+from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import write_text
+from ra_blocks.io.text import write_text
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
@@ -48,7 +49,7 @@ class Tracker:
             answers = zip(
                 (batch * 255).round().to("cpu", torch.uint8),
                 labels,
-                look(model, batch).argmax(1),
+                logits_of(model, batch).argmax(1),
                 strict=True,
             )
             examples[f"examples/{name}"] = [
@@ -91,7 +92,7 @@ def tracking(config: Config, folder: Path, sweep: Path | None, *, enabled: bool 
             **{key: options[key] for key in ("project", "entity", "tags")},
         )
     except wandb.Error as error:
-        raise ValueError(
+        raise InputError(
             f"wandb could not start ({error}). Run `wandb login`, or add logger.offline=true."
         ) from None
     run.define_metric("*", step_metric="epoch")

@@ -13,8 +13,9 @@ from torch import nn
 
 from lightning_modules.jobs.building import call
 from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.processes import Placement
+from lightning_modules.runtime.processes import Placement
 from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.errors import InputError
 
 # The final evaluation's processes wait for the slowest of them.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -52,11 +53,11 @@ class _SyncNorms(LayerSync):
 
 def check_trainer(config: Config, placement: Placement) -> None:
     if taken := [key for key in _RESERVED if key in config]:
-        raise ValueError(
+        raise InputError(
             f"trainer.{taken[0]} cannot be set under `ra train`. Use a Trainer of your own for that."
         )
     if "fast_dev_run" in config:
-        raise ValueError("trainer.fast_dev_run saves no checkpoint to score. Use trainer.max_steps=2.")
+        raise InputError("trainer.fast_dev_run saves no checkpoint to score. Use trainer.max_steps=2.")
     check_choice("trainer.strategy", config.get("strategy", "ddp"), ("auto", "ddp", _TOLERANT_DDP))
     check_choice("trainer.precision", str(config["precision"]), ("32-true", "32", "bf16-mixed", "16-mixed"))
     for key in ("max_epochs", "accumulate_grad_batches", "check_val_every_n_epoch"):
@@ -64,11 +65,11 @@ def check_trainer(config: Config, placement: Placement) -> None:
     if config["max_steps"] != -1:
         check_int("trainer.max_steps", config["max_steps"])
     if config["limit_train_batches"] == 0:
-        raise ValueError("trainer.limit_train_batches=0 would train nothing.")
+        raise InputError("trainer.limit_train_batches=0 would train nothing.")
     if config["precision"] == "16-mixed" and placement.accelerator == "cpu":
-        raise ValueError("trainer.precision=16-mixed needs a GPU. On a CPU, use bf16-mixed or 32-true.")
+        raise InputError("trainer.precision=16-mixed needs a GPU. On a CPU, use bf16-mixed or 32-true.")
     if config["sync_batchnorm"] and placement.accelerator != "cuda":
-        raise ValueError(
+        raise InputError(
             "trainer.sync_batchnorm needs GPUs: PyTorch does not synchronise BatchNorm on a CPU."
         )
     build_trainer(config | {"precision": 32}, Placement("cpu", 1, 1, None), [])
@@ -92,4 +93,4 @@ def build_trainer(config: Config, placement: Placement, callbacks: list[Callback
     try:
         return call(Trainer, "trainer", callbacks=callbacks, **config | where | _OURS)
     except (MisconfigurationException, TypeError) as error:
-        raise ValueError(f"trainer: {error}") from None
+        raise InputError(f"trainer: {error}") from None

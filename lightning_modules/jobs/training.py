@@ -6,14 +6,15 @@ import gc
 import shutil
 from contextlib import nullcontext
 
-from lightning_modules.jobs import networks, processes
-from lightning_modules.jobs.console import say, warn
+from lightning_modules.jobs import networks
 from lightning_modules.jobs.preparation import Job, Parts, build_callbacks, prepare
 from lightning_modules.jobs.scoring import run_context, score
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.trainer import build_trainer
-from lightning_modules.progress_line import format_duration
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import say, warn
+from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.loading import load_model

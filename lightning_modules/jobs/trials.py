@@ -9,14 +9,14 @@ import torch
 
 from lightning_modules.callbacks.pruning import best_by_epoch
 from lightning_modules.jobs.config import Config, load_config
-from lightning_modules.jobs.console import report_error, say
 from lightning_modules.jobs.overrides import command_line
 from lightning_modules.jobs.preparation import Job
 from lightning_modules.jobs.run_folder import RunFolder
 from lightning_modules.jobs.search_setup import SearchLog
 from lightning_modules.jobs.training import run_job
+from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
-from ra_blocks.records import read_history
+from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
 from ra_blocks.search.run_table import metrics_of
 from ra_blocks.search.space import Vector

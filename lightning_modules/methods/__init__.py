@@ -1,4 +1,4 @@
-"""One LightningModule for each training method, over the pure functions in `losses`."""
+"""One LightningModule for each training method, with the optimiser and schedules that they take."""
 
 from lightning_modules.methods.mart import MART
 from lightning_modules.methods.method import Method

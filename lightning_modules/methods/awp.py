@@ -13,7 +13,7 @@ Network = Callable[[Tensor], Tensor]
 
 
 def perturbed_network(model: nn.Module, loss: Callable[[Network], Tensor], gamma: float) -> Network:
-    """`model` at w + v, where v = γ·‖w‖·g/‖g‖ climbs `loss` in each tensor of two or more dimensions.
+    """`model` at w + v, where v = γ·‖w‖·g/‖g‖ raises `loss` in each tensor of two or more dimensions.
 
     The weights are never written to, so the gradient lands on w and nothing has to be undone.
     Processes share g, so that all of them perturb alike.

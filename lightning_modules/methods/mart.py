@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_modules.methods.attack_based import Regularized
-from lightning_modules.methods.losses import mart_loss
+from ra_blocks.attacks.losses import mart_loss
 
 
 class MART(Regularized):

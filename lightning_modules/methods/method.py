@@ -10,7 +10,6 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.losses import cross_entropy_loss
 from lightning_modules.methods.metrics import ImageMean
 from lightning_modules.methods.optimizer import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, Schedule
@@ -18,7 +17,9 @@ from ra_blocks.arguments import check_int, check_number
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.guard import untouched
+from ra_blocks.attacks.losses import cross_entropy_loss
 from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.errors import DivergenceError
 from ra_blocks.evaluation.referee import Referee, full_precision
 from ra_blocks.models.loading import HEADER, header
 from ra_blocks.seeds import seeded_generator
@@ -162,7 +163,7 @@ class Method(LightningModule):
         loss, logits = self.loss(network, images, adversarial, labels)
         self.metrics.train_loss.update(loss.detach().expand(len(labels)))
         if may_wait and not (total := self.metrics.train_loss.total).isfinite():
-            raise FloatingPointError(
+            raise DivergenceError(
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from lightning_modules.methods.schedules import Setting
+from lightning_modules.methods.schedules import ScheduleValue
 from ra_blocks.arguments import check_bool, check_choice, check_number
 
 _DEFAULTS = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 1e-3, "weight_decay": 0.05}}
@@ -61,10 +61,10 @@ class Optimizer:
             return torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, self.beta2))
         return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, nesterov=self.nesterov)
 
-    def apply(self, optimizer: torch.optim.Optimizer, setting: Setting) -> None:
-        momentum = max(self.momentum - setting.momentum_dip, 0.0)
+    def apply(self, optimizer: torch.optim.Optimizer, value: ScheduleValue) -> None:
+        momentum = max(self.momentum - value.momentum_dip, 0.0)
         for group in optimizer.param_groups:
-            group["lr"] = self.lr * setting.lr_factor
+            group["lr"] = self.lr * value.lr_factor
             group.update(
                 {"betas": (momentum, self.beta2)} if self.name == "adamw" else {"momentum": momentum}
             )

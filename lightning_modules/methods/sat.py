@@ -10,6 +10,7 @@ from lightning_modules.methods.attack_based import MultiStep
 from ra_blocks.arguments import check_choice
 from ra_blocks.attacks import APGD, Attack, TorchAttack
 from ra_blocks.attacks.threat import Threat
+from ra_blocks.errors import InputError
 
 
 class SAT(MultiStep):
@@ -36,13 +37,13 @@ class SAT(MultiStep):
         if not self.has_foreign_attack:
             check_choice("attack", attack, ("pgd", "apgd", "torchattacks.NAME"))
             if self.attack_args:
-                raise ValueError(
+                raise InputError(
                     f"attack_args are for torchattacks, and attack={attack!r} would ignore them."
                 )
         elif self.steps != 10:
-            raise ValueError("A torchattacks attack takes its steps from attack_args, not from steps.")
+            raise InputError("A torchattacks attack takes its steps from attack_args, not from steps.")
         if self.attack != "pgd" and self.step_ratio is not None:
-            raise ValueError(f"attack={attack!r} sets its own step. Leave step_size and step_ratio at null.")
+            raise InputError(f"attack={attack!r} sets its own step. Leave step_size and step_ratio at null.")
         self.adversary(self.eps)
 
     def adversary(self, eps: float) -> Attack:

@@ -13,9 +13,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ra_blocks.arguments import check_bool, check_number
+from ra_blocks.errors import InputError
 
 
-class Setting(NamedTuple):
+class ScheduleValue(NamedTuple):
     """Multiply the learning rate by `lr_factor`, and subtract `momentum_dip` from the momentum."""
 
     lr_factor: float
@@ -23,8 +24,8 @@ class Setting(NamedTuple):
 
 
 class Schedule(Protocol):
-    def __call__(self, epoch: float, epochs: float) -> Setting:
-        """The setting `epoch` epochs into a run of `epochs`; both can be fractional."""
+    def __call__(self, epoch: float, epochs: float) -> ScheduleValue:
+        """The value `epoch` epochs into a run of `epochs`; both can be fractional."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +40,9 @@ class StepSchedule:
         for milestone in self.milestones:
             check_number("Each of schedule.milestones, a fraction of the run,", milestone, 0, 1)
 
-    def __call__(self, epoch: float, epochs: float) -> Setting:
+    def __call__(self, epoch: float, epochs: float) -> ScheduleValue:
         # Rounding lets a milestone written to six digits land on its whole epoch.
-        return Setting(self.factor ** sum(epoch >= round(m * epochs, 3) for m in self.milestones))
+        return ScheduleValue(self.factor ** sum(epoch >= round(m * epochs, 3) for m in self.milestones))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +55,16 @@ class CyclicSchedule:
     def __post_init__(self) -> None:
         check_number("schedule.momentum_dip", self.momentum_dip, 0, 1)
         if not self.knots or any(not isinstance(knot, Sequence) or len(knot) != 2 for knot in self.knots):
-            raise ValueError(f"schedule.knots must be [position, factor] pairs, not {self.knots}.")
+            raise InputError(f"schedule.knots must be [position, factor] pairs, not {self.knots}.")
         for position, factor in self.knots:
             check_number("Each position in schedule.knots", position, 0, 1)
             check_number("Each factor in schedule.knots", factor)
         if any(a[0] >= b[0] for a, b in itertools.pairwise(self.knots)):
-            raise ValueError(f"The positions in schedule.knots must rise, unlike {self.knots}.")
+            raise InputError(f"The positions in schedule.knots must rise, unlike {self.knots}.")
 
-    def __call__(self, epoch: float, epochs: float) -> Setting:
+    def __call__(self, epoch: float, epochs: float) -> ScheduleValue:
         factor = float(np.interp(epoch / epochs, [k[0] for k in self.knots], [k[1] for k in self.knots]))
-        return Setting(factor, self.momentum_dip * factor)
+        return ScheduleValue(factor, self.momentum_dip * factor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ class CosineSchedule:
             check_number(f"schedule.{name}", getattr(self, name), 0, 1)
         check_bool("schedule.per_epoch", self.per_epoch)
 
-    def __call__(self, epoch: float, epochs: float) -> Setting:
+    def __call__(self, epoch: float, epochs: float) -> ScheduleValue:
         peak, last = self.warmup * epochs, epochs
         if self.per_epoch:
             epoch, peak, last = math.floor(epoch), max(peak - 1, 0), epochs - 1
@@ -96,4 +97,4 @@ class CosineSchedule:
                 self.end,
                 (1 + math.cos(math.pi * min((epoch - peak) / max(last - peak, 1e-9), 1))) / 2,
             )
-        return Setting(floor + (1 - floor) * height, self.momentum_dip * height)
+        return ScheduleValue(floor + (1 - floor) * height, self.momentum_dip * height)

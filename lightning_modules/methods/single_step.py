@@ -7,6 +7,7 @@ from torch import nn
 from lightning_modules.methods.attack_based import AttackBased
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.pgd import NoisyFGSM
+from ra_blocks.errors import InputError
 
 
 class SingleStep(AttackBased):
@@ -15,7 +16,7 @@ class SingleStep(AttackBased):
     def __init__(self, model: nn.Module, *, batchnorm: str = "train", **options: Any) -> None:
         super().__init__(model, batchnorm=batchnorm, **options)
         if self.norm != "Linf":
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} is defined for Linf only. For L2, use sat, trades or mart."
             )
 

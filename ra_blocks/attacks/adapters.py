@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, check_options
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.noise import Generators, draw_seed
-from ra_blocks.attacks.objectives import look
+from ra_blocks.attacks.norms import DEFAULT_NORM, NORMS
+from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.errors import InputError
 
 AUTOATTACK_STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
 
@@ -49,23 +51,22 @@ class TorchAttack(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "args", dict(self.args))
-        accepted = [
-            p for p in inspect.signature(self._class()).parameters if p not in ("model", "eps", "norm")
-        ]
         takes = inspect.signature(self._class()).parameters
-        own_norm = "L2" if self.name.endswith("L2") else "Linf"
+        # torchattacks ends a name with its norm, as in PGDL2, unless that is Linf.
+        own_norm = next((norm for norm in NORMS if self.name.endswith(norm)), DEFAULT_NORM)
         if "eps" in takes and "norm" not in takes and own_norm != self.norm:
-            raise ValueError(
+            raise InputError(
                 f"torchattacks.{self.name} is an {own_norm} attack. Set norm={own_norm}, and eps to match."
             )
-        for argument in self.args:
-            check_choice(f"argument of torchattacks.{self.name}", argument, accepted)
+        check_options(
+            f"torchattacks.{self.name}", self._class(), self.args, supplied=("model", "eps", "norm")
+        )
 
     def _class(self) -> Any:
         try:
             import torchattacks
         except ImportError:
-            raise ValueError(f"{self.name} needs torchattacks. Install the extra `torchattacks`.") from None
+            raise InputError(f"{self.name} needs torchattacks. Install the extra `torchattacks`.") from None
         return getattr(torchattacks, check_choice("torchattacks attack", self.name, torchattacks.__all__))
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
@@ -73,16 +74,13 @@ class TorchAttack(Attack):
         accepted = inspect.signature(attack_class).parameters
         offered: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "seed": seed}
         if "n_classes" in accepted:
-            offered["n_classes"] = look(model, images).shape[1]
+            offered["n_classes"] = logits_of(model, images).shape[1]
         if "eps" in accepted and "alpha" in accepted:
             offered["alpha"] = accepted["alpha"].default * self.eps / accepted["eps"].default
         arguments = {name: value for name, value in offered.items() if name in accepted} | dict(self.args)
         wrapped = _FixedMode(model)
         wrapped.anchor.data = wrapped.anchor.data.to(images.device)
-        try:
-            attack = attack_class(wrapped, **arguments)
-        except TypeError as error:
-            raise ValueError(f"torchattacks.{self.name} cannot be built from a config: {error}.") from None
+        attack = attack_class(wrapped, **arguments)
         torch.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
@@ -92,6 +90,8 @@ class TorchAttack(Attack):
 @dataclass(frozen=True, kw_only=True)
 class AutoAttackStage(Attack):
     """One attack of the standard AutoAttack, run by the reference code in pyautoattack."""
+
+    makes_own_batches = True
 
     stage: str
     seed: int
@@ -117,7 +117,7 @@ class Square(Attack):
         from pyautoattack.square import SquareAttack
 
         attack = SquareAttack(
-            lambda x: look(model, x),
+            lambda x: logits_of(model, x),
             norm=self.norm,
             eps=self.eps,
             n_queries=self.queries,

@@ -8,17 +8,16 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
-from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.noise import Generators, per_image
 from ra_blocks.attacks.objectives import (
     Objective,
-    climb,
     cross_entropy,
+    input_gradient,
     is_correct,
-    look,
-    rivals,
+    likeliest_targets,
+    logits_of,
     targeted_dlr,
 )
-from ra_blocks.attacks.threat import per_image
 
 
 def checkpoints(steps: int) -> dict[int, int]:
@@ -32,14 +31,14 @@ def checkpoints(steps: int) -> dict[int, int]:
     return found
 
 
-class _Climbers:
+class _RunState:
     """The per-image state of a run. Every attribute has one row for each image still attacked."""
 
     def __init__(
-        self, clean: Tensor, aims: list[Tensor], start: Tensor, loss: Tensor, gradient: Tensor
+        self, clean: Tensor, loss_args: list[Tensor], start: Tensor, loss: Tensor, gradient: Tensor
     ) -> None:
         self.rows = torch.arange(len(clean), device=clean.device)
-        self.clean, self.labels, self.targets = clean, aims[0], aims[-1]
+        self.clean, self.labels, self.targets = clean, loss_args[0], loss_args[-1]
         self.point = self.previous = self.best = start
         self.gradient = self.best_gradient = gradient
         self.best_loss = self.loss_at_checkpoint = loss
@@ -100,53 +99,60 @@ class APGD(Attack):
         check_choice("start", self.start, ("random", "clean"))
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        targets = rivals(look(model, images), labels, self.targets) if self.loss == "targeted" else None
+        targets = (
+            likeliest_targets(logits_of(model, images), labels, self.targets)
+            if self.loss == "targeted"
+            else None
+        )
         ranks = 1 if targets is None else targets.shape[1]
 
         def run(index: Tensor, rows: Tensor) -> Outcome:
-            aims = [labels[rows]] if targets is None else [labels[rows], targets[rows, index % ranks]]
+            loss_args = [labels[rows]] if targets is None else [labels[rows], targets[rows, index % ranks]]
             objective: Objective = cross_entropy if targets is None else targeted_dlr
-            return self._run(model, images[rows], objective, aims, noise.select(generator, rows))
+            return self._run(model, images[rows], objective, loss_args, noise.select(generator, rows))
 
         room = self.batch_size if self.batch_size and self.batchnorm == "eval" else 0
         return worst_of(self.restarts * ranks, len(images), run, images.device, room)
 
     def _run(
-        self, model: nn.Module, clean: Tensor, objective: Objective, aims: list[Tensor], generator: Generators
+        self,
+        model: nn.Module,
+        clean: Tensor,
+        objective: Objective,
+        loss_args: list[Tensor],
+        generator: Generators,
     ) -> Outcome:
         threat, windows = self.threat, checkpoints(self.steps)
-        start = clean
-        if self.start == "random":
-            start = threat.project(clean + noise.on_sphere(threat, clean, generator), clean)
-        logits, loss, gradient = climb(model, start, objective, *aims)
-        now = _Climbers(clean, aims, start, loss, gradient)
-        outcome = Outcome(start.clone(), loss.clone(), torch.zeros_like(now.halved))
+        start = threat.start_on_edge(clean, generator) if self.start == "random" else clean
+        logits, loss, gradient = input_gradient(model, start, objective, *loss_args)
+        state = _RunState(clean, loss_args, start, loss, gradient)
+        outcome = Outcome(start.clone(), loss.clone(), torch.zeros_like(state.halved))
 
         for step in range(1, self.steps + 2):
-            if self.early_stop and not (standing := is_correct(logits, now.labels)).all():
-                outcome.images[now.rows[~standing]] = now.point[~standing]
-                outcome.fooled[now.rows[~standing]] = True
-                now.keep(standing)
-            if len(now.rows) == 0 or step > self.steps:
+            if self.early_stop and not (standing := is_correct(logits, state.labels)).all():
+                outcome.images[state.rows[~standing]] = state.point[~standing]
+                outcome.fooled[state.rows[~standing]] = True
+                state.keep(standing)
+            if len(state.rows) == 0 or step > self.steps:
                 break
             if step - 1 in windows:
-                now.halve_where_stalled(windows[step - 1])
+                state.halve_where_stalled(windows[step - 1])
 
-            stride = per_image(now.step * self.eps, clean) * threat.direction(now.gradient)
-            point = threat.project(now.point + stride, now.clean)
+            stride = per_image(state.step * self.eps, clean) * threat.direction(state.gradient)
+            point = threat.project(state.point + stride, state.clean)
             if step > 1:
-                blend = now.point + 0.75 * (point - now.point) + 0.25 * (now.point - now.previous)
-                point = threat.project(blend, now.clean)
-            now.previous, now.point = now.point, point
+                blend = state.point + 0.75 * (point - state.point) + 0.25 * (state.point - state.previous)
+                point = threat.project(blend, state.clean)
+            state.previous, state.point = state.point, point
 
-            aims = [now.labels, now.targets][: len(aims)]
+            loss_args = [state.labels, state.targets][: len(loss_args)]
             if step < self.steps:
-                logits, loss, now.gradient = climb(model, point, objective, *aims)
+                logits, loss, state.gradient = input_gradient(model, point, objective, *loss_args)
             else:
-                logits = look(model, point)
-                loss = objective(logits, *aims)
-            now.record(loss)
+                logits = logits_of(model, point)
+                loss = objective(logits, *loss_args)
+            state.record(loss)
 
-        outcome.images[now.rows] = now.best
-        outcome.loss[now.rows] = now.best_loss
+        outcome.images[state.rows] = state.best
+        outcome.loss[state.rows] = state.best_loss
         return outcome

@@ -4,15 +4,16 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
-from ra_blocks.attacks.noise import Generators, fresh_generator, in_ball
+from ra_blocks.attacks.noise import Generators, fresh_generator
 from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.errors import InputError
 
 PIXEL_TOLERANCE = 1e-5
 
@@ -20,14 +21,14 @@ PIXEL_TOLERANCE = 1e-5
 def check_pixels(images: Tensor) -> None:
     """Refuse anything but floats in [0, 1], give or take rounding."""
     if not images.is_floating_point():
-        raise ValueError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
+        raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
     low, high = (float(v) for v in torch.aminmax(images.detach()))
     if not (low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE):
         if low < -PIXEL_TOLERANCE:
             remedy = "They look standardised: pass raw pixels, and normalise inside the model."
         else:
             remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."
-        raise ValueError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
+        raise InputError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Attack(ABC):
         batchnorm: `"eval"`, `"batch"` (batch statistics, running ones kept) or `"train"` (running
             statistics updated).
     """
+
+    makes_own_batches: ClassVar[bool] = False
+    """Whether evaluation hands it all images at once, because it calls the model on batches of its own."""
 
     eps: float
     _: KW_ONLY
@@ -62,7 +66,7 @@ class Attack(ABC):
     ) -> Tensor:
         """Attack a batch. Without a `generator`, each call draws new noise."""
         if len(images) != len(labels):
-            raise ValueError(f"There are {len(images)} images and {len(labels)} labels.")
+            raise InputError(f"There are {len(images)} images and {len(labels)} labels.")
         if len(images) == 0:
             return images.clone()
         check_pixels(images)
@@ -88,7 +92,7 @@ class Attack(ABC):
 
     def random_start(self, images: Tensor, generator: Generators) -> Tensor:
         """A random point within the budget, and within [0, 1]."""
-        return self.threat.project(images + in_ball(self.threat, images, generator), images)
+        return self.threat.start_within(images, generator)
 
 
 class Outcome(NamedTuple):
@@ -106,21 +110,19 @@ def worst_of(
         run: Takes each row's run, counted from 0, and its image's index.
         room: Several runs share a call, as long as they make no more than this many rows.
     """
-    rows, done, worst = torch.arange(count, device=device), 0, None
+    rows, done, outcomes = torch.arange(count, device=device), 0, list[Outcome]()
     while done < runs and len(rows):
         together = min(max(room // len(rows), 1), runs - done)
         indices = torch.arange(done, done + together, device=device).repeat_interleave(len(rows))
         found = run(indices, rows.repeat(together))
-        for new in map(Outcome._make, zip(*(column.split(len(rows)) for column in found), strict=True)):
-            if worst is None:
-                worst = new
-                continue
+        outcomes += map(Outcome._make, zip(*(column.split(len(rows)) for column in found), strict=True))
+        worst = outcomes[0]  # The first run covers every image, and later ones are merged into it.
+        while len(outcomes) > 1:
+            new = outcomes.pop(1)
             better = ~worst.fooled[rows] & (new.fooled | (new.loss > worst.loss[rows]))
             for kept, values in zip(worst, new, strict=True):
                 kept[rows[better]] = values[better]
         done += together
-        assert worst is not None
         if done < runs:  # Asking makes the host wait for a GPU.
             rows = (~worst.fooled).nonzero()[:, 0]
-    assert worst is not None
-    return worst.images
+    return outcomes[0].images

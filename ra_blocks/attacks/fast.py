@@ -12,38 +12,38 @@ from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.margin_search import MarginSearch, Pairs
 from ra_blocks.attacks.noise import Generators
-from ra_blocks.attacks.objectives import look, rivals
+from ra_blocks.attacks.objectives import likeliest_targets, logits_of
 from ra_blocks.attacks.softmax_head import BeforeSoftmax, are_probabilities
 
 
 class Round(NamedTuple):
-    """A climb of `steps` steps, for the pairs that could still close their margin."""
+    """An ascent of `steps` steps, for the pairs that could still close their margin."""
 
     steps: int
     slack: float
-    trust: float
+    nonlinearity_weight: float
 
-    def admits(self, progress: Tensor, bend: Tensor) -> Tensor:
+    def admits(self, progress: Tensor, nonlinearity: Tensor) -> Tensor:
         # A pair that went nowhere has told us nothing: its gradient may be flat or misleading.
-        return (progress * (1 + self.trust * bend) + self.slack >= 1) | ~(progress > 0)
+        return (progress * (1 + self.nonlinearity_weight * nonlinearity) + self.slack >= 1) | ~(progress > 0)
 
 
 TARGETS = 9
 FLOOR = 0.25
-"""Progress below this is too small to divide by when judging the bend."""
+"""Progress below this is too small to divide by when judging the nonlinearity."""
 SPREAD = 2.0
 """A further restart must close a pair's margin within this many times the spread of the earlier ones."""
 
 # After the opening, every round starts from a new random point. Shallow ReLU networks have many local
 # maxima and need the many short rounds; deep ones have rough gradients and need the long ones.
-OPENING = Round(steps=3, slack=0.15, trust=1.6)
+OPENING = Round(steps=3, slack=0.15, nonlinearity_weight=1.6)
 ROUNDS = (
-    Round(steps=8, slack=0.05, trust=0.5),
-    Round(steps=16, slack=0.03, trust=0.2),
-    *[Round(steps=10, slack=0.03, trust=0.12)] * 4,
-    Round(steps=80, slack=0.025, trust=0.07),
-    *[Round(steps=12, slack=0.02, trust=0.04)] * 10,
-    Round(steps=80, slack=0.01, trust=0.04),
+    Round(steps=8, slack=0.05, nonlinearity_weight=0.5),
+    Round(steps=16, slack=0.03, nonlinearity_weight=0.2),
+    *[Round(steps=10, slack=0.03, nonlinearity_weight=0.12)] * 4,
+    Round(steps=80, slack=0.025, nonlinearity_weight=0.07),
+    *[Round(steps=12, slack=0.02, nonlinearity_weight=0.04)] * 10,
+    Round(steps=80, slack=0.01, nonlinearity_weight=0.04),
 )
 
 
@@ -55,6 +55,8 @@ class Fast(Attack):
     depends on that image alone, so neither does the batch. It takes any number of images, and calls
     the model on `batch_size` at a time. `clean_outputs` spares a pass where the caller has made it.
     """
+
+    makes_own_batches = True
 
     batch_size: int = 128
     clean_outputs: Tensor | None = None
@@ -72,7 +74,7 @@ class Fast(Attack):
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         def outputs(model: nn.Module) -> Tensor:
-            return torch.cat([look(model, batch) for batch in images.split(self.batch_size)])
+            return torch.cat([logits_of(model, batch) for batch in images.split(self.batch_size)])
 
         logits = outputs(model) if self.clean_outputs is None else self.clean_outputs
         if are_probabilities(logits):
@@ -82,48 +84,53 @@ class Fast(Attack):
         if not search.standing.any():
             return images
 
-        pairs, bend = self._open(search, rivals(logits, labels, TARGETS))
+        pairs, nonlinearity = self._open(search, likeliest_targets(logits, labels, TARGETS))
         seeds = [noise.draw_seed(noise.select(generator, row)) for row in torch.arange(len(images))[:, None]]
         worst = torch.ones_like(pairs.progress)
         for attempt, round_ in enumerate(ROUNDS):
-            stays = search.standing[pairs.image] & round_.admits(pairs.progress, bend[pairs.image])
+            stays = search.standing[pairs.image] & round_.admits(pairs.progress, nonlinearity[pairs.image])
             if attempt >= 2:  # Where restarts end alike, another would too.
                 stays &= pairs.progress + SPREAD * (pairs.progress - worst) + 0.002 >= 1
             pairs, worst = pairs[stays], worst[stays]
             if len(pairs) == 0:
                 break
-            reached = search.descend(search.random_starts(pairs, seeds, attempt), round_.steps)
+            reached = search.ascend(search.random_starts(pairs, seeds, attempt), round_.steps)
             pairs.progress, worst = torch.fmax(pairs.progress, reached), torch.fmin(worst, reached)
         return search.adversarial
 
     def _open(self, search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
-        """A short climb for each image's likeliest target, and for the others where one step shows promise.
+        """A short ascent for each image's likeliest target, and for the others where one step shows promise.
 
-        Also returns each image's bend: by what share a step differs from the linear forecast, or a climb
-        from a step. It is near 0 where the network is near linear, and one step then says almost all.
+        Also returns each image's nonlinearity: by what share a step differs from the linear forecast, or an
+        ascent from a step. It is near 0 where the network is near linear, and one step then says almost all.
         """
-        bend = torch.zeros(len(targets), device=targets.device)
+        nonlinearity = torch.zeros(len(targets), device=targets.device)
 
         def probe(rank: int) -> Iterator[tuple[Pairs, Tensor]]:
             standing = search.standing.nonzero()[:, 0]
             for rows in standing.split(self.batch_size) if len(standing) else ():
                 pairs, forecast = search.probe(rows, targets[rows, rank])
-                hope = torch.fmax(pairs.progress, forecast)
-                _widen(bend, rows, (pairs.progress - forecast).abs() / hope.clamp_min(FLOOR))
-                yield pairs, hope
+                best_case = torch.fmax(pairs.progress, forecast)
+                _raise_to(nonlinearity, rows, (pairs.progress - forecast).abs() / best_case.clamp_min(FLOOR))
+                yield pairs, best_case
 
-        def descend(pairs: Pairs) -> Pairs:
-            progress = torch.fmax(pairs.first, search.descend(pairs, OPENING.steps))
+        def ascend(pairs: Pairs) -> Pairs:
+            progress = torch.fmax(pairs.first, search.ascend(pairs, OPENING.steps))
             pairs = Pairs(pairs.image, pairs.target, pairs.first, progress)
-            _widen(bend, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR))
+            _raise_to(
+                nonlinearity, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR)
+            )
             return pairs
 
         opened = Pairs.join([pairs for pairs, _ in probe(0)])
-        likeliest, promising = descend(opened), [opened[:0]]
+        likeliest, promising = ascend(opened), [opened[:0]]
         for rank in range(1, targets.shape[1]):
-            promising += [pairs[OPENING.admits(hope, bend[pairs.image])] for pairs, hope in probe(rank)]
-        return Pairs.join([likeliest, descend(Pairs.join(promising))]), bend
+            promising += [
+                pairs[OPENING.admits(best_case, nonlinearity[pairs.image])]
+                for pairs, best_case in probe(rank)
+            ]
+        return Pairs.join([likeliest, ascend(Pairs.join(promising))]), nonlinearity
 
 
-def _widen(bend: Tensor, images: Tensor, seen: Tensor) -> None:
-    bend.scatter_reduce_(0, images, seen.nan_to_num(1.0).clamp(max=1), "amax")
+def _raise_to(nonlinearity: Tensor, images: Tensor, values: Tensor) -> None:
+    nonlinearity.scatter_reduce_(0, images, values.nan_to_num(1.0).clamp(max=1), "amax")

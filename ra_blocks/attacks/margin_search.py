@@ -1,4 +1,4 @@
-"""Short climbs on the margin of many (image, target) pairs, in batches that are kept full."""
+"""Short ascents on the margin of many (image, target) pairs, in batches that are kept full."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks import noise
-from ra_blocks.attacks.objectives import climb, is_correct, look, targeted_margin
-from ra_blocks.attacks.threat import Threat, per_image
+from ra_blocks.attacks.noise import per_image
+from ra_blocks.attacks.objectives import input_gradient, is_correct, logits_of, targeted_margin
+from ra_blocks.attacks.threat import Threat
 from ra_blocks.seeds import seeded_generator
 
 
@@ -16,7 +16,7 @@ from ra_blocks.seeds import seeded_generator
 class Pairs:
     """Rows of searches. `progress` is the most of the clean margin closed so far; 1 breaks the image.
 
-    `first` is the progress of the first step alone, and `point` is where the next climb starts.
+    `first` is the progress of the first step alone, and `point` is where the next ascent starts.
     """
 
     image: Tensor
@@ -71,8 +71,7 @@ class MarginSearch:
         return 1 + targeted_margin(logits, labels, pairs.target) / self._gap(pairs)
 
     def _step(self, point: Tensor, clean: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
-        if self.threat.norm == "L2":  # Pixels pressed against 0 or 1 would use up the step and the budget.
-            gradient = gradient.masked_fill(torch.where(gradient > 0, point >= 1, point <= 0), 0)
+        gradient = self.threat.geometry.usable_gradient(gradient, point)
         moved = point + size * self.threat.eps * self.threat.direction(gradient)
         return self.threat.project(moved.clamp_(0, 1), clean)
 
@@ -80,33 +79,34 @@ class MarginSearch:
         """One full step from the clean image. Also returns the progress that a linear model would make."""
         nothing = torch.zeros(len(image), device=image.device)
         pairs, clean = Pairs(image, target, nothing, nothing), self.images[image]
-        gradient = climb(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[2]
-        point = self._step(clean, clean, gradient, 1.0 if self.threat.norm == "Linf" else 1.5)
-        promised = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
-        progress = self._judge(pairs, point, look(self.model, point))
-        return Pairs(pairs.image, pairs.target, progress, progress, point), promised
+        gradient = input_gradient(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[
+            2
+        ]
+        point = self._step(clean, clean, gradient, self.threat.geometry.full_step)
+        forecast = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
+        progress = self._judge(pairs, point, logits_of(self.model, point))
+        return Pairs(pairs.image, pairs.target, progress, progress, point), forecast
 
     def random_starts(self, pairs: Pairs, seeds: list[int], attempt: int) -> Pairs:
         clean = self.images[pairs.image]
         keys = zip(pairs.image.tolist(), pairs.target.tolist(), strict=True)
         generators = [seeded_generator(seeds[image], target, attempt) for image, target in keys]
-        point = self.threat.project(clean + noise.on_sphere(self.threat, clean, generators), clean)
-        return dataclasses.replace(pairs, point=point)
+        return dataclasses.replace(pairs, point=self.threat.start_on_edge(clean, generators))
 
-    def descend(self, pairs: Pairs, steps: int) -> Tensor:
+    def ascend(self, pairs: Pairs, steps: int) -> Tensor:
         """Take `steps` steps from each pair's point, shrinking linearly from 2·eps.
 
-        Returns the progress of this climb alone. Each image's most advanced pair goes first, since
+        Returns the progress of this ascent alone. Each image's most advanced pair goes first, since
         breaking the image spares its others.
         """
         reached = torch.full_like(pairs.progress, -torch.inf)
         lead = reached.new_full((len(self.images),), -torch.inf)
         leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
         for wave in (leads, ~leads):
-            self._descend(pairs, wave.nonzero()[:, 0], steps, reached)
+            self._ascend(pairs, wave.nonzero()[:, 0], steps, reached)
         return reached
 
-    def _descend(self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor) -> None:
+    def _ascend(self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor) -> None:
         """A search leaves when its image breaks or its steps run out, and the next takes its place."""
         starts, queue = pairs.point, dataclasses.replace(pairs, point=None)
         assert starts is not None
@@ -123,12 +123,12 @@ class MarginSearch:
             if len(rows) == 0:
                 return
             image = queue.image[rows]
-            logits, _, gradient = climb(
+            logits, _, gradient = input_gradient(
                 self.model, point, targeted_margin, self.labels[image], queue.target[rows]
             )
             judge(rows, point, logits)
             point = self._step(point, self.images[image], gradient, per_image(2 - 2 * age / steps, point))
             if (last := self.standing[image] & (age + 1 == steps)).any():
-                judge(rows[last], point[last], look(self.model, point[last]))
+                judge(rows[last], point[last], logits_of(self.model, point[last]))
             going = self.standing[image] & (age + 1 < steps)
             rows, age, point = rows[going], age[going] + 1, point[going]

@@ -1,4 +1,4 @@
-"""Random starts that leave the global random state alone."""
+"""Random draws that leave the global random state alone."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -6,11 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ra_blocks.attacks.threat import Threat, per_image
 from ra_blocks.seeds import seeded_generator
 
 Generators = torch.Generator | Sequence[torch.Generator]
 """One generator for a batch, or one for each image."""
+
+
+def per_image(values: Tensor, like: Tensor) -> Tensor:
+    """Values of shape (N,), shaped to broadcast over the images `like`."""
+    return values.view(-1, *[1] * (like.dim() - 1))
 
 
 def fresh_generator(device: torch.device) -> torch.Generator:
@@ -55,16 +59,6 @@ def gaussian(like: Tensor, generators: Generators) -> Tensor:
     return _draw(torch.randn, like.shape, like, generators)
 
 
-def on_sphere(threat: Threat, like: Tensor, generators: Generators) -> Tensor:
-    """A random change of norm `eps`, as APGD starts from."""
-    noise = uniform(like, generators) if threat.norm == "Linf" else gaussian(like, generators)
-    return noise * per_image(threat.eps / threat.size(noise).clamp_min(1e-12), noise)
-
-
-def in_ball(threat: Threat, like: Tensor, generators: Generators) -> Tensor:
-    """A uniform change under Linf; a uniform direction and radius under L2."""
-    if threat.norm == "Linf":
-        return uniform(like, generators).mul_(threat.eps)
-    return on_sphere(threat, like, generators) * per_image(
-        _draw(torch.rand, (len(like),), like, generators), like
-    )
+def fraction(like: Tensor, generators: Generators) -> Tensor:
+    """One number in [0, 1) for each image, shaped to multiply `like`."""
+    return per_image(_draw(torch.rand, (len(like),), like, generators), like)

@@ -21,7 +21,7 @@ def without(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels[:, None], -torch.inf)
 
 
-def rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+def likeliest_targets(logits: Tensor, labels: Tensor, count: int) -> Tensor:
     """Up to `count` wrong classes for each image, likeliest first."""
     ranked = without(logits.nan_to_num(), labels)
     return ranked.topk(min(count, logits.shape[1] - 1), dim=1).indices
@@ -63,7 +63,7 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 Objective = Callable[..., Tensor]
 
 
-def climb(
+def input_gradient(
     model: nn.Module, images: Tensor, objective: Objective, *args: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One forward and backward pass: logits, objective, and its gradient by the images.
@@ -90,6 +90,6 @@ def underflow_scale(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def look(model: nn.Module, images: Tensor) -> Tensor:
+def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     """One forward pass."""
     return model(images).float()

@@ -10,16 +10,18 @@ from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.norms import get_norm
 from ra_blocks.attacks.objectives import (
     Objective,
-    climb,
     cross_entropy,
     cw_margin,
+    input_gradient,
     is_correct,
     kl_divergence,
-    look,
+    logits_of,
 )
 from ra_blocks.attacks.threat import parse_pixels
+from ra_blocks.errors import InputError
 
 LOSSES: dict[str, Objective] = {"ce": cross_entropy, "kl": kl_divergence, "cw": cw_margin}
 
@@ -52,7 +54,7 @@ class PGD(Attack):
         check_choice("loss", self.loss, LOSSES)
         check_choice("start", self.start, ("uniform", "gaussian", "clean"))
         if self.loss == "kl" and self.start == "clean":
-            raise ValueError("The KL loss has no gradient at the clean image. Use start='gaussian'.")
+            raise InputError("The KL loss has no gradient at the clean image. Use start='gaussian'.")
         object.__setattr__(self, "start_std", parse_pixels("start_std", self.start_std))
         if self.step_size is not None:
             object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
@@ -66,10 +68,13 @@ class PGD(Attack):
         return super().settings() | {"step_size": self.step}
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        aims = look(model, images) if self.loss == "kl" else labels
+        # What the loss compares the logits with.
+        reference = logits_of(model, images) if self.loss == "kl" else labels
 
         def run(_: Tensor, rows: Tensor) -> Outcome:
-            return self._run(model, images[rows], labels[rows], aims[rows], noise.select(generator, rows))
+            return self._run(
+                model, images[rows], labels[rows], reference[rows], noise.select(generator, rows)
+            )
 
         return worst_of(self.restarts, len(images), run, images.device)
 
@@ -81,35 +86,35 @@ class PGD(Attack):
         return self.random_start(clean, generator)
 
     def _run(
-        self, model: nn.Module, clean: Tensor, labels: Tensor, aims: Tensor, generator: Generators
+        self, model: nn.Module, clean: Tensor, labels: Tensor, reference: Tensor, generator: Generators
     ) -> Outcome:
         threat, objective = self.threat, LOSSES[self.loss]
         point = self._start(clean, generator)
         rows = torch.arange(len(clean), device=clean.device)
         outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), rows >= 0)
         for _ in range(self.steps):
-            logits, _, gradient = climb(model, point, objective, aims)
+            logits, _, gradient = input_gradient(model, point, objective, reference)
             if self.early_stop and not (standing := is_correct(logits, labels)).all():
                 outcome.images[rows[~standing]] = point[~standing]
-                rows, point, gradient, clean, labels, aims = (
-                    tensor[standing] for tensor in (rows, point, gradient, clean, labels, aims)
+                rows, point, gradient, clean, labels, reference = (
+                    tensor[standing] for tensor in (rows, point, gradient, clean, labels, reference)
                 )
                 if len(rows) == 0:
                     return outcome
             point = threat.project(point.add(threat.direction(gradient), alpha=self.step), clean)
         outcome.images[rows] = point
-        if self.restarts > 1:  # Only comparing runs needs a look at the last step.
-            logits = look(model, point)
-            outcome.loss[rows] = objective(logits, aims)
+        if self.restarts > 1:  # Only comparing runs needs the logits of the last step.
+            logits = logits_of(model, point)
+            outcome.loss[rows] = objective(logits, reference)
             outcome.fooled[rows] = ~is_correct(logits, labels)
         return outcome
 
 
 def parse_step_size(value: object, eps: float, norm: str) -> float:
     step = parse_pixels("step_size", value)
-    if (step == 0 and eps > 0) or (norm == "Linf" and step >= 1 and step > 2 * eps):
+    if (step == 0 and eps > 0) or (step >= get_norm(norm).step_limit and step > 2 * eps):
         hint = f" Did you mean {step:g}/255?" if step else ""
-        raise ValueError(f"step_size={value} is no usable step for pixels in [0, 1].{hint}")
+        raise InputError(f"step_size={value} is no usable step for pixels in [0, 1].{hint}")
     return step
 
 
@@ -118,7 +123,7 @@ class FGSM(Attack):
     """One cross-entropy step of the whole budget, from the clean image (Goodfellow et al. 2015)."""
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        gradient = climb(model, images, cross_entropy, labels)[2]
+        gradient = input_gradient(model, images, cross_entropy, labels)[2]
         return self.threat.project(images + self.eps * self.threat.direction(gradient), images)
 
 
@@ -139,6 +144,7 @@ class NoisyFGSM(Attack):
         object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        noisy = (images + self.noise_ratio * noise.in_ball(self.threat, images, generator)).clamp(0, 1)
-        gradient = climb(model, noisy, cross_entropy, labels)[2]
+        change = self.threat.geometry.random_start(self.eps, images, generator)
+        noisy = (images + self.noise_ratio * change).clamp(0, 1)
+        gradient = input_gradient(model, noisy, cross_entropy, labels)[2]
         return (noisy + self.step_size * self.threat.direction(gradient)).clamp(0, 1)

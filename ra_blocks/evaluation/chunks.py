@@ -14,23 +14,30 @@ from ra_blocks.attacks.objectives import margin
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.evaluation.provenance import Counted
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.evaluation.suites import Columns, Setting, Suite
-from ra_blocks.files import write_tensors
+from ra_blocks.evaluation.suite import Columns, Conditions, Suite
+from ra_blocks.io.tensors import write_tensors
 from ra_blocks.seeds import derive_seed
 
 ADVERSARIAL_FORMAT_VERSION = 1
 
 
-def _referee(model: Counted, images: Tensor, labels: Tensor, indices: Tensor, setting: Setting) -> Referee:
-    torch.manual_seed(derive_seed(setting.seed, "model", int(indices[0])))  # For models that draw noise.
-    return Referee(model, images, labels, seed=setting.seed, batch_size=setting.batch_size)
+def _referee(
+    model: Counted, images: Tensor, labels: Tensor, indices: Tensor, conditions: Conditions
+) -> Referee:
+    torch.manual_seed(derive_seed(conditions.seed, "model", int(indices[0])))  # For models that draw noise.
+    return Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
 
 
 def what_changed(
-    chunk: dict[str, Any], model: Counted, images: Tensor, labels: Tensor, indices: Tensor, setting: Setting
+    chunk: dict[str, Any],
+    model: Counted,
+    images: Tensor,
+    labels: Tensor,
+    indices: Tensor,
+    conditions: Conditions,
 ) -> str | None:
     """Why a saved chunk no longer holds. Edited code changes a model without changing its weights."""
-    referee, saved = _referee(model, images, labels, indices, setting), chunk["columns"]
+    referee, saved = _referee(model, images, labels, indices, conditions), chunk["columns"]
     if saved["fingerprint"].tolist() != referee.fingerprints:
         return "images"
     before, now = (
@@ -47,13 +54,13 @@ def run_chunk(
     indices: Tensor,
     *,
     suite: Suite,
-    setting: Setting,
+    conditions: Conditions,
     budgets: Sequence[float],
     adversarial_file: Path | None,
 ) -> dict[str, Any]:
     started, passes = time.perf_counter(), model.passes
-    referee = _referee(model, images, labels, indices, setting)
-    columns = suite.run(referee, setting, indices)
+    referee = _referee(model, images, labels, indices, conditions)
+    columns = suite.run(referee, conditions, indices)
     columns |= {"clean": referee.clean, "robust": referee.standing, "margin": margin(referee.logits, labels)}
     if adversarial_file is not None:
         saved = {
@@ -67,7 +74,7 @@ def run_chunk(
             {"format_version": ADVERSARIAL_FORMAT_VERSION}
             | {name: t.cpu().clone() for name, t in saved.items()},
         )
-    columns |= _other_budgets(referee, suite, setting, indices, budgets)
+    columns |= _other_budgets(referee, suite, conditions, indices, budgets)
     columns |= {"not_finite": referee.not_finite, "fingerprint": torch.tensor(referee.fingerprints)}
     return {
         "columns": {name: values.cpu() for name, values in columns.items()},
@@ -78,10 +85,10 @@ def run_chunk(
 
 
 def _other_budgets(
-    referee: Referee, suite: Suite, setting: Setting, indices: Tensor, budgets: Sequence[float]
+    referee: Referee, suite: Suite, conditions: Conditions, indices: Tensor, budgets: Sequence[float]
 ) -> Columns:
     """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
-    main, headline = setting.threat.eps, referee.standing
+    main, headline = conditions.threat.eps, referee.standing
     columns, standing = {}, referee.clean
     for eps in budgets:
         if eps == main:
@@ -90,7 +97,9 @@ def _other_budgets(
             # What withstood the main budget is not attacked with less, so the headline stays as it is.
             safe = headline & (eps < main)
             referee.restart(standing & ~safe)
-            suite.run(referee, dataclasses.replace(setting, threat=Threat(eps, setting.threat.norm)), indices)
+            suite.run(
+                referee, dataclasses.replace(conditions, threat=Threat(eps, conditions.threat.norm)), indices
+            )
             standing = referee.standing | safe
         columns[f"budget/{eps!r}"] = standing
     return columns

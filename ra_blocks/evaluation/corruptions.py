@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ra_blocks.arguments import check_choice
+from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.evaluation.suites import Columns, Setting, Suite
-from ra_blocks.files import read_array
+from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
+from ra_blocks.io.tensors import read_array
 
 GROUPS = {
     "noise": ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
@@ -35,14 +37,14 @@ class CorruptionsSuite(Suite):
         types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
     """
 
-    has_own_attacks = False
+    has_budget = False
 
     root: str | None = None
     types: str = "all"
 
     def __post_init__(self) -> None:
         if self.root is None:
-            raise ValueError("The corruptions suite needs root=DIR, the unpacked CIFAR-10-C or CIFAR-100-C.")
+            raise InputError("The corruptions suite needs root=DIR, the unpacked CIFAR-10-C or CIFAR-100-C.")
         check_choice("types", self.types, ("all", "standard"))
         object.__setattr__(self, "root", str(self.root))
         for name in ("labels", *self.names):
@@ -50,7 +52,7 @@ class CorruptionsSuite(Suite):
                 remedy = (
                     " Or use types=standard, the 15 that RobustBench uses." if name in EXTRA_TYPES else ""
                 )
-                raise FileNotFoundError(
+                raise MissingFileError(
                     f"{self._path(name)} is missing. Unpack the whole of CIFAR-10-C or -100-C there.{remedy}"
                 )
 
@@ -64,18 +66,18 @@ class CorruptionsSuite(Suite):
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
         stored = read_array(self._path("labels"))
         if len(stored) % 5 or not np.array_equal(stored[: len(stored) // 5][: len(labels)], labels.numpy()):
-            raise ValueError(
+            raise InputError(
                 f"The labels in {self._path('labels')} are not those of the clean images. Evaluate on the "
                 "test set that was corrupted, in its published order, such as data=cifar10 for CIFAR-10-C."
             )
         expected = (len(stored), *image_shape[1:], image_shape[0])
         for name in self.names:
             if (images := read_array(self._path(name))).shape != expected or images.dtype != np.uint8:
-                raise ValueError(
+                raise InputError(
                     f"{self._path(name)} holds {images.dtype} {images.shape}, not uint8 {expected}."
                 )
 
-    def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
+    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
         columns = {}
         for name in self.names:
             stored = read_array(self._path(name))
@@ -99,3 +101,27 @@ class CorruptionsSuite(Suite):
             "by_type": by_type,
             "by_type_and_severity": table,
         }
+
+    @classmethod
+    def headline(cls, result: Result) -> str:
+        return "the worst corruption"
+
+    @classmethod
+    def beside(cls, result: Result) -> dict[str, float]:
+        means = {f"mean of {count} types": result.metrics.get(f"mean_{count}") for count in (15, 19)}
+        return {name: mean for name, mean in means.items() if mean is not None}
+
+    @classmethod
+    def summary(cls, result: Result) -> list[Figure]:
+        severities = {f"severity {level}": mean for level, mean in result.metrics["by_severity"].items()}
+        means = result.metrics["by_group"] | severities | cls.beside(result)
+        figures = [Figure(name, mean, has_interval=False) for name, mean in means.items()]
+        return [*figures, Figure("correct under all", result.robust_accuracy)]
+
+    @classmethod
+    def table_metrics(cls, result: Result) -> dict[str, float]:
+        return {"corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
+
+    @classmethod
+    def variant(cls, result: Result) -> object:
+        return result.protocol["options"].get("types")

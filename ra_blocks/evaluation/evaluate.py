@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,39 +16,22 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_bool, check_choice, check_int
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.threat import Threat, parse_eps
-from ra_blocks.compiling import Compiled
-from ra_blocks.evaluation import inputs, provenance, suites
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
-from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings
 from ra_blocks.evaluation.progress import Progress
 from ra_blocks.evaluation.referee import full_precision
+from ra_blocks.evaluation.registry import create_suite, name_of
 from ra_blocks.evaluation.result import Result, share, to_digits
-from ra_blocks.evaluation.suites import Setting, Suite
-from ra_blocks.files import PathLike
+from ra_blocks.evaluation.result_parts import Request
+from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.io.files import PathLike
+from ra_blocks.speed.compiling import Compiled
 
 logger = logging.getLogger("ra_blocks")
 
-SUITES: dict[str, type[Suite]] = {
-    "fast": suites.FastSuite,
-    "pgd": suites.PGDSuite,
-    "aa-compact": suites.CompactSuite,
-    "autoattack": suites.AutoAttackSuite,
-    "nares": suites.NaresSuite,
-    "corruptions": CorruptionsSuite,
-    "torchattacks": suites.TorchAttacksSuite,
-}
 BATCHES_PER_CHUNK = 4
-
-
-def create_suite(name: str, options: Mapping[str, Any]) -> Suite:
-    suite = SUITES[check_choice("suite", name, SUITES)]
-    known = [field.name for field in dataclasses.fields(suite)]
-    if unknown := sorted(options.keys() - set(known)):
-        raise ValueError(
-            f"The suite {name} has no option {unknown[0]!r}. Its options: {', '.join(known) or 'none'}."
-        )
-    return suite(**{name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()})
 
 
 def evaluate(
@@ -59,7 +41,7 @@ def evaluate(
     *,
     eps: float | str | None = None,
     norm: str = "Linf",
-    suite: str = "fast",
+    suite: str | Suite = "fast",
     batch_size: int = 128,
     seed: int = 0,
     samples: int | None = None,
@@ -96,12 +78,12 @@ def evaluate(
         **options: The suite's own, such as `steps` and `restarts` for `pgd`.
     """
     chosen = create_suite(suite, options)
-    has_budget = not isinstance(chosen, CorruptionsSuite)
+    name, has_budget = suite if isinstance(suite, str) else name_of(chosen), chosen.has_budget
     if not has_budget and len(budgets):
-        raise ValueError("The corruptions suite has no budgets.")
+        raise InputError(f"The {name} suite has no budgets.")
     threat = Threat(parse_eps(eps, norm) if has_budget else 0.0, norm)
     if isinstance(budgets, str) or not isinstance(budgets, Sequence):
-        raise ValueError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
+        raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
     curve = sorted({threat.eps, *(parse_eps(b, norm, "budgets") for b in budgets)}) if budgets else []
     check_choice("checks", checks, CHECKS)
     source = inputs.checked_images(images)
@@ -117,10 +99,10 @@ def evaluate(
 
     with untouched(model), full_precision(device):
         first = load(torch.tensor([0]))[0]
-        setting = Setting(threat, inputs.count_classes(model, first, all_labels), batch_size, seed)
+        conditions = Conditions(threat, inputs.count_classes(model, first, all_labels), batch_size, seed)
         chosen.prepare(all_labels, first.shape[1:])
-        attacks = {name: attack.settings() for name, attack in chosen.attacks(setting).items()}
-        protocol = {
+        attacks = {key: attack.settings() for key, attack in chosen.attacks(conditions).items()}
+        request: Request = {
             "options": dataclasses.asdict(chosen),
             "budgets": curve,
             "seed": seed,
@@ -128,24 +110,24 @@ def evaluate(
             "sampling": sampling if len(indices) < len(source) else "all",
             "sampling_seed": sampling_seed,
             "available": len(source),
-            "classes": setting.classes,
+            "classes": conditions.classes,
             "image_shape": list(first.shape[1:]),
             "weights_sha256": provenance.weights_hash(model),
             "labels_sha256": _digest(all_labels[indices]),
         }
-        identity = {
-            "suite": suite,
+        identity: dict[str, object] = {
+            "suite": name,
             "eps": threat.eps,
             "norm": norm,
             "samples": len(indices),
             "attacks": attacks,
         }
-        identity |= protocol | {"adversarial_dir": adversarial_dir is not None}
+        identity |= {**request, "adversarial_dir": adversarial_dir is not None}
         chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
 
         stand_in = (
-            _stand_in(model, batch_size, check_bool("compile", compile)) if chosen.has_own_attacks else None
+            _stand_in(model, batch_size, check_bool("compile", compile)) if chosen.allows_stand_in else None
         )
         counted, done = provenance.Counted(model, stand_in), dict[int, Any]()
         mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
@@ -161,36 +143,36 @@ def evaluate(
                     *batch,
                     indices[rows],
                     suite=chosen,
-                    setting=setting,
+                    conditions=conditions,
                     budgets=curve,
                     adversarial_file=file,
                 )
                 progress.save(index, chunk)
-            elif changed := what_changed(chunk, counted, *batch, indices[rows], setting):
+            elif changed := what_changed(chunk, counted, *batch, indices[rows], conditions):
                 raise progress.refusal(changed)
             done[index] = chunk
         total = merge([chunk for _, chunk in sorted((_gathered(done) if distributed else done).items())])
 
         columns, started, counted.passes = total["columns"], time.perf_counter(), 0
         torch.manual_seed(seed)
-        warnings = chosen.notes(setting) + _fault_warnings(total)
+        warnings = chosen.notes(conditions) + _fault_warnings(total)
         warnings += false_robustness_warnings(
             counted,
             load,
             columns["robust"],
             columns["margin"],
-            setting,
+            conditions,
             checks=checks,
             follows_cross_entropy=chosen.follows_cross_entropy,
         )
     for warning in warnings if rank == 0 else []:
-        logger.warning("%s: %s", suite, warning)
+        logger.warning("%s: %s", name, warning)
 
     stages = {
         key.removeprefix("standing/"): value for key, value in columns.items() if key.startswith("standing/")
     }
     return Result(
-        suite=suite,
+        suite=name,
         eps=threat.eps if has_budget else None,
         norm=norm if has_budget else None,
         clean=columns["clean"],
@@ -209,8 +191,8 @@ def evaluate(
         passes=total["passes"] + counted.passes,
         seconds=round(total["seconds"] + time.perf_counter() - started, 3),
         warnings=warnings,
-        protocol=protocol
-        | {
+        protocol={
+            **request,
             "images_sha256": _digest(columns["fingerprint"]),
             "checks": checks,
             "chunk_size": progress.chunk_size,

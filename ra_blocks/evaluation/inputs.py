@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.attack import check_pixels
+from ra_blocks.errors import InputError
 from ra_blocks.sampling import stratified_sample
 
 
@@ -23,11 +24,11 @@ def checked_images(images: Any) -> ImageSource:
     if isinstance(images, np.ndarray):
         images = torch.from_numpy(images)
     if isinstance(images, list | tuple | torch.utils.data.Dataset | torch.utils.data.DataLoader):
-        raise ValueError(
+        raise InputError(
             f"images must be one tensor (N, C, H, W), not a {type(images).__name__}. Stack them."
         )
     if len(images) == 0:
-        raise ValueError("There are no images to evaluate. Pass at least one.")
+        raise InputError("There are no images to evaluate. Pass at least one.")
     if isinstance(images, Tensor):
         check_pixels(images)
     return images
@@ -36,7 +37,7 @@ def checked_images(images: Any) -> ImageSource:
 def checked_labels(labels: Any, count: int) -> Tensor:
     labels = torch.as_tensor(labels).detach().cpu()
     if labels.shape != (count,) or labels.is_floating_point():
-        raise ValueError(
+        raise InputError(
             f"labels must be {count} class numbers, one for each image, not {labels.dtype} of shape "
             f"{list(labels.shape)}. For one-hot labels, pass labels.argmax(1)."
         )
@@ -60,7 +61,7 @@ def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Te
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     """Try the model on one image, and hold the labels against its outputs."""
     if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
-        raise ValueError(
+        raise InputError(
             f"Verdicts are scored in float32, and the model is in {other.pop()}. Pass model.float()."
         )
     try:
@@ -69,16 +70,16 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(
+        raise InputError(
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
             f"as it was trained on. It said: {str(error).splitlines()[0]}"
         ) from error
     if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < 2:
         found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(f"The model must return logits (N, classes) for two classes or more, not {found}.")
+        raise InputError(f"The model must return logits (N, classes) for two classes or more, not {found}.")
     classes = logits.shape[1]
     if labels.min() < 0 or labels.max() >= classes:
-        raise ValueError(
+        raise InputError(
             f"Labels run from {int(labels.min())} to {int(labels.max())}, "
             f"and the model has {classes} classes. "
             f"Number them from 0 to {classes - 1}, in the model's order."

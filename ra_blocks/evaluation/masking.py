@@ -1,6 +1,5 @@
 """Signs that a robust accuracy is too good to be true (Athalye et al. 2018; Carlini et al. 2019)."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,19 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.adapters import Square
+from ra_blocks.attacks.norms import get_norm
 from ra_blocks.attacks.objectives import (
-    climb,
     cross_entropy,
+    input_gradient,
     is_correct,
-    look,
+    likeliest_targets,
+    logits_of,
     margin,
-    rivals,
     targeted_margin,
 )
 from ra_blocks.attacks.softmax_head import BeforeSoftmax, are_probabilities
 from ra_blocks.attacks.threat import Threat, format_eps
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.evaluation.suites import Setting
+from ra_blocks.evaluation.suite import Conditions
 
 CHECKS = ("quick", "full", "none")
 
@@ -46,7 +46,7 @@ def false_robustness_warnings(
     load: Callable[[Tensor], tuple[Tensor, Tensor]],
     standing: Tensor,
     clean_margin: Tensor,
-    setting: Setting,
+    conditions: Conditions,
     *,
     checks: str,
     follows_cross_entropy: bool,
@@ -57,32 +57,32 @@ def false_robustness_warnings(
         load: Gives the images and labels of some rows.
     """
     rows = standing.nonzero()[:, 0]
-    if checks == "none" or len(rows) == 0 or setting.threat.eps == 0:
+    if checks == "none" or len(rows) == 0 or conditions.threat.eps == 0:
         return []
     effort = _effort(checks, len(rows))
     by_margin = rows[clean_margin[rows].argsort(descending=True, stable=True)]
     spread = by_margin[torch.linspace(0, len(rows) - 1, min(effort.images, len(rows))).long()]
     found: list[str | None] = []
-    images, labels = load(spread[: setting.batch_size])
+    images, labels = load(spread[: conditions.batch_size])
 
-    outputs = look(model, images)
-    if any(_differ(outputs, look(model, images)) for _ in range(effort.repeats)):
+    outputs = logits_of(model, images)
+    if any(_differ(outputs, logits_of(model, images)) for _ in range(effort.repeats)):
         found.append(
             "Random outputs: the same images gave different logits in eval mode. These attacks assume a "
             "deterministic model, so the figure is not reliable."
         )
-    climbed = model
+    attacked = model
     if are_probabilities(outputs):
-        climbed = BeforeSoftmax(model)
+        attacked = BeforeSoftmax(model)
         weakened = (
             " It weakens these attacks." if follows_cross_entropy else " `fast` attacks what goes into it."
         )
         found.append(f"Softmax head: the outputs are probabilities.{weakened} Return logits instead.")
     found.append(
-        _vanishing(model if follows_cross_entropy else climbed, images, labels, follows_cross_entropy)
+        _vanishing(model if follows_cross_entropy else attacked, images, labels, follows_cross_entropy)
     )
-    found.append(_unbounded(climbed, images, labels, setting.threat.norm, effort.unbounded_steps))
-    found.append(_black_box(model, *load(by_margin[: effort.black_box_images]), setting, effort.queries))
+    found.append(_unbounded(attacked, images, labels, conditions.threat.norm, effort.unbounded_steps))
+    found.append(_black_box(model, *load(by_margin[: effort.black_box_images]), conditions, effort.queries))
     return [warning for warning in found if warning]
 
 
@@ -91,7 +91,9 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 
 def _vanishing(model: nn.Module, images: Tensor, labels: Tensor, follows_cross_entropy: bool) -> str | None:
-    logits, loss, gradient = climb(model, images, cross_entropy if follows_cross_entropy else margin, labels)
+    logits, loss, gradient = input_gradient(
+        model, images, cross_entropy if follows_cross_entropy else margin, labels
+    )
     dead = ~(gradient.nan_to_num(0.0).flatten(1).abs().amax(1) > 0)
     if follows_cross_entropy and not dead.any():
         # Once the true class's probability rounds to 1, its logit drops out of the gradient.
@@ -108,12 +110,13 @@ def _vanishing(model: nn.Module, images: Tensor, labels: Tensor, follows_cross_e
 
 
 def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, steps: int) -> str | None:
-    threat = Threat(1.0 if norm == "Linf" else math.sqrt(images[0].numel()), norm)
-    point, count, targets = images, len(images), rivals(look(model, images), labels, 3)
+    black_to_white = torch.ones(1, *images.shape[1:], dtype=torch.float64)
+    threat = Threat(float(get_norm(norm).size(black_to_white)), norm)
+    point, count, targets = images, len(images), likeliest_targets(logits_of(model, images), labels, 3)
     for step in range(steps):
-        # The nearest rival can be a dead end, so three take turns.
+        # The likeliest target can be a dead end, so three take turns.
         target = targets[:, step * targets.shape[1] // steps]
-        logits, _, gradient = climb(model, point, targeted_margin, labels, target)
+        logits, _, gradient = input_gradient(model, point, targeted_margin, labels, target)
         point = (point + threat.eps / 16 * threat.direction(gradient)).clamp(0, 1)
         correct = is_correct(logits, labels)
         point, labels, targets = point[correct], labels[correct], targets[correct]
@@ -127,16 +130,16 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
 
 
 def _black_box(
-    model: nn.Module, images: Tensor, labels: Tensor, setting: Setting, queries: int
+    model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions, queries: int
 ) -> str | None:
     if images.dim() != 4 or min(images.shape[2:]) < 5:  # Square's windows need room.
         return None
-    referee = Referee(model, images, labels, seed=setting.seed, batch_size=setting.batch_size)
-    referee.challenge("square", Square(**vars(setting.threat), queries=queries))
+    referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
+    referee.challenge("square", Square(**vars(conditions.threat), queries=queries))
     if not (broken := int((~referee.standing).sum())):
         return None
     return (
         "Black box: "
-        f"{queries} gradient-free queries at eps {format_eps(setting.threat.eps)} broke {broken} of "
+        f"{queries} gradient-free queries at eps {format_eps(conditions.threat.eps)} broke {broken} of "
         f"{len(labels)} images that the suite left standing, so the figure is too high. Try suite=autoattack."
     )

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import Result, wilson_interval
-from ra_blocks.files import PathLike, atomic_write
+from ra_blocks.io.files import PathLike, atomic_write
 
 
 def draw_curves(axes: Any, results: Sequence[Result]) -> list[Any]:
@@ -36,9 +37,9 @@ def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
     from matplotlib.figure import Figure
 
     if not results or not all(result.curve for result in results.values()):
-        raise ValueError("There is no curve to draw. Evaluate with budgets=[...].")
+        raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
     if len(protocols := {(result.suite, result.norm) for result in results.values()}) > 1:
-        raise ValueError(f"These results have different suites or norms, so they share no axis: {protocols}.")
+        raise InputError(f"These results have different suites or norms, so they share no axis: {protocols}.")
     figure = Figure(figsize=(5.5, 3.6), layout="constrained")
     axes = figure.subplots()
     lines = draw_curves(axes, list(results.values()))

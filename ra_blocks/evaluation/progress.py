@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ra_blocks.files import PathLike, check_format, read_json, read_tensors, write_json, write_tensors
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import PathLike, check_format
+from ra_blocks.io.tensors import read_tensors, write_tensors
+from ra_blocks.io.text import read_json, write_json
 
 FORMAT_VERSION = 1
 
@@ -32,8 +35,8 @@ class Progress:
                 path, {"format_version": FORMAT_VERSION, "chunk_size": chunk_size, "protocol": protocol}
             )
 
-    def refusal(self, changed: str) -> ValueError:
-        return ValueError(
+    def refusal(self, changed: str) -> InputError:
+        return InputError(
             f"{self.folder} holds part of an evaluation with other {changed}. "
             "Restore them to go on, or remove that folder to start again."
         )

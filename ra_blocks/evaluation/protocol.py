@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 
 
@@ -30,5 +31,5 @@ def protocol_of(result: Result) -> Protocol:
         result.context.get("split", "given"),
         result.samples,
         result.protocol["images_sha256"] + result.protocol["labels_sha256"],
-        json.dumps([settings, result.protocol["options"].get("types")], sort_keys=True),
+        json.dumps([settings, suite_of(result).variant(result)], sort_keys=True),
     )

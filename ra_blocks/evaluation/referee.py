@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack
-from ra_blocks.attacks.noise import fingerprints, image_generators
-from ra_blocks.attacks.objectives import is_correct, look
-from ra_blocks.attacks.threat import per_image
+from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
+from ra_blocks.attacks.objectives import is_correct, logits_of
+from ra_blocks.errors import InputError
 
 
 @contextmanager
@@ -60,13 +60,13 @@ class Referee:
         self.adversarial, self.predictions = self.images.clone(), self.logits.argmax(1)
 
     def score(self, images: Tensor) -> Tensor:
-        return torch.cat([look(self.model, batch) for batch in images.split(self.batch_size)])
+        return torch.cat([logits_of(self.model, batch) for batch in images.split(self.batch_size)])
 
-    def challenge(self, name: str, attack: Attack, *, whole: bool = False) -> None:
+    def challenge(self, name: str, attack: Attack) -> None:
         """Attack the images still standing; all in one call if the attack makes its own batches."""
         rows = self.standing.nonzero()[:, 0]
         if len(rows) and attack.eps > 0:
-            for batch in rows.split(len(rows) if whole else self.batch_size):
+            for batch in rows.split(len(rows) if attack.makes_own_batches else self.batch_size):
                 self.attack_rows(name, attack, batch)
 
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,13 +76,13 @@ class Referee:
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
         found = attack(self.model, clean.clone(), labels, generator=generators).float()
         if found.shape != clean.shape:
-            raise ValueError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
+            raise InputError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
 
         finite = found.flatten(1).isfinite().all(1)
         admitted = attack.threat.project(torch.where(per_image(finite, found), found, clean), clean)
         self.faults[name] += int((~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum())
 
-        # An image that came back unchanged needs no second look.
+        # An image that came back unchanged needs no second pass.
         logits, changed = self.logits[rows], (admitted != clean).flatten(1).any(1)
         if changed.any():
             logits[changed] = self.score(admitted[changed])

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.files import PathLike, check_format, read_json, write_json
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ProtocolRecord
+from ra_blocks.io.files import PathLike, check_format
+from ra_blocks.io.text import read_json, write_json
 
 FORMAT_VERSION = 1
 
@@ -54,14 +57,14 @@ class Result:
     robust: Tensor
     indices: Tensor
     labels: Tensor
-    attacks: list[dict[str, Any]]
+    attacks: list[AttackRecord]
     passes: int
     seconds: float
-    protocol: dict[str, Any]
+    protocol: ProtocolRecord
     warnings: list[str] = field(default_factory=list)
-    curve: list[dict[str, Any]] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
-    context: dict[str, Any] = field(default_factory=dict)
+    context: Context = field(default_factory=Context)
 
     @property
     def samples(self) -> int:
@@ -120,7 +123,7 @@ class Result:
             content |= {name: _from_digits(images[name]) for name in ("clean", "robust")}
             content |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
             if {len(content[name]) for name in images} != {content["samples"]}:
-                raise ValueError("its per-image lists differ in length")
+                raise InputError("its per-image lists differ in length")
             return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a whole result ({error!r}).") from None
+            raise InputError(f"{path} is not a whole result ({error!r}).") from None

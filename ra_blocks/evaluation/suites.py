@@ -1,10 +1,10 @@
-"""Suites: which attacks meet the images, in which order."""
+"""The built-in suites of attacks."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,116 +13,98 @@ from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
 from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, AutoAttackStage
 from ra_blocks.attacks.fast import Fast
 from ra_blocks.attacks.objectives import is_correct
-from ra_blocks.attacks.threat import Threat
 from ra_blocks.evaluation.referee import Referee
-
-Columns = dict[str, Tensor]
-"""Per-image values by name. `standing/NAME` is the verdict after the attack NAME."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    threat: Threat
-    classes: int
-    batch_size: int
-    seed: int
-
-
-@dataclass(frozen=True)
-class Suite:
-    """A suite's fields are its options. Each attack meets the images that the earlier ones left standing."""
-
-    follows_cross_entropy: ClassVar[bool] = True
-    """Whether a vanishing cross-entropy gradient or a softmax head weakens it."""
-
-    has_own_attacks: ClassVar[bool] = True
-    """Other people's attacks meet the user's model itself, never a faster copy."""
-
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
-        return {}
-
-    def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
-        """Refuse what this suite cannot run on, before anything runs."""
-
-    def notes(self, setting: Setting) -> list[str]:
-        """Where the suite had to depart from its usual form."""
-        return []
-
-    def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
-        columns = {}
-        for name, attack in self.attacks(setting).items():
-            if isinstance(attack, Fast):
-                attack = replace(attack, clean_outputs=referee.logits[referee.standing])
-            referee.challenge(name, attack, whole=isinstance(attack, Fast | AutoAttackStage))
-            columns[f"standing/{name}"] = referee.standing.clone()
-        return columns
-
-    def metrics(self, columns: Columns) -> dict[str, Any]:
-        return {}
+from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite, metric_name
 
 
 @dataclass(frozen=True)
 class PGDSuite(Suite):
+    """One PGD attack. `PGD` describes the options."""
+
+    allows_stand_in = includes_pgd = True
+    passes_per_image = 25
+
     steps: int = 20
     step_size: float | None = None
     restarts: int = 1
     loss: str = "ce"
 
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         name = f"pgd-{self.steps}" if self.loss == "ce" else f"pgd-{self.loss}-{self.steps}"
-        return {name: PGD(**vars(setting.threat), **vars(self), early_stop=True)}
+        return {name: PGD(**vars(conditions.threat), **vars(self), early_stop=True)}
+
+    @classmethod
+    def table_metrics(cls, result: Result) -> dict[str, float]:
+        return {metric_name(cls.headline(result)): result.robust_accuracy}
 
 
 @dataclass(frozen=True)
 class FastSuite(Suite):
-    follows_cross_entropy = False
+    """Our own `Fast` attack."""
 
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
-        return {"fast": Fast(**vars(setting.threat), batch_size=setting.batch_size)}
+    follows_cross_entropy = False
+    allows_stand_in = True
+    passes_per_image = 80
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        return {"fast": self._attack(conditions)}
+
+    def _attack(self, conditions: Conditions, clean_outputs: Tensor | None = None) -> Fast:
+        return Fast(**vars(conditions.threat), batch_size=conditions.batch_size, clean_outputs=clean_outputs)
+
+    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+        referee.challenge("fast", self._attack(conditions, referee.logits[referee.standing]))
+        return {"standing/fast": referee.standing.clone()}
 
 
 @dataclass(frozen=True)
 class CompactSuite(Suite):
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
+    """The two APGD attacks of AutoAttack, in our own implementation."""
+
+    allows_stand_in = True
+    passes_per_image = 1100
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         return {
-            "apgd-ce": APGD(**vars(setting.threat)),
-            "apgd-t": APGD(**vars(setting.threat), loss="targeted", batch_size=setting.batch_size),
+            "apgd-ce": APGD(**vars(conditions.threat)),
+            "apgd-t": APGD(**vars(conditions.threat), loss="targeted", batch_size=conditions.batch_size),
         }
 
-    def notes(self, setting: Setting) -> list[str]:
-        loss = ", and the plain margin in place of the DLR loss" if setting.classes < 4 else ""
-        note = (
-            f"Reduced for {setting.classes} classes: APGD-T has {setting.classes - 1} target(s) of 9{loss}."
-        )
-        return [note] if setting.classes < 10 else []
+    def notes(self, conditions: Conditions) -> list[str]:
+        loss = ", and the plain margin in place of the DLR loss" if conditions.classes < 4 else ""
+        targets = conditions.classes - 1
+        note = f"Reduced for {conditions.classes} classes: APGD-T has {targets} target(s) of 9{loss}."
+        return [note] if conditions.classes < 10 else []
 
 
 @dataclass(frozen=True)
 class AutoAttackSuite(Suite):
-    has_own_attacks = False
+    """The standard AutoAttack, run by the reference code."""
 
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
+    passes_per_image = 8000
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         options: dict[str, Any] = {
-            "seed": setting.seed,
-            "batch_size": setting.batch_size,
-            "targets": min(setting.classes - 1, 9),
+            "seed": conditions.seed,
+            "batch_size": conditions.batch_size,
+            "targets": min(conditions.classes - 1, 9),
         }
-        stages = [stage for stage in AUTOATTACK_STAGES if stage != "apgd-t" or setting.classes >= 4]
-        return {stage: AutoAttackStage(**vars(setting.threat), stage=stage, **options) for stage in stages}
+        stages = [stage for stage in AUTOATTACK_STAGES if stage != "apgd-t" or conditions.classes >= 4]
+        return {stage: AutoAttackStage(**vars(conditions.threat), stage=stage, **options) for stage in stages}
 
-    def notes(self, setting: Setting) -> list[str]:
-        dropped = ", and no APGD-T, whose loss needs four classes" if setting.classes < 4 else ""
+    def notes(self, conditions: Conditions) -> list[str]:
+        dropped = ", and no APGD-T, whose loss needs four classes" if conditions.classes < 4 else ""
         note = (
-            f"Reduced for {setting.classes} classes, so this is not the standard AutoAttack: "
-            f"it has {setting.classes - 1} target(s) of 9{dropped}."
+            f"Reduced for {conditions.classes} classes, so this is not the standard AutoAttack: "
+            f"it has {conditions.classes - 1} target(s) of 9{dropped}."
         )
-        return [note] if setting.classes < 10 else []
+        return [note] if conditions.classes < 10 else []
 
-    def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
-        with _silenced(
-            "auto-attack"
-        ):  # It would repeat, for every stage and chunk, what our checks say once.
-            return super().run(referee, setting, indices)
+    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+        # Its logger would repeat, for every stage and chunk, what our checks say once.
+        with _silenced("auto-attack"):
+            return super().run(referee, conditions, indices)
 
 
 @contextmanager
@@ -137,16 +119,16 @@ def _silenced(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TorchAttacksSuite(Suite):
-    has_own_attacks = False
+    """One attack of the torchattacks library. `TorchAttack` describes the options."""
 
     attack: str = "PGD"
     attack_args: Mapping[str, Any] = field(default_factory=dict)
 
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
-        attack = TorchAttack(**vars(setting.threat), name=self.attack, args=self.attack_args)
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        attack = TorchAttack(**vars(conditions.threat), name=self.attack, args=self.attack_args)
         return {f"torchattacks.{self.attack}": attack}
 
-    def notes(self, setting: Setting) -> list[str]:
+    def notes(self, conditions: Conditions) -> list[str]:
         note = "torchattacks' AutoAttack runs a tenth of the reference's steps. Use suite=autoattack."
         return [note] if self.attack == "AutoAttack" else []
 
@@ -155,21 +137,25 @@ class TorchAttacksSuite(Suite):
 class NaresSuite(CompactSuite):
     """NARes reports each attack alone, so each meets every image; the headline is their worst case."""
 
-    def attacks(self, setting: Setting) -> dict[str, Attack]:
-        threat, step = vars(setting.threat), setting.threat.eps / 10
+    includes_pgd = True
+    passes_per_image = 1250
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        threat, step = vars(conditions.threat), conditions.threat.eps / 10
         return {
             "fgsm": FGSM(**threat),
             "pgd-20": PGD(**threat, steps=20, step_size=step),
             "pgd-cw-40": PGD(**threat, steps=40, step_size=step, loss="cw"),
-            **super().attacks(setting),
+            **super().attacks(conditions),
         }
 
-    def run(self, referee: Referee, setting: Setting, indices: Tensor) -> Columns:
-        attacks, columns = self.attacks(setting), {}
+    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+        attacks, columns = self.attacks(conditions), {}
         every_row = torch.arange(len(indices), device=referee.images.device)
         for name in ("fgsm", "pgd-20", "pgd-cw-40"):
             results = [
-                referee.attack_rows(name, attacks[name], rows) for rows in every_row.split(setting.batch_size)
+                referee.attack_rows(name, attacks[name], rows)
+                for rows in every_row.split(conditions.batch_size)
             ]
             found, logits = (torch.cat(column) for column in zip(*results, strict=True))
             columns[f"standing/{name}"] = referee.standing.clone()
@@ -180,7 +166,7 @@ class NaresSuite(CompactSuite):
 
         compact = referee.clean.clone()
         for name in ("apgd-ce", "apgd-t"):
-            for rows in every_row[compact].split(setting.batch_size) if compact.any() else ():
+            for rows in every_row[compact].split(conditions.batch_size) if compact.any() else ():
                 compact[rows] = is_correct(
                     referee.attack_rows(name, attacks[name], rows)[1], referee.labels[rows]
                 )
@@ -195,3 +181,27 @@ class NaresSuite(CompactSuite):
                 mean = values.double().mean()
                 metrics.setdefault(attack, {})[metric] = float(mean) if mean.isfinite() else None
         return metrics
+
+    @classmethod
+    def summary(cls, result: Result) -> list[Figure]:
+        alone = [Figure(f"{name} alone", found["robust_accuracy"]) for name, found in result.metrics.items()]
+        return [*alone, Figure(f"robust ({result.suite})", result.robust_accuracy)]
+
+    @classmethod
+    def details(cls, result: Result) -> list[list[str]]:
+        rows = [["attack", "stable accuracy", "Lipschitz"]]
+        for name, found in result.metrics.items():
+            if "lipschitz" in found:
+                lipschitz = "NaN" if found["lipschitz"] is None else f"{found['lipschitz']:.2f}"
+                rows.append([name, f"{found['stable_accuracy']:.2%}", lipschitz])
+        return rows
+
+    @classmethod
+    def table_metrics(cls, result: Result) -> dict[str, float]:
+        suffixes = {"robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
+        return super().table_metrics(result) | {
+            metric_name(attack) + suffixes[metric]: value
+            for attack, found in result.metrics.items()
+            for metric, value in found.items()
+            if metric in suffixes and value is not None
+        }

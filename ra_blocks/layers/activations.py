@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice
+from ra_blocks.errors import InputError
 
 Activation = str | Callable[[], nn.Module]
 
@@ -60,7 +61,7 @@ BUILT_IN_ACTIVATIONS = tuple(ACTIVATIONS)
 def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
     """Make `factory()` available to blocks and specs as `activation=name`."""
     if name in ACTIVATIONS:
-        raise ValueError(f"An activation named {name!r} exists already. Choose another name.")
+        raise InputError(f"An activation named {name!r} exists already. Choose another name.")
     ACTIVATIONS[name] = factory
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_list, check_number
+from ra_blocks.errors import InputError
 
 
 def fit_statistics(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -17,7 +18,7 @@ def check_statistics(name: str, values: object, channels: int) -> tuple[float, .
     """A `mean` or `std` as typed: one value, or one for each channel."""
     values = check_list(name, values)
     if len(values) not in (1, channels):
-        raise ValueError(f"{name} {list(values)} needs 1 or in_chans={channels} values.")
+        raise InputError(f"{name} {list(values)} needs 1 or in_chans={channels} values.")
     return fit_statistics([check_number(name, v, 1e-6 if name == "std" else -1e6) for v in values], channels)
 
 

@@ -1,1 +1,1 @@
-"""Networks: how they are described, sized, built, registered, loaded and exported."""
+"""Networks: how they are described, sized, built, registered with timm and loaded."""

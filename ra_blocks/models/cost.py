@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.parts import BLOCKS, BUILT_IN_STEMS, STEMS, first_stage_stride, stem_geometry
@@ -97,7 +98,7 @@ def _stem(spec: NetworkSpec) -> tuple[Part, int]:
     kernel, stride, padding, pool = stem_geometry(spec)
     height, width = ((side + 2 * padding - kernel) // stride + 1 for side in spec.input_size)
     if min(height, width) < 1:
-        raise ValueError(f"The stem's {kernel} px kernel is larger than the {spec.input_size} input.")
+        raise InputError(f"The stem's {kernel} px kernel is larger than the {spec.input_size} input.")
     weights = kernel**2 * spec.in_chans * spec.stem_width
     bare = BLOCKS[spec.block].preactivation
     norm = 0 if bare else 2 * spec.stem_width + _activation_params(spec.stem_activation)

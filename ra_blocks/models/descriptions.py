@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ra_blocks.errors import InputError
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.spec import NetworkSpec
@@ -45,10 +46,10 @@ def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:
         return RaNet(spec, global_pool=description.get("global_pool", "avg"))
     if description["kind"] == "timm":
         if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - {"mean", "std"}):
-            raise ValueError(f"a saved timm model does not take {', '.join(refused)}")
+            raise InputError(f"a saved timm model does not take {', '.join(refused)}")
         data = {key: description[key] for key in ("input_size", "mean", "std")} | overrides
         return TimmClassifier(check_timm_name(description["name"]), **data, **description["args"])
-    raise ValueError(
+    raise InputError(
         f"its network is a {description.get('class')}, whose code is not in the file. "
         "Add model=python model.file=FILE.py to `ra eval`, or pass it as load_model(path, into=model)"
     )

@@ -10,14 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.files import PathLike, check_format, existing_file, read_json, read_tensors
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.files import PathLike, check_format, existing_file
+from ra_blocks.io.tensors import read_tensors
+from ra_blocks.io.text import read_json
 from ra_blocks.models import published
 from ra_blocks.models.descriptions import build, describe, uncompiled
 from ra_blocks.models.weights import check_fit, load_weights
+from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
 HEADER = "ra_blocks"
 """The entry of a checkpoint, or of an export's config.json, that describes its network."""
+
+EXPORTED_WEIGHTS = "model.safetensors"
 
 _UNSEEN_FIELDS: tuple[str, ...] = (
     *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
@@ -84,9 +90,9 @@ class SavedModel:
                 model = build(self.header["model"], **overrides)
             load_weights(model, self.weights)
         except (KeyError, TypeError) as error:
-            raise ValueError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from None
-        except ValueError as error:
-            raise ValueError(f"Cannot load {self.path}: {str(error).rstrip('.')}.") from None
+            raise InputError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from error
+        except InputError as error:
+            raise InputError(f"Cannot load {self.path}: {str(error).rstrip('.')}.") from None
         if assumed := [f"{name}={value}" for name, value in self.assumed.items() if name not in overrides]:
             logger.warning(
                 "%s holds tensor shapes only. Assumed, as in the released networks: %s. "
@@ -102,19 +108,12 @@ def weights_file(path: PathLike) -> Path:
     path = Path(path).expanduser()
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
-    for name in ("checkpoints/best.ckpt", "model.safetensors"):
+    for name in (RunFolder.best, EXPORTED_WEIGHTS):
         if (path / name).is_file():
             return path / name
-    raise FileNotFoundError(
-        f"{path} holds neither checkpoints/best.ckpt nor model.safetensors. "
+    raise MissingFileError(
+        f"{path} holds neither {RunFolder.best} nor {EXPORTED_WEIGHTS}. "
         "Name a run folder, an export or a weights file."
-    )
-
-
-def run_folder_of(weights: Path) -> Path | None:
-    run = weights.absolute().parent.parent
-    return (
-        run if weights.absolute().parent.name == "checkpoints" and (run / "config.yaml").is_file() else None
     )
 
 
@@ -122,7 +121,7 @@ def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
     path = weights_file(path)
     content = read_tensors(path)
     config = path.with_name("config.json")
-    is_export = path.name == "model.safetensors" and config.is_file()
+    is_export = path.name == EXPORTED_WEIGHTS and config.is_file()
     described = (read_json(config) if is_export else content).get(HEADER)
     if isinstance(described, Mapping):
         check_format(config if is_export else path, described, FORMAT_VERSION)
@@ -137,9 +136,9 @@ def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
             return SavedModel(path, weights, {})
         spec, assumed = published.infer_spec(weights)
     except (KeyError, TypeError) as error:
-        raise ValueError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from None
+        raise InputError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
+    except InputError as error:
+        raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from None
     return SavedModel(
         path, published.rename(weights), {"model": {"kind": "spec", "spec": spec.to_dict()}}, assumed
     )
@@ -175,14 +174,14 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
     if into is None:
         return read_saved_model(path).build(**overrides)
     if overrides:
-        raise ValueError(f"{', '.join(overrides)} cannot change a network passed as into=.")
+        raise InputError(f"{', '.join(overrides)} cannot change a network passed as into=.")
     saved = read_saved_model(path, infer=False)
     try:
         if differences := saved.differences(into):
-            raise ValueError(
+            raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )
         load_weights(uncompiled(into), saved.for_network(into))
-    except ValueError as error:
-        raise ValueError(f"Cannot load {saved.path}: {error}.") from None
+    except InputError as error:
+        raise InputError(f"Cannot load {saved.path}: {error}.") from None
     return into.eval()

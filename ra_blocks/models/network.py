@@ -11,15 +11,16 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_number
+from ra_blocks.errors import InputError
+from ra_blocks.io.limits import MAX_PARAMETERS
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalize import Normalize
-from ra_blocks.limits import MAX_PARAMETERS
 from ra_blocks.models.cost import cost
-from ra_blocks.models.folding import folded_copy
-from ra_blocks.models.frozen import FrozenPass
 from ra_blocks.models.parts import BLOCKS, STEMS, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.speed.folding import folded_copy
+from ra_blocks.speed.frozen import FrozenPass
 
 
 class _NormalizingStem(nn.Module):
@@ -40,7 +41,7 @@ def _check_size(spec: NetworkSpec) -> None:
         stem="cifar", block=spec.block if spec.block == "bottleneck" else "basic", omit_activations=()
     )
     if (params := cost(like).params) > MAX_PARAMETERS:
-        raise ValueError(
+        raise InputError(
             f"depths {list(spec.depths)} and widths {list(spec.widths)} make about {params:,} parameters, "
             f"over the limit of {MAX_PARAMETERS:,}."
         )

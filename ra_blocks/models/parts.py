@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from ra_blocks.errors import InputError
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 
@@ -87,7 +88,7 @@ def register_stem(name: str, build: StemBuilder) -> None:
     The module maps `spec.in_chans` to `spec.stem_width` channels and has an integer `reduction`.
     """
     if name in STEMS:
-        raise ValueError(f"A stem named {name!r} exists already. Choose another name.")
+        raise InputError(f"A stem named {name!r} exists already. Choose another name.")
     STEMS[name] = build
 
 
@@ -99,5 +100,5 @@ def register_block(name: str, build: BlockBuilder, *, preactivation: bool = Fals
     anew, and then calls the `init_weights()` of a block or stem that has one.
     """
     if name in BLOCKS:
-        raise ValueError(f"A block named {name!r} exists already. Choose another name.")
+        raise InputError(f"A block named {name!r} exists already. Choose another name.")
     BLOCKS[name] = BlockKind(build, preactivation)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ra_blocks.errors import InputError
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.presets import PRESETS
@@ -82,7 +83,7 @@ def unwrap(content: Mapping[str, Any]) -> Weights:
             content = content[key]
             break
     if not content or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items()):
-        raise ValueError(f"it holds no state dict, only the entries {list(content)[:6]}")
+        raise InputError(f"it holds no state dict, only the entries {list(content)[:6]}")
     weights = dict(content)
     while prefix := next(
         (p for p in ("module.", "model.", "_orig_mod.") if all(k.startswith(p) for k in weights)), None
@@ -117,7 +118,7 @@ def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
     """The spec of a published state dict, and the fields of it that shapes cannot reveal."""
     layout = _layout_of(weights)
     if layout is None:
-        raise ValueError(
+        raise InputError(
             f"its tensors ({', '.join(list(weights)[:3])}, …) are in no layout that ra-blocks knows. "
             "Build the network yourself and pass it as load_model(path, into=model)"
         )
@@ -126,7 +127,7 @@ def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
     try:
         spec = template.replace(**_read_shapes(shapes, template), **stored)
     except (KeyError, IndexError, ZeroDivisionError) as error:
-        raise ValueError(f"a tensor is missing or misshapen ({error})") from None
+        raise InputError(f"a tensor is missing or misshapen ({error})") from None
     return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
 
 

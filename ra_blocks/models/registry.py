@@ -8,7 +8,8 @@ import timm
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
 from torch import nn
 
-from ra_blocks.files import read_tensors
+from ra_blocks.errors import InputError
+from ra_blocks.io.tensors import read_tensors
 from ra_blocks.models import published
 from ra_blocks.models.cost import parts
 from ra_blocks.models.nares import nares_spec
@@ -76,13 +77,13 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         try:
             weights = published.rename(published.unwrap(content))
             check_fit(RaNet(spec, device="meta"), weights)
-        except ValueError as error:
-            raise ValueError(f"Cannot load {path} into {name}: {error}.") from None
+        except InputError as error:
+            raise InputError(f"Cannot load {path} into {name}: {error}.") from None
         overlay["state_dict"] = weights
 
     stride = options.pop("output_stride", None)
     if stride and stride != (own := RaNet(spec, device="meta").feature_info[-1]["reduction"]):
-        raise ValueError(f"{name} has no dilated form, so its output_stride is {own}, not {stride}.")
+        raise InputError(f"{name} has no dilated form, so its output_stride is {own}, not {stride}.")
     feature_cfg = {"flatten_sequential": True, "out_indices": tuple(range(len(spec.depths) + 1))}
     model: Any = build_model_with_cfg(
         _construct,
@@ -110,9 +111,9 @@ def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
 def register_spec(name: str, spec: NetworkSpec) -> None:
     """Make `timm.create_model(name)`, `RaNet(name)` and `get_spec(name)` know `spec`, in this process."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-        raise ValueError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
+        raise InputError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
     if timm.is_model(name) or name in globals() or name in PRESETS:
-        raise ValueError(f"The name {name!r} is taken. Choose another.")
+        raise InputError(f"The name {name!r} is taken. Choose another.")
     _register(name, spec)
     REGISTERED[name] = spec
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
-from ra_blocks.files import PathLike, check_format, read_json, write_json
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import PathLike, check_format
+from ra_blocks.io.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import PADDINGS
 from ra_blocks.layers.normalize import check_statistics, fit_statistics
@@ -20,7 +22,7 @@ def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int,
     blocks = tuple(check_int("Each of depths", d, high=MAX_DEPTH) for d in check_list("depths", depths))
     channels = tuple(check_int("Each of widths", w, high=MAX_WIDTH) for w in check_list("widths", widths))
     if len(blocks) != len(channels) or not 1 <= len(blocks) <= MAX_STAGES:
-        raise ValueError(
+        raise InputError(
             f"depths {list(blocks)} and widths {list(channels)} need one entry each "
             f"for 1 to {MAX_STAGES} stages."
         )
@@ -30,8 +32,8 @@ def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int,
 def _check_registered(field: str, name: object, known: Collection[str]) -> None:
     try:
         check_choice(field, name, known)
-    except ValueError as error:
-        raise ValueError(
+    except InputError as error:
+        raise InputError(
             f"{error} For your own, import the module that registers it (imports=MODULE)."
         ) from None
 
@@ -44,7 +46,7 @@ def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
     """
     depths, widths = _stages(depths, widths)
     if len(depths) < 2:
-        raise ValueError("The WD ratio leaves out the last stage, so it needs at least 2 stages.")
+        raise InputError("The WD ratio leaves out the last stage, so it needs at least 2 stages.")
     return sum(w / d for d, w in zip(depths[:-1], widths[:-1], strict=True)) / (len(depths) - 1)
 
 
@@ -110,7 +112,7 @@ class NetworkSpec:
         omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
         if self.block == "basic" and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
-            raise ValueError(
+            raise InputError(
                 "groups, expansion and first_norm shape a bottleneck, and would do nothing with "
                 "block='basic'. Leave them at 1, 4 and true."
             )
@@ -139,7 +141,7 @@ class NetworkSpec:
         for field in content:
             check_choice("spec field", field, FIELDS)
         if "depths" not in content or "widths" not in content:
-            raise ValueError("A spec needs depths and widths.")
+            raise InputError("A spec needs depths and widths.")
         return cls(**content)
 
     def save(self, path: PathLike) -> None:
@@ -153,8 +155,8 @@ class NetworkSpec:
         del content["format_version"]
         try:
             return cls.from_dict(content)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))

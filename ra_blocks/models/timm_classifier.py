@@ -7,13 +7,14 @@ import timm
 from torch import Tensor, nn
 
 from ra_blocks.arguments import suggestion
+from ra_blocks.errors import InputError
 from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
 
 
 def check_timm_name(name: object) -> str:
     """Accept only names in timm's registry, which fetch nothing and open no file."""
     if not isinstance(name, str) or ":" in name or not timm.is_model(name):
-        raise ValueError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}".strip())
+        raise InputError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}".strip())
     return name
 
 
@@ -45,7 +46,7 @@ class TimmClassifier(nn.Module):
                     args.setdefault("img_size", list(input_size))
             network: Any = timm.create_model(name, pretrained=pretrained, **args)
         except (RuntimeError, TypeError, AssertionError) as error:
-            raise ValueError(f"timm cannot build {name!r} with {args}: {error}") from error
+            raise InputError(f"timm cannot build {name!r} with {args}: {error}") from error
         cfg = network.pretrained_cfg
         channels = args.get("in_chans") or cfg["input_size"][0]
         mean, std = (

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from ra_blocks.arguments import some_of
+from ra_blocks.errors import InputError
 
 
 def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -20,7 +21,7 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         ],
     }
     if found := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
-        raise ValueError(f"the weights do not fit the network ({'; '.join(found)})")
+        raise InputError(f"the weights do not fit the network ({'; '.join(found)})")
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -4,10 +4,10 @@ import functools
 from collections import defaultdict
 
 from ra_blocks.arguments import some_of
+from ra_blocks.io.text import printable
 from ra_blocks.report.comparison import compare
 from ra_blocks.report.settings import Setting, Study, shown_key
 from ra_blocks.report.study_tables import interval_cell
-from ra_blocks.report.tables import printable
 
 _some = functools.partial(some_of, limit=6)
 
@@ -77,5 +77,5 @@ def warnings_of(study: Study) -> list[str]:
         counted = {m.result.protocol["weights_sha256"] for m in setting.measurements}
         if any(m.result.protocol["weights_sha256"] not in counted for m in setting.repeats):
             concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None
-    twins = [f"These round to the same network: {'; '.join(names)}." for names in study.twins()]
+    twins = study.twin_warnings()
     return twins + [printable(f"{_some(list(names))}: {warning}") for warning, names in concerned.items()]

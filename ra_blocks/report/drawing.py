@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.report.tables import printable
+from ra_blocks.io.text import printable
 from ra_blocks.search.analysis import pareto_front
 
 WIDTH = 5.0

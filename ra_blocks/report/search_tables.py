@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, printable
+from ra_blocks.io.text import printable
+from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread
 from ra_blocks.search.benchmark import SearchRun
 from ra_blocks.search.table import is_accuracy
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ra_blocks.records import Problem, Records, read_record
+from ra_blocks.io.text import printable
+from ra_blocks.records.folders import SearchFolder
+from ra_blocks.records.reading import Problem, Records, read_record
 from ra_blocks.report import answer, search_figures, study_figures, study_tables
 from ra_blocks.report.drawing import Picture
 from ra_blocks.report.search_tables import benchmark_table, trials_table
 from ra_blocks.report.settings import Study, studies_of
-from ra_blocks.report.tables import TextTable, printable
+from ra_blocks.report.tables import TextTable
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.run_table import table_of_runs
@@ -161,9 +163,9 @@ def build_sections(records: Records, tables: Sequence[Path], baseline: str | Non
     """Records that turn out to be damaged are added to `records.problems`."""
     sections, analyses, problems = [], [], records.problems
     for folder in records.searches:
-        with _surviving(folder / "search.json", problems):
-            sections.append(_search_section(folder, read_record(folder / "search.json")))
-        if (path := folder / "analyses.json").exists():
+        with _surviving(SearchFolder(folder).log, problems):
+            sections.append(_search_section(folder, read_record(SearchFolder(folder).log)))
+        if (path := SearchFolder(folder).analyses).exists():
             with _surviving(path, problems):
                 analyses.append(_analysis_section(read_record(path)))
     for index, study in enumerate(studies_of(records, baseline)):

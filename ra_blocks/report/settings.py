@@ -13,28 +13,20 @@ import numpy as np
 
 from ra_blocks.arguments import suggestion
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
+from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records import Records, Run, varied_keys
+from ra_blocks.records.folders import RunFolder, SearchFolder
+from ra_blocks.records.keys import FOUND_AT, Role, keys_with
+from ra_blocks.records.reading import Records, Run, varied_keys
+from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.comparison import Difference, compare
-from ra_blocks.report.tables import printable
 
-_SELECTORS = (
-    "variant",
-    "data._target_",
-    "model.name",
-    "method._target_",
-    "optimizer.name",
-    "schedule._target_",
-)
-_SHOWN_AS = {
-    "found.data.train": "data.root",
-    "found.data.val": "data.cifar10_1",
-    "found.data.generated": "data.generated",
-    "found.initial_weights": "init_from",
-}
+_SELECTORS = keys_with(Role.CHOICE)
 _NETWORK = "network"
 
 
@@ -91,9 +83,7 @@ class Study:
     @property
     def attack(self) -> str:
         result = self.settings[0].measurements[0].result
-        if result.suite == "corruptions":
-            return "the worst corruption"
-        return printable(result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite)
+        return printable(suite_of(result).headline(result))
 
     @property
     def title(self) -> str:
@@ -111,20 +101,14 @@ class Study:
         base = self.baseline.verdicts()
         return {s: compare(s.verdicts(), base) for s in self.settings if s is not self.baseline}
 
-    def twins(self) -> list[list[str]]:
-        """The names of settings that trained the same network in the same way."""
-        groups = defaultdict(list)
-        others = [
-            k for k in (*self.keys, *self.along) if k.partition(".")[0] not in ("model", "variant", _NETWORK)
+    def twin_warnings(self) -> list[str]:
+        """Of settings that trained the same network in the same way."""
+        candidates = [
+            Candidate(setting.name, setting.model["structure"], setting.runs[0].config)
+            for setting in self.settings
+            if "structure" in setting.model
         ]
-        for setting in self.settings:
-            if "structure" in setting.model:
-                values = [
-                    setting.runs[0].config.get(key)
-                    for key in (*others, "model.drop_rate", "model.drop_path_rate")
-                ]
-                groups[repr([setting.model["structure"], values])].append(setting.name)
-        return [names for names in groups.values() if len(names) > 1]
+        return twin_warnings(candidates, (*self.keys, *self.along))
 
 
 def _value(run: Run, key: str) -> str:
@@ -158,7 +142,7 @@ def _telling_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
         groups = finer
     # A key that only changes rounding is worth telling apart where it is all that two runs differ in.
     places = [(group, repr(run.config.get("seed"))) for group, run in zip(groups, runs, strict=True)]
-    for key in ("speed.channels_last", "speed.compile"):
+    for key in keys_with(Role.ROUNDING):
         if len({(place, _value(run, key)) for place, run in zip(places, runs, strict=True)}) > len(
             set(places)
         ):
@@ -167,17 +151,17 @@ def _telling_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
 
 
 def shown_key(key: str) -> str:
-    return _SHOWN_AS.get(key, key.removesuffix("._target_").removesuffix(".name"))
+    return FOUND_AT.get(key, key.removesuffix("._target_").removesuffix(".name"))
 
 
 def _label(run: Run, key: str) -> str:
     if key == _NETWORK:
         path = Path(str(run.config.get("model.path") or run.config.get("model.file") or run.folder))
-        return f"trial {path.parent.name}" if path.parent.parent.name == "trials" else path.name
-    value = run.config.get(_SHOWN_AS.get(key, key))
+        return f"trial {path.parent.name}" if path.parent.parent.name == SearchFolder.trials else path.name
+    value = run.config.get(FOUND_AT.get(key, key))
     if key in _SELECTORS:
         return str(value).rpartition(".")[2] if key.endswith("_target_") else str(value or "no variant")
-    text = Path(value).name if key in _SHOWN_AS and isinstance(value, str) else value
+    text = Path(value).name if key in FOUND_AT and isinstance(value, str) else value
     text = text if isinstance(text, str) else json.dumps(text, separators=(",", ":"), default=str)
     return f"{shown_key(key).removeprefix('model.')}={text}"
 
@@ -189,7 +173,7 @@ def _measurements(records: Records) -> list[Measurement]:
         (*evaluation, run) for run in records.runs for evaluation in run.evaluations
     ]
     later += [(path, r, owners.get(r.protocol["weights_sha256"])) for path, r in records.evaluations]
-    return [Measurement(run.folder / "result.json", run.result, run) for run in records.runs] + [
+    return [Measurement(RunFolder(run.folder).result, run.result, run) for run in records.runs] + [
         Measurement(path, result, run if run and run.is_best_checkpoint(result) else None)
         for path, result, run in later
     ]
@@ -198,9 +182,9 @@ def _measurements(records: Records) -> list[Measurement]:
 def _own_name(path: Path, result: Result) -> str:
     """For an evaluation that belongs to no run: the folder that the user chose, else what was evaluated."""
     path = path.absolute()
-    if path.parent.name == "evaluations" and "subject" in result.context:
+    if path.parent.name == RunFolder.evaluations and "subject" in result.context:
         return str(result.context["subject"])
-    return path.parent.name if path.name == "result.json" else path.stem
+    return path.parent.name if path.name == RunFolder.result else path.stem
 
 
 def _run_name(run: Run, keys: Sequence[str]) -> str:
@@ -249,7 +233,7 @@ def studies_of(records: Records, baseline: str | None = None) -> list[Study]:
     grouped = {protocol: _settings(group, keys) for protocol, group in by_protocol.items()}
     if baseline is not None and not any(_named(settings, baseline) for settings in grouped.values()):
         names = {setting.name: None for settings in grouped.values() for setting in settings}
-        raise ValueError(f"baseline={baseline} names no one setting. {suggestion(baseline, names)}")
+        raise InputError(f"baseline={baseline} names no one setting. {suggestion(baseline, names)}")
     studies = [
         Study(protocol, settings, _named(settings, baseline or "baseline") or settings[0], keys, along)
         for protocol, settings in grouped.items()

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.plots import draw_curves
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import check_format, read_tensors
-from ra_blocks.models.allocator import WD_RANGE
+from ra_blocks.io.files import check_format
+from ra_blocks.io.tensors import read_tensors
 from ra_blocks.report.drawing import (
     BLUE,
     GREEN,

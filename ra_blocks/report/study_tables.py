@@ -4,11 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ra_blocks.evaluation.result import Result
-from ra_blocks.records import Problem, Run
+from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.io.text import printable
+from ra_blocks.records.reading import Problem, Run
 from ra_blocks.report.comparison import Difference
 from ra_blocks.report.settings import Setting, Study
-from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, printable, signed
+from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
 
 _SPREAD = ("mean", "sd")
 
@@ -21,26 +22,16 @@ def _duration(runs: Sequence[Run]) -> Number:
     )
 
 
-def _beside(result: Result) -> dict[str, float]:
-    """The figures that a result holds next to its headline."""
-    if result.suite == "corruptions":
-        return {
-            f"mean of {n} types": result.metrics[key]
-            for n in (15, 19)
-            if (key := f"mean_{n}") in result.metrics
-        }
-    pgd = result.metrics.get("pgd-20", {}).get("robust_accuracy")
-    return {} if pgd is None else {"pgd-20": pgd}
-
-
 def results_table(study: Study) -> TextTable:
-    every = [_beside(m.result) for s in study.settings for m in s.measurements]
+    every = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
     shared = [name for name in every[0] if all(name in figures for figures in every)]
     accuracies = [f"{name} %" for name in (study.attack, "clean", *shared)]
 
     def row(setting: Setting) -> list[str]:
         ratio = setting.model.get("wd_ratio")
-        beside = [[_beside(m.result)[name] for m in setting.measurements] for name in shared]
+        beside = [
+            [suite_of(m.result).beside(m.result)[name] for m in setting.measurements] for name in shared
+        ]
         return [
             setting.name,
             *map(mean_and_spread, [setting.accuracies(), setting.accuracies("clean"), *beside]),

@@ -1,10 +1,11 @@
 """A table, and the forms that it is written in. Text stays text in each."""
 
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
+
+from ra_blocks.io.text import escape_markdown, printable
 
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
@@ -20,10 +21,6 @@ _LATEX = {
     "–": "--",
     "†": r"\dag{}",
 }
-
-
-def printable(text: object) -> str:
-    return "".join(char if char.isprintable() else " " for char in str(text))
 
 
 class Number(str):
@@ -86,13 +83,10 @@ class TextTable:
         return [all(isinstance(row[i], Number) for row in self.rows) for i in range(len(self.header))]
 
     def markdown(self) -> str:
-        def escaped(text: str) -> str:
-            text = re.sub(r"([\\`*_\[\]|])", r"\\\1", printable(text))
-            return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
-
         rule = ["--:" if numeric else "---" for numeric in self.is_numeric]
-        lines = [list(map(escaped, self.header)), rule, *(list(map(escaped, row)) for row in self.rows)]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escaped(self.caption)}\n"
+        header, *rows = (list(map(escape_markdown, row)) for row in (self.header, *self.rows))
+        lines = [header, rule, *rows]
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escape_markdown(self.caption)}\n"
 
     def latex(self) -> str:
         def escaped(text: str) -> str:

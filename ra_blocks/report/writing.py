@@ -9,11 +9,13 @@ from importlib import resources
 from pathlib import Path
 
 from ra_blocks.arguments import some_of
-from ra_blocks.files import PathLike, atomic_write, read_text, write_csv, write_text
-from ra_blocks.records import Problem, find_records
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import PathLike, atomic_write
+from ra_blocks.io.text import printable, read_text, write_csv, write_text
+from ra_blocks.records.reading import Problem, find_records
 from ra_blocks.report.sections import Section, build_sections
 from ra_blocks.report.study_tables import problems_table
-from ra_blocks.report.tables import Number, TextTable, printable
+from ra_blocks.report.tables import Number, TextTable
 from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES
 
 _MANIFEST = ".report-files"
@@ -96,12 +98,12 @@ def write_report(
     if not (folder / _MANIFEST).exists() and any(
         (folder / n).exists() for n in ("index.html", "tables", "figures")
     ):
-        raise ValueError(
+        raise InputError(
             f"{folder} has an index.html, tables or figures of its own. Choose another output_dir."
         )
     sections = build_sections(records, tables, baseline)
     if not sections and not records.problems:
-        raise ValueError(f"There is no run, evaluation or search in {', '.join(map(str, given))}.")
+        raise InputError(f"There is no run, evaluation or search in {', '.join(map(str, given))}.")
     left_out = problems_table(list(dict.fromkeys(records.problems)))
     _write_files(folder, sections, left_out)
     write_text(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ra_blocks.arguments import check_int
+from ra_blocks.errors import InputError
 from ra_blocks.search.space import Space, Vector
 
 _PATIENCE = 2000
@@ -53,7 +54,7 @@ class Algorithm(ABC):
     def tell(self, vector: Sequence[Any], value: float | None) -> None:
         """Answer the last `ask`. `None` or NaN marks a network that failed."""
         if self._pending is None or tuple(vector) != self._pending:
-            raise ValueError(f"tell() answers the last ask(), which did not give {list(vector)}.")
+            raise InputError(f"tell() answers the last ask(), which did not give {list(vector)}.")
         self.values[self._pending] = -math.inf if value is None or not math.isfinite(value) else float(value)
         self._pending = None
 

@@ -1,6 +1,5 @@
 """Searches against a table, and their summary over seeds in the form of NARes's Table 6."""
 
-import inspect
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, check_options
+from ra_blocks.errors import InputError
 from ra_blocks.search.algorithm import Algorithm
 from ra_blocks.search.bananas import Bananas
 from ra_blocks.search.baselines import LocalSearch, RandomSearch, RegularizedEvolution
@@ -31,18 +31,14 @@ SearchRun = dict[str, Any]
 
 def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **options: Any) -> Algorithm:
     kind = ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)]
-    known = inspect.signature(kind).parameters.keys() - {"space", "options", "queries", "seed"}
-    if unknown := sorted(options.keys() - known):
-        raise ValueError(
-            f"{name} has no option {unknown[0]!r}. It has: {', '.join(sorted(known)) or 'none'}."
-        )
+    check_options(name, kind, options, supplied=("space", "queries", "seed"))
     return kind(space, queries=queries, seed=seed, **options)
 
 
 def drive(algorithm: Algorithm, scores: Mapping[Vector, float]) -> Algorithm:
     while (vector := algorithm.ask()) is not None:
         if vector not in scores:
-            raise ValueError(f"The table has no network {list(vector)}. Build the algorithm on table.space.")
+            raise InputError(f"The table has no network {list(vector)}. Build the algorithm on table.space.")
         algorithm.tell(vector, scores[vector])
     return algorithm
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.models import nares
 from ra_blocks.models.cost import totals
@@ -49,17 +50,17 @@ _TYPE_ROWS = {name: row for row, name in enumerate(ALL_TYPES)}
 def _numbers(key: str, values: Any, *, percent: bool) -> np.ndarray:
     """Nulls become NaN, and percentages fractions."""
     if not isinstance(values, list) or not set(map(type, values)) <= {int, float, type(None)}:
-        raise ValueError(f"{key} must hold numbers, not {str(values)[:60]}")
+        raise InputError(f"{key} must hold numbers, not {str(values)[:60]}")
     array = np.array(values, dtype=float)
     if np.isinf(array).any() or (percent and ((array < 0) | (array > 100)).any()):
-        raise ValueError(f"{key} must hold {'percentages' if percent else 'finite numbers'}")
+        raise InputError(f"{key} must hold {'percentages' if percent else 'finite numbers'}")
     return array / 100 if percent else array
 
 
 def _single(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     runs = record.get(key) or [{}]
     if not isinstance(runs, list) or len(runs) != 1 or not isinstance(runs[0], dict):
-        raise ValueError(f"{key} must be a list of one object")
+        raise InputError(f"{key} must be a list of one object")
     return runs[0]
 
 
@@ -79,7 +80,7 @@ def _corruptions(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
 def _row(record: Mapping[str, Any]) -> dict[str, Any]:
     vector = [check_int(name, record["arch"][name]) for name in nares.NAMES]
     if not (set(vector[::2]) <= set(nares.DEPTHS) and set(vector[1::2]) <= set(nares.WIDTH_FACTORS)):
-        raise ValueError(f"{vector} is not in the NARes space")
+        raise InputError(f"{vector} is not in the NARes space")
     row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
     train, test = _single(record, "train"), _single(record, "test_best")
     best = train.get("best_epoch")
@@ -89,7 +90,7 @@ def _row(record: Mapping[str, Any]) -> dict[str, Any]:
         if train.get(key):
             row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
             if not (best or 0) < len(curve) <= MAX_EPOCHS:
-                raise ValueError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
+                raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
             row[f"columns/{metric}"] = math.nan if best is None else curve[best]
     for key, metric in TESTS.items():
         if test.get(key) is not None and test[key] == test[key]:
@@ -115,21 +116,21 @@ def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
         try:
             row = _row(record := json.loads(line))
         except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
+            raise InputError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
         except KeyError as error:
-            raise ValueError(f"{source}, line {number}, lacks {error}.") from None
+            raise InputError(f"{source}, line {number}, lacks {error}.") from None
         except (TypeError, AttributeError, OverflowError):
-            raise ValueError(f"{source}, line {number}, is not in the layout of NARes's table.") from None
+            raise InputError(f"{source}, line {number}, is not in the layout of NARes's table.") from None
         except ValueError as error:
-            raise ValueError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
+            raise InputError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
         for what, key in (("network", row["vectors"]), ("arch_id", row["ids"])):
             if (first := first_lines.setdefault(key, number)) != number:
                 shown = list(key) if what == "network" else key
-                raise ValueError(f"{source}, line {number}, repeats the {what} {shown} of line {first}.")
+                raise InputError(f"{source}, line {number}, repeats the {what} {shown} of line {first}.")
         synthetic |= bool(record.get("synthetic"))
         rows.append(row)
     if not rows:
-        raise ValueError(f"{source} holds no networks.")
+        raise InputError(f"{source} holds no networks.")
     return _arrays(rows) | {"synthetic": np.array(synthetic)}
 
 

@@ -1,8 +1,8 @@
 """NARes's table from its file or archive, by way of a cache."""
 
-import codecs
 import hashlib
 import io
+import json
 import logging
 import lzma
 import tarfile
@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.files import ZIP_ERRORS, atomic_write, cache_folder, is_web_page, unreadable
-from ra_blocks.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
+from ra_blocks.errors import InputError, file_errors
+from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, is_web_page, unreadable
+from ra_blocks.io.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
 from ra_blocks.search.nares_layout import parse
 from ra_blocks.search.spaces import nares_space
 from ra_blocks.search.table import Table
@@ -29,12 +30,12 @@ _CACHE_VERSION = 1
 
 
 def _lines(file: Any, source: str) -> Iterator[str]:
-    is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text, number = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="replace"), 0
+    """The file is too large to decode whole, so it is streamed in the encoding that `json.loads` takes."""
+    text, number = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"), 0
     while line := text.readline(MAX_LINE_LENGTH + 1):
         number += 1
         if len(line) > MAX_LINE_LENGTH:
-            raise ValueError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
+            raise InputError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
         yield line
 
 
@@ -53,9 +54,10 @@ def _read(path: Path) -> dict[str, np.ndarray]:
                     return parse(_lines(archive.extractfile(member), source), source)
     except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, OSError) as error:
         raise unreadable(path, "a tar archive", error) from None
-    raise ValueError(f"{path} holds no {MEMBER}.")
+    raise InputError(f"{path} holds no {MEMBER}.")
 
 
+@file_errors()
 def _cached(path: Path) -> dict[str, np.ndarray]:
     status = path.stat()
     identity = (_CACHE_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from ra_blocks import downloads
-from ra_blocks.files import PathLike, cache_folder, existing_file
-from ra_blocks.records import find_records
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io import downloads
+from ra_blocks.io.files import PathLike, cache_folder, existing_file
+from ra_blocks.records.reading import find_records
 from ra_blocks.search.nares_table import MEMBER, URL, read_nares_table
 from ra_blocks.search.run_table import table_of_runs
 from ra_blocks.search.table import Table
@@ -30,15 +31,15 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
         archive = downloads.download(url or URL, path if path.suffix == ".txz" else path / ARCHIVE, None)
         try:
             return read_nares_table(archive)
-        except ValueError as error:
+        except InputError as error:
             kept = archive.replace(archive.with_name(f"{archive.name}.unreadable"))
-            raise ValueError(f"{error} The download was moved to {kept}.") from None
+            raise InputError(f"{error} The download was moved to {kept}.") from None
     if not path.is_dir():
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"There is no table at {path}. Name {MEMBER}, {ARCHIVE} or a folder of runs, "
             "or add download=true."
         )
     records = find_records([path])
     if damaged := [problem for problem in records.problems if problem.state == "damaged"]:
-        raise ValueError(damaged[0].message)
+        raise InputError(damaged[0].message)
     return table_of_runs(records.runs, str(path))

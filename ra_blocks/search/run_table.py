@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.evaluation.protocol import protocol_of
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records import Run, varied_keys
+from ra_blocks.records.reading import Run, varied_keys
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded
 
@@ -22,32 +24,19 @@ _CURVES = {
     "val_clean_accuracy": "val_clean",
     "val_robust_accuracy": "val_robust",
 }
-_DETAILS = {"robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
-
-
-def attack_name(name: str) -> str:
-    return name.replace("pgd-cw-", "cw").replace("pgd-", "pgd").replace("-", "_")
 
 
 def metrics_of(result: Result) -> dict[str, float]:
     """A result's figures, under the names that tables use."""
-    split = result.context.get("split", "test")
-    found = {f"{split}_clean": result.clean_accuracy}
-    if result.suite == "corruptions":
-        return found | (
-            {f"{split}_corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
-        )
-    headline = result.attacks[0]["name"] if result.suite == "pgd" else result.suite
-    found[f"{split}_{attack_name(headline)}"] = result.robust_accuracy
-    for attack, details in result.metrics.items():
-        known = {key: value for key, value in details.items() if key in _DETAILS and value is not None}
-        found |= {f"{split}_{attack_name(attack)}{_DETAILS[key]}": value for key, value in known.items()}
-    return found
+    figures = {"clean": result.clean_accuracy} | suite_of(result).table_metrics(result)
+    return {f"{result.context.get('split', 'test')}_{name}": value for name, value in figures.items()}
 
 
 def _corrupted(run: Run) -> Result | None:
     """The fullest evaluation of the run's best checkpoint on corruptions."""
-    found = [r for _, r in run.evaluations if r.suite == "corruptions" and run.is_best_checkpoint(r)]
+    found = [
+        r for _, r in run.evaluations if "by_type_and_severity" in r.metrics and run.is_best_checkpoint(r)
+    ]
     return max(found, key=lambda r: (len(r.metrics["by_type_and_severity"]), r.samples), default=None)
 
 
@@ -73,9 +62,9 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     Trials that were stopped early are left out.
     """
     if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
-        raise ValueError(f"{name} holds no table and no finished run.")
+        raise InputError(f"{name} holds no table and no finished run.")
     if foreign := [run for run in runs if "spec" not in run.result.context["model"]]:
-        raise ValueError(f"{foreign[0].folder} trained a network without a spec, which a table cannot hold.")
+        raise InputError(f"{foreign[0].folder} trained a network without a spec, which a table cannot hold.")
     others = [
         k
         for k in varied_keys(runs)
@@ -83,7 +72,7 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     ]
     columns = [run.result for run in runs], [r for run in runs if (r := _corrupted(run)) is not None]
     if others or any(len(set(map(protocol_of, results))) > 1 for results in columns):
-        raise ValueError(
+        raise InputError(
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
             "and a table compares networks that were trained and scored alike."
         )

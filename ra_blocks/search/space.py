@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ra_blocks.errors import InputError
 from ra_blocks.models.spec import NetworkSpec
 
 Vector = tuple[Any, ...]
@@ -47,7 +48,7 @@ class Space:
         self.choices: dict[str, tuple[Any, ...]] = {name: frozen(values) for name, values in choices.items()}
         for name, values in self.choices.items():
             if not isinstance(values, tuple) or not values or len(set(values)) < len(values):
-                raise ValueError(f"{name} needs a list of different values, not {choices[name]!r}.")
+                raise InputError(f"{name} needs a list of different values, not {choices[name]!r}.")
         self._build, self._allows, self._canonical = build, allows, canonical
         self._members = None if members is None else dict.fromkeys(members)
         self._verdicts: dict[Vector, bool] = {}
@@ -82,7 +83,7 @@ class Space:
     def spec(self, vector: Sequence[Any]) -> NetworkSpec:
         if frozen(vector) not in self:
             options = "; ".join(f"{name} in {list(values)}" for name, values in self.choices.items())
-            raise ValueError(f"{list(vector)} is not in this space, or is over its budget. It has {options}.")
+            raise InputError(f"{list(vector)} is not in this space, or is over its budget. It has {options}.")
         return self._build(frozen(vector))
 
     def sample(self, rng: random.Random) -> Vector:
@@ -92,7 +93,7 @@ class Space:
         for _ in range(_ATTEMPTS if self.listed is None else 0):
             if (vector := self._canonical(tuple(map(rng.choice, self.choices.values())))) in self:
                 return vector
-        raise ValueError(
+        raise InputError(
             "Found no network of this space within its budget. Raise it, or add smaller choices."
         )
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ra_blocks.arguments import check_choice, check_int
-from ra_blocks.files import PathLike, check_format, existing_file
+from ra_blocks.design.allocator import Budget, fit_stages
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import PathLike, check_format, existing_file
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models import nares
-from ra_blocks.models.allocator import Budget, fit_stages
 from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import DESIGN_FIELDS, MAX_STAGES, NetworkSpec
 from ra_blocks.search.space import Space, Vector, frozen
-from ra_blocks.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
@@ -70,7 +71,7 @@ class FieldChoices:
             known = dict(enumerate(fields.get(f"{kind}s", getattr(self.base, f"{kind}s")), 1))
             values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stages(chosen) + 1)]
             if None in values:
-                raise ValueError(
+                raise InputError(
                     f"The base lacks a stage, so add choices for {kind}{values.index(None) + 1}."
                 )
             fields[f"{kind}s"] = values
@@ -82,7 +83,7 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
         if not STAGE_ENTRY.fullmatch(str(name)):
             check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
         if not isinstance(values, list | tuple) or any(isinstance(value, Mapping) for value in values):
-            raise ValueError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
+            raise InputError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
     fields = FieldChoices(base, {name: frozen(values) for name, values in choices.items()})
     space = Space(fields.choices, fields.build, allows=_limit(budget), canonical=fields.canonical)
     # Try each value now, in the network with most stages, so that none fails in the middle of a search.
@@ -90,7 +91,7 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
     if "stages" in usual:
         usual["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
         if max(fields.stage_of) > usual["stages"]:
-            raise ValueError(f"Stage {max(fields.stage_of)} has choices, and stages never reaches it.")
+            raise InputError(f"Stage {max(fields.stage_of)} has choices, and stages never reaches it.")
     for name, values in space.choices.items():
         for value in values:
             cost(fields.build(tuple((usual | {name: value}).values())))
@@ -154,14 +155,14 @@ def load_space(
         for key in content:
             check_choice("key", key, ("format_version", "base", "params", "macs", "choices"))
         if not isinstance(content.get("choices"), Mapping) or not content["choices"]:
-            raise ValueError("A space needs `choices:`, with a list of values for each entry.")
+            raise InputError("A space needs `choices:`, with a list of values for each entry.")
         base = content.get("base", base)
         is_file = isinstance(base, str) and base.endswith(".json")
         spec = NetworkSpec.load(path.parent / str(base)) if is_file else get_spec(base)
         budget = Budget.parse(params or content.get("params"), macs or content.get("macs"))
         return _field_space(spec.replace(**fields), content["choices"], budget)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:

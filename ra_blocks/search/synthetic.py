@@ -8,7 +8,7 @@ import numpy as np
 
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.files import PathLike, atomic_write
+from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.models import nares
 from ra_blocks.models.cost import totals
 from ra_blocks.search.nares_layout import CURVES, TESTS

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
 from ra_blocks.search.space import Space, Vector, frozen
 
@@ -26,7 +27,7 @@ def check_objective(objective: str, known: Sequence[str]) -> int:
     """1 where a search raises this metric, and −1 where it lowers it."""
     allowed = [metric for metric in known if metric.startswith("val_")]
     if str(objective).startswith(("test", "Linf_")):
-        raise ValueError(
+        raise InputError(
             f"objective={objective} is a test metric, and test data never chooses anything. "
             f"Choose from: {', '.join(allowed)}."
         )
@@ -66,11 +67,11 @@ class Table:
     def row(self, network: Network) -> int:
         key = network if isinstance(network, Integral) else frozen(network)
         if key not in self._rows:
-            raise ValueError(f"{self.name} has no network {network!r}. Give an id, or a vector.")
+            raise InputError(f"{self.name} has no network {network!r}. Give an id, or a vector.")
         return self._rows[key]
 
-    def _lacks(self, row: int, what: str) -> ValueError:
-        return ValueError(f"{self.name} lacks {what} for network {self.ids[row]}, {list(self.vectors[row])}.")
+    def _lacks(self, row: int, what: str) -> InputError:
+        return InputError(f"{self.name} lacks {what} for network {self.ids[row]}, {list(self.vectors[row])}.")
 
     def query(self, network: Network, metric: str) -> float:
         """One metric of the network with this id or vector. A missing value is an error."""

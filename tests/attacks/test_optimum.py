@@ -7,8 +7,9 @@ import torchattacks
 from pyautoattack.autopgd_base import APGDAttack
 from support import linear_model
 
-from ra_blocks.attacks import APGD, FGSM, PGD, TorchAttack, apgd, noise
+from ra_blocks.attacks import APGD, FGSM, PGD, TorchAttack, apgd
 from ra_blocks.attacks.fast import Fast
+from ra_blocks.attacks.norms import get_norm
 
 
 def seeded():
@@ -117,7 +118,7 @@ def test_apgd_walks_the_references_path_from_the_same_start(trained, digit_batch
     x, y = (tensor[:64] for tensor in digit_batch)
     reference = APGDAttack(trained, n_iter=30, norm=norm, eps=eps, device="cpu")
     reference.init_hyperparam(x)
-    start = (x + noise.on_sphere(APGD(eps, norm=norm).threat, x, seeded())).clamp(0, 1)
+    start = (x + get_norm(norm).on_sphere(eps, x, seeded())).clamp(0, 1)
     expected = reference.attack_single_run(x, y, x_init=start)[0]
     found = APGD(eps, norm=norm, steps=30, early_stop=False)(trained, x, y, generator=seeded())
     losses = [F.cross_entropy(trained(images), y, reduction="none") for images in (found, expected)]

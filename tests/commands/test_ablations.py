@@ -6,7 +6,7 @@ from support import cifar_files, write_files
 
 from lightning_modules.jobs.sweep import plan_sweep
 from ra_blocks import cost, get_spec, load_model
-from ra_blocks.models.ablations import across_wd_ratios
+from ra_blocks.design.variants import across_wd_ratios
 
 NETWORKS = {
     "activations": 12,

@@ -13,9 +13,9 @@ import pytest
 import torch
 from support import QUICK, RA, TINY, processes_in, run_process, same_tensors
 
-from lightning_modules.jobs.locks import free_slot
-from lightning_modules.jobs.processes import Placement, place
 from lightning_modules.jobs.trainer import build_trainer
+from lightning_modules.runtime.locks import free_slot
+from lightning_modules.runtime.processes import Placement, place
 from ra_blocks import RaNet, Result, load_model
 from ra_blocks.models.descriptions import structure
 

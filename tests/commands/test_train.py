@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import QUICK, TINY_MODEL, class_folders, same_tensors, write_files
 
-from lightning_modules.jobs.locks import exclusive
 from lightning_modules.jobs.naming import folder_name
+from lightning_modules.runtime.locks import exclusive
 from ra_blocks import NetworkSpec, Result, load_model
 
 FOLDER = ["data=folder", "data.batch_size=8", "method.steps=1", "validation.steps=1", "eval.suite=pgd"]

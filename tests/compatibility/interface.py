@@ -13,17 +13,17 @@ from torch import nn
 from lightning_modules.cli import COMMANDS
 from lightning_modules.jobs import design
 from lightning_modules.jobs.config import load_config
-from ra_blocks.config_keys import flatten
-from ra_blocks.evaluation.evaluate import SUITES
+from ra_blocks.evaluation.registry import SUITES
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.presets import PRESETS
+from ra_blocks.records.keys import flatten
 from ra_blocks.search.benchmark import ALGORITHMS
 
 RECORDED = Path(__file__).with_name("interface.json")
 CONF = Path(__file__).parents[2] / "conf"
 MODULES = [
     "ra_blocks",
-    *(f"ra_blocks.{name}" for name in ("attacks", "search", "report")),
+    *(f"ra_blocks.{name}" for name in ("layers", "attacks", "search", "report")),
     "lightning_modules",
 ]
 MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbacks")]
@@ -35,11 +35,15 @@ _INTERNAL = {
     *("check_batches", "crop_files", "step_at", "formula", "attack_loss", "row", "only", "listed", "take"),
     *("fingerprint", "fingerprints", "present", "with_validation", "in_memory", "apply", "build", "sections"),
     *("init_non_persistent_buffers", "usual_objective"),
+    *(f"Suite:{name}" for name in ("run", "metrics", "headline", "beside", "summary", "details", "variant")),
+    *("table_metrics", "makes_own_batches"),
 }
 
 
 def _arguments(value):
     """As `kind name=default`, in order."""
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return []
     return [
         f"{p.kind.name.lower()} {p.name}"
         + ("" if p.default is p.empty else f"={p.default!r}".partition(" at 0x")[0])
@@ -71,7 +75,11 @@ def _python():
                 [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
             )
             for member in (*fields, *vars(value)):
-                if not member.startswith("_") and member not in _OTHERS | _INTERNAL:
+                if (
+                    not member.startswith("_")
+                    and member not in _OTHERS | _INTERNAL
+                    and f"{name}:{member}" not in _INTERNAL
+                ):
                     attribute = getattr(value, member, None)
                     found[f"{key}:{member}"] = _arguments(attribute) if inspect.isroutine(attribute) else None
     return found
@@ -101,22 +109,35 @@ def current():
 
 
 def breaks(before, now):
-    """Why a call that was written for the arguments `before` could fail with those of `now`."""
-    positional = [[a for a in arguments if a.startswith("positional")] for arguments in (before, now)]
-    reasons = [f"lost or changed {argument}" for argument in before if argument not in now]
+    """Why a call that was written for the arguments `before` could fail with those of `now`.
+
+    A required argument may gain a default. `**options` may become the keywords that it took: the list
+    has those beside it, so each is still held to its default.
+    """
+    required = [argument.partition("=")[0] for argument in now]
+    is_spelled_out = any(a.startswith("keyword") for a in before[_position(before, "var_keyword") :])
+    kept = {*now, *required, *(["var_keyword options"] if is_spelled_out else [])}
+    old, new = ([a.partition("=")[0] for a in each if a.startswith("positional")] for each in (before, now))
+    reasons = [f"lost or changed {argument}" for argument in before if argument not in kept]
     reasons += [f"needs {a}" for a in now if a not in before and "=" not in a and not a.startswith("var_")]
-    return reasons + ["reordered"] * (positional[1][: len(positional[0])] != positional[0])
+    return reasons + ["reordered"] * (new[: len(old)] != old)
+
+
+def _position(arguments, kind):
+    return next((i for i, argument in enumerate(arguments) if argument.startswith(kind)), len(arguments))
+
+
+def merged(before, now):
+    """The list with what is new added to it. Nothing that it had is removed or changed."""
+    python = dict(before["python"])
+    for name, arguments in now["python"].items():
+        listed = python.get(name) or []
+        known = {argument.partition("=")[0] for argument in listed}
+        added = [argument for argument in arguments or [] if argument.partition("=")[0] not in known]
+        python[name] = None if arguments is None else listed + added
+    in_order = {name: python[name] for name in (*now["python"], *python)}
+    return {"python": in_order, "words": sorted({*before["words"], *now["words"]})}
 
 
 if __name__ == "__main__":
-    old, new = (
-        json.loads(RECORDED.read_text()) if RECORDED.exists() else {"python": {}, "words": []},
-        current(),
-    )
-    kept = {
-        name: a
-        for name, a in old["python"].items()
-        if name not in new["python"] or breaks(a or [], new["python"][name] or [])
-    }
-    merged = {"python": new["python"] | kept, "words": sorted({*old["words"], *new["words"]})}
-    RECORDED.write_text(json.dumps(merged, indent=1) + "\n")
+    RECORDED.write_text(json.dumps(merged(json.loads(RECORDED.read_text()), current()), indent=1) + "\n")

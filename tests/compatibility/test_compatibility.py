@@ -7,7 +7,9 @@ import pytest
 import timm
 import torch
 
-from ra_blocks import NetworkSpec, Result, load_model, records
+from ra_blocks import NetworkSpec, Result, load_model
+from ra_blocks.records import keys
+from ra_blocks.records.reading import read_config
 from ra_blocks.report import write_report
 from ra_blocks.search import open_table
 
@@ -18,14 +20,14 @@ interface, record = (runpy.run_path(str(HERE / name)) for name in ("interface.py
 @pytest.mark.slow
 def test_the_public_interface_is_kept_and_listed():
     before, now = json.loads(interface["RECORDED"].read_text()), interface["current"]()
-    now["words"] = [
-        w for w in now["words"] if w in before["words"] or not w.startswith("activation=")
-    ]  # Tests add some.
+    registered = ("activation=", "suite=")  # Other tests add some.
+    now["words"] = [w for w in now["words"] if w in before["words"] or not w.startswith(registered)]
     assert set(before["words"]) - set(now["words"]) == set()
     assert before["python"].keys() - now["python"].keys() == set()
     for name, arguments in before["python"].items():
         assert interface["breaks"](arguments or [], now["python"][name] or []) == [], name
-    assert now == before, "Run `python tests/compatibility/interface.py` to list what is new."
+    advice = "Run `python tests/compatibility/interface.py` to list what is new."
+    assert interface["merged"](before, now) == before, advice
 
 
 def test_what_counts_as_a_break():
@@ -33,6 +35,19 @@ def test_what_counts_as_a_break():
     assert not interface["breaks"]([a], [a, b, c])
     for changed in ([a], [b, a], [a, b.replace("1", "2")], [a, b, "keyword_only d"]):
         assert interface["breaks"]([a, b], changed)
+
+
+def test_a_required_argument_may_gain_a_default_and_not_lose_one():
+    assert not interface["breaks"](["positional_or_keyword a"], ["positional_or_keyword a=None"])
+    assert interface["breaks"](["positional_or_keyword a=None"], ["positional_or_keyword a"])
+
+
+def test_options_may_become_the_keywords_that_they_took():
+    a, options, b, c = "keyword_only a=1", "var_keyword options", "keyword_only b=2", "keyword_only c=3"
+    assert not interface["breaks"]([a, options, b, c], [b, a, c])
+    for changed in ([a, b], [a, b, c.replace("3", "4")]):
+        assert interface["breaks"]([a, options, b, c], changed)
+    assert interface["breaks"]([a, options], [a, b])  # Nothing says which keywords these were.
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/expected.json")))
@@ -91,6 +106,6 @@ def test_a_newer_format_is_refused_by_name(ra, expected, name, command):
 
 
 def test_a_key_that_is_newer_than_a_run_gets_its_listed_value(expected, monkeypatch):
-    monkeypatch.setattr(records, "ADDED_KEYS", {"method.new": 3, "eps": 9})
-    config = records.read_config(Path("run/config.yaml"))
+    monkeypatch.setattr(keys, "ADDED_KEYS", {"method.new": 3, "eps": 9})
+    config = read_config(Path("run/config.yaml"))
     assert (config["method"]["new"], config["eps"]) == (3, 0.05)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lightning_modules.methods.losses import cross_entropy_loss, mart_loss, trades_loss
+from ra_blocks.attacks.losses import cross_entropy_loss, mart_loss, trades_loss
 
 # Two classes with the label 0. The clean probability of it is P, and the attacked one Q.
 P, Q, BETA = 0.8, 0.4, 3.0

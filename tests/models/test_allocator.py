@@ -6,8 +6,8 @@ import re
 import pytest
 
 from ra_blocks import allocate, cost, get_spec, roadmap, robustify
+from ra_blocks.design.principles import principles_met
 from ra_blocks.models.presets import PRESETS
-from ra_blocks.models.principles import principles_met
 
 PROMISED = [("basic", 2, 5e5), ("basic", 3, 5e5), ("basic", 4, 4e6), ("basic", 5, 15e6), ("basic", 6, 15e6)]
 PROMISED += [("bottleneck", stages, 4e6 if stages <= 4 else 15e6) for stages in range(2, 7)]

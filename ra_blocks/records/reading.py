@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ra_blocks.config_keys import ADDED_KEYS, LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
+from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.protocol import protocol_of
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import PathLike, check_format, read_json, read_text
-from ra_blocks.yaml_files import read_yaml
-
-FORMAT_VERSION = 1
-"""Of a run's `config.yaml` and `failure.json`, a sweep's `sweep.json`, and a search's files."""
+from ra_blocks.io.files import PathLike, check_format
+from ra_blocks.io.text import read_json, read_text
+from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.records.folders import FORMAT_VERSION, LOCK, PROGRESS, RunFolder, SearchFolder, SweepFolder
+from ra_blocks.records.keys import Role, flatten, is_under, keys_with, with_added_keys
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -26,12 +27,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A run's config, in which keys newer than the run have the values that describe it."""
-    config = read_record(path)
-    for key, value in ADDED_KEYS.items():
-        group, _, name = key.rpartition(".")
-        if isinstance(section := config.get(group) if group else config, dict):
-            section.setdefault(name, value)
-    return config
+    return with_added_keys(read_record(path))
 
 
 class Problem(NamedTuple):
@@ -69,7 +65,7 @@ class Records:
 
 def varied_keys(runs: Sequence[Run]) -> list[str]:
     """The config keys, other than seeds and evaluation, that can have changed what these runs learned."""
-    ignored = (*NEUTRAL_KEYS, *LOCATION_KEYS, "seed", "eval", "scale", "found.network", "found.data.test")
+    ignored = keys_with(Role.NEUTRAL | Role.LOCATION | Role.SCORING | Role.BOOKKEEPING)
     keys = [key for key in {key: None for run in runs for key in run.config} if not is_under(key, ignored)]
     return [key for key in keys if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
 
@@ -79,12 +75,11 @@ def _result(path: Path) -> Result:
     try:
         hash(protocol_of(result))
         texts = [result.suite, result.protocol["weights_sha256"], *(a["name"] for a in result.attacks)]
-        if result.suite != "corruptions" and not all(isinstance(m, dict) for m in result.metrics.values()):
-            raise TypeError("its metrics are not listed by attack")
+        suite_of(result).table_metrics(result)
         if not all(isinstance(text, str) for text in (*texts, *result.warnings)):
             raise TypeError("a name or warning is not text")
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise ValueError(f"{path} is not a whole result ({error!r}).") from None
+        raise InputError(f"{path} is not a whole result ({error!r}).") from None
     return result
 
 
@@ -95,13 +90,13 @@ def read_history(path: Path) -> list[dict[str, float]]:
     except (TypeError, ValueError, csv.Error):
         history = []
     if not history or not all("epoch" in row for row in history):
-        raise ValueError(f"{path} is cut short, or is no table of epochs.")
+        raise InputError(f"{path} is cut short, or is no table of epochs.")
     return history
 
 
 def _jobs(path: Path) -> list[str]:
     if not isinstance(jobs := read_record(path).get("jobs"), list):
-        raise ValueError(f"{path} lists no jobs.")
+        raise InputError(f"{path} lists no jobs.")
     return list(map(str, jobs))
 
 
@@ -128,20 +123,22 @@ class _Finder:
         found = [(path, self._try(_result, path)) for path in sorted(paths) if self._is_new(path)]
         return [(path, result) for path, result in found if result is not None]
 
-    def _run(self, folder: Path) -> None:
-        later, result = self._evaluations(folder.glob("evaluations/*.json")), None
-        if (folder / "result.json").exists():
-            self._is_new(folder / "result.json")
-            result = self._try(_result, folder / "result.json")
-        elif not (folder / "failure.json").exists():
-            self._note(folder, "unfinished", "It has no result yet. Its command goes on from what was saved.")
-        elif (failure := self._try(read_record, folder / "failure.json")) is not None:
-            self._note(folder, "failed", str(failure.get("message")))
+    def _run(self, run: RunFolder) -> None:
+        later, result = self._evaluations(run.evaluations.glob("*.json")), None
+        if run.result.exists():
+            self._is_new(run.result)
+            result = self._try(_result, run.result)
+        elif not run.failure.exists():
+            self._note(
+                run.path, "unfinished", "It has no result yet. Its command goes on from what was saved."
+            )
+        elif (failure := self._try(read_record, run.failure)) is not None:
+            self._note(run.path, "failed", str(failure.get("message")))
         if result is not None and not _describes_training(result):
-            self._note(folder / "result.json", "damaged", f"{folder / 'result.json'} lacks its training.")
-        elif result is not None and (config := self._try(read_config, folder / "config.yaml")) is not None:
-            history = self._try(read_history, folder / "metrics.csv") or []
-            self.records.runs.append(Run(folder, flatten(config), result, history, later))
+            self._note(run.result, "damaged", f"{run.result} lacks its training.")
+        elif result is not None and (config := self._try(read_config, run.config)) is not None:
+            history = self._try(read_history, run.metrics) or []
+            self.records.runs.append(Run(run.path, flatten(config), result, history, later))
             return
         self.records.evaluations += later
 
@@ -152,22 +149,22 @@ class _Finder:
             self._folder(path, set(names))
 
     def _folder(self, path: Path, names: set[str]) -> None:
-        is_started = "config.yaml" in names and (".lock" in names or "result.json" in names)
-        if is_started or "failure.json" in names or {"metrics.csv", "result.json"} <= names:
-            self._run(path)
+        is_started = RunFolder.config in names and (LOCK in names or RunFolder.result in names)
+        if is_started or RunFolder.failure in names or {RunFolder.metrics, RunFolder.result} <= names:
+            self._run(RunFolder(path))
             return
-        if "search.json" in names:
+        if SearchFolder.log in names:
             self.records.searches.append(path)
-        jobs = (self._try(_jobs, path / "sweep.json") or []) if "sweep.json" in names else []
-        for job in jobs:
-            if not any(
-                (path / job / name).exists() for name in ("config.yaml", "failure.json", "result.json")
-            ):
-                self._note(path / job, "not started", "The sweep has not reached it.")
-        if any(name.startswith(".progress") for name in names):
+        jobs = (self._try(_jobs, SweepFolder(path).jobs) or []) if SweepFolder.jobs in names else []
+        for run in (RunFolder(path / job) for job in jobs):
+            if not any(file.exists() for file in (run.config, run.failure, run.result)):
+                self._note(run.path, "not started", "The sweep has not reached it.")
+        if any(name.startswith(PROGRESS) for name in names):
             self._note(path, "unfinished", "An evaluation was begun here, and has no result yet.")
-        is_collection = path.resolve().name == "evaluations"
-        self.records.evaluations += self._evaluations(path.glob("*.json" if is_collection else "result.json"))
+        is_collection = path.resolve().name == RunFolder.evaluations
+        self.records.evaluations += self._evaluations(
+            path.glob("*.json" if is_collection else RunFolder.result)
+        )
         for name in dict.fromkeys([*jobs, *sorted(names)]):  # In the sweep's order, so its first job leads.
             if name in names and not name.startswith(".") and (path / name).is_dir():
                 self.visit(path / name)
@@ -188,7 +185,7 @@ def find_records(paths: Iterable[PathLike]) -> Records:
     """Everything in and under `paths`, each once. What cannot be read is listed, and the rest is kept."""
     finder, chosen = _Finder(), [Path(path).expanduser() for path in paths]
     if missing := [path for path in chosen if not path.exists()]:
-        raise FileNotFoundError(f"{missing[0]} does not exist.")
+        raise MissingFileError(f"{missing[0]} does not exist.")
     for path in sorted(chosen, key=Path.is_file):
         finder.visit(path)
     return finder.records

@@ -1,7 +1,11 @@
 """Sizes past any real use. Input beyond them is refused before memory is spent on it."""
 
+from ra_blocks.errors import InputError
+
 MAX_PARAMETERS = 5 * 10**9
 MAX_IMAGE_PIXELS = 250 * 10**6
+"""Of an image once it is resized. Pillow has its own limit on files."""
+
 MAX_IMAGE_SIDE = 4096
 """Of the images that a network is given."""
 
@@ -24,6 +28,6 @@ MAX_YAML_VALUES = 10**6
 
 def check_expansion(archive: object, size: int, limit: int) -> None:
     if size > limit:
-        raise ValueError(
+        raise InputError(
             f"{archive} unpacks to {size:,} bytes or more, over the limit of {limit // 2**30:,} GB."
         )

@@ -1,16 +1,16 @@
 """A faster copy of a `RaNet` that computes the same function in eval mode, up to rounding."""
 
 import copy
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
-from ra_blocks.models.channels_last import is_stock, prefers_channels_last
+from ra_blocks.speed.channels_last import is_stock, prefers_channels_last
 
 _FOLDS: dict[type, tuple[tuple[str, str], ...]] = {
     BasicBlock: (("conv1", "norm2"),),
@@ -19,6 +19,22 @@ _FOLDS: dict[type, tuple[tuple[str, str], ...]] = {
     PatchifyStem: (("conv", "norm"),),
 }
 """Each convolution whose output goes only into a BatchNorm."""
+
+
+def is_foldable(norm: nn.Module | None) -> TypeGuard[nn.BatchNorm2d]:
+    return type(norm) is nn.BatchNorm2d and norm.affine and norm.running_var is not None
+
+
+def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm in eval mode multiplies each channel by, and then adds to it."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale
+
+
+def folded_weights(conv: nn.Conv2d, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that computes `norm(conv(x))` in eval mode."""
+    scale, shift = scale_and_shift(norm)
+    return conv.weight * scale.view(-1, 1, 1, 1), shift if conv.bias is None else shift + conv.bias * scale
 
 
 class _OnOnePixel(nn.Module):
@@ -41,8 +57,10 @@ def folded_copy(model: nn.Module) -> nn.Module | None:
         layers = dict(module.named_modules()) if type(module) in _FOLDS else {}
         for conv_name, norm_name in _FOLDS.get(type(module), ()):
             conv, norm = layers.get(conv_name), layers.get(norm_name)
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.running_var is not None:
-                module.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm).requires_grad_(False))
+            if type(conv) is nn.Conv2d and is_foldable(norm):
+                conv.weight, conv.bias = (
+                    nn.Parameter(t, requires_grad=False) for t in folded_weights(conv, norm)
+                )
                 module.set_submodule(norm_name, nn.Identity())
         for name, conv in module.named_children() if type(module) is SqueezeExcite else ():
             if type(conv) is nn.Conv2d and (conv.kernel_size, conv.groups) == ((1, 1), 1):

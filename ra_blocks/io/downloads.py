@@ -6,7 +6,8 @@ import logging
 import urllib.request
 from pathlib import Path
 
-from ra_blocks.files import atomic_write
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import atomic_write
 
 logger = logging.getLogger("ra_blocks")
 
@@ -15,7 +16,7 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
     """Fetch `url` to `target`. `checksum` is `md5:HEX` or `sha256:HEX`, or `None` where none is published."""
     algorithm, _, expected = ("sha256", "", "") if checksum is None else str(checksum).partition(":")
     if algorithm not in ("md5", "sha256") or not (expected or checksum is None):
-        raise ValueError(f"A checksum reads md5:HEX or sha256:HEX, unlike {checksum!r}.")
+        raise InputError(f"A checksum reads md5:HEX or sha256:HEX, unlike {checksum!r}.")
     digest = hashlib.new(algorithm, usedforsecurity=False)
     logger.info("Downloading %s to %s", url, target)
     try:
@@ -28,12 +29,12 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
             if digest.hexdigest() != expected.lower() if expected else is_page or is_cut:
                 found = f"{file.tell():,} bytes with {algorithm} {digest.hexdigest()}"
                 wanted = f"{target.name} with {algorithm} {expected}" if expected else f"all of {target.name}"
-                raise ValueError(
+                raise InputError(
                     f"{url} gave {'a web page' if is_page else found}, not {wanted}. Nothing was kept. "
                     "Try again, or fetch the file yourself."
                 )
     except (OSError, http.client.HTTPException) as error:
-        raise ValueError(
+        raise InputError(
             f"Could not download {url} ({error}). Fetch it yourself and save it as {target}."
         ) from None
     return target

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, start_processes
 
-from lightning_modules.jobs.console import EXPECTED_ERRORS, set_up_output
-from lightning_modules.signals import Interrupted, interrupt, is_preemption, on_stop_signals
+from lightning_modules.runtime.console import EXPECTED_ERRORS, set_up_output
+from lightning_modules.runtime.signals import Interrupted, interrupt, is_preemption, on_stop_signals
 from ra_blocks.arguments import check_choice, check_int
-from ra_blocks.memory import keep_freed_memory
+from ra_blocks.errors import InputError, ProcessDiedError
+from ra_blocks.speed.memory import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def place(trainer: Mapping[str, Any]) -> Placement:
     if "LOCAL_WORLD_SIZE" in os.environ:
         local, world = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
         if placement.local_size not in (1, local) or nodes not in (1, world // local):
-            raise ValueError(
+            raise InputError(
                 f"The launcher started {local} process(es) on each of {world // local} node(s), "
                 "but the config has "
                 f"trainer.devices={devices} and trainer.num_nodes={nodes}. Leave both out."
@@ -90,9 +91,9 @@ def place(trainer: Mapping[str, Any]) -> Placement:
         devices = devices if placement.local_size == local else local
         placement = Placement(accelerator, devices, world // local, int(os.environ["RANK"]))
     elif nodes > 1:
-        raise ValueError(f"trainer.num_nodes={nodes} needs torchrun, or Slurm with one task for each device.")
+        raise InputError(f"trainer.num_nodes={nodes} needs torchrun, or Slurm with one task for each device.")
     if accelerator == "cuda" and (devices if isinstance(devices, int) else max(devices) + 1) > gpus:
-        raise ValueError(
+        raise InputError(
             f"trainer.devices={devices} needs more GPUs than the {gpus} here. "
             "For CPU processes, set trainer.accelerator=cpu."
         )
@@ -158,7 +159,7 @@ def spawn(job: Callable[[], None], size: int) -> None:
         if received:
             raise Interrupted(received[0]) from None
         if exit_.signal_name or errors.empty():
-            raise ChildProcessError(
+            raise ProcessDiedError(
                 f"Process {exit_.error_index} died "
                 f"({exit_.signal_name or f'exit status {exit_.exit_code}'}). "
                 "Run the same command again to go on from the last checkpoint."

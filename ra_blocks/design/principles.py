@@ -3,7 +3,7 @@
 from typing import Any
 
 from ra_blocks.arguments import check_choice
-from ra_blocks.models.allocator import WD_RANGE, Budget, Stages, fit_stages
+from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
 from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec

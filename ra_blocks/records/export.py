@@ -1,6 +1,5 @@
 """A trained network as a folder that timm and the Hugging Face hub can load."""
 
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,27 +10,26 @@ from timm.models import save_for_hf
 from torch import nn
 
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.errors import InputError, file_errors
 from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.files import PathLike
+from ra_blocks.io.files import PathLike
+from ra_blocks.io.text import escape_markdown
 from ra_blocks.layers.activations import BUILT_IN_ACTIVATIONS
 from ra_blocks.models.descriptions import describe
-from ra_blocks.models.loading import HEADER, header, read_saved_model, run_folder_of
+from ra_blocks.models.loading import HEADER, header, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.registry import GENERIC
 from ra_blocks.models.spec import NetworkSpec
-
-
-def _as_text(value: object) -> str:
-    """Keep Markdown and HTML from acting on a user's words."""
-    return re.sub(r"([\\`*_\[\]<>|#&$~!])", r"\\\1", " ".join(str(value).split()))
+from ra_blocks.records.folders import RunFolder
 
 
 def _results_for(model: nn.Module, weights: Path) -> list[Result]:
     """The run's results that were measured on exactly these weights."""
-    run = run_folder_of(weights)
-    paths = [*run.glob("result.json"), *sorted(run.glob("evaluations/*.json"))] if run else []
+    run = RunFolder.of_checkpoint(weights)
+    paths = [*run.path.glob(RunFolder.result), *sorted(run.evaluations.glob("*.json"))] if run else []
     digest = weights_hash(model)
     return [
         result
@@ -54,9 +52,14 @@ def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> s
     from jinja2 import Environment, PackageLoader
 
     templates = Environment(
-        loader=PackageLoader("ra_blocks", "."), trim_blocks=True, keep_trailing_newline=True
+        loader=PackageLoader("ra_blocks.records", "."), trim_blocks=True, keep_trailing_newline=True
     )
-    templates.filters |= {"text": _as_text, "eps": format_eps, "percent": "{:.2%}".format}
+    templates.filters |= {
+        "text": escape_markdown,
+        "eps": format_eps,
+        "suite": suite_of,
+        "percent": "{:.2%}".format,
+    }
     return templates.get_template("model_card.md.jinja").render(
         is_ours=isinstance(model, RaNet),
         description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
@@ -86,19 +89,24 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
     """
     saved, folder = read_saved_model(path), Path(output_dir).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ValueError(f"{folder} exists already. Choose another folder, or remove it.")
+        raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
     model = saved.build(**overrides)
     results = _results_for(model, saved.path)
     network, options = _for_timm(model)
     config = {HEADER: saved.header | header(model), "label_names": saved.header.get("classes")}
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    try:
-        save_for_hf(network, str(staging / "export"), model_config=config, safe_serialization=True, **options)
-        assumed = {field: value for field, value in saved.assumed.items() if field not in overrides}
-        (staging / "export" / "README.md").write_text(_model_card(model, results, assumed), encoding="utf-8")
-        (staging / "export").replace(folder)
-    finally:
-        shutil.rmtree(staging)
+    with file_errors():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        try:
+            save_for_hf(
+                network, str(staging / "export"), model_config=config, safe_serialization=True, **options
+            )
+            assumed = {field: value for field, value in saved.assumed.items() if field not in overrides}
+            (staging / "export" / "README.md").write_text(
+                _model_card(model, results, assumed), encoding="utf-8"
+            )
+            (staging / "export").replace(folder)
+        finally:
+            shutil.rmtree(staging)
     return results

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ra_blocks.arguments import check_choice, check_int, parse_count
+from ra_blocks.errors import InputError
 from ra_blocks.models.cost import totals
 from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS
@@ -161,7 +162,7 @@ def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1)
         message += (
             f" The nearest budget that can be met is {words(budget.params and params, budget.macs and macs)}."
         )
-    raise ValueError(message)
+    raise InputError(message)
 
 
 def allocate(
@@ -186,9 +187,9 @@ def allocate(
         ValueError: Naming the nearest budget that can be met.
     """
     if params is None and macs is None:
-        raise ValueError("allocate needs a budget: params=, macs= or both.")
+        raise InputError("allocate needs a budget: params=, macs= or both.")
     if "depths" in fields or "widths" in fields:
-        raise ValueError("allocate chooses the depths and widths. Leave them out.")
+        raise InputError("allocate chooses the depths and widths. Leave them out.")
     budget = Budget.parse(params, macs)
     is_bottleneck = check_choice("block", block, BLOCKS) == "bottleneck"
     template = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"].replace(

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.errors import InputError
+
 logger = logging.getLogger("ra_blocks")
 
 MODES = {True: "default", "cuda_graphs": "reduce-overhead"}
@@ -13,7 +15,7 @@ MODES = {True: "default", "cuda_graphs": "reduce-overhead"}
 
 def check_compile(name: str, value: object) -> bool | str:
     if not (isinstance(value, bool) or value == "cuda_graphs"):
-        raise ValueError(f"{name} must be true, false or cuda_graphs, not {value!r}.")
+        raise InputError(f"{name} must be true, false or cuda_graphs, not {value!r}.")
     return value if isinstance(value, bool) else str(value)
 
 

@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from ra_blocks.layers.blocks import BasicBlock
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
-from ra_blocks.models.channels_last import NARROWEST_SHARED_NORM, allows_channels_last, is_stock
+from ra_blocks.speed.channels_last import NARROWEST_SHARED_NORM, allows_channels_last, is_stock
+from ra_blocks.speed.folding import folded_weights, is_foldable, scale_and_shift
 
 _FEWEST_VALUES = 2**19
 """With fewer in the first stage's activations, the further calls cost more than the loops save."""
@@ -99,18 +100,13 @@ class _BatchStatistics(torch.autograd.Function):
 
 
 def _is_usual(norm: nn.Module) -> bool:
-    return type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and bool(norm.momentum)
-
-
-def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
+    return is_foldable(norm) and bool(norm.momentum)
 
 
 def _normalized(norm: nn.Module, x: Tensor) -> Tensor:
     rows, channels = _rows(x), x.shape[1]
     if _is_usual(norm) and not norm.training:
-        scale, shift = _scale_and_shift(norm)
+        scale, shift = scale_and_shift(norm)
         return _maps(torch.addcmul(_tiled(shift, rows), rows, _tiled(scale, rows)), channels)
     if _is_usual(norm) and channels < NARROWEST_SHARED_NORM and len(x) > 1:
         return _maps(_BatchStatistics.apply(rows, norm), channels)
@@ -124,9 +120,8 @@ def _through(block: Any, x: Tensor) -> Tensor:
         # Striding first keeps clear of the crash that `allows_channels_last` describes.
         strided = branch if shortcut.stride == (1, 1) else F.avg_pool2d(branch, 1, shortcut.stride)
         x = F.conv2d(strided, shortcut.weight, shortcut.bias)
-    if _is_usual(block.norm2) and not block.norm2.training and conv.bias is None:
-        scale, shift = _scale_and_shift(block.norm2)
-        branch = conv._conv_forward(block.pad(branch), conv.weight * scale.view(-1, 1, 1, 1), shift)
+    if _is_usual(block.norm2) and not block.norm2.training:
+        branch = conv._conv_forward(block.pad(branch), *folded_weights(conv, block.norm2))
     else:
         branch = _normalized(block.norm2, conv(block.pad(branch)))
     branch = block.conv2(block.act2(branch))

@@ -5,9 +5,10 @@ import math
 import random
 
 from ra_blocks.arguments import check_int
-from ra_blocks.models.allocator import TOLERANCE, Budget, Stages, bracket
+from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, bracket
+from ra_blocks.design.principles import roadmap, robustify
+from ra_blocks.errors import InputError
 from ra_blocks.models.cost import cost
-from ra_blocks.models.principles import roadmap, robustify
 from ra_blocks.models.spec import MAX_WIDTH, NetworkSpec, wd_ratio
 
 WD_SPAN = (2.5, 50.0)
@@ -44,7 +45,7 @@ def across_wd_ratios(baseline: NetworkSpec, count: int) -> dict[str, NetworkSpec
     drawn = [_random_stages(baseline, budget, draw) for _ in range(_CANDIDATES)]
     ratios = {s: wd_ratio(*s) for s in drawn if s.widths[0] >= 4 and budget.miss(baseline, s) <= TOLERANCE}
     if len(ratios) < count:
-        raise ValueError(
+        raise InputError(
             f"Only {len(ratios)} other networks have the baseline's {budget.params:,} parameters. "
             "Lower ablation.count, or start from a larger model."
         )

@@ -1,0 +1,1 @@
+"""What surrounds a job: its processes, signals, locks and console."""

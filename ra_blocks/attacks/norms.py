@@ -1,0 +1,155 @@
+"""The norms that a budget is measured in. All that differs between them is in this file."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.attacks import noise
+from ra_blocks.attacks.noise import Generators, per_image
+from ra_blocks.errors import InputError
+
+
+class Norm(ABC):
+    """The geometry of a budget: how to measure a change, step, project and start at random.
+
+    Subclass it and call `register_norm` to use another norm in PGD, APGD, `fast` and the multi-step
+    training methods. Changes and gradients have the images' shape, (N, C, H, W).
+
+    Attributes:
+        eps_limit: A budget this large is refused, since it can only have been meant out of 255.
+        step_limit: The same for a step that is also wider than the ball.
+        full_step: The step, in multiples of `eps`, with which `fast` reaches the edge of the ball.
+
+    Example:
+        A looser Linf norm for the image's left half:
+
+        >>> import torch
+        >>> from ra_blocks.attacks import PGD, Norm, register_norm
+        >>> class Lopsided(Norm):
+        ...     room = torch.tensor([2.0, 2.0, 1.0, 1.0])
+        ...
+        ...     def size(self, change):
+        ...         return (change / self.room).flatten(1).abs().amax(1)
+        ...
+        ...     def direction(self, gradient):
+        ...         return gradient.sign() * self.room
+        ...
+        ...     def project(self, change, eps):
+        ...         return change.clamp(-eps * self.room, eps * self.room)
+        >>> register_norm("lopsided", Lopsided())
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
+        >>> images = torch.full((1, 1, 1, 4), 0.5)
+        >>> (PGD(0.1, norm="lopsided")(model, images, torch.tensor([0])) - images).abs().flatten()
+        tensor([0.2000, 0.2000, 0.1000, 0.1000])
+    """
+
+    eps_limit: float = math.inf
+    step_limit: float = math.inf
+    full_step: float = 1.0
+
+    @abstractmethod
+    def size(self, change: Tensor) -> Tensor:
+        """The norm of each image's `change`, of shape (N,)."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of norm 1 that gains most along `gradient`, and no step where that is zero."""
+
+    @abstractmethod
+    def project(self, change: Tensor, eps: float) -> Tensor:
+        """The nearest change of norm `eps` or less. It may overwrite `change`."""
+
+    def random_direction(self, like: Tensor, generator: Generators) -> Tensor:
+        """Noise of any size in the shape of `like`, drawn from `generator`."""
+        return noise.gaussian(like, generator)
+
+    def on_sphere(self, eps: float, like: Tensor, generator: Generators) -> Tensor:
+        """A random change of norm `eps` in the shape of `like`, drawn from `generator`. APGD starts so."""
+        change = self.random_direction(like, generator)
+        return change * per_image(eps / self.size(change).clamp_min(1e-12), change)
+
+    def random_start(self, eps: float, like: Tensor, generator: Generators) -> Tensor:
+        """A random change within `eps` in the shape of `like`, drawn from `generator`. PGD starts so."""
+        return self.on_sphere(eps, like, generator) * noise.fraction(like, generator)
+
+    def usable_gradient(self, gradient: Tensor, images: Tensor) -> Tensor:
+        """`gradient` without the pixels of `images` that are held at 0 or 1, and would use up a step."""
+        return gradient.masked_fill(torch.where(gradient > 0, images >= 1, images <= 0), 0)
+
+
+class LinfNorm(Norm):
+    """The largest change of any pixel."""
+
+    eps_limit = step_limit = 1.0
+
+    def size(self, change: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(change.flatten(1), math.inf, dim=1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def project(self, change: Tensor, eps: float) -> Tensor:
+        return change.clamp_(-eps, eps)
+
+    def random_direction(self, like: Tensor, generator: Generators) -> Tensor:
+        return noise.uniform(like, generator)
+
+    def random_start(self, eps: float, like: Tensor, generator: Generators) -> Tensor:
+        return noise.uniform(like, generator).mul_(eps)
+
+    def usable_gradient(self, gradient: Tensor, images: Tensor) -> Tensor:
+        return gradient  # Each pixel has a budget of its own.
+
+
+class L2Norm(Norm):
+    """The Euclidean length of the change."""
+
+    eps_limit = 32.0
+    full_step = 1.5  # Clipping to [0, 1] shortens a step.
+
+    def size(self, change: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(change.flatten(1), 2, dim=1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        # Squares of a tiny gradient underflow, so bring its largest entry to 1 first.
+        peak = gradient.flatten(1).abs().amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
+        gradient = gradient / per_image(peak, gradient)
+        return gradient / per_image(self.size(gradient).clamp_min(1e-12), gradient)
+
+    def project(self, change: Tensor, eps: float) -> Tensor:
+        return change.mul_(per_image((eps / self.size(change).clamp_min(1e-12)).clamp(max=1), change))
+
+
+NORMS: dict[str, Norm] = {"Linf": LinfNorm(), "L2": L2Norm()}
+DEFAULT_NORM = "Linf"
+
+
+def get_norm(name: str) -> Norm:
+    return NORMS[check_choice("norm", name, NORMS)]
+
+
+def register_norm(name: str, norm: Norm) -> None:
+    """Make a `Norm` available as `norm=name`, in this process. For `ra`, list its module in `imports`.
+
+    Args:
+        name: What attacks, results and configs call it.
+        norm: An instance of a subclass of `Norm`.
+
+    Example:
+        >>> from ra_blocks.attacks import PGD, register_norm
+        >>> from ra_blocks.attacks.norms import LinfNorm
+        >>> class CornerStart(LinfNorm):
+        ...     def random_start(self, eps, like, generator):
+        ...         return eps * self.random_direction(like, generator).sign()
+        >>> register_norm("corners", CornerStart())
+        >>> PGD(0.1, norm="corners").norm
+        'corners'
+    """
+    if name in NORMS:
+        raise InputError(f"A norm named {name!r} exists already. Choose another name.")
+    if not isinstance(norm, Norm):
+        raise InputError(f"register_norm needs an instance of a subclass of Norm, not {norm!r}.")
+    NORMS[name] = norm

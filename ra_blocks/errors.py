@@ -1,0 +1,55 @@
+"""The errors that a user can mend. `ra` shows these as one line, and all others with their traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """A value, file or setting that cannot be used. The message names it and gives a remedy.
+
+    It is a `ValueError`. Where a file is missing, the error is a `FileNotFoundError` as well, and where
+    the system refuses a read or a write, an `OSError`.
+
+    Example:
+        >>> from ra_blocks import InputError, get_spec
+        >>> try:
+        ...     get_spec("ra_resnet5")
+        ... except InputError as error:
+        ...     print(str(error).partition(" Choose")[0])
+        Unknown model 'ra_resnet5'. Did you mean 'ra_resnet50'?
+    """
+
+
+class FileError(OSError, InputError):
+    """The system refused to read or write a file, as it does on a full disk."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}." if self.filename else super().__str__()
+
+
+class MissingFileError(FileNotFoundError, FileError):
+    """A file or folder that was named does not exist."""
+
+
+class ForbiddenFileError(PermissionError, FileError):
+    """The user may not read or write a file."""
+
+
+class DivergenceError(InputError, FloatingPointError):
+    """The training settings drove the loss or a weight to infinity or NaN."""
+
+
+class ProcessDiedError(ChildProcessError, InputError):
+    """A process of the job was killed from outside, so there is no traceback to show."""
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """Raise the system's refusals as a `FileError`. It must enclose only our own reads and writes."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, InputError) or error.errno is None:
+            raise
+        kind = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}.get(type(error))
+        raise (kind or FileError)(error.errno, error.strerror, error.filename) from None

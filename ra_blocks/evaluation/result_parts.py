@@ -1,0 +1,109 @@
+"""The dictionaries within a `Result`, with the keys that its file has."""
+
+from typing import Any, TypedDict
+
+
+class AttackRecord(TypedDict):
+    """One attack of a suite, and the accuracy that was left after it."""
+
+    name: str
+    robust_accuracy: float
+    settings: dict[str, Any]
+
+
+class CurvePoint(TypedDict):
+    """The accuracy at one budget. `robust` has a digit for each image, which is 1 where it stood."""
+
+    eps: float
+    robust_accuracy: float
+    robust: str
+
+
+class Request(TypedDict):
+    """The part of a protocol that is known before any attack runs. `options` are the suite's own."""
+
+    options: dict[str, Any]
+    budgets: list[float]
+    seed: int
+    batch_size: int
+    sampling: str
+    sampling_seed: int
+    available: int
+    classes: int
+    image_shape: list[int]
+    weights_sha256: str
+    labels_sha256: str
+
+
+class ProtocolRecord(Request):
+    """Everything besides the attacks that a figure depends on."""
+
+    images_sha256: str
+    checks: str
+    chunk_size: int
+    processes: int
+    hardware: str
+    versions: dict[str, str]
+
+
+class DataRecord(TypedDict):
+    """`name` has no path in it, and `origin` says where the images were read."""
+
+    name: str
+    origin: str
+    classes: list[str]
+
+
+ModelRecord = TypedDict(
+    "ModelRecord",
+    {
+        "kind": str,  # spec, timm or custom.
+        "name": str,
+        "params": int,
+        # Of a network with a spec.
+        "spec": dict[str, Any],
+        "global_pool": str,
+        "macs": int,
+        "wd_ratio": float | None,
+        "structure": str,
+        # Of a timm model.
+        "args": dict[str, Any],
+        "input_size": list[int],
+        "mean": list[float],
+        "std": list[float],
+        # Of a custom network.
+        "class": str,
+        "file_sha256": str,
+    },
+    total=False,
+)
+
+
+class TrainingRecord(TypedDict):
+    """How the weights were trained. `best_epoch` counts from 0, and `best_row` is its row of metrics."""
+
+    method: str
+    eps: float
+    norm: str
+    seed: int
+    epochs: int
+    stopped_early: bool
+    best_epoch: int
+    best_row: dict[str, float]
+    seconds: float
+    batch_size: int
+    per_device_batch_size: int
+    processes: int
+    hardware: str
+
+
+class Context(TypedDict, total=False):
+    """What `ra` adds to a result. A run has `training`, and `ra eval` has `identity` and `subject`."""
+
+    command: str
+    split: str
+    data: DataRecord
+    model: ModelRecord
+    training: TrainingRecord
+    identity: str
+    subject: str

@@ -1,0 +1,147 @@
+"""What a suite is: the attacks that meet the images, and how their results are read."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ra_blocks.attacks import Attack
+from ra_blocks.attacks.threat import Threat
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.result import Result
+
+Columns = dict[str, Tensor]
+"""Per-image values by name. `standing/NAME` is the verdict after the attack NAME."""
+
+COMPARISON = "pgd-20"
+"""The entry of a run's `Result.metrics` that holds PGD-20 beside the suite's own figure."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What one evaluation tells its suite."""
+
+    threat: Threat
+    classes: int
+    batch_size: int
+    seed: int
+
+
+class Figure(NamedTuple):
+    """One line of a result's summary. A mean over several forms of each image has no interval."""
+
+    label: str
+    accuracy: float
+    has_interval: bool = True
+
+
+def metric_name(attack: str) -> str:
+    """An attack's name as search tables spell it, such as `cw40` for `pgd-cw-40`."""
+    return attack.replace("pgd-cw-", "cw").replace("pgd-", "pgd").replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A sequence of attacks. Each meets the images that the earlier ones left standing.
+
+    Subclass it and override `attacks`. Pass an instance as `evaluate(suite=...)`, or call `register_suite`
+    to choose it by name. If the subclass is a frozen dataclass, its fields are its options, and the result
+    records them. Whatever an attack returns is projected into the budget and scored again.
+
+    Attributes:
+        has_budget: Whether it needs `eps` and `norm`.
+        follows_cross_entropy: Whether a vanishing cross-entropy gradient or a softmax head weakens it.
+        allows_stand_in: Whether gradients may come from a faster copy of the model.
+        includes_pgd: Whether it runs PGD-20 itself. If not, a training run adds that for comparison.
+        passes_per_image: A rough cost for `--dry-run`, where half of the images stand.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import Suite, evaluate
+        >>> from ra_blocks.attacks import FGSM, PGD
+        >>> class CheapFirst(Suite):
+        ...     def attacks(self, conditions):
+        ...         eps, norm = conditions.threat.eps, conditions.threat.norm
+        ...         return {"fgsm": FGSM(eps, norm=norm), "pgd-5": PGD(eps, norm=norm, steps=5)}
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images, labels = torch.rand(8, 1, 8, 8), torch.randint(10, (8,))
+        >>> result = evaluate(model, images, labels, eps=0.1, suite=CheapFirst())
+        >>> result.suite, [attack["name"] for attack in result.attacks]
+        ('CheapFirst', ['fgsm', 'pgd-5'])
+    """
+
+    has_budget: ClassVar[bool] = True
+    follows_cross_entropy: ClassVar[bool] = True
+    allows_stand_in: ClassVar[bool] = False
+    includes_pgd: ClassVar[bool] = False
+    passes_per_image: ClassVar[int] = 0
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        """The attacks by name, in order.
+
+        Args:
+            conditions: Has `threat.eps`, `threat.norm`, the number of `classes`, `batch_size` and `seed`.
+        """
+        return {}
+
+    def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
+        """Refuse `labels` of shape (N,) or an `image_shape` (C, H, W) that it cannot run on."""
+
+    def notes(self, conditions: Conditions) -> list[str]:
+        """Warnings for the result, where the suite must depart from its usual form under `conditions`."""
+        return []
+
+    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+        """Attack one chunk of images. `indices` says which of all the images they are."""
+        columns = {}
+        for name, attack in self.attacks(conditions).items():
+            if attack.threat != conditions.threat:
+                raise InputError(
+                    f"The attack {name} has the budget {attack.norm} {attack.eps:g}, which is not the "
+                    "evaluation's. Take its eps and norm from conditions.threat."
+                )
+            referee.challenge(name, attack)
+            columns[f"standing/{name}"] = referee.standing.clone()
+        return columns
+
+    def metrics(self, columns: Columns) -> dict[str, Any]:
+        """`Result.metrics`, from the columns of all chunks."""
+        return {}
+
+    # The rest read a result, which may come from a file, so they need no instance.
+
+    @classmethod
+    def headline(cls, result: Result) -> str:
+        """What the robust accuracy was measured under."""
+        return result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite
+
+    @classmethod
+    def beside(cls, result: Result) -> dict[str, float]:
+        """The accuracies that tables show next to the headline."""
+        comparison = result.metrics.get(COMPARISON, {}).get("robust_accuracy")
+        return {} if comparison is None else {COMPARISON: comparison}
+
+    @classmethod
+    def summary(cls, result: Result) -> list[Figure]:
+        """What the terminal shows below the clean accuracy."""
+        earlier = [Figure(f"after {a['name']}", a["robust_accuracy"]) for a in result.attacks[:-1]]
+        beside = [Figure(f"{name}, for comparison", value) for name, value in cls.beside(result).items()]
+        return [*(earlier or beside), Figure(f"robust ({cls.headline(result)})", result.robust_accuracy)]
+
+    @classmethod
+    def details(cls, result: Result) -> list[list[str]]:
+        """A further table for the terminal, header first."""
+        return []
+
+    @classmethod
+    def table_metrics(cls, result: Result) -> dict[str, float]:
+        """The figures under the names that search tables use."""
+        figures = {result.suite: result.robust_accuracy} | cls.beside(result)
+        return {metric_name(name): value for name, value in figures.items()}
+
+    @classmethod
+    def variant(cls, result: Result) -> object:
+        """What else, besides the attacks' settings, keeps two results out of one column."""
+        return None

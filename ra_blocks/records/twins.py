@@ -1,0 +1,26 @@
+"""Settings that differ on paper and train the same network in the same way."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ra_blocks.records.keys import is_under
+
+_DROP_RATES = ("model.drop_rate", "model.drop_path_rate")
+
+
+class Candidate(NamedTuple):
+    """`structure` is the checksum of the network's layers, and `config` is flat."""
+
+    name: str
+    structure: str
+    config: Mapping[str, Any]
+
+
+def twin_warnings(candidates: Iterable[Candidate], keys: Iterable[str]) -> list[str]:
+    """A sentence for each group with one structure that agrees in those `keys` that it does not show."""
+    compared = [key for key in keys if not is_under(key, ("model", "variant"))]
+    groups = defaultdict(list)
+    for name, structure, config in candidates:
+        groups[structure, repr([config.get(key) for key in (*compared, *_DROP_RATES)])].append(name)
+    return [f"These round to the same network: {'; '.join(n)}." for n in groups.values() if len(n) > 1]
