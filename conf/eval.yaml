@@ -31,7 +31,7 @@ loss: null
 attack: null
 attack_args: null
 
-corruptions:
+corruptions:  # A suite's options can stand under its name.
   root: null
   types: null
 

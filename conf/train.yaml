@@ -8,6 +8,7 @@ defaults:
   - schedule: cosine
   - trainer: default
   - logger: csv
+  - callbacks: null
   - cluster: null
   - experiment: null
   - ablation: null
@@ -57,6 +58,11 @@ eval:  # What result.json measures.
 saving:  # last.ckpt is also written after each epoch.
   every_minutes: 10
   every_steps: null
+
+# Lightning callbacks to add, as a list or by name:
+#   callbacks:
+#     stop: {_target_: lightning.pytorch.callbacks.EarlyStopping, monitor: val_robust_accuracy, mode: max}
+callbacks: null
 
 recipe: null  # An experiment's source, published figures and assumptions.
 

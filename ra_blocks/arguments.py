@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,13 +49,19 @@ def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
 
 
 def check_options(
-    owner: str, function: Callable[..., object], options: Collection[str], supplied: Collection[str] = ()
+    owner: str,
+    function: Callable[..., object],
+    options: Collection[str],
+    supplied: Collection[str] = (),
+    *,
+    are_keys: bool = False,
 ) -> None:
     """Refuse keywords that `function` does not take, and name those that it lacks.
 
     Args:
         owner: What the user knows `function` as, such as `method`.
         supplied: The arguments that we pass ourselves, which the user can neither set nor forget.
+        are_keys: The options were typed as config keys under `owner`.
     """
     parameters = _parameters(function)
     named = {p.name: p for p in parameters if p.kind not in _VARIADIC and p.name not in supplied}
@@ -63,7 +69,8 @@ def check_options(
     for option in options:
         if option in supplied or (option not in named and not takes_any):
             hint = suggestion(option, named) if named else "It takes none."
-            raise InputError(f"{owner} has no option {option!r}. {hint}".strip())
+            fault = f"Unknown key '{owner}.{option}'" if are_keys else f"{owner} has no option {option!r}"
+            raise InputError(f"{fault}. {hint}".strip())
     if missing := [name for name, p in named.items() if p.default is p.empty and name not in options]:
         raise InputError(f"{owner} needs {', '.join(map(repr, missing))}.")
 
@@ -108,6 +115,12 @@ def check_list(name: str, values: object) -> tuple[Any, ...]:
     if isinstance(values, str) or not isinstance(values, Sequence):
         raise InputError(f"{name} must be a list, not {values!r}.")
     return tuple(values)
+
+
+def check_mapping(name: str, values: object) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise InputError(f"{name} must hold keys with values, not {values!r}.")
+    return dict(values)
 
 
 def check_size(name: str, value: object) -> tuple[int, int]:

@@ -3,7 +3,6 @@ import http.server
 import logging
 import os
 import threading
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +27,6 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("RA_BLOCKS_CACHE", str(tmp_path / "cache"))
     logger = logging.getLogger("ra_blocks")
     logger.handlers, logger.propagate = [], True
-    warnings.filterwarnings("ignore", module=r"lightning\.")
 
 
 @pytest.fixture(scope="session")

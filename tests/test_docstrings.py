@@ -25,6 +25,8 @@ METHODS = [name for name, arguments in INTERFACE.items() if ":" in name and argu
 
 
 def _unnamed(value, text):
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return []
     names = [name for name in inspect.signature(value).parameters if name != "self"]
     return [name for name in names if not re.search(rf"\b{name}\b", text)]
 

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from support import ROOT, class_folders
 
 from lightning_modules.cli import _parse
 from ra_blocks.layers.activations import ACTIVATIONS
+from ra_blocks.records.keys import flatten
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TASKS = re.split(r"^## ", (ROOT / "docs/tasks.md").read_text(), flags=re.MULTILINE)[1:]
@@ -62,17 +64,16 @@ def test_a_task(ra, task, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/tasks.md"])
 def test_a_page(ra, page, finished_run):
-    """Python runs. Commands, which name folders such as DIR, are parsed and their configs composed."""
+    """Python runs. Commands, which name folders such as DIR, are parsed, and their values must reach the config."""
 
     def compose(command):
         if command[0] in ("train", "eval", "search"):
-            assert (
-                "seed"
-                in ra(
-                    *(f"checkpoint={finished_run}" if w.startswith("checkpoint=") else w for w in command),
-                    "--cfg",
-                ).out
-            )
+            words = [f"checkpoint={finished_run}" if w.startswith("checkpoint=") else w for w in command]
+            config = flatten(yaml.safe_load(ra(*words, "--cfg").out))
+            assert "output_dir" in config
+            for key, _, typed in (word.lstrip("+").partition("=") for word in words):
+                if key in config and "," not in typed:
+                    assert config[key] in (typed, [typed], yaml.safe_load(typed)), key
         else:
             assert _parse(command).overrides
 

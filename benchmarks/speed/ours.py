@@ -15,7 +15,6 @@ from benchmarks.speed.race import Turns
 from lightning_modules import cli
 from lightning_modules.data import Augmentation, ImageData, Split, Splits
 from lightning_modules.data.splits import from_channels_last
-from lightning_modules.jobs import training
 from ra_blocks import RaNet, keep_freed_memory
 from ra_blocks.speed.channels_last import prefers_channels_last
 from ra_blocks.speed.frozen import FrozenPass
@@ -28,23 +27,28 @@ def read_noise(*, count: int = 50_000) -> Splits:
     return Splits(classes=list("0123456789"), train=split, val=few, test=few)
 
 
-class _Gate(Callback):
+_turns: Turns
+"""Those of this process, which runs one side of one race. A config cannot hold them."""
+
+
+class Gate(Callback):
     """A turn runs from one batch's start to a later one's, so it has all that Lightning does between."""
 
-    def __init__(self, turns: Turns, steps: int) -> None:
-        self.turns, self.steps = turns, steps
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if trainer.global_step % self.steps == 0:
-            self.turns.wait()
+            _turns.wait()
 
 
 def train(
     turns: Turns, *, network: str, method: str, batch_size: int, steps: int, more: Sequence[str] = ()
 ) -> None:
     """`ra train` itself, with one callback added."""
-    usual = training.build_callbacks
-    training.build_callbacks = lambda *args: usual(*args) | {"gate": _Gate(turns, steps)}
+    global _turns
+    _turns = turns
+    gate = ["+callbacks.gate._target_=benchmarks.speed.ours.Gate", f"+callbacks.gate.steps={steps}"]
     data = [
         "data._target_=benchmarks.speed.ours.read_noise",
         "~data.size",
@@ -54,7 +58,7 @@ def train(
     settings = [f"model={network}", f"method={method}", f"data.batch_size={batch_size}", "optimizer.lr=0.01"]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         place = [f"trainer.accelerator={turns.device}", "trainer.max_epochs=1000", f"output_dir={folder}"]
-        cli.main(["train", *data, *settings, *place, *more])
+        cli.main(["train", *data, *settings, *place, *gate, *more])
 
 
 def bare_passes(

@@ -7,16 +7,32 @@ import torch
 from lightning import Callback, Trainer
 from torch import nn
 
+from lightning_modules.methods import Method
 from ra_blocks.arguments import check_number
 from ra_blocks.models.loading import HEADER
 
 
 class WeightAveraging(Callback):
-    """Average the weights after each update, and have validation and `load_model` use the average.
+    """Keeps a moving average of the weights, which validation scores and `load_model` returns.
 
-    As in Wang et al. (2023), the average follows the weights for the first `warmup` of the run. t
-    updates after that, its decay is min(decay, (1 + t)/(10 + t)). BatchNorm statistics are the live
-    network's. Lightning's callback of this name has neither rule.
+    It follows Wang et al. (2023). The average is a copy of the weights during the warm-up, and t updates
+    after that its decay is min(decay, (1 + t)/(10 + t)). BatchNorm statistics are the live network's.
+    Lightning's callback of this name has neither rule.
+
+    Args:
+        decay: The share of the average that is kept at each update.
+        warmup: The fraction of the run before averaging starts.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import FastAT
+        >>> from lightning_modules.callbacks import WeightAveraging
+        >>> method, callback = FastAT(timm.create_model("ra_wrn_tiny")), WeightAveraging(decay=0.9)
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 8, batch_size=4)
+        >>> quiet = dict(enable_progress_bar=False, enable_model_summary=False)
+        >>> lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(method, loader, loader)
+        >>> torch.equal(method.scored_model.head.fc.weight, method.model.head.fc.weight)
+        False
     """
 
     def __init__(self, decay: float = 0.995, warmup: float = 0.025) -> None:
@@ -27,19 +43,21 @@ class WeightAveraging(Callback):
         self._saved_weights: dict[str, torch.Tensor] | None = None
         self._step_before = 0
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Method) -> None:
         self.average = average = copy.deepcopy(pl_module.model).eval().requires_grad_(False)
         if self._saved_weights is not None:
             average.load_state_dict(self._saved_weights)
             self._saved_weights = None
         pl_module.score_with(average)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
+    ) -> None:
         self._step_before = trainer.global_step
 
     @torch.no_grad()
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: Method, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if self.average is None or trainer.global_step == self._step_before:
             return
@@ -58,5 +76,5 @@ class WeightAveraging(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._averaged_updates = state_dict["averaged_updates"]
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
         self._saved_weights = checkpoint.get(HEADER, {}).get("weights")

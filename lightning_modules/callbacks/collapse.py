@@ -5,18 +5,34 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from lightning_modules.methods import Method
 from ra_blocks.arguments import check_number
 
 logger = logging.getLogger("ra_blocks")
 
 
 class CollapseGuard(Callback):
-    """Stop when the multi-step validation accuracy falls away while the training attack is still beaten.
+    """Stops single-step training at catastrophic overfitting, and leaves the reason in `message`.
 
-    A fall is `drop` below the best so far or, since a small network's best can be under `drop`, to
-    a third of a best above half of `drop`. The training accuracy must then exceed the validation
-    figure by `drop`: an epoch that is bad on both is no collapse. The best checkpoint holds the
+    That is when accuracy under the multi-step validation attack falls away, while the network still beats
+    its training attack. An epoch that is bad on both is no collapse. The best checkpoint holds the
     earlier weights.
+
+    Args:
+        drop: The fall below the best validation accuracy that counts, as a fraction. A small network's
+            best can be under `drop`, so a fall to a third of a best above half of `drop` counts too. The
+            training accuracy must also exceed the validation accuracy by `drop`.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import FastAT
+        >>> from lightning_modules.callbacks import CollapseGuard
+        >>> method, callback = FastAT(timm.create_model("ra_wrn_tiny")), CollapseGuard(drop=0.2)
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 8, batch_size=4)
+        >>> quiet = dict(enable_progress_bar=False, enable_model_summary=False)
+        >>> lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(method, loader, loader)
+        >>> callback.message is None  # No collapse.
+        True
     """
 
     def __init__(self, drop: float = 0.2) -> None:
@@ -24,14 +40,14 @@ class CollapseGuard(Callback):
         self.best, self.best_epoch = 0.0, 0
         self.message: str | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.should_stop |= self.message is not None
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.sanity_checking or not pl_module.metrics.train_accuracy.update_called:
+    def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
+        if trainer.sanity_checking or not pl_module.means["train_accuracy"].update_called:
             return
         robust = float(trainer.callback_metrics["val_robust_accuracy"])
-        single_step = float(pl_module.metrics.train_accuracy.compute())
+        single_step = float(pl_module.means["train_accuracy"].compute())
         if robust > self.best:
             self.best, self.best_epoch = robust, trainer.current_epoch
         fell = self.best - robust > self.drop or (self.best > self.drop / 2 and robust < self.best / 3)

@@ -1,12 +1,13 @@
 """One row of metrics for each epoch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_modules.methods import Method
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.text import write_csv
 
@@ -19,10 +20,10 @@ class History(Checkpoint):
     It is a `Checkpoint` only because those run after the module has logged the epoch.
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, listeners: Sequence[Callable[[Row], None]] = ()) -> None:
         self.path = path
         self.rows: list[Row] = []
-        self.listeners: list[Callable[[Row], None]] = []
+        self.listeners = list(listeners)
         self._earlier_seconds, self._started = 0.0, time.monotonic()
 
     @property
@@ -30,13 +31,13 @@ class History(Checkpoint):
         """Time spent in training and validation, over every sitting of this run."""
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         self._started = time.monotonic()
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.callback_metrics.clear()  # Or an epoch without validation would show the last one's.
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         row |= {name: round(float(value), 8) for name, value in sorted(trainer.callback_metrics.items())}
         row["seconds"] = round(self.seconds, 2)

@@ -1,11 +1,12 @@
 """A run's progress, and a line for each epoch."""
 
-from typing import Any
+import math
 
 from lightning import Callback, Trainer
 from rich.console import Console
 
 from lightning_modules.callbacks.history import Row
+from lightning_modules.methods import Method
 from lightning_modules.runtime.progress_line import ProgressLine
 
 
@@ -16,9 +17,11 @@ class TrainingProgress(Callback):
         self.line = ProgressLine(console)
         self._epochs = 0
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
+    ) -> None:
         epoch, epochs = pl_module.position(batch_idx)
-        self._epochs = -int(-epochs // 1)
+        self._epochs = math.ceil(epochs)
         if trainer.is_global_zero:
             self.line.update(f"epoch {trainer.current_epoch + 1}/{self._epochs}", epoch / epochs)
 
@@ -33,8 +36,8 @@ class TrainingProgress(Callback):
             "  ".join([*cells, self.line.left if row["epoch"] + 1 < self._epochs else ""]).rstrip()
         )
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
         self.line.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: Method, exception: BaseException) -> None:
         self.line.close()

@@ -1,12 +1,12 @@
 """Ending a trial that is behind."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.history import History, Row
+from lightning_modules.methods import Method
 
 
 def best_by_epoch(rows: Sequence[Row], monitor: str) -> dict[int, float]:
@@ -31,7 +31,9 @@ class StopIfBehind(Checkpoint):
         reached = best_by_epoch(self.history.rows, monitor)
         return any(best < self.floors.get(epoch, 0) for epoch, best in reached.items())
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.should_stop |= self.is_behind(pl_module.monitor)
 
-    on_train_start = on_train_epoch_end  # For a trial that was stopped, and killed before it was scored.
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
+        """For a trial that was stopped, and killed before it was scored."""
+        self.on_train_epoch_end(trainer, pl_module)

@@ -10,11 +10,12 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
+from lightning_modules.methods import Method
+from lightning_modules.methods.method import TRAIN_METRICS
 from lightning_modules.runtime.signals import STOP_SIGNALS, Interrupted, is_preemption
 from ra_blocks.arguments import check_int, check_number
+from ra_blocks.records.folders import LAST_CHECKPOINT
 from ra_blocks.seeds import derive_seed
-
-_TRAIN_METRICS = ("train_loss", "train_accuracy")
 
 
 class Resumable(Checkpoint):
@@ -32,15 +33,15 @@ class Resumable(Checkpoint):
         self._signal, self._signalled_at, self._saved_at = 0, 0.0, time.monotonic()
         self._partial_sums: dict[str, list[float]] = {}
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         # These replace Lightning's handler, which calls a collective at whatever moment it fires.
         # Lightning puts the earlier ones back when it is done.
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 signal.signal(number, self._note_signal)
         for name, (total, count) in self._partial_sums.items() if trainer.is_global_zero else ():
-            pl_module.metrics[name].total += total
-            pl_module.metrics[name].count += int(count)
+            pl_module.means[name].mean_value += total
+            pl_module.means[name].weight += count
 
     def _note_signal(self, number: int, _: object) -> None:
         # A launcher passes on the Ctrl-C that the terminal has just sent; that is not a second one.
@@ -48,7 +49,9 @@ class Resumable(Checkpoint):
             raise Interrupted(number)
         self._signal, self._signalled_at = number, time.monotonic()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
+    ) -> None:
         """Dropout draws from the global state, so make that a function of the step."""
         seed = derive_seed(pl_module.seed, "step", trainer.current_epoch, batch_idx, trainer.global_rank)
         torch.default_generator.manual_seed(seed)
@@ -56,7 +59,7 @@ class Resumable(Checkpoint):
             torch.cuda.manual_seed(seed)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: Method, outputs: object, batch: object, batch_idx: int
     ) -> None:
         done = batch_idx + 1
         ends_epoch = done == trainer.num_training_batches or trainer.global_step == trainer.max_steps
@@ -65,10 +68,10 @@ class Resumable(Checkpoint):
         overdue = bool(self.every_minutes and time.monotonic() - self._saved_at > 60 * self.every_minutes)
         stop, save = self._agree(trainer, overdue)
         if stop or save or (self.every_steps and trainer.global_step % self.every_steps == 0):
-            self.checkpoints.save(trainer, "last")
+            self.checkpoints.save(trainer, LAST_CHECKPOINT)
         self._stop_on(stop)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         self._stop_on(self._agree(trainer, False)[0])
 
     def _agree(self, trainer: Trainer, overdue: bool) -> list[int]:
@@ -84,7 +87,7 @@ class Resumable(Checkpoint):
         elif number:
             raise Interrupted(number)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
         self._saved_at = time.monotonic()
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
@@ -94,9 +97,9 @@ class Resumable(Checkpoint):
                 counts["completed"] = counts["processed"]
             batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
         checkpoint["partial_sums"] = {}
-        for name in _TRAIN_METRICS:
-            sums = torch.stack([pl_module.metrics[name].total, pl_module.metrics[name].count.float()])
+        for name in TRAIN_METRICS:
+            sums = torch.stack([pl_module.means[name].mean_value, pl_module.means[name].weight])
             checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
         self._partial_sums = checkpoint["partial_sums"]

@@ -1,10 +1,9 @@
 """The faster paths of training."""
 
-from typing import Any
-
 import torch
 from lightning import Callback, Trainer
 
+from lightning_modules.methods import Method
 from ra_blocks.arguments import check_bool
 from ra_blocks.errors import InputError
 from ra_blocks.models.network import RaNet
@@ -19,20 +18,32 @@ from ra_blocks.speed.frozen import FrozenPass
 from ra_blocks.speed.memory import keep_freed_memory
 
 
-def _is_all_ours(method: Any) -> bool:
+def _is_all_ours(method: Method) -> bool:
     is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
     return is_ours and not getattr(method, "has_foreign_attack", False) and is_stock(method.model)
 
 
 class Speed(Callback):
-    """Speeds a `Method` up. Its checkpoints load with or without this, and validation is never compiled.
+    """Makes a `Method` train faster, and changes nothing but the rounding.
 
-    It also calls `ra_blocks.keep_freed_memory`, which holds for the rest of the process.
+    Checkpoints load with or without it, and validation is never compiled. It also calls
+    `ra_blocks.keep_freed_memory`, which holds for the rest of the process.
 
     Args:
-        channels_last: `"auto"` takes it for a `RaNet` under our own attacks, where it is faster.
+        channels_last: `"auto"` takes that layout for a `RaNet` under our own attacks, where it is faster.
             `False` also keeps attacks on a CPU from their leaner pass, which has that layout.
-        compile: `True`, or `"cuda_graphs"` to record the passes on a GPU as well.
+        compile: `True` for `torch.compile`, or `"cuda_graphs"` to record the passes on a GPU as well.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import FastAT
+        >>> from lightning_modules.callbacks import Speed
+        >>> method, callback = FastAT(timm.create_model("ra_wrn_tiny")), Speed()
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 8, batch_size=4)
+        >>> quiet = dict(enable_progress_bar=False, enable_model_summary=False)
+        >>> lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(method, loader, loader)
+        >>> method.global_step
+        4
     """
 
     def __init__(self, channels_last: bool | str = "auto", compile: bool | str = False) -> None:
@@ -42,23 +53,26 @@ class Speed(Callback):
         self.compile = check_compile("speed.compile", compile)
         self._is_converted = False
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
-        keep_freed_memory()
-        model, device = pl_module.model, trainer.strategy.root_device
-        self._is_converted = self.channels_last is True or (
-            self.channels_last == "auto" and _is_all_ours(pl_module) and prefers_channels_last(model, device)
-        )
-        if self._is_converted and not allows_channels_last(model, device):
+    def check(self, method: Method, device: torch.device) -> bool:
+        """Whether the network will be channels-last. It refuses that layout where it would crash."""
+        if self.channels_last is True and not allows_channels_last(method.model, device):
             raise InputError(
                 "On a CPU, channels-last crashes PyTorch where a strided 1×1 convolution has under "
                 f"{NARROWEST_STRIDED_INPUT} input channels, as in this network. Leave channels_last at auto."
             )
-        if self._is_converted:
-            model.to(memory_format=torch.channels_last)
+        if self.channels_last == "auto":
+            return _is_all_ours(method) and prefers_channels_last(method.model, device)
+        return self.channels_last is True
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
+        if stage != "fit":
+            return
+        keep_freed_memory()
+        self._is_converted = self.check(pl_module, trainer.strategy.root_device)
+        if self._is_converted:
+            pl_module.model.to(memory_format=torch.channels_last)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         model = pl_module.model
         if self.compile:
             compiled = Compiled(model, self.compile)
@@ -66,7 +80,7 @@ class Speed(Callback):
         elif self.channels_last and _is_all_ours(pl_module) and FrozenPass.suits(model, pl_module.device):
             pl_module._route(attack=FrozenPass(model))
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
         pl_module._route()
         for model in (pl_module.model, pl_module.scored_model) if self._is_converted else ():
             model.to(memory_format=torch.contiguous_format)

@@ -19,13 +19,13 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.evaluation import run_evaluation
-    from lightning_modules.jobs.evaluation_setup import load_eval_config
-    from lightning_modules.jobs.overrides import command_line
+    from lightning_modules.jobs.config.overrides import command_line
+    from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config
+    from lightning_modules.jobs.evaluate.job import run_evaluation
 
     show_only = wants_config(options)
     config = load_eval_config(options.overrides, options.config_dir)
     if show_only:
         print_config(config)
         return
-    run_evaluation(config, command_line("eval", options.overrides, options.config_dir))
+    run_evaluation(EvalConfig.parse(config), command_line("eval", options.overrides, options.config_dir))

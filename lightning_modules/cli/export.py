@@ -18,7 +18,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.imports import import_modules
+    from lightning_modules.jobs.config.targets import import_modules
     from lightning_modules.runtime.console import say
     from ra_blocks import export_model
     from ra_blocks.errors import InputError

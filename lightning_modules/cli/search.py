@@ -18,19 +18,19 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.overrides import command_line
-    from lightning_modules.jobs.search_setup import load_search_config
+    from lightning_modules.jobs.config.overrides import command_line
+    from lightning_modules.jobs.search.config import load_search_config
 
     show_only = wants_config(options)
     config, training = load_search_config(options.overrides, options.config_dir)
     command = command_line("search", options.overrides, options.config_dir)
     if show_only:
-        print_config(config)
-    elif config["table"] is not None:
-        from lightning_modules.jobs.table_search import run_table_search
+        print_config(vars(config))
+    elif config.table is not None:
+        from lightning_modules.jobs.search.table import run_table_search
 
         run_table_search(config, command)
     else:
-        from lightning_modules.jobs.live_search import run_live_search
+        from lightning_modules.jobs.search.live import run_live_search
 
         run_live_search(config, training, options.config_dir, command)

@@ -1,7 +1,8 @@
 """Train a network, and score its best checkpoint on the test split.
 
 Run the same command again to go on after a stop. Choose with data=, model=, method=,
-optimizer=, schedule=, logger= and experiment=; --cfg lists every key.
+optimizer=, schedule=, logger= and experiment=, and add Lightning's own under callbacks.
+--cfg lists every key.
 Named sweeps, for -m ablation=: activations, depth_width, methods, nares_last_stage, roadmap,
 se_ratio, stems. scale=laptop runs them on digits."""
 
@@ -24,10 +25,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs import launch
+    from lightning_modules.jobs.train.launch import Request
 
     show_only = wants_config(options)
-    request = launch.Request(options.overrides, options.config_dir, options.multirun)
+    request = Request(options.overrides, options.config_dir, options.multirun)
     if show_only:
         print_config(request.first_config())
     elif options.dry_run:

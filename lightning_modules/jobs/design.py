@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lightning_modules.jobs.imports import import_modules
-from lightning_modules.jobs.naming import folder_name
+from lightning_modules.jobs.config.naming import folder_name
+from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.runtime.console import say, show_table
 from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
 from ra_blocks.arguments import check_choice, parse_count

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from lightning_modules.data import Split
 from lightning_modules.runtime.console import say, show_table
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result, wilson_interval
+from ra_blocks.evaluation.suite import Figure
 
 
 def show_splits(splits: Mapping[str, Split], classes: int, notes: Sequence[str]) -> None:
@@ -18,44 +20,21 @@ def show_splits(splits: Mapping[str, Split], classes: int, notes: Sequence[str])
 
 
 def show_result(result: Result, split: str = "test") -> None:
-    def row(name: str, accuracy: float) -> tuple[str, str, str]:
-        low, high = wilson_interval(round(accuracy * result.samples), result.samples)
-        return name, f"{accuracy:.2%}", f"{low:.1%} – {high:.1%}"
+    def row(figure: Figure) -> tuple[str, str, str]:
+        low, high = wilson_interval(round(figure.accuracy * result.samples), result.samples)
+        return (
+            figure.label,
+            f"{figure.accuracy:.2%}",
+            f"{low:.1%} – {high:.1%}" if figure.has_interval else "",
+        )
 
-    rows = [row("clean", result.clean_accuracy)]
-    threat, metrics = "", result.metrics
-    if result.eps is None:
-        rows += [(name, f"{v:.2%}", "") for name, v in metrics["by_group"].items()]
-        rows += [(f"severity {name}", f"{value:.2%}", "") for name, value in metrics["by_severity"].items()]
-        rows += [
-            (f"mean of {n} types", f"{metrics[f'mean_{n}']:.2%}", "")
-            for n in (15, 19)
-            if f"mean_{n}" in metrics
-        ]
-        rows.append(row("correct under all", result.robust_accuracy))
-    else:
-        threat = f", {result.norm} eps {format_eps(result.eps)}"
-        if result.suite == "nares":
-            rows += [row(f"{name} alone", values["robust_accuracy"]) for name, values in metrics.items()]
-        elif len(result.attacks) > 1:
-            rows += [
-                row(f"after {attack['name']}", attack["robust_accuracy"]) for attack in result.attacks[:-1]
-            ]
-        elif "pgd-20" in metrics:
-            rows.append(row("pgd-20, for comparison", metrics["pgd-20"]["robust_accuracy"]))
-        name = result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite
-        rows.append(row(f"robust ({name})", result.robust_accuracy))
-        rows += [
-            row(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve
-        ]
+    suite = suite_of(result)
+    curve = [Figure(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
+    figures = [Figure("clean", result.clean_accuracy), *suite.summary(result), *curve]
+    threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
     say()
-    show_table([f"{result.samples:,} {split} images{threat}", "accuracy", "95% interval"], rows)
-    if result.suite == "nares":
+    show_table([f"{result.samples:,} {split} images{threat}", "accuracy", "95% interval"], map(row, figures))
+    if details := suite.details(result):
         say()
-        details = [
-            (n, f"{m['stable_accuracy']:.2%}", "NaN" if m["lipschitz"] is None else f"{m['lipschitz']:.2f}")
-            for n, m in metrics.items()
-            if "lipschitz" in m
-        ]
-        show_table(["attack", "stable accuracy", "Lipschitz"], details)
+        show_table(details[0], details[1:])
     say()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method
 from ra_blocks.arguments import check_number
-from ra_blocks.attacks import PGD
+from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.pgd import parse_step_size
 from ra_blocks.attacks.threat import parse_pixels
 
@@ -21,7 +21,6 @@ class AttackBased(Method):
         step_ratio: The step in multiples of `eps`. `None` takes the attack's default.
         batchnorm: The network's mode under attack: `"eval"`, `"batch"` (batch statistics, running
             ones kept) or `"train"` (running statistics updated).
-        **options: See `Method`.
     """
 
     def __init__(
@@ -45,7 +44,13 @@ class AttackBased(Method):
 
 
 class MultiStep(AttackBased):
-    """A method whose adversary is PGD, under Linf or L2. `PGD` describes the arguments."""
+    """A method whose adversary is PGD, under any norm.
+
+    Args:
+        steps: The number of gradient steps of the training attack.
+        start: Where the training attack starts: `"uniform"` in the ball, `"gaussian"` or `"clean"`.
+        start_std: The deviation of a Gaussian start, in pixel units.
+    """
 
     attack_loss = "ce"
 
@@ -68,7 +73,7 @@ class MultiStep(AttackBased):
             start_std=self.start_std,
         )
 
-    def adversary(self, eps: float) -> Any:
+    def adversary(self, eps: float) -> Attack:
         return self.pgd(eps)
 
 

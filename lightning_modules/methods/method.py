@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from lightning import LightningModule
 from torch import Tensor, nn
+from torchmetrics import MeanMetric
 
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.metrics import ImageMean
 from lightning_modules.methods.optimizer import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, Schedule
 from ra_blocks.arguments import check_int, check_number
@@ -26,23 +26,42 @@ from ra_blocks.seeds import seeded_generator
 
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 _SPLIT_METRICS = ("clean_accuracy", "robust_accuracy")
+TRAIN_METRICS = ("train_loss", "train_accuracy")
+_LOGGED = (*TRAIN_METRICS, *(f"{split}_{metric}" for split in ("val", "test") for metric in _SPLIT_METRICS))
 
 
 class Method(LightningModule):
-    """Trains any `nn.Module` that maps pixels in [0, 1] to logits.
+    """The LightningModule under every training method. Subclass it, and override `adversary`, `loss` or both.
 
-    A method overrides `adversary`, `loss` or both. Batches are `(images, labels)`. Each epoch logs
+    Batches are images of shape (N, C, H, W) in [0, 1], with labels of shape (N,). Each epoch logs
     `train_loss`, `train_accuracy` (on the images trained on), `val_clean_accuracy` and
     `val_robust_accuracy`.
 
     Args:
-        eps: The training budget, as a number or as text such as `"8/255"`.
-        optimizer, schedule: SGD at 0.1 with a cosine schedule unless given.
-        validation_attack: PGD-10 at `eps` unless given.
+        model: Any `nn.Module` from images in [0, 1] to logits of shape (N, classes).
+        eps: The training budget in pixel units, as a number or as text such as `"8/255"`.
+        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
+        optimizer: An `Optimizer`. The default is SGD at a rate of 0.1.
+        schedule: How the rate changes over the run. The default is a `CosineSchedule`.
+        validation_attack: The attack for validation and testing. The default is PGD-10 at `eps`.
+        label_smoothing: The share of each label that is spread over all classes.
         eps_warmup_epochs: Raise the budget linearly from 0 over this many epochs.
-        awp_gamma, awp_start_epoch: Adversarial weight perturbation of this size, from this
-            zero-based epoch.
-        seed: Decides the attacks' noise. Defaults to PyTorch's initial seed.
+        awp_gamma: The size of adversarial weight perturbation (Wu et al. 2020). 0 switches it off.
+        awp_start_epoch: The epoch, counted from 0, in which that perturbation starts.
+        seed: Decides the attacks' noise. The default is PyTorch's initial seed.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import Method
+        >>> from ra_blocks.attacks import FGSM
+        >>> class Goodfellow(Method):
+        ...     def adversary(self, eps):
+        ...         return FGSM(eps, norm=self.norm)
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 4, batch_size=4)
+        >>> trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Goodfellow(timm.create_model("ra_wrn_tiny"), eps="4/255"), loader, loader)
+        >>> sorted(trainer.callback_metrics)
+        ['lr', 'train_accuracy', 'train_loss', 'val_clean_accuracy', 'val_robust_accuracy']
     """
 
     monitor = "val_robust_accuracy"
@@ -74,31 +93,30 @@ class Method(LightningModule):
         self.awp_gamma = check_number("awp_gamma", awp_gamma, 0, 1)
         self.awp_start_epoch = check_int("awp_start_epoch", awp_start_epoch, 0)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
-        names = [
-            "train_loss",
-            "train_accuracy",
-            *(f"{s}_{m}" for s in ("val", "test") for m in _SPLIT_METRICS),
-        ]
-        self.metrics: Any = nn.ModuleDict({name: ImageMean() for name in names})
+        # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
+        self.means = {name: MeanMetric(nan_strategy="disable") for name in _LOGGED}
+        self.metrics = nn.ModuleDict(self.means)  # As modules, they follow this one to its device.
         # In a list, so that it stays out of the state dict and of DDP.
         self._scored = [model]
         self._routes: dict[str, nn.Module] = {}
 
     def adversary(self, eps: float) -> Attack | None:
-        """The training attack at this budget, which is below `self.eps` during a warm-up."""
+        """The training attack at the budget `eps`, which is below `self.eps` during a warm-up."""
         return None
 
     def loss(
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss, and the logits of `adversarial`.
+        """The batch's mean loss, and the logits (N, classes) of `adversarial`.
 
+        `images` and `adversarial` have the shape (N, C, H, W), and `labels` has the shape (N,).
         Call `model`, not `self.model`: under AWP it is the network with perturbed weights.
         """
         logits = model(adversarial)
         return cross_entropy_loss(logits, labels, label_smoothing=self.label_smoothing), logits
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
+        """The images to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
         attack = self.adversary(eps)
         model = self._routes.get("attack", self.model)
         return images if attack is None else attack.on_checked(model, images, labels, generator)
@@ -161,18 +179,18 @@ class Method(LightningModule):
                 self.model, lambda probe: self.loss(probe, images, adversarial, labels)[0], self.awp_gamma
             )
         loss, logits = self.loss(network, images, adversarial, labels)
-        self.metrics.train_loss.update(loss.detach().expand(len(labels)))
-        if may_wait and not (total := self.metrics.train_loss.total).isfinite():
+        self._add("train_loss", loss.detach().expand(len(labels)))
+        if may_wait and not (total := self.means["train_loss"].mean_value).isfinite():
             raise DivergenceError(
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )
-        self.metrics.train_accuracy.update(logits.argmax(1) == labels)
+        self._add("train_accuracy", logits.argmax(1) == labels)
         return loss
 
     def on_train_epoch_end(self) -> None:
         self._share_buffers()
-        self._log_means("train_loss", "train_accuracy")
+        self._log_means(*TRAIN_METRICS)
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"], sync_dist=True)
 
     def on_validation_epoch_start(self) -> None:
@@ -204,14 +222,18 @@ class Method(LightningModule):
                 )
                 referee.challenge("validation", self.validation_attack)
             clean, robust = referee.clean, referee.standing
-        self.metrics[f"{split}_clean_accuracy"].update(clean)
-        self.metrics[f"{split}_robust_accuracy"].update(robust)
+        self._add(f"{split}_clean_accuracy", clean)
+        self._add(f"{split}_robust_accuracy", robust)
+
+    def _add(self, name: str, values: Tensor) -> None:
+        """Count one value for each image."""
+        self.means[name].update(values.float(), torch.ones_like(values, dtype=torch.float32))
 
     def _log_means(self, *names: str) -> None:
         for name in names:
-            if self.metrics[name].update_called:
-                self.log(name, self.metrics[name].compute(), prog_bar=True, sync_dist=True, reduce_fx="max")
-            self.metrics[name].reset()
+            if self.means[name].update_called:
+                self.log(name, self.means[name].compute(), prog_bar=True, sync_dist=True, reduce_fx="max")
+            self.means[name].reset()
 
     def _share_buffers(self) -> None:
         """Give every process the first one's BatchNorm statistics, which are the ones saved."""

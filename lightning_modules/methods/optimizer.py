@@ -14,14 +14,25 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """SGD or AdamW.
+    """The settings of SGD or AdamW, from which a `Method` builds its optimiser.
 
-    Attributes:
+    Args:
+        name: `"sgd"` or `"adamw"`.
         lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, unless given.
-        weight_decay: 0.0005 for SGD and 0.05 for AdamW, unless given.
         momentum: SGD's momentum, or AdamW's first beta.
+        nesterov: Use Nesterov's momentum in SGD.
+        beta2: AdamW's second beta.
+        weight_decay: 0.0005 for SGD and 0.05 for AdamW, unless given.
         decay_on: What weight decay acts on. `"weights"` spares norm layers, biases and activation
             parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
+
+    Example:
+        >>> import torch
+        >>> from lightning_modules import SAT
+        >>> from lightning_modules.methods import Optimizer
+        >>> method = SAT(torch.nn.Linear(4, 2), optimizer=Optimizer(name="adamw", lr=0.003))
+        >>> [(group["lr"], group["weight_decay"]) for group in method.configure_optimizers().param_groups]
+        [(0.003, 0.05), (0.003, 0.0)]
     """
 
     name: str = "sgd"

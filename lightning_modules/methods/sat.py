@@ -7,18 +7,32 @@ import torch
 from torch import Tensor, nn
 
 from lightning_modules.methods.attack_based import MultiStep
+from lightning_modules.methods.inherited import shows_inherited
 from ra_blocks.arguments import check_choice
 from ra_blocks.attacks import APGD, Attack, TorchAttack
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
 
 
+@shows_inherited
 class SAT(MultiStep):
-    """Cross-entropy on attacked images.
+    """Standard adversarial training (Madry et al. 2018): cross-entropy on attacked images.
+
+    Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
 
     Args:
         attack: `"pgd"`, `"apgd"`, or a torchattacks class as in `"torchattacks.MIFGSM"`.
         attack_args: A torchattacks attack's own arguments, its steps among them.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import SAT
+        >>> method = SAT(timm.create_model("ra_wrn_tiny"), eps="8/255", steps=2)
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 4, batch_size=4)
+        >>> trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(method, loader, loader)
+        >>> round(method.adversary(method.eps).step * 255)
+        8
     """
 
     def __init__(
@@ -47,6 +61,7 @@ class SAT(MultiStep):
         self.adversary(self.eps)
 
     def adversary(self, eps: float) -> Attack:
+        """The training attack at the budget `eps`."""
         shared: dict[str, Any] = {"norm": self.norm, "batchnorm": self.batchnorm}
         if self.attack == "pgd":
             return self.pgd(eps)
@@ -58,5 +73,6 @@ class SAT(MultiStep):
         )
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
+        """Attack `images` with `labels` at `eps`, drawing from `generator`. The result is in the budget."""
         adversarial = super().perturb(images, labels, eps, generator)
         return Threat(eps, self.norm).project(adversarial, images) if self.has_foreign_attack else adversarial

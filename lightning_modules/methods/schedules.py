@@ -6,13 +6,13 @@ shift them. Positions are fractions of the run, so a shorter run keeps the shape
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ra_blocks.arguments import check_bool, check_number
+from ra_blocks.arguments import check_bool, check_list, check_number
 from ra_blocks.errors import InputError
 
 
@@ -30,13 +30,26 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class StepSchedule:
-    """Multiply by `factor` at each milestone. With no milestones, the rate is constant."""
+    """A learning rate that drops in steps. Call it with the epochs done and the epochs in the run.
+
+    Args:
+        milestones: The fractions of the run at which the rate drops. With none, it is constant.
+        factor: What the rate is multiplied by at each.
+
+    Example:
+        >>> from lightning_modules.methods import StepSchedule
+        >>> schedule = StepSchedule(milestones=[0.5, 0.75], factor=0.5)
+        >>> [schedule(epoch, 100).lr_factor for epoch in (0, 50, 75)]
+        [1.0, 0.5, 0.25]
+    """
 
     milestones: Sequence[float] = (0.5, 0.75)
     factor: float = 0.1
 
     def __post_init__(self) -> None:
         check_number("schedule.factor", self.factor)
+        if not isinstance(self.milestones, Iterable):
+            raise InputError(f"schedule.milestones must be a list, not {self.milestones!r}.")
         for milestone in self.milestones:
             check_number("Each of schedule.milestones, a fraction of the run,", milestone, 0, 1)
 
@@ -47,14 +60,26 @@ class StepSchedule:
 
 @dataclass(frozen=True, kw_only=True)
 class CyclicSchedule:
-    """Straight lines through `knots` of (fraction of the run, factor). Momentum moves the other way."""
+    """A learning rate on straight lines. Call it with the epochs done and the epochs in the run.
+
+    Args:
+        knots: The points that the lines join, each as (fraction of the run, factor on the rate).
+        momentum_dip: How far the momentum falls where the factor is 1.
+
+    Example:
+        >>> from lightning_modules.methods import CyclicSchedule
+        >>> [CyclicSchedule()(epoch, 20).lr_factor for epoch in (0, 5, 10, 20)]
+        [0.0, 0.5, 1.0, 0.0]
+    """
 
     knots: Sequence[Sequence[float]] = ((0, 0), (0.5, 1), (1, 0))
     momentum_dip: float = 0.1
 
     def __post_init__(self) -> None:
         check_number("schedule.momentum_dip", self.momentum_dip, 0, 1)
-        if not self.knots or any(not isinstance(knot, Sequence) or len(knot) != 2 for knot in self.knots):
+        if not check_list("schedule.knots", self.knots) or any(
+            not isinstance(knot, Sequence) or len(knot) != 2 for knot in self.knots
+        ):
             raise InputError(f"schedule.knots must be [position, factor] pairs, not {self.knots}.")
         for position, factor in self.knots:
             check_number("Each position in schedule.knots", position, 0, 1)
@@ -69,10 +94,20 @@ class CyclicSchedule:
 
 @dataclass(frozen=True, kw_only=True)
 class CosineSchedule:
-    """Half a cosine from `start` up to 1 over the `warmup`, and another down to `end`.
+    """A learning rate on half cosines, up and then down. Call it with the epochs done and those in the run.
 
-    With `per_epoch`, the rate moves once an epoch and reaches each end on an epoch, as PyTorch's
-    `OneCycleLR` does when it is stepped so.
+    Args:
+        warmup: The fraction of the run over which the rate rises to its peak.
+        start: The factor on the rate at the start.
+        end: The factor on the rate at the end.
+        momentum_dip: How far the momentum falls at the peak.
+        per_epoch: Move once an epoch and reach each end on an epoch, as PyTorch's `OneCycleLR` does when
+            it is stepped so.
+
+    Example:
+        >>> from lightning_modules.methods import CosineSchedule
+        >>> [round(CosineSchedule()(epoch, 100).lr_factor, 2) for epoch in (0, 10, 55, 100)]
+        [0.04, 1.0, 0.5, 0.0]
     """
 
     warmup: float = 0.1

@@ -5,11 +5,30 @@ from typing import Any
 from torch import nn
 
 from lightning_modules.methods.attack_based import Regularized
+from lightning_modules.methods.inherited import shows_inherited
 from ra_blocks.attacks.losses import trades_loss
 
 
+@shows_inherited
 class TRADES(Regularized):
-    """Clean cross-entropy, plus `beta` times the KL divergence that the attack maximises."""
+    """TRADES (Zhang et al. 2019): cross-entropy on clean images, plus a KL term that keeps outputs stable.
+
+    PGD maximises the KL divergence between the outputs for the clean and the attacked image, and training
+    minimises it. Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
+
+    Args:
+        beta: The weight of the KL term. A higher one trades clean accuracy for robustness.
+
+    Example:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import TRADES
+        >>> method = TRADES(timm.create_model("ra_wrn_tiny"), eps="8/255", beta=6, steps=2)
+        >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 4, batch_size=4)
+        >>> trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(method, loader, loader)
+        >>> method.adversary(method.eps).loss
+        'kl'
+    """
 
     attack_loss = "kl"
     formula = trades_loss

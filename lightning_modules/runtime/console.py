@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -12,8 +13,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-EXPECTED_ERRORS = (ValueError, OSError, FloatingPointError)
-"""Errors whose message is all that the user needs."""
+from ra_blocks.errors import InputError
+
+_LIBRARIES = {
+    "ra_blocks",
+    "lightning_modules",
+    "torch",
+    "torchvision",
+    "timm",
+    "lightning",
+    *sys.stdlib_module_names,
+}
+
+_NOTHING_TO_ACT_ON = ("`isinstance(treespec, LeafSpec)` is deprecated",)  # Lightning's own use of PyTorch.
+"""How those of Lightning's warnings begin that no setting of the user's could silence."""
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -25,21 +38,16 @@ class _ToStandardError(logging.Handler):
 
 
 def set_up_output() -> None:
-    """Show the first process's notes and warnings, and not the dependencies' advice on our settings."""
+    """Show the first process's notes and warnings, and Lightning's warnings without its notes."""
     console.quiet = quiet = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0
     ours = logging.getLogger("ra_blocks")
     ours.handlers, ours.propagate = [_ToStandardError()], False
     ours.setLevel(logging.ERROR if quiet else logging.INFO)
-    for name in (
-        "lightning.pytorch.utilities.rank_zero",
-        "lightning.fabric.utilities",
-        "torch.multiprocessing.spawn",
-        "torch.utils.cpp_extension",
-    ):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    logging.getLogger("lightning.pytorch.accelerators.cuda").setLevel(logging.WARNING)
-    logging.getLogger("lightning.fabric.utilities.distributed").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module=r"lightning\.")
+    for part in ("pytorch.utilities", "pytorch.accelerators", "fabric.utilities"):
+        logging.getLogger(f"lightning.{part}").setLevel(logging.WARNING)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # We say why a process ended.
+    for beginning in _NOTHING_TO_ACT_ON:
+        warnings.filterwarnings("ignore", re.escape(beginning))
 
 
 def say(line: str = "") -> None:
@@ -60,11 +68,15 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     (console if console.is_terminal or console.quiet else Console(width=400, file=console.file)).print(table)
 
 
+def is_one_line(error: BaseException) -> bool:
+    """Whether `error` is bad input. If the user's own code caused it, it needs that traceback too."""
+    cause = error.__cause__ and error.__cause__.__traceback__
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause or None)}
+    return isinstance(error, InputError) and {name.partition(".")[0] for name in modules} <= _LIBRARIES
+
+
 def report_error(error: BaseException, prefix: str = "error") -> None:
-    """One line for bad input; a traceback for a bug, or where `RA_TRACEBACK=1` asks for one."""
-    if os.environ.get("RA_TRACEBACK") or not isinstance(error, EXPECTED_ERRORS):
+    """One line for bad input. Anything else has its traceback first, as all does with `RA_TRACEBACK=1`."""
+    if os.environ.get("RA_TRACEBACK") or not is_one_line(error):
         traceback.print_exception(error)
-    message = (
-        f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-    )
-    print(f"{prefix}: {message}", file=sys.stderr, flush=True)
+    print(f"{prefix}: {error}", file=sys.stderr, flush=True)

@@ -5,20 +5,22 @@ import os
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.queues import SimpleQueue
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, start_processes
 
-from lightning_modules.runtime.console import EXPECTED_ERRORS, set_up_output
+from lightning_modules.runtime.console import is_one_line, set_up_output
 from lightning_modules.runtime.signals import Interrupted, interrupt, is_preemption, on_stop_signals
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.errors import InputError, ProcessDiedError
 from ra_blocks.speed.memory import keep_freed_memory
+
+_MOST_CHARACTERS = 30_000
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,12 @@ def _adopt_slurm() -> None:
         )
 
 
-def place(trainer: Mapping[str, Any]) -> Placement:
-    accelerator = check_choice(
-        "trainer.accelerator", trainer["accelerator"], ("auto", "cpu", "gpu", "cuda", "mps")
-    )
+def place(accelerator: str, devices: int | str | list[int], num_nodes: int) -> Placement:
+    """From the `trainer` keys of these names, and from what a launcher has put in the environment."""
+    check_choice("trainer.accelerator", accelerator, ("auto", "cpu", "gpu", "cuda", "mps"))
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     accelerator = {"auto": "cuda" if gpus else "cpu", "gpu": "cuda"}.get(accelerator, accelerator)
-    devices, nodes = trainer["devices"], check_int("trainer.num_nodes", trainer["num_nodes"])
+    nodes = check_int("trainer.num_nodes", num_nodes)
     if devices in (-1, "auto"):
         devices = gpus if accelerator == "cuda" else 1
     if not (isinstance(devices, list) and devices and accelerator == "cuda"):
@@ -107,7 +108,18 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _worker(rank: int, size: int, port: int, threads: int, errors: Any, job: Callable[[], None]) -> None:
+def _for_launcher(error: Exception, rank: int) -> Exception:
+    """`error` in a form that can be sent, and that is small enough not to block the pipe."""
+    if is_one_line(error):
+        return error if len(str(error)) < _MOST_CHARACTERS else InputError(str(error)[:_MOST_CHARACTERS])
+    failure = RuntimeError(f"Process {rank} failed with {type(error).__name__}: {str(error)[:1000]}")
+    failure.add_note("".join(traceback.format_exception(error))[-_MOST_CHARACTERS:])
+    return failure
+
+
+def _worker(
+    rank: int, size: int, port: int, threads: int, errors: SimpleQueue, job: Callable[[], None]
+) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     keep_freed_memory()
     values = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
@@ -119,10 +131,8 @@ def _worker(rank: int, size: int, port: int, threads: int, errors: Any, job: Cal
             job()
     except Interrupted as stop:
         errors.put(stop)
-    except EXPECTED_ERRORS as error:
-        errors.put(next(kind for kind in EXPECTED_ERRORS if isinstance(error, kind))(str(error)[:4000]))
-    except Exception:
-        errors.put(RuntimeError(f"Process {rank} failed:\n{traceback.format_exc()[-4000:]}"))
+    except Exception as error:
+        errors.put(_for_launcher(error, rank))
     else:
         if dist.is_initialized():
             dist.destroy_process_group()

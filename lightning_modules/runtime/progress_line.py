@@ -1,6 +1,7 @@
 """Progress with the time remaining: a bar on a terminal, and plain lines anywhere."""
 
 import time
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -46,6 +47,12 @@ class ProgressLine:
     def print(self, line: str) -> None:
         self._printed_at = time.monotonic()
         self.console.print(line, markup=False, highlight=False, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         if self._task is not None:

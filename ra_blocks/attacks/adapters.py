@@ -38,11 +38,29 @@ class _FixedMode(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class TorchAttack(Attack):
-    """An attack of the torchattacks library, by its class name.
+    """An attack of the torchattacks library, which is the extra `torchattacks`.
 
     It gets `eps`, `norm`, a seed and the class count where it takes them, and its default step is
     scaled to `eps`. Some of these attacks know no budget, so the result can lie outside ours:
     evaluation and training project it back.
+
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    Args:
+        eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        name: The attack's class in torchattacks.
+        args: Its other arguments.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import TorchAttack
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> attack = TorchAttack("8/255", name="MIFGSM", args={"steps": 5})
+        >>> attacked = attack(model, images, labels := model(images).argmax(1))
+        >>> round((attacked - images).abs().max().item() * 255)
+        8
     """
 
     name: str

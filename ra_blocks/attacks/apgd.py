@@ -70,15 +70,31 @@ class _RunState:
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
-    """APGD with the reference's schedule.
+    """Auto-PGD (Croce and Hein 2020): PGD with momentum, and a step that halves when progress stalls.
 
-    Attributes:
-        loss: `"ce"`, or `"targeted"` for one run against each of the likeliest `targets` wrong
-            classes. That is the targeted DLR loss, or the plain margin below four classes.
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    Args:
+        eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        steps: The gradient steps of each run.
+        restarts: Runs for each target. Later ones go only to images that are still classified correctly.
+        loss: `"ce"`, or `"targeted"` for one run against each of the likeliest wrong classes. That is the
+            targeted DLR loss, or the plain margin below four classes.
+        targets: How many wrong classes the targeted loss tries.
         start: `"random"` or `"clean"`.
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the point of highest loss, as training wants.
         batch_size: Fill a smaller batch up to this size with further targets and restarts, in eval mode.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import APGD
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> attacked = APGD(0.3, steps=10)(model, images, labels := model(images).argmax(1))
+        >>> int((model(attacked).argmax(1) == labels).sum())  # Still correct.
+        0
     """
 
     steps: int = 100

@@ -33,13 +33,30 @@ def check_pixels(images: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Attack(ABC):
-    """Call an attack as `attack(model, images, labels)` to get adversarial images.
+    """The base of every attack. Subclass it and override `perturb`.
 
-    Attributes:
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    An attack leaves no trace, even after an exception: weights, gradients, modes and the global random
+    state are as they were. It works under `no_grad` and inference mode too.
+
+    Args:
         eps: The budget in pixel units, as a number or as text such as `"8/255"`.
-        norm: `"Linf"` or `"L2"`.
-        batchnorm: `"eval"`, `"batch"` (batch statistics, running ones kept) or `"train"` (running
-            statistics updated).
+        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
+        batchnorm: The model's mode under attack: `"eval"`, `"batch"` (batch statistics, with the running
+            ones kept) or `"train"` (running statistics updated).
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import Attack
+        >>> class Noise(Attack):
+        ...     def perturb(self, model, images, labels, generator):
+        ...         return self.random_start(images, generator)
+        >>> images, labels = torch.rand(16, 1, 8, 8), torch.zeros(16, dtype=torch.long)
+        >>> attacked = Noise("8/255")(torch.nn.Identity(), images, labels)
+        >>> round((attacked - images).abs().max().item() * 255)
+        8
     """
 
     makes_own_batches: ClassVar[bool] = False
@@ -56,9 +73,11 @@ class Attack(ABC):
 
     @property
     def threat(self) -> Threat:
+        """The budget, with its `size`, `direction` and `project` for an attack to step with."""
         return Threat(self.eps, self.norm)
 
     def settings(self) -> dict[str, Any]:
+        """The attack's name and options as plain data, for a result's record."""
         return {"attack": type(self).__name__, **dataclasses.asdict(self)}
 
     def __call__(
@@ -85,13 +104,18 @@ class Attack(ABC):
 
     @abstractmethod
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        """The attack itself, on a checked batch and a guarded model.
+        """The attack itself. Call the attack, not this: that checks the batch and guards the model.
 
-        `generator` can be a list with one for each image. `random_start` takes either.
+        Args:
+            model: From images to logits of shape (N, classes), with its weights frozen.
+            images: Clean images of shape (N, C, H, W) in [0, 1].
+            labels: Their classes, of shape (N,).
+            generator: The source of all noise. It can be a list with one for each image, and
+                `random_start` takes either.
         """
 
     def random_start(self, images: Tensor, generator: Generators) -> Tensor:
-        """A random point within the budget, and within [0, 1]."""
+        """A random point within the budget around each of `images` and within [0, 1], from `generator`."""
         return self.threat.start_within(images, generator)
 
 

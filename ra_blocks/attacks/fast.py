@@ -49,11 +49,29 @@ ROUNDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Fast(Attack):
-    """Successive halving over (image, target) pairs, on the plain margin between two logits.
+    """The attack of the `fast` suite. It looks for any misclassified point, and spends little on sure cases.
 
-    Every threshold is a share of the pair's clean margin, so the logits' scale does not matter, and
-    depends on that image alone, so neither does the batch. It takes any number of images, and calls
-    the model on `batch_size` at a time. `clean_outputs` spares a pass where the caller has made it.
+    It raises the margin of each of the nine likeliest wrong classes over the true one, and gives further
+    steps only to the (image, target) pairs that could still close it. Every threshold is a share of the
+    pair's clean margin, so neither the logits' scale nor the other images matter. It is not meant for
+    training, since it returns an image that it cannot break unchanged.
+
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    Args:
+        eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        batch_size: It takes any number of images, and calls the model on this many at a time.
+        clean_outputs: The model's outputs (N, classes) for the clean images, which spare it one pass.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import Fast
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> attacked = Fast(0.3)(model, images, labels := model(images).argmax(1))
+        >>> int((model(attacked).argmax(1) == labels).sum())  # Still correct.
+        0
     """
 
     makes_own_batches = True

@@ -28,15 +28,30 @@ LOSSES: dict[str, Objective] = {"ce": cross_entropy, "kl": kl_divergence, "cw": 
 
 @dataclass(frozen=True, kw_only=True)
 class PGD(Attack):
-    """Fixed steps up the gradient, each projected back into the budget.
+    """Projected gradient descent (Madry et al. 2018): fixed steps, each projected back into the budget.
 
-    Attributes:
-        step_size: Defaults to eps/4, or to 2·eps/steps where fewer steps could not cross the ball.
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    Args:
+        eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        steps: The gradient steps of each run.
+        step_size: In pixel units. The default is eps/4, or 2·eps/steps where that could not cross the ball.
         restarts: Runs in all. Later ones go only to the images that are still classified correctly.
         loss: `"ce"`, `"kl"` (from the clean prediction, as in TRADES) or `"cw"` (the margin).
-        start: `"uniform"` in the ball, `"gaussian"` with deviation `start_std`, or `"clean"`.
+        start: `"uniform"` in the ball, `"gaussian"` or `"clean"`.
+        start_std: The deviation of a Gaussian start.
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the last step, as training wants.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import PGD
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> attacked = PGD("8/255", steps=10)(model, images, labels := model(images).argmax(1))
+        >>> round((attacked - images).abs().max().item() * 255)
+        8
     """
 
     steps: int = 20
@@ -120,7 +135,23 @@ def parse_step_size(value: object, eps: float, norm: str) -> float:
 
 @dataclass(frozen=True)
 class FGSM(Attack):
-    """One cross-entropy step of the whole budget, from the clean image (Goodfellow et al. 2015)."""
+    """The fast gradient sign method (Goodfellow et al. 2015): one step of the whole budget.
+
+    Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
+    of shape (N,), and returns attacked images of the same shape.
+
+    Args:
+        eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.attacks import FGSM
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> attacked = FGSM("8/255")(model, images, labels := model(images).argmax(1))
+        >>> round((attacked - images).abs().max().item() * 255)
+        8
+    """
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         gradient = input_gradient(model, images, cross_entropy, labels)[2]

@@ -58,13 +58,22 @@ def evaluate(
 ) -> Result:
     """Measure clean and robust accuracy, in eval mode and float32, on the model's device.
 
+    Every attacked image is checked against the budget and scored again, and each image's worst case counts.
+
     Args:
+        model: From images in [0, 1] to logits of shape (N, classes). It must normalise inside.
         images: Floats in [0, 1] of shape (N, C, H, W), or an object with a length that gives such a
-            batch for a tensor of indices. The model must normalise inside.
-        eps: The budget in pixel units. Only `corruptions` needs none.
-        suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions` or `torchattacks`.
-        samples, sampling: Evaluate only this many images: a seeded `"stratified"` sample across the
-            classes, or the `"first"` ones, as RobustBench does.
+            batch for a tensor of indices.
+        labels: The classes, of shape (N,).
+        eps: The budget in pixel units, as a number or as text such as `"8/255"`. Corruptions need none.
+        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
+        suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions`, `torchattacks`, a
+            registered name, or a `Suite`.
+        batch_size: How many images the model is called on at a time.
+        seed: Decides the attacks' noise.
+        samples: Evaluate only this many images.
+        sampling: Which those are: a seeded `"stratified"` sample across the classes, or the `"first"`
+            ones, as RobustBench takes them.
         sampling_seed: Decides that sample. It is apart from `seed`, so that runs share their images.
         budgets: Further budgets, for `Result.curve`.
         checks: How hard to look for false robustness: `"quick"`, `"full"` or `"none"`.
@@ -76,6 +85,15 @@ def evaluate(
             call, and gets the whole result.
         on_progress: Called with the fraction done.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import evaluate
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> labels = model(images).argmax(1)
+        >>> evaluate(model, images, labels, eps=0.3, suite="pgd", steps=10)
+        Result(pgd, Linf 0.3: clean 100.00%, robust 0.00% on 16 images, 0 warnings)
     """
     chosen = create_suite(suite, options)
     name, has_budget = suite if isinstance(suite, str) else name_of(chosen), chosen.has_budget

@@ -11,6 +11,9 @@ from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.errors import InputError
 from ra_blocks.sampling import stratified_sample
 
+_DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
+"""These are no fault of the images. PyTorch 2.8 added the second."""
+
 
 class ImageSource(Protocol):
     """Images that a tensor of indices turns into a float batch (N, C, H, W). A tensor is one."""
@@ -67,12 +70,12 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     try:
         with torch.no_grad():
             logits = model(image)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
+    except _DEVICE_ERRORS:
         raise
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
-            f"as it was trained on. It said: {str(error).splitlines()[0]}"
+            f"as it was trained on. It said: {(str(error).splitlines() or [repr(error)])[0]}"
         ) from error
     if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < 2:
         found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import Result, wilson_interval
 from ra_blocks.io.files import PathLike, atomic_write
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
-def draw_curves(axes: Any, results: Sequence[Result]) -> list[Any]:
+
+def draw_curves(axes: "Axes", results: Sequence[Result]) -> list["Line2D"]:
     """One line for each result, on matplotlib axes."""
     lines, ticks = [], set()
     for result in results:
@@ -33,7 +37,23 @@ def draw_curves(axes: Any, results: Sequence[Result]) -> list[Any]:
 
 
 def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
-    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`."""
+    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`.
+
+    Args:
+        results: Each line's result, under its name in the legend. They must share a suite and a norm.
+        path: The figure's file. Its suffix decides the format.
+
+    Example:
+        >>> import pathlib, torch
+        >>> from ra_blocks import evaluate, plot_curves
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> labels = model(images).argmax(1)
+        >>> result = evaluate(model, images, labels, eps="8/255", budgets=["2/255", "4/255"])
+        >>> plot_curves({"linear": result}, "curve.png")
+        >>> pathlib.Path("curve.png").is_file()
+        True
+    """
     from matplotlib.figure import Figure
 
     if not results or not all(result.curve for result in results.values()):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +13,27 @@ from ra_blocks.attacks.objectives import is_correct, logits_of
 from ra_blocks.errors import InputError
 
 
+def _tf32_switches() -> tuple[str, object, list[object]]:
+    """The attribute, its value for full precision, and who has it. PyTorch 2.9 replaced the older one."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    conv = getattr(cudnn, "conv", None)
+    return ("fp32_precision", "ieee", [matmul, conv]) if conv else ("allow_tf32", False, [matmul, cudnn])
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TensorFloat-32."""
-    cudnn: Any = torch.backends.cudnn
-    backends = [torch.backends.cuda.matmul, cudnn.conv] if device.type == "cuda" else []
-    before = [backend.fp32_precision for backend in backends]
+    switch, off, backends = _tf32_switches()
+    backends = backends if device.type == "cuda" else []
+    before = [getattr(backend, switch) for backend in backends]
     try:
         for backend in backends:
-            backend.fp32_precision = "ieee"
+            setattr(backend, switch, off)
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+            setattr(backend, switch, precision)
 
 
 class Referee:

@@ -39,15 +39,34 @@ def _from_digits(digits: Iterable[str]) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
-    """A robust accuracy with everything needed to repeat it. docs/files.md describes each field.
+    """A robust accuracy with everything needed to repeat it, as `evaluate` returns it.
+
+    Accuracies are fractions. `clean_accuracy` and `robust_accuracy` come with Wilson's 95% intervals.
 
     Attributes:
-        clean, robust: One bool for each image evaluated.
-        indices, labels: Which of the given images those were, and their classes.
+        suite: The name of the suite.
+        eps, norm: The budget in pixel units, and its norm. Both are `None` for corruptions.
+        clean, robust: Of shape (N,): whether each image is correct as given, and under every attack.
+        indices, labels: Of shape (N,): which of the given images those were, and their classes.
         attacks: Each attack's name and settings, and the accuracy left after it.
+        passes: The cost. A forward and a backward pass each count one for each image.
+        seconds: The time that it took, summed over processes.
+        protocol: The options, seeds, checksums, hardware and versions.
+        warnings: Signs of false robustness, and departures from the suite's usual form.
         curve: `eps`, `robust_accuracy` and verdicts for each budget, where several were asked for.
         metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
         context: What the caller adds, such as the run that the weights came from.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import Result, evaluate
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> labels = model(images).argmax(1)
+        >>> evaluate(model, images, labels, eps=0.3).save("linear.json")
+        >>> result = Result.load("linear.json")
+        >>> result.clean_accuracy, result.robust_accuracy, result.protocol["classes"]
+        (1.0, 0.0, 10)
     """
 
     suite: str
@@ -95,6 +114,7 @@ class Result:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """The content of its file, as plain data."""
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
         rest = ("warnings", "attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
         return {
@@ -112,10 +132,12 @@ class Result:
         }
 
     def save(self, path: PathLike) -> None:
+        """Write it to `path` as JSON, whole or not at all."""
         write_json(path, self.to_dict())
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Read the result that `save` or `ra` wrote to `path`."""
         content = read_json(path)
         check_format(path, content, FORMAT_VERSION)
         try:

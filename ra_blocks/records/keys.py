@@ -124,8 +124,3 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[
     before, now = flatten(before), flatten(now)
     changed = [key for key in now | before if before.get(key) != now.get(key) and not is_under(key, free)]
     return [f"{key} ({before.get(key)!r} → {now.get(key)!r})" for key in changed]
-
-
-NEUTRAL_KEYS = keys_with(Role.NEUTRAL)
-LOCATION_KEYS = keys_with(Role.LOCATION)
-LIST_KEYS = keys_with(Role.LISTING)

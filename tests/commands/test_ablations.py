@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support import cifar_files, write_files
 
-from lightning_modules.jobs.sweep import plan_sweep
+from lightning_modules.jobs.train.sweep import plan_sweep
 from ra_blocks import cost, get_spec, load_model
 from ra_blocks.design.variants import across_wd_ratios
 

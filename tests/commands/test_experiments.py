@@ -4,7 +4,7 @@ import pytest
 import support
 
 from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.recipes import surprises
+from lightning_modules.jobs.config.recipes import recipe_warnings
 
 EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
 
@@ -81,7 +81,7 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
     ],
 )
 def test_what_a_recipe_leaves_open_or_carries_over_is_said(typed, expected):
-    said = surprises([typed.split()], None)
+    said = recipe_warnings([typed.split()], None)
     assert len(said) == bool(expected) and all(expected in line for line in said)
 
 

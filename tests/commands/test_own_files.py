@@ -9,7 +9,7 @@ from support import (
     write_files,
 )
 
-from lightning_modules.jobs.networks import build_from_file
+from lightning_modules.jobs.config.model import PythonModel
 from ra_blocks import NetworkSpec, load_model
 
 EXPERIMENT = "# @package _global_\n\neps: 0.25\n"
@@ -20,7 +20,7 @@ EXPERIMENT = "# @package _global_\n\neps: 0.25\n"
     [
         (EXPERIMENT.replace("\n", "\r\n").encode(), None),
         (EXPERIMENT.encode("utf-8-sig"), "byte-order mark"),
-        (EXPERIMENT.encode("utf-16"), "byte-order mark"),
+        (EXPERIMENT.encode("utf-16"), "Save it as plain UTF-8"),
         (f"{EXPERIMENT}# é".encode("latin-1"), "not UTF-8"),
         (f"\n{EXPERIMENT}".encode(), None),
         (f"# My first run\n{EXPERIMENT}".encode(), "Make it the first line"),
@@ -111,7 +111,7 @@ def test_a_model_file_of_your_own(ra):
     ra("train", *QUICK[2:], *model, "output_dir=run", fails="found.network.file_sha256")
     Path("net.py").write_text(WRAPPER % "64")
     with pytest.raises(TypeError, match="out_features"):  # Their own mistake, with their own traceback.
-        build_from_file({"file": "net.py", "function": "build", "args": {}})
+        PythonModel(file="net.py").build()
 
 
 @pytest.mark.slow

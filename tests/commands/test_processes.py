@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import QUICK, RA, TINY, processes_in, run_process, same_tensors
 
-from lightning_modules.jobs.trainer import build_trainer
+from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.runtime.locks import free_slot
 from lightning_modules.runtime.processes import Placement, place
 from ra_blocks import RaNet, Result, load_model
@@ -146,8 +146,8 @@ def test_joblibs_processes_can_start_their_own(tmp_path):
 def test_synchronised_norms_reach_lightning_as_our_plugin(monkeypatch):
     for name, value in {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
-    options = {"sync_batchnorm": True, "strategy": "ddp_find_unused_parameters_true"}
-    strategy, model = build_trainer(options, Placement("cpu", 2, 1, 0), []).strategy, RaNet(TINY)
+    config = TrainerConfig(max_epochs=1, sync_batchnorm=True, strategy="ddp_find_unused_parameters_true")
+    strategy, model = config.build(Placement("cpu", 2, 1, 0), [], ".").strategy, RaNet(TINY)
     before = structure(model)
     assert (
         "SyncBatchNorm" in repr(synced := strategy._layer_sync.apply(model)) and structure(synced) == before
@@ -174,7 +174,7 @@ def test_slurm_tasks_become_ranks(monkeypatch):
     }
     step |= {"NODEID": 1, "JOB_ID": 1234, "NODELIST": "localhost"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": str(value) for name, value in step.items()})
-    placement = place({"accelerator": "cpu", "devices": 1, "num_nodes": 1})
+    placement = place("cpu", 1, 1)
     assert (placement.rank, placement.devices, placement.num_nodes, os.environ["MASTER_ADDR"]) == (
         3,
         2,

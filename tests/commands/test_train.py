@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import QUICK, TINY_MODEL, class_folders, same_tensors, write_files
 
-from lightning_modules.jobs.naming import folder_name
+from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.runtime.locks import exclusive
 from ra_blocks import NetworkSpec, Result, load_model
 
@@ -74,10 +74,40 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("trainer.sync_batchnorm=true trainer.accelerator=cpu", "needs GPUs"),
         ("optimizer.lr=fast", "optimizer.lr"),
         ("experiment=cifar10_diffusion_1m", "data.generated=YOUR_GENERATED_IMAGES.npz matches no"),
+        ("eval.suite=bogus", "Unknown eval.suite 'bogus'"),
+        ("eval.suite=corruptions", "Unknown eval.suite"),
+        ("+eval.step=3", "Unknown key 'eval.step'"),
+        ("+seeed=1", "Did you mean 'seed'?"),
+        ("model.name=ra_wrn_small", "Write model=ra_wrn_small."),
+        ("model=wrn10_1 model.name=resnet18", "model=timm model.name=resnet18"),
+        ("model=nares model.name=wrn10_1", "Write model=wrn10_1."),
+        ("+model.path=mine.json", "Unknown model key 'path'"),
+        ("+method.eps=0.1", "Unknown key 'method.eps'"),
+        ("method._target_=lightning_modules.SATT", "Cannot import method._target_"),
+        ("method._target_=torch.nn.Linear", "no subclass of lightning_modules.Method"),
+        ("imports=nowhere.parts", "Cannot import 'nowhere.parts'"),
+        ("speed.channels_last=true trainer.accelerator=cpu", "Leave channels_last at auto"),
+        ("saving.every_steps=-1", "saving.every_steps"),
+        ("averaging.decay=2", "averaging.decay"),
+        ("logger.name=tensorbored", "Unknown logger"),
+        ("trainer.limit_train_batches=0.001", "less than one"),
+        ("trainer.limit_val_batches=0.1", "less than one"),
+        ("trainer.gradient_clip_val=much", "gradient_clip_val"),
+        ("data=cifar10 data.root=nowhere", "nowhere does not exist"),
+        ("output_dir=/dev/null/run", "lies in a file"),
+        ("+callbacks.stop.patience=3", "callbacks.stop config names no _target_"),
+        (
+            "+callbacks.stop._target_=lightning.pytorch.callbacks.EarlyStopping",
+            "callbacks.stop needs 'monitor'",
+        ),
+        ("callbacks=[{_target_:torch.nn.ReLU}]", "no subclass of lightning.Callback"),
     ],
 )
-def test_bad_input_stops_before_anything_is_written(ra, tmp_path, arguments, message):
-    assert len(ra("train", *arguments.split(), fails=message).err.splitlines()) == 1
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]], ids=["run", "dry"])
+def test_bad_input_stops_before_anything_is_written(ra, tmp_path, flags, arguments, message):
+    if flags and arguments == "experiment=cifar10_diffusion_1m":
+        arguments += " data.root=elsewhere"  # Without that, it is planned as a set that is yet to be fetched.
+    assert len(ra("train", *flags, *arguments.split(), fails=message).err.splitlines()) == 1
     assert list(tmp_path.iterdir()) == []
 
 
@@ -90,6 +120,8 @@ def test_no_run_overwrites_another(ra, tmp_path):
         in ra("train", *QUICK, "output_dir=run", "data.workers=0", "saving.every_steps=9").out
     )
     ra("train", *QUICK, "output_dir=run", "seed=1", fails="seed (0 → 1)")
+    ra("train", *QUICK, "output_dir=run", "seed=1", "--dry-run", fails="seed (0 → 1)")
+    ra("train", "-m", *QUICK, "output_dir=run", "seed=1,2", "--dry-run", fails="holds a single run")
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
     ra(

@@ -7,21 +7,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from lightning_modules.jobs import networks
-from lightning_modules.jobs.config import INHERIT, Config, load_config
-from lightning_modules.jobs.overrides import command_line, key_of
-from lightning_modules.jobs.preparation import Job, prepare
-from lightning_modules.jobs.run_folder import RunFolder
-from lightning_modules.jobs.search_setup import SearchLog, open_log, write_fronts
-from lightning_modules.jobs.specs import own_fields, spec_changes
+from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.config.ablations import with_spec
+from lightning_modules.jobs.config.model import INHERIT, SpecModel, parse_model
+from lightning_modules.jobs.config.overrides import command_line, key_of
+from lightning_modules.jobs.config.train import TrainConfig
+from lightning_modules.jobs.search.config import SearchConfig
+from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
+from lightning_modules.jobs.search.trials import Trials
 from lightning_modules.jobs.summary import show_splits
-from lightning_modules.jobs.trials import Trials
+from lightning_modules.jobs.train.job import Job, Training
 from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.suite import metric_name
 from ra_blocks.models.spec import DATA_FIELDS
-from ra_blocks.records.keys import LOCATION_KEYS, NEUTRAL_KEYS, flatten, is_under
+from ra_blocks.records.folders import RunFolder
+from ra_blocks.records.keys import Role, flatten, is_under, keys_with
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
 from ra_blocks.search.benchmark import create_algorithm
@@ -31,26 +33,30 @@ from ra_blocks.search.table import check_objective
 _FAILURES_TO_GIVE_UP = 5
 
 
-def _space(config: Config, model: Config, base: NetworkSpec) -> Space:
+def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec) -> Space:
     """Fields set under `model.` hold for every network, unless the space varies them."""
-    budget = {key: config[key] for key in ("params", "macs")}
-    fields = {field: getattr(base, field) for field in (*DATA_FIELDS, *own_fields(model))}
-    if config["space"] == "ra":
+    budget = {key: getattr(config, key) for key in ("params", "macs")}
+    fields = {field: getattr(base, field) for field in (*DATA_FIELDS, *model.own_fields())}
+    if config.space == "ra":
         return ra_space(base, **budget)
-    if config["space"] == "nares":
-        if fields.keys() & {"depths", "widths"} or model.get("base_width", 16) != 16:
+    if config.space == "nares":
+        if fields.keys() & {"depths", "widths"} or model.base_width != 16:
             raise InputError("space=nares sets the depths and widths. For others, declare a space in YAML.")
         return nares_space(**budget, **fields)
-    if not Path(str(config["space"])).expanduser().exists():
-        raise MissingFileError(f"space={config['space']} is neither ra, nares nor a YAML file that exists.")
-    return load_space(str(config["space"]), base=base, **budget, **fields)
+    if not Path(str(config.space)).expanduser().exists():
+        raise MissingFileError(f"space={config.space} is neither ra, nares nor a YAML file that exists.")
+    return load_space(str(config.space), base=base, **budget, **fields)
 
 
 def _without_model(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     """The overrides under which a spec file decides the whole network, whatever an experiment sets."""
     kept = [o for o in overrides if not is_under(key_of(o), ["model"]) or key_of(o).startswith("model.drop_")]
     left = load_config("train", [*kept, "model=spec"], config_dir)["model"]
-    return [*kept, "model=spec", *(f"model.{field}={INHERIT}" for field in spec_changes(left))]
+    return [
+        *kept,
+        "model=spec",
+        *(f"model.{field}={INHERIT}" for field in with_spec(parse_model(left)).fields),
+    ]
 
 
 def _objective(chosen: str | None, suite: str) -> str:
@@ -67,13 +73,13 @@ def _write_outcome(log: SearchLog, space: Space) -> None:
     finished = [trial for trial in log.content["trials"] if trial["status"] == "finished"]
     if not finished:
         return
-    space.spec(max(finished, key=lambda trial: trial["value"])["vector"]).save(log.folder / "best.json")
+    space.spec(max(finished, key=lambda trial: trial["value"])["vector"]).save(log.folder.best)
     rows = [
         {
             "trial": trial["number"],
             **{cost: trial[cost] for cost in ("params", "macs")},
             log.content["settings"]["objective"]: trial["value"],
-            "spec": f"{trial['folder']}/spec.json",
+            "spec": f"{trial['folder']}/{RunFolder.spec}",
         }
         for trial in finished
     ]
@@ -82,8 +88,8 @@ def _write_outcome(log: SearchLog, space: Space) -> None:
 
 def _give_up(log: SearchLog) -> NoReturn:
     count, last = len(log.content["trials"]), log.content["trials"][-1]["error"]
-    if (trials := log.folder / "trials").exists():  # Their checkpoints would refuse a mended config.
-        trials.rename(tempfile.mkdtemp(prefix="failed-", dir=log.folder))
+    if (trials := log.folder.trials).exists():  # Their checkpoints would refuse a mended config.
+        trials.rename(tempfile.mkdtemp(prefix="failed-", dir=log.folder.path))
     log.content["trials"] = []
     log.save()
     raise InputError(
@@ -91,22 +97,22 @@ def _give_up(log: SearchLog) -> NoReturn:
     )
 
 
-def _search(config: Config, runner: Trials) -> None:
+def _search(config: SearchConfig, runner: Trials) -> None:
     log, trials = runner.log, runner.log.content["trials"]
     try:
         known = {frozen(trial["vector"]): trial["value"] for trial in trials}
     except (KeyError, TypeError) as error:
-        raise InputError(f"{log.folder / 'search.json'} has a damaged trial ({error!r}).") from None
+        raise InputError(f"{log.folder.log} has a damaged trial ({error!r}).") from None
     if known:
         say(f"Going on after {len(known)} trial(s).")
     # Built as it was at first, so that a search that is extended asks the same first questions.
-    first = {"queries": trials[0]["of"] if trials else config["queries"], "seed": config["seed"]}
-    algorithm = create_algorithm(config["algorithm"][0], runner.space, **first | config["options"])
-    algorithm.queries = config["queries"]
+    first = {"queries": trials[0]["of"] if trials else config.queries, "seed": config.seed}
+    algorithm = create_algorithm(config.algorithm[0], runner.space, **first | config.options)
+    algorithm.queries = config.queries
     _write_outcome(log, runner.space)
-    while len(trials) < config["queries"] and (vector := algorithm.ask()) is not None:
+    while len(trials) < config.queries and (vector := algorithm.ask()) is not None:
         if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
-            trials.append(runner.run(vector) | {"of": config["queries"]})
+            trials.append(runner.run(vector) | {"of": config.queries})
             known[vector] = trials[-1]["value"]
             log.save()
             _write_outcome(log, runner.space)
@@ -117,44 +123,46 @@ def _search(config: Config, runner: Trials) -> None:
         _give_up(log)
 
 
-def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | None, command: str) -> None:
+def run_live_search(
+    config: SearchConfig, overrides: Sequence[str], config_dir: str | None, command: str
+) -> None:
     if taken := [
         o for o in overrides if key_of(o) in ("eval.split", "ablation", "variant", "init_from", "cluster")
     ]:
         raise InputError(
             f"{taken[0]} does not go with a search, which trains its own networks and scores on val."
         )
-    folder = Path(config["output_dir"])
-    shared = [*overrides, f"seed={config['seed']}", "eval.split=val"]
-    training = load_config("train", shared, config_dir)
-    objective = _objective(config["objective"], training["eval"]["suite"])
-    parts = prepare(Job(training, RunFolder(folder)))  # What is wrong here would fail every trial.
+    folder = config.folder
+    shared = [*overrides, f"seed={config.seed}", "eval.split=val"]
+    training = TrainConfig.parse(load_config("train", shared, config_dir))
+    objective = _objective(config.objective, training.eval.suite)
+    parts = Training(Job(training, RunFolder(folder.path)))  # What is wrong here would fail every trial.
     if parts.placement.rank is not None:
         raise InputError(
             "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
         )
     space = _space(
         config,
-        training["model"],
-        networks.network_spec(training, parts.data.val_split.image_shape, len(parts.data.classes)),
+        with_spec(training.model),
+        training.network_spec(parts.data.val_split.image_shape, len(parts.data.classes)),
     )
-    first = create_algorithm(config["algorithm"][0], space, queries=1, seed=0, **config["options"]).ask()
+    first = create_algorithm(config.algorithm[0], space, queries=1, seed=0, **config.options).ask()
     show_splits(
         {name: parts.data.splits[name] for name in ("train", "val")},
         len(parts.data.classes),
         parts.data.notes,
     )
 
-    free = (*NEUTRAL_KEYS, *LOCATION_KEYS, "found.data.test")
+    free = (*keys_with(Role.NEUTRAL | Role.LOCATION), "found.data.test")
     settings = {
         "kind": "live",
         "objective": objective,
         "space": {"choices": space.choices, "example": first and space.spec(first).to_dict()},
         "training": {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)},
-        **{key: config[key] for key in ("algorithm", "options", "seed", "params", "macs", "prune")},
+        **{key: getattr(config, key) for key in ("algorithm", "options", "seed", "params", "macs", "prune")},
     }
     kept = _without_model(shared, config_dir)
-    steps, epochs = training["trainer"]["max_steps"], training["trainer"]["max_epochs"]
+    steps, epochs = training.trainer.max_steps, training.trainer.max_epochs
     epochs = (
         min(epochs, math.ceil(steps * parts.data.batch_size / len(parts.data.train_split)))
         if steps > 0
@@ -162,15 +170,15 @@ def run_live_search(config: Config, overrides: Sequence[str], config_dir: str | 
     )
     monitor = parts.method.monitor
     del parts
-    with open_log(folder, settings, "trials", command=command, queries=config["queries"]) as log:
+    with open_log(folder, settings, "trials", command=command, queries=config.queries) as log:
         _search(config, Trials(log, space, kept, config_dir, monitor, epochs))
     summary = trials_table(log.content)
     console.print()
     show_table(summary.header, summary.rows)
     winner = [
         *(o for o in kept if key_of(o) != "eval.split"),
-        f"model.path={folder / 'best.json'}",
+        f"model.path={folder.best}",
     ]
-    say(f"\n{summary.caption}\nWrote {folder / 'best.json'} and {folder / 'front.csv'}")
+    say(f"\n{summary.caption}\nWrote {folder.best} and {folder.front}")
     say(f"Train and test the best with: {command_line('train', winner, config_dir)}")
-    say(f"See the search with: {shlex.join(['ra', 'report', str(folder)])}")
+    say(f"See the search with: {shlex.join(['ra', 'report', str(folder.path)])}")

@@ -1,17 +1,29 @@
 """A user's own folder of config groups."""
 
-import codecs
 import functools
 import re
 from importlib import resources
 from pathlib import Path
 
-from lightning_modules.jobs.overrides import quoted
+from lightning_modules.jobs.config.overrides import quoted
 from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.files import read_bytes
+from ra_blocks.io.limits import MAX_YAML_BYTES
 from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models.presets import PRESETS
 
-GROUPS = ("data", "model", "method", "optimizer", "schedule", "trainer", "logger", "experiment", "ablation")
+GROUPS = (
+    "data",
+    "model",
+    "method",
+    "optimizer",
+    "schedule",
+    "trainer",
+    "logger",
+    "callbacks",
+    "experiment",
+    "ablation",
+)
 
 
 @functools.cache
@@ -19,14 +31,12 @@ def _check_own_config(path: Path, _modified: int) -> None:
     """Hydra would misread these in silence, or not find them."""
     if path.name.startswith("."):
         return
-    content, data = read_yaml(path), path.read_bytes()
-    has_header = bool(re.search(rb"#\s*@package", data))
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (
-        has_header and data.startswith(codecs.BOM_UTF8)
-    ):
-        raise InputError(
-            f"{path} starts with a byte-order mark, which Hydra misreads. Save it as plain UTF-8."
-        )
+    data = read_bytes(path, MAX_YAML_BYTES)
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which Hydra needs. Save it as plain UTF-8.") from None
+    content, has_header = read_yaml(path), bool(re.search(r"#\s*@package", text))
     built_in = resources.files("lightning_modules.conf") / path.parent.name / path.name
     is_preset = path.parent.name == "model" and path.stem in (*PRESETS, "spec", "saved", "nares")
     if is_preset or (built_in.is_file() and built_in.read_bytes() != data):
@@ -35,8 +45,11 @@ def _check_own_config(path: Path, _modified: int) -> None:
         )
     if path.suffix != ".yaml":
         raise InputError(f"Hydra finds only .yaml files. Rename {path}.")
-    if has_header and not re.match(rb"\s*#\s*@", data):
-        raise InputError(f"Hydra would ignore the `# @package` line of {path}. Make it the first line.")
+    if has_header and not re.match(r"\s*#\s*@", text):
+        raise InputError(
+            f"Hydra would ignore the `# @package` line of {path}. Make it the first line, "
+            "and save the file as plain UTF-8, without a byte-order mark."
+        )
     if path.parent.name == "experiment" and content and not has_header:
         raise InputError(
             f"{path} needs `# @package _global_` as its first line, or its keys would set nothing."

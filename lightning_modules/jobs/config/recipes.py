@@ -4,24 +4,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.config_folder import GROUPS
-from lightning_modules.jobs.overrides import key_of
+from lightning_modules.jobs.config.overrides import key_of
+from lightning_modules.jobs.config.own_folder import GROUPS
+from ra_blocks.errors import InputError
+from ra_blocks.records.keys import Role, keys_with
 
-_CHOICES = {"method": "_target_", "optimizer": "name", "schedule": "_target_"}
+_CHOICES = {
+    group: key
+    for group, _, key in (choice.partition(".") for choice in keys_with(Role.CHOICE))
+    if group in ("method", "optimizer", "schedule")
+}
 """The groups whose keys a recipe tunes for its own choice, each with the key that tells choices apart."""
 
 
-def surprises(jobs: Iterable[Sequence[str]], config_dir: str | None) -> list[str]:
-    """Each once. Hydra lays an experiment's keys over a group, even one that was chosen after it."""
+def recipe_warnings(jobs: Iterable[Sequence[str]], config_dir: str | None) -> list[str]:
+    """The warnings for these jobs, without repeats.
+
+    Hydra lays an experiment's keys over a group, even one that was chosen after it.
+    """
     found: list[str] = []
     for job in dict.fromkeys(tuple(o if key_of(o) in GROUPS else key_of(o) for o in job) for job in jobs):
         if "experiment" in (typed := {key_of(override): override for override in job}):
-            with suppress(ValueError):  # A user's experiment need not be whole without the other overrides.
-                found += _surprises(typed, config_dir)
+            with suppress(InputError):  # A user's experiment need not be whole without the other overrides.
+                found += _warnings_for(typed, config_dir)
     return list(dict.fromkeys(found))
 
 
-def _surprises(typed: Mapping[str, str], config_dir: str | None) -> list[str]:
+def _warnings_for(typed: Mapping[str, str], config_dir: str | None) -> list[str]:
     named, found = typed["experiment"], []
     recipe = load_config("train", [named], config_dir)
     published = (recipe["recipe"] or {}).get("published")

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from lightning_modules.callbacks.pruning import best_by_epoch
-from lightning_modules.jobs.config import Config, load_config
-from lightning_modules.jobs.overrides import command_line
-from lightning_modules.jobs.preparation import Job
-from lightning_modules.jobs.run_folder import RunFolder
-from lightning_modules.jobs.search_setup import SearchLog
-from lightning_modules.jobs.training import run_job
+from lightning_modules.jobs.config import Values, load_config
+from lightning_modules.jobs.config.overrides import command_line
+from lightning_modules.jobs.config.train import TrainConfig
+from lightning_modules.jobs.search.log import SearchLog
+from lightning_modules.jobs.train.job import Job, run_job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
+from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
 from ra_blocks.search.run_table import metrics_of
@@ -39,7 +39,7 @@ class Trials:
         """The median rule: after a third of the epochs, a trial must match the median of the earlier ones."""
         reached = defaultdict(list)
         for trial in self.log.content["trials"]:
-            path = RunFolder(self.log.folder / trial["folder"]).metrics
+            path = RunFolder(self.log.folder.path / trial["folder"]).metrics
             if trial["status"] == "finished" and path.is_file():
                 for epoch, best in best_by_epoch(read_history(path), self.monitor).items():
                     reached[epoch].append(best)
@@ -50,26 +50,28 @@ class Trials:
         }
 
     def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
-        path = folder.path / "spec.json"
+        path = folder.spec
         spec.save(path)
         overrides = [*self.overrides, f"model.path={path}", f"output_dir={folder.path}"]
         job = Job(
-            load_config("train", overrides, self.config_dir),
+            TrainConfig.parse(load_config("train", overrides, self.config_dir)),
             folder,
             command_line("train", overrides, self.config_dir),
-            sweep=self.log.folder,
+            sweep=self.log.folder.path,
             floors=self._floors() if self.log.content["settings"]["prune"] else None,
         )
         run_job(job, brief=True)
         return Result.load(folder.result)
 
-    def run(self, vector: Vector) -> Config:
+    def run(self, vector: Vector) -> Values:
         number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
-        size, folder = cost(spec), f"trials/{number:03}"
+        size, folder = cost(spec), f"{SearchFolder.trials}/{number:03}"
         # On another machine, rounding can lead a predictor to another network than the one that was cut off.
-        while (begun := self.log.folder / folder / "spec.json").exists() and NetworkSpec.load(begun) != spec:
+        while (begun := RunFolder(self.log.folder.path / folder).spec).exists() and NetworkSpec.load(
+            begun
+        ) != spec:
             folder += "b"
-        trial = {
+        trial: Values = {
             "number": number,
             "folder": folder,
             "vector": vector,
@@ -81,7 +83,7 @@ class Trials:
             f"{size.params:,} parameters"
         )
         try:
-            result = self._train(spec, RunFolder(self.log.folder / folder))
+            result = self._train(spec, RunFolder(self.log.folder.path / folder))
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, ChildProcessError):
                 raise  # A full disk is no fault of this network, whose trial goes on next time.

@@ -13,25 +13,24 @@ import hydra
 import torch
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from lightning_modules.jobs import config as configs
-from lightning_modules.jobs.ablation import expand
-from lightning_modules.jobs.config_folder import search_path
-from lightning_modules.jobs.naming import folder_name
-from lightning_modules.jobs.overrides import command_line, key_of, quote_paths, quoted
-from lightning_modules.jobs.preparation import Job
-from lightning_modules.jobs.recipes import surprises
-from lightning_modules.jobs.run_folder import RunFolder
-from lightning_modules.jobs.tracking import tracking
-from lightning_modules.jobs.training import run_job
-from lightning_modules.runtime import processes
+from lightning_modules.jobs.config import Values, composing, load_config
+from lightning_modules.jobs.config.ablations import expand
+from lightning_modules.jobs.config.naming import folder_name
+from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
+from lightning_modules.jobs.config.own_folder import search_path
+from lightning_modules.jobs.config.recipes import recipe_warnings
+from lightning_modules.jobs.config.train import LoggerConfig, TrainConfig
+from lightning_modules.jobs.train.folder import check_writable, mark_failed
+from lightning_modules.jobs.train.job import Job, run_job
+from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.runtime.console import console, report_error, say, set_up_output, warn
 from lightning_modules.runtime.locks import free_slot
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import write_json
-from ra_blocks.records.folders import FORMAT_VERSION
+from ra_blocks.records.folders import FORMAT_VERSION, RunFolder, SweepFolder
+from ra_blocks.records.reading import read_config
 
 
 class JobFailed(Exception):
@@ -59,10 +58,10 @@ def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
         )
         for left in (fixed, fixed | {"seed"})
     )
-    with suppress(ValueError, OSError):
+    with suppress(InputError):
         if (
             not (sweep / name).exists()
-            and f"seed={RunFolder(sweep / unseeded).read_config().get('seed')}" in overrides
+            and f"seed={read_config(RunFolder(sweep / unseeded).config).get('seed')}" in overrides
         ):
             return unseeded
     return name
@@ -71,33 +70,30 @@ def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
 def _experiments_folder(job: Sequence[str], config_dir: str | None) -> str | None:
     """Where it can be, as the experiment alone names it, so that other swept values find the same folder."""
     try:
-        config = configs.load_config("train", [o for o in job if key_of(o) == "experiment"], config_dir)
-    except ValueError:
-        config = configs.load_config("train", job, config_dir)
+        config = load_config("train", [o for o in job if key_of(o) == "experiment"], config_dir)
+    except InputError:
+        config = load_config("train", job, config_dir)
     return config["output_dir"]
 
 
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     overrides = quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
-    with configs.clear_errors("train", overrides):
-        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    parsed = composing.parse_overrides(overrides)
+    deciding = [o for o in overrides if key_of(o) in ("imports", "experiment") and "glob(" not in o]
+    for job in composing.combinations(deciding) or [[]]:
+        composing.import_parts("train", job, config_dir)
     fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
     if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
-        given = list(filter(None, [_experiments_folder(configs.combinations(overrides)[0], config_dir)]))
+        given = list(filter(None, [_experiments_folder(composing.combinations(overrides)[0], config_dir)]))
     folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
+    check_writable(folder)
+    if RunFolder(folder).config.exists():
+        raise InputError(f"{folder} holds a single run. Choose another output_dir for the sweep.")
     is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
-    more = configs.sweeper_parameters(overrides, config_dir) if is_grid else None
-    jobs = [] if more is None else configs.combinations([*more, *overrides])
+    more = composing.sweeper_parameters(overrides, config_dir) if is_grid else None
+    jobs = [] if more is None else composing.combinations([*more, *overrides])
     return Plan(folder, overrides, fixed, {_job_name(folder, job, fixed): job for job in jobs})
-
-
-def _list_jobs(plan: Plan, command: str) -> None:
-    """So that a report can name the jobs that never started."""
-    path = plan.folder / "sweep.json"
-    if RunFolder(plan.folder).config.exists():
-        raise InputError(f"{plan.folder} holds a single run. Choose another output_dir for the sweep.")
-    write_json(path, {"format_version": FORMAT_VERSION, "command": command, "jobs": list(plan.jobs)})
 
 
 def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str | None) -> None:
@@ -107,13 +103,13 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     typed = [o for o in overrides if key_of(o) != "output_dir"]
     set_up_output()
     say(f"\n== {folder.path.name}")
-    config: configs.Config = {}
+    values: Values = {}
     try:
-        with configs.clear_errors("train", overrides):
-            config = configs.resolved(composed) | {"output_dir": str(folder.path)}
+        with composing.clear_errors("train", overrides):
+            values = composing.resolved(composed) | {"output_dir": str(folder.path)}
         command = command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
-        job = Job(config, folder, command, sweep)
-        placement = processes.place(config["trainer"])
+        job = Job(TrainConfig.parse(values), folder, command, sweep)
+        placement = job.config.trainer.place()
         side_by_side = "joblib" in state.launcher._target_.lower()
         if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
             with free_slot(sweep, torch.cuda.device_count()) as gpu:
@@ -122,8 +118,8 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
             run_job(job)
     except Exception as error:
         if not folder.config.exists() and not console.quiet:  # It was refused before it could mark itself.
-            folder.mark_failed(error)
-            with suppress(Exception), tracking(config, folder.path, sweep):
+            mark_failed(folder, error)
+            with suppress(Exception), tracking(LoggerConfig.parse(values["logger"]), values, folder, sweep):
                 raise
         report_error(error, f"error in {folder.path.name}")
         if dist.is_initialized() and folder.config.exists():
@@ -137,11 +133,12 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
 
 
 def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
-    configs.register_models()
     plan = plan_sweep(typed, config_dir)
     sweep, fixed = plan.folder, plan.fixed
-    _list_jobs(plan, command_line("train", ["-m", *typed], config_dir))
-    for warning in surprises(plan.jobs.values(), config_dir):
+    # The jobs are listed so that a report can name those that never started.
+    listing = {"command": command_line("train", ["-m", *typed], config_dir), "jobs": list(plan.jobs)}
+    write_json(SweepFolder(sweep).jobs, {"format_version": FORMAT_VERSION, **listing})
+    for warning in recipe_warnings(plan.jobs.values(), config_dir):
         warn(warning)
     overrides = [
         *plan.overrides,
@@ -155,10 +152,10 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
     arguments, sys.argv = sys.argv, [sys.argv[0], "--multirun", *overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, where Hydra would print a traceback.
     try:
-        with configs.clear_errors("train", overrides):
-            hydra.main(f"pkg://{configs.MODULE}", "train", version_base="1.3")(task)()
+        with composing.clear_errors("train", overrides):
+            hydra.main(f"pkg://{composing.MODULE}", "train", version_base="1.3")(task)()
     except JobFailed as first:
-        failed = sorted({path.parent.name for path in sweep.glob("*/failure.json")} | {str(first)})
+        failed = sorted({path.parent.name for path in sweep.glob(f"*/{RunFolder.failure}")} | {str(first)})
         raise InputError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
     finally:
         sys.argv = arguments

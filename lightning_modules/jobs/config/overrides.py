@@ -5,10 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-PATH_KEYS = frozenset(
-    {"output_dir", "checkpoint", "init_from", "model.path", "model.file", "corruptions.root"}
-    | {f"data.{key}" for key in ("root", "generated", "cifar10_1", "labels", "train_list", "test_list")}
-)
+from ra_blocks.records.keys import Role, keys_with
 
 
 def quoted(text: str) -> str:
@@ -23,7 +20,7 @@ def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str
     for override in overrides:
         key, equals, value = override.partition("=")
         is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
-        if equals and key.lstrip("+") in (*PATH_KEYS, "table", "space", "url") and not is_syntax:
+        if equals and key.lstrip("+") in keys_with(Role.PATH | Role.VERBATIM) and not is_syntax:
             is_sweep = multirun and key != "output_dir" and not os.path.exists(value)  # noqa: PTH110  Never raises.
             override = f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
         result.append(override)

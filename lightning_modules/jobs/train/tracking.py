@@ -11,14 +11,16 @@ from torch import nn
 
 from lightning_modules.callbacks.history import Row
 from lightning_modules.data import Split
-from lightning_modules.jobs.config import Config
-from ra_blocks.arguments import check_choice
+from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.config.train import LoggerConfig
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.guard import device_of
+from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.text import write_text
+from ra_blocks.records.folders import RunFolder
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
@@ -42,7 +44,7 @@ class Tracker:
 
         rows, device = stratified_sample(split.labels, EXAMPLES, 0), device_of(model)
         images, labels = split[rows].to(device), split.labels[rows].to(device)
-        attack = PGD(result.eps or 0, norm=result.norm or "Linf")
+        attack = PGD(result.eps or 0, norm=result.norm or DEFAULT_NORM)
         attacked = attack(model, images, labels, generator=seeded_generator(0))
         examples, names = {}, dict(enumerate(classes))  # A network can have more outputs than that.
         for name, batch in (("clean", images), ("attacked", attacked)):
@@ -65,31 +67,34 @@ class Tracker:
 
 
 @contextmanager
-def tracking(config: Config, folder: Path, sweep: Path | None, *, enabled: bool = True) -> Iterator[Tracker]:
+def tracking(
+    options: LoggerConfig, record: Values, folder: RunFolder, sweep: Path | None, *, enabled: bool = True
+) -> Iterator[Tracker]:
     """The run ends as failed if the block raises. Its id is kept in the folder, for a resumed job."""
-    options = config["logger"]
-    if check_choice("logger", options["name"], ("csv", "wandb")) == "csv" or not enabled:
+    if options.name == "csv" or not enabled:
         yield Tracker()
         return
     import wandb
 
-    id_file = folder / "wandb" / "id.txt"
+    id_file = folder.wandb / "id.txt"
     if not id_file.is_file():
         write_text(id_file, secrets.token_hex(6))
     settings = wandb.Settings(silent=True, console="off")
-    offline = options["offline"] or wandb.setup(settings).settings.mode != "online"
+    offline = options.offline or wandb.setup(settings).settings.mode != "online"
     try:
         run = wandb.init(
             id=id_file.read_text(),
             resume=None if offline else "allow",
-            mode="offline" if options["offline"] else None,
-            name=folder.name,
-            group=options["group"] or (sweep.name if sweep else None),
-            dir=folder,
-            config=config,
+            mode="offline" if options.offline else None,
+            name=folder.path.name,
+            group=options.group or (sweep.name if sweep else None),
+            dir=folder.path,
+            config=record,
             reinit="create_new",
             settings=settings,
-            **{key: options[key] for key in ("project", "entity", "tags")},
+            project=options.project,
+            entity=options.entity,
+            tags=options.tags,
         )
     except wandb.Error as error:
         raise InputError(

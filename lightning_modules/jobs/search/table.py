@@ -4,16 +4,15 @@ import hashlib
 import shlex
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import joblib
 
-from lightning_modules.jobs.config import Config
-from lightning_modules.jobs.search_setup import SearchLog, open_log, write_fronts
+from lightning_modules.jobs.search.config import SearchConfig
+from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
 from lightning_modules.runtime.console import console, say, show_table
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks.io.text import write_csv, write_json
-from ra_blocks.records.folders import FORMAT_VERSION
+from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
 from ra_blocks.search.space import Vector
@@ -21,7 +20,7 @@ from ra_blocks.search.space import Vector
 _SECONDS_BETWEEN_SAVES = 10
 
 
-def _write_front(folder: Path, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
+def _write_front(folder: SearchFolder, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
     rows = [
         {
             "id": table.ids[table.row(vector)],
@@ -33,17 +32,17 @@ def _write_front(folder: Path, table: Table, objective: str, told: Mapping[Vecto
     write_fronts(folder, rows, list(told.values()))
 
 
-def _run_missing(config: Config, table: Table, scores: Mapping[Vector, float], log: SearchLog) -> None:
+def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, float], log: SearchLog) -> None:
     runs, metrics = log.content["runs"], list(log.content["optima"])
     objective = log.content["settings"]["objective"]
     done, tasks = {(run["algorithm"], run["seed"]) for run in runs}, []
-    for name in config["algorithm"]:
-        seeds = [s for s in range(config["seed"], config["seed"] + config["seeds"]) if (name, s) not in done]
+    for name in config.algorithm:
+        seeds = [s for s in range(config.seed, config.seed + config.seeds) if (name, s) not in done]
         size = 1 if name in ("bananas", "gp") else 50
         tasks += [(name, seeds[start : start + size]) for start in range(0, len(seeds), size)]
-    outcomes = joblib.Parallel(config["workers"], return_as="generator")(
+    outcomes = joblib.Parallel(config.workers, return_as="generator")(
         joblib.delayed(benchmark.timed_runs)(
-            name, table.space, scores, seeds, queries=config["queries"], **config["options"]
+            name, table.space, scores, seeds, queries=config.queries, **config.options
         )
         for name, seeds in tasks
     )
@@ -64,31 +63,31 @@ def _run_missing(config: Config, table: Table, scores: Mapping[Vector, float], l
         log.save()
 
 
-def run_table_search(config: Config, command: str) -> None:
-    table = open_table(str(config["table"]), download=config["download"], url=config["url"])
-    objective, folder = str(config["objective"] or table.usual_objective), Path(config["output_dir"])
+def run_table_search(config: SearchConfig, command: str) -> None:
+    table = open_table(str(config.table), download=config.download, url=config.url)
+    objective, folder = str(config.objective or table.usual_objective), config.folder
     scores = table.scores(objective)
-    for name in config["algorithm"]:
-        benchmark.create_algorithm(name, table.space, queries=config["queries"], seed=0, **config["options"])
+    for name in config.algorithm:
+        benchmark.create_algorithm(name, table.space, queries=config.queries, seed=0, **config.options)
     say(f"Table: {table.name}, {len(table):,} networks")
     settings = {
         "kind": "table",
         "objective": objective,
         "table_sha256": hashlib.sha256(repr(scores).encode()).hexdigest(),
-        **{key: config[key] for key in ("queries", "options")},
+        **{key: getattr(config, key) for key in ("queries", "options")},
     }
     optima = benchmark.optima(table, benchmark.headline_metrics(table, objective))
     with open_log(folder, settings, "runs", command=command, table=table.name, optima=optima) as log:
         _run_missing(config, table, scores, log)
-        write_json(folder / "analyses.json", {"format_version": FORMAT_VERSION, **analyse(table)})
+        write_json(folder.analyses, {"format_version": FORMAT_VERSION, **analyse(table)})
         best = max(
             (table.vectors[table.row(r["best"]["id"])] for r in log.content["runs"]), key=scores.__getitem__
         )
-        table.space.spec(best).save(folder / "best.json")
+        table.space.spec(best).save(folder.best)
         summary = benchmark_table(log.content)
-        write_csv(folder / "benchmark.csv", summary.for_csv())
+        write_csv(folder.benchmark, summary.for_csv())
     say()
     show_table(summary.header, summary.rows)
     say(f"\n{summary.caption}")
-    say(f"Best: network {table.ids[table.row(best)]}, {list(best)}, in {folder / 'best.json'}")
-    say(f"See the curves and analyses with: {shlex.join(['ra', 'report', str(folder)])}")
+    say(f"Best: network {table.ids[table.row(best)]}, {list(best)}, in {folder.best}")
+    say(f"See the curves and analyses with: {shlex.join(['ra', 'report', str(folder.path)])}")

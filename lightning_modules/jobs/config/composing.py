@@ -1,0 +1,155 @@
+"""Composing configs with Hydra, with errors that say what to type instead."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from lightning_modules.jobs.config.model import check_model_name, model_choices
+from lightning_modules.jobs.config.overrides import key_of, quote_paths
+from lightning_modules.jobs.config.own_folder import GROUPS, search_path
+from lightning_modules.jobs.config.targets import import_modules
+from ra_blocks.arguments import suggestion
+from ra_blocks.errors import InputError
+from ra_blocks.records.keys import flatten, is_under
+
+Values = dict[str, Any]
+"""A composed config as plain data, before it is checked and typed."""
+
+MODULE = "lightning_modules.conf"
+
+
+def _offer_models() -> None:
+    """Make each preset and registered spec a choice of `model=`, so that no YAML file repeats one."""
+    store = ConfigStore.instance()
+    offered = store.list("model") if "model" in store.list("") else []
+    for name, node in model_choices().items():
+        if f"{name}.yaml" not in offered:
+            store.store(group="model", name=name, node=node)
+
+
+def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+    _offer_models()
+    with initialize_config_module(MODULE, version_base="1.3"):
+        return compose(name, list(overrides), return_hydra_config=with_hydra)
+
+
+def parse_overrides(overrides: Sequence[str]) -> list[Override]:
+    try:
+        return OverridesParser.create().parse_overrides(list(overrides))
+    except OverrideParseException as error:
+        key = error.override.partition("=")[0]
+        raise InputError(
+            f"Cannot read {error.override!r}. Write key=value, and quote unusual text twice, "
+            f"as in \"{key}='a, b'\"."
+        ) from None
+
+
+def combinations(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job of a multirun, in the order that Hydra runs them."""
+    overrides = quote_paths(overrides, multirun=True)
+    with clear_errors("train", overrides):
+        return BasicSweeper.split_arguments(parse_overrides(overrides), None)[0]
+
+
+def _keys(name: str, overrides: Sequence[str]) -> list[str]:
+    return list(flatten(cast(Values, OmegaConf.to_container(_compose(name, overrides)))))
+
+
+def _refuse_unknown_key(name: str, overrides: Sequence[str]) -> None:
+    """Look for an override of a key that the chosen groups do not have."""
+    parsed = parse_overrides(overrides)
+    groups = [o for o in parsed if o.key_or_group in (*GROUPS, "hydra.searchpath")]
+    fixed = [str(o.input_line) for o in groups if not o.is_sweep_override()]
+    first_choices = [str(o.input_line).partition(",")[0] for o in groups if o.is_sweep_override()]
+    # Hydra first composes a sweep without the groups that it varies.
+    shared, keys = _keys(name, fixed), _keys(name, [*fixed, *first_choices])
+    for override in parsed:
+        key = override.key_or_group
+        if override.is_add() or override.is_force_add():
+            shared.append(key)
+        is_set_alone = override in groups or override.is_delete() or is_under(key, ("hydra", "cluster"))
+        if is_set_alone or any(is_under(known, [key]) or is_under(key, [known]) for known in shared):
+            continue
+        if key in keys:
+            raise InputError(f"Only some choices of this sweep's group have {key!r}. Write ++{key}=VALUE.")
+        known = [known for known in (*keys, *GROUPS) if "_target_" not in known]
+        hint = suggestion(key, known) if len(known) > 30 else ""
+        if not hint and (nested := [other for other in known if other.endswith(f".{key}")]):
+            hint = f"Did you mean {nested[0]!r}?"
+        if key.startswith("method.") and any(o.startswith("hydra.searchpath") for o in overrides):
+            hint += f" To pass an argument that your config does not list, write +{key}."
+        raise InputError(f"Unknown key {key!r}. {hint} `ra {name} --cfg` lists the keys.".replace("  ", " "))
+
+
+@contextmanager
+def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
+    """Turn whatever Hydra and OmegaConf raise into one `InputError`."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        options = [o for o in error.options or [] if o not in ("saved", "run")]
+        hint = " For a timm model, use model=timm model.name=NAME." if group == "model" else ""
+        raise InputError(
+            f"Unknown {group or 'config'} {option!r}. {suggestion(option, options)}{hint}"
+        ) from None
+    except MissingMandatoryValue as error:
+        raise InputError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        with suppress(HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError):
+            _refuse_unknown_key(name, overrides)
+        cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+        raise InputError(" ".join(str(error).split()) + cause) from None
+
+
+def resolved(config: DictConfig) -> Values:
+    values = cast(Values, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    if isinstance(values.get("model"), dict):
+        check_model_name(values["model"])
+    return values
+
+
+def import_parts(name: str, overrides: Sequence[str], config_dir: str | None) -> None:
+    """Import the modules that one job lists. That needs no model, since they may be what registers it."""
+    deciding = [o for o in overrides if key_of(o) in ("imports", "experiment")]
+    deciding += ["model=spec", *search_path(config_dir)]
+    with clear_errors(name, deciding):
+        imports = OmegaConf.to_container(OmegaConf.masked_copy(_compose(name, deciding), ["imports"]))
+    import_modules(cast(Values, imports).get("imports") or ())
+    _offer_models()
+
+
+def sweeper_parameters(overrides: Sequence[str], config_dir: str | None) -> list[str] | None:
+    """What a config sweeps through `hydra.sweeper.params`, or `None` for a sweeper that is no grid."""
+    overrides = [*combinations(overrides)[0], *search_path(config_dir)]
+    with clear_errors("train", overrides):
+        sweeper = _compose("train", overrides, with_hydra=True).hydra.sweeper
+    if not sweeper._target_.endswith("BasicSweeper"):
+        return None
+    return [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
+
+
+def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:
+    """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`."""
+    typed = quote_paths(overrides)
+    if several := [o for o in parse_overrides(typed) if o.is_sweep_override()]:
+        raise InputError(f"{several[0].input_line} has several values. Use -m to sweep, or [a,b] for a list.")
+    overrides = [*typed, *search_path(config_dir)]
+    with clear_errors(name, overrides):
+        try:
+            return resolved(_compose(name, overrides))
+        except MissingConfigException as error:
+            if not str(error.missing_cfg_file).startswith("model/"):
+                raise
+        import_parts(name, typed, config_dir)
+        return resolved(_compose(name, overrides))

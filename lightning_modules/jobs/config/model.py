@@ -1,0 +1,218 @@
+"""The `model` group: one class for each way to name a network."""
+
+import hashlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from lightning_modules.jobs.config.targets import call
+from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.errors import InputError
+from ra_blocks.io.files import existing_file, read_bytes
+from ra_blocks.models.loading import read_saved_model
+from ra_blocks.models.nares import nares_spec
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
+from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, NetworkSpec
+from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.models.weights import load_weights
+
+logger = logging.getLogger("ra_blocks")
+
+INHERIT = "inherit"
+"""The value of a spec field that the user left as the file has it."""
+
+_CHOSEN = "_chosen_"
+"""While a config is composed, the preset that its fields came from."""
+
+
+def model_choices() -> dict[str, dict[str, Any]]:
+    """The choices of `model=` that have no YAML file."""
+    rates, inherited = {"drop_rate": 0.0, "drop_path_rate": 0.0}, dict.fromkeys(DESIGN_FIELDS, INHERIT)
+    choices: dict[str, dict[str, Any]] = {}
+    for name, spec in (PRESETS | REGISTERED).items():
+        fields = {key: value for key, value in spec.to_dict().items() if key in DESIGN_FIELDS}
+        choices[name] = {"kind": "preset", "name": name, **fields, **rates, _CHOSEN: name}
+    nares = {"kind": "nares", "name": "nares", "vector": [5, 10, 5, 10, 5, 10], "base_width": 16}
+    return choices | {
+        "spec": {"kind": "spec", "path": None, **inherited, **rates},
+        "nares": {**nares, **inherited, **rates},
+        "saved": {"kind": "saved", **inherited},
+    }
+
+
+def check_model_name(values: dict[str, Any]) -> None:
+    """Refuse a name that was laid over another network's fields, and take out the mark that tells."""
+    name, kind, chosen = values.get("name"), values.get("kind"), values.pop(_CHOSEN, None)
+    is_preset = isinstance(name, str) and name in PRESETS | REGISTERED
+    if (kind == "preset" and chosen not in (None, name)) or (kind == "nares" and is_preset):
+        remedy = (
+            f"Write model={name}." if is_preset else f"For a timm model, write model=timm model.name={name}."
+        )
+        raise InputError(f"model.name={name} would only rename the network {chosen or kind}. {remedy}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecModel:
+    """One of our networks: a preset, a spec file or a NARes vector, with some `fields` replaced."""
+
+    kind: str
+    fields: Mapping[str, Any]
+    name: str | None = None
+    path: str | None = None
+    vector: Sequence[int] = ()
+    base_width: int = 16
+    drop_rate: float = 0.0
+    drop_path_rate: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return str(self.name or self.path)
+
+    def source(self) -> dict[str, str]:
+        return {}
+
+    def _base(self) -> NetworkSpec:
+        if self.kind == "nares":
+            return nares_spec(self.vector, base_width=self.base_width)
+        if self.kind == "preset":
+            return get_spec(str(self.name))
+        if self.path is None:
+            raise InputError("model=spec needs model.path=FILE, such as `ra design` writes.")
+        return NetworkSpec.load(str(self.path))
+
+    def own_fields(self) -> dict[str, Any]:
+        """The fields in which the config departs from its preset or file."""
+        base = self._base().to_dict()
+        return {key: value for key, value in self.fields.items() if value != base[key]}
+
+    def spec(self, channels: int | None = None) -> NetworkSpec:
+        base = self._base()
+        # The preset's statistics adapt to the data's channels, and the user's own must match them.
+        return base.replace(in_chans=channels or base.in_chans, **self.own_fields())
+
+    def build(self, spec: NetworkSpec) -> RaNet:
+        drop_rate = check_number("model.drop_rate", self.drop_rate, 0, 1)
+        return RaNet(spec, drop_rate=drop_rate, drop_path_rate=self.drop_path_rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimmModel:
+    name: str | None = None
+    pretrained: bool | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return str(self.name)
+
+    def source(self) -> dict[str, str]:
+        return {}
+
+    def build(self, *, pretrained: bool, **data: object) -> TimmClassifier:
+        """`pretrained` holds where the config does not say. `data` has the channels, classes and size."""
+        if self.name is None:
+            raise InputError("model=timm needs model.name=NAME.")
+        name = f"hf-hub:{self.label}" if "/" in self.label and ":" not in self.label else self.label
+        pretrained = (
+            pretrained if self.pretrained is None else check_bool("model.pretrained", self.pretrained)
+        )
+        args = check_mapping("model.args", self.args) | data
+        return call(
+            TimmClassifier, "model.args", args, name, pretrained=pretrained, mean=self.mean, std=self.std
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonModel:
+    """What a `function` in the user's `file` returns."""
+
+    file: str | None = None
+    function: str = "build"
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return str(self.file)
+
+    def source(self) -> dict[str, str]:
+        """A checksum of the file, since the same path can hold another network tomorrow."""
+        return {"file_sha256": hashlib.sha256(read_bytes(self.label)).hexdigest()}
+
+    def build(self, **_: object) -> nn.Module:
+        if self.file is None:
+            raise InputError("model=python needs model.file=FILE.py.")
+        path = existing_file(self.label, "model.file")
+        module_spec = importlib.util.spec_from_file_location(f"ra_user_{path.stem}", path)
+        if module_spec is None or module_spec.loader is None:
+            raise InputError(f"model.file={path} is not a Python file.")
+        module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+        sys.path.append(str(path.resolve().parent))
+        module_spec.loader.exec_module(module)
+        names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        function = getattr(module, check_choice("model.function", self.function, names))
+        if not isinstance(model := call(function, "model.args", self.args), nn.Module):
+            raise InputError(
+                f"{self.function}() in {path} must return an nn.Module, not a {type(model).__name__}."
+            )
+        return model
+
+
+ModelConfig = SpecModel | TimmModel | PythonModel
+
+_SPEC_SOURCES = {"preset": (), "spec": ("path",), "nares": ("vector", "base_width")}
+
+
+def spec_changes(values: Mapping[str, Any], others: Sequence[str] = ()) -> dict[str, Any]:
+    """The spec fields that a model config sets. It may have the keys `others` too."""
+    for key in values:
+        if key in DATA_FIELDS:
+            raise InputError(f"model.{key} comes from the data, and cannot be set.")
+        check_choice("model key", key, (*DESIGN_FIELDS, "kind", *others))
+    return {key: values[key] for key in DESIGN_FIELDS if values.get(key, INHERIT) != INHERIT}
+
+
+def parse_model(section: object) -> ModelConfig:
+    values = check_mapping("model", section)
+    kind = check_choice("model.kind", values.pop("kind", None), (*_SPEC_SOURCES, "timm", "python"))
+    if kind in _SPEC_SOURCES:
+        own = ("name", "drop_rate", "drop_path_rate", *_SPEC_SOURCES[kind])
+        fields = spec_changes(values, own)
+        return SpecModel(kind=kind, fields=fields, **{key: values[key] for key in own if key in values})
+    # An experiment that shapes our networks leaves its fields here, whichever model is chosen after it.
+    chosen = TimmModel if kind == "timm" else PythonModel
+    taken = {key: value for key, value in values.items() if key in chosen.__dataclass_fields__}
+    if unused := sorted(f"model.{key}" for key in values.keys() - taken.keys()):
+        logger.warning(
+            "model=%s does not use %s. Pass its own options under model.args.", kind, ", ".join(unused)
+        )
+    return chosen(**taken)
+
+
+def start_from(model: nn.Module, path: str) -> None:
+    """Load trained weights. Only a classifier for another number of classes is left as it is."""
+    saved = read_saved_model(path, infer=False)
+    weights, own = saved.for_network(model), model.state_dict()
+    network: Any = getattr(model, "network", model)
+    head = network.get_classifier() if hasattr(network, "get_classifier") else nn.Identity()
+    head_tensors = set(head.parameters())
+    fresh = [
+        n
+        for n, p in model.named_parameters()
+        if p in head_tensors and n in weights and weights[n].shape != p.shape
+    ]
+    try:
+        load_weights(model, weights | {name: own[name] for name in fresh})
+    except InputError as error:
+        raise InputError(
+            f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as."
+        ) from None
+    if fresh:
+        logger.warning("%s has another number of classes, so the classifier starts fresh.", saved.path)

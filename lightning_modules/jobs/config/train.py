@@ -1,0 +1,218 @@
+"""The typed config of a training job. `conf/train.yaml` has the defaults, and says what each key does."""
+
+import copy
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from lightning import Callback
+from torch import nn
+
+from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.config.ablations import variants, with_spec
+from lightning_modules.jobs.config.data import DataConfig
+from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
+from lightning_modules.jobs.config.targets import Target, call, import_modules
+from lightning_modules.jobs.config.trainer import TrainerConfig
+from lightning_modules.methods import Method, Optimizer
+from ra_blocks.arguments import check_choice, check_int, check_mapping, check_number
+from ra_blocks.attacks import PGD
+from ra_blocks.attacks.norms import DEFAULT_NORM
+from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.registry import SUITES
+from ra_blocks.models.loading import weights_file
+from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.records.keys import Role, keys_with
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig:
+    """The `eval` keys: what the run's result measures."""
+
+    suite: str
+    eps: float | str
+    norm: str
+    split: str
+    samples: int | None
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        check_choice("eval.split", self.split, ("test", "val"))
+        parse_eps(self.eps, self.norm, "eval.eps")
+        check_choice("eval.suite", self.suite, [name for name, suite in SUITES.items() if suite.has_budget])
+        check_int("eval.batch_size", self.batch_size)
+        check_int("eval.samples", 1 if self.samples is None else self.samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggerConfig:
+    name: str
+    project: str = "ra-blocks"
+    entity: str | None = None
+    group: str | None = None
+    tags: Sequence[str] = ()
+    offline: bool = False
+
+    @classmethod
+    def parse(cls, section: object) -> Self:
+        values = check_mapping("logger", section)
+        check_choice("logger", values.get("name"), ("csv", "wandb"))
+        # An experiment may set keys for a logger that is not the chosen one.
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+
+
+def _callback_targets(section: object) -> list[Target]:
+    """From a list, from names with a callback each, or from one alone. A null leaves its entry out."""
+    if isinstance(section, Mapping) and "_target_" in section:
+        return [Target.parse("callbacks", section)]
+    entries = (
+        dict(enumerate(section)) if isinstance(section, list) else check_mapping("callbacks", section or {})
+    )
+    return [Target.parse(f"callbacks.{name}", entry) for name, entry in entries.items() if entry is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Plain data only, so that it can be sent to the job's other processes.
+
+    A section that is a mapping holds the keywords of the object that it is named for, which checks them.
+    """
+
+    values: Values
+    """The config as it was composed, with any keys of the user's own."""
+    imports: str | Sequence[str]
+    seed: int
+    eps: float
+    norm: str
+    init_from: str | None
+    data: DataConfig
+    model: ModelConfig
+    ablation: Mapping[str, Any]
+    variant: str | None
+    method: Target
+    schedule: Target
+    optimizer: Mapping[str, Any]
+    validation: Mapping[str, Any]
+    trainer: TrainerConfig
+    callbacks: Sequence[Target]
+    speed: Mapping[str, Any]
+    averaging: Mapping[str, Any]
+    collapse: Mapping[str, Any]
+    saving: Mapping[str, Any]
+    logger: LoggerConfig
+    eval: ScoringConfig
+
+    @classmethod
+    def parse(cls, values: Values) -> Self:
+        """Refuse all that can be refused before the data is read."""
+        known = [field.name for field in fields(cls) if field.name != "values"] + [
+            "output_dir",
+            "scale",
+            "recipe",
+        ]
+        for key in values.keys() - set(known):  # Others may be the user's own, to interpolate from.
+            if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.75):
+                raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
+        import_modules(values.get("imports") or ())
+        if (init_from := values.get("init_from")) is not None:
+            weights_file(init_from := str(init_from))
+        eps, norm = values.get("eps"), str(values.get("norm"))
+        sections = ("optimizer", "validation", "speed", "averaging", "collapse", "saving")
+        config = cls(
+            values=values,
+            imports=values.get("imports") or (),
+            seed=check_int("seed", values.get("seed"), 0, 2**32 - 1),
+            eps=parse_eps(eps, norm),
+            norm=norm,
+            init_from=init_from,
+            data=DataConfig.parse(values.get("data")),
+            model=parse_model(values.get("model")),
+            ablation=values.get("ablation") or {},
+            variant=None if values.get("variant") is None else str(values["variant"]),
+            method=Target.parse("method", values.get("method")),
+            schedule=Target.parse("schedule", values.get("schedule")),
+            trainer=TrainerConfig.parse(values.get("trainer")),
+            callbacks=_callback_targets(values.get("callbacks")),
+            logger=LoggerConfig.parse(values.get("logger")),
+            eval=call(ScoringConfig, "eval", values.get("eval")),
+            **{name: check_mapping(name, values.get(name)) for name in sections},
+        )
+        if norm != DEFAULT_NORM and eps == "8/255":
+            raise InputError(
+                f"eps=8/255 is the default for {DEFAULT_NORM}. With norm={norm}, set eps too, as in eps=0.5."
+            )
+        if config.eval.norm != norm and config.eval.eps == eps:
+            raise InputError(f"eps is an {norm} budget. With eval.norm={config.eval.norm}, set eval.eps too.")
+        return config
+
+    def network_spec(self, image_shape: Sequence[int], classes: int) -> NetworkSpec:
+        """The spec that is trained on such data."""
+        spec = (
+            with_spec(self.model)
+            .spec(image_shape[0])
+            .replace(num_classes=classes, input_size=image_shape[1:])
+        )
+        if self.variant is None:
+            return spec
+        if not self.ablation.get("variants"):
+            raise InputError(f"variant={self.variant} needs an ablation that has variants, such as roadmap.")
+        networks = variants(self.ablation, spec)
+        return networks[check_choice("variant", self.variant, networks)]
+
+    def build_model(self, image_shape: Sequence[int], classes: int) -> nn.Module:
+        if isinstance(self.model, SpecModel) or self.variant is not None:
+            return with_spec(self.model).build(self.network_spec(image_shape, classes))
+        channels, *size = image_shape
+        return self.model.build(pretrained=False, in_chans=channels, num_classes=classes, input_size=size)
+
+    def build_method(self, model: nn.Module) -> Method:
+        kind = self.method.locate()
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
+            raise InputError(
+                f"method._target_={self.method.name} is no subclass of lightning_modules.Method."
+            )
+        validation = dict(self.validation)
+        ratio = validation.pop("step_ratio", None)
+        step = None if ratio is None else check_number("validation.step_ratio", ratio, 1e-6) * self.eps
+        method: Method = self.method.build(
+            model,
+            eps=self.eps,
+            norm=self.norm,
+            seed=self.seed,
+            optimizer=call(Optimizer, "optimizer", self.optimizer),
+            schedule=self.schedule.build(),
+            validation_attack=call(
+                PGD, "validation", validation, self.eps, norm=self.norm, step_size=step, early_stop=True
+            ),
+        )
+        if method.awp_gamma and method.awp_start_epoch >= self.trainer.max_epochs:
+            raise InputError(
+                f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
+                "so AWP would never start."
+            )
+        return method
+
+    def build_callbacks(self) -> list[Callback]:
+        """The user's own."""
+        built = [target.build_nested() for target in self.callbacks]
+        for target, callback in zip(self.callbacks, built, strict=True):
+            if not isinstance(callback, Callback):
+                raise InputError(f"{target.key}._target_={target.name} is no subclass of lightning.Callback.")
+        return built
+
+    def recorded(self) -> Values:
+        """The values as a run folder keeps them: with whole paths, and the ablation by its name."""
+        record: Values = copy.deepcopy(self.values) | {"ablation": self.ablation.get("name")}
+        for group, _, key in (path.rpartition(".") for path in keys_with(Role.PATH)):
+            if key in (section := record[group] if group else record):
+                section[key] = _absolute(section[key])
+        return record
+
+
+def _absolute(value: object) -> object:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return value if value is None else str(Path(str(value)).expanduser().absolute())

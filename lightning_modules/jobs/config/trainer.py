@@ -1,0 +1,162 @@
+"""The `trainer` group, and the Lightning `Trainer` of a run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from timm.layers import convert_sync_batchnorm
+from torch import nn
+
+from lightning_modules.data import ImageData
+from lightning_modules.jobs.config.targets import call
+from lightning_modules.runtime.processes import Placement, place
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping, check_number
+from ra_blocks.errors import InputError
+
+# The final evaluation's processes wait for the slowest of them.
+COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
+_TOLERANT_DDP = "ddp_find_unused_parameters_true"
+
+_OURS = {
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "reload_dataloaders_every_n_epochs": 1,
+    "use_distributed_sampler": False,
+}
+_RESERVED = (
+    *_OURS,
+    "callbacks",
+    "plugins",
+    "enable_checkpointing",
+    "val_check_interval",
+    "max_time",
+    "barebones",
+)
+
+
+class _SyncNorms(LayerSync):
+    """PyTorch's converter would drop the activation that timm fuses into some of its norm layers."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # In eval mode, the synchronised layers are ordinary ones.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig:
+    """The options that we read ourselves. `others` go to Lightning as they are."""
+
+    max_epochs: int
+    max_steps: int = -1
+    accelerator: str = "auto"
+    devices: int | str | list[int] = 1
+    num_nodes: int = 1
+    strategy: str = "ddp"
+    precision: str | int = "32-true"
+    accumulate_grad_batches: int = 1
+    sync_batchnorm: bool = False
+    check_val_every_n_epoch: int = 1
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    others: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, section: object) -> Self:
+        others = check_mapping("trainer", section)
+        own = {f.name: others.pop(f.name) for f in fields(cls) if f.name in others and f.name != "others"}
+        return call(cls, "trainer", own, others=others)
+
+    def __post_init__(self) -> None:
+        if taken := [key for key in _RESERVED if key in self.others]:
+            remedy = (
+                "List them under callbacks."
+                if taken[0] == "callbacks"
+                else "Use a Trainer of your own for that."
+            )
+            raise InputError(f"trainer.{taken[0]} cannot be set under `ra train`. {remedy}")
+        if "fast_dev_run" in self.others:
+            raise InputError("trainer.fast_dev_run saves no checkpoint to score. Use trainer.max_steps=2.")
+        check_choice("trainer.strategy", self.strategy, ("auto", "ddp", _TOLERANT_DDP))
+        check_choice("trainer.precision", str(self.precision), ("32-true", "32", "bf16-mixed", "16-mixed"))
+        check_bool("trainer.sync_batchnorm", self.sync_batchnorm)
+        for key in ("max_epochs", "accumulate_grad_batches", "check_val_every_n_epoch"):
+            check_int(f"trainer.{key}", getattr(self, key))
+        if self.max_steps != -1:
+            check_int("trainer.max_steps", self.max_steps)
+        for key in ("limit_train_batches", "limit_val_batches"):
+            check_number(f"trainer.{key}", 1 if getattr(self, key) is None else getattr(self, key))
+        if self.limit_train_batches == 0:
+            raise InputError("trainer.limit_train_batches=0 would train nothing.")
+
+    def place(self) -> Placement:
+        placement = place(self.accelerator, self.devices, self.num_nodes)
+        if self.precision == "16-mixed" and placement.accelerator == "cpu":
+            raise InputError("trainer.precision=16-mixed needs a GPU. On a CPU, use bf16-mixed or 32-true.")
+        if self.sync_batchnorm and placement.accelerator != "cuda":
+            raise InputError(
+                "trainer.sync_batchnorm needs GPUs: PyTorch does not synchronise BatchNorm on a CPU."
+            )
+        return placement
+
+    def check_limits(self, data: ImageData) -> None:
+        """Lightning would refuse a share that comes to no batch, but only once it is training."""
+        parts, largest = (
+            self.accumulate_grad_batches,
+            max([data.batch_size, *(p.batch_size for p in data.phases)]),
+        )
+        updates = len(data.train_split) / largest
+        batches = {
+            "limit_train_batches": (max(math.floor(updates), 1) if data.drop_last else math.ceil(updates))
+            * parts,
+            "limit_val_batches": math.ceil(len(data.val_split) * parts / data.batch_size),
+        }
+        for key, count in batches.items():
+            if (limit := getattr(self, key)) and limit * count < 1:
+                raise InputError(f"trainer.{key}={limit} of {count} batch(es) is less than one. Raise it.")
+
+    def build(self, placement: Placement, callbacks: list[Callback], folder: Path) -> Trainer:
+        """A launcher, which has no peers yet, gets the trainer of one device. It never fits that one."""
+        # Named outright, or Lightning would infer a cluster from whatever Slurm variables it finds.
+        where: dict[str, Any] = {"strategy": "auto", "plugins": [LightningEnvironment()], "devices": 1}
+        if not placement.must_spawn:
+            where |= {"devices": placement.devices, "num_nodes": placement.num_nodes}
+        if not placement.must_spawn and placement.world_size > 1:
+            strategy = DDPStrategy(
+                cluster_environment=TorchElasticEnvironment(),
+                timeout=COLLECTIVE_TIMEOUT,
+                find_unused_parameters=self.strategy == _TOLERANT_DDP,
+            )
+            where |= {"strategy": strategy, "plugins": [_SyncNorms()] if self.sync_batchnorm else []}
+        try:
+            return call(
+                Trainer,
+                "trainer",
+                {"default_root_dir": folder, **self.others},
+                accelerator=placement.accelerator,
+                max_epochs=self.max_epochs,
+                max_steps=self.max_steps,
+                precision=self.precision,
+                accumulate_grad_batches=self.accumulate_grad_batches,
+                check_val_every_n_epoch=self.check_val_every_n_epoch,
+                limit_train_batches=self.limit_train_batches,
+                limit_val_batches=self.limit_val_batches,
+                callbacks=callbacks,
+                **where | _OURS,
+            )
+        except InputError:
+            raise
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            raise InputError(f"trainer: {error}") from error

@@ -1,0 +1,175 @@
+"""The typed config of `ra eval`, in which a run's own data, budget and seed are the defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hydra.core.config_store import ConfigStore
+
+import lightning_modules.data
+from lightning_modules.jobs.config import Values, load_config
+from lightning_modules.jobs.config.data import DataConfig
+from lightning_modules.jobs.config.overrides import key_of
+from lightning_modules.jobs.config.targets import import_modules
+from lightning_modules.runtime.processes import Placement, place
+from ra_blocks.arguments import check_bool, check_choice, check_mapping
+from ra_blocks.attacks.norms import DEFAULT_NORM
+from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.registry import SUITES, create_suite
+from ra_blocks.models.loading import weights_file
+from ra_blocks.records.folders import RunFolder
+from ra_blocks.records.reading import read_config
+
+_ARGUMENTS = (
+    "suite",
+    "norm",
+    "seed",
+    "budgets",
+    "samples",
+    "sampling",
+    "sampling_seed",
+    "checks",
+    "batch_size",
+)
+_SUITE_OPTIONS = ("steps", "step_size", "restarts", "loss", "attack", "attack_args")
+_BUILT_IN_READERS = {
+    f"lightning_modules.data.{name}" for name in lightning_modules.data.__all__ if "read_" in name
+}
+
+
+def _literal(value: Any) -> Any:
+    """Keep OmegaConf from interpolating text that came from a file."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) -> Values:
+    """The config of `ra eval`. `run` and `found` are added where the checkpoint lies in a run folder."""
+    overrides = [override.removeprefix("eval.") for override in overrides]
+    if "data.batch_size" in map(key_of, overrides):
+        raise InputError("data.batch_size is for training. Set batch_size.")
+    checkpoint = load_config("eval", [o for o in overrides if key_of(o) == "checkpoint"])["checkpoint"]
+    run = None if checkpoint is None else RunFolder.of_checkpoint(weights_file(str(checkpoint)))
+    if run is None:
+        config = load_config("eval", overrides, config_dir)
+        keys = list(map(key_of, overrides))
+        if "data=folder" in overrides and config["split"] == "test" and "data.test_share" not in keys:
+            config["data"]["test_share"] = None  # `load_split` decides, by whose weights they are.
+        return config | {
+            "norm": config["norm"] or DEFAULT_NORM,
+            "seed": config["seed"] or 0,
+            "run": None,
+            "found": None,
+        }
+
+    trained = read_config(run.config)
+    try:
+        data, defaults = trained["data"], {**trained["eval"], "seed": trained["seed"]}
+        is_built_in, found = data["_target_"] in _BUILT_IN_READERS, trained["found"]["data"]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{run.config} is not a whole run config ({error!r}).") from None
+    own_data = not any(key_of(override) == "data" for override in overrides)
+    if own_data and not is_built_in:
+        raise InputError(
+            f"{run.path} read its data with {data['_target_']}, and code that a file names is never run. "
+            "Name the data yourself, with data=NAME and --config-dir."
+        )
+    if own_data:
+        ConfigStore.instance().store(group="data", name="run", node=_literal(data))
+    config = load_config("eval", ["data=run", *overrides] if own_data else overrides, config_dir)
+    if config["norm"] not in (None, defaults["norm"]) and config["eps"] is None:
+        raise InputError(
+            f"The run's eps is an {defaults['norm']} budget. With norm={config['norm']}, set eps too."
+        )
+    config |= {key: defaults[key] for key in ("eps", "norm", "seed") if config[key] is None}
+    return config | {
+        "run": str(run.path),
+        "found": found if config["data"].get("_target_") == data["_target_"] else None,
+    }
+
+
+def _arguments(values: Values) -> dict[str, Any]:
+    """The keywords of `evaluate`, checked as far as they can be without the data.
+
+    A suite's options are the top-level keys that several suites share, and those under its own name.
+    """
+    options = {key: values[key] for key in _SUITE_OPTIONS}
+    for name in SUITES:
+        options |= check_mapping(name, values.get(name) or {})
+    options = {key: value for key, value in options.items() if value is not None}
+    suite = create_suite(values["suite"], options)
+    arguments = {key: values[key] for key in _ARGUMENTS} | options
+    if not suite.has_budget:
+        return arguments | {"eps": None}
+    if isinstance(values["eps"], list):
+        raise InputError("eps is one budget. List the others as budgets=[2/255,4/255].")
+    if values["eps"] is None:
+        data = "" if "_target_" in values["data"] else ", and name the data, as in data=cifar10"
+        raise InputError(
+            f"These weights come without a run folder, so set the budget too, as in eps=8/255{data}."
+        )
+    return arguments | {"eps": parse_eps(values["eps"], values["norm"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """Plain data only, so that it can be sent to the job's other processes.
+
+    Attributes:
+        model: The `model` group, whose kind is `saved` where the checkpoint describes its own network.
+        run: The run that the checkpoint lies in.
+        found: That run's checksums of its splits, where the data is the run's own.
+        arguments: The keywords of `evaluate` that decide the result.
+    """
+
+    imports: str | Sequence[str]
+    checkpoint: str | None
+    model: Mapping[str, Any]
+    run: RunFolder | None
+    found: Mapping[str, str] | None
+    data: DataConfig
+    split: str
+    arguments: Mapping[str, Any]
+    compile: bool
+    save_adversarial: bool
+    output_dir: Path | None
+    trainer: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, values: Values) -> Self:
+        import_modules(values["imports"])
+        if values["model"]["kind"] not in ("saved", "timm", "python"):
+            raise InputError(
+                "A checkpoint describes its own network, so leave model= out, or use model=timm or python."
+            )
+        if values["model"]["kind"] == "saved" and values["checkpoint"] is None:
+            raise InputError(
+                "Name what to evaluate: checkpoint=RUN, model=timm model.name=NAME, or model=python."
+            )
+        arguments = _arguments(values)
+        if "_target_" not in values["data"]:
+            raise InputError(
+                "These weights come without a run folder, so name the data too, as in data=cifar10."
+            )
+        return cls(
+            imports=values["imports"],
+            checkpoint=None if values["checkpoint"] is None else str(values["checkpoint"]),
+            model=values["model"],
+            run=None if values["run"] is None else RunFolder(Path(values["run"])),
+            found=values["found"],
+            data=DataConfig.parse(values["data"]),
+            split=check_choice("split", values["split"], ("test", "val")),
+            arguments=arguments,
+            compile=check_bool("compile", values["compile"]),
+            save_adversarial=check_bool("save_adversarial", values["save_adversarial"]),
+            output_dir=None if values["output_dir"] is None else Path(str(values["output_dir"])).expanduser(),
+            trainer=values["trainer"],
+        )
+
+    def place(self) -> Placement:
+        return place(self.trainer["accelerator"], self.trainer["devices"], self.trainer["num_nodes"])

@@ -1,0 +1,174 @@
+"""One evaluation job, from its config to a record."""
+
+import dataclasses
+import functools
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import cast
+
+import torch
+import torch.distributed as dist
+
+from lightning_modules.jobs.config.naming import digest
+from lightning_modules.jobs.config.targets import import_modules
+from lightning_modules.jobs.evaluate.config import EvalConfig
+from lightning_modules.jobs.evaluate.subject import in_model_order, load_split, load_subject
+from lightning_modules.jobs.summary import show_result, show_splits
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import console, say, warn
+from lightning_modules.runtime.locks import exclusive
+from lightning_modules.runtime.progress_line import ProgressLine
+from ra_blocks import Result, evaluate, plot_curves
+from ra_blocks.attacks.threat import format_eps
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.inputs import count_classes
+from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.evaluation.result_parts import Context, ModelRecord
+from ra_blocks.models.descriptions import describe
+from ra_blocks.models.loading import weights_file
+from ra_blocks.records.folders import PROGRESS, RunFolder
+from ra_blocks.records.keys import Role, keys_with
+
+
+def run_evaluation(config: EvalConfig, command: str) -> None:
+    """Evaluate, or go on from the finished chunks, or show the record that is there already."""
+    evaluation = Evaluation(config, command)
+    placement = evaluation.placement
+    evaluation.announce()
+    if evaluation.is_done():
+        say("This was measured already.")
+    else:
+        with nullcontext() if placement.rank else evaluation.holding_progress():
+            if placement.must_spawn:
+                processes.spawn(functools.partial(_run_in_process, config, command), placement.world_size)
+            else:
+                evaluation.run()
+    if not placement.rank:
+        result = Result.load(evaluation.record)
+        show_result(result, config.split)
+        say(f"{result.passes:,} passes in {result.seconds:.1f} s")
+        for path in (evaluation.record, evaluation.figure, evaluation.adversarial_dir):
+            if path.exists():
+                say(f"Wrote {path}")
+
+
+def _run_in_process(config: EvalConfig, command: str) -> None:
+    import_modules(config.imports)
+    Evaluation(config, command).run()
+
+
+class Evaluation:
+    """The parts of a job. Building them writes nothing."""
+
+    def __init__(self, config: EvalConfig, command: str) -> None:
+        self.config, self.command, self.placement = config, command, config.place()
+        self.warnings: list[str] = []
+        self.subject = load_subject(config)
+        split, self.splits = load_split(config, self.subject, self.warnings.append)
+        outputs = count_classes(self.subject.model.cpu(), split[torch.tensor([0])], torch.zeros(1))
+        self.split = in_model_order(
+            split, self.splits.classes, self.subject.classes, outputs, self.warnings.append
+        )
+        self.parameters = sum(parameter.numel() for parameter in self.subject.model.parameters())
+
+        request = self._request()
+        self.identity = digest(
+            request, weights_hash(self.subject.model), self.subject.source, self.split.fingerprint()
+        )
+        self.record, self.progress = self._paths(request)
+        self.figure = self.record.with_suffix(".png")
+        self.adversarial_dir = self.record.with_name(f"{self.record.stem}-adversarial")
+
+    def _request(self) -> str:
+        """A checksum of what was asked for, whatever the weights and images turn out to be."""
+        config, reader, ignored = self.config, self.config.data.reader, keys_with(Role.TRAINING_ONLY)
+        data = {
+            k: v for k, v in {"_target_": reader.name, **reader.options}.items() if f"data.{k}" not in ignored
+        }
+        file = None if config.checkpoint is None else weights_file(config.checkpoint).resolve()
+        weights = file.name if file and config.run else file
+        return digest(config.arguments, data, config.split, config.save_adversarial, config.model, weights)
+
+    def _paths(self, request: str) -> tuple[Path, Path]:
+        """The record and the progress folder, which other weights would meet too, and be refused."""
+        config, arguments = self.config, self.config.arguments
+        if config.output_dir is not None:
+            chosen = RunFolder(config.output_dir)
+            if chosen.config.exists():
+                raise InputError(
+                    f"{chosen.path} is a run folder, whose {RunFolder.result} is its own. Leave output_dir out."
+                )
+            return chosen.result, chosen.progress
+        folder, eps = (config.run or RunFolder(Path("runs"))).evaluations, arguments["eps"]
+        threat = [] if eps is None else [arguments["norm"], format_eps(eps).replace("/", "over")]
+        name = "-".join([arguments["suite"], *threat, self.identity])
+        return folder / f"{name}.json", folder / f"{PROGRESS}-{request}"
+
+    def announce(self) -> None:
+        show_splits({self.config.split: self.split}, len(self.split.labels.unique()), self.splits.notes)
+        say(f"Model: {self.subject.name}, {self.parameters:,} parameters")
+        for warning in self.warnings:
+            warn(warning)
+
+    def is_done(self) -> bool:
+        if self.record.exists() and Result.load(self.record).context.get("identity") != self.identity:
+            raise InputError(f"{self.record} holds another measurement. Choose another output_dir.")
+        return self.record.exists()
+
+    @contextmanager
+    def holding_progress(self) -> Iterator[None]:
+        """Hold the progress folder, and remove it afterwards unless it has chunks that are still needed."""
+        with ExitStack() as after, exclusive(self.progress):
+            try:
+                yield
+            finally:
+                if self.record.exists() or not any(self.progress.glob("chunk-*")):
+                    after.callback(shutil.rmtree, self.progress, ignore_errors=True)
+
+    def run(self) -> None:
+        """What each process does. The first writes the record."""
+        config, placement = self.config, self.placement
+        if placement.world_size > 1 and not dist.is_initialized():
+            # The processes meet only to merge their records, however long their shares took.
+            dist.init_process_group("gloo", timeout=timedelta(days=30))
+        if placement.device.type == "cuda":  # For a network that names no device of its own.
+            torch.cuda.set_device(placement.device)
+        with ProgressLine(console) as line:
+            result = evaluate(
+                self.subject.model.to(placement.device),
+                self.split,
+                self.split.labels,
+                compile=config.compile,
+                progress_dir=self.progress,
+                adversarial_dir=self.adversarial_dir if config.save_adversarial else None,
+                distributed=placement.world_size > 1,
+                on_progress=functools.partial(line.update, config.arguments["suite"]),
+                **config.arguments,
+            )
+        if placement.rank:
+            return
+        if result.curve:
+            plot_curves({result.suite: result}, self.figure)
+        if config.checkpoint is None and result.clean_accuracy <= min(2 / result.protocol["classes"], 0.6):
+            self.warnings.append(
+                "Clean accuracy is near chance. "
+                f"Does {self.subject.name} load its weights, or need checkpoint=FILE?"
+            )
+            warn(self.warnings[-1])
+        dataclasses.replace(result, context=self._context(), warnings=self.warnings + result.warnings).save(
+            self.record
+        )
+
+    def _context(self) -> Context:
+        network = describe(self.subject.model) | self.subject.source | {"params": self.parameters}
+        return {
+            "command": self.command,
+            "identity": self.identity,
+            "split": self.config.split,
+            "data": self.config.data.record(self.split, self.splits.classes),
+            "model": cast(ModelRecord, network),
+            "subject": self.subject.name,
+        }

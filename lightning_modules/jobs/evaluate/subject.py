@@ -1,0 +1,95 @@
+"""What `ra eval` evaluates: the network, and the images with their labels in its order."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from lightning_modules.data import Split, Splits
+from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
+from lightning_modules.jobs.evaluate.config import EvalConfig
+from ra_blocks.arguments import some_of
+from ra_blocks.errors import InputError
+from ra_blocks.models.loading import load_model, read_saved_model
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network, with what is known of the data that it expects.
+
+    Attributes:
+        name: The checkpoint or model, as typed.
+        source: A checksum of its Python file, where it has one.
+        is_trained_here: Whether its weights come from one of our runs.
+    """
+
+    model: nn.Module
+    name: str
+    source: dict[str, str]
+    image_shape: list[int] | None
+    classes: list[str] | None
+    is_trained_here: bool
+
+
+def load_subject(config: EvalConfig) -> Subject:
+    is_saved, checkpoint = config.model["kind"] == "saved", config.checkpoint
+    saved = None if checkpoint is None else read_saved_model(checkpoint, infer=is_saved)
+    if is_saved and saved is not None:
+        model, name, source = saved.build(**spec_changes(config.model)), str(checkpoint), {}
+    else:
+        named = parse_model(config.model)
+        assert not isinstance(named, SpecModel)  # The config refuses those.
+        model, name, source = named.build(pretrained=saved is None), checkpoint or named.label, named.source()
+        if checkpoint is not None:
+            load_model(checkpoint, into=model)
+    header, sized = saved.header if saved else {}, getattr(model, "spec", model)
+    channels, size = getattr(sized, "in_chans", None), getattr(sized, "input_size", None)
+    shape = header.get("image_shape", [channels, *size] if channels and size else None)
+    return Subject(model.eval(), name, source, shape, header.get("classes"), "epoch" in header)
+
+
+def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split, Splits]:
+    """Where the data's keys leave the images' form open, it is the network's."""
+    data, shape, name = config.data, subject.image_shape, config.split
+    wanted: dict[str, object] = {"channels": shape[0], "size": shape[1:]} if shape else {}
+    if not subject.is_trained_here:
+        wanted["test_share"] = 1  # No run of ours held a part out for these weights.
+    data = data.with_options(**{k: v for k, v in wanted.items() if data.reader.options.get(k, 0) is None})
+    if name == "val":
+        splits = data.read().with_validation(data.val_size, data.split_seed)
+    else:
+        splits = dataclasses.replace(data, cifar10_1=None).read()
+    split = splits.present()[name].in_memory()
+    if shape and list(split.image_shape[1:]) != list(shape[1:]):
+        sides = *split.image_shape[1:], *shape[1:]
+        warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))
+    if config.found and config.found[name] != split.fingerprint():
+        warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")
+    return split, splits
+
+
+def in_model_order(
+    split: Split, classes: list[str], trained_on: list[str] | None, outputs: int, warn: Warn
+) -> Split:
+    """Number the labels as the model does. A folder with fewer classes would otherwise shift them all."""
+    if trained_on is not None and set(classes) <= set(trained_on):
+        numbers = [trained_on.index(name) for name in classes]
+    elif all(name.isdecimal() and int(name) < outputs for name in classes):
+        numbers = [int(name) for name in classes]
+        if numbers != sorted(numbers):
+            warn("The class folders are taken as class numbers, not in their order as text.")
+    elif len(classes) == outputs:
+        if trained_on is not None:
+            warn("The class names differ from the model's, so they are matched in sorted order.")
+        return split
+    else:
+        raise InputError(
+            f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, "
+            "and their "
+            "names do not say which is which. Name the classes by the model's numbers, from 0."
+        )
+    return dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels])

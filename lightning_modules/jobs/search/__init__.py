@@ -1,0 +1,1 @@
+"""`ra search`, live or against a table."""

@@ -1,0 +1,81 @@
+"""The typed config of `ra search`. `conf/search.yaml` says what each key does."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_modules.jobs.config import Values, load_config
+from lightning_modules.jobs.config.naming import folder_name
+from lightning_modules.jobs.config.overrides import key_of
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping
+from ra_blocks.errors import InputError
+from ra_blocks.records.folders import SearchFolder
+from ra_blocks.records.keys import is_under
+from ra_blocks.search.benchmark import ALGORITHMS
+
+_TABLE_KEYS = ("download", "url", "seeds", "workers")
+_LIVE_KEYS = ("space", "params", "macs", "prune")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchConfig:
+    table: str | None
+    download: bool
+    url: str | None
+    space: str
+    params: float | str | None
+    macs: float | str | None
+    prune: bool
+    algorithm: list[str]
+    options: dict[str, Any]
+    objective: str | None
+    queries: int
+    seed: int
+    seeds: int
+    workers: int
+    output_dir: str
+
+    @property
+    def folder(self) -> SearchFolder:
+        return SearchFolder(Path(self.output_dir))
+
+
+def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tuple[SearchConfig, list[str]]:
+    """The search's own settings, and the overrides that are for its trials."""
+    keys = list(load_config("search", []))
+    own = [override for override in overrides if is_under(key_of(override), keys)]
+    training = [override for override in overrides if override not in own]
+    for key in map(key_of, training):
+        if close := difflib.get_close_matches(key, keys, n=1, cutoff=0.8):
+            raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
+    listed = [f"algorithm=[{o[10:].strip('[]')}]" if o.startswith("algorithm=") else o for o in own]
+    config = load_config("search", listed, config_dir)
+
+    is_live = config["table"] is None
+    if unused := [o for o in own if key_of(o) in (_TABLE_KEYS if is_live else _LIVE_KEYS)] + (
+        [] if is_live else training
+    ):
+        raise InputError(f"{unused[0]} is for a search {'with' if is_live else 'without'} table=.")
+    names = config["algorithm"] if isinstance(config["algorithm"], list) else [config["algorithm"]]
+    names = [
+        check_choice("algorithm", n, ALGORITHMS) for n in (ALGORITHMS if names == ["all"] else names or [""])
+    ]
+    if is_live and len(names) > 1:
+        raise InputError("A live search runs one algorithm. Compare several against a table.")
+    queries = (20 if is_live else 500) if config["queries"] is None else config["queries"]
+    growing = ("queries",) if is_live else _TABLE_KEYS  # These extend a search, in the folder that it has.
+    output = config["output_dir"] or "runs/search," + folder_name(
+        o for o in overrides if key_of(o) not in growing
+    )
+    checked: Values = {
+        "algorithm": list(dict.fromkeys(names)),
+        "queries": check_int("queries", queries),
+        "output_dir": str(Path(str(output)).expanduser()),
+        "seed": check_int("seed", config["seed"], 0),
+        **{key: check_int(key, config[key]) for key in ("seeds", "workers")},
+        **{key: check_bool(key, config[key]) for key in ("download", "prune")},
+        "options": check_mapping("options", config["options"]),
+    }
+    return SearchConfig(**config | checked), training

@@ -1,0 +1,63 @@
+"""A search's folder: its log, from which it goes on, and its Pareto fronts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_modules.jobs.config import Values
+from lightning_modules.runtime.locks import exclusive
+from ra_blocks.arguments import some_of
+from ra_blocks.errors import InputError
+from ra_blocks.io.text import write_csv, write_json
+from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.records.keys import changes, with_added_keys
+from ra_blocks.records.reading import read_record
+from ra_blocks.search.analysis import pareto_front
+
+
+class SearchLog:
+    """The settings and what has been run so far. Its file is rewritten whole."""
+
+    def __init__(self, folder: SearchFolder, content: Values) -> None:
+        self.folder, self.content = folder, content
+
+    def save(self) -> None:
+        write_json(self.folder.log, {"format_version": FORMAT_VERSION, **self.content})
+
+
+@contextmanager
+def open_log(folder: SearchFolder, settings: Values, entries: str, **details: Any) -> Iterator[SearchLog]:
+    """Hold a search's folder. The list `entries` carries over from a search with the same `settings`."""
+    path, settings = folder.log, json.loads(json.dumps(settings))
+    if (
+        not path.exists()
+        and folder.path.is_dir()
+        and any(not p.name.startswith(".") for p in folder.path.iterdir())
+    ):
+        raise InputError(f"{folder.path} holds other files. Choose another output_dir for the search.")
+    with exclusive(folder.path):
+        earlier = read_record(path) if path.exists() else {"settings": settings, entries: []}
+        before = earlier.get("settings") or {}
+        if isinstance(before.get("training"), dict):
+            before = before | {"training": with_added_keys(before["training"])}
+        changed = changes(before, settings)
+        if changed and (earlier.get("trials") or earlier.get("runs")):
+            raise InputError(
+                f"{folder.path} holds a search with another {some_of(changed)}. Choose another output_dir."
+            )
+        if not (changed or isinstance(earlier.get(entries), list)):
+            raise InputError(f"{path} is damaged: it lacks its {entries}.")
+        log = SearchLog(folder, {"settings": settings, **details, entries: earlier.get(entries) or []})
+        log.save()
+        yield log
+
+
+def write_fronts(folder: SearchFolder, networks: Sequence[Values], scores: Sequence[float]) -> None:
+    """Write the networks that none beats at their parameters, then at their MACs. Each has both."""
+    rows = [
+        [cost, *networks[index].values()]
+        for cost in ("params", "macs")
+        for index in pareto_front([network[cost] for network in networks], scores)
+    ]
+    write_csv(folder.front, [["front_of", *networks[0]], *rows])

@@ -1,0 +1,282 @@
+"""One training job, from its config to its result. Sweeps, searches and dry runs all come through here."""
+
+import dataclasses
+import functools
+import gc
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import torch
+from lightning import Callback
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from lightning_modules.callbacks import BestAndLast, CollapseGuard, Speed, WeightAveraging
+from lightning_modules.callbacks.history import History
+from lightning_modules.callbacks.progress import TrainingProgress
+from lightning_modules.callbacks.pruning import StopIfBehind
+from lightning_modules.callbacks.resumable import Resumable
+from lightning_modules.data import ImageData
+from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.config.model import start_from
+from lightning_modules.jobs.config.naming import digest
+from lightning_modules.jobs.config.targets import call, import_modules
+from lightning_modules.jobs.config.train import TrainConfig
+from lightning_modules.jobs.summary import show_result, show_splits
+from lightning_modules.jobs.train.folder import check_folder, claim_folder
+from lightning_modules.jobs.train.tracking import tracking
+from lightning_modules.methods.single_step import SingleStep
+from lightning_modules.runtime import processes
+from lightning_modules.runtime.console import console, say, warn
+from lightning_modules.runtime.progress_line import ProgressLine, format_duration
+from ra_blocks import RaNet, Result, cost, evaluate, load_model
+from ra_blocks.attacks.guard import untouched
+from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.inputs import count_classes
+from ra_blocks.evaluation.provenance import hardware, weights_hash
+from ra_blocks.evaluation.registry import create_suite
+from ra_blocks.evaluation.result import to_digits
+from ra_blocks.evaluation.result_parts import Context, ModelRecord
+from ra_blocks.evaluation.suite import COMPARISON, Conditions
+from ra_blocks.models.descriptions import describe, structure
+from ra_blocks.records.folders import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, and where.
+
+    Attributes:
+        command: What the user typed, for the record.
+        sweep: The folder of the sweep or search that the job belongs to.
+        gpu: The device that a sweep has set aside for it.
+        floors: For a search's trial, the validation accuracy that it must have reached by each epoch.
+        warnings: To show before it starts.
+    """
+
+    config: TrainConfig
+    folder: RunFolder
+    command: str = ""
+    sweep: Path | None = None
+    gpu: int | None = None
+    floors: Mapping[int, float] | None = None
+    warnings: Sequence[str] = ()
+
+
+def run_job(job: Job, *, brief: bool = False) -> None:
+    """Train, or go on from the last checkpoint, or show the result that is there already."""
+    training, folder = Training(job), job.folder
+    placement = training.placement
+    check_folder(folder, training.record)
+    with nullcontext() if placement.rank else claim_folder(folder, training.record):
+        if not (brief or folder.result.exists()):
+            training.announce()
+        if folder.result.exists():
+            say(f"{folder.path} is finished already.")
+        elif placement.must_spawn:
+            del training  # Each process builds its own.
+            gc.collect()
+            processes.spawn(functools.partial(_run_in_process, job), placement.world_size)
+        else:
+            training.run()
+    if not (brief or placement.rank):
+        show_result(Result.load(folder.result), job.config.eval.split)
+        files = (RunFolder.result, RunFolder.metrics, RunFolder.config, RunFolder.best, RunFolder.last)
+        say(f"Run: {folder.path}\n  {', '.join(files)}")
+
+
+def _run_in_process(job: Job) -> None:
+    import_modules(job.config.imports)
+    Training(job).run()
+
+
+class Training:
+    """The parts of a job. Building them refuses all that can be refused, and writes nothing.
+
+    Args:
+        data: In place of reading the config's, for a dry run.
+    """
+
+    def __init__(self, job: Job, data: ImageData | None = None) -> None:
+        self.job, self.config = job, job.config
+        config = job.config
+
+        self.placement = config.trainer.place()
+        if job.gpu is not None:
+            self.placement = dataclasses.replace(self.placement, devices=[job.gpu])
+
+        self.data = data or config.data.build(config.seed)
+        self.data.check_batches(self.placement.world_size * config.trainer.accumulate_grad_batches)
+        config.trainer.check_limits(self.data)
+
+        self.model = self._build_model()
+        self.method = config.build_method(self.model.train())
+        self.suite = create_suite(config.eval.suite, {})
+        self._check_suite()
+        self.trainer = config.trainer.build(self.placement, self._build_callbacks(), job.folder.lightning)
+        self.record = self._record()
+
+    def _build_model(self) -> nn.Module:
+        torch.manual_seed(self.config.seed)
+        classes = len(self.data.classes)
+        model = self.config.build_model(self.data.test_split.image_shape, classes)
+        if self.config.init_from is not None:
+            start_from(model, self.config.init_from)
+        with untouched(model):
+            count_classes(model, self.data.val_split[torch.tensor([0])], torch.arange(classes))
+        return model
+
+    def _check_suite(self) -> None:
+        scoring, images = self.config.eval, self.data.splits[self.config.eval.split]
+        threat = Threat(parse_eps(scoring.eps, scoring.norm), scoring.norm)
+        self.suite.prepare(images.labels, torch.Size(images.image_shape))
+        self.suite.attacks(Conditions(threat, len(self.data.classes), scoring.batch_size, self.config.seed))
+
+    def _build_callbacks(self) -> list[Callback]:
+        """In the order that they must run."""
+        config, folder, floors = self.config, self.job.folder, self.job.floors
+        speed = call(Speed, "speed", config.speed)
+        speed.check(self.method, self.placement.device)
+        is_averaged = config.averaging.get("decay") is not None
+        is_guarded = isinstance(self.method, SingleStep) and config.collapse.get("drop") is not None
+        averaging = call(WeightAveraging, "averaging", config.averaging) if is_averaged else None
+        self.guard = call(CollapseGuard, "collapse", config.collapse) if is_guarded else None
+        progress = TrainingProgress(console)
+        self.history = History(folder.metrics, [progress.show_epoch])
+        self.pruning = StopIfBehind(self.history, floors) if floors else None
+        header = {"classes": self.data.classes, "image_shape": list(self.data.test_split.image_shape)}
+        self.checkpoints = BestAndLast(folder.checkpoints, header)
+        resumable = call(Resumable, "saving", config.saving, self.checkpoints)
+        early = [speed, averaging, self.guard, progress, *config.build_callbacks()]
+        late = [self.history, self.pruning, self.checkpoints, resumable]
+        return [callback for callback in (*early, *late) if callback is not None]
+
+    def _record(self) -> Values:
+        """The config as the folder keeps it, with checksums of what was found at its paths."""
+        config, record = self.config, self.config.recorded()
+        record["trainer"] |= {"devices": self.placement.local_size, "num_nodes": self.placement.num_nodes}
+        is_in_config = record["model"]["kind"] == "preset" and not config.variant
+        record["found"] = {
+            "data": self.data.fingerprints(),
+            "network": None if is_in_config else describe(self.model) | config.model.source(),
+            "initial_weights": None if config.init_from is None else weights_hash(self.model),
+        }
+        return record
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def announce(self) -> None:
+        data, method, folder = self.data, self.method, self.job.folder
+        for warning in self.job.warnings:
+            warn(warning)
+        show_splits(data.splits, len(data.classes), data.notes)
+        if len(data.val_split) < 20:
+            say("  On so few validation images, the best epoch is close to a guess. Raise data.val_size.")
+        if pool := data.generated:
+            say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
+        say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
+        say(
+            f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
+            f"batch {data.batch_size} on {self.placement.world_size} × {self.placement.accelerator}"
+        )
+        if self.config.logger.name == "wandb":
+            say(f"wandb: {folder.wandb}")
+        if folder.last.is_file():
+            say(f"Going on from {folder.last}")
+
+    def run(self) -> None:
+        """What each process does: fit, score the best checkpoint, and let the first write the result."""
+        folder, is_first = self.job.folder, not self.placement.rank
+        with tracking(self.config.logger, self.record, folder, self.job.sweep, enabled=is_first) as tracker:
+            self.history.listeners.append(tracker.log_epoch)
+            try:
+                self.trainer.fit(
+                    self.method, self.data, ckpt_path=folder.last if folder.last.is_file() else None
+                )
+            except MisconfigurationException as error:
+                raise InputError(f"Lightning refused to go on: {error}") from error
+
+            load_model(folder.path, into=self.model).to(self.placement.device)
+            result = self._score()
+            if is_first:
+                collapse = [self.guard.message] if self.guard and self.guard.message else []
+                result = dataclasses.replace(
+                    result, context=self._context(), warnings=collapse + result.warnings
+                )
+                result.save(folder.result)
+                shutil.rmtree(folder.progress, ignore_errors=True)
+                tracker.log_result(
+                    result, self.model, self.data.splits[self.config.eval.split], self.data.classes
+                )
+                say(
+                    f"Trained in {format_duration(self.history.rows[-1]['seconds'])}. "
+                    f"Epoch {self.checkpoints.best_epoch + 1} was best by {self.method.monitor}."
+                )
+            self.trainer.strategy.barrier()
+
+    def _score(self) -> Result:
+        """The configured suite on its split, with PGD-20 beside it."""
+        result = self._evaluate(self.config.eval.suite, checks="quick")
+        if self.suite.includes_pgd:
+            return result
+        pgd = self._evaluate("pgd", checks="none")
+        comparison = {
+            "robust_accuracy": pgd.robust_accuracy,
+            "robust": to_digits(pgd.robust),
+            "settings": pgd.attacks[0]["settings"],
+        }
+        return dataclasses.replace(result, metrics=result.metrics | {COMPARISON: comparison})
+
+    def _evaluate(self, suite: str, *, checks: str) -> Result:
+        options: Values = dataclasses.asdict(self.config.eval) | {"seed": self.config.seed}
+        images = self.data.splits[split := options.pop("split")]
+        options["samples"] = options["samples"] and min(options["samples"], len(images))
+        # These may change until the run is scored, so each choice of them has its own finished chunks.
+        choice = digest(options | {"distributed": None}, self.record["found"]["data"][split])
+        options["suite"] = suite
+        with ProgressLine(console) as line:
+            return evaluate(
+                self.model,
+                images,
+                images.labels,
+                **options,
+                checks=checks,
+                distributed=self.placement.world_size > 1,
+                progress_dir=self.job.folder.progress / f"{suite}-{choice}",
+                on_progress=functools.partial(line.update, f"scoring with {suite}"),
+            )
+
+    def _context(self) -> Context:
+        config, model, rows, best = self.config, self.model, self.history.rows, self.checkpoints.best_epoch
+        network = {"name": config.model.label, "params": self.parameters}
+        if isinstance(model, RaNet):
+            network |= dataclasses.asdict(cost(model.spec)) | {"structure": structure(model)}
+        parts = self.placement.world_size * config.trainer.accumulate_grad_batches
+        return {
+            "command": self.job.command,
+            "split": config.eval.split,
+            "data": config.data.record(self.data.splits[config.eval.split], self.data.classes),
+            "model": cast(ModelRecord, network | describe(model) | config.model.source()),
+            "training": {
+                "method": type(self.method).__name__,
+                "eps": self.method.eps,
+                "norm": self.method.norm,
+                "seed": config.seed,
+                "epochs": len(rows),
+                "stopped_early": self.pruning is not None and self.pruning.is_behind(self.method.monitor),
+                "best_epoch": best,
+                "best_row": next(row for row in rows if row["epoch"] == best),
+                "seconds": rows[-1]["seconds"],
+                "batch_size": self.data.batch_size,
+                "per_device_batch_size": self.data.batch_size // parts,
+                "processes": self.placement.world_size,
+                "hardware": hardware(self.placement.device),
+            },
+        }
