@@ -1,7 +1,7 @@
 """Training augmentation. Small images are cropped and flipped a batch at a time, as uint8."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,6 +53,7 @@ class Augmentation:
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """From a uint8 batch to augmented pixels in [0, 1]. The draws are the same on any device."""
         sent = functools.partial(Tensor.to, device=images.device, non_blocking=True)
+        check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
         if padding and not self.resized_crop:
@@ -88,3 +89,16 @@ class Augmentation:
         with torch.random.fork_rng(devices=[]):  # torchvision only draws from the global state.
             torch.default_generator.manual_seed(draw_seed(generator))
             return torch.stack([crop(image) for image in originals])
+
+
+def check_augmentation(augmentation: Augmentation, image_shape: Sequence[int]) -> None:
+    """Refuse settings that cannot be applied to images of the shape (C, H, W)."""
+    channels, height, width = image_shape
+    padding = 0 if augmentation.resized_crop else augmentation.crop_padding or 0
+    if augmentation.pad_mode == "reflect" and padding >= min(height, width):
+        raise InputError(
+            f"data.crop_padding={padding} is too wide to reflect images of {height}×{width} px. "
+            f"Lower it to {min(height, width) - 1} or less, or set data.pad_mode=zeros."
+        )
+    if augmentation.lighting and channels != 3:
+        raise InputError("data.lighting needs RGB images. Set data.lighting=0.")

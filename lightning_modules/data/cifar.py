@@ -12,7 +12,9 @@ import torch
 
 from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
+from lightning_modules.data.locations import check_path, check_url
 from lightning_modules.data.splits import Split, Splits, from_channels_last
+from ra_blocks.arguments import check_bool
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io import downloads
 from ra_blocks.io.files import ZIP_ERRORS, unreadable
@@ -68,14 +70,14 @@ def read_cifar10(
         download: Fetch the Python archive into `root` if no form is there.
         url, checksum: A mirror, and its `md5:HEX` or `sha256:HEX` if it differs.
     """
-    return _read(_CIFAR10, Path(root).expanduser(), download, url, checksum)
+    return _read(_CIFAR10, check_path("data.root", root), download, url, checksum)
 
 
 def read_cifar100(
     root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
 ) -> Splits:
     """As `read_cifar10`, with the 100 fine labels."""
-    return _read(_CIFAR100, Path(root).expanduser(), download, url, checksum)
+    return _read(_CIFAR100, check_path("data.root", root), download, url, checksum)
 
 
 def _locate(edition: _Edition, root: Path) -> Path | None:
@@ -91,6 +93,7 @@ def _locate(edition: _Edition, root: Path) -> Path | None:
 
 @file_errors()
 def _read(edition: _Edition, root: Path, download: bool, url: str | None, checksum: str | None) -> Splits:
+    check_bool("data.download", download)
     source = _locate(edition, root)
     if source is None and not download:
         raise MissingFileError(
@@ -100,7 +103,7 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
             "For class folders of image files, use data=folder."
         )
     if source is None:
-        url = url or SITE + edition.archive
+        url = check_url("data.url", url or SITE + edition.archive)
         source = downloads.download(url, root / edition.archive, checksum or f"md5:{edition.md5}")
     if source.suffix == ".parquet":
         source = source.parent

@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, from_channels_last
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.arguments import check_bool
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io import downloads
 from ra_blocks.io.tensors import read_array
 
@@ -17,9 +19,11 @@ FILES = {
 }
 
 
+@file_errors()
 def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
     """Read the two `.npy` files from `root`, or from where a clone of the authors' repository has them."""
-    root = Path(root).expanduser()
+    root = check_path("data.cifar10_1", root)
+    check_bool("data.download", download)
     root = root.parent if root.is_file() else root
     places = (root, root / "datasets", root / "CIFAR-10.1" / "datasets")
     arrays = []
@@ -32,9 +36,15 @@ def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
             )
         arrays.append(read_array(path or downloads.download(URL.format(name=name), root / name, checksum)))
     images, labels = arrays
+    if labels.ndim != 1 or labels.dtype.kind not in "uif":
+        raise InputError(
+            f"CIFAR-10.1 in {root} has {labels.dtype} labels of shape {labels.shape}, "
+            "where a list of class numbers belongs. Fetch it again."
+        )
     if images.dtype != np.uint8 or images.shape != (len(labels), 32, 32, 3):
         raise InputError(
-            f"CIFAR-10.1 in {root} has {images.dtype} images {images.shape} for {len(labels)} labels."
+            f"CIFAR-10.1 in {root} has {images.dtype} images {images.shape} for {len(labels)} labels. "
+            "Fetch it again."
         )
     return Split(
         from_channels_last(images), torch.from_numpy(labels.astype(np.int64)), f"CIFAR-10.1 v6 in {root}"

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_modules.data.image_files import open_image
+from lightning_modules.data.locations import check_path
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
@@ -26,7 +27,7 @@ def is_hidden(name: str) -> bool:
 
 @file_errors()
 def existing_folder(root: object) -> Path:
-    path = Path(str(root)).expanduser()
+    path = check_path("data.root", root)
     if path.is_file():
         remedy = "Unpack it, and name the folder." if path.suffix.lower() in _ARCHIVES else "Name a folder."
         raise InputError(f"data.root={path} is a file. {remedy}")

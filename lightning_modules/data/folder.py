@@ -10,7 +10,7 @@ from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, file_errors
 
 MAX_DEFAULT_SIDE = 224
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -66,6 +66,7 @@ def _held_out(images: Split, share: float | None, seed: int) -> dict[str, Split]
     return {"train": train, "test": test}
 
 
+@file_errors()
 def read_folder(
     root: str | Path,
     *,

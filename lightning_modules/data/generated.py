@@ -8,7 +8,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import from_channels_last
-from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.errors import FileError, InputError, MissingFileError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
 from ra_blocks.io.limits import MAX_POOL_BYTES, check_expansion
 
@@ -75,8 +76,9 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
     return _DiskArray(path, offset, shape, dtype)
 
 
-def _expand(source: str | Path) -> list[Path]:
-    path = Path(source).expanduser()
+@file_errors()
+def _expand(source: object) -> list[Path]:
+    path = check_path("data.generated", source)
     if path.is_file():
         return [path]
     found = path.glob("*.npz") if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
@@ -93,7 +95,10 @@ class GeneratedPool:
     """
 
     def __init__(self, sources: str | Path | Sequence[str | Path]) -> None:
-        listed = [sources] if isinstance(sources, str | Path) else sources
+        is_list = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
+        listed = list(sources) if is_list else [sources]  # type: ignore[arg-type]
+        if not listed:
+            raise InputError("data.generated is an empty list. Name a .npz file, or set it to null.")
         self.paths = [path for source in listed for path in _expand(source)]
         self._arrays = [self._open(path) for path in self.paths]
         self._ends = np.cumsum([images.shape[0] for images, _ in self._arrays])
@@ -104,6 +109,11 @@ class GeneratedPool:
             with zipfile.ZipFile(path) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
                 arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
+        except FileError as error:
+            raise FileError(
+                f"Cannot unpack {path} into {cache_folder()} ({error.strerror}). "
+                "Set RA_BLOCKS_CACHE to a folder that you can write to and that has room."
+            ) from None
         except (*ZIP_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError) as error:
             raise unreadable(path, "an .npz file", error) from None
         if len(arrays) < 2:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torchvision.transforms import functional as transform
 
 from ra_blocks.arguments import check_choice, check_int, check_size
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import ZIP_ERRORS
+from ra_blocks.errors import InputError, file_errors
+from ra_blocks.io.files import ZIP_ERRORS, unreadable
 from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 _INTERPOLATIONS = {
@@ -56,6 +56,14 @@ def flatten(image: Image.Image, channels: int) -> Image.Image:
     return image.convert("L" if channels == 1 else "RGB")
 
 
+@file_errors()
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except ZIP_ERRORS as error:
+        raise unreadable(path, "a zip file", error) from None
+
+
 class ImageFiles:
     """An `ImageStore` that decodes on demand.
 
@@ -81,7 +89,7 @@ class ImageFiles:
         # One array, where a list's reference counts would make every worker copy every name.
         self._paths = np.array([os.fsencode(path) for path in paths])
         self.size = check_size("data.size", size)
-        if channels not in (1, 3):
+        if isinstance(channels, bool | float) or channels not in (1, 3):
             raise InputError(f"data.channels must be 1 or 3, not {channels!r}.")
         self.shape = (len(paths), channels, *self.size)
         self.resize = (
@@ -97,7 +105,7 @@ class ImageFiles:
     def originals(self, rows: Tensor) -> Iterator[Image.Image]:
         """These images at their own size."""
         with ExitStack() as stack:
-            archive = stack.enter_context(zipfile.ZipFile(self.archive)) if self.archive else None
+            archive = stack.enter_context(_open_archive(self.archive)) if self.archive else None
             for row in rows.tolist():
                 path = os.fsdecode(self._paths[row])
                 name = f"{path} in {self.archive}" if archive else path

@@ -9,8 +9,9 @@ import torch
 
 from lightning_modules.data.class_folders import existing_folder
 from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.text import read_text
 
 MAX_LABEL = 10**6
@@ -36,6 +37,7 @@ def _rows(table: Path) -> list[tuple[int, str, str]]:
     raise InputError(f"{table} needs a header with the columns `file` and `label`.")
 
 
+@file_errors()
 def read_image_list(
     root: str | Path,
     *,
@@ -47,7 +49,8 @@ def read_image_list(
 ) -> Splits:
     """A test split from `labels`, whose rows have a `file` below `root` and a class number `label`."""
     root = existing_folder(root)
-    table = Path(labels) if Path(labels).is_file() and not (root / labels).is_file() else root / labels
+    labels = check_path("data.labels", labels)
+    table = labels if labels.is_file() and not (root / labels).is_file() else root / labels
     found: dict[Path, int] = {}
     for line, name, label in _rows(table):
         path = root / name.replace("\\", "/")

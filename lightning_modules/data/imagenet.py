@@ -7,16 +7,17 @@ import torch
 
 from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.text import read_text
 
 
-def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path) -> Split:
+def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path, setting: str) -> Split:
     """The images that a text file names, one `<wnid>/<file>` a line, in its order."""
     rows = {Path(path).relative_to(folder).as_posix(): row for row, path in enumerate(paths)}
     chosen: dict[str, int] = {}
-    for number, line in enumerate(read_text(file_list).splitlines(), 1):
+    for number, line in enumerate(read_text(check_path(setting, file_list)).splitlines(), 1):
         if line.strip():
             name = PurePosixPath(line.strip().strip('"').replace("\\", "/")).as_posix()
             if name not in rows:
@@ -31,6 +32,7 @@ def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path)
     return split.subset(torch.tensor(list(chosen.values())), f"{folder}, as listed in {file_list}")
 
 
+@file_errors()
 def read_imagenet(
     root: str | Path,
     *,
@@ -61,5 +63,5 @@ def read_imagenet(
         images = ImageFiles(paths, size=size, resize=resize, interpolation=interpolation, rotate=False)
         splits[role] = Split(images, listing.labels(classes), str(listing.folder))
         if file_list := train_list if role == "train" else test_list:
-            splits[role] = _listed(splits[role], paths, listing.folder, file_list)
+            splits[role] = _listed(splits[role], paths, listing.folder, file_list, f"data.{role}_list")
     return Splits(classes=classes, notes=class_folders.left_out(list(listings.values())), **splits)

@@ -1,6 +1,7 @@
 """The LightningDataModule over any `Splits`."""
 
 import os
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
-from lightning_modules.data.augmentation import Augmentation
+from lightning_modules.data.augmentation import Augmentation, check_augmentation
 from lightning_modules.data.batches import EvalBatches, Loader, TrainBatches
 from lightning_modules.data.generated import GeneratedPool
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_bool, check_int, check_number, check_size
+from ra_blocks.arguments import check_bool, check_int, check_list, check_number, check_size
 from ra_blocks.errors import InputError
+from ra_blocks.io.limits import MAX_IMAGE_SIDE
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
@@ -33,6 +35,13 @@ class Phase:
         check_number("A phase's until", self.until, 0, 1)
         check_int("A phase's batch_size", self.batch_size)
         check_size("A phase's size", self.size)
+        if self.short_side:
+            check_int("A phase's short_side", self.short_side, 1, 2 * MAX_IMAGE_SIDE)
+
+
+def _check_type(name: str, value: object, expected: type, example: str) -> None:
+    if not isinstance(value, expected):
+        raise InputError(f"{name} must be {example}, not the {type(value).__name__} {reprlib.repr(value)}.")
 
 
 class ImageData(LightningDataModule):
@@ -66,6 +75,13 @@ class ImageData(LightningDataModule):
         workers: int | None = None,
     ) -> None:
         super().__init__()
+        _check_type("splits", splits, Splits, "a Splits, such as read_folder(DIR) returns")
+        if augmentation is not None:
+            _check_type("augmentation", augmentation, Augmentation, "an Augmentation(...)")
+        if generated is not None:
+            _check_type("generated", generated, GeneratedPool, "a GeneratedPool(PATH)")
+        for phase in check_list("data.phases", phases):
+            _check_type("Each of data.phases", phase, Phase, "a Phase(until=..., size=..., batch_size=...)")
         self.batch_size = check_int("data.batch_size", batch_size)
         self.augmentation = augmentation or Augmentation()
         self.seed, self.drop_last = seed, check_bool("data.drop_last", drop_last)
@@ -87,8 +103,7 @@ class ImageData(LightningDataModule):
             raise InputError("data.resized_crop needs image files, and no generated images.")
         if self.phases and not self.augmentation.resized_crop:
             raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
-        if self.augmentation.lighting and train.image_shape[0] != 3:
-            raise InputError("data.lighting needs RGB images.")
+        check_augmentation(self.augmentation, train.image_shape)
         self.classes, self.notes = splits.classes, splits.notes
         self.train_split = train if self.augmentation.resized_crop else train.in_memory()
         self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()

@@ -46,6 +46,11 @@ class Split:
     rows: Tensor | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.images, np.ndarray | list | tuple) or not isinstance(self.labels, Tensor):
+            raise InputError(
+                f"{self.origin}: images and labels must be tensors, not {type(self.images).__name__} "
+                f"and {type(self.labels).__name__}. Convert them with torch.as_tensor."
+            )
         if isinstance(self.images, Tensor) and (self.images.dtype != torch.uint8 or self.images.dim() != 4):
             raise InputError(
                 f"{self.origin}: images must be uint8 of shape (N, C, H, W), "
@@ -128,6 +133,9 @@ class Splits:
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        for name, split in {"test": self.test, **self.present()}.items():
+            if not isinstance(split, Split):
+                raise InputError(f"{name} must be a Split(images, labels), not a {type(split).__name__}.")
         if len(self.classes) < 2:
             raise InputError(f"A classifier needs two classes, and {self.test.origin} has {self.classes}.")
         for split in self.present().values():

@@ -8,7 +8,9 @@ import torch
 
 from lightning_modules.data.class_folders import is_hidden
 from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.locations import check_path, check_url
 from lightning_modules.data.splits import Split, Splits
+from ra_blocks.arguments import check_bool
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io import downloads
 from ra_blocks.io.files import ZIP_ERRORS, unreadable
@@ -21,7 +23,6 @@ CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
 _ANNOTATIONS = "val/val_annotations.txt"
 
 
-@file_errors()
 def _contents(source: Path) -> tuple[str, list[str], bytes]:
     """The prefix of every path, the visible files below it, and the annotations."""
     if source.is_dir():
@@ -44,6 +45,7 @@ def _contents(source: Path) -> tuple[str, list[str], bytes]:
     return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
 
 
+@file_errors()
 def read_tiny_imagenet(
     root: str | Path,
     *,
@@ -59,14 +61,19 @@ def read_tiny_imagenet(
         halve_val: Divide `val` into validation and test halves, as NARes does. Otherwise all of it
             is the test split.
     """
-    root = Path(root).expanduser()
+    root = check_path("data.root", root)
+    check_bool("data.download", download)
+    check_bool("data.halve_val", halve_val)
     source = next((p for p in (root, root / NAME) if (p / _ANNOTATIONS).is_file()), None)
     source = source or next((p for p in (root, root / f"{NAME}.zip") if p.is_file()), None)
     if source is None and not download:
         raise MissingFileError(
             f"{root} holds neither {NAME}.zip nor {_ANNOTATIONS}. Check data.root, or add data.download=true."
         )
-    source = source or downloads.download(url or URL, root / f"{NAME}.zip", checksum or CHECKSUM)
+    if source is None:
+        source = downloads.download(
+            check_url("data.url", url or URL), root / f"{NAME}.zip", checksum or CHECKSUM
+        )
     prefix, names, annotations = _contents(source)
 
     train = {name: match[1] for name in names if (match := re.fullmatch(r"train/([^/]+)/images/[^/]+", name))}

@@ -58,10 +58,20 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 BUILT_IN_ACTIVATIONS = tuple(ACTIVATIONS)
 
 
+def check_factory(name: str, factory: object) -> None:
+    """Refuse anything but a class or function. A built module is callable too, but makes no new one."""
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(
+            f"{name} must be a class or function that makes a new module, not a {type(factory).__name__} "
+            "object. Pass the class itself, as in nn.Mish rather than nn.Mish()."
+        )
+
+
 def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
     """Make `factory()` available to blocks and specs as `activation=name`."""
     if name in ACTIVATIONS:
         raise InputError(f"An activation named {name!r} exists already. Choose another name.")
+    check_factory("factory", factory)
     ACTIVATIONS[name] = factory
 
 
@@ -69,5 +79,6 @@ def create_activation(activation: Activation | None) -> nn.Module:
     if activation is None:
         return nn.Identity()
     if callable(activation):
+        check_factory("activation", activation)
         return activation()
     return ACTIVATIONS[check_choice("activation", activation, ACTIVATIONS)]()

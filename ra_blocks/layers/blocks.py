@@ -6,10 +6,17 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width
 
 PADDINGS = ("symmetric", "right_bottom")
+
+
+def _check_block(in_channels: int, stride: int, drop_path: float) -> None:
+    check_int("in_channels", in_channels)
+    check_int("stride", stride)
+    check_number("drop_path", drop_path or 0, 0, 1)
 
 
 def _padded_conv3x3(
@@ -23,6 +30,8 @@ def _padded_conv3x3(
 
 
 def _activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
+    if not isinstance(omitted, Collection):
+        raise InputError(f"omit_activations must be a list of positions, such as [2], not {omitted!r}.")
     for position in omitted:
         check_int("Each of omit_activations", position, 1, count)
     return [create_activation(None if i in omitted else activation) for i in range(1, count + 1)]
@@ -64,6 +73,7 @@ class BasicBlock(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
+        _check_block(in_channels, stride, drop_path)
         self.out_channels = check_int("width", width)
         act1, act2 = _activations(activation, omit_activations, 2)
         self.norm1 = nn.BatchNorm2d(in_channels, momentum=bn_momentum)
@@ -114,6 +124,7 @@ class Bottleneck(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
+        _check_block(in_channels, stride, drop_path)
         inner = check_int("width", width) * check_int("groups", groups)
         self.out_channels = out = inner * check_int("expansion", expansion)
         act1, act2, act3 = _activations(activation, omit_activations, 3)

@@ -30,7 +30,19 @@ class Normalize(nn.Module):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self._mean, self._std = [float(v) for v in mean], [float(v) for v in std]
+        try:
+            self._mean, self._std = [float(v) for v in mean], [float(v) for v in std]
+        except (TypeError, ValueError):
+            raise InputError(
+                f"mean and std must be lists of numbers, such as [0.5], not {mean!r} and {std!r}."
+            ) from None
+        lengths = {len(self._mean), len(self._std)} - {1}
+        if len(lengths) > 1 or 0 in lengths:
+            raise InputError(
+                f"mean {self._mean} and std {self._std} each need one value, or one per channel."
+            )
+        if 0 in self._std:
+            raise InputError(f"std {self._std} would divide by zero. Use 1 to leave a channel unscaled.")
         self.register_buffer("mean", torch.tensor(self._mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(self._std).view(-1, 1, 1), persistent=False)
 

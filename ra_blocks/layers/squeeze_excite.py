@@ -29,6 +29,7 @@ class SqueezeExcite(nn.Module):
         residual: bool = False,
     ) -> None:
         super().__init__()
+        check_int("channels", channels)
         if hidden_channels is None:
             hidden_channels = hidden_width(channels, check_number("ratio", ratio, 1))
         self.residual = residual

@@ -28,6 +28,7 @@ class ConvStem(nn.Module):
         bn_momentum: float = 0.1,
     ) -> None:
         super().__init__()
+        check_int("in_channels", in_channels)
         self.out_channels = check_int("out_channels", out_channels)
         self.reduction = check_int("stride", stride) * (2 if pool else 1)
         padding = (check_int("kernel_size", kernel_size) - 1) // 2

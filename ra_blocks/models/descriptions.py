@@ -1,7 +1,8 @@
 """Networks as plain data, so that a checkpoint can rebuild its own without running code."""
 
+import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -39,16 +40,22 @@ def structure(model: RaNet) -> str:
     return hashlib.sha256(layers.encode()).hexdigest()[:12]
 
 
-def build(description: Mapping[str, Any], **overrides: Any) -> nn.Module:
-    """A network with fresh weights. `overrides` replace spec fields, or a timm model's statistics."""
+def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[[], nn.Module]:
+    """Read a description, and return a function that builds its network with fresh weights.
+
+    Building is a step of its own because it can run the user's registered parts, whose errors must not be
+    taken for a damaged description. `overrides` replace spec fields, or a timm model's statistics.
+    """
     if description["kind"] == "spec":
         spec = NetworkSpec.from_dict(description["spec"]).replace(**overrides)
-        return RaNet(spec, global_pool=description.get("global_pool", "avg"))
+        return functools.partial(RaNet, spec, global_pool=description.get("global_pool", "avg"))
     if description["kind"] == "timm":
         if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - {"mean", "std"}):
             raise InputError(f"a saved timm model does not take {', '.join(refused)}")
         data = {key: description[key] for key in ("input_size", "mean", "std")} | overrides
-        return TimmClassifier(check_timm_name(description["name"]), **data, **description["args"])
+        return functools.partial(
+            TimmClassifier, name=check_timm_name(description["name"]), **data, **description["args"]
+        )
     raise InputError(
         f"its network is a {description.get('class')}, whose code is not in the file. "
         "Add model=python model.file=FILE.py to `ra eval`, or pass it as load_model(path, into=model)"

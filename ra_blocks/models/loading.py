@@ -1,7 +1,8 @@
 """Open a run folder, a checkpoint, an export or a published file."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.files import PathLike, check_format, existing_file
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.io.text import read_json
 from ra_blocks.models import published
-from ra_blocks.models.descriptions import build, describe, uncompiled
-from ra_blocks.models.weights import check_fit, load_weights
+from ra_blocks.models.descriptions import builder, describe, uncompiled
+from ra_blocks.models.weights import check_fit
 from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
@@ -35,6 +36,15 @@ logger = logging.getLogger("ra_blocks")
 
 def header(model: nn.Module, **extra: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "model": describe(model), **extra}
+
+
+@contextmanager
+def _naming(path: Path, *, keep_cause: bool = False) -> Iterator[None]:
+    """Put the file's name into an `InputError`. Set `keep_cause` where the user's own code can raise it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error if keep_cause else None
 
 
 @dataclass(frozen=True)
@@ -82,17 +92,24 @@ class SavedModel:
 
     def build(self, **overrides: Any) -> nn.Module:
         try:
-            # A damaged description must not cost gigabytes before it is refused.
-            if self.header["model"]["kind"] == "spec":
-                with torch.device("meta"):
-                    check_fit(build(self.header["model"], **overrides), self.weights)
-            with torch.random.fork_rng(devices=[]):
-                model = build(self.header["model"], **overrides)
-            load_weights(model, self.weights)
+            with _naming(self.path):
+                build_network = builder(self.header["model"], **overrides)
         except (KeyError, TypeError) as error:
-            raise InputError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from error
-        except InputError as error:
-            raise InputError(f"Cannot load {self.path}: {str(error).rstrip('.')}.") from None
+            raise InputError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from None
+
+        def checked_network() -> nn.Module:
+            with _naming(self.path, keep_cause=True), torch.random.fork_rng(devices=[]):
+                network = build_network()
+            with _naming(self.path):
+                check_fit(network, self.weights)
+            return network
+
+        # A damaged description must not cost gigabytes before it is refused.
+        if self.header["model"]["kind"] == "spec":
+            with torch.device("meta"):
+                checked_network()
+        model = checked_network()
+        model.load_state_dict(self.weights)
         if assumed := [f"{name}={value}" for name, value in self.assumed.items() if name not in overrides]:
             logger.warning(
                 "%s holds tensor shapes only. Assumed, as in the released networks: %s. "
@@ -103,6 +120,7 @@ class SavedModel:
         return model.eval()
 
 
+@file_errors()
 def weights_file(path: PathLike) -> Path:
     """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
     path = Path(path).expanduser()
@@ -175,13 +193,15 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
         return read_saved_model(path).build(**overrides)
     if overrides:
         raise InputError(f"{', '.join(overrides)} cannot change a network passed as into=.")
+    if not isinstance(into, nn.Module):
+        raise InputError(f"into= must be a built torch.nn.Module, not {into!r}.")
     saved = read_saved_model(path, infer=False)
-    try:
+    with _naming(saved.path):
         if differences := saved.differences(into):
             raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )
-        load_weights(uncompiled(into), saved.for_network(into))
-    except InputError as error:
-        raise InputError(f"Cannot load {saved.path}: {error}.") from None
+        weights = saved.for_network(into)
+        check_fit(uncompiled(into), weights)
+    uncompiled(into).load_state_dict(weights)
     return into.eval()

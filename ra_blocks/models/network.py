@@ -22,6 +22,8 @@ from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.speed.folding import folded_copy
 from ra_blocks.speed.frozen import FrozenPass
 
+_POOLINGS = ("avg", "max", "avgmax", "catavgmax")
+
 
 class _NormalizingStem(nn.Module):
     """timm's feature extractors replay a model's children, so normalisation has to be in one."""
@@ -45,6 +47,12 @@ def _check_size(spec: NetworkSpec) -> None:
             f"depths {list(spec.depths)} and widths {list(spec.widths)} make about {params:,} parameters, "
             f"over the limit of {MAX_PARAMETERS:,}."
         )
+
+
+def _check_pooling(global_pool: str | None) -> None:
+    """timm ignores case, and has a variant of each pooling whose name starts with `fast`."""
+    if global_pool is not None and (name := str(global_pool).lower().removeprefix("fast").lstrip("_")):
+        check_choice("global_pool", name, _POOLINGS)
 
 
 class RaNet(nn.Module):
@@ -73,6 +81,8 @@ class RaNet(nn.Module):
         changes = {"in_chans": in_chans, "num_classes": num_classes}
         self.spec = spec = get_spec(spec).replace(**{k: v for k, v in changes.items() if v is not None})
         _check_size(spec)
+        _check_pooling(global_pool)
+        check_number("drop_rate", drop_rate, 0, 1)
         self.in_chans, self.num_classes = spec.in_chans, spec.num_classes
         self.grad_checkpointing = False
         with nullcontext() if device is None else torch.device(device):
@@ -162,6 +172,7 @@ class RaNet(nn.Module):
         return FrozenPass(twin) if suits else twin
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        _check_pooling(global_pool)
         self.spec = self.spec.replace(num_classes=num_classes)
         self.num_classes = num_classes
         like = self.stem.normalize.mean

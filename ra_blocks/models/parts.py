@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from ra_blocks.errors import InputError
+from ra_blocks.layers.activations import check_factory
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 
@@ -89,6 +90,7 @@ def register_stem(name: str, build: StemBuilder) -> None:
     """
     if name in STEMS:
         raise InputError(f"A stem named {name!r} exists already. Choose another name.")
+    check_factory("build", build)
     STEMS[name] = build
 
 
@@ -101,4 +103,5 @@ def register_block(name: str, build: BlockBuilder, *, preactivation: bool = Fals
     """
     if name in BLOCKS:
         raise InputError(f"A block named {name!r} exists already. Choose another name.")
+    check_factory("build", build)
     BLOCKS[name] = BlockKind(build, preactivation)

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import timm
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
+from timm.models import (
+    PretrainedCfg,
+    build_model_with_cfg,
+    generate_default_cfgs,
+    register_model,
+    resolve_pretrained_cfg,
+)
 from torch import nn
 
 from ra_blocks.errors import InputError
@@ -14,8 +20,9 @@ from ra_blocks.models import published
 from ra_blocks.models.cost import parts
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import PRESETS, REGISTERED, timm_name
+from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
 from ra_blocks.models.spec import FIELDS, NetworkSpec
+from ra_blocks.models.timm_classifier import first_line
 from ra_blocks.models.weights import check_fit
 
 GENERIC = "ra_net"
@@ -48,10 +55,16 @@ def _construct(cfg: NetworkSpec, **options: Any) -> RaNet:
     return RaNet(cfg, **options)
 
 
-def _fetch(cfg: Any, cache_dir: str | None) -> tuple[str, dict[str, Any]]:
+def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, Any]]:
     from huggingface_hub import hf_hub_download
 
-    path = cfg.file or hf_hub_download(cfg.hf_hub_id, cfg.hf_hub_filename, cache_dir=cache_dir)
+    try:
+        path = cfg.file or hf_hub_download(str(cfg.hf_hub_id), str(cfg.hf_hub_filename), cache_dir=cache_dir)
+    except OSError as error:
+        raise InputError(
+            f"Cannot fetch {cfg.hf_hub_filename} from {cfg.hf_hub_id} on Hugging Face ({first_line(error)}). "
+            "Check the connection, or download the file yourself and open it with load_model(FILE)."
+        ) from None
     return path, read_tensors(path)
 
 
@@ -61,7 +74,7 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         if name == NARES and "vector" in options
         else options.pop("spec", default)
     )
-    spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else given
+    spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else get_spec(given)
     if options.get("se_ratio") is False:  # timm drops an argument that is `None`.
         options["se_ratio"] = None
     adapted_by_timm = ("in_chans", "num_classes")
@@ -74,9 +87,10 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
     if pretrained and not cfg.source and not cfg.state_dict and (cfg.file or cfg.hf_hub_filename):
         # timm loads loosely once the classes change, so check the whole file here first.
         path, content = _fetch(cfg, options.get("cache_dir"))
+        expected = RaNet(spec, device="meta")
         try:
             weights = published.rename(published.unwrap(content))
-            check_fit(RaNet(spec, device="meta"), weights)
+            check_fit(expected, weights)
         except InputError as error:
             raise InputError(f"Cannot load {path} into {name}: {error}.") from None
         overlay["state_dict"] = weights
@@ -110,10 +124,12 @@ def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
 
 def register_spec(name: str, spec: NetworkSpec) -> None:
     """Make `timm.create_model(name)`, `RaNet(name)` and `get_spec(name)` know `spec`, in this process."""
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise InputError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
     if timm.is_model(name) or name in globals() or name in PRESETS:
         raise InputError(f"The name {name!r} is taken. Choose another.")
+    if not isinstance(spec, NetworkSpec):
+        raise InputError(f"spec must be a NetworkSpec, such as get_spec returns, not {spec!r}.")
     _register(name, spec)
     REGISTERED[name] = spec
 

@@ -138,6 +138,8 @@ class NetworkSpec:
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> Self:
+        if not isinstance(content, Mapping):
+            raise InputError(f"A spec must be a dictionary of its fields, not {content!r}.")
         for field in content:
             check_choice("spec field", field, FIELDS)
         if "depths" not in content or "widths" not in content:

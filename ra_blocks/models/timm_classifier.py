@@ -1,14 +1,25 @@
 """Any timm model as a classifier of pixels in [0, 1]."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import timm
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ra_blocks.arguments import suggestion
+from ra_blocks.arguments import check_bool, check_size, suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
+
+# timm has no error class of its own: it reports a bad name, argument or file as any of these.
+_BUILD_ERRORS = (RuntimeError, TypeError, ValueError, KeyError, AssertionError)
+_FILE_ERRORS = (OSError, EOFError, SafetensorError, pickle.UnpicklingError)
+
+
+def first_line(error: Exception) -> str:
+    """The start of another library's message, to quote inside one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def check_timm_name(name: object) -> str:
@@ -39,14 +50,29 @@ class TimmClassifier(nn.Module):
         **args: Any,
     ) -> None:
         super().__init__()
+        check_bool("pretrained", pretrained)
+        if input_size:
+            input_size = check_size(
+                "input_size", tuple(input_size) if isinstance(input_size, Sequence) else input_size
+            )
         try:
-            if ":" not in name:
+            if not isinstance(name, str) or ":" not in name:
                 known = timm.get_pretrained_cfg(check_timm_name(name))
                 if input_size and known and known.fixed_input_size:
                     args.setdefault("img_size", list(input_size))
             network: Any = timm.create_model(name, pretrained=pretrained, **args)
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise InputError(f"timm cannot build {name!r} with {args}: {error}") from error
+        except InputError:
+            raise
+        except _FILE_ERRORS as error:
+            raise InputError(
+                f"timm cannot fetch or read the files of {name!r} ({first_line(error)}). "
+                "Check the name and the connection, or name a downloaded copy as local-dir:DIR."
+            ) from error
+        except _BUILD_ERRORS as error:
+            raise InputError(
+                f"timm cannot build {name!r} with {args} ({first_line(error)}). "
+                "Check the name and these arguments."
+            ) from error
         cfg = network.pretrained_cfg
         channels = args.get("in_chans") or cfg["input_size"][0]
         mean, std = (

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from safetensors import SafetensorError
 from timm.models import save_for_hf
 from torch import nn
 
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.errors import FileError, InputError, file_errors
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
@@ -88,7 +89,9 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
         output_dir: It must not hold anything yet. It appears whole or not at all.
     """
     saved, folder = read_saved_model(path), Path(output_dir).expanduser()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    with file_errors():
+        is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if is_taken:
         raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
     model = saved.build(**overrides)
     results = _results_for(model, saved.path)
@@ -107,6 +110,10 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
                 _model_card(model, results, assumed), encoding="utf-8"
             )
             (staging / "export").replace(folder)
+        except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
+            raise FileError(
+                f"Cannot write the weights to {folder} ({error}). Free some space, or choose another folder."
+            ) from None
         finally:
             shutil.rmtree(staging)
     return results
