@@ -10,7 +10,7 @@ from support import TINY, WEB_PAGE, class_folders, fit, pixels, write_pool
 from lightning_modules import Natural
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, read_imagenet
 from lightning_modules.data.batches import EvalBatches, TrainBatches
-from ra_blocks import RaNet
+from ra_blocks import InputError, RaNet
 
 NUMBERED = Split(torch.zeros(50, 1, 8, 8, dtype=torch.uint8), torch.arange(50))
 
@@ -100,7 +100,7 @@ def test_bad_pools_are_named(tmp_path, digits):
     np.savez(tmp_path / "keys.npz", x=np.zeros(1))
     np.savez(tmp_path / "objects.npz", image=np.array([{}]), label=np.zeros(1, int))
     causes = {
-        "size": "32",
+        "size": r"has \(C, H, W\) = \(3, 32, 32\)",
         "labels": "0 to 10",
         "cut": "cut short",
         "page": "web page",
@@ -108,7 +108,7 @@ def test_bad_pools_are_named(tmp_path, digits):
         "objects": "integers",
     }
     for name, cause in causes.items():
-        with pytest.raises(ValueError, match=rf"{name}\.npz.*{cause}"):
+        with pytest.raises(InputError, match=rf"{name}\.npz.*{cause}"):
             ImageData(digits, generated=GeneratedPool(f"{name}.npz"))
 
 
@@ -127,7 +127,7 @@ def test_workers_change_nothing_and_report_faults_plainly(streamed, tmp_path):
     data = streamed(workers=1)
     for path in tmp_path.glob("train/dog/*"):
         path.write_bytes(WEB_PAGE)
-    with pytest.raises(ValueError, match=r"^Cannot read the image .*dog/\d\.JPEG"):
+    with pytest.raises(InputError, match=r"^Cannot read the image .*dog/\d\.JPEG"):
         list(data.train_dataloader())
 
 

@@ -5,9 +5,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import WEB_PAGE, class_folders, pixels, save_image
+from support import WEB_PAGE, class_folders, pixels, save_image, write_tiny_imagenet
 
-from lightning_modules.data import ImageData, read_folder, read_image_list, read_imagenet
+from lightning_modules.data import ImageData, read_folder, read_image_list, read_imagenet, read_tiny_imagenet
+from lightning_modules.data.image_files import open_image
+from ra_blocks import InputError
+
+# "œ" and "€" are where Windows-1252 differs from Latin-1. Short texts mislead decoders that guess.
+NAMES_AND_ENCODINGS = [(name, "windows-1252") for name in ("café", "Größe", "cœur€", "ñ")]
+NAMES_AND_ENCODINGS += [(name, "utf-8") for name in ("é", "猫", "кот", "γάτα", "قطة", "고양이")]
 
 
 def everything(split):
@@ -97,10 +103,13 @@ def test_without_split_folders_the_split_is_seeded_stratified_and_disjoint(tmp_p
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda root: (root / "test/cat/3.png").write_bytes(WEB_PAGE), r"test/cat/3\.png"),
-        (lambda root: (p := root / "train/dog/1.png").write_bytes(p.read_bytes()[:90]), r"train/dog/1\.png"),
-        (lambda root: (root / "train/cat/phone.HEIC").write_bytes(b"ftyp"), r"phone\.HEIC"),
-        (lambda root: (root / "train/cat/link.png").symlink_to("gone"), r"link\.png"),
+        (lambda root: (root / "test/cat/3.png").write_bytes(WEB_PAGE), r"test/cat/3\.png \(not an image"),
+        (
+            lambda root: (p := root / "train/dog/1.png").write_bytes(p.read_bytes()[:90]),
+            r"train/dog/1\.png \(.*truncated",
+        ),
+        (lambda root: (root / "train/cat/phone.HEIC").write_bytes(b"ftyp"), r"phone\.HEIC \(not an image"),
+        (lambda root: (root / "train/cat/link.png").symlink_to("gone"), r"link\.png \(.*No such file"),
         (lambda root: (root / "train/cat/loop").symlink_to(root / "train/cat"), "leads back"),
         (lambda root: (root / "train/bird").mkdir(), "'bird' has no images"),
         (lambda root: (root / "test/dog").rename(root / "test/dogs"), "train has 'dog'.*test has 'dogs'"),
@@ -111,7 +120,7 @@ def test_without_split_folders_the_split_is_seeded_stratified_and_disjoint(tmp_p
 )
 def test_faults_are_named(tmp_path, damage, message):
     damage(class_folders(tmp_path))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         ImageData(read_folder(tmp_path))
 
 
@@ -148,5 +157,67 @@ def test_an_image_list(tmp_path, table):
         everything(test)[1].permute(1, 2, 0), pixels(8, 8, 3)
     )
     (tmp_path / "labels.csv").write_bytes(table.replace("7", "cat").encode())
-    with pytest.raises(ValueError, match=r"Line \d.*'cat'"):
+    with pytest.raises(InputError, match=r"Line \d.*'cat'"):
         read_image_list(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "encoding"), NAMES_AND_ENCODINGS)
+def test_a_label_list_with_names_beyond_ascii(tmp_path, name, encoding):
+    save_image(tmp_path / f"{name}.png", seed=4)
+    (tmp_path / "labels.csv").write_bytes(f"file,label\r\n{name}.png,3\r\n".encode(encoding))
+    test = read_image_list(tmp_path, size=8, resize=None).test
+    assert test.labels.tolist() == [3]
+    assert np.array_equal(everything(test)[0].permute(1, 2, 0), pixels(8, 8, 3, seed=4))
+
+
+@pytest.mark.parametrize(("name", "encoding"), NAMES_AND_ENCODINGS)
+def test_an_imagenet_list_with_names_beyond_ascii(tmp_path, name, encoding):
+    class_folders(tmp_path, ["val"], ["n01", "n02"], count=1)
+    save_image(tmp_path / f"val/n02/{name}.png", seed=4)
+    (tmp_path / "ids.txt").write_bytes(f"n02/{name}.png\r\n".encode(encoding))
+    test = read_imagenet(tmp_path, size=8, resize=None, test_list="ids.txt").test
+    assert test.labels.tolist() == [1]
+    assert np.array_equal(everything(test)[0].permute(1, 2, 0), pixels(8, 8, 3, seed=4))
+
+
+@pytest.mark.parametrize(("name", "encoding"), NAMES_AND_ENCODINGS)
+def test_tiny_imagenet_annotations_with_names_beyond_ascii(tmp_path, name, encoding):
+    val = write_tiny_imagenet(tmp_path) / "val"
+    shutil.rmtree(val)
+    save_image(val / f"images/{name}.png", (64, 64), seed=4)
+    (val / "val_annotations.txt").write_bytes(f"{name}.png\tn05\t0\t0\t63\t63\r\n".encode(encoding))
+    test = read_tiny_imagenet(tmp_path, halve_val=False).test
+    assert test.labels.tolist() == [1]
+    assert np.array_equal(everything(test)[0].permute(1, 2, 0), pixels(64, 64, 3, seed=4))
+
+
+@pytest.mark.parametrize("limit", [Image.MAX_IMAGE_PIXELS, 12_345, None])
+def test_pillows_pixel_limit_is_left_alone(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    class_folders(tmp_path, count=1)
+    with open_image("test/cat/0.png", "it"):
+        assert limit == Image.MAX_IMAGE_PIXELS
+
+    seen = {"open": set(), "convert": set()}
+    for owner, name in ((Image, "open"), (Image.Image, "convert")):
+        original = getattr(owner, name)
+
+        def watched(*args, name=name, original=original, **options):
+            seen[name].add(Image.MAX_IMAGE_PIXELS)
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, watched)
+    everything(read_folder(tmp_path).test)
+    assert seen == {"open": {limit}, "convert": {limit}} and limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_users_pixel_limit_is_obeyed(tmp_path, monkeypatch):
+    """Pillow refuses an image of more than twice its limit, and these have 64 pixels."""
+    class_folders(tmp_path, count=1)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 32)
+    test = read_folder(tmp_path).test
+    assert everything(test).shape == (2, 3, 8, 8)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 31)
+    for read in (lambda: read_folder(tmp_path), lambda: everything(test)):
+        with pytest.raises(InputError, match=r"cat/0\.png.*raise PIL\.Image\.MAX_IMAGE_PIXELS"):
+            read()

@@ -11,6 +11,7 @@ from support import WEB_PAGE, RunsCode, cifar_arrays, cifar_files, write_archive
 from lightning_modules.data import cifar10_1, read_cifar10, read_cifar100, read_tiny_imagenet
 from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.cifar10_1 import read_cifar10_1
+from ra_blocks import InputError
 
 READERS = {10: read_cifar10, 100: read_cifar100}
 
@@ -52,7 +53,7 @@ def test_damaged_cifar_is_named(tmp_path):
         (WEB_PAGE, "a web page"),
     ):
         archive.write_bytes(content)
-        with pytest.raises(ValueError, match=rf"cifar-10-python\.tar\.gz is {cause}"):
+        with pytest.raises(InputError, match=rf"cifar-10-python\.tar\.gz is {cause}"):
             read_cifar10(tmp_path)
 
     batch = write_files(tmp_path, files) / "cifar-10-batches-py/data_batch_3"
@@ -63,7 +64,7 @@ def test_damaged_cifar_is_named(tmp_path):
         (code, "would run"),
     ):
         batch.write_bytes(content)
-        with pytest.raises(ValueError, match=f"data_batch_3.*{cause}"):
+        with pytest.raises(InputError, match=f"data_batch_3.*{cause}"):
             read_cifar10(tmp_path)
     assert not (tmp_path / "ran").exists()
     batch.unlink()
@@ -83,11 +84,12 @@ def test_a_download_is_checked_and_kept(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("cut.tar.gz", "bytes with md5"), ("in.html", "a web page"), ("gone", "404")]
+    ("name", "cause"),
+    [("cut.tar.gz", "bytes with md5"), ("in.html", "a web page"), ("gone", "HTTP Error 404")],
 )
 def test_a_failed_download_leaves_nothing(server, tmp_path, name, cause):
     write_files(server.folder, {"cut.tar.gz": b"\x1f\x8b", "in.html": WEB_PAGE})
-    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
         read_cifar10("data", download=True, url=f"{server.url}/{name}")
     assert list(tmp_path.glob("data/*")) == []
 
@@ -125,10 +127,10 @@ def test_tiny_imagenet_from_its_folder_and_its_zip(tmp_path):
     ]  # val_0, val_1, val_10
 
     (top / "val/images/val_3.JPEG").rename(top / "val/images/extra.JPEG")
-    with pytest.raises(ValueError, match=r"extra\.JPEG is not listed"):
+    with pytest.raises(InputError, match=r"extra\.JPEG is not listed"):
         read_tiny_imagenet(top)
     (archive := tmp_path / "zipped/tiny-imagenet-200.zip").write_bytes(archive.read_bytes()[:5000])
-    with pytest.raises(ValueError, match=r"200\.zip is cut short"):
+    with pytest.raises(InputError, match=r"200\.zip is cut short"):
         read_tiny_imagenet(archive)
 
 

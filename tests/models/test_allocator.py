@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ra_blocks import allocate, cost, get_spec, roadmap, robustify
+from ra_blocks import InputError, allocate, cost, get_spec, roadmap, robustify
 from ra_blocks.design.principles import principles_met
 from ra_blocks.models.presets import PRESETS
 
@@ -67,15 +67,24 @@ def test_widths_round_to_a_multiple(multiple):
     ],
 )
 def test_an_impossible_budget_names_one_that_works(request_):
-    with pytest.raises(ValueError, match="nearest budget") as error:
+    with pytest.raises(InputError, match="nearest budget") as error:
         allocate(**request_)
     nearest = {k: int(v) for k, v in re.findall(r"(\w+)=(\d+)", str(error.value).partition("nearest")[2])}
+    assert nearest.keys() == request_.keys() & {"params", "macs"}
     assert_meets(allocate(**request_ | nearest), **nearest)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"params": -1}, {"macs": math.nan}, {"params": 1e6, "stages": 1}])
-def test_bad_requests(arguments):
-    with pytest.raises(ValueError, match=r"params|macs|stages"):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "^allocate needs a budget"),
+        ({"params": -1}, "^params must be a number from 1 to .*, not -1"),
+        ({"macs": math.nan}, "^macs must be a number from 1 to .*, not nan"),
+        ({"params": 1e6, "stages": 1}, "^stages must be a whole number from 2 to 8, not 1"),
+    ],
+)
+def test_bad_requests(arguments, message):
+    with pytest.raises(InputError, match=message):
         allocate(**arguments)
 
 

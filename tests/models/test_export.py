@@ -6,7 +6,7 @@ import torch
 from support import TINY, run_process
 
 import ra_blocks
-from ra_blocks import RaNet, allocate, export_model, get_spec, load_model
+from ra_blocks import InputError, RaNet, allocate, export_model, get_spec, load_model
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.loading import HEADER, header
 
@@ -78,7 +78,7 @@ def test_a_timm_model_exports_with_its_statistics():
 
 def test_an_export_overwrites_nothing(tmp_path):
     export_model(save_checkpoint(RaNet(TINY), "w.ckpt"), "out")
-    with pytest.raises(ValueError, match="exists already"):
+    with pytest.raises(InputError, match="exists already"):
         export_model("w.ckpt", "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "w.ckpt"]
 
@@ -90,5 +90,5 @@ def test_the_card_and_the_error_name_a_registered_part(tmp_path, monkeypatch):
         torch.save({HEADER: header(model, weights=model.state_dict())}, "w.pt")
         export_model("w.pt", "e")
     assert "registers the activation star" in (tmp_path / "e/README.md").read_text()
-    with pytest.raises(ValueError, match="imports=MODULE"):
+    with pytest.raises(InputError, match="imports=MODULE"):
         load_model("e")

@@ -9,7 +9,7 @@ import timm
 import torch
 from support import TINY, WEB_PAGE, RunsCode, run_process, same_tensors
 
-from ra_blocks import RaNet, get_spec, load_model
+from ra_blocks import InputError, RaNet, get_spec, load_model
 from ra_blocks.models.nares import nares_spec
 
 WRN = get_spec("ra_wrn28_10").replace(
@@ -115,7 +115,7 @@ def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
         adapted.stem.body.conv.weight, model.stem.body.conv.weight.sum(1, keepdim=True)
     )
     assert torch.equal(adapted.stages[1][3].conv1.weight, model.stages[1][3].conv1.weight)
-    with pytest.raises(ValueError, match=r"w\.pt.*missing"):
+    with pytest.raises(InputError, match=r"w\.pt.*missing"):
         timm.create_model("ra_net", num_classes=3, depths=[3, 11, 1], **options)
 
 
@@ -156,11 +156,16 @@ def test_bad_files_are_refused_by_name(tmp_path):
         "empty": "cut short",
         "cut": "cut short",
         "code": "run their code",
-        "short": "missing",
+        "short": r"missing or misshapen \(.stages\.1\.4\.conv1\.weight",
     }
-    causes |= {"long": "unexpected", "shape": "wrong shape", "other": "no layout", "list": "not a dictionary"}
+    causes |= {
+        "long": "unexpected: extra",
+        "shape": r"wrong shape: head\.fc\.bias",
+        "other": "no layout",
+        "list": "not a dictionary",
+    }
     for name, cause in causes.items():
-        with pytest.raises(ValueError, match=rf"{name}\.pt.*{cause}"):
+        with pytest.raises(InputError, match=rf"{name}\.pt.*{cause}"):
             load_model(f"{name}.pt")
     assert not (tmp_path / "ran").exists()
     for missing in ("nowhere.pt", tmp_path):
@@ -172,7 +177,7 @@ def test_nothing_loads_partly():
     torch.save(RaNet(TINY, num_classes=3).state_dict(), "w.pt")
     model = RaNet(TINY)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    with pytest.raises(ValueError, match=r"w\.pt.*head\.fc"):
+    with pytest.raises(InputError, match=r"w\.pt.*head\.fc"):
         load_model("w.pt", into=model)
     assert same_tensors(model.state_dict(), before)
 
@@ -181,11 +186,11 @@ def test_nothing_loads_partly():
     ("change", "message"),
     [
         ({"format_version": 2}, "format version 2"),
-        ({"model": {"kind": "spec"}}, "damaged"),
+        ({"model": {"kind": "spec"}}, "its description is damaged"),
         ({"model": {"kind": "custom", "class": "Mine"}}, "into=model"),
         (
             {"model": {"kind": "timm", "name": "test_resnet", "args": {"checkpoint_path": "x"}}},
-            "checkpoint_path",
+            "does not take checkpoint_path",
         ),
     ],
 )
@@ -193,7 +198,7 @@ def test_a_checkpoints_header_is_checked(finished_run, change, message):
     checkpoint = torch.load(shutil.copy(finished_run / "checkpoints/best.ckpt", "c.ckpt"), weights_only=True)
     checkpoint["ra_blocks"] |= change
     torch.save(checkpoint, "c.ckpt")
-    with pytest.raises(ValueError, match=rf"c\.ckpt.*{message}"):
+    with pytest.raises(InputError, match=rf"c\.ckpt.*{message}"):
         load_model("c.ckpt")
 
 
@@ -201,10 +206,10 @@ def test_a_checkpoints_header_is_checked(finished_run, change, message):
 def test_a_network_of_the_same_shapes_that_computes_otherwise_is_not_filled(finished_run, change):
     spec = load_model(finished_run).spec
     load_model(finished_run, into=RaNet(spec.replace(bn_momentum=0.5, input_size=16)))
-    with pytest.raises(ValueError, match=f"its network has {next(iter(change))}="):
+    with pytest.raises(InputError, match=f"its network has {next(iter(change))}="):
         load_model(finished_run, into=RaNet(spec.replace(**change)))
 
 
 def test_nor_is_one_that_pools_otherwise(finished_run):
-    with pytest.raises(ValueError, match="global_pool=avg, not max"):
+    with pytest.raises(InputError, match="global_pool=avg, not max"):
         load_model(finished_run, into=RaNet(load_model(finished_run).spec, global_pool="max"))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import ra_blocks
-from ra_blocks import NetworkSpec, RaNet, cost, get_spec, wd_ratio
+from ra_blocks import InputError, NetworkSpec, RaNet, cost, get_spec, wd_ratio
 
 # Counted on the authors' definitions: WD ratio, parameters, MACs.
 PUBLISHED = {
@@ -89,7 +89,7 @@ def test_formula_matches_counting(seed):
 
 def test_wd_ratio_leaves_out_the_last_stage():
     assert wd_ratio(depths=[2, 4, 1], widths=[20, 80, 999]) == 15
-    with pytest.raises(ValueError, match="at least 2 stages"):
+    with pytest.raises(InputError, match="at least 2 stages"):
         wd_ratio([2], [20])
 
 
@@ -109,7 +109,7 @@ def test_registered_parts_are_built_and_costed():
     spec = TINY.replace(block="test_block", stem="test_stem", activation="test_mish", depths=[2, 3])
     assert isinstance(RaNet(spec).norm[1], nn.Mish)
     assert (cost(spec).params, cost(spec).macs) == counted_spec(spec)
-    with pytest.raises(ValueError, match="exists already"):
+    with pytest.raises(InputError, match="exists already"):
         ra_blocks.register_activation("relu", nn.Mish)
 
 
@@ -117,8 +117,8 @@ def test_registered_parts_are_built_and_costed():
     ("change", "message"),
     [
         ({"depths": [1]}, "one entry each"),
-        ({"depths": [0, 1]}, "depths"),
-        ({"widths": [8.5, 8]}, "widths"),
+        ({"depths": [0, 1]}, "Each of depths must be .* not 0"),
+        ({"widths": [8.5, 8]}, r"Each of widths must be .* not 8\.5"),
         ({"widths": 8}, "must be a list"),
         ({"activation": "sliu"}, "Did you mean 'silu'"),
         ({"activaton": "silu"}, "Did you mean 'activation'"),
@@ -126,12 +126,12 @@ def test_registered_parts_are_built_and_costed():
         ({"omit_activations": [3]}, "from 1 to 2"),
         ({"groups": 2}, "would do nothing"),
         ({"mean": [0.1, 0.2]}, "in_chans=1"),
-        ({"std": [0]}, "std"),
+        ({"std": [0]}, "std must be a number of at least 1e-06"),
         ({"se_residual": "no"}, "true or false"),
     ],
 )
 def test_bad_specs_are_refused(change, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         TINY.replace(**change)
 
 
@@ -145,7 +145,7 @@ def test_spec_file_round_trip(tmp_path, encoding):
 
 def test_a_newer_spec_is_refused_by_name(tmp_path):
     (tmp_path / "new.json").write_text(json.dumps(TINY.to_dict() | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"new\.json has format version 2"):
+    with pytest.raises(InputError, match=r"new\.json has format version 2"):
         NetworkSpec.load(tmp_path / "new.json")
 
 

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import timm
 import torch
@@ -5,7 +7,7 @@ from support import TINY
 from timm.models import group_parameters
 
 import ra_blocks
-from ra_blocks import RaNet, get_spec
+from ra_blocks import InputError, RaNet, get_spec
 from ra_blocks.models.presets import PRESETS, timm_name
 
 REGISTERED = [*map(timm_name, PRESETS), "ra_net"]
@@ -82,7 +84,8 @@ def test_tracing_autocast_and_layout(name):
     expected = model(x)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
-    with pytest.warns((DeprecationWarning, FutureWarning)):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*torch\.jit\.script")  # Newer versions of PyTorch deprecate it.
         torch.testing.assert_close(torch.jit.script(model)(x), expected)
     with torch.autocast("cpu", torch.bfloat16):
         assert (model(x) - expected).norm() < 0.1 * expected.norm()
@@ -107,7 +110,7 @@ def test_drop_path_rises_linearly():
 def test_a_users_spec_gets_a_name():
     ra_blocks.register_spec("test_users_net", TINY)
     assert timm.create_model("test_users_net", num_classes=3).spec == TINY.replace(num_classes=3)
-    with pytest.raises(ValueError, match="taken"):
+    with pytest.raises(InputError, match="taken"):
         ra_blocks.register_spec("resnet50", TINY)
 
 
@@ -134,9 +137,15 @@ def test_se_can_be_left_out_through_timm():
     assert timm.create_model("ra_wrn_tiny", se_ratio=False).spec.se_ratio is None
 
 
-@pytest.mark.parametrize("statistics", [{"mean": [0.1, 0.2]}, {"std": [0]}])
-def test_a_timm_models_statistics_are_checked(statistics):
-    with pytest.raises(ValueError, match=next(iter(statistics))):
+@pytest.mark.parametrize(
+    ("statistics", "message"),
+    [
+        ({"mean": [0.1, 0.2]}, "^mean .* needs 1 or in_chans=3 values"),
+        ({"std": [0]}, "^std must be a number of at least"),
+    ],
+)
+def test_a_timm_models_statistics_are_checked(statistics, message):
+    with pytest.raises(InputError, match=message):
         ra_blocks.TimmClassifier("test_resnet", **statistics)
 
 
@@ -145,5 +154,5 @@ def test_only_a_networks_own_output_stride_is_taken():
         timm.create_model("ra_resnet_tiny", features_only=True, output_stride=32).feature_info.reduction()[-1]
         == 32
     )
-    with pytest.raises(ValueError, match="output_stride is 32, not 16"):
+    with pytest.raises(InputError, match="output_stride is 32, not 16"):
         timm.create_model("ra_resnet_tiny", output_stride=16)
