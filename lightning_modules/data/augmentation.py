@@ -52,25 +52,25 @@ class Augmentation:
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """From a uint8 batch to augmented pixels in [0, 1]. The draws are the same on any device."""
-        sent = functools.partial(Tensor.to, device=images.device, non_blocking=True)
+        to_device = functools.partial(Tensor.to, device=images.device, non_blocking=True)
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
         if padding and not self.resized_crop:
             padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
-            top, left = sent(torch.randint(2 * padding + 1, (2, count), generator=generator))
+            top, left = to_device(torch.randint(2 * padding + 1, (2, count), generator=generator))
             images = padded.unfold(2, height, 1).unfold(3, width, 1)[
                 torch.arange(count, device=images.device), :, top, left
             ]
         if self.flip:
-            mirrored = sent(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
+            mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
         pixels = images.float().div_(255)
         if self.lighting:
             amounts = (
                 torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
             )
-            pixels.add_(sent(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
+            pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
         return pixels
 
     def crop_files(

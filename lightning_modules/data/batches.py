@@ -29,10 +29,12 @@ class Batches(Protocol):
 
 @dataclass(kw_only=True)
 class TrainBatches:
-    """Each update's global batch, dealt out to `world_size * accumulate` equal parts.
+    """The training batches of one process.
 
-    An epoch has ceil(N / batch_size) updates, the last topped up from the start of the shuffle, or
-    one fewer with `drop_last`. Generated images take the place of real ones, and add no updates.
+    The global batch of each update is divided into `world_size * accumulate` equal micro-batches.
+    An epoch has ceil(N / batch_size) updates, and the last batch is filled from the start of the shuffle.
+    With `drop_last`, that incomplete batch is dropped. Generated images take the place of real ones, so
+    they add no updates.
     """
 
     split: Split
@@ -88,7 +90,10 @@ class TrainBatches:
 
 @dataclass(kw_only=True)
 class EvalBatches:
-    """Every image exactly once. All processes get as many batches, so the last can be empty."""
+    """The evaluation batches of one process. Over all processes, they hold every image exactly once.
+
+    Every process gets the same number of batches, so its last one can be empty.
+    """
 
     split: Split
     batch_size: int
@@ -119,7 +124,10 @@ class _Epoch:
 
 @dataclass
 class Loader:
-    """Iterates over `batches` from wherever `position()`, an (epoch, index), says that the loop stands."""
+    """An iterable over `batches` that can resume in the middle of an epoch.
+
+    `position()` returns the epoch and the index of the batch to start from.
+    """
 
     batches: Batches
     workers: int = 0

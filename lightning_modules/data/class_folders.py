@@ -69,7 +69,10 @@ class Listing:
 
 @file_errors()
 def list_classes(folder: Path) -> Listing:
-    """Class names are compared in one Unicode form, since macOS and Linux spell accents differently."""
+    """List the images in each class folder.
+
+    Class names are brought into one Unicode form, because macOS and Linux store accents differently.
+    """
     listing = Listing(folder)
     for class_folder in subfolders(folder):
         found = listing.files.setdefault(unicodedata.normalize("NFC", class_folder.name), [])

@@ -38,13 +38,18 @@ def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
     return found, [folder.name for folder in unused] if found else []
 
 
-def _survey(paths: list[str]) -> tuple[tuple[int, int], int]:
-    """The size and channels that suit these images, from their headers."""
+def _default_size_and_channels(paths: list[str]) -> tuple[tuple[int, int], int]:
+    """The (height, width) and the number of channels that suit these images, read from their headers."""
     sizes, grey = [], True
     for path in paths:
         with open_image(path, path) as image:
-            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes.append(image.size if turned else image.size[::-1])
+            is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (
+                5,
+                6,
+                7,
+                8,
+            )
+            sizes.append(image.size if is_rotated else image.size[::-1])
             grey = grey and image.mode in GREY_MODES
     size = sizes[0]
     if len(set(sizes)) > 1 or max(size) > MAX_DEFAULT_SIDE:
@@ -91,8 +96,8 @@ def read_folder(
     listings = {role: class_folders.list_classes(path) for role, path in (folders or {"train": root}).items()}
     classes = class_folders.shared_classes(list(listings.values()))
     # Reading every header also finds a file that is no image now, and not after days of training.
-    surveys = {role: _survey(listing.paths()) for role, listing in listings.items()}
-    found_size, found_channels = surveys.get("train") or surveys["test"]
+    defaults = {role: _default_size_and_channels(listing.paths()) for role, listing in listings.items()}
+    found_size, found_channels = defaults.get("train") or defaults["test"]
     size, channels = size or found_size, channels or found_channels
 
     splits = {

@@ -29,7 +29,10 @@ _LABELS_AT_ONCE = 2**16
 
 @dataclass(frozen=True)
 class _DiskArray:
-    """An array at a byte offset of a file. Plain reads keep its pages out of our memory, unlike a map."""
+    """An array that is stored at a byte offset of a file.
+
+    It is read with plain reads. A memory map would count every page that was touched as our memory.
+    """
 
     path: Path
     offset: int

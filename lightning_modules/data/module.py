@@ -129,14 +129,14 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
-    def _placement(self) -> dict[str, Any]:
+    def _rank_and_world_size(self) -> dict[str, Any]:
         trainer = self.trainer
         return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
 
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def _parts(self) -> int:
+    def _micro_batches(self) -> int:
         return self.trainer.world_size * self.trainer.accumulate_grad_batches if self.trainer else 1
 
     def _workers_for(self, split: Split) -> int:
@@ -148,7 +148,7 @@ class ImageData(LightningDataModule):
     def _phase(self) -> Phase | None:
         if not self.phases or self.trainer is None:
             return None
-        trainer: Any = self.trainer
+        trainer: Any = self.trainer  # Lightning does not declare the attributes that are read here.
         epochs = trainer.max_epochs or -1
         if epochs < 1 or trainer.reload_dataloaders_every_n_epochs != 1:
             raise InputError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
@@ -156,13 +156,13 @@ class ImageData(LightningDataModule):
         epoch = trainer.fit_loop.epoch_progress.current.processed
         return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)
 
-    def _position(self) -> tuple[int, int]:
+    def _epoch_and_batch(self) -> tuple[int, int]:
         if self.trainer is None:
             return 0, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def train_dataloader(self) -> Loader:
-        self.check_batches(self._parts())
+        self.check_batches(self._micro_batches())
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
@@ -177,16 +177,18 @@ class ImageData(LightningDataModule):
             pool=self.generated,
             generated_share=self.generated_share,
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
-            **self._placement(),
+            **self._rank_and_world_size(),
         )
-        return Loader(batches, workers, self._position, pin_memory=self._device().type == "cuda")
+        return Loader(batches, workers, self._epoch_and_batch, pin_memory=self._device().type == "cuda")
 
     def teardown(self, stage: str) -> None:
         self._on_gpu = None
 
     def _eval_loader(self, split: Split) -> Loader:
         batches = EvalBatches(
-            split=split, batch_size=max(self.batch_size // self._parts(), 1), **self._placement()
+            split=split,
+            batch_size=max(self.batch_size // self._micro_batches(), 1),
+            **self._rank_and_world_size(),
         )
         return Loader(batches, self._workers_for(split), pin_memory=self._device().type == "cuda")
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ra_blocks.arguments import check_choice, check_int, parse_count
 from ra_blocks.errors import InputError
@@ -15,9 +15,9 @@ from ra_blocks.models.spec import MAX_DEPTH, MAX_WIDTH, NetworkSpec
 
 WD_RANGE = (7.5, 13.5)
 TOLERANCE = 0.03
-_MOST_STAGES = 8
+_MAX_STAGES = 8
 
-_AIM = 0.01
+_TARGET_ERROR = 0.01
 _SHAPES_BEFORE_SETTLING = 12
 
 
@@ -45,18 +45,19 @@ class Budget:
         return cls(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
 
     def miss(self, spec: NetworkSpec, stages: Stages) -> float:
-        """The larger relative error."""
+        """The relative error of these stages against the budget. With two budgets, the larger error."""
         pairs = zip(totals(spec, *stages), (self.params, self.macs), strict=True)
         return max(abs(found / wanted - 1) for found, wanted in pairs if wanted)
 
     def exceeded(self, spec: NetworkSpec, stages: Stages, *, prefer_macs: bool) -> bool:
+        """Whether these stages reach the budget. With two budgets, `prefer_macs` chooses which one counts."""
         params, macs = totals(spec, *stages)
         if self.macs and (prefer_macs or not self.params):
             return macs >= self.macs
         return params >= (self.params or 0)
 
 
-def _shapes(block: str) -> list[_Shape]:
+def _proportions_to_try(block: str) -> list[_Shape]:
     """The published networks' proportions first, then ever larger departures from them."""
     depth_growth, last_depth = (1.6, 0.08) if block == "bottleneck" else (1.1, 0.2)
     choices = (
@@ -65,9 +66,9 @@ def _shapes(block: str) -> list[_Shape]:
         (2.0, 2.3, 1.7, 2.7, 1.35),
         (last_depth, 0.0, 0.4),
     )
-    prices = ((0, 1, 1, 2, 2, 3, 3), (0, 3, 3, 6, 6), (0, 4, 4, 8, 8), (0, 2, 3))
-    priced = zip(map(sum, itertools.product(*prices)), itertools.product(*choices), strict=True)
-    return [_Shape(*shape) for _, shape in sorted(priced, key=lambda pair: pair[0])]
+    penalties = ((0, 1, 1, 2, 2, 3, 3), (0, 3, 3, 6, 6), (0, 4, 4, 8, 8), (0, 2, 3))
+    ranked = zip(map(sum, itertools.product(*penalties)), itertools.product(*choices), strict=True)
+    return [_Shape(*shape) for _, shape in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _rounded(width: float, multiple: int) -> int:
@@ -75,20 +76,23 @@ def _rounded(width: float, multiple: int) -> int:
 
 
 def _stages_at(shape: _Shape, first_width: float, count: int, multiple: int) -> Stages | None:
-    """`None` where the widths are too narrow for the WD range at any depth."""
+    """The depths and widths that have these proportions and this first width.
+
+    Returns `None` if the widths are too narrow to reach the WD range at any depth.
+    """
     widths = [_rounded(first_width * shape.width_growth**i, multiple) for i in range(count)]
     body = range(count - 1)
     growth = [shape.depth_growth**i for i in body]
     first_depth = sum(widths[i] / growth[i] for i in body) / len(body) / shape.wd_ratio
-    least = [1] * (count - 2) + [2]  # The last stage must be able to be shallower than the one before.
-    depths = [max(round(first_depth * growth[i]), least[i]) for i in body]
+    min_depths = [1] * (count - 2) + [2]  # The last stage must be able to be shallower than the one before.
+    depths = [max(round(first_depth * growth[i]), min_depths[i]) for i in body]
 
     def ratio() -> float:
         return sum(widths[i] / depths[i] for i in body) / len(body)
 
     while ratio() > WD_RANGE[1]:
         depths[max(body, key=lambda i: widths[i] / depths[i])] += 1
-    while ratio() < WD_RANGE[0] and (reducible := [i for i in body if depths[i] > least[i]]):
+    while ratio() < WD_RANGE[0] and (reducible := [i for i in body if depths[i] > min_depths[i]]):
         depths[min(reducible, key=lambda i: widths[i] / depths[i])] -= 1
     if not WD_RANGE[0] <= ratio() <= WD_RANGE[1]:
         return None
@@ -96,7 +100,8 @@ def _stages_at(shape: _Shape, first_width: float, count: int, multiple: int) -> 
     return Stages((*depths, last), tuple(widths))
 
 
-def bracket(too_large: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+def bisect_scale(too_large: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+    """Narrow (low, high) by geometric bisection to within 0.2% of where `too_large` becomes true."""
     while high / low > 1.002:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if too_large(middle) else (middle, high)
@@ -112,7 +117,7 @@ def _candidates(
         stages = _stages_at(shape, width, count, multiple)
         return stages is not None and budget.exceeded(spec, stages, prefer_macs=True)
 
-    scales = bracket(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
+    scales = bisect_scale(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
     near = [
         s
         for scale in scales
@@ -120,17 +125,22 @@ def _candidates(
     ]
     yield from near
     for stages in near:
-        yield from _trimmed(spec, budget, stages, multiple)
+        yield from _with_last_width_adjusted(spec, budget, stages, multiple)
 
 
-def _trimmed(spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int) -> list[Stages]:
-    """The last stage is outside the WD ratio, so its width is free to close the gap, by up to a quarter."""
+def _with_last_width_adjusted(
+    spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int
+) -> list[Stages]:
+    """The two networks nearest to the budget that differ from `stages` only in the last width.
+
+    The WD ratio leaves the last stage out, so its width may change by up to a quarter to close the gap.
+    """
     *body, last = stages.widths
 
     def at(width: float) -> Stages:
         return Stages(stages.depths, (*body, _rounded(width, multiple)))
 
-    widths = bracket(
+    widths = bisect_scale(
         lambda w: budget.exceeded(spec, at(w), prefer_macs=False), max(0.75 * last, body[-1]), 1.25 * last
     )
     return [at(width) for width in widths]
@@ -138,30 +148,29 @@ def _trimmed(spec: NetworkSpec, budget: Budget, stages: Stages, multiple: int) -
 
 def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1) -> NetworkSpec:
     """`spec` with `count` stages that meet `budget`."""
-    check_int("stages", count, 2, _MOST_STAGES)
+    check_int("stages", count, 2, _MAX_STAGES)
     check_int("multiple", multiple, 1, 256)
     best, best_miss = None, math.inf
-    for tried, shape in enumerate(_shapes(spec.block)):
+    for tried, shape in enumerate(_proportions_to_try(spec.block)):
         for stages in _candidates(spec, budget, shape, count, multiple):
             if (miss := budget.miss(spec, stages)) < best_miss:
                 best, best_miss = stages, miss
-            if best_miss <= _AIM:
+            if best_miss <= _TARGET_ERROR:
                 break
-        if best_miss <= (_AIM if tried < _SHAPES_BEFORE_SETTLING else TOLERANCE):
+        if best_miss <= (_TARGET_ERROR if tried < _SHAPES_BEFORE_SETTLING else TOLERANCE):
             break
     if best is not None and best_miss <= TOLERANCE:
         return spec.replace(**best._asdict())
 
-    def words(params: float | None, macs: float | None) -> str:
+    def describe(params: float | None, macs: float | None) -> str:
         return " and ".join(f"{n}={v:.0f}" for n, v in (("params", params), ("macs", macs)) if v)
 
-    wanted = words(budget.params, budget.macs)
+    wanted = describe(budget.params, budget.macs)
     message = f"No network of {count} {spec.block} stages in the WD range meets {wanted}."
     if best is not None:
         params, macs = totals(spec, *best)
-        message += (
-            f" The nearest budget that can be met is {words(budget.params and params, budget.macs and macs)}."
-        )
+        nearest = describe(budget.params and params, budget.macs and macs)
+        message += f" The nearest budget that can be met is {nearest}."
     raise InputError(message)
 
 
@@ -172,7 +181,7 @@ def allocate(
     stages: int | None = None,
     block: str = "basic",
     multiple: int = 1,
-    **fields: Any,
+    **fields: object,
 ) -> NetworkSpec:
     """A Ra network within 3% of a budget of parameters, MACs or both. The same call gives the same spec.
 

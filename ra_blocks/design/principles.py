@@ -1,7 +1,5 @@
 """The design principles of Peng et al. (2023): checking them, and applying them to a network."""
 
-from typing import Any
-
 from ra_blocks.arguments import check_choice
 from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
 from ra_blocks.models.cost import cost
@@ -24,14 +22,14 @@ def principles_met(spec: NetworkSpec) -> dict[str, bool]:
     }
 
 
-def _changes(baseline: NetworkSpec) -> dict[str, dict[str, Any]]:
+def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     # A stem of 96 channels would cost a very narrow network most of its budget.
     first_output = baseline.widths[0] * (
         baseline.groups * baseline.expansion if baseline.block == "bottleneck" else 1
     )
     width = max(min(RA_STEM_WIDTH, max(baseline.stem_width * 3 // 2, first_output)), baseline.stem_width)
     kind = "cifar" if baseline.stem == "cifar" or max(baseline.input_size) <= 32 else "postponed"
-    steps: dict[str, dict[str, Any]] = {
+    steps: dict[str, dict[str, object]] = {
         "depth_and_width": {},
         "stem": {"stem": kind, "stem_width": width, "stem_kernel": None, "stem_stride": None},
         "squeeze_excite": {"se_ratio": 4, "se_residual": False},

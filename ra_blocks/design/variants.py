@@ -5,7 +5,7 @@ import math
 import random
 
 from ra_blocks.arguments import check_int
-from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, bracket
+from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, bisect_scale
 from ra_blocks.design.principles import roadmap, robustify
 from ra_blocks.errors import InputError
 from ra_blocks.models.cost import cost
@@ -20,18 +20,18 @@ def roadmap_with_equal_macs(baseline: NetworkSpec) -> dict[str, NetworkSpec]:
     return roadmap(baseline) | {"ra_at_equal_macs": robustify(baseline, match="macs")}
 
 
-def _random_stages(baseline: NetworkSpec, budget: Budget, draw: random.Random) -> Stages:
+def _random_stages(baseline: NetworkSpec, budget: Budget, rng: random.Random) -> Stages:
     # Only `random()` gives the same numbers in every Python.
-    count = 3 + int(draw.random() * max(min(len(baseline.depths), 5) - 1, 1))
-    typical = 30 ** draw.random()
-    depths = tuple(max(round(typical * 2 ** (draw.random() - 0.5)), 1) for _ in range(count - 1))
-    depths += (max(round(depths[-1] * draw.random()), 1),)
-    growth = 1.6 + 0.6 * draw.random()
+    count = 3 + int(rng.random() * max(min(len(baseline.depths), 5) - 1, 1))
+    typical = 30 ** rng.random()
+    depths = tuple(max(round(typical * 2 ** (rng.random() - 0.5)), 1) for _ in range(count - 1))
+    depths += (max(round(depths[-1] * rng.random()), 1),)
+    growth = 1.6 + 0.6 * rng.random()
 
     def at(width: float) -> Stages:
         return Stages(depths, tuple(max(round(width * growth**i), 1) for i in range(count)))
 
-    sides = bracket(
+    sides = bisect_scale(
         lambda width: budget.exceeded(baseline, at(width), prefer_macs=False), 1, MAX_WIDTH / growth**count
     )
     return min(map(at, sides), key=lambda stages: budget.miss(baseline, stages))
@@ -41,8 +41,8 @@ def _random_stages(baseline: NetworkSpec, budget: Budget, draw: random.Random) -
 def across_wd_ratios(baseline: NetworkSpec, count: int) -> dict[str, NetworkSpec]:
     """The baseline, and `count` seeded networks of its size whose WD ratios rise through `WD_SPAN`."""
     check_int("ablation.count", count, 2, 500)
-    budget, draw = Budget(params=cost(baseline).params), random.Random(0)
-    drawn = [_random_stages(baseline, budget, draw) for _ in range(_CANDIDATES)]
+    budget, rng = Budget(params=cost(baseline).params), random.Random(0)
+    drawn = [_random_stages(baseline, budget, rng) for _ in range(_CANDIDATES)]
     ratios = {s: wd_ratio(*s) for s in drawn if s.widths[0] >= 4 and budget.miss(baseline, s) <= TOLERANCE}
     if len(ratios) < count:
         raise InputError(
@@ -51,8 +51,8 @@ def across_wd_ratios(baseline: NetworkSpec, count: int) -> dict[str, NetworkSpec
         )
     chosen = {}
     for index in range(count):
-        aim = WD_SPAN[0] * (WD_SPAN[1] / WD_SPAN[0]) ** (index / (count - 1))
-        _, stages = min((abs(math.log(ratio / aim)), stages) for stages, ratio in ratios.items())
+        target = WD_SPAN[0] * (WD_SPAN[1] / WD_SPAN[0]) ** (index / (count - 1))
+        _, stages = min((abs(math.log(ratio / target)), stages) for stages, ratio in ratios.items())
         chosen[stages] = ratios.pop(stages)
     rising = enumerate(sorted(chosen, key=chosen.__getitem__), 1)
     return {"baseline": baseline} | {f"net{i:02}": baseline.replace(**s._asdict()) for i, s in rising}

@@ -22,11 +22,13 @@ def _check_block(in_channels: int, stride: int, drop_path: float) -> None:
 def _padded_conv3x3(
     in_channels: int, out_channels: int, stride: int, padding: str, groups: int = 1
 ) -> tuple[nn.Module, nn.Conv2d]:
-    lopsided = check_choice("padding", padding, PADDINGS) == "right_bottom" and stride > 1
+    asymmetric = check_choice("padding", padding, PADDINGS) == "right_bottom" and stride > 1
     # Even sizes never read the second row and column of zeros. Odd sizes need them to come
     # out as large as the shortcut.
-    pad = nn.ZeroPad2d((0, 2, 0, 2)) if lopsided else nn.Identity()
-    return pad, nn.Conv2d(in_channels, out_channels, 3, stride, int(not lopsided), groups=groups, bias=False)
+    pad = nn.ZeroPad2d((0, 2, 0, 2)) if asymmetric else nn.Identity()
+    return pad, nn.Conv2d(
+        in_channels, out_channels, 3, stride, int(not asymmetric), groups=groups, bias=False
+    )
 
 
 def _activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
@@ -37,7 +39,7 @@ def _activations(activation: Activation, omitted: Collection[int], count: int) -
     return [create_activation(None if i in omitted else activation) for i in range(1, count + 1)]
 
 
-def _gate(
+def _squeeze_excite(
     channels: int, basis: int, ratio: float | None, activation: Activation, residual: bool
 ) -> nn.Module:
     if ratio is None:
@@ -82,10 +84,10 @@ class BasicBlock(nn.Module):
         self.norm2 = nn.BatchNorm2d(width, momentum=bn_momentum)
         self.act2 = act2
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.se = _gate(width, width, se_ratio, se_activation, se_residual)
+        self.se = _squeeze_excite(width, width, se_ratio, se_activation, se_residual)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
-        reshapes = stride != 1 or in_channels != width
-        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if reshapes else None
+        needs_projection = stride != 1 or in_channels != width
+        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if needs_projection else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.act1(self.norm1(x))
@@ -134,7 +136,7 @@ class Bottleneck(nn.Module):
         self.pad, self.conv2 = _padded_conv3x3(inner, inner, stride, padding, groups)
         self.norm2 = nn.BatchNorm2d(inner, momentum=bn_momentum)
         self.act2 = act2
-        self.se = _gate(inner, in_channels, se_ratio, se_activation, se_residual)
+        self.se = _squeeze_excite(inner, in_channels, se_ratio, se_activation, se_residual)
         self.conv3 = nn.Conv2d(inner, out, 1, bias=False)
         self.norm3 = nn.BatchNorm2d(out, momentum=bn_momentum)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,13 +51,13 @@ def cost(network: NetworkSpec | str) -> Cost:
 
 
 def totals(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> tuple[int, int]:
-    """Parameters and MACs of `spec` with other stages; cheap enough to call in a search."""
+    """The parameters and MACs of `spec` with these depths and widths. It is cheap enough for a search."""
     listed = parts(spec, depths, widths)
     return sum(part.params for part in listed), sum(part.macs for part in listed)
 
 
 def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> list[Part]:
-    """The stem, each stage, and the head."""
+    """The cost of the stem, of each stage and of the head, in that order."""
     stem, reduction = _stem(spec)
     block = _FORMULAS.get(spec.block, _registered_block)
     listed = [stem]
@@ -93,8 +93,10 @@ def _activation_params(name: str) -> int:
 def _stem(spec: NetworkSpec) -> tuple[Part, int]:
     if spec.stem not in BUILT_IN_STEMS:
         with torch.device("meta"):
-            module: Any = STEMS[spec.stem](spec).eval()
-            return measure(module, torch.empty(1, spec.in_chans, *spec.input_size)), module.reduction
+            module = STEMS[spec.stem](spec).eval()
+            return measure(module, torch.empty(1, spec.in_chans, *spec.input_size)), cast(
+                int, module.reduction
+            )
     kernel, stride, padding, pool = stem_geometry(spec)
     height, width = ((side + 2 * padding - kernel) // stride + 1 for side in spec.input_size)
     if min(height, width) < 1:

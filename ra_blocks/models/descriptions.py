@@ -32,7 +32,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 
 def structure(model: RaNet) -> str:
-    """A checksum of the layers, which two specs share where rounding makes them one network."""
+    """A checksum of the network's layers.
+
+    Two specs have the same checksum if they build the same layers, as when two SE ratios round to one width.
+    """
     spec = model.spec
     # What registered parts make of a spec need not show when they are printed.
     is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in BUILT_IN_BLOCKS

@@ -26,7 +26,7 @@ HEADER = "ra_blocks"
 
 EXPORTED_WEIGHTS = "model.safetensors"
 
-_UNSEEN_FIELDS: tuple[str, ...] = (
+_FIELDS_NOT_IN_SHAPES: tuple[str, ...] = (
     *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
     *("se_residual", "se_activation", "padding", "mean", "std", "global_pool"),
 )
@@ -34,7 +34,7 @@ _UNSEEN_FIELDS: tuple[str, ...] = (
 logger = logging.getLogger("ra_blocks")
 
 
-def header(model: nn.Module, **extra: Any) -> dict[str, Any]:
+def header(model: nn.Module, **extra: object) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "model": describe(model), **extra}
 
 
@@ -79,7 +79,7 @@ class SavedModel:
             return []
         if own["kind"] == "spec":
             stated, own = ({**described, **described.get("spec", {})} for described in (stated, own))
-            keys = _UNSEEN_FIELDS
+            keys = _FIELDS_NOT_IN_SHAPES
         else:
             keys = ("mean", "std")
 

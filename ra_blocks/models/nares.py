@@ -18,7 +18,7 @@ def stages(vector: Sequence[int], base_width: int = 16) -> tuple[tuple[int, ...]
 
 
 def vector_of(spec: NetworkSpec) -> tuple[int, ...] | None:
-    """The vector whose stages a spec has, taking its stem for the base width."""
+    """The NARes vector of a spec, or `None` if it is outside that space. The base width is the stem's."""
     factors = [width // (spec.stem_width * 2**i) for i, width in enumerate(spec.widths)]
     vector = tuple(value for pair in zip(spec.depths, factors, strict=True) for value in pair)
     fits = len(factors) == 3 and set(spec.depths) <= set(DEPTHS) and set(factors) <= set(WIDTH_FACTORS)

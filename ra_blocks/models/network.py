@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.layers import ClassifierHead
@@ -38,7 +38,10 @@ class _NormalizingStem(nn.Module):
 
 
 def _check_size(spec: NetworkSpec) -> None:
-    """A registered stem or block is taken for a built-in one, so that none of its code runs twice."""
+    """Refuse a network with too many parameters, before any are allocated.
+
+    The estimate counts a registered stem or block as a built-in one, so that the user's code need not run.
+    """
     like = spec.replace(
         stem="cifar", block=spec.block if spec.block == "bottleneck" else "basic", omit_activations=()
     )
@@ -104,7 +107,7 @@ class RaNet(nn.Module):
 
     def _build_stages(self, drop_path_rate: float) -> nn.Sequential:
         spec = self.spec
-        channels, reduction = spec.stem_width, int(self.stem.body.reduction)  # type: ignore[arg-type]
+        channels, reduction = spec.stem_width, int(cast(int, self.stem.body.reduction))
         self.feature_info: list[dict[str, Any]] = [
             {"num_chs": channels, "reduction": reduction, "module": "stem"}
         ]
@@ -115,10 +118,10 @@ class RaNet(nn.Module):
             stride = 2 if index else first_stage_stride(spec, reduction)
             stage = nn.Sequential()
             for position in range(depth):
-                block: Any = BLOCKS[spec.block].build(
+                block = BLOCKS[spec.block].build(
                     spec, channels, width, 1 if position else stride, next(rates)
                 )
-                channels = block.out_channels
+                channels = cast(int, block.out_channels)
                 stage.append(block)
             stages.append(stage)
             reduction *= stride
@@ -152,7 +155,7 @@ class RaNet(nn.Module):
         self.stem.normalize.init_non_persistent_buffers()
 
     @torch.jit.ignore
-    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+    def group_matcher(self, coarse: bool = False) -> dict[str, object]:
         blocks = r"^stages\.(\d+)" if coarse else r"^stages\.(\d+)\.(\d+)"
         return {"stem": r"^stem", "blocks": [(blocks, None), (r"^norm", (99999,))]}
 
@@ -166,10 +169,14 @@ class RaNet(nn.Module):
 
     @torch.jit.ignore
     def copy_for_attacks(self) -> nn.Module | None:
-        """A faster eval-mode copy, through which `evaluate` takes gradients. It rules on this network."""
-        twin = folded_copy(self)
-        suits = twin is not None and FrozenPass.suits(twin, self.stem.normalize.mean.device)
-        return FrozenPass(twin) if suits else twin
+        """A faster eval-mode copy for `evaluate` to take gradients through, or `None` if there is none.
+
+        The copy only guides the attack. The adversarial images are scored on this network itself.
+        """
+        folded = folded_copy(self)
+        if folded is not None and FrozenPass.suits(folded, self.stem.normalize.mean.device):
+            return FrozenPass(folded)
+        return folded
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         _check_pooling(global_pool)
@@ -194,16 +201,16 @@ class RaNet(nn.Module):
         check_choice("output_fmt", output_fmt, ["NCHW"])
         last = len(self.stages)
         wanted, deepest = feature_take_indices(last + 1, indices)  # type: ignore[arg-type]
-        taps = []
+        intermediates = []
         parts: Iterable[nn.Module] = [self.stem, *self.stages][: (deepest if stop_early else last) + 1]
         for index, part in enumerate(parts):
             x = checkpoint_seq(part, x) if index and self.grad_checkpointing else part(x)
-            tap = x
+            before_norm = x
             if index == last and (norm or not intermediates_only):
                 x = self.norm(x)
             if index in wanted:
-                taps.append(x if norm else tap)
-        return taps if intermediates_only else (x, taps)
+                intermediates.append(x if norm else before_norm)
+        return intermediates if intermediates_only else (x, intermediates)
 
     def prune_intermediate_layers(
         self, indices: int | Sequence[int] = 1, prune_norm: bool = False, prune_head: bool = True

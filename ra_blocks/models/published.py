@@ -1,7 +1,7 @@
 """The tensor layouts of the Robust Principles and NARes authors, and the specs that their shapes imply."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,7 +26,7 @@ HUB_FILES = {
 class _Layout(NamedTuple):
     marker: str
     template: NetworkSpec
-    renames: dict[str, Any]
+    renames: dict[str, str | Callable[[re.Match[str]], str]]
     assumed: tuple[str, ...]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import timm
 from timm.models import (
+    DefaultCfg,
     PretrainedCfg,
     build_model_with_cfg,
     generate_default_cfgs,
@@ -33,7 +34,7 @@ NARES = "nares_wrn"
 
 # timm reads both names from the module of each entry point.
 __all__: list[str] = []
-default_cfgs: dict[str, Any] = {}
+default_cfgs: dict[str, DefaultCfg] = {}
 
 
 def _data_cfg(spec: NetworkSpec) -> dict[str, Any]:

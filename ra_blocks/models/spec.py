@@ -120,7 +120,7 @@ class NetworkSpec:
         for field in ("mean", "std"):
             store(field, check_statistics(field, getattr(self, field), self.in_chans))
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some fields changed. A new `in_chans` averages the input statistics."""
         content = self.to_dict()
         if "in_chans" in changes:

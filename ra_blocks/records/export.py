@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 from safetensors import SafetensorError
@@ -24,6 +24,7 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.registry import GENERIC
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.folders import RunFolder
 
 
@@ -41,7 +42,7 @@ def _results_for(model: nn.Module, weights: Path) -> list[Result]:
     ]
 
 
-def _foreign_parts(spec: NetworkSpec) -> list[str]:
+def _registered_parts(spec: NetworkSpec) -> list[str]:
     built_in: dict[str, tuple[str, ...]] = {"block": BUILT_IN_BLOCKS, "stem": BUILT_IN_STEMS}
     built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), BUILT_IN_ACTIVATIONS)
     return [
@@ -49,7 +50,7 @@ def _foreign_parts(spec: NetworkSpec) -> list[str]:
     ]
 
 
-def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> str:
+def _model_card(model: RaNet | TimmClassifier, results: list[Result], assumed: dict[str, Any]) -> str:
     from jinja2 import Environment, PackageLoader
 
     templates = Environment(
@@ -65,13 +66,13 @@ def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> s
         is_ours=isinstance(model, RaNet),
         description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
         parameters=f"{sum(p.numel() for p in model.parameters()):,}",
-        foreign=_foreign_parts(model.spec) if isinstance(model, RaNet) else [],
+        foreign=_registered_parts(model.spec) if isinstance(model, RaNet) else [],
         results=results,
         assumed=assumed,
     )
 
 
-def _for_timm(model: Any) -> tuple[nn.Module, dict[str, Any]]:
+def _for_timm(model: RaNet | TimmClassifier) -> tuple[nn.Module, dict[str, Any]]:
     if isinstance(model, RaNet):
         args = {"spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
         network = timm.create_model(GENERIC, device="meta", **args)
@@ -93,7 +94,7 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
         is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
     if is_taken:
         raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
-    model = saved.build(**overrides)
+    model = cast(RaNet | TimmClassifier, saved.build(**overrides))
     results = _results_for(model, saved.path)
     network, options = _for_timm(model)
     config = {HEADER: saved.header | header(model), "label_names": saved.header.get("classes")}

@@ -8,7 +8,10 @@ NARROWEST_STRIDED_INPUT = 16
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Whether only known layers run. Others' code may call `view`, which channels-last tensors refuse."""
+    """Whether the model consists only of PyTorch's, timm's and our own layers, without hooks or patches.
+
+    Other code may call `view`, which fails on channels-last tensors.
+    """
     return all(
         type(module).__module__.startswith(("ra_blocks.", "torch.nn.modules.", "timm.layers."))
         and "forward" not in vars(module)
@@ -18,8 +21,9 @@ def is_stock(model: nn.Module) -> bool:
 
 
 def allows_channels_last(model: nn.Module, device: torch.device) -> bool:
-    """On a CPU, torch 2.14.1 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
+    """Whether the model can run safely in the channels-last layout on this device.
 
+    On a CPU, torch 2.14.1 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
     It was seen below 8 input channels with AVX2. The limit of 16 allows for AVX-512's wider vectors.
     """
     return device.type != "cpu" or not any(
@@ -31,7 +35,11 @@ def allows_channels_last(model: nn.Module, device: torch.device) -> bool:
 
 
 def prefers_channels_last(model: nn.Module, device: torch.device) -> bool:
-    """On several CPU threads, a narrow BatchNorm's backward pass loses more than the convolutions win."""
+    """Whether the channels-last layout is both safe and faster for the model on this device.
+
+    On several CPU threads, it slows a narrow BatchNorm's backward pass by more than it speeds up the
+    convolutions.
+    """
     if device.type != "cpu":
         return device.type == "cuda"
     widths = [module.num_features for module in model.modules() if isinstance(module, nn.BatchNorm2d)]

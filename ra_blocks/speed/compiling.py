@@ -1,7 +1,7 @@
 """`torch.compile` for the passes of training and of attacks."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,9 @@ class Compiled(nn.Module):
 
         # The limit on graphs is counted for each code object, and a process can compile many networks.
         run.__code__ = run.__code__.replace()
-        self._compiled: Any = torch.compile(run, mode=MODES[mode], dynamic=False)
+        self._compiled: Callable[[Tensor], Tensor] | None = torch.compile(
+            run, mode=MODES[mode], dynamic=False
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         count, size = len(images), self.batch_size or len(images)

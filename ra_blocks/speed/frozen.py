@@ -4,8 +4,10 @@ Activations are channels-last, and elementwise work sees them as rows of W·C va
 loops run along the last axis, and are several times slower where that is a few channels.
 """
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,15 +19,20 @@ from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.speed.channels_last import NARROWEST_SHARED_NORM, allows_channels_last, is_stock
 from ra_blocks.speed.folding import folded_weights, is_foldable, scale_and_shift
 
+if TYPE_CHECKING:
+    from ra_blocks.models.network import RaNet
+
 _FEWEST_VALUES = 2**19
-"""With fewer in the first stage's activations, the further calls cost more than the loops save."""
+"""Below this many values in the first stage's activations, the extra calls cost more than they save."""
 
 
 def _rows(x: Tensor) -> Tensor:
+    """View feature maps (N, C, H, W) as rows (N, H, W·C). It copies nothing if they are channels-last."""
     return x.permute(0, 2, 3, 1).flatten(2)
 
 
-def _maps(rows: Tensor, channels: int) -> Tensor:
+def _feature_maps(rows: Tensor, channels: int) -> Tensor:
+    """The inverse of `_rows`."""
     return rows.unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
 
 
@@ -39,7 +46,10 @@ def _channel_sums(rows: Tensor, channels: int) -> Tensor:
 
 
 class _GatedSum(torch.autograd.Function):
-    """skip + branch · gate(the branch's channel means), in half of autograd's passes over memory."""
+    """A block's residual sum with its SE gate: `skip + branch * gate(channel means of branch)`.
+
+    The backward pass is written out, so that it takes half as many passes over memory as autograd's.
+    """
 
     @staticmethod
     def forward(
@@ -58,14 +68,17 @@ class _GatedSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         branch, gates = ctx.saved_tensors
         product = gradient * branch
-        by_gates = _channel_sums(product, ctx.means.shape[2])
-        (by_means,) = torch.autograd.grad(ctx.gates, ctx.means, by_gates, retain_graph=True)
-        by_branch = torch.addcmul(_tiled(by_means / ctx.pixels, branch), gradient, gates, out=product)
-        return gradient, by_branch, None, None
+        grad_gates = _channel_sums(product, ctx.means.shape[2])
+        (grad_means,) = torch.autograd.grad(ctx.gates, ctx.means, grad_gates, retain_graph=True)
+        grad_branch = torch.addcmul(_tiled(grad_means / ctx.pixels, branch), gradient, gates, out=product)
+        return gradient, grad_branch, None, None
 
 
 class _BatchStatistics(torch.autograd.Function):
-    """BatchNorm in train mode. Each place in a row is measured as a channel, and then they are pooled."""
+    """BatchNorm in train mode, on rows.
+
+    The mean and variance are first taken for each of the W·C positions in a row, and then pooled by channel.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, norm: Any) -> Tensor:
@@ -93,48 +106,51 @@ class _BatchStatistics(torch.autograd.Function):
         _, *sums = torch.ops.aten.native_batch_norm_backward(
             *flat, scales, None, None, means, inverse_stds, True, 0, [False, True, True]
         )
-        along, across = (values.view(-1, len(mean)).mean(0) / len(flat[0]) for values in sums)
-        slope = -scale * inverse_std * along
-        by_rows = torch.addcmul(_tiled(-scale * across - slope * mean, rows), gradient, scales)
-        return by_rows.addcmul_(rows, _tiled(slope, rows)), None
+        mean_grad_weight, mean_grad_bias = (
+            values.view(-1, len(mean)).mean(0) / len(flat[0]) for values in sums
+        )
+        slope = -scale * inverse_std * mean_grad_weight
+        grad_rows = torch.addcmul(_tiled(-scale * mean_grad_bias - slope * mean, rows), gradient, scales)
+        return grad_rows.addcmul_(rows, _tiled(slope, rows)), None
 
 
-def _is_usual(norm: nn.Module) -> bool:
+def _is_standard_norm(norm: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     return is_foldable(norm) and bool(norm.momentum)
 
 
 def _normalized(norm: nn.Module, x: Tensor) -> Tensor:
     rows, channels = _rows(x), x.shape[1]
-    if _is_usual(norm) and not norm.training:
+    if _is_standard_norm(norm) and not norm.training:
         scale, shift = scale_and_shift(norm)
-        return _maps(torch.addcmul(_tiled(shift, rows), rows, _tiled(scale, rows)), channels)
-    if _is_usual(norm) and channels < NARROWEST_SHARED_NORM and len(x) > 1:
-        return _maps(_BatchStatistics.apply(rows, norm), channels)
+        return _feature_maps(torch.addcmul(_tiled(shift, rows), rows, _tiled(scale, rows)), channels)
+    if _is_standard_norm(norm) and channels < NARROWEST_SHARED_NORM and len(x) > 1:
+        return _feature_maps(_BatchStatistics.apply(rows, norm), channels)
     return norm(x)
 
 
-def _through(block: Any, x: Tensor) -> Tensor:
+def _block_forward(block: BasicBlock, x: Tensor) -> Tensor:
     """What `BasicBlock.forward` computes."""
     branch, conv = block.act1(_normalized(block.norm1, x)), block.conv1
     if (shortcut := block.shortcut) is not None:
         # Striding first keeps clear of the crash that `allows_channels_last` describes.
         strided = branch if shortcut.stride == (1, 1) else F.avg_pool2d(branch, 1, shortcut.stride)
         x = F.conv2d(strided, shortcut.weight, shortcut.bias)
-    if _is_usual(block.norm2) and not block.norm2.training:
+    if _is_standard_norm(block.norm2) and not block.norm2.training:
         branch = conv._conv_forward(block.pad(branch), *folded_weights(conv, block.norm2))
     else:
         branch = _normalized(block.norm2, conv(block.pad(branch)))
     branch = block.conv2(block.act2(branch))
-    if type(block.se) is not SqueezeExcite:
-        return x + block.drop_path(block.se(branch))
+    se = block.se
+    if type(se) is not SqueezeExcite:
+        return x + block.drop_path(se(branch))
 
     def gate(means: Tensor) -> Tensor:
-        return block.drop_path(block.se.gate(means))
+        return block.drop_path(se.gate(means))
 
-    return _maps(_GatedSum.apply(_rows(x), _rows(branch), gate, x.shape[1]), x.shape[1])
+    return _feature_maps(_GatedSum.apply(_rows(x), _rows(branch), gate, x.shape[1]), x.shape[1])
 
 
-def _is_plain(block: nn.Module) -> bool:
+def _is_standard_block(block: nn.Module) -> bool:
     if type(block) is not BasicBlock or type(block.conv1) is not nn.Conv2d:
         return False
     shortcut = block.shortcut
@@ -145,20 +161,26 @@ def _is_plain(block: nn.Module) -> bool:
 
 
 class FrozenPass(nn.Module):
-    """Computes what `model` does, with its weights, modes and running statistics. Never train through it."""
+    """A faster forward and backward pass through a `RaNet`, for gradients with respect to the images.
 
-    def __init__(self, model: Any) -> None:
+    It uses the weights, modes and running statistics of `model`. Never train through it: the gradients
+    of the weights are incomplete.
+    """
+
+    def __init__(self, model: RaNet) -> None:
         super().__init__()
         self.model, self.training = model, model.training
 
     @staticmethod
-    def suits(model: Any, device: torch.device) -> bool:
+    def suits(model: RaNet, device: torch.device) -> bool:
         """Whether this `RaNet` is an unaltered one of basic blocks, on a CPU."""
         return (
             device.type == "cpu"
             and is_stock(model)
             and allows_channels_last(model.stem, device)
-            and all(type(stage) is nn.Sequential and all(map(_is_plain, stage)) for stage in model.stages)
+            and all(
+                type(stage) is nn.Sequential and all(map(_is_standard_block, stage)) for stage in model.stages
+            )
         )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -176,8 +198,8 @@ class FrozenPass(nn.Module):
             x.register_hook(Tensor.contiguous)
         x = model.stem(x)
         for stage in model.stages:
-            for block in stage:
-                x = _through(block, x)
+            for block in cast(Iterable[BasicBlock], stage):
+                x = _block_forward(block, x)
         for layer in model.norm if type(model.norm) is nn.Sequential else [model.norm]:
             x = _normalized(layer, x)
         return model.forward_head(x)
