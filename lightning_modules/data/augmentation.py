@@ -22,15 +22,30 @@ _COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """What is done to each training image.
+    """The random changes that are made to each training image. By default there are none.
+
+    Pass it to `ImageData`, or call it yourself on a batch of uint8 images.
 
     Attributes:
-        crop_padding: Pad by this many pixels and crop back at random. `None` is an eighth of the
-            short side, which is 4 for CIFAR.
-        pad_mode: `"zeros"` or `"reflect"`.
-        resized_crop: Instead, take ImageNet's random resized crop from each file.
-        color_jitter: The range of brightness, contrast and saturation, with `resized_crop`.
-        lighting: The deviation of PCA lighting noise.
+        crop_padding: Pad each side by this many pixels, and then crop back to the original size at a random
+            place. `None` means an eighth of the short side, which is 4 for CIFAR.
+        pad_mode: What the padding holds: `"zeros"`, or `"reflect"` for a mirror image of the border.
+            Reflecting needs a padding that is narrower than the image.
+        flip: Whether to mirror each image left to right with probability 1/2.
+        resized_crop: Whether to take ImageNet's random resized crop instead of the padded crop. `ImageData`
+            takes it from each file at its original size, so the images must come from files.
+        color_jitter: The largest relative change in brightness, contrast and saturation, from 0 to 1. It
+            needs `resized_crop`.
+        lighting: The standard deviation of AlexNet's PCA lighting noise, from 0 to 1. It needs RGB images.
+
+    Example:
+        >>> import torch
+        >>> from lightning_modules.data import Augmentation
+        >>> augment = Augmentation(crop_padding=4, flip=True)
+        >>> white = torch.full((16, 3, 32, 32), 255, dtype=torch.uint8)
+        >>> pixels = augment(white, torch.Generator().manual_seed(0))
+        >>> pixels.shape, pixels.unique()  # The crops take in some of the black padding.
+        (torch.Size([16, 3, 32, 32]), tensor([0., 1.]))
     """
 
     crop_padding: int | None = 0
@@ -51,7 +66,15 @@ class Augmentation:
             raise InputError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """From a uint8 batch to augmented pixels in [0, 1]. The draws are the same on any device."""
+        """Apply the padded crop, the flip and the lighting noise to a batch.
+
+        Args:
+            images: uint8 images (N, C, H, W) on any device.
+            generator: A CPU generator for the random draws, which are therefore the same on any device.
+
+        Returns:
+            Float pixels in [0, 1], of the same shape and on the same device.
+        """
         to_device = functools.partial(Tensor.to, device=images.device, non_blocking=True)
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape

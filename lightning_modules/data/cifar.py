@@ -64,11 +64,34 @@ _CIFAR100 = _Edition(
 def read_cifar10(
     root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
 ) -> Splits:
-    """Read from an archive, an unpacked folder, or the folder that holds either.
+    """Read CIFAR-10 in its Python, binary or Parquet form.
+
+    Archives are read in place, and pickles are read without running their code.
 
     Args:
-        download: Fetch the Python archive into `root` if no form is there.
-        url, checksum: A mirror, and its `md5:HEX` or `sha256:HEX` if it differs.
+        root: An archive, an unpacked folder, or the folder that holds either.
+        download: Whether to fetch the Python archive into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of the authors' site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published archive.
+
+    Returns:
+        `Splits` with `train` and `test`, whose uint8 images (N, 3, 32, 32) are in memory. A note says so if
+        they do not have the published 50,000 and 10,000 images.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Example:
+        These files have the binary layout, with one black image of class 3 in each.
+
+        >>> from pathlib import Path
+        >>> from lightning_modules.data import read_cifar10
+        >>> Path("cifar10").mkdir()
+        >>> for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        ...     _ = Path(f"cifar10/{name}.bin").write_bytes(bytes([3]) + bytes(3 * 32 * 32))
+        >>> splits = read_cifar10("cifar10")
+        >>> len(splits.train), splits.test.image_shape, splits.classes[splits.test.labels[0]]
+        (5, (3, 32, 32), 'cat')
     """
     return _read(_CIFAR10, check_path("data.root", root), download, url, checksum)
 
@@ -76,7 +99,35 @@ def read_cifar10(
 def read_cifar100(
     root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
 ) -> Splits:
-    """As `read_cifar10`, with the 100 fine labels."""
+    """Read CIFAR-100, with its 100 fine labels, in its Python, binary or Parquet form.
+
+    Archives are read in place, and pickles are read without running their code.
+
+    Args:
+        root: An archive, an unpacked folder, or the folder that holds either.
+        download: Whether to fetch the Python archive into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of the authors' site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published archive.
+
+    Returns:
+        `Splits` with `train` and `test`, whose uint8 images (N, 3, 32, 32) are in memory. The classes are
+        named by their numbers if the files do not list the names.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Example:
+        These files have the binary layout, with one image each of coarse label 4 and fine label 72.
+
+        >>> from pathlib import Path
+        >>> from lightning_modules.data import read_cifar100
+        >>> Path("cifar100").mkdir()
+        >>> for name in ("train", "test"):
+        ...     _ = Path(f"cifar100/{name}.bin").write_bytes(bytes([4, 72]) + bytes(3 * 32 * 32))
+        >>> splits = read_cifar100("cifar100")
+        >>> len(splits.classes), splits.test.labels
+        (100, tensor([72]))
+    """
     return _read(_CIFAR100, check_path("data.root", root), download, url, checksum)
 
 

@@ -10,7 +10,22 @@ from ra_blocks.arguments import check_int, check_size
 
 
 def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits:
-    """1,437 training and 360 test images, upsampled to `size` where a stem needs room."""
+    """Read scikit-learn's embedded greyscale digits, which need no download.
+
+    Args:
+        size: The size to scale the 8×8 images to, as one side or (height, width), up to 512. Enlarge them
+            for a network that downsamples a lot.
+        split_seed: The seed that chooses the test images, in proportion to the classes.
+
+    Returns:
+        `Splits` with 1,437 training and 360 test images, as uint8 (N, 1, height, width) in memory.
+
+    Example:
+        >>> from lightning_modules.data import read_digits
+        >>> splits = read_digits(size=16)
+        >>> len(splits.train), len(splits.test), splits.test.image_shape
+        (1437, 360, (1, 16, 16))
+    """
     from sklearn.datasets import load_digits
 
     check_int("For digits, data.size", max(check_size("data.size", size)), 1, 512)

@@ -82,14 +82,42 @@ def read_folder(
     test_share: float | None = 0.2,
     split_seed: int = 0,
 ) -> Splits:
-    """Read `{train,val,test}/<class>/*`, or `<class>/*` alone. Labels follow the sorted class names.
+    """Read a folder of images that is laid out as `{train,val,test}/<class>/*`, or as `<class>/*` alone.
 
-    Without a test folder, `val` is the test split; without either, `test_share` is held out.
+    Labels follow the sorted class names. Without a `test` folder, `val` is the test split. Without either,
+    the test images are held out of the training images. Each image is resized and then cropped at its centre.
 
     Args:
-        size: Defaults to the training images' size where they share one, else to a square of their
-            median short side; at most 224.
-        channels: Defaults to 1 where every training image is greyscale, else 3.
+        root: The folder that holds the splits or the classes.
+        size: The size of the crop, as one side or (height, width). `None` keeps the size of the training
+            images if they all share one of at most 224 px. Otherwise it takes a square of their median
+            short side, at most 224 px.
+        channels: 1 for greyscale or 3 for RGB. `None` means 1 if every training image is greyscale.
+        resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
+            and `False` crops without resizing.
+        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        test_share: The fraction of the images to hold out if there is no `test` or `val` folder. With 1,
+            all are test images. With `None`, such a folder is refused.
+        split_seed: The seed that chooses those images, in proportion to the classes.
+
+    Returns:
+        `Splits` whose images (N, channels, height, width) are decoded on demand. Its notes name what was
+        left out.
+
+    Raises:
+        InputError: If the layout is wrong, the splits differ in their classes, or an image cannot be opened.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_folder
+        >>> for colour in ("red", "blue"):
+        ...     Path("photos", colour).mkdir(parents=True)
+        ...     for i in range(5):
+        ...         Image.new("RGB", (24, 16), colour).save(f"photos/{colour}/{i}.png")
+        >>> splits = read_folder("photos")
+        >>> splits.classes, len(splits.train), len(splits.test), splits.test.image_shape
+        (['blue', 'red'], 8, 2, (3, 16, 24))
     """
     root = class_folders.existing_folder(root)
     folders, unused = _split_folders(root)

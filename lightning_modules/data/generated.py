@@ -91,10 +91,29 @@ def _expand(source: object) -> list[Path]:
 
 
 class GeneratedPool:
-    """`.npz` files with `image` (uint8, N×H×W×C) and `label` (N integers).
+    """Generated training images in `.npz` files, for `ImageData` to mix into each batch.
+
+    Each file holds the arrays `image`, uint8 of shape (N, H, W, C), and `label`, N integers.
+    Images are read from disk one at a time, so the pool can be larger than memory. A compressed file is
+    first unpacked into `$RA_BLOCKS_CACHE`, which is `~/.cache/ra-blocks` by default.
 
     Args:
-        sources: A file, a folder or a pattern, or a list of them.
+        sources: A file, a folder of `.npz` files, a glob pattern, or a list of these.
+
+    Raises:
+        InputError: If a source matches no file, or a file is damaged or lacks those arrays.
+
+    Example:
+        >>> import numpy as np
+        >>> from lightning_modules.data import GeneratedPool, ImageData, read_digits
+        >>> np.savez("white.npz", image=np.full((50, 8, 8, 1), 255, np.uint8), label=np.arange(50) % 10)
+        >>> pool = GeneratedPool("white.npz")
+        >>> len(pool)
+        50
+        >>> data = ImageData(read_digits(), batch_size=10, generated=pool, generated_share=0.7)
+        >>> images, labels = next(iter(data.train_dataloader()))
+        >>> sum(bool(image.min() == 1) for image in images)  # Seven of the ten come from the pool.
+        7
     """
 
     def __init__(self, sources: str | Path | Sequence[str | Path]) -> None:

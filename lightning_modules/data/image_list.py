@@ -47,7 +47,38 @@ def read_image_list(
     resize: int | None = 256,
     interpolation: str = "bilinear",
 ) -> Splits:
-    """A test split from `labels`, whose rows have a `file` below `root` and a class number `label`."""
+    """Read test images whose labels are in a CSV file. Each is resized and then cropped at its centre.
+
+    Args:
+        root: The folder that holds the images.
+        labels: The CSV file, which is looked for in `root` and then in the working folder. Its header names
+            the columns `file`, a path below `root`, and `label`, a class number from 0. The separator can be
+            a comma, semicolon, tab or `|`, and the encoding UTF-8, UTF-16 or Windows-1252.
+        size: The size of the crop, as one side or (height, width).
+        channels: 1 for greyscale or 3 for RGB.
+        resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
+            and `False` crops without resizing.
+        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+
+    Returns:
+        `Splits` with only `test`, in the order of the rows. Its images (N, channels, height, width) are
+        decoded on demand. The classes are named by their numbers, up to the largest label.
+
+    Raises:
+        InputError: If a row has no class number, or names a file that is missing or was named before.
+
+    Example:
+        >>> import csv
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_image_list
+        >>> for name in ("a.png", "b.png"):
+        ...     Image.new("RGB", (40, 30)).save(name)
+        >>> with open("labels.csv", "w", newline="") as table:
+        ...     csv.writer(table).writerows([("file", "label"), ("b.png", 7), ("a.png", 0)])
+        >>> test = read_image_list(".").test
+        >>> test.labels, test.image_shape
+        (tensor([7, 0]), (3, 224, 224))
+    """
     root = existing_folder(root)
     labels = check_path("data.labels", labels)
     table = labels if labels.is_file() and not (root / labels).is_file() else root / labels

@@ -42,12 +42,41 @@ def read_imagenet(
     train_list: str | Path | None = None,
     test_list: str | Path | None = None,
 ) -> Splits:
-    """`val` is the test split, and labels follow the sorted folder names. `train` can be absent.
+    """Read ImageNet from the folders `{train,val}/<wnid>/*`.
 
-    EXIF orientation is ignored, as it is in published results.
+    `val` is the test split, and `train` may be absent. Labels follow the sorted folder names. Each image is
+    resized and then cropped at its centre. EXIF orientation is ignored, as it is in published results.
 
     Args:
-        train_list, test_list: Text files that choose a subset, such as RobustBench's 5,000 images.
+        root: The folder that holds `train` and `val`.
+        size: The size of the crop, as one side or (height, width).
+        resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
+            and `False` crops without resizing.
+        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        train_list: A text file that chooses a subset of `train`, with one `<wnid>/<file>` on each line.
+            The images keep the order of the lines.
+        test_list: The same for `val`, such as the list of RobustBench's 5,000 images.
+
+    Returns:
+        `Splits` with `test`, and with `train` if that folder exists. The images (N, 3, height, width) are
+        decoded on demand.
+
+    Raises:
+        InputError: If the layout is wrong, or a list names an image that is missing or was named before.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_imagenet
+        >>> for wnid in ("n01440764", "n01443537"):
+        ...     Path("imagenet/val", wnid).mkdir(parents=True)
+        ...     Image.new("RGB", (500, 375)).save(f"imagenet/val/{wnid}/0.JPEG")
+        >>> splits = read_imagenet("imagenet")
+        >>> splits.classes, splits.test.image_shape
+        (['n01440764', 'n01443537'], (3, 224, 224))
+        >>> _ = Path("subset.txt").write_text("n01443537/0.JPEG")
+        >>> read_imagenet("imagenet", test_list="subset.txt").test.labels
+        tensor([1])
     """
     root = class_folders.existing_folder(root)
     if not (root / "val").is_dir():

@@ -24,7 +24,28 @@ from ra_blocks.seeds import seeded_generator
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """Training with its own crop and batch size, up to the fraction `until` of the epochs."""
+    """An early part of training that has its own crop size and batch size, for progressive resizing.
+
+    Pass a list of them to `ImageData`. After the last phase, training uses the image size of the data and the
+    batch size of the `ImageData`.
+
+    Attributes:
+        until: The fraction of the epochs after which the phase ends, from 0 to 1. It is rounded to a whole
+            epoch.
+        size: The side of the random resized crops, in pixels.
+        batch_size: The number of images in each update, over all devices and accumulation steps.
+        short_side: The length to resize each image's short side to before the crop. `None` crops from the
+            image at its original size.
+
+    Example:
+        >>> from lightning_modules.data import Phase
+        >>> phases = [
+        ...     Phase(until=0.4, size=128, batch_size=512, short_side=160),
+        ...     Phase(until=0.8, size=224, batch_size=224, short_side=352),
+        ... ]
+        >>> [(phase.size, round(phase.until * 15)) for phase in phases]  # When each ends, of 15 epochs.
+        [(128, 6), (224, 12)]
+    """
 
     until: float
     size: int
@@ -45,17 +66,45 @@ def _check_type(name: str, value: object, expected: type, example: str) -> None:
 
 
 class ImageData(LightningDataModule):
-    """Serves `(pixels in [0, 1], labels)` batches.
+    """A LightningDataModule that serves training, validation and test batches from any `Splits`.
+
+    A batch is a pair of float pixels (N, C, H, W) in [0, 1] and int64 labels (N,). Each training batch
+    depends only on the seed and its place in the run, so a resumed run sees the same batches. The data module
+    divides the batches among the processes itself.
+
+    Images of up to 128 px are decoded once and kept in memory, up to 4 GB for each split. Larger ones, and
+    training images for resized crops, are read from disk for each batch.
 
     Args:
-        batch_size: Images per update, over all devices and accumulation steps.
-        seed: Decides the order, the augmentation and the generated images.
-        val_size: Images to hold out for validation where `splits` has none: a count or a fraction.
-        train_size: Train on a stratified subset of this many images.
-        split_seed: Decides both subsets. It is apart from `seed`, so that runs share their splits.
-        generated, generated_share: A pool, and the share of each batch that is drawn from it.
-        phases: Early phases. They need `Trainer(reload_dataloaders_every_n_epochs=1)`.
-        workers: Processes that decode streamed images; by default up to 8.
+        splits: The data, such as `read_folder` returns. It must have training images.
+        batch_size: The number of images in each update, over all devices and accumulation steps.
+        augmentation: The random changes to each training image. `None` makes none.
+        seed: The seed of the order, the augmentation and the choice of generated images.
+        val_size: How many training images to hold out for validation if `splits` has no `val`: a count, or
+            a fraction below 1. `None` means a tenth, up to 1,000.
+        train_size: Train on only this many of the remaining images, in proportion to the classes.
+        split_seed: The seed that chooses both subsets. It is separate from `seed`, so that runs with
+            different seeds share their splits.
+        drop_last: Whether to drop an epoch's incomplete last batch. Otherwise it is filled with images from
+            the start of the epoch.
+        generated: A pool of generated images to mix into each training batch. They do not lengthen the epoch.
+        generated_share: The fraction of each batch that is drawn from that pool.
+        phases: Early parts of training with their own crop and batch size. They need an augmentation with
+            `resized_crop`, and `Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1)`.
+        workers: The number of processes that prepare batches for each device. `None` means none for images
+            in memory, and otherwise the CPU cores per device, up to 8.
+
+    Raises:
+        InputError: If a setting is invalid, or does not suit these images.
+
+    Example:
+        >>> from lightning_modules.data import Augmentation, ImageData, read_digits
+        >>> data = ImageData(read_digits(), batch_size=64, augmentation=Augmentation(crop_padding=1))
+        >>> {name: len(split) for name, split in data.splits.items()}
+        {'train': 1294, 'val': 143, 'test': 360}
+        >>> images, labels = next(iter(data.train_dataloader()))
+        >>> images.shape, labels.shape
+        (torch.Size([64, 1, 8, 8]), torch.Size([64]))
     """
 
     def __init__(
@@ -112,16 +161,21 @@ class ImageData(LightningDataModule):
 
     @property
     def splits(self) -> dict[str, Split]:
+        """The splits in use, under the keys `train`, `val` and `test`."""
         return {"train": self.train_split, "val": self.val_split, "test": self.test_split}
 
     def fingerprints(self) -> dict[str, str | None]:
-        """Checksums that tell whether two runs had the same data, wherever it lay."""
+        """A checksum of each split and of the generated images, which does not depend on their paths."""
         return {name: split.fingerprint() for name, split in self.splits.items()} | {
             "generated": self._pool_checksum
         }
 
     def check_batches(self, parts: int) -> None:
-        """Every device and accumulation step must get as many images, or their means would not average."""
+        """Refuse a batch size that does not divide into `parts` equal micro-batches.
+
+        `parts` is the number of devices times the accumulation steps. With unequal micro-batches, the mean
+        of their losses would not be the mean over the batch.
+        """
         for size in (self.batch_size, *(phase.batch_size for phase in self.phases)):
             if size % parts:
                 raise InputError(

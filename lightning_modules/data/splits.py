@@ -19,7 +19,10 @@ MAX_BYTES_ON_GPU = 2**28
 
 
 class ImageStore(Protocol):
-    """uint8 images of shape (N, C, H, W), indexed by a tensor of rows. A tensor is one."""
+    """A source of uint8 images of shape (N, C, H, W). A tensor is one, and a class of your own can be.
+
+    Indexing it with a tensor of row numbers returns those images as one uint8 tensor.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -33,11 +36,27 @@ def from_channels_last(images: np.ndarray) -> Tensor:
 
 @dataclass(frozen=True)
 class Split:
-    """Images with a label each. Indexing it gives float pixels in [0, 1], as `evaluate` takes them.
+    """A set of images with one label each, such as the test images of a data set.
+
+    A tensor of K indices selects float pixels (K, C, H, W) in [0, 1], as `evaluate` takes them.
 
     Attributes:
-        origin: Where the images come from, in words.
-        rows: Which images of the store belong to this split; `None` for all.
+        images: A uint8 tensor (N, C, H, W). For images that do not fit in memory, it can be any object that
+            has such a `shape` and returns a uint8 tensor when it is indexed with a tensor of rows.
+        labels: A tensor with the class number of each image in the split. It is stored as int64.
+        origin: A few words on where the images come from, for messages and records.
+        rows: The rows of `images` that belong to this split, in the order of `labels`. `None` means all.
+
+    Example:
+        >>> import torch
+        >>> from lightning_modules.data import Split
+        >>> split = Split(torch.full((10, 3, 8, 8), 255, dtype=torch.uint8), torch.arange(10) % 2)
+        >>> pixels = split[torch.tensor([0, 1])]
+        >>> pixels.shape, pixels.max()
+        (torch.Size([2, 3, 8, 8]), tensor(1.))
+        >>> rest, held_out = split.divide(4, seed=0)
+        >>> len(rest), held_out.labels.bincount()
+        (6, tensor([2, 2]))
     """
 
     images: ImageStore
@@ -69,22 +88,39 @@ class Split:
 
     @property
     def image_shape(self) -> tuple[int, ...]:
+        """The (channels, height, width) of each image."""
         return tuple(self.images.shape[1:])
 
     def store_rows(self, indices: Tensor) -> Tensor:
+        """The rows of `images` that these `indices` of the split stand for."""
         return indices if self.rows is None else self.rows[indices]
 
     def take(self, indices: Tensor) -> Tensor:
+        """The images at these `indices`, as uint8 (K, C, H, W)."""
         rows = self.store_rows(indices)
         return self.images[
             rows.to(self.images.device, non_blocking=True) if isinstance(self.images, Tensor) else rows
         ]
 
     def subset(self, indices: Tensor, origin: str) -> "Split":
+        """Return a split of some of these images, without copying them.
+
+        Args:
+            indices: The positions of the images in this split, in the order wanted.
+            origin: A few words that describe the new split.
+        """
         return Split(self.images, self.labels[indices], origin, self.store_rows(indices))
 
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and a seeded, stratified part of `count` images."""
+        """Hold some images out, in proportion to the classes.
+
+        Args:
+            count: The number of images to hold out. At least one must be left on each side.
+            seed: The seed that chooses them.
+
+        Returns:
+            The remaining images and the held-out images, as two splits.
+        """
         if not 0 < count < len(self):
             raise InputError(f"Cannot hold {count} of the {len(self)} images of {self.origin} out.")
         held = torch.zeros(len(self), dtype=torch.bool)
@@ -95,7 +131,7 @@ class Split:
         )
 
     def in_memory(self) -> "Split":
-        """Decode small images once. Large ones stay on disk."""
+        """The same split with its images decoded into one tensor, or this split if they are too large."""
         channels, height, width = self.image_shape
         fits = (
             max(height, width) <= MAX_SIDE_IN_MEMORY
@@ -112,7 +148,7 @@ class Split:
         return dataclasses.replace(self, images=self.images.to(device))
 
     def fingerprint(self) -> str:
-        """A checksum of the labels and the images; of 16 images where they are streamed."""
+        """A checksum of the labels and the images. Of images on disk, it covers a sample of at most 31."""
         indices = torch.arange(len(self))
         if not isinstance(self.images, Tensor):
             indices = indices[:: max(len(self) // 16, 1)]
@@ -124,7 +160,26 @@ class Split:
 
 @dataclass(frozen=True, kw_only=True)
 class Splits:
-    """What a reader returns. `notes` tell the user about anything left out or assumed."""
+    """A data set: its class names, and its training, validation and test images.
+
+    Every reader returns one, and `ImageData` makes batches from it. All splits must have images of one shape.
+
+    Attributes:
+        classes: The name of each class, in the order of the labels. There must be at least two.
+        test: The test images.
+        train: The training images, or `None` for data that is only evaluated.
+        val: The validation images. If it is `None`, `ImageData` holds some out of `train`.
+        notes: Sentences that tell the user about anything that the reader left out or assumed.
+
+    Example:
+        >>> import torch
+        >>> from lightning_modules.data import Split, Splits
+        >>> images = torch.randint(256, (50, 3, 8, 8), dtype=torch.uint8)
+        >>> train, test = Split(images, torch.arange(50) % 2).divide(10, seed=0)
+        >>> splits = Splits(classes=["cat", "dog"], train=train, test=test)
+        >>> len(splits.train), splits.val, len(splits.test)
+        (40, None, 10)
+    """
 
     classes: list[str]
     test: Split
@@ -151,14 +206,17 @@ class Splits:
                 )
 
     def present(self) -> dict[str, Split]:
+        """The splits that are not `None`, under the keys `train`, `val` and `test`."""
         return {
             name: split for name in ("train", "val", "test") if (split := getattr(self, name)) is not None
         }
 
     def with_validation(self, size: float | None = None, seed: int = 0) -> Self:
-        """Hold validation images out of the training ones, unless there are some already.
+        """Return these splits with validation images held out of the training ones, unless there are some.
 
-        `size` is a count or a fraction. The default is a tenth, up to 1,000 images.
+        Args:
+            size: A count, or a fraction below 1. `None` means a tenth, up to 1,000 images.
+            seed: The seed that chooses the images, in proportion to the classes.
         """
         if self.train is None:
             raise InputError(f"There are test images in {self.test.origin}, but no training images.")

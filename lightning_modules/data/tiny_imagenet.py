@@ -55,11 +55,40 @@ def read_tiny_imagenet(
     halve_val: bool = True,
     split_seed: int = 0,
 ) -> Splits:
-    """Labels follow the sorted WordNet ids. The published test images have no labels, so `val` stands in.
+    """Read Tiny-ImageNet from its zip file or its folder.
+
+    Labels follow the sorted WordNet ids. The published test images have no labels, so the test split comes
+    from the `val` folder.
 
     Args:
-        halve_val: Divide `val` into validation and test halves, as NARes does. Otherwise all of it
-            is the test split.
+        root: The zip file, the unpacked folder, or the folder that holds either.
+        download: Whether to fetch the zip file into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of Stanford's site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published file.
+        halve_val: Whether to divide `val` into a validation half and a test half, as NARes does. Otherwise
+            all of it is the test split.
+        split_seed: The seed that chooses the halves, in proportion to the classes.
+
+    Returns:
+        `Splits` with `train` and `test`, and with `val` if `halve_val` is set. The images (N, 3, 64, 64) are
+        decoded on demand.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_tiny_imagenet
+        >>> for name in ("train/n01/images/a", "train/n02/images/b", "val/images/c", "val/images/d"):
+        ...     Path("tiny", name).parent.mkdir(parents=True, exist_ok=True)
+        ...     Image.new("RGB", (64, 64)).save(f"tiny/{name}.JPEG")
+        >>> with open("tiny/val/val_annotations.txt", "w") as annotations:
+        ...     print("c.JPEG n02", file=annotations)
+        ...     print("d.JPEG n01", file=annotations)
+        >>> splits = read_tiny_imagenet("tiny", halve_val=False)
+        >>> splits.classes, splits.test.labels
+        (['n01', 'n02'], tensor([1, 0]))
     """
     root = check_path("data.root", root)
     check_bool("data.download", download)

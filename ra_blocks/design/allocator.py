@@ -183,17 +183,34 @@ def allocate(
     multiple: int = 1,
     **fields: object,
 ) -> NetworkSpec:
-    """A Ra network within 3% of a budget of parameters, MACs or both. The same call gives the same spec.
+    """Choose the depths and widths of a Ra network that meets a budget to within 3%.
+
+    The network has a WD ratio from 7.5 to 13.5 and a shallow last stage. The same call always gives the
+    same spec.
 
     Args:
-        stages: 4 for bottlenecks and 3 otherwise, unless given.
-        block: `"bottleneck"` starts from Ra ResNet-50 (224 px, 1,000 classes), and any other from
-            a Ra WRN (32 px, 10 classes).
-        multiple: Round the widths to a multiple of this.
-        **fields: Other spec fields, such as `num_classes`, `input_size` or `stem_width`.
+        params: The number of parameters, as a number or as text such as `"26M"`.
+        macs: The multiply-accumulates for one image, such as `"4.1G"`. Give this, `params` or both.
+        stages: The number of stages, from 2 to 8. `None` means 4 for bottlenecks and 3 for other blocks.
+        block: `"basic"`, `"bottleneck"` or a registered block. With bottlenecks, the other fields are those
+            of Ra ResNet-50 (224 px, 1,000 classes). Otherwise they are those of a Ra WRN (32 px, 10
+            classes). Either way, `bn_momentum` is 0.1.
+        multiple: The width of every stage is rounded to a multiple of this.
+        **fields: Spec fields to set before allocating, such as `num_classes`, `input_size` or `stem_width`.
+
+    Returns:
+        The `NetworkSpec` of the network.
 
     Raises:
-        ValueError: Naming the nearest budget that can be met.
+        InputError: If no such network is within 3%. The message names the nearest budget that can be met.
+
+    Example:
+        >>> from ra_blocks import allocate, cost
+        >>> spec = allocate(params=cost("ra_resnet50").params, block="bottleneck")
+        >>> spec.depths, spec.widths
+        ((4, 7, 11, 1), (37, 74, 147, 295))
+        >>> round(cost(allocate(params="5M", num_classes=100)).params / 1e6, 1)
+        5.0
     """
     if params is None and macs is None:
         raise InputError("allocate needs a budget: params=, macs= or both.")

@@ -47,11 +47,31 @@ def _budget(baseline: NetworkSpec, match: str) -> Budget:
 def roadmap(
     network: NetworkSpec | str, *, match: str = "params", multiple: int = 1
 ) -> dict[str, NetworkSpec]:
-    """The steps of the paper's Table 1, each on top of the last and within 3% of the baseline's budget.
+    """Apply the design principles of Peng et al. (2023) to a network one at a time, as in their Table 1.
 
-    The keys are `baseline`, `depth_and_width`, `stem`, `squeeze_excite` and `activation`. Bottleneck
-    networks end with `released_block`: the two groups and the dropped BatchNorm of the released
-    networks, which no row of the paper owns.
+    Each step builds on the one before, and stays within 3% of the baseline's budget. To hold the budget,
+    the depths and widths are chosen again after any step that leaves the cost more than 1% away from it.
+
+    Args:
+        network: The baseline, as a `NetworkSpec` or a name. It needs 2 to 8 stages.
+        match: The budget to hold: `"params"` or `"macs"`.
+        multiple: The width of every stage is rounded to a multiple of this.
+
+    Returns:
+        The spec after each step, in order, under the keys `baseline`, `depth_and_width`, `stem`,
+        `squeeze_excite` and `activation`. A bottleneck network has one more step, `released_block`. It
+        adds the second group and drops the first BatchNorm, as the released networks do, although the
+        paper's table has no row for that.
+
+    Example:
+        >>> from ra_blocks import cost, roadmap
+        >>> steps = roadmap("wrn28_10")
+        >>> list(steps)
+        ['baseline', 'depth_and_width', 'stem', 'squeeze_excite', 'activation']
+        >>> [spec.se_ratio for spec in steps.values()]
+        [None, None, None, 4, 4]
+        >>> all(abs(cost(spec).params / cost("wrn28_10").params - 1) <= 0.03 for spec in steps.values())
+        True
     """
     spec = baseline = get_spec(network)
     budget, steps = _budget(baseline, match), {"baseline": baseline}
@@ -65,5 +85,25 @@ def roadmap(
 
 
 def robustify(network: NetworkSpec | str, *, match: str = "params", multiple: int = 1) -> NetworkSpec:
-    """A ResNet or WRN with all three principles applied, within 3% of its `"params"` or its `"macs"`."""
+    """Apply all the design principles of Peng et al. (2023) to a ResNet or WRN, at the same size.
+
+    The result has a WD ratio from 7.5 to 13.5, a convolutional stem without pooling, squeeze and excitation,
+    and SiLU. It is the last step of `roadmap`.
+
+    Args:
+        network: The baseline, as a `NetworkSpec` or a name. It needs 2 to 8 stages.
+        match: The budget to hold to within 3%: `"params"` or `"macs"`.
+        multiple: The width of every stage is rounded to a multiple of this.
+
+    Returns:
+        The `NetworkSpec` of the new network. No weights are carried over.
+
+    Example:
+        >>> from ra_blocks import cost, robustify
+        >>> spec = robustify("resnet50", match="macs")
+        >>> spec.stem, spec.se_ratio, spec.activation
+        ('postponed', 4, 'silu')
+        >>> round(cost(spec).macs / cost("resnet50").macs, 1)
+        1.0
+    """
     return list(roadmap(network, match=match, multiple=multiple).values())[-1]

@@ -12,13 +12,24 @@ Activation = str | Callable[[], nn.Module]
 
 
 class PSiLU(nn.Module):
-    """Parametric SiLU, x·σ(αx), with one learned α (Dai et al. 2022)."""
+    """Parametric SiLU (Dai et al. 2022), which computes x·σ(αx) for each element.
+
+    One learned α is shared by all channels. It starts at 1, where this is SiLU. The input can have any
+    shape, and the output has the same one.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import PSiLU
+        >>> PSiLU()(torch.tensor([-1.0, 0.0, 2.0])).detach()
+        tensor([-0.2689,  0.0000,  1.7616])
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.alpha = nn.Parameter(torch.ones(1))
 
     def reset_parameters(self) -> None:
+        """Set α back to its initial value of 1."""
         nn.init.ones_(self.alpha)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -26,10 +37,22 @@ class PSiLU(nn.Module):
 
 
 class PSSiLU(nn.Module):
-    """Parametric shifted SiLU, x·(σ(αx) − β)/(1 − β), with one learned α and β.
+    """Parametric shifted SiLU, which computes x·(σ(αx) − β)/(1 − β) for each element.
 
-    The formula uses min(|beta|, 0.99). Reflecting at zero keeps β learning, where a clamp
-    would freeze it after the first step downwards.
+    One learned α and one learned β are shared by all channels. They start at 1 and 0.0001, where this is
+    almost SiLU. The input can have any shape, and the output has the same one.
+
+    The formula uses min(|beta|, 0.99) as β. The absolute value lets β keep learning, whereas a clamp at
+    zero would freeze it after its first step below zero.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import PSSiLU
+        >>> activation = PSSiLU()
+        >>> [name for name, _ in activation.named_parameters()]
+        ['alpha', 'beta']
+        >>> activation(torch.tensor([-1.0, 0.0, 2.0])).detach()
+        tensor([-0.2689,  0.0000,  1.7616])
     """
 
     def __init__(self) -> None:
@@ -39,6 +62,7 @@ class PSSiLU(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set α and β back to their initial values of 1 and 0.0001."""
         nn.init.ones_(self.alpha)
         nn.init.constant_(self.beta, 1e-4)
 
@@ -68,7 +92,26 @@ def check_factory(name: str, factory: object) -> None:
 
 
 def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
-    """Make `factory()` available to blocks and specs as `activation=name`."""
+    """Add an activation function that blocks and specs can name.
+
+    A spec or checkpoint stores only the name. So import the module that registers it wherever the network
+    is built; for the `ra` command, add `imports=[module]`.
+
+    Args:
+        name: The name to use as `activation`, `stem_activation` or `se_activation`.
+        factory: A class or function that takes no arguments and returns a new module. It is called once
+            for each activation in a network.
+
+    Raises:
+        InputError: If the name is taken, or `factory` is not a class or function.
+
+    Example:
+        >>> from torch import nn
+        >>> from ra_blocks import BasicBlock, register_activation
+        >>> register_activation("leaky", lambda: nn.LeakyReLU(0.1))
+        >>> BasicBlock(8, 8, activation="leaky").act1
+        LeakyReLU(negative_slope=0.1)
+    """
     if name in ACTIVATIONS:
         raise InputError(f"An activation named {name!r} exists already. Choose another name.")
     check_factory("factory", factory)

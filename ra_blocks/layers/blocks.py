@@ -49,14 +49,33 @@ def _squeeze_excite(
 
 
 class BasicBlock(nn.Module):
-    """The pre-activation block of a WRN: twice BatchNorm, activation and 3×3 convolution, then SE.
+    """The pre-activation residual block of a wide ResNet (WRN). The defaults are those of the Ra WRNs.
 
-    Its output is not normalised, so end a stack of them with BatchNorm and an activation.
+    The residual branch applies BatchNorm, an activation and a 3×3 convolution twice, and then squeeze and
+    excitation (SE). The shortcut is a 1×1 convolution if the shape changes. The output is not normalised,
+    so end a stack of these blocks with BatchNorm and an activation.
+
+    It maps (N, in_channels, H, W) to (N, width, ceil(H / stride), ceil(W / stride)).
 
     Args:
-        se_ratio: SE's hidden width is `width / se_ratio`. `None` leaves SE out.
+        in_channels: The number of input channels.
+        width: The number of output channels, which is also stored as `out_channels`.
+        stride: The stride of the first convolution and of the shortcut.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
         omit_activations: Which of the two activations to leave out, counted from 1.
-        padding: How a strided convolution pads, `"right_bottom"` or `"symmetric"`.
+        se_ratio: The reduction of SE, whose hidden width is `width / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import BasicBlock
+        >>> block = BasicBlock(16, 32, stride=2)
+        >>> block(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 4, 4])
     """
 
     def __init__(
@@ -98,13 +117,39 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    """ResNet's block: 1×1, grouped 3×3, SE and 1×1, with the last activation after the sum.
+    """The bottleneck residual block of a ResNet. The defaults are those of the Ra ResNets.
+
+    The residual branch is a 1×1 convolution, a grouped 3×3 convolution, squeeze and excitation (SE) and
+    another 1×1 convolution. The last activation comes after the sum with the shortcut, which is a 1×1
+    convolution with BatchNorm if the shape changes.
+
+    It maps (N, in_channels, H, W) to (N, out_channels, ceil(H / stride), ceil(W / stride)), where the
+    attribute `out_channels` is `width * groups * expansion`.
 
     Args:
-        width: Channels per group. The block outputs `width * groups * expansion` channels.
-        first_norm: BatchNorm after the first convolution. ResNet has it and Ra ResNet does not.
-        se_ratio: SE's hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        in_channels: The number of input channels.
+        width: The number of channels in each group of the 3×3 convolution.
+        stride: The stride of the 3×3 convolution and of the shortcut.
+        groups: The number of groups in the 3×3 convolution.
+        expansion: The factor by which the last convolution multiplies the channels.
+        first_norm: Whether BatchNorm follows the first convolution, as it does in the original ResNet.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
         omit_activations: Which of the three activations to leave out, counted from 1.
+        se_ratio: The reduction of SE, whose hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import Bottleneck
+        >>> block = Bottleneck(32, 8, stride=2)
+        >>> block.out_channels  # 8 channels in each of 2 groups, expanded 4 times.
+        64
+        >>> block(torch.randn(2, 32, 8, 8)).shape
+        torch.Size([2, 64, 4, 4])
     """
 
     def __init__(

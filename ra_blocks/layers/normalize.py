@@ -23,7 +23,23 @@ def check_statistics(name: str, values: object, channels: int) -> tuple[float, .
 
 
 class Normalize(nn.Module):
-    """(x − mean) / std per channel. The statistics stay out of the state dict."""
+    """Input normalisation as a layer, which computes (x − mean) / std for each channel.
+
+    Put it in front of a network that expects normalised images, so that attacks can work on pixels in
+    [0, 1]. The input and the output have the shape (N, C, H, W). The statistics move with the module to
+    another device, but are not saved in its state dict.
+
+    Args:
+        mean: The value to subtract: one for each channel, or a list of one for all of them.
+        std: The value to divide by, in the same form.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import Normalize
+        >>> normalize = Normalize(mean=[0.5, 0.5, 0.5], std=[0.5, 0.25, 0.125])
+        >>> normalize(torch.ones(1, 3, 1, 1)).flatten()
+        tensor([1., 2., 4.])
+    """
 
     mean: Tensor
     std: Tensor
@@ -47,6 +63,7 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(self._std).view(-1, 1, 1), persistent=False)
 
     def init_non_persistent_buffers(self) -> None:
+        """Fill in the statistics again, as is needed after `to_empty`."""
         self.mean.copy_(torch.tensor(self._mean, dtype=torch.float64).view(-1, 1, 1))
         self.std.copy_(torch.tensor(self._std, dtype=torch.float64).view(-1, 1, 1))
 

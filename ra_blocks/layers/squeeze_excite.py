@@ -11,12 +11,26 @@ def hidden_width(channels: int, ratio: float) -> int:
 
 
 class SqueezeExcite(nn.Module):
-    """Gate each channel by a two-layer network of the channel means.
+    """Squeeze and excitation (SE), which multiplies each channel by a gate between 0 and 1.
+
+    A two-layer network computes the gates from the mean of each channel. The input and the output have
+    the shape (N, channels, H, W).
 
     Args:
-        ratio: The reduction r. The hidden width is `channels / r`, rounded, and at least 1.
-        hidden_channels: The hidden width itself, in place of `ratio`.
-        residual: Add a skip connection around the gate (Huang et al. 2023).
+        channels: The number of input and output channels.
+        ratio: The reduction r. The hidden width is `channels / ratio`, rounded, and at least 1.
+        hidden_channels: The hidden width itself. If it is given, `ratio` is not used.
+        activation: The activation between the two layers: a name, or a class or function that makes one.
+        residual: Whether to add the input to the gated output (Huang et al. 2023).
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import SqueezeExcite
+        >>> se = SqueezeExcite(32, ratio=8)
+        >>> se.fc1.out_channels
+        4
+        >>> se(torch.randn(2, 32, 8, 8)).shape
+        torch.Size([2, 32, 8, 8])
     """
 
     def __init__(

@@ -7,12 +7,31 @@ from ra_blocks.layers.activations import Activation, create_activation
 
 
 class ConvStem(nn.Module):
-    """A padded convolution, BatchNorm and an activation. The defaults are Ra ResNet's stem.
+    """A stem of one padded convolution, BatchNorm and an activation. The defaults are the Ra ResNets'.
+
+    It maps (N, in_channels, H, W) to (N, out_channels, ceil(H / reduction), ceil(W / reduction)) if the
+    kernel size is odd. The attribute `reduction` is `stride`, or twice that with `pool`.
 
     Args:
-        pool: Follow with ResNet's stride-2 max pooling. Without it, downsampling is postponed
-            to the first stage.
-        norm, activation: Pass `False` and `None` ahead of pre-activation blocks.
+        in_channels: The number of channels in the images.
+        out_channels: The number of output channels.
+        kernel_size: The side of the convolution's kernel.
+        stride: The stride of the convolution.
+        pool: Whether to end with ResNet's 3×3 max pooling of stride 2. The Ra ResNets leave it out, and
+            postpone that downsampling to the first stage.
+        norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
+        activation: The name of an activation, or a class or function that makes one. Pass `None` in front
+            of pre-activation blocks.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import ConvStem
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> ConvStem()(images).shape
+        torch.Size([2, 96, 16, 16])
+        >>> ConvStem(3, 64, pool=True)(images).shape  # The stem of the original ResNet.
+        torch.Size([2, 64, 8, 8])
     """
 
     def __init__(
@@ -42,7 +61,30 @@ class ConvStem(nn.Module):
 
 
 class PatchifyStem(ConvStem):
-    """Embed unpadded patches. They overlap where `stride` is below `patch_size`, its default."""
+    """A stem that embeds square patches with an unpadded convolution, then BatchNorm and an activation.
+
+    It maps (N, in_channels, H, W) to (N, out_channels, H', W'), where H' is
+    `(H - patch_size) // stride + 1`, and likewise for W'. The attribute `reduction` is the stride.
+
+    Args:
+        in_channels: The number of channels in the images.
+        out_channels: The number of output channels.
+        patch_size: The side of each patch, in pixels.
+        stride: The distance between patches. `None` means `patch_size`; a smaller value makes them overlap.
+        norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
+        activation: The name of an activation, or a class or function that makes one. Pass `None` in front
+            of pre-activation blocks.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import PatchifyStem
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> PatchifyStem()(images).shape
+        torch.Size([2, 96, 8, 8])
+        >>> PatchifyStem(stride=2)(images).shape
+        torch.Size([2, 96, 15, 15])
+    """
 
     def __init__(
         self,

@@ -29,9 +29,18 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """`macs` counts convolutions and linear layers for one image of the spec's `input_size`.
+    """The size of a network, as `cost` returns it.
 
-    `wd_ratio` is `None` for a single stage.
+    Attributes:
+        params: The number of parameters.
+        macs: The multiply-accumulate operations of the convolutions and linear layers, for one image of
+            the spec's `input_size`.
+        wd_ratio: The mean of width / depth over every stage but the last. It is `None` for a single stage.
+
+    Example:
+        >>> from ra_blocks import cost
+        >>> cost("resnet50")
+        Cost(params=25557032, macs=4089184256, wd_ratio=32.0)
     """
 
     params: int
@@ -40,10 +49,21 @@ class Cost:
 
 
 def cost(network: NetworkSpec | str) -> Cost:
-    """The size of a spec or preset.
+    """Count the parameters and multiply-accumulates (MACs) of a network, without allocating its weights.
 
-    >>> cost("ra_resnet50").params
-    26143228
+    Built-in parts are counted by formula. A registered block or stem is built and run on the meta device.
+
+    Args:
+        network: A `NetworkSpec`, or the name of a preset or registered spec.
+
+    Returns:
+        A `Cost` with the parameters, the MACs for one image and the WD ratio.
+
+    Example:
+        >>> from ra_blocks import cost
+        >>> size = cost("ra_resnet50")
+        >>> size.params, round(size.macs / 1e9, 2), round(size.wd_ratio, 2)
+        (26143228, 6.17, 8.99)
     """
     spec = get_spec(network)
     ratio = wd_ratio(spec.depths, spec.widths) if len(spec.depths) > 1 else None

@@ -179,15 +179,36 @@ def _trained_weights(content: dict[str, Any], described: Mapping[str, Any]) -> d
 
 
 def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: Any) -> nn.Module:
-    """Load a network in eval mode, on the CPU.
+    """Load a saved network. No code from the file is run, and every tensor must fit.
 
     Args:
-        path: A run folder (its best checkpoint), a checkpoint, an export, or a file in the layout
-            of the Robust Principles or NARes authors.
-        into: A network of your own to fill. It is left untouched unless every tensor fits, and it
-            agrees with what the file says of activations, padding and normalisation.
-        **overrides: Spec fields, for what a published file does not state, such as
-            `activation="relu"`. What was assumed is logged.
+        path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
+            file in the layout of the Robust Principles or NARes authors. With `into`, it can also be any
+            file that holds a state dict.
+        into: A network of your own to load the weights into. It is left untouched unless every tensor fits
+            and it agrees with what the file says about activations, padding and normalisation.
+        **overrides: Spec fields to replace, such as `activation="relu"`. Use them for what a published
+            file does not state; the values that were assumed are logged. A saved timm model takes only
+            `mean` and `std`. They cannot be combined with `into`.
+
+    Returns:
+        The network in eval mode. Without `into`, it is a `RaNet` or a `TimmClassifier` on the CPU, which
+        maps pixels (N, C, H, W) in [0, 1] to logits (N, classes). Otherwise it is `into` itself.
+
+    Raises:
+        InputError: If the file is missing or damaged, or does not fit the network.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import RaNet, load_model
+        >>> trained = RaNet("ra_wrn_tiny").eval()
+        >>> torch.save(trained.state_dict(), "weights.pt")
+        >>> model = load_model("weights.pt", into=RaNet("ra_wrn_tiny"))
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> torch.equal(model(images), trained(images))
+        True
+
+        A run folder or an export describes its own network, so `load_model(folder)` needs no `into`.
     """
     if into is None:
         return read_saved_model(path).build(**overrides)

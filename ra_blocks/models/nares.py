@@ -26,12 +26,23 @@ def vector_of(spec: NetworkSpec) -> tuple[int, ...] | None:
 
 
 def nares_spec(vector: Sequence[int], *, base_width: int = 16) -> NetworkSpec:
-    """The WRN whose stages have D blocks of 16·W1, 32·W2 and 64·W3 channels. It does not normalise.
+    """The spec of a wide ResNet from the NARes search space.
 
-    A `base_width` other than 16 scales every width, the stem's included.
+    Like the NARes networks, it uses ReLU, has no squeeze and excitation, and does not normalise its input.
 
-    >>> nares_spec([5, 10, 5, 10, 5, 10]).widths
-    (160, 320, 640)
+    Args:
+        vector: The six whole numbers [D1, W1, D2, W2, D3, W3]. The three stages have D1, D2 and D3 blocks,
+            of 16·W1, 32·W2 and 64·W3 channels.
+        base_width: The stem's width. A value other than 16 scales the width of every stage with it.
+
+    Returns:
+        A `NetworkSpec` for 32×32 images and 10 classes.
+
+    Example:
+        >>> from ra_blocks import nares_spec
+        >>> spec = nares_spec([5, 10, 5, 10, 5, 10])  # The stages of WRN-34-10.
+        >>> spec.depths, spec.widths
+        ((5, 5, 5), (160, 320, 640))
     """
     if isinstance(vector, str) or not isinstance(vector, Sequence) or len(vector) != len(NAMES):
         raise InputError(f"A NARes vector is a list of six numbers, [{', '.join(NAMES)}], unlike {vector!r}.")

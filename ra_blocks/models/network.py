@@ -59,13 +59,33 @@ def _check_pooling(global_pool: str | None) -> None:
 
 
 class RaNet(nn.Module):
-    """A residual classifier from pixels in [0, 1] to logits.
+    """The residual image classifier that a `NetworkSpec` describes, with timm's model interface.
+
+    It maps pixels (N, in_chans, H, W) in [0, 1] to logits (N, num_classes), and normalises the pixels
+    itself. H and W need not be the spec's `input_size`. The attribute `spec` holds the spec that was built.
 
     Args:
-        spec: A `NetworkSpec`, or the name of a preset.
-        in_chans, num_classes: Replace those of the spec.
-        drop_rate: Dropout before the classifier.
-        drop_path_rate: Stochastic depth of the last block, rising linearly from 0 at the first.
+        spec: A `NetworkSpec`, or the name of a preset or registered spec.
+        in_chans: The number of image channels, if it should differ from the spec's.
+        num_classes: The number of classes, if it should differ from the spec's. With 0, the network
+            returns pooled features instead of logits.
+        global_pool: The pooling before the classifier: `"avg"`, `"max"`, `"avgmax"`, `"catavgmax"`, or
+            `""` for none.
+        drop_rate: The probability of dropout before the classifier.
+        drop_path_rate: The stochastic depth of the last block. It rises linearly from 0 at the first block.
+        device: The device to create the weights on. `"meta"` allocates nothing.
+        dtype: The floating-point type of the weights.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import RaNet
+        >>> model = RaNet("ra_wrn_tiny", num_classes=5).eval()
+        >>> images = torch.rand(2, 3, 32, 32)
+        >>> model(images).shape
+        torch.Size([2, 5])
+        >>> maps = model.forward_intermediates(images, intermediates_only=True)
+        >>> [tuple(features.shape[1:]) for features in maps]  # The stem and three stages.
+        [(8, 32, 32), (8, 32, 32), (32, 16, 16), (64, 8, 8)]
     """
 
     def __init__(
@@ -132,7 +152,14 @@ class RaNet(nn.Module):
 
     @torch.jit.ignore
     def init_weights(self, needs_reset: bool = True) -> None:
-        """Draw new weights. After `to_empty`, `needs_reset` also fills norms, activations and buffers."""
+        """Draw new weights for the convolutions and linear layers.
+
+        A block or stem that has an `init_weights()` of its own is called afterwards.
+
+        Args:
+            needs_reset: Whether to reset the other layers too, such as BatchNorm and learned activations.
+                They need it after `to_empty`.
+        """
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out")
@@ -152,19 +179,34 @@ class RaNet(nn.Module):
 
     @torch.jit.ignore
     def init_non_persistent_buffers(self) -> None:
+        """Fill in the input statistics, which the state dict does not hold."""
         self.stem.normalize.init_non_persistent_buffers()
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, object]:
+        """The patterns by which timm groups parameters, as for layer-wise learning-rate decay.
+
+        Args:
+            coarse: Whether to make one group for each stage, rather than for each block.
+
+        Returns:
+            Regular expressions for parameter names, under the keys `stem` and `blocks`.
+        """
         blocks = r"^stages\.(\d+)" if coarse else r"^stages\.(\d+)\.(\d+)"
         return {"stem": r"^stem", "blocks": [(blocks, None), (r"^norm", (99999,))]}
 
     @torch.jit.ignore
     def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Save memory by recomputing each block's activations in the backward pass.
+
+        Args:
+            enable: Whether to turn gradient checkpointing on or off.
+        """
         self.grad_checkpointing = enable
 
     @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
+        """Return the last linear layer, which is an `nn.Identity` if there are no classes."""
         return self.head.fc
 
     @torch.jit.ignore
@@ -179,6 +221,12 @@ class RaNet(nn.Module):
         return folded
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        """Replace the classifier with a new, untrained one, and update `spec`.
+
+        Args:
+            num_classes: The new number of classes. 0 removes the classifier.
+            global_pool: The new pooling, as for the constructor. `None` keeps the present one.
+        """
         _check_pooling(global_pool)
         self.spec = self.spec.replace(num_classes=num_classes)
         self.num_classes = num_classes
@@ -197,7 +245,21 @@ class RaNet(nn.Module):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """The outputs of the stem (index 0) and the stages. `norm` applies to the last stage only."""
+        """Run the network without its head, and collect the feature maps of the stem and the stages.
+
+        Args:
+            x: Pixels (N, C, H, W) in [0, 1].
+            indices: Which feature maps to return, where 0 is the stem and 1 the first stage. A number n
+                means the last n, and `None` means all.
+            norm: Whether to apply the final BatchNorm and activation to the last stage's feature map.
+                Only networks of pre-activation blocks have them.
+            stop_early: Whether to skip the stages after the last one in `indices`.
+            output_fmt: The layout of the feature maps. Only `"NCHW"` is supported.
+            intermediates_only: Whether to return the list of feature maps alone.
+
+        Returns:
+            The final features and the list of feature maps, or only that list with `intermediates_only`.
+        """
         check_choice("output_fmt", output_fmt, ["NCHW"])
         last = len(self.stages)
         wanted, deepest = feature_take_indices(last + 1, indices)  # type: ignore[arg-type]
@@ -215,7 +277,17 @@ class RaNet(nn.Module):
     def prune_intermediate_layers(
         self, indices: int | Sequence[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """Drop the layers that `forward_intermediates(indices)` does not need."""
+        """Remove the stages that `forward_intermediates` does not need for some feature maps.
+
+        Args:
+            indices: The feature maps to keep, as for `forward_intermediates`.
+            prune_norm: Whether to remove the final BatchNorm and activation. They are always removed
+                along with the last stage.
+            prune_head: Whether to remove the pooling and the classifier.
+
+        Returns:
+            The indices of those feature maps, counted from the stem.
+        """
         wanted, deepest = feature_take_indices(len(self.stages) + 1, indices)  # type: ignore[arg-type]
         if prune_norm or deepest < len(self.stages):
             self.norm = nn.Identity()
@@ -227,6 +299,14 @@ class RaNet(nn.Module):
         return wanted
 
     def forward_features(self, x: Tensor) -> Tensor:
+        """Run everything before the pooling and the classifier.
+
+        Args:
+            x: Pixels (N, C, H, W) in [0, 1].
+
+        Returns:
+            The last feature map, of shape (N, num_features, H', W').
+        """
         x = self.stem(x)
         if self.grad_checkpointing and not torch.jit.is_scripting():
             x = checkpoint_seq(self.stages, x, flatten=True)
@@ -235,6 +315,15 @@ class RaNet(nn.Module):
         return self.norm(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        """Pool a feature map and classify it.
+
+        Args:
+            x: The output of `forward_features`.
+            pre_logits: Whether to stop before the last linear layer.
+
+        Returns:
+            Logits (N, num_classes), or with `pre_logits` the pooled features (N, head_hidden_size).
+        """
         return self.head(x, pre_logits=True) if pre_logits else self.head(x)
 
     def forward(self, x: Tensor) -> Tensor:

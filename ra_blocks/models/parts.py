@@ -84,9 +84,33 @@ BLOCKS: dict[str, BlockKind] = {
 
 
 def register_stem(name: str, build: StemBuilder) -> None:
-    """Make `build(spec)` available as `stem=name`.
+    """Add a stem that specs can name.
 
-    The module maps `spec.in_chans` to `spec.stem_width` channels and has an integer `reduction`.
+    A spec or checkpoint stores only the name. So import the module that registers it wherever the network
+    is built; for the `ra` command, add `imports=[module]`.
+
+    Args:
+        name: The name to use as a spec's `stem`.
+        build: A class or function that is called as `build(spec)` and returns the stem. The stem maps
+            normalised images (N, spec.in_chans, H, W) to `spec.stem_width` channels. Its integer attribute
+            `reduction` is the factor by which it downsamples. If that is 2 or less, the first stage
+            has stride 2.
+
+    Raises:
+        InputError: If the name is taken, or `build` is not a class or function.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from ra_blocks import RaNet, get_spec, register_stem
+        >>> def unshuffle_stem(spec):
+        ...     stem = nn.Sequential(nn.PixelUnshuffle(4), nn.Conv2d(16 * spec.in_chans, spec.stem_width, 1))
+        ...     stem.reduction = 4
+        ...     return stem
+        >>> register_stem("unshuffle", unshuffle_stem)
+        >>> model = RaNet(get_spec("ra_wrn_tiny").replace(stem="unshuffle"))
+        >>> model.stem(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 8, 8, 8])
     """
     if name in STEMS:
         raise InputError(f"A stem named {name!r} exists already. Choose another name.")
@@ -95,11 +119,37 @@ def register_stem(name: str, build: StemBuilder) -> None:
 
 
 def register_block(name: str, build: BlockBuilder, *, preactivation: bool = False) -> None:
-    """Make `build(spec, in_channels, width, stride, drop_path)` available as `block=name`.
+    """Add a block that specs can name.
 
-    The module has an integer `out_channels`. A network of `preactivation` blocks gets a bare
-    stem and a last BatchNorm and activation. `RaNet` draws the weights of every `Conv2d` and `Linear`
-    anew, and then calls the `init_weights()` of a block or stem that has one.
+    A spec or checkpoint stores only the name. So import the module that registers it wherever the network
+    is built; for the `ra` command, add `imports=[module]`.
+
+    `RaNet` draws new weights for every `Conv2d` and `Linear` in the block. To initialise them otherwise,
+    give the block a method `init_weights()`, which is called afterwards.
+
+    Args:
+        name: The name to use as a spec's `block`.
+        build: A class or function that is called as `build(spec, in_channels, width, stride, drop_path)`
+            and returns the block. The block takes (N, in_channels, H, W), downsamples by `stride`, and
+            states its number of output channels in the attribute `out_channels`.
+        preactivation: Whether the block normalises and activates its own input. If so, a built-in stem
+            has no BatchNorm or activation, and the network has them after its last block instead.
+
+    Raises:
+        InputError: If the name is taken, or `build` is not a class or function.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from ra_blocks import RaNet, get_spec, register_block
+        >>> def plain_block(spec, in_channels, width, stride, drop_path):
+        ...     block = nn.Sequential(nn.Conv2d(in_channels, width, 3, stride, 1), nn.SiLU())
+        ...     block.out_channels = width
+        ...     return block
+        >>> register_block("plain_conv", plain_block)
+        >>> model = RaNet(get_spec("ra_wrn_tiny").replace(block="plain_conv"))
+        >>> model.forward_features(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 64, 8, 8])
     """
     if name in BLOCKS:
         raise InputError(f"A block named {name!r} exists already. Choose another name.")

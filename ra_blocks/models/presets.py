@@ -84,7 +84,25 @@ def timm_name(preset: str) -> str:
 
 
 def get_spec(network: str | NetworkSpec) -> NetworkSpec:
-    """The spec of a preset. A spec is returned as it is."""
+    """Look up the spec of a named network.
+
+    Args:
+        network: The name of a preset, such as `"ra_resnet50"`, or a name given to `register_spec`. A
+            preset's name may carry the prefix `base_`, as baselines do in timm. A `NetworkSpec` is returned
+            as it is.
+
+    Returns:
+        The `NetworkSpec`. It is frozen, so use its `replace` method to vary it.
+
+    Raises:
+        InputError: If the name is unknown. The message suggests the closest one.
+
+    Example:
+        >>> from ra_blocks import get_spec
+        >>> spec = get_spec("ra_resnet50")
+        >>> spec.depths, spec.activation
+        ((5, 8, 13, 1), 'silu')
+    """
     if isinstance(network, NetworkSpec):
         return network
     if isinstance(network, str) and network.removeprefix("base_") in PRESETS:

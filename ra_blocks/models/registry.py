@@ -124,7 +124,25 @@ def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
 
 
 def register_spec(name: str, spec: NetworkSpec) -> None:
-    """Make `timm.create_model(name)`, `RaNet(name)` and `get_spec(name)` know `spec`, in this process."""
+    """Give a spec a name that `timm.create_model`, `RaNet`, `get_spec` and `cost` accept.
+
+    The name lasts for this process.
+
+    Args:
+        name: A new name of lower-case letters, digits and underscores that starts with a letter.
+        spec: The `NetworkSpec` that the name stands for.
+
+    Raises:
+        InputError: If the name is malformed, or is already that of a preset or a timm model.
+
+    Example:
+        >>> import timm
+        >>> from ra_blocks import get_spec, register_spec
+        >>> register_spec("tiny_gelu_wrn", get_spec("ra_wrn_tiny").replace(activation="gelu"))
+        >>> model = timm.create_model("tiny_gelu_wrn", num_classes=3)
+        >>> model.spec.activation, model.num_classes
+        ('gelu', 3)
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise InputError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
     if timm.is_model(name) or name in globals() or name in PRESETS:

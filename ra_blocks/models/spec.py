@@ -39,10 +39,21 @@ def _check_registered(field: str, name: object, known: Collection[str]) -> None:
 
 
 def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
-    """The mean of width / depth over every stage but the last. The paper recommends 7.5 to 13.5.
+    """The width-to-depth (WD) ratio: the mean of width / depth over every stage but the last.
 
-    >>> round(wd_ratio(depths=[5, 8, 13, 1], widths=[36, 72, 140, 270]), 2)
-    8.99
+    Peng et al. (2023) recommend a ratio from 7.5 to 13.5.
+
+    Args:
+        depths: The number of blocks in each stage. There must be at least two stages.
+        widths: The width of each stage. For bottlenecks, this is the number of channels in each group.
+
+    Returns:
+        The ratio.
+
+    Example:
+        >>> from ra_blocks import wd_ratio
+        >>> round(wd_ratio(depths=[5, 8, 13, 1], widths=[36, 72, 140, 270]), 2)  # Ra ResNet-50.
+        8.99
     """
     depths, widths = _stages(depths, widths)
     if len(depths) < 2:
@@ -52,10 +63,57 @@ def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
-    """Everything that decides what a `RaNet` computes. An ablation replaces one field.
+    """The description of a network, from which `RaNet` builds it.
 
-    The defaults are those of a Ra WRN without input normalisation. docs/networks.md describes
-    each field.
+    A spec is frozen, is validated when it is made, and can be saved as JSON. Lists are stored as tuples.
+    The defaults are those of a Ra WRN, except that the input is not normalised and `bn_momentum` is
+    PyTorch's usual 0.1.
+
+    Attributes:
+        depths: The number of blocks in each of 1 to 16 stages. Every stage after the first downsamples by
+            2. So does the first, if the stem downsamples by 2 or less and is not `"cifar"`.
+        widths: The width of each stage: the output channels of a basic block, or the channels in each
+            group of a bottleneck.
+        block: `"basic"` (pre-activation), `"bottleneck"`, or a name given to `register_block`.
+        groups: The number of groups in a bottleneck's 3×3 convolution.
+        expansion: The factor by which a bottleneck's last convolution multiplies the channels.
+        first_norm: Whether BatchNorm follows a bottleneck's first convolution. With basic blocks, this
+            field, `groups` and `expansion` must keep their defaults.
+        stem: `"cifar"` (3×3, stride 1), `"resnet"` (7×7, stride 2, then max pooling), `"postponed"` (the
+            same without pooling), `"patchify"` (4×4 patches), or a name given to `register_stem`.
+        stem_width: The number of channels that the stem outputs.
+        stem_kernel: The stem's kernel or patch size. `None` keeps the stem's own.
+        stem_stride: The stem's stride. `None` keeps the stem's own.
+        stem_activation: The stem's activation. A built-in stem has none in front of pre-activation blocks.
+        activation: The blocks' activation: `"relu"`, `"gelu"`, `"silu"`, `"prelu"`, `"psilu"`, `"pssilu"`,
+            or a name given to `register_activation`.
+        omit_activations: The activations to leave out of every block, counted from 1. A basic block has
+            two and a bottleneck has three.
+        se_ratio: The reduction r of squeeze and excitation (SE). `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a block's strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all
+            sides.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        mean: What the network subtracts from its pixels: one value for each channel, or one for all.
+        std: What it then divides them by, in the same form.
+        in_chans: The number of channels in the images.
+        num_classes: The number of classes. 0 leaves the classifier out.
+        input_size: The images' (height, width), or one side for both. MACs are counted at this size, but
+            the network accepts others.
+
+    Raises:
+        InputError: If a field is invalid. The message names the field and what it allows.
+
+    Example:
+        >>> from ra_blocks import NetworkSpec
+        >>> spec = NetworkSpec(depths=[2, 3, 1], widths=[16, 32, 64], stem_width=16)
+        >>> ablation = spec.replace(se_ratio=None)
+        >>> spec.se_ratio, ablation.se_ratio, ablation.depths
+        (4, None, (2, 3, 1))
+        >>> ablation.save("spec.json")
+        >>> NetworkSpec.load("spec.json") == ablation
+        True
     """
 
     depths: tuple[int, ...]
@@ -121,7 +179,13 @@ class NetworkSpec:
             store(field, check_statistics(field, getattr(self, field), self.in_chans))
 
     def replace(self, **changes: object) -> Self:
-        """A copy with some fields changed. A new `in_chans` averages the input statistics."""
+        """Return a validated copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field name. Another `in_chans` averages `mean` and `std` over the
+                channels, and `block="basic"` resets `groups`, `expansion` and `first_norm`, unless
+                those fields are given too.
+        """
         content = self.to_dict()
         if "in_chans" in changes:
             channels = check_int("in_chans", changes["in_chans"], high=MAX_WIDTH)
@@ -134,10 +198,16 @@ class NetworkSpec:
         return self.from_dict(content | changes)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every field in a dictionary that JSON can hold, with lists in place of tuples."""
         return {field: list(v) if isinstance(v, tuple) else v for field, v in vars(self).items()}
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> Self:
+        """Make a spec from a dictionary, such as `to_dict` returns.
+
+        Args:
+            content: Values by field name. `depths` and `widths` are required, and unknown keys are refused.
+        """
         if not isinstance(content, Mapping):
             raise InputError(f"A spec must be a dictionary of its fields, not {content!r}.")
         for field in content:
@@ -147,10 +217,20 @@ class NetworkSpec:
         return cls(**content)
 
     def save(self, path: PathLike) -> None:
+        """Write the spec as JSON, with a format version.
+
+        Args:
+            path: The file to write or replace. Missing folders are created.
+        """
         write_json(path, {"format_version": FORMAT_VERSION, **self.to_dict()})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Read a spec from a JSON file.
+
+        Args:
+            path: A file that `save` wrote, or one written by hand. Fields left out take their defaults.
+        """
         # Files typed by hand have no version, and mean the first.
         content = {"format_version": 1} | read_json(path)
         check_format(path, content, FORMAT_VERSION)

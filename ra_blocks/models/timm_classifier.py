@@ -30,13 +30,32 @@ def check_timm_name(name: object) -> str:
 
 
 class TimmClassifier(nn.Module):
-    """A timm model with the normalisation of its transforms moved inside.
+    """Any timm model, with its input normalisation moved inside so that it takes pixels in [0, 1].
+
+    It maps pixels (N, C, H, W) to logits (N, num_classes). The timm model is the attribute `network`.
 
     Args:
-        name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"` or `"hf-hub:org/name"`.
-        input_size: (height, width). Models with a fixed input size are built for it.
-        mean, std: Replace the statistics in the model's `pretrained_cfg`.
-        **args: Passed to `timm.create_model`.
+        name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"`, `"hf-hub:org/name"` or
+            `"local-dir:folder"`.
+        pretrained: Whether to load the model's pretrained weights, which timm downloads if need be.
+        input_size: The images' (height, width). A model from timm's registry that has a fixed input size,
+            such as a ViT, is built for it. `None` takes the size in the model's `pretrained_cfg`.
+        mean: What to subtract from the pixels: one value for each channel, or a list of one for all.
+            `None` takes it from the model's `pretrained_cfg`.
+        std: What to divide them by, in the same form.
+        **args: Further arguments for `timm.create_model`, such as `num_classes` or `in_chans`.
+
+    Raises:
+        InputError: If timm does not know the name, or cannot fetch or build the model.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import TimmClassifier
+        >>> model = TimmClassifier("resnet10t", num_classes=5).eval()
+        >>> model.normalize
+        Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+        >>> model(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
     """
 
     def __init__(

@@ -83,11 +83,44 @@ def _for_timm(model: RaNet | TimmClassifier) -> tuple[nn.Module, dict[str, Any]]
 
 
 def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list[Result]:
-    """Write `config.json`, `model.safetensors` and a model card. Returns the results in the card.
+    """Write a saved network as a folder that timm, `load_model` and the Hugging Face hub can read.
+
+    The folder holds `config.json`, `model.safetensors` and a model card, `README.md`. After
+    `import ra_blocks`, `timm.create_model("local-dir:FOLDER", pretrained=True)` loads it. A
+    `TimmClassifier` is exported as timm's own architecture, so timm returns it without its normalisation.
 
     Args:
-        path, **overrides: As for `load_model`.
-        output_dir: It must not hold anything yet. It appears whole or not at all.
+        path: A run folder, a checkpoint, an export or a published weights file, as for `load_model`.
+        output_dir: The folder to write, which must be new or empty. It appears whole or not at all.
+        **overrides: Spec fields to replace, as for `load_model`.
+
+    Returns:
+        The results in the model card: those of the run that were measured on exactly this network and
+        these weights. The list is empty if `path` is not part of a run.
+
+    Raises:
+        InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
+
+    Example:
+        Usually `path` is a run folder. Here it is a very small network in the layout of NARes's files.
+
+        >>> import os
+        >>> import torch
+        >>> from torch import nn
+        >>> from ra_blocks import export_model, load_model
+        >>> layers = {"stem_conv": nn.Conv2d(3, 4, 3, bias=False), "norm1": nn.BatchNorm2d(4)}
+        >>> for i in (1, 2):
+        ...     layers[f"blocks.0.layer.0.bn{i}"] = nn.BatchNorm2d(4)
+        ...     layers[f"blocks.0.layer.0.conv{i}"] = nn.Conv2d(4, 4, 3, bias=False)
+        >>> layers["fc"] = nn.Linear(4, 10)
+        >>> weights = {f"{n}.{k}": t for n, layer in layers.items() for k, t in layer.state_dict().items()}
+        >>> torch.save(weights, "published.pt")
+        >>> export_model("published.pt", "exported")
+        []
+        >>> sorted(os.listdir("exported"))
+        ['README.md', 'config.json', 'model.safetensors']
+        >>> load_model("exported").spec.widths
+        (4,)
     """
     saved, folder = read_saved_model(path), Path(output_dir).expanduser()
     with file_errors():

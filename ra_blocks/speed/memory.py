@@ -8,10 +8,23 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> bool:
-    """Have glibc reuse freed tensors, for the rest of this process. Returns whether it will.
+    """Make glibc keep the memory of freed tensors for reuse, which speeds up small networks on a CPU.
 
-    By default it hands them back to the system after each pass, and takes a page fault for every
-    4 KB of the next one. The user's own `MALLOC_*` or `GLIBC_TUNABLES` settings are left alone.
+    By default glibc hands that memory back to the system after each pass, and then takes a page fault for
+    every 4 KB of the next pass. The new setting lasts for the rest of the process, whose memory use then
+    stays near its peak. The `ra` command calls this itself; importing the library does not.
+
+    Returns:
+        Whether the setting was made. It is not made without glibc, as on macOS and Windows, or if the
+        environment has your own `MALLOC_*` or `GLIBC_TUNABLES` settings.
+
+    Example:
+        Call it once at the start of a script. The result depends on the system.
+
+        >>> from ra_blocks import keep_freed_memory
+        >>> is_active = keep_freed_memory()
+        >>> keep_freed_memory() == is_active  # A second call changes nothing.
+        True
     """
     if platform.libc_ver()[0] != "glibc" or any(
         name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ
