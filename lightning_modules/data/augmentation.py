@@ -1,7 +1,7 @@
 """Training augmentation. Small images are cropped and flipped a batch at a time, as uint8."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,15 +22,30 @@ _COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """What is done to each training image.
+    """The random changes that are made to each training image. By default there are none.
+
+    Pass it to `ImageData`, or call it yourself on a batch of uint8 images.
 
     Attributes:
-        crop_padding: Pad by this many pixels and crop back at random. `None` is an eighth of the
-            short side, which is 4 for CIFAR.
-        pad_mode: `"zeros"` or `"reflect"`.
-        resized_crop: Instead, take ImageNet's random resized crop from each file.
-        color_jitter: The range of brightness, contrast and saturation, with `resized_crop`.
-        lighting: The deviation of PCA lighting noise.
+        crop_padding: Pad each side by this many pixels, and then crop back to the original size at a random
+            place. `None` means an eighth of the short side, which is 4 for CIFAR.
+        pad_mode: What the padding holds: `"zeros"`, or `"reflect"` for a mirror image of the border.
+            Reflecting needs a padding that is narrower than the image.
+        flip: Whether to mirror each image left to right with probability 1/2.
+        resized_crop: Whether to take ImageNet's random resized crop instead of the padded crop. `ImageData`
+            takes it from each file at its original size, so the images must come from files.
+        color_jitter: The largest relative change in brightness, contrast and saturation, from 0 to 1. It
+            needs `resized_crop`.
+        lighting: The standard deviation of AlexNet's PCA lighting noise, from 0 to 1. It needs RGB images.
+
+    Example:
+        >>> import torch
+        >>> from lightning_modules.data import Augmentation
+        >>> augment = Augmentation(crop_padding=4, flip=True)
+        >>> white = torch.full((16, 3, 32, 32), 255, dtype=torch.uint8)
+        >>> pixels = augment(white, torch.Generator().manual_seed(0))
+        >>> pixels.shape, pixels.unique()  # The crops take in some of the black padding.
+        (torch.Size([16, 3, 32, 32]), tensor([0., 1.]))
     """
 
     crop_padding: int | None = 0
@@ -51,25 +66,34 @@ class Augmentation:
             raise InputError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """From a uint8 batch to augmented pixels in [0, 1]. The draws are the same on any device."""
-        sent = functools.partial(Tensor.to, device=images.device, non_blocking=True)
+        """Apply the padded crop, the flip and the lighting noise to a batch.
+
+        Args:
+            images: uint8 images (N, C, H, W) on any device.
+            generator: A CPU generator for the random draws, which are therefore the same on any device.
+
+        Returns:
+            Float pixels in [0, 1], of the same shape and on the same device.
+        """
+        to_device = functools.partial(Tensor.to, device=images.device, non_blocking=True)
+        check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
         if padding and not self.resized_crop:
             padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
-            top, left = sent(torch.randint(2 * padding + 1, (2, count), generator=generator))
+            top, left = to_device(torch.randint(2 * padding + 1, (2, count), generator=generator))
             images = padded.unfold(2, height, 1).unfold(3, width, 1)[
                 torch.arange(count, device=images.device), :, top, left
             ]
         if self.flip:
-            mirrored = sent(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
+            mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
         pixels = images.float().div_(255)
         if self.lighting:
             amounts = (
                 torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
             )
-            pixels.add_(sent(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
+            pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
         return pixels
 
     def crop_files(
@@ -88,3 +112,16 @@ class Augmentation:
         with torch.random.fork_rng(devices=[]):  # torchvision only draws from the global state.
             torch.default_generator.manual_seed(draw_seed(generator))
             return torch.stack([crop(image) for image in originals])
+
+
+def check_augmentation(augmentation: Augmentation, image_shape: Sequence[int]) -> None:
+    """Refuse settings that cannot be applied to images of the shape (C, H, W)."""
+    channels, height, width = image_shape
+    padding = 0 if augmentation.resized_crop else augmentation.crop_padding or 0
+    if augmentation.pad_mode == "reflect" and padding >= min(height, width):
+        raise InputError(
+            f"data.crop_padding={padding} is too wide to reflect images of {height}×{width} px. "
+            f"Lower it to {min(height, width) - 1} or less, or set data.pad_mode=zeros."
+        )
+    if augmentation.lighting and channels != 3:
+        raise InputError("data.lighting needs RGB images. Set data.lighting=0.")

@@ -12,7 +12,9 @@ import torch
 
 from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
+from lightning_modules.data.locations import check_path, check_url
 from lightning_modules.data.splits import Split, Splits, from_channels_last
+from ra_blocks.arguments import check_bool
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io import downloads
 from ra_blocks.io.files import ZIP_ERRORS, unreadable
@@ -62,20 +64,71 @@ _CIFAR100 = _Edition(
 def read_cifar10(
     root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
 ) -> Splits:
-    """Read from an archive, an unpacked folder, or the folder that holds either.
+    """Read CIFAR-10 in its Python, binary or Parquet form.
+
+    Archives are read in place, and pickles are read without running their code.
 
     Args:
-        download: Fetch the Python archive into `root` if no form is there.
-        url, checksum: A mirror, and its `md5:HEX` or `sha256:HEX` if it differs.
+        root: An archive, an unpacked folder, or the folder that holds either.
+        download: Whether to fetch the Python archive into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of the authors' site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published archive.
+
+    Returns:
+        `Splits` with `train` and `test`, whose uint8 images (N, 3, 32, 32) are in memory. A note says so if
+        they do not have the published 50,000 and 10,000 images.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Example:
+        These files have the binary layout, with one black image of class 3 in each.
+
+        >>> from pathlib import Path
+        >>> from lightning_modules.data import read_cifar10
+        >>> Path("cifar10").mkdir()
+        >>> for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        ...     _ = Path(f"cifar10/{name}.bin").write_bytes(bytes([3]) + bytes(3 * 32 * 32))
+        >>> splits = read_cifar10("cifar10")
+        >>> len(splits.train), splits.test.image_shape, splits.classes[splits.test.labels[0]]
+        (5, (3, 32, 32), 'cat')
     """
-    return _read(_CIFAR10, Path(root).expanduser(), download, url, checksum)
+    return _read(_CIFAR10, check_path("data.root", root), download, url, checksum)
 
 
 def read_cifar100(
     root: str | Path, *, download: bool = False, url: str | None = None, checksum: str | None = None
 ) -> Splits:
-    """As `read_cifar10`, with the 100 fine labels."""
-    return _read(_CIFAR100, Path(root).expanduser(), download, url, checksum)
+    """Read CIFAR-100, with its 100 fine labels, in its Python, binary or Parquet form.
+
+    Archives are read in place, and pickles are read without running their code.
+
+    Args:
+        root: An archive, an unpacked folder, or the folder that holds either.
+        download: Whether to fetch the Python archive into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of the authors' site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published archive.
+
+    Returns:
+        `Splits` with `train` and `test`, whose uint8 images (N, 3, 32, 32) are in memory. The classes are
+        named by their numbers if the files do not list the names.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Example:
+        These files have the binary layout, with one image each of coarse label 4 and fine label 72.
+
+        >>> from pathlib import Path
+        >>> from lightning_modules.data import read_cifar100
+        >>> Path("cifar100").mkdir()
+        >>> for name in ("train", "test"):
+        ...     _ = Path(f"cifar100/{name}.bin").write_bytes(bytes([4, 72]) + bytes(3 * 32 * 32))
+        >>> splits = read_cifar100("cifar100")
+        >>> len(splits.classes), splits.test.labels
+        (100, tensor([72]))
+    """
+    return _read(_CIFAR100, check_path("data.root", root), download, url, checksum)
 
 
 def _locate(edition: _Edition, root: Path) -> Path | None:
@@ -91,6 +144,7 @@ def _locate(edition: _Edition, root: Path) -> Path | None:
 
 @file_errors()
 def _read(edition: _Edition, root: Path, download: bool, url: str | None, checksum: str | None) -> Splits:
+    check_bool("data.download", download)
     source = _locate(edition, root)
     if source is None and not download:
         raise MissingFileError(
@@ -100,7 +154,7 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
             "For class folders of image files, use data=folder."
         )
     if source is None:
-        url = url or SITE + edition.archive
+        url = check_url("data.url", url or SITE + edition.archive)
         source = downloads.download(url, root / edition.archive, checksum or f"md5:{edition.md5}")
     if source.suffix == ".parquet":
         source = source.parent

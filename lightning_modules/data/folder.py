@@ -10,7 +10,7 @@ from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, file_errors
 
 MAX_DEFAULT_SIDE = 224
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -38,13 +38,18 @@ def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
     return found, [folder.name for folder in unused] if found else []
 
 
-def _survey(paths: list[str]) -> tuple[tuple[int, int], int]:
-    """The size and channels that suit these images, from their headers."""
+def _default_size_and_channels(paths: list[str]) -> tuple[tuple[int, int], int]:
+    """The (height, width) and the number of channels that suit these images, read from their headers."""
     sizes, grey = [], True
     for path in paths:
         with open_image(path, path) as image:
-            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes.append(image.size if turned else image.size[::-1])
+            is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (
+                5,
+                6,
+                7,
+                8,
+            )
+            sizes.append(image.size if is_rotated else image.size[::-1])
             grey = grey and image.mode in GREY_MODES
     size = sizes[0]
     if len(set(sizes)) > 1 or max(size) > MAX_DEFAULT_SIDE:
@@ -66,6 +71,7 @@ def _held_out(images: Split, share: float | None, seed: int) -> dict[str, Split]
     return {"train": train, "test": test}
 
 
+@file_errors()
 def read_folder(
     root: str | Path,
     *,
@@ -76,22 +82,50 @@ def read_folder(
     test_share: float | None = 0.2,
     split_seed: int = 0,
 ) -> Splits:
-    """Read `{train,val,test}/<class>/*`, or `<class>/*` alone. Labels follow the sorted class names.
+    """Read a folder of images that is laid out as `{train,val,test}/<class>/*`, or as `<class>/*` alone.
 
-    Without a test folder, `val` is the test split; without either, `test_share` is held out.
+    Labels follow the sorted class names. Without a `test` folder, `val` is the test split. Without either,
+    the test images are held out of the training images. Each image is resized and then cropped at its centre.
 
     Args:
-        size: Defaults to the training images' size where they share one, else to a square of their
-            median short side; at most 224.
-        channels: Defaults to 1 where every training image is greyscale, else 3.
+        root: The folder that holds the splits or the classes.
+        size: The size of the crop, as one side or (height, width). `None` keeps the size of the training
+            images if they all share one of at most 224 px. Otherwise it takes a square of their median
+            short side, at most 224 px.
+        channels: 1 for greyscale or 3 for RGB. `None` means 1 if every training image is greyscale.
+        resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
+            and `False` crops without resizing.
+        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        test_share: The fraction of the images to hold out if there is no `test` or `val` folder. With 1,
+            all are test images. With `None`, such a folder is refused.
+        split_seed: The seed that chooses those images, in proportion to the classes.
+
+    Returns:
+        `Splits` whose images (N, channels, height, width) are decoded on demand. Its notes name what was
+        left out.
+
+    Raises:
+        InputError: If the layout is wrong, the splits differ in their classes, or an image cannot be opened.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_folder
+        >>> for colour in ("red", "blue"):
+        ...     Path("photos", colour).mkdir(parents=True)
+        ...     for i in range(5):
+        ...         Image.new("RGB", (24, 16), colour).save(f"photos/{colour}/{i}.png")
+        >>> splits = read_folder("photos")
+        >>> splits.classes, len(splits.train), len(splits.test), splits.test.image_shape
+        (['blue', 'red'], 8, 2, (3, 16, 24))
     """
     root = class_folders.existing_folder(root)
     folders, unused = _split_folders(root)
     listings = {role: class_folders.list_classes(path) for role, path in (folders or {"train": root}).items()}
     classes = class_folders.shared_classes(list(listings.values()))
     # Reading every header also finds a file that is no image now, and not after days of training.
-    surveys = {role: _survey(listing.paths()) for role, listing in listings.items()}
-    found_size, found_channels = surveys.get("train") or surveys["test"]
+    defaults = {role: _default_size_and_channels(listing.paths()) for role, listing in listings.items()}
+    found_size, found_channels = defaults.get("train") or defaults["test"]
     size, channels = size or found_size, channels or found_channels
 
     splits = {

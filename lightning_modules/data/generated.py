@@ -8,7 +8,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import from_channels_last
-from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.errors import FileError, InputError, MissingFileError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
 from ra_blocks.io.limits import MAX_POOL_BYTES, check_expansion
 
@@ -28,7 +29,10 @@ _LABELS_AT_ONCE = 2**16
 
 @dataclass(frozen=True)
 class _DiskArray:
-    """An array at a byte offset of a file. Plain reads keep its pages out of our memory, unlike a map."""
+    """An array that is stored at a byte offset of a file.
+
+    It is read with plain reads. A memory map would count every page that was touched as our memory.
+    """
 
     path: Path
     offset: int
@@ -75,8 +79,9 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
     return _DiskArray(path, offset, shape, dtype)
 
 
-def _expand(source: str | Path) -> list[Path]:
-    path = Path(source).expanduser()
+@file_errors()
+def _expand(source: object) -> list[Path]:
+    path = check_path("data.generated", source)
     if path.is_file():
         return [path]
     found = path.glob("*.npz") if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
@@ -86,14 +91,36 @@ def _expand(source: str | Path) -> list[Path]:
 
 
 class GeneratedPool:
-    """`.npz` files with `image` (uint8, N×H×W×C) and `label` (N integers).
+    """Generated training images in `.npz` files, for `ImageData` to mix into each batch.
+
+    Each file holds the arrays `image`, uint8 of shape (N, H, W, C), and `label`, N integers.
+    Images are read from disk one at a time, so the pool can be larger than memory. A compressed file is
+    first unpacked into `$RA_BLOCKS_CACHE`, which is `~/.cache/ra-blocks` by default.
 
     Args:
-        sources: A file, a folder or a pattern, or a list of them.
+        sources: A file, a folder of `.npz` files, a glob pattern, or a list of these.
+
+    Raises:
+        InputError: If a source matches no file, or a file is damaged or lacks those arrays.
+
+    Example:
+        >>> import numpy as np
+        >>> from lightning_modules.data import GeneratedPool, ImageData, read_digits
+        >>> np.savez("white.npz", image=np.full((50, 8, 8, 1), 255, np.uint8), label=np.arange(50) % 10)
+        >>> pool = GeneratedPool("white.npz")
+        >>> len(pool)
+        50
+        >>> data = ImageData(read_digits(), batch_size=10, generated=pool, generated_share=0.7)
+        >>> images, labels = next(iter(data.train_dataloader()))
+        >>> sum(bool(image.min() == 1) for image in images)  # Seven of the ten come from the pool.
+        7
     """
 
     def __init__(self, sources: str | Path | Sequence[str | Path]) -> None:
-        listed = [sources] if isinstance(sources, str | Path) else sources
+        is_list = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
+        listed = list(sources) if is_list else [sources]  # type: ignore[arg-type]
+        if not listed:
+            raise InputError("data.generated is an empty list. Name a .npz file, or set it to null.")
         self.paths = [path for source in listed for path in _expand(source)]
         self._arrays = [self._open(path) for path in self.paths]
         self._ends = np.cumsum([images.shape[0] for images, _ in self._arrays])
@@ -104,6 +131,11 @@ class GeneratedPool:
             with zipfile.ZipFile(path) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
                 arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
+        except FileError as error:
+            raise FileError(
+                f"Cannot unpack {path} into {cache_folder()} ({error.strerror}). "
+                "Set RA_BLOCKS_CACHE to a folder that you can write to and that has room."
+            ) from None
         except (*ZIP_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError) as error:
             raise unreadable(path, "an .npz file", error) from None
         if len(arrays) < 2:

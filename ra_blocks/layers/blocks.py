@@ -6,29 +6,40 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width
 
 PADDINGS = ("symmetric", "right_bottom")
 
 
+def _check_block(in_channels: int, stride: int, drop_path: float) -> None:
+    check_int("in_channels", in_channels)
+    check_int("stride", stride)
+    check_number("drop_path", drop_path or 0, 0, 1)
+
+
 def _padded_conv3x3(
     in_channels: int, out_channels: int, stride: int, padding: str, groups: int = 1
 ) -> tuple[nn.Module, nn.Conv2d]:
-    lopsided = check_choice("padding", padding, PADDINGS) == "right_bottom" and stride > 1
+    asymmetric = check_choice("padding", padding, PADDINGS) == "right_bottom" and stride > 1
     # Even sizes never read the second row and column of zeros. Odd sizes need them to come
     # out as large as the shortcut.
-    pad = nn.ZeroPad2d((0, 2, 0, 2)) if lopsided else nn.Identity()
-    return pad, nn.Conv2d(in_channels, out_channels, 3, stride, int(not lopsided), groups=groups, bias=False)
+    pad = nn.ZeroPad2d((0, 2, 0, 2)) if asymmetric else nn.Identity()
+    return pad, nn.Conv2d(
+        in_channels, out_channels, 3, stride, int(not asymmetric), groups=groups, bias=False
+    )
 
 
 def _activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
+    if not isinstance(omitted, Collection):
+        raise InputError(f"omit_activations must be a list of positions, such as [2], not {omitted!r}.")
     for position in omitted:
         check_int("Each of omit_activations", position, 1, count)
     return [create_activation(None if i in omitted else activation) for i in range(1, count + 1)]
 
 
-def _gate(
+def _squeeze_excite(
     channels: int, basis: int, ratio: float | None, activation: Activation, residual: bool
 ) -> nn.Module:
     if ratio is None:
@@ -38,14 +49,33 @@ def _gate(
 
 
 class BasicBlock(nn.Module):
-    """The pre-activation block of a WRN: twice BatchNorm, activation and 3×3 convolution, then SE.
+    """The pre-activation residual block of a wide ResNet (WRN). The defaults are those of the Ra WRNs.
 
-    Its output is not normalised, so end a stack of them with BatchNorm and an activation.
+    The residual branch applies BatchNorm, an activation and a 3×3 convolution twice, and then squeeze and
+    excitation (SE). The shortcut is a 1×1 convolution if the shape changes. The output is not normalised,
+    so end a stack of these blocks with BatchNorm and an activation.
+
+    It maps (N, in_channels, H, W) to (N, width, ceil(H / stride), ceil(W / stride)).
 
     Args:
-        se_ratio: SE's hidden width is `width / se_ratio`. `None` leaves SE out.
+        in_channels: The number of input channels.
+        width: The number of output channels, which is also stored as `out_channels`.
+        stride: The stride of the first convolution and of the shortcut.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
         omit_activations: Which of the two activations to leave out, counted from 1.
-        padding: How a strided convolution pads, `"right_bottom"` or `"symmetric"`.
+        se_ratio: The reduction of SE, whose hidden width is `width / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import BasicBlock
+        >>> block = BasicBlock(16, 32, stride=2)
+        >>> block(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 4, 4])
     """
 
     def __init__(
@@ -64,6 +94,7 @@ class BasicBlock(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
+        _check_block(in_channels, stride, drop_path)
         self.out_channels = check_int("width", width)
         act1, act2 = _activations(activation, omit_activations, 2)
         self.norm1 = nn.BatchNorm2d(in_channels, momentum=bn_momentum)
@@ -72,10 +103,10 @@ class BasicBlock(nn.Module):
         self.norm2 = nn.BatchNorm2d(width, momentum=bn_momentum)
         self.act2 = act2
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.se = _gate(width, width, se_ratio, se_activation, se_residual)
+        self.se = _squeeze_excite(width, width, se_ratio, se_activation, se_residual)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
-        reshapes = stride != 1 or in_channels != width
-        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if reshapes else None
+        needs_projection = stride != 1 or in_channels != width
+        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if needs_projection else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.act1(self.norm1(x))
@@ -86,13 +117,39 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    """ResNet's block: 1×1, grouped 3×3, SE and 1×1, with the last activation after the sum.
+    """The bottleneck residual block of a ResNet. The defaults are those of the Ra ResNets.
+
+    The residual branch is a 1×1 convolution, a grouped 3×3 convolution, squeeze and excitation (SE) and
+    another 1×1 convolution. The last activation comes after the sum with the shortcut, which is a 1×1
+    convolution with BatchNorm if the shape changes.
+
+    It maps (N, in_channels, H, W) to (N, out_channels, ceil(H / stride), ceil(W / stride)), where the
+    attribute `out_channels` is `width * groups * expansion`.
 
     Args:
-        width: Channels per group. The block outputs `width * groups * expansion` channels.
-        first_norm: BatchNorm after the first convolution. ResNet has it and Ra ResNet does not.
-        se_ratio: SE's hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        in_channels: The number of input channels.
+        width: The number of channels in each group of the 3×3 convolution.
+        stride: The stride of the 3×3 convolution and of the shortcut.
+        groups: The number of groups in the 3×3 convolution.
+        expansion: The factor by which the last convolution multiplies the channels.
+        first_norm: Whether BatchNorm follows the first convolution, as it does in the original ResNet.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
         omit_activations: Which of the three activations to leave out, counted from 1.
+        se_ratio: The reduction of SE, whose hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks.layers import Bottleneck
+        >>> block = Bottleneck(32, 8, stride=2)
+        >>> block.out_channels  # 8 channels in each of 2 groups, expanded 4 times.
+        64
+        >>> block(torch.randn(2, 32, 8, 8)).shape
+        torch.Size([2, 64, 4, 4])
     """
 
     def __init__(
@@ -114,6 +171,7 @@ class Bottleneck(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
+        _check_block(in_channels, stride, drop_path)
         inner = check_int("width", width) * check_int("groups", groups)
         self.out_channels = out = inner * check_int("expansion", expansion)
         act1, act2, act3 = _activations(activation, omit_activations, 3)
@@ -123,7 +181,7 @@ class Bottleneck(nn.Module):
         self.pad, self.conv2 = _padded_conv3x3(inner, inner, stride, padding, groups)
         self.norm2 = nn.BatchNorm2d(inner, momentum=bn_momentum)
         self.act2 = act2
-        self.se = _gate(inner, in_channels, se_ratio, se_activation, se_residual)
+        self.se = _squeeze_excite(inner, in_channels, se_ratio, se_activation, se_residual)
         self.conv3 = nn.Conv2d(inner, out, 1, bias=False)
         self.norm3 = nn.BatchNorm2d(out, momentum=bn_momentum)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +29,18 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """`macs` counts convolutions and linear layers for one image of the spec's `input_size`.
+    """The size of a network, as `cost` returns it.
 
-    `wd_ratio` is `None` for a single stage.
+    Attributes:
+        params: The number of parameters.
+        macs: The multiply-accumulate operations of the convolutions and linear layers, for one image of
+            the spec's `input_size`.
+        wd_ratio: The mean of width / depth over every stage but the last. It is `None` for a single stage.
+
+    Example:
+        >>> from ra_blocks import cost
+        >>> cost("resnet50")
+        Cost(params=25557032, macs=4089184256, wd_ratio=32.0)
     """
 
     params: int
@@ -40,10 +49,21 @@ class Cost:
 
 
 def cost(network: NetworkSpec | str) -> Cost:
-    """The size of a spec or preset.
+    """Count the parameters and multiply-accumulates (MACs) of a network, without allocating its weights.
 
-    >>> cost("ra_resnet50").params
-    26143228
+    Built-in parts are counted by formula. A registered block or stem is built and run on the meta device.
+
+    Args:
+        network: A `NetworkSpec`, or the name of a preset or registered spec.
+
+    Returns:
+        A `Cost` with the parameters, the MACs for one image and the WD ratio.
+
+    Example:
+        >>> from ra_blocks import cost
+        >>> size = cost("ra_resnet50")
+        >>> size.params, round(size.macs / 1e9, 2), round(size.wd_ratio, 2)
+        (26143228, 6.17, 8.99)
     """
     spec = get_spec(network)
     ratio = wd_ratio(spec.depths, spec.widths) if len(spec.depths) > 1 else None
@@ -51,13 +71,13 @@ def cost(network: NetworkSpec | str) -> Cost:
 
 
 def totals(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> tuple[int, int]:
-    """Parameters and MACs of `spec` with other stages; cheap enough to call in a search."""
+    """The parameters and MACs of `spec` with these depths and widths. It is cheap enough for a search."""
     listed = parts(spec, depths, widths)
     return sum(part.params for part in listed), sum(part.macs for part in listed)
 
 
 def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> list[Part]:
-    """The stem, each stage, and the head."""
+    """The cost of the stem, of each stage and of the head, in that order."""
     stem, reduction = _stem(spec)
     block = _FORMULAS.get(spec.block, _registered_block)
     listed = [stem]
@@ -93,8 +113,10 @@ def _activation_params(name: str) -> int:
 def _stem(spec: NetworkSpec) -> tuple[Part, int]:
     if spec.stem not in BUILT_IN_STEMS:
         with torch.device("meta"):
-            module: Any = STEMS[spec.stem](spec).eval()
-            return measure(module, torch.empty(1, spec.in_chans, *spec.input_size)), module.reduction
+            module = STEMS[spec.stem](spec).eval()
+            return measure(module, torch.empty(1, spec.in_chans, *spec.input_size)), cast(
+                int, module.reduction
+            )
     kernel, stride, padding, pool = stem_geometry(spec)
     height, width = ((side + 2 * padding - kernel) // stride + 1 for side in spec.input_size)
     if min(height, width) < 1:

@@ -18,7 +18,7 @@ def stages(vector: Sequence[int], base_width: int = 16) -> tuple[tuple[int, ...]
 
 
 def vector_of(spec: NetworkSpec) -> tuple[int, ...] | None:
-    """The vector whose stages a spec has, taking its stem for the base width."""
+    """The NARes vector of a spec, or `None` if it is outside that space. The base width is the stem's."""
     factors = [width // (spec.stem_width * 2**i) for i, width in enumerate(spec.widths)]
     vector = tuple(value for pair in zip(spec.depths, factors, strict=True) for value in pair)
     fits = len(factors) == 3 and set(spec.depths) <= set(DEPTHS) and set(factors) <= set(WIDTH_FACTORS)
@@ -26,12 +26,23 @@ def vector_of(spec: NetworkSpec) -> tuple[int, ...] | None:
 
 
 def nares_spec(vector: Sequence[int], *, base_width: int = 16) -> NetworkSpec:
-    """The WRN whose stages have D blocks of 16·W1, 32·W2 and 64·W3 channels. It does not normalise.
+    """The spec of a wide ResNet from the NARes search space.
 
-    A `base_width` other than 16 scales every width, the stem's included.
+    Like the NARes networks, it uses ReLU, has no squeeze and excitation, and does not normalise its input.
 
-    >>> nares_spec([5, 10, 5, 10, 5, 10]).widths
-    (160, 320, 640)
+    Args:
+        vector: The six whole numbers [D1, W1, D2, W2, D3, W3]. The three stages have D1, D2 and D3 blocks,
+            of 16·W1, 32·W2 and 64·W3 channels.
+        base_width: The stem's width. A value other than 16 scales the width of every stage with it.
+
+    Returns:
+        A `NetworkSpec` for 32×32 images and 10 classes.
+
+    Example:
+        >>> from ra_blocks import nares_spec
+        >>> spec = nares_spec([5, 10, 5, 10, 5, 10])  # The stages of WRN-34-10.
+        >>> spec.depths, spec.widths
+        ((5, 5, 5), (160, 320, 640))
     """
     if isinstance(vector, str) or not isinstance(vector, Sequence) or len(vector) != len(NAMES):
         raise InputError(f"A NARes vector is a list of six numbers, [{', '.join(NAMES)}], unlike {vector!r}.")

@@ -1,14 +1,25 @@
 """Any timm model as a classifier of pixels in [0, 1]."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import timm
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ra_blocks.arguments import suggestion
+from ra_blocks.arguments import check_bool, check_size, suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
+
+# timm has no error class of its own: it reports a bad name, argument or file as any of these.
+_BUILD_ERRORS = (RuntimeError, TypeError, ValueError, KeyError, AssertionError)
+_FILE_ERRORS = (OSError, EOFError, SafetensorError, pickle.UnpicklingError)
+
+
+def first_line(error: Exception) -> str:
+    """The start of another library's message, to quote inside one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def check_timm_name(name: object) -> str:
@@ -19,13 +30,32 @@ def check_timm_name(name: object) -> str:
 
 
 class TimmClassifier(nn.Module):
-    """A timm model with the normalisation of its transforms moved inside.
+    """Any timm model, with its input normalisation moved inside so that it takes pixels in [0, 1].
+
+    It maps pixels (N, C, H, W) to logits (N, num_classes). The timm model is the attribute `network`.
 
     Args:
-        name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"` or `"hf-hub:org/name"`.
-        input_size: (height, width). Models with a fixed input size are built for it.
-        mean, std: Replace the statistics in the model's `pretrained_cfg`.
-        **args: Passed to `timm.create_model`.
+        name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"`, `"hf-hub:org/name"` or
+            `"local-dir:folder"`.
+        pretrained: Whether to load the model's pretrained weights, which timm downloads if need be.
+        input_size: The images' (height, width). A model from timm's registry that has a fixed input size,
+            such as a ViT, is built for it. `None` takes the size in the model's `pretrained_cfg`.
+        mean: What to subtract from the pixels: one value for each channel, or a list of one for all.
+            `None` takes it from the model's `pretrained_cfg`.
+        std: What to divide them by, in the same form.
+        **args: Further arguments for `timm.create_model`, such as `num_classes` or `in_chans`.
+
+    Raises:
+        InputError: If timm does not know the name, or cannot fetch or build the model.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import TimmClassifier
+        >>> model = TimmClassifier("resnet10t", num_classes=5).eval()
+        >>> model.normalize
+        Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+        >>> model(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
     """
 
     def __init__(
@@ -39,14 +69,29 @@ class TimmClassifier(nn.Module):
         **args: Any,
     ) -> None:
         super().__init__()
+        check_bool("pretrained", pretrained)
+        if input_size:
+            input_size = check_size(
+                "input_size", tuple(input_size) if isinstance(input_size, Sequence) else input_size
+            )
         try:
-            if ":" not in name:
+            if not isinstance(name, str) or ":" not in name:
                 known = timm.get_pretrained_cfg(check_timm_name(name))
                 if input_size and known and known.fixed_input_size:
                     args.setdefault("img_size", list(input_size))
             network: Any = timm.create_model(name, pretrained=pretrained, **args)
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise InputError(f"timm cannot build {name!r} with {args}: {error}") from error
+        except InputError:
+            raise
+        except _FILE_ERRORS as error:
+            raise InputError(
+                f"timm cannot fetch or read the files of {name!r} ({first_line(error)}). "
+                "Check the name and the connection, or name a downloaded copy as local-dir:DIR."
+            ) from error
+        except _BUILD_ERRORS as error:
+            raise InputError(
+                f"timm cannot build {name!r} with {args} ({first_line(error)}). "
+                "Check the name and these arguments."
+            ) from error
         cfg = network.pretrained_cfg
         channels = args.get("in_chans") or cfg["input_size"][0]
         mean, std = (

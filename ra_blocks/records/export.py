@@ -3,14 +3,15 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
+from safetensors import SafetensorError
 from timm.models import save_for_hf
 from torch import nn
 
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.errors import FileError, InputError, file_errors
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
@@ -23,6 +24,7 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
 from ra_blocks.models.registry import GENERIC
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.folders import RunFolder
 
 
@@ -40,7 +42,7 @@ def _results_for(model: nn.Module, weights: Path) -> list[Result]:
     ]
 
 
-def _foreign_parts(spec: NetworkSpec) -> list[str]:
+def _registered_parts(spec: NetworkSpec) -> list[str]:
     built_in: dict[str, tuple[str, ...]] = {"block": BUILT_IN_BLOCKS, "stem": BUILT_IN_STEMS}
     built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), BUILT_IN_ACTIVATIONS)
     return [
@@ -48,7 +50,7 @@ def _foreign_parts(spec: NetworkSpec) -> list[str]:
     ]
 
 
-def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> str:
+def _model_card(model: RaNet | TimmClassifier, results: list[Result], assumed: dict[str, Any]) -> str:
     from jinja2 import Environment, PackageLoader
 
     templates = Environment(
@@ -64,13 +66,13 @@ def _model_card(model: Any, results: list[Result], assumed: dict[str, Any]) -> s
         is_ours=isinstance(model, RaNet),
         description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
         parameters=f"{sum(p.numel() for p in model.parameters()):,}",
-        foreign=_foreign_parts(model.spec) if isinstance(model, RaNet) else [],
+        foreign=_registered_parts(model.spec) if isinstance(model, RaNet) else [],
         results=results,
         assumed=assumed,
     )
 
 
-def _for_timm(model: Any) -> tuple[nn.Module, dict[str, Any]]:
+def _for_timm(model: RaNet | TimmClassifier) -> tuple[nn.Module, dict[str, Any]]:
     if isinstance(model, RaNet):
         args = {"spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
         network = timm.create_model(GENERIC, device="meta", **args)
@@ -81,16 +83,51 @@ def _for_timm(model: Any) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list[Result]:
-    """Write `config.json`, `model.safetensors` and a model card. Returns the results in the card.
+    """Write a saved network as a folder that timm, `load_model` and the Hugging Face hub can read.
+
+    The folder holds `config.json`, `model.safetensors` and a model card, `README.md`. After
+    `import ra_blocks`, `timm.create_model("local-dir:FOLDER", pretrained=True)` loads it. A
+    `TimmClassifier` is exported as timm's own architecture, so timm returns it without its normalisation.
 
     Args:
-        path, **overrides: As for `load_model`.
-        output_dir: It must not hold anything yet. It appears whole or not at all.
+        path: A run folder, a checkpoint, an export or a published weights file, as for `load_model`.
+        output_dir: The folder to write, which must be new or empty. It appears whole or not at all.
+        **overrides: Spec fields to replace, as for `load_model`.
+
+    Returns:
+        The results in the model card: those of the run that were measured on exactly this network and
+        these weights. The list is empty if `path` is not part of a run.
+
+    Raises:
+        InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
+
+    Example:
+        Usually `path` is a run folder. Here it is a very small network in the layout of NARes's files.
+
+        >>> import os
+        >>> import torch
+        >>> from torch import nn
+        >>> from ra_blocks import export_model, load_model
+        >>> layers = {"stem_conv": nn.Conv2d(3, 4, 3, bias=False), "norm1": nn.BatchNorm2d(4)}
+        >>> for i in (1, 2):
+        ...     layers[f"blocks.0.layer.0.bn{i}"] = nn.BatchNorm2d(4)
+        ...     layers[f"blocks.0.layer.0.conv{i}"] = nn.Conv2d(4, 4, 3, bias=False)
+        >>> layers["fc"] = nn.Linear(4, 10)
+        >>> weights = {f"{n}.{k}": t for n, layer in layers.items() for k, t in layer.state_dict().items()}
+        >>> torch.save(weights, "published.pt")
+        >>> export_model("published.pt", "exported")
+        []
+        >>> sorted(os.listdir("exported"))
+        ['README.md', 'config.json', 'model.safetensors']
+        >>> load_model("exported").spec.widths
+        (4,)
     """
     saved, folder = read_saved_model(path), Path(output_dir).expanduser()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    with file_errors():
+        is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if is_taken:
         raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
-    model = saved.build(**overrides)
+    model = cast(RaNet | TimmClassifier, saved.build(**overrides))
     results = _results_for(model, saved.path)
     network, options = _for_timm(model)
     config = {HEADER: saved.header | header(model), "label_names": saved.header.get("classes")}
@@ -107,6 +144,10 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
                 _model_card(model, results, assumed), encoding="utf-8"
             )
             (staging / "export").replace(folder)
+        except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
+            raise FileError(
+                f"Cannot write the weights to {folder} ({error}). Free some space, or choose another folder."
+            ) from None
         finally:
             shutil.rmtree(staging)
     return results
