@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint bench bench-gpu docs
+.PHONY: demo test test-quick test-floors lint bench bench-gpu docs
 
 demo: .venv/.installed
 	$(BIN)/python docs/demo.py
@@ -11,6 +11,10 @@ test: .venv/.installed
 
 test-quick: .venv/.installed
 	$(BIN)/pytest -n 2 -m "not slow"
+
+# The oldest versions that pyproject.toml admits. Several have no build for a Python newer than 3.11.
+test-floors: .venv-floors/.installed
+	.venv-floors/bin/pytest -n 2
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -34,4 +38,10 @@ lint: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
 	$(BIN)/pip install --no-deps "torchattacks>=3.5.1"
+	touch $@
+
+.venv-floors/.installed: pyproject.toml constraints-floors.txt
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -c constraints-floors.txt -e ".[test]"
+	.venv-floors/bin/pip install --no-deps "torchattacks==3.5.1"
 	touch $@

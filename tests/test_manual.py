@@ -64,7 +64,7 @@ def test_a_task(ra, task, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/tasks.md"])
 def test_a_page(ra, page, finished_run):
-    """Python runs. Commands, which name folders such as DIR, are parsed, and their values must reach the config."""
+    """Python runs. Commands name folders such as DIR, so their values need only reach the config."""
 
     def compose(command):
         if command[0] in ("train", "eval", "search"):

@@ -1,9 +1,12 @@
 import re
 import shutil
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 from support import QUICK, ROOT, run_process
 
 WATCH_IMPORT = """import logging, os, random, sys, warnings
@@ -82,3 +85,16 @@ def test_the_demo(tmp_path):
         re.search(r"under fast +[\d.]+% +[\d.]+%", done.stdout)
         and (tmp_path / "runs/demo/digits.png").is_file()
     )
+
+
+def test_the_constraints_are_the_lower_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = map(Requirement, [*project["dependencies"], *extras["parquet"], *extras["slurm"]])
+    lines = (ROOT / "constraints-floors.txt").read_text().splitlines()
+    pinned = map(Requirement, (line for line in lines if not line.startswith("#")))
+
+    def floors(requirements):
+        return {r.name: min(Version(bound.version) for bound in r.specifier) for r in requirements}
+
+    assert floors(declared) == floors(pinned)

@@ -3,10 +3,12 @@
 import logging
 import os
 import re
+import site
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
+from types import FrameType
 
 from rich import box
 from rich.console import Console
@@ -14,16 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ra_blocks.errors import InputError
-
-_LIBRARIES = {
-    "ra_blocks",
-    "lightning_modules",
-    "torch",
-    "torchvision",
-    "timm",
-    "lightning",
-    *sys.stdlib_module_names,
-}
 
 _NOTHING_TO_ACT_ON = ("`isinstance(treespec, LeafSpec)` is deprecated",)  # Lightning's own use of PyTorch.
 """How those of Lightning's warnings begin that no setting of the user's could silence."""
@@ -68,11 +60,20 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     (console if console.is_terminal or console.quiet else Console(width=400, file=console.file)).print(table)
 
 
+def _is_users(frame: FrameType) -> bool:
+    """Whether this code is neither ours, nor Python's, nor an installed library's."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_known = package in ("ra_blocks", "lightning_modules", *sys.stdlib_module_names)
+    installed = (*site.getsitepackages(), site.getusersitepackages(), "<")
+    return not (is_known or frame.f_code.co_filename.startswith(installed))
+
+
 def is_one_line(error: BaseException) -> bool:
     """Whether `error` is bad input. If the user's own code caused it, it needs that traceback too."""
-    cause = error.__cause__ and error.__cause__.__traceback__
-    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause or None)}
-    return isinstance(error, InputError) and {name.partition(".")[0] for name in modules} <= _LIBRARIES
+    cause = error.__cause__
+    while cause and not any(_is_users(frame) for frame, _ in traceback.walk_tb(cause.__traceback__)):
+        cause = cause.__cause__
+    return isinstance(error, InputError) and cause is None
 
 
 def report_error(error: BaseException, prefix: str = "error") -> None:

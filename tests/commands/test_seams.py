@@ -151,7 +151,8 @@ def test_a_registered_spec_is_a_model_to_choose(tmp_path, typed):
     """In a new process, since timm's registry cannot forget a name."""
     files = {
         "specs.py": b"from ra_blocks import *\nregister_spec('my_net', NetworkSpec(depths=[1], widths=[5]))",
-        "mine/experiment/e.yaml": b"# @package _global_\ndefaults: [{override /model: my_net}]\nimports: [specs]",
+        "mine/experiment/e.yaml": b"# @package _global_\n"
+        b"defaults: [{override /model: my_net}]\nimports: [specs]",
     }
     write_files(tmp_path, files)
     run_process(

@@ -99,7 +99,8 @@ class Evaluation:
             chosen = RunFolder(config.output_dir)
             if chosen.config.exists():
                 raise InputError(
-                    f"{chosen.path} is a run folder, whose {RunFolder.result} is its own. Leave output_dir out."
+                    f"{chosen.path} is a run folder, whose {RunFolder.result} is its own. "
+                    "Leave output_dir out."
                 )
             return chosen.result, chosen.progress
         folder, eps = (config.run or RunFolder(Path("runs"))).evaluations, arguments["eps"]
