@@ -37,6 +37,7 @@ plugins:
       handlers:
         python:
           options:
+            force_inspection: true  # Methods show their inherited arguments only once they are imported.
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false

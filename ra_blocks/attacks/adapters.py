@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.errors import InputError
 
 AUTOATTACK_STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
+_REFERENCE_NORMS = ("Linf", "L2", "L1")
 
 
 class _FixedMode(nn.Module):
@@ -116,6 +117,11 @@ class AutoAttackStage(Attack):
     batch_size: int
     targets: int = 9
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm not in _REFERENCE_NORMS:
+            raise InputError(f"AutoAttack knows no norm {self.norm!r}. Use the suite aa-compact or fast.")
+
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         from pyautoattack import AutoAttack
 
@@ -128,6 +134,8 @@ class AutoAttackStage(Attack):
 @dataclass(frozen=True, kw_only=True)
 class Square(Attack):
     """The black-box Square attack (Andriushchenko et al. 2020) from pyautoattack, cut to `queries`."""
+
+    norms: ClassVar[tuple[str, ...]] = _REFERENCE_NORMS
 
     queries: int
 

@@ -134,6 +134,8 @@ def _black_box(
 ) -> str | None:
     if images.dim() != 4 or min(images.shape[2:]) < 5:  # Square's windows need room.
         return None
+    if conditions.threat.norm not in Square.norms:
+        return None
     referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
     referee.challenge("square", Square(**vars(conditions.threat), queries=queries))
     if not (broken := int((~referee.standing).sum())):
