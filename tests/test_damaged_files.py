@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import random
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from support import (
     ROOT,
     cifar_files,
@@ -20,12 +22,13 @@ from support import (
 )
 
 from lightning_modules.data import GeneratedPool, read_cifar10, read_image_list, read_tiny_imagenet
-from ra_blocks import NetworkSpec, Result, load_model
-from ra_blocks.report import sections, write_report
+from ra_blocks import InputError, NetworkSpec, Result, load_model
+from ra_blocks.report import write_report
 from ra_blocks.search import load_space, open_table
 
 CASES = int(os.environ.get("RA_BLOCKS_FUZZ", 25))
 RELEASED = ROOT / "tests/compatibility/0.1"
+EVALUATION = "run/evaluations/pgd-Linf-0.4-8940c54e"
 
 
 def damaged_bytes(data, rng):
@@ -49,7 +52,7 @@ def damaged_values(data, rng):
         if not (isinstance(holder[key], dict | list) and holder[key] and rng.random() < 0.75):
             break
         holder = holder[key]
-    holder[key] = rng.choice([None, -1, 0, 1e300, 10**30, "x", [], {}, [[]], True, ...])
+    holder[key] = rng.choice([None, -1, 0, 0.5, 1e300, 10**30, math.nan, "x", [], {}, [[]], True, ...])
     if holder[key] is ...:
         del holder[key]
     return json.dumps(content).encode()
@@ -60,8 +63,7 @@ def _everything(splits):
 
 
 @pytest.fixture
-def readers(small_table_file, monkeypatch):
-    monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
+def readers(small_table_file):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     write_archive(Path("cifar.tar.gz"), cifar_files(10, "python"))
     write_files(Path(), cifar_files(10, "python") | {"labels.csv": b"file,label\na.png,1\n"})
@@ -86,27 +88,67 @@ def readers(small_table_file, monkeypatch):
         "run/checkpoints/best.ckpt": load_model,
         "export/config.json": lambda _: load_model("export"),
         "export/model.safetensors": load_model,
-        "run/result.json": lambda path: (write_report("run"), Result.load(path), open_table("run")),
-        "run/config.yaml": lambda _: write_report("run"),
-        "run/metrics.csv": lambda _: write_report("run"),
+        "run/result.json": lambda path: (open_table("run"), Result.load(path)),
     }
+
+
+def damage_in_turn(name):
+    """Yield the number of each case while the file is damaged, and then restore it."""
+    whole, rng = Path(name).read_bytes(), random.Random(name)
+    for case in range(CASES):
+        damage = damaged_values if ".json" in name and case % 3 else damaged_bytes
+        Path(name).write_bytes(damage(whole, rng))
+        yield case
+    Path(name).write_bytes(whole)
 
 
 @pytest.mark.slow
 def test_a_damaged_file_is_read_or_refused_in_words(readers):
     crashes = {}
     for name, read in readers.items():
-        whole, rng, refused = Path(name).read_bytes(), random.Random(name), 0
+        refused = 0
         read(name)
-        for case in range(CASES):
-            damage = damaged_values if ".json" in name and case % 3 else damaged_bytes
-            Path(name).write_bytes(damage(whole, rng))
+        for case in damage_in_turn(name):
             try:
                 read(name)
-            except (ValueError, FileNotFoundError):
+            except InputError:
                 refused += 1
             except Exception as error:
                 crashes[name, repr(error)[:120]] = case
-        Path(name).write_bytes(whole)
-        assert refused or name.startswith("run/"), name
+        assert refused, name
     assert crashes == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "figure"),
+    [
+        ("run/result.json", "classes"),
+        ("run/config.yaml", "classes"),
+        ("run/metrics.csv", "training"),
+        (f"{EVALUATION}.json", "budgets"),
+        (f"{EVALUATION}-adversarial/00000.pt", "attacked"),
+        ("search/search.json", "front-macs"),
+        ("table-search/search.json", "search"),
+        ("table-search/analyses.json", "boxes-params"),
+    ],
+)
+def test_a_damaged_record_is_reported_or_left_out_by_name(name, figure, monkeypatch):
+    """Every case draws its figures. Rendering is slow, so it is done for each tenth that is accepted."""
+    folder = Path(name).parts[0]
+    unrelated = [part for part in ("trials", "evaluations", "analyses.json") if part not in name]
+    shutil.copytree(RELEASED / folder, folder, ignore=shutil.ignore_patterns(*unrelated))
+    accepted, rendered = 0, set()
+    for case in damage_in_turn(name):
+        with monkeypatch.context() as patch:
+            if accepted % 10:
+                patch.setattr(Figure, "savefig", lambda *_, **__: None)
+            report = write_report(f"{EVALUATION}.json" if EVALUATION in name else folder, "report")
+        for problem in report.problems:
+            assert (problem.path, problem.state) == (Path(name), "damaged"), case
+            assert name in problem.message, case
+        accepted += not report.problems
+        rendered |= {
+            picture.name for section in report.sections for picture in section.pictures if picture.png
+        }
+    assert 0 < accepted < CASES and figure in rendered

@@ -1,6 +1,8 @@
 """The dictionaries within a `Result`, with the keys that its file has."""
 
-from typing import Any, TypedDict
+from typing import Any
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in typing.
 
 
 class AttackRecord(TypedDict):

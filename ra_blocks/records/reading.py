@@ -2,38 +2,47 @@
 
 import csv
 import io
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ra_blocks.errors import InputError, MissingFileError
-from ra_blocks.evaluation.protocol import protocol_of
-from ra_blocks.evaluation.registry import suite_of
+from typing_extensions import TypedDict
+
+from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.files import PathLike, check_format
 from ra_blocks.io.text import read_json, read_text
 from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.records.checking import Count, checked, damaged
 from ra_blocks.records.folders import FORMAT_VERSION, LOCK, PROGRESS, RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with, with_added_keys
+from ra_blocks.records.result_files import ValidationAccuracies, read_evaluation, read_run_result
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """The content of a YAML or JSON file of ours, once its format version is known to be readable."""
     content = read_yaml(path) if path.suffix == ".yaml" else read_json(path)
     check_format(path, content, FORMAT_VERSION)
     return {key: value for key, value in content.items() if key != "format_version"}
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A run's config, in which keys newer than the run have the values that describe it."""
+    """A run's config. Keys that were added after the run get the values that describe what it did."""
     return with_added_keys(read_record(path))
 
 
+State = Literal["failed", "unfinished", "not started", "damaged"]
+
+
 class Problem(NamedTuple):
+    """A job or file that was left out, and why."""
+
     path: Path
-    state: str
-    """`failed`, `unfinished`, `not started` or `damaged`."""
+    state: State
     message: str
 
 
@@ -56,11 +65,25 @@ class Run:
 
 @dataclass
 class Records:
+    """Everything that was found under some paths. `searches` has the searches' folders."""
+
     runs: list[Run] = field(default_factory=list)
     evaluations: list[tuple[Path, Result]] = field(default_factory=list)
     """Those that belong to no finished run."""
     searches: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """List `path` as damaged, and skip the rest of the block, if reading it raises an `InputError`.
+
+        Any other exception is a bug, and passes.
+        """
+        try:
+            with file_errors():
+                yield
+        except InputError as error:
+            self.problems.append(Problem(path, "damaged", str(error)))
 
 
 def varied_keys(runs: Sequence[Run]) -> list[str]:
@@ -70,99 +93,120 @@ def varied_keys(runs: Sequence[Run]) -> list[str]:
     return [key for key in keys if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
 
 
-def _result(path: Path) -> Result:
-    result = Result.load(path)
-    try:
-        hash(protocol_of(result))
-        texts = [result.suite, result.protocol["weights_sha256"], *(a["name"] for a in result.attacks)]
-        suite_of(result).table_metrics(result)
-        if not all(isinstance(text, str) for text in (*texts, *result.warnings)):
-            raise TypeError("a name or warning is not text")
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{path} is not a whole result ({error!r}).") from None
-    return result
-
-
 def read_history(path: Path) -> list[dict[str, float]]:
+    """A run's metrics, as one dictionary for each epoch. Empty cells are left out."""
+    reader = csv.reader(io.StringIO(read_text(path)))
     try:
-        rows = list(csv.DictReader(io.StringIO(read_text(path))))
-        history = [{key: float(value) for key, value in row.items() if value != ""} for row in rows]
-    except (TypeError, ValueError, csv.Error):
+        names, *rows = filter(None, reader)
+        history = [{name: float(cell) for name, cell in zip(names, row, strict=True) if cell} for row in rows]
+    except (ValueError, csv.Error):  # No header, a row of another length, or a cell that is no number.
         history = []
-    if not history or not all("epoch" in row for row in history):
-        raise InputError(f"{path} is cut short, or is no table of epochs.")
+    if not history or not all("epoch" in row and row["epoch"].is_integer() for row in history):
+        raise damaged(path, "it is cut short, or is no table of epochs")
+    checked(list[Count], [int(row["epoch"]) for row in history], path, "epoch")
+    checked(list[ValidationAccuracies], history, path, "row")
     return history
 
 
-def _jobs(path: Path) -> list[str]:
-    if not isinstance(jobs := read_record(path).get("jobs"), list):
-        raise InputError(f"{path} lists no jobs.")
-    return list(map(str, jobs))
+class _RunConfig(TypedDict):
+    """What the config of every finished run has. A file that was cut short can still be valid YAML."""
+
+    seed: int
+    data: dict[str, Any]
+    model: dict[str, Any]
+    method: dict[str, Any]
+    found: dict[str, Any]
+
+
+def _read_flat_config(path: Path) -> dict[str, Any]:
+    checked(_RunConfig, config := read_config(path), path)
+    flat = flatten(config)
+    try:
+        json.dumps(flat, default=str)  # Reports show values as JSON, which has no dates or bytes for keys.
+    except TypeError as error:
+        raise damaged(path, str(error)) from None
+    return flat
+
+
+class _SweepFile(TypedDict):
+    jobs: list[str]
 
 
 class _Finder:
-    def __init__(self) -> None:
-        self.records, self._seen = Records(), set[Path]()
+    """Walks through folders and collects their records."""
 
-    def _note(self, path: Path, state: str, message: str) -> None:
+    def __init__(self) -> None:
+        self.records, self._seen = Records(), set[str]()
+
+    def _leave_out(self, path: Path, state: State, message: str) -> None:
         self.records.problems.append(Problem(path, state, message))
 
-    def _try(self, read: Any, path: Path) -> Any:
-        try:
-            return read(path)
-        except (ValueError, OSError) as error:
-            self._note(path, "damaged", str(error))
-            return None
-
     def _is_new(self, path: Path) -> bool:
-        is_new = (real := path.resolve()) not in self._seen
+        is_new = (real := os.path.realpath(path)) not in self._seen  # Path.resolve raises on a loop of links.
         self._seen.add(real)
         return is_new
 
-    def _evaluations(self, paths: Iterable[Path]) -> list[tuple[Path, Result]]:
-        found = [(path, self._try(_result, path)) for path in sorted(paths) if self._is_new(path)]
-        return [(path, result) for path, result in found if result is not None]
+    def _read_evaluations(self, paths: Iterable[Path]) -> list[tuple[Path, Result]]:
+        found = []
+        for path in filter(self._is_new, sorted(paths)):
+            with self.records.reading(path):
+                found.append((path, read_evaluation(path)))
+        return found
 
-    def _run(self, run: RunFolder) -> None:
-        later, result = self._evaluations(run.evaluations.glob("*.json")), None
+    def _visit_run(self, run: RunFolder) -> None:
+        evaluations = self._read_evaluations(run.evaluations.glob("*.json"))
+        result, config, history = None, None, []
         if run.result.exists():
             self._is_new(run.result)
-            result = self._try(_result, run.result)
-        elif not run.failure.exists():
-            self._note(
+            with self.records.reading(run.result):
+                result = read_run_result(run.result)
+        elif run.failure.exists():
+            with self.records.reading(run.failure):
+                self._leave_out(run.path, "failed", str(read_record(run.failure).get("message")))
+        else:
+            self._leave_out(
                 run.path, "unfinished", "It has no result yet. Its command goes on from what was saved."
             )
-        elif (failure := self._try(read_record, run.failure)) is not None:
-            self._note(run.path, "failed", str(failure.get("message")))
-        if result is not None and not _describes_training(result):
-            self._note(run.result, "damaged", f"{run.result} lacks its training.")
-        elif result is not None and (config := self._try(read_config, run.config)) is not None:
-            history = self._try(read_history, run.metrics) or []
-            self.records.runs.append(Run(run.path, flatten(config), result, history, later))
+        if result is not None:
+            with self.records.reading(run.config):
+                config = _read_flat_config(run.config)
+        if result is None or config is None:
+            self.records.evaluations += evaluations
             return
-        self.records.evaluations += later
+        with self.records.reading(run.metrics):
+            history = read_history(run.metrics)
+        self.records.runs.append(Run(run.path, config, result, history, evaluations))
+
+    def _sweep_jobs(self, sweep: SweepFolder) -> list[str]:
+        """The names of a sweep's jobs. Those that it has not started are listed as left out."""
+        jobs = []
+        with self.records.reading(sweep.jobs):
+            jobs = checked(_SweepFile, read_record(sweep.jobs), sweep.jobs)["jobs"]
+        for run in (RunFolder(sweep.path / job) for job in jobs):
+            with self.records.reading(run.path):
+                if not any(file.exists() for file in (run.config, run.failure, run.result)):
+                    self._leave_out(run.path, "not started", "The sweep has not reached it.")
+        return jobs
 
     def visit(self, path: Path) -> None:
-        if path.is_file():
-            self.records.evaluations += self._evaluations([path])
-        elif self._is_new(path) and (names := self._try(os.listdir, path)) is not None:
-            self._folder(path, set(names))
+        with self.records.reading(path):
+            if path.is_file():
+                self.records.evaluations += self._read_evaluations([path])
+            elif self._is_new(path):
+                self._visit_folder(path, {entry.name for entry in path.iterdir()})
 
-    def _folder(self, path: Path, names: set[str]) -> None:
+    def _visit_folder(self, path: Path, names: set[str]) -> None:
         is_started = RunFolder.config in names and (LOCK in names or RunFolder.result in names)
         if is_started or RunFolder.failure in names or {RunFolder.metrics, RunFolder.result} <= names:
-            self._run(RunFolder(path))
+            self._visit_run(RunFolder(path))
             return
         if SearchFolder.log in names:
             self.records.searches.append(path)
-        jobs = (self._try(_jobs, SweepFolder(path).jobs) or []) if SweepFolder.jobs in names else []
-        for run in (RunFolder(path / job) for job in jobs):
-            if not any(file.exists() for file in (run.config, run.failure, run.result)):
-                self._note(run.path, "not started", "The sweep has not reached it.")
+        jobs = self._sweep_jobs(SweepFolder(path)) if SweepFolder.jobs in names else []
         if any(name.startswith(PROGRESS) for name in names):
-            self._note(path, "unfinished", "An evaluation was begun here, and has no result yet.")
+            self._leave_out(path, "unfinished", "An evaluation was begun here, and has no result yet.")
         is_collection = path.resolve().name == RunFolder.evaluations
-        self.records.evaluations += self._evaluations(
+        self.records.evaluations += self._read_evaluations(
             path.glob("*.json" if is_collection else RunFolder.result)
         )
         for name in dict.fromkeys([*jobs, *sorted(names)]):  # In the sweep's order, so its first job leads.
@@ -170,22 +214,12 @@ class _Finder:
                 self.visit(path / name)
 
 
-def _describes_training(result: Result) -> bool:
-    model, training = result.context.get("model"), result.context.get("training")
-    if not (isinstance(model, dict) and isinstance(training, dict)):
-        return False
-    numbers = [model.get("params"), model.get("macs", 0), model.get("wd_ratio") or 0]
-    numbers += [training.get(key) for key in ("seed", "seconds", "best_epoch")]
-    return all(type(number) in (int, float) for number in numbers) and isinstance(
-        training.get("best_row"), dict
-    )
-
-
 def find_records(paths: Iterable[PathLike]) -> Records:
-    """Everything in and under `paths`, each once. What cannot be read is listed, and the rest is kept."""
+    """Everything in and under `paths`, without repeats. What cannot be read is listed in `problems`."""
     finder, chosen = _Finder(), [Path(path).expanduser() for path in paths]
-    if missing := [path for path in chosen if not path.exists()]:
-        raise MissingFileError(f"{missing[0]} does not exist.")
+    with file_errors():
+        if missing := [path for path in chosen if not path.exists()]:
+            raise MissingFileError(f"{missing[0]} does not exist.")
     for path in sorted(chosen, key=Path.is_file):
         finder.visit(path)
     return finder.records

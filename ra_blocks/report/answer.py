@@ -9,14 +9,14 @@ from ra_blocks.report.comparison import compare
 from ra_blocks.report.settings import Setting, Study, shown_key
 from ra_blocks.report.study_tables import interval_cell
 
-_some = functools.partial(some_of, limit=6)
+_first_six = functools.partial(some_of, limit=6)
 
 
-def _lead(study: Study, other: Setting, role: str) -> str:
+def _describe_lead(study: Study, other: Setting, role: str) -> str:
     total, best = len(study.settings), study.ranked[0]
     difference = compare(best.verdicts(), other.verdicts())
-    whom = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
-    lead = f"Its lead over {whom} is {100 * difference.value:.2f} points"
+    rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
+    lead = f"Its lead over {rival} is {100 * difference.value:.2f} points"
     bounds = interval_cell(difference, total)
     if not difference.knows_seeds:
         return f"{lead} ({bounds}, from the choice of images alone)."
@@ -24,6 +24,7 @@ def _lead(study: Study, other: Setting, role: str) -> str:
 
 
 def headline(study: Study) -> str:
+    """One sentence that says which setting did best, and whether its lead is larger than the noise."""
     best, total = study.ranked[0], len(study.settings)
     if total == 1:
         return f"“{best.name}” has {best.mean:.2%} robust accuracy"
@@ -40,25 +41,26 @@ def headline(study: Study) -> str:
 
 
 def explanation(study: Study) -> list[str]:
+    """The sentences below the headline: what varied, the best accuracy, and the size of its lead."""
     best, total = study.ranked[0], len(study.settings)
     seeds = [len(setting.measurements) for setting in study.settings]
-    each = f"{min(seeds)}" if min(seeds) == max(seeds) else f"{min(seeds)} to {max(seeds)}"
+    seed_counts = f"{min(seeds)}" if min(seeds) == max(seeds) else f"{min(seeds)} to {max(seeds)}"
     sentences = []
     if total > 1:
-        what = _some([shown_key(key) for key in study.keys]) or "the weights evaluated"
-        sentences.append(f"What varied: {what}, over {total} settings with {each} seed(s) each.")
-        if study.along:
+        what = _first_six([shown_key(key) for key in study.keys]) or "the weights evaluated"
+        sentences.append(f"What varied: {what}, over {total} settings with {seed_counts} seed(s) each.")
+        if study.confounded:
             sentences.append(
-                f"These changed along with it: {_some([shown_key(key) for key in study.along])}."
+                f"These changed along with it: {_first_six([shown_key(key) for key in study.confounded])}."
             )
     clean = sum(best.accuracies("clean")) / len(best.measurements)
     sentences.append(
         f"“{best.name}” has {best.mean:.2%} under {study.title}, and {clean:.2%} on the clean ones."
     )
     if best is not study.baseline:
-        sentences.append(_lead(study, study.baseline, "baseline"))
+        sentences.append(_describe_lead(study, study.baseline, "baseline"))
     if total > 1 and study.ranked[1] is not study.baseline:
-        sentences.append(_lead(study, study.ranked[1], "runner-up"))
+        sentences.append(_describe_lead(study, study.ranked[1], "runner-up"))
     if total > 2:
         sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
     if min(seeds) == 1 and any(setting.runs for setting in study.settings):
@@ -67,15 +69,17 @@ def explanation(study: Study) -> list[str]:
 
 
 def warnings_of(study: Study) -> list[str]:
-    """Each warning once, with the settings that it concerns."""
+    """The study's warnings, without repeats. Each names the settings that it concerns."""
     concerned: dict[str, dict[str, None]] = defaultdict(dict)
     for setting in study.settings:
         for _, result, run in (*setting.measurements, *setting.repeats):
             stopped = run and run.result.context["training"].get("stopped_early")
             for warning in (*result.warnings, *(["Training was stopped early."] if stopped else [])):
-                concerned[str(warning)][setting.name] = None
+                concerned[warning][setting.name] = None
         counted = {m.result.protocol["weights_sha256"] for m in setting.measurements}
         if any(m.result.protocol["weights_sha256"] not in counted for m in setting.repeats):
             concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None
     twins = study.twin_warnings()
-    return twins + [printable(f"{_some(list(names))}: {warning}") for warning, names in concerned.items()]
+    return twins + [
+        printable(f"{_first_six(list(names))}: {warning}") for warning, names in concerned.items()
+    ]

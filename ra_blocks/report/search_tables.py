@@ -2,23 +2,22 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal, NamedTuple
 
 from ra_blocks.io.text import printable
+from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog, Trial
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread
-from ra_blocks.search.benchmark import SearchRun
 from ra_blocks.search.table import is_accuracy
 
 
-def runs_by_algorithm(log: Mapping[str, Any]) -> dict[str, list[SearchRun]]:
+def runs_by_algorithm(log: TableSearchLog) -> dict[str, list[SearchRun]]:
     grouped = defaultdict(list)
     for run in log["runs"]:
-        grouped[str(run["algorithm"])].append(run)
+        grouped[run["algorithm"]].append(run)
     return grouped
 
 
-def benchmark_table(log: Mapping[str, Any]) -> TextTable:
+def benchmark_table(log: TableSearchLog) -> TextTable:
     """NARes's Table 6: every metric of the network that each algorithm chose."""
     objective, algorithms, rows = log["settings"]["objective"], runs_by_algorithm(log), list[list[str]]()
     for metric, optimum in log["optima"].items():
@@ -40,10 +39,24 @@ def benchmark_table(log: Mapping[str, Any]) -> TextTable:
     return TextTable("benchmark", printable(caption), header, rows, dict.fromkeys(algorithms, ("mean", "sd")))
 
 
-def trials_table(log: Mapping[str, Any]) -> TextTable:
+class ScoredTrial(NamedTuple):
+    trial: Trial
+    value: float
+
+
+def scored_trials(log: LiveSearchLog, status: Literal["finished", "stopped"]) -> list[ScoredTrial]:
+    """The trials with this status, each with its value of the objective."""
+    return [
+        ScoredTrial(trial, trial["value"])
+        for trial in log["trials"]
+        if trial["status"] == status and trial["value"] is not None
+    ]
+
+
+def trials_table(log: LiveSearchLog) -> TextTable:
     objective, names = log["settings"]["objective"], list(log["settings"]["space"]["choices"])
 
-    def choices(trial: Mapping[str, Any]) -> str:
+    def choices(trial: Trial) -> str:
         return " ".join(
             v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for v in trial["vector"]
         )
@@ -53,7 +66,7 @@ def trials_table(log: Mapping[str, Any]) -> TextTable:
             count(trial["number"]),
             printable(trial["status"]),
             MISSING if trial["value"] is None else mean_and_spread([trial["value"]]),
-            *(count(trial.get(key)) for key in ("params", "macs", "epochs")),
+            *map(count, (trial["params"], trial["macs"], trial.get("epochs"))),
             printable(choices(trial)),
         ]
         for trial in log["trials"]

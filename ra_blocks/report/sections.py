@@ -1,18 +1,26 @@
 """The parts of a report: one section for each study, search and table."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+from ra_blocks.errors import InputError
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder
-from ra_blocks.records.reading import Problem, Records, read_record
+from ra_blocks.records.reading import Records, Run
+from ra_blocks.records.result_files import read_adversarial_images
+from ra_blocks.records.search_files import (
+    Analyses,
+    LiveSearchLog,
+    TableSearchLog,
+    read_analyses,
+    read_search_log,
+)
 from ra_blocks.report import answer, search_figures, study_figures, study_tables
 from ra_blocks.report.drawing import Picture
-from ra_blocks.report.search_tables import benchmark_table, trials_table
+from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
 from ra_blocks.report.settings import Study, studies_of
 from ra_blocks.report.tables import TextTable
 from ra_blocks.search.analysis import analyse
@@ -24,7 +32,13 @@ STUDIES_WITH_FIGURES = 4
 
 @dataclass
 class Section:
-    """`provenance` has a name, a command and a description for each number."""
+    """One part of the page.
+
+    Attributes:
+        headline, sentences: The outcome in words. The analyses of a table have none.
+        protocol: What all of the section's numbers were measured under.
+        provenance: For each number, its name, the command that repeats it, and where it came from.
+    """
 
     title: str
     headline: str = ""
@@ -36,37 +50,45 @@ class Section:
     provenance: list[tuple[str, str, str]] = field(default_factory=list)
 
 
-@contextmanager
-def _surviving(path: Path, problems: list[Problem]) -> Iterator[None]:
-    """A record with the wrong things in it can fail anywhere in its section. The others must not."""
-    try:
-        yield
-    except (ValueError, OSError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        cause = str(error) if str(path) in str(error) else f"{path} is not as `ra` wrote it ({error!r})."
-        problems.append(Problem(path, "damaged", cause))
-
-
 def _provenance(study: Study) -> list[tuple[str, str, str]]:
     rows = []
     for setting in study.settings:
         for path, result, _ in setting.measurements:
-            protocol, accuracies = (
-                result.protocol,
-                f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%} robust",
-            )
-            versions = ", ".join(
-                f"{name} {version}" for name, version in protocol.get("versions", {}).items()
-            )
-            details = (
-                f"{path}; weights {protocol['weights_sha256'][:12]}; {protocol.get('hardware')}; {versions}"
-            )
-            name = f"{setting.name}, seed {protocol.get('seed')}: {accuracies}"
+            protocol = result.protocol
+            accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%} robust"
+            versions = ", ".join(f"{name} {version}" for name, version in protocol["versions"].items())
+            details = f"{path}; weights {protocol['weights_sha256'][:12]}; {protocol['hardware']}; {versions}"
+            name = f"{setting.name}, seed {protocol['seed']}: {accuracies}"
             rows.append((printable(name), printable(result.context.get("command", "")), printable(details)))
     return rows
 
 
-def _study_section(study: Study, problems: list[Problem], *, with_figures: bool) -> Section:
-    first = study.settings[0].measurements[0]
+def _protocol(study: Study) -> dict[str, str]:
+    protocol, first = study.protocol, study.settings[0].measurements[0].result
+    entries = {
+        "suite": protocol.suite,
+        "budget": "none" if protocol.eps is None else f"{protocol.norm} {protocol.eps!r}",
+        "images": f"{protocol.samples:,} of the {protocol.split} split",
+        "images' SHA-256": first.protocol["images_sha256"],
+        **{attack["name"]: json.dumps(attack["settings"]) for attack in first.attacks},
+    }
+    return {printable(name): printable(value) for name, value in entries.items()}
+
+
+def _attacked_images(study: Study, records: Records) -> Picture | None:
+    """The figure for the best setting that saved its adversarial images and has a broken one."""
+    for setting in study.ranked:
+        for path, result, _ in (*setting.measurements, *setting.repeats):
+            saved, folder = None, path.with_name(f"{path.stem}-adversarial")
+            if file := min(folder.glob("*.pt"), default=None):
+                with records.reading(file):
+                    saved = read_adversarial_images(file)
+            if saved and (picture := study_figures.attacked_images(setting.name, result, saved)):
+                return picture
+    return None
+
+
+def _study_section(study: Study, records: Records, *, with_figures: bool) -> Section:
     tables = [
         study_tables.results_table(study),
         study_tables.differences_table(study),
@@ -78,15 +100,7 @@ def _study_section(study: Study, problems: list[Problem], *, with_figures: bool)
         answer.explanation(study),
         answer.warnings_of(study),
         [table for table in tables if table.rows],
-        protocol={
-            "suite": study.protocol.suite,
-            "budget": "none"
-            if study.protocol.eps is None
-            else f"{study.protocol.norm} {study.protocol.eps!r}",
-            "images": f"{study.protocol.samples:,} of the {study.protocol.split} split",
-            "images' SHA-256": str(first.result.protocol["images_sha256"]),
-            **{str(a["name"]): json.dumps(a["settings"]) for a in first.result.attacks},
-        },
+        protocol=_protocol(study),
         provenance=_provenance(study),
     )
     if not with_figures:
@@ -94,56 +108,50 @@ def _study_section(study: Study, problems: list[Problem], *, with_figures: bool)
             f"Only {STUDIES_WITH_FIGURES} protocols get figures. Report these runs alone for theirs."
         )
         return section
-    makers: list[Callable[[Study], Picture | None]] = [
-        study_figures.differences,
-        study_figures.wd_ratio,
-        study_figures.error_distributions,
-        lambda study: study_figures.against_cost(study, "params", "parameters"),
-        lambda study: study_figures.against_cost(study, "macs", "MACs"),
-        study_figures.training_curves,
-        study_figures.budgets,
-        study_figures.per_class,
+    pictures = [
+        study_figures.differences(study),
+        study_figures.wd_ratio(study),
+        study_figures.error_distributions(study),
+        study_figures.against_cost(study, "params", "parameters"),
+        study_figures.against_cost(study, "macs", "MACs"),
+        study_figures.training_curves(study),
+        study_figures.budgets(study),
+        study_figures.per_class(study),
+        _attacked_images(study, records),
     ]
-    for make in makers:
-        with _surviving(first.path, problems):
-            section.pictures += filter(None, [make(study)])
-    for setting in study.ranked:
-        for measurement in (*setting.measurements, *setting.repeats):
-            with _surviving(measurement.path, problems):
-                if attacked := study_figures.attacked_images(setting.name, measurement):
-                    section.pictures.append(attacked)
-                    return section
+    section.pictures = [picture for picture in pictures if picture]
     return section
 
 
-def _analysis_section(analyses: Mapping[str, Any]) -> Section:
+def _analysis_section(analyses: Analyses) -> Section:
     gaps = [
-        f"{metric} is missing for {count:,} networks, which are left out of its figures."
+        printable(f"{metric} is missing for {count:,} networks, which are left out of its figures.")
         for metric, count in analyses["missing"].items()
     ]
     title = printable(f"Analyses of {analyses['table']}, {analyses['networks']:,} networks")
     return Section(title, warnings=gaps, pictures=search_figures.analysis_figures(analyses))
 
 
-def _search_section(folder: Path, log: Mapping[str, Any]) -> Section:
-    objective, provenance = log["settings"]["objective"], [(printable(folder), printable(log["command"]), "")]
-    if log["settings"]["kind"] == "table":
-        table = benchmark_table(log)
-        row = next(row for row in table.rows if row[0].endswith("†"))
-        found = "; ".join(f"{name} {cell}" for name, cell in zip(table.header[1:], row[1:], strict=True))
-        return Section(
-            printable(f"Search in {log['table']}"),
-            printable(f"{len(log['runs']):,} search(es) of {log['table']}"),
-            [f"The best {objective} after {log['settings']['queries']} queries: {found}."],
-            tables=[table],
-            pictures=[search_figures.search_curves(log)] if log["runs"] else [],
-            provenance=provenance,
-        )
-    finished = [trial for trial in log["trials"] if trial["status"] == "finished"]
-    best = max(finished, key=lambda trial: trial["value"], default=None)
+def _table_search_section(log: TableSearchLog) -> Section:
+    table, settings = benchmark_table(log), log["settings"]
+    row = table.rows[list(log["optima"]).index(settings["objective"])]
+    found = "; ".join(f"{name} {cell}" for name, cell in zip(table.header[1:], row[1:], strict=True))
+    return Section(
+        printable(f"Search in {log['table']}"),
+        printable(f"{len(log['runs']):,} search(es) of {log['table']}"),
+        [printable(f"The best {settings['objective']} after {settings['queries']} queries: {found}.")],
+        tables=[table],
+        pictures=[search_figures.search_curves(log)] if log["runs"] else [],
+    )
+
+
+def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
+    objective = printable(log["settings"]["objective"])
+    finished = scored_trials(log, "finished")
+    best = max(finished, key=lambda scored: scored.value, default=None)
     return Section(
         printable(f"Search {folder.resolve().name}"),
-        f"Trial {best['number']} did best, with {objective} {best['value']:.2%}"
+        f"Trial {best.trial['number']} did best, with {objective} {best.value:.2%}"
         if best
         else "No trial has finished",
         [
@@ -151,31 +159,54 @@ def _search_section(folder: Path, log: Mapping[str, Any]) -> Section:
             f"and {len(finished)} of them to the end.",
             "Each has one seed, so training noise is unknown. "
             "The best of many validation scores is optimistic: "
-            "train best.json with several seeds, and report its test accuracy.",
+            f"train {SearchFolder.best} with several seeds, and report its test accuracy.",
         ],
         tables=[trials_table(log)],
         pictures=search_figures.trial_figures(log),
-        provenance=provenance,
     )
 
 
-def build_sections(records: Records, tables: Sequence[Path], baseline: str | None) -> list[Section]:
-    """Records that turn out to be damaged are added to `records.problems`."""
-    sections, analyses, problems = [], [], records.problems
-    for folder in records.searches:
-        with _surviving(SearchFolder(folder).log, problems):
-            sections.append(_search_section(folder, read_record(SearchFolder(folder).log)))
-        if (path := SearchFolder(folder).analyses).exists():
-            with _surviving(path, problems):
-                analyses.append(_analysis_section(read_record(path)))
-    for index, study in enumerate(studies_of(records, baseline)):
-        with _surviving(study.settings[0].measurements[0].path, problems):
-            sections.append(_study_section(study, problems, with_figures=index < STUDIES_WITH_FIGURES))
-    for path in tables:
-        with _surviving(path, problems):
-            analyses.append(_analysis_section(analyse(read_nares_table(path))))
+def _search_section(folder: Path, log: TableSearchLog | LiveSearchLog) -> Section:
+    if log["settings"]["kind"] == "table":
+        section = _table_search_section(cast(TableSearchLog, log))
+    else:
+        section = _live_search_section(folder, cast(LiveSearchLog, log))
+    section.provenance = [(printable(folder), printable(log["command"]), "")]
+    return section
+
+
+def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
+    """The analyses of the runs as a table, if they are three or more networks that were trained alike."""
+    try:
+        table = table_of_runs(runs, "these runs")
+    except InputError:
+        return []
+    return [analyse(table)] if len(table) >= 3 else []
+
+
+def build_sections(records: Records, table_files: Sequence[Path], baseline: str | None) -> list[Section]:
+    """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
+
+    Only reading is guarded. What was read has been checked, so an error in using it is a bug.
+    """
+    logs, analyses, tables = {}, [], []
+    for search in map(SearchFolder, records.searches):
+        with records.reading(search.log):
+            logs[search.path] = read_search_log(search.log)
+        with records.reading(search.analyses):
+            analyses += [read_analyses(search.analyses)] if search.analyses.exists() else []
+    for path in table_files:
+        with records.reading(path):
+            tables.append(read_nares_table(path))
+    studies = studies_of(records, baseline)
+    analyses += map(analyse, tables)
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
-        with suppress(ValueError, LookupError):  # These runs form no table.
-            if len(table := table_of_runs(records.runs, "these runs")) >= 3:
-                analyses.append(_analysis_section(analyse(table)))
-    return sections + analyses
+        analyses += _analyses_of_runs(records.runs)
+    return [
+        *(_search_section(folder, log) for folder, log in logs.items()),
+        *(
+            _study_section(study, records, with_figures=index < STUDIES_WITH_FIGURES)
+            for index, study in enumerate(studies)
+        ),
+        *map(_analysis_section, analyses),
+    ]

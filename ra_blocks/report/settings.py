@@ -3,11 +3,11 @@
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import ModelRecord
 from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import NetworkSpec
@@ -26,11 +27,14 @@ from ra_blocks.records.reading import Records, Run, varied_keys
 from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.comparison import Difference, compare
 
-_SELECTORS = keys_with(Role.CHOICE)
+_CHOICE_KEYS = keys_with(Role.CHOICE)
 _NETWORK = "network"
+"""A stand-in key for the network itself, which can differ where the configs do not."""
 
 
 class Measurement(NamedTuple):
+    """A result, its file, and the run whose best checkpoint it scored, if there is one."""
+
     path: Path
     result: Result
     run: Run | None
@@ -38,7 +42,12 @@ class Measurement(NamedTuple):
 
 @dataclass(eq=False)
 class Setting:
-    """`measurements` has one for each training seed, and `repeats` the further ones of those seeds."""
+    """The results of runs that differ only in their seed.
+
+    Attributes:
+        measurements: The first result of each training seed. Only these count in means and intervals.
+        repeats: Any further results of those seeds.
+    """
 
     name: str
     measurements: list[Measurement] = field(default_factory=list)
@@ -49,20 +58,22 @@ class Setting:
         return [m.run for m in self.measurements if m.run]
 
     @functools.cached_property
-    def model(self) -> dict[str, Any]:
-        """`params`, `macs`, `wd_ratio` and `structure`, as far as they are known."""
+    def model(self) -> ModelRecord:
+        """The network's `params`, `macs`, `wd_ratio` and `structure`, as far as they are known."""
         if self.runs:
             return self.runs[0].result.context["model"]
-        with suppress(KeyError, TypeError, ValueError):
-            return vars(cost(NetworkSpec.from_dict(self.measurements[0].result.context["model"]["spec"])))
-        with suppress(KeyError, TypeError, ValueError):
-            return {"params": int(self.measurements[0].result.context["model"]["params"])}
-        return {}
+        recorded = self.measurements[0].result.context.get("model", {})
+        if "spec" in recorded:
+            with suppress(InputError):  # Its block or stem may not be registered in this process.
+                size = cost(NetworkSpec.from_dict(recorded["spec"]))
+                return {"params": size.params, "macs": size.macs, "wd_ratio": size.wd_ratio}
+        return {"params": recorded["params"]} if "params" in recorded else {}
 
-    def verdicts(self, kind: str = "robust") -> np.ndarray:
+    def verdicts(self, kind: Literal["clean", "robust"] = "robust") -> np.ndarray:
+        """Whether each image was classified correctly, as an array of (seeds, images)."""
         return np.stack([getattr(m.result, kind).numpy() for m in self.measurements])
 
-    def accuracies(self, kind: str = "robust") -> list[float]:
+    def accuracies(self, kind: Literal["clean", "robust"] = "robust") -> list[float]:
         return [getattr(m.result, f"{kind}_accuracy") for m in self.measurements]
 
     @functools.cached_property
@@ -72,13 +83,18 @@ class Setting:
 
 @dataclass(eq=False)
 class Study:
-    """`keys` tell the settings apart, and `along` changed together with them."""
+    """The settings that were evaluated under one protocol, and so can be compared.
+
+    Attributes:
+        keys: The config keys that tell the settings apart.
+        confounded: Other keys that changed together with those.
+    """
 
     protocol: Protocol
     settings: list[Setting]
     baseline: Setting
     keys: list[str]
-    along: list[str]
+    confounded: list[str]
 
     @property
     def attack(self) -> str:
@@ -97,21 +113,21 @@ class Study:
 
     @functools.cached_property
     def differences(self) -> dict[Setting, Difference]:
-        """Of each other setting from the baseline."""
+        """Each other setting's difference from the baseline."""
         base = self.baseline.verdicts()
         return {s: compare(s.verdicts(), base) for s in self.settings if s is not self.baseline}
 
     def twin_warnings(self) -> list[str]:
-        """Of settings that trained the same network in the same way."""
+        """Warnings about settings that trained the same network in the same way."""
         candidates = [
             Candidate(setting.name, setting.model["structure"], setting.runs[0].config)
             for setting in self.settings
             if "structure" in setting.model
         ]
-        return twin_warnings(candidates, (*self.keys, *self.along))
+        return twin_warnings(candidates, (*self.keys, *self.confounded))
 
 
-def _value(run: Run, key: str) -> str:
+def _comparable_value(run: Run, key: str) -> str:
     if key == _NETWORK:
         described = {
             k: v
@@ -122,32 +138,36 @@ def _value(run: Run, key: str) -> str:
     return repr(run.config.get(key))
 
 
-def _telling_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
-    """The fewest keys that tell the settings apart, and the others, short of what a chosen group implies."""
+def _distinguishing_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
+    """The keys that tell the settings apart, and the other keys that changed together with them.
+
+    Each key is tried in turn, and is kept if it splits a group of runs that the earlier keys left together.
+    Keys that only follow from choosing a config group, such as a method's defaults, are in neither list.
+    """
     varied = sorted(
-        varied_keys(runs), key=lambda k: _SELECTORS.index(k) if k in _SELECTORS else len(_SELECTORS)
+        varied_keys(runs), key=lambda k: _CHOICE_KEYS.index(k) if k in _CHOICE_KEYS else len(_CHOICE_KEYS)
     )
-    telling, along, groups = list[str](), list[str](), [0] * len(runs)
+    distinguishing, confounded, groups = list[str](), list[str](), [0] * len(runs)
     for key in (*varied, _NETWORK):
         numbers: dict[tuple[int, str], int] = {}
         finer = [
-            numbers.setdefault((g, _value(run, key)), len(numbers))
+            numbers.setdefault((g, _comparable_value(run, key)), len(numbers))
             for g, run in zip(groups, runs, strict=True)
         ]
-        chosen_groups = {k.partition(".")[0] for k in telling if k in _SELECTORS}
+        chosen_groups = {k.partition(".")[0] for k in distinguishing if k in _CHOICE_KEYS}
         if len(numbers) > len(set(groups)):
-            telling.append(key)
+            distinguishing.append(key)
         elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
-            along.append(key)
+            confounded.append(key)
         groups = finer
-    # A key that only changes rounding is worth telling apart where it is all that two runs differ in.
-    places = [(group, repr(run.config.get("seed"))) for group, run in zip(groups, runs, strict=True)]
+    # A key that only changes rounding counts where two runs differ in nothing else.
+    cells = [(group, repr(run.config.get("seed"))) for group, run in zip(groups, runs, strict=True)]
     for key in keys_with(Role.ROUNDING):
-        if len({(place, _value(run, key)) for place, run in zip(places, runs, strict=True)}) > len(
-            set(places)
+        if len({(cell, _comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)}) > len(
+            set(cells)
         ):
-            telling.append(key)
-    return telling, along
+            distinguishing.append(key)
+    return distinguishing, confounded
 
 
 def shown_key(key: str) -> str:
@@ -159,7 +179,7 @@ def _label(run: Run, key: str) -> str:
         path = Path(str(run.config.get("model.path") or run.config.get("model.file") or run.folder))
         return f"trial {path.parent.name}" if path.parent.parent.name == SearchFolder.trials else path.name
     value = run.config.get(FOUND_AT.get(key, key))
-    if key in _SELECTORS:
+    if key in _CHOICE_KEYS:
         return str(value).rpartition(".")[2] if key.endswith("_target_") else str(value or "no variant")
     text = Path(value).name if key in FOUND_AT and isinstance(value, str) else value
     text = text if isinstance(text, str) else json.dumps(text, separators=(",", ":"), default=str)
@@ -167,7 +187,7 @@ def _label(run: Run, key: str) -> str:
 
 
 def _measurements(records: Records) -> list[Measurement]:
-    """A later evaluation counts for the run whose best checkpoint it scored, wherever it was saved."""
+    """Every result. An evaluation counts for the run whose best checkpoint it scored, wherever it is."""
     owners = {run.result.protocol["weights_sha256"]: run for run in reversed(records.runs)}
     later: list[tuple[Path, Result, Run | None]] = [
         (*evaluation, run) for run in records.runs for evaluation in run.evaluations
@@ -179,8 +199,8 @@ def _measurements(records: Records) -> list[Measurement]:
     ]
 
 
-def _own_name(path: Path, result: Result) -> str:
-    """For an evaluation that belongs to no run: the folder that the user chose, else what was evaluated."""
+def _evaluation_name(path: Path, result: Result) -> str:
+    """The name of an evaluation without a run: the folder that the user chose, or what was evaluated."""
     path = path.absolute()
     if path.parent.name == RunFolder.evaluations and "subject" in result.context:
         return str(result.context["subject"])
@@ -192,13 +212,15 @@ def _run_name(run: Run, keys: Sequence[str]) -> str:
     return ", ".join(_label(run, key) for key in keys) or str(alone)
 
 
-def _settings(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
-    settings, seen = dict[Any, Setting](), set[Any]()
+def _group_by_setting(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
+    settings, seen = dict[Hashable, Setting](), set[Hashable]()
     for measurement in measurements:
         path, result, run = measurement
-        identity = tuple(_value(run, key) for key in keys) if run else path
+        identity = tuple(_comparable_value(run, key) for key in keys) if run else path
         if identity not in settings:
-            settings[identity] = Setting(printable(_run_name(run, keys) if run else _own_name(path, result)))
+            settings[identity] = Setting(
+                printable(_run_name(run, keys) if run else _evaluation_name(path, result))
+            )
         source = (identity, repr(run.config.get("seed")) if run else None)
         (settings[identity].repeats if source in seen else settings[identity].measurements).append(
             measurement
@@ -212,7 +234,9 @@ def _settings(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[
     return list(settings.values())
 
 
-def _named(settings: Sequence[Setting], name: str) -> Setting | None:
+def _find_setting(settings: Sequence[Setting], name: str) -> Setting | None:
+    """The one setting with this name, value or run folder. `None` if there are none or several."""
+
     def aliases(setting: Setting) -> list[str]:
         return [
             setting.name.rpartition("=")[2],
@@ -226,16 +250,22 @@ def _named(settings: Sequence[Setting], name: str) -> Setting | None:
 
 def studies_of(records: Records, baseline: str | None = None) -> list[Study]:
     """One study for each protocol, the largest first. The baseline is the first setting, unless named."""
-    keys, along = _telling_keys(records.runs)
+    keys, confounded = _distinguishing_keys(records.runs)
     by_protocol = defaultdict(list)
     for measurement in _measurements(records):
         by_protocol[protocol_of(measurement.result)].append(measurement)
-    grouped = {protocol: _settings(group, keys) for protocol, group in by_protocol.items()}
-    if baseline is not None and not any(_named(settings, baseline) for settings in grouped.values()):
+    grouped = {protocol: _group_by_setting(group, keys) for protocol, group in by_protocol.items()}
+    if baseline is not None and not any(_find_setting(settings, baseline) for settings in grouped.values()):
         names = {setting.name: None for settings in grouped.values() for setting in settings}
         raise InputError(f"baseline={baseline} names no one setting. {suggestion(baseline, names)}")
     studies = [
-        Study(protocol, settings, _named(settings, baseline or "baseline") or settings[0], keys, along)
+        Study(
+            protocol,
+            settings,
+            _find_setting(settings, baseline or "baseline") or settings[0],
+            keys,
+            confounded,
+        )
         for protocol, settings in grouped.items()
     ]
     return sorted(studies, key=lambda study: -len(study.settings))

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from ra_blocks.design.allocator import WD_RANGE
-from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.plots import draw_curves
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.files import check_format
-from ra_blocks.io.tensors import read_tensors
+from ra_blocks.records.result_files import AdversarialImages
 from ra_blocks.report.drawing import (
     BLUE,
     GREEN,
@@ -23,32 +21,38 @@ from ra_blocks.report.drawing import (
     heat_map,
     legend_below,
     picture,
-    short,
+    shorten,
+    whole_number_ticks,
 )
-from ra_blocks.report.settings import Measurement, Setting, Study
+from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import best_epoch, validation_curve
 
-_COLOURS, _MARKERS, _ROWS, _CLASSES, _IMAGES = 10, "osD^vP<X>*", 30, 30, 12
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MARKERS = "osD^vP<X>*"
+_MAX_IN_LEGEND, _MAX_ROWS, _MAX_CLASSES, _MAX_IMAGES = 10, 30, 30, 12
 
 
-def _leading(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
-    """At most `limit` settings, in their order, and a sentence where some were left out."""
+def _best_settings(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
+    """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
     kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.mean))[:limit])
     note = f" It shows {limit} of {len(settings)} settings, by rank." if len(settings) > limit else ""
     return [setting for setting in settings if setting in kept], note
 
 
-def _axis(study: Study) -> str:
-    return f"Accuracy under {short(study.attack, 20)} (%)"
+def _accuracy_label(study: Study) -> str:
+    return f"Accuracy under {shorten(study.attack, 20)} (%)"
 
 
-def _points(figure: Any, axes: Any, settings: Sequence[Setting], xs: Sequence[float]) -> None:
-    """Each setting's mean with a bar of one standard deviation; named, if there are few."""
+def _scatter_means(figure: "Figure", axes: "Axes", settings: Sequence[Setting], xs: Sequence[float]) -> None:
+    """Draw each setting's mean with a bar of one standard deviation, and a legend if there are few."""
     means = [100 * setting.mean for setting in settings]
     spreads = [100 * np.std(s.accuracies(), ddof=1) if len(s.measurements) > 1 else 0 for s in settings]
     axes.errorbar(xs, means, spreads, fmt="none", ecolor=GREY, elinewidth=0.8)
     axes.grid(alpha=0.25)
-    if len(settings) > _COLOURS:
+    if len(settings) > _MAX_IN_LEGEND:
         axes.scatter(xs, means, s=14, color=BLUE, zorder=3)
         return
     dots = [
@@ -58,9 +62,9 @@ def _points(figure: Any, axes: Any, settings: Sequence[Setting], xs: Sequence[fl
 
 
 def differences(study: Study) -> Picture | None:
-    settings, note = _leading(study, list(study.differences), _ROWS)
+    settings, note = _best_settings(study, list(study.differences), _MAX_ROWS)
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         axes = figure.subplots()
         for row, setting in enumerate(settings):
             difference = study.differences[setting]
@@ -73,31 +77,32 @@ def differences(study: Study) -> Picture | None:
                 axes.hlines(row, *np.multiply(100, difference.interval(pairs)), color=colour, linewidth=width)
             axes.plot(100 * difference.value, row, "o", color=colour, markerfacecolor="white")
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(settings)), [short(setting.name) for setting in settings])
+        axes.set_yticks(range(len(settings)), [shorten(setting.name) for setting in settings])
         axes.set(
-            ylim=(len(settings) - 0.5, -0.5), xlabel=f"Points of accuracy under {short(study.attack, 20)}"
+            ylim=(len(settings) - 0.5, -0.5), xlabel=f"Points of accuracy under {shorten(study.attack, 20)}"
         )
-        axes.set_title(f"Difference from {short(study.baseline.name, 24)}")
+        axes.set_title(f"Difference from {shorten(study.baseline.name, 24)}")
 
     caption = (
-        "Thick bars are 95% intervals, and thin ones allow for the number of settings. Grey is not clear."
+        "Thick bars are 95% intervals, and thin ones allow for the number of settings. "
+        "Grey marks differences that are within the noise, or whose training noise is unknown."
     )
     return picture("differences", caption + note, draw, 1.3 + 0.26 * len(settings)) if settings else None
 
 
-def _is_inside(setting: Setting) -> bool:
-    return WD_RANGE[0] <= setting.model["wd_ratio"] <= WD_RANGE[1]
+def _wd_ratios(study: Study) -> dict[Setting, float]:
+    return {setting: ratio for setting in study.settings if (ratio := setting.model.get("wd_ratio"))}
 
 
 def wd_ratio(study: Study) -> Picture | None:
-    settings = [setting for setting in study.settings if setting.model.get("wd_ratio")]
-    ratios = [setting.model["wd_ratio"] for setting in settings]
+    known = _wd_ratios(study)
+    settings, ratios = list(known), list(known.values())
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         axes = figure.subplots()
         axes.axvspan(*WD_RANGE, color=GREEN, alpha=0.15, linewidth=0)
-        _points(figure, axes, settings, ratios)
-        axes.set(xlabel="WD ratio", ylabel=_axis(study))
+        _scatter_means(figure, axes, settings, ratios)
+        axes.set(xlabel="WD ratio", ylabel=_accuracy_label(study))
 
     caption = "Robust accuracy against the WD ratio. The paper's range, {} to {}, is shaded.".format(
         *WD_RANGE
@@ -106,12 +111,11 @@ def wd_ratio(study: Study) -> Picture | None:
 
 
 def error_distributions(study: Study) -> Picture | None:
-    settings = [setting for setting in study.settings if setting.model.get("wd_ratio")]
-    sides = {
-        side: [s for s in settings if _is_inside(s) == (side == "inside")] for side in ("inside", "outside")
-    }
+    sides: dict[str, list[Setting]] = {"inside": [], "outside": []}
+    for setting, ratio in _wd_ratios(study).items():
+        sides["inside" if WD_RANGE[0] <= ratio <= WD_RANGE[1] else "outside"].append(setting)
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         axes = figure.subplots()
         errors = {side: sorted(100 * (1 - s.mean) for s in group) for side, group in sides.items()}
         every = [error for values in errors.values() for error in values]
@@ -126,7 +130,7 @@ def error_distributions(study: Study) -> Picture | None:
                 label=f"{side} ({len(values)})",
             )
         axes.set(
-            xlabel=f"Error under {short(study.attack, 20)} (%)", ylabel="Share of settings with less error"
+            xlabel=f"Error under {shorten(study.attack, 20)} (%)", ylabel="Share of settings with less error"
         )
         axes.legend(title="WD range")
 
@@ -134,30 +138,30 @@ def error_distributions(study: Study) -> Picture | None:
     return picture("error-distributions", caption, draw) if all(sides.values()) else None
 
 
-def against_cost(study: Study, kind: str, label: str) -> Picture | None:
+def against_cost(study: Study, kind: Literal["params", "macs"], label: str) -> Picture | None:
     settings = [setting for setting in study.settings if setting.model.get(kind)]
     costs = [setting.model[kind] for setting in settings]
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         axes = figure.subplots()
         draw_front(axes, costs, [100 * setting.mean for setting in settings])
-        _points(figure, axes, settings, costs)
+        _scatter_means(figure, axes, settings, costs)
         cost_axis(axes, label[0].upper() + label[1:], costs)
-        axes.set_ylabel(_axis(study))
+        axes.set_ylabel(_accuracy_label(study))
 
     caption = f"Robust accuracy against {label}. The line is the front: the best mean at each cost."
     return picture(kind, caption, draw) if len(set(costs)) > 1 else None
 
 
 def training_curves(study: Study) -> Picture | None:
-    settings, note = _leading(
-        study, [s for s in study.settings if any(map(validation_curve, s.runs))], _COLOURS
+    settings, note = _best_settings(
+        study, [s for s in study.settings if any(map(validation_curve, s.runs))], _MAX_IN_LEGEND
     )
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         axes, lines = figure.subplots(), []
         for index, setting in enumerate(settings):
-            for run in setting.runs[:_COLOURS]:
+            for run in setting.runs[:_MAX_IN_LEGEND]:
                 curve = {epoch: 100 * value for epoch, value in validation_curve(run).items()}
                 (line,) = axes.plot(
                     list(curve), list(curve.values()), color=f"C{index}", linewidth=1, alpha=0.8
@@ -171,7 +175,7 @@ def training_curves(study: Study) -> Picture | None:
                 )
             lines.append(line)
         axes.set(xlabel="Epoch", ylabel="Robust validation accuracy (%)")
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        whole_number_ticks(axes.xaxis)
         legend_below(figure, lines, [setting.name for setting in settings])
 
     caption = "One line for each seed, under the run's own validation attack. A dot marks the chosen epoch."
@@ -182,9 +186,9 @@ def budgets(study: Study) -> Picture | None:
     curves = {
         s: m.result for s in study.settings for m in reversed((*s.measurements, *s.repeats)) if m.result.curve
     }
-    settings, note = _leading(study, list(curves), _COLOURS)
+    settings, note = _best_settings(study, list(curves), _MAX_IN_LEGEND)
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         lines = draw_curves(figure.subplots(), [curves[setting] for setting in settings])
         legend_below(figure, lines, [setting.name for setting in settings])
 
@@ -193,55 +197,51 @@ def budgets(study: Study) -> Picture | None:
 
 
 def _class_name(result: Result, label: int) -> str:
-    names = result.context.get("data", {}).get("classes") or []
+    names = result.context["data"]["classes"] if "data" in result.context else []
     return (
-        str(names[label])
-        if len(names) == result.protocol.get("classes") and 0 <= label < len(names)
-        else str(label)
+        names[label] if len(names) == result.protocol["classes"] and 0 <= label < len(names) else str(label)
     )
 
 
 def per_class(study: Study) -> Picture:
-    settings, note = _leading(study, study.settings, 12)
+    settings, note = _best_settings(study, study.settings, 12)
     result = settings[0].measurements[0].result
     classes, members, sizes = np.unique(result.labels.numpy(), return_inverse=True, return_counts=True)
     shares = np.array([100 * np.bincount(members, s.verdicts().mean(0)) / sizes for s in settings]).T
-    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_CLASSES])
+    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_MAX_CLASSES])
     note += (
-        f" It shows the {_CLASSES} weakest of {len(classes):,} classes." if len(classes) > _CLASSES else ""
+        f" It shows the {_MAX_CLASSES} weakest of {len(classes):,} classes."
+        if len(classes) > _MAX_CLASSES
+        else ""
     )
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         names = [_class_name(result, label) for label in classes[shown]]
         heat_map(figure, shares[shown], names, [s.name for s in settings], 0, cmap="Blues", vmin=0, vmax=100)
 
-    return picture("classes", f"{_axis(study)} for each class.{note}", draw, 1.4 + 0.2 * len(shown))
+    return picture("classes", f"{_accuracy_label(study)} for each class.{note}", draw, 1.4 + 0.2 * len(shown))
 
 
-def attacked_images(name: str, measurement: Measurement) -> Picture | None:
-    path, result, _ = measurement
-    file = min(path.with_name(f"{path.stem}-adversarial").glob("*.pt"), default=None)
-    if file is None:
-        return None
-    check_format(file, saved := read_tensors(file), ADVERSARIAL_FORMAT_VERSION)
+def attacked_images(name: str, result: Result, saved: AdversarialImages) -> Picture | None:
     broken = np.flatnonzero(
-        np.isin(saved["indices"].numpy(), result.indices[result.clean & ~result.robust].numpy())
+        np.isin(saved.indices.numpy(), result.indices[result.clean & ~result.robust].numpy())
     )
-    rows = broken[np.linspace(0, len(broken) - 1, min(len(broken), _IMAGES)).astype(int)]
+    rows = broken[np.linspace(0, len(broken) - 1, min(len(broken), _MAX_IMAGES)).astype(int)]
 
-    def draw(figure: Any) -> None:
+    def draw(figure: "Figure") -> None:
         for place, row in enumerate(rows, 1):
-            axes, image = figure.add_subplot(math.ceil(len(rows) / 4), 4, place), saved["images"][row].float()
+            axes, image = figure.add_subplot(math.ceil(len(rows) / 4), 4, place), saved.images[row].float()
             axes.imshow(
                 (image.permute(1, 2, 0) if len(image) == 3 else image[0]).clamp(0, 1).numpy(),
                 cmap="gray",
                 vmin=0,
                 vmax=1,
             )
-            truth, answer = (
-                short(_class_name(result, int(saved[key][row])), 14) for key in ("labels", "predictions")
+            truth, prediction = (
+                shorten(_class_name(result, int(classes[row])), 14)
+                for classes in (saved.labels, saved.predictions)
             )
-            axes.set_title(f"{truth}\n→ {answer}", fontsize="small")
+            axes.set_title(f"{truth}\n→ {prediction}", fontsize="small")
             axes.set_axis_off()
 
     caption = f"Images that the attack broke for {name}: the true class, then the network's answer."

@@ -11,10 +11,10 @@ from ra_blocks.report.comparison import Difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
 
-_SPREAD = ("mean", "sd")
+_MEAN_AND_SD = ("mean", "sd")
 
 
-def _duration(runs: Sequence[Run]) -> Number:
+def _training_seconds(runs: Sequence[Run]) -> Number:
     return (
         count(statistics.fmean(run.result.context["training"]["seconds"] for run in runs))
         if runs
@@ -23,8 +23,8 @@ def _duration(runs: Sequence[Run]) -> Number:
 
 
 def results_table(study: Study) -> TextTable:
-    every = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
-    shared = [name for name in every[0] if all(name in figures for figures in every)]
+    all_beside = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
+    shared = [name for name in all_beside[0] if all(name in figures for figures in all_beside)]
     accuracies = [f"{name} %" for name in (study.attack, "clean", *shared)]
 
     def row(setting: Setting) -> list[str]:
@@ -36,18 +36,19 @@ def results_table(study: Study) -> TextTable:
             setting.name,
             *map(mean_and_spread, [setting.accuracies(), setting.accuracies("clean"), *beside]),
             count(len(setting.measurements)),
-            *(count(setting.model.get(size)) for size in ("params", "macs")),
+            count(setting.model.get("params")),
+            count(setting.model.get("macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
-            _duration(setting.runs),
+            _training_seconds(setting.runs),
         ]
 
     return TextTable(
         "results",
         f"Accuracy under {study.title}."
-        + " Mean ± standard deviation over seeds." * (len(every) > len(study.settings)),
+        + " Mean ± standard deviation over seeds." * (len(all_beside) > len(study.settings)),
         ["setting", *accuracies, "seeds", "parameters", "MACs", "WD ratio", "training s"],
         [row(setting) for setting in study.settings],
-        dict.fromkeys(accuracies, _SPREAD),
+        dict.fromkeys(accuracies, _MEAN_AND_SD),
     )
 
 
@@ -97,10 +98,11 @@ def validation_curve(run: Run) -> dict[int, float]:
 
 
 def best_epoch(run: Run) -> int:
-    return int(run.result.context["training"]["best_epoch"]) + 1
+    """The epoch whose weights were kept, counted from 1."""
+    return run.result.context["training"]["best_epoch"] + 1
 
 
-def _validation(run: Run) -> str:
+def _validation_protocol(run: Run) -> str:
     keys = ("norm", "eps", "validation.steps", "validation.loss", "validation.step_ratio", "found.data.val")
     norm, eps, steps, loss, ratio, images = (run.config.get(key) for key in keys)
     step = f", steps of {ratio} eps" if ratio else ""
@@ -108,7 +110,10 @@ def _validation(run: Run) -> str:
 
 
 def overfitting_tables(study: Study) -> list[TextTable]:
-    """One for each validation protocol, which follows the training budget and not the test's."""
+    """Tables of the best and the last validation accuracy, one for each validation protocol.
+
+    A study can have several, since validation uses the budget of training and not that of the test.
+    """
     rows, columns = defaultdict(list), ["best %", "last %", "gap"]
     for setting in study.settings:
         curves = {run: curve for run in setting.runs if best_epoch(run) in (curve := validation_curve(run))}
@@ -116,7 +121,7 @@ def overfitting_tables(study: Study) -> list[TextTable]:
         if curves:
             gaps = [high - end for high, end in zip(best, last, strict=True)]
             epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
-            rows[_validation(setting.runs[0])].append(
+            rows[_validation_protocol(setting.runs[0])].append(
                 [setting.name, *map(mean_and_spread, (best, last, gaps)), epochs]
             )
     return [
@@ -125,7 +130,7 @@ def overfitting_tables(study: Study) -> list[TextTable]:
             printable(f"Validation accuracy under {attack}. A wide gap is robust overfitting."),
             ["setting", *columns, "best epoch"],
             found,
-            dict.fromkeys(columns, _SPREAD),
+            dict.fromkeys(columns, _MEAN_AND_SD),
         )
         for attack, found in rows.items()
     ]

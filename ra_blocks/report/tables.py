@@ -1,4 +1,4 @@
-"""A table, and the forms that it is written in. Text stays text in each."""
+"""A table, and its CSV, Markdown and LaTeX forms. Names are escaped, so that none is read as markup."""
 
 import statistics
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def signed(fraction: float) -> str:
 
 
 def mean_and_spread(values: Sequence[float], scale: float = 100) -> Number:
-    """The standard deviation needs two values."""
+    """A cell with the mean times `scale`, and the standard deviation if there are two or more values."""
     if not values:
         return MISSING
     mean = scale * statistics.fmean(values)
@@ -58,7 +58,12 @@ def mean_and_spread(values: Sequence[float], scale: float = 100) -> Number:
 
 @dataclass(frozen=True)
 class TextTable:
-    """`parts` names the values of the columns that have more than one, for the CSV."""
+    """A table whose cells are text, or `Number`s that also keep their values.
+
+    Attributes:
+        name: The stem of its files.
+        parts: For each column whose cells hold several values, their names. The CSV has a column for each.
+    """
 
     name: str
     caption: str

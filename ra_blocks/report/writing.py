@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import cast
 
 from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
+from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
 from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.io.text import printable, read_text, write_csv, write_text
 from ra_blocks.records.reading import Problem, find_records
@@ -18,12 +19,29 @@ from ra_blocks.report.study_tables import problems_table
 from ra_blocks.report.tables import Number, TextTable
 from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES
 
+_PAGE = "index.html"
 _MANIFEST = ".report-files"
+"""Lists the tables and figures that a report wrote, so that the next one removes only those."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """`problems` has the `path`, `state` and `message` of each record left out. `sections` is not public."""
+    """What `write_report` wrote, and what it had to leave out.
+
+    Attributes:
+        page: The path of `index.html`. The folders `tables` and `figures` are beside it.
+        sections: The parts of the page. Their form is not public, and may change.
+        problems: One entry for each job or file that was left out, with its `path`, a `message`, and a
+            `state`: `"failed"`, `"unfinished"`, `"not started"` or `"damaged"`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from ra_blocks.report import write_report
+        >>> _ = Path("cut.json").write_text('{"format_version": 1, "suite": "pg')
+        >>> report = write_report("cut.json", "report")
+        >>> report.page.as_posix(), [(problem.path.name, problem.state) for problem in report.problems]
+        ('report/index.html', [('cut.json', 'damaged')])
+    """
 
     page: Path
     sections: Sequence[Section]
@@ -50,8 +68,9 @@ def _page(title: str, sections: Sequence[Section], left_out: TextTable) -> str:
     )
 
 
+@file_errors()
 def _write_files(folder: Path, sections: Sequence[Section], left_out: TextTable) -> None:
-    """Files of an earlier report go, so that no stale table is taken for part of this one."""
+    """Write the tables and figures. An earlier report's are removed, so that no stale one remains."""
     numbers = Counter[str]()
 
     def stem(name: str) -> str:
@@ -80,34 +99,86 @@ def _write_files(folder: Path, sections: Sequence[Section], left_out: TextTable)
                 file.write(getattr(picture, end))
 
 
+def _as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not listed:
+        raise InputError("paths is empty. Name a run, sweep, evaluation or search to report.")
+    if others := [path for path in listed if not isinstance(path, str | os.PathLike)]:
+        raise InputError(
+            f"paths must name folders or files, unlike {others[0]!r:.80}. "
+            "To report a Result, save it and pass its file."
+        )
+    return [Path(cast(PathLike, path)).expanduser() for path in listed]
+
+
+@file_errors()
+def _report_folder(given: Sequence[Path], output_dir: PathLike | None) -> Path:
+    """The folder to write to. It is checked first, since drawing the figures takes a while."""
+    usual = given[0] / "report" if len(given) == 1 and given[0].is_dir() else "runs/report"
+    folder = Path(output_dir or usual).expanduser()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, and a report needs a folder. Choose another output_dir.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise ForbiddenFileError(f"You may not write to {existing}. Choose another output_dir.")
+    is_ours = (folder / _MANIFEST).exists()
+    if not is_ours and any((folder / name).exists() for name in (_PAGE, "tables", "figures")):
+        raise InputError(f"{folder} has an {_PAGE}, tables or figures of its own. Choose another output_dir.")
+    return folder
+
+
 def write_report(
     paths: PathLike | Iterable[PathLike], output_dir: PathLike | None = None, *, baseline: str | None = None
 ) -> Report:
-    """Write `index.html`, `tables/` and `figures/`. The returned `page` is the first of these.
+    """Compare saved runs, evaluations and searches in tables, figures and one page, as `ra report` does.
+
+    Runs that differ only in their seed form one setting. Results share a table only if they have the same
+    suite, budget and images. Failed, unfinished and damaged records are listed, and the rest are reported.
 
     Args:
-        paths: Folders of runs, sweeps, evaluations or searches, result files, or NARes's table.
-        output_dir: `report` in the folder given, or `runs/report` for several, unless set.
-        baseline: The setting that others are compared with: the one named `baseline`, else the first.
+        paths: One path or several: folders of runs, sweeps, evaluations or searches, files that
+            `Result.save` wrote, or NARes's table.
+        output_dir: Where to write `index.html`, `tables/` (CSV, Markdown and LaTeX) and `figures/` (PDF
+            and PNG). By default it is `report` within a single given folder, and otherwise `runs/report`.
+            An earlier report there is replaced.
+        baseline: The name of the setting that the others are compared with. By default it is the setting
+            named `baseline`, or else the first.
+
+    Returns:
+        A `Report`, with the path of the page and the records that were left out.
+
+    Raises:
+        InputError: If a path is missing, there is nothing to report, `baseline` names no setting, or
+            `output_dir` cannot be used.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import evaluate
+        >>> from ra_blocks.report import write_report
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+        >>> images, labels = torch.rand(8, 1, 8, 8), torch.arange(8) % 2
+        >>> evaluate(model, images, labels, eps=0.01, suite="pgd", checks="none").save("linear.json")
+        >>> report = write_report("linear.json", "report")
+        >>> print((report.page.parent / "tables/results.md").read_text("utf-8"))
+        | setting | pgd-20 % | clean % | seeds | parameters | MACs | WD ratio | training s |
+        ...
+        | linear | ... | ... | 1 | – | – | – | – |
+        <BLANKLINE>
+        Accuracy under pgd-20, Linf eps 0.01, 8 given images.
+        <BLANKLINE>
     """
-    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    tables = [path for path in given if path.suffix in (".jsonl", *ARCHIVE_SUFFIXES) and path.is_file()]
+    given = _as_paths(paths)
+    with file_errors():
+        tables = [path for path in given if path.suffix in (".jsonl", *ARCHIVE_SUFFIXES) and path.is_file()]
     records = find_records(path for path in given if path not in tables)
-    usual = given[0] / "report" if len(given) == 1 and given[0].is_dir() else "runs/report"
-    folder = Path(output_dir or usual).expanduser()
-    if not (folder / _MANIFEST).exists() and any(
-        (folder / n).exists() for n in ("index.html", "tables", "figures")
-    ):
-        raise InputError(
-            f"{folder} has an index.html, tables or figures of its own. Choose another output_dir."
-        )
+    folder = _report_folder(given, output_dir)
     sections = build_sections(records, tables, baseline)
     if not sections and not records.problems:
         raise InputError(f"There is no run, evaluation or search in {', '.join(map(str, given))}.")
     left_out = problems_table(list(dict.fromkeys(records.problems)))
     _write_files(folder, sections, left_out)
     write_text(
-        folder / "index.html",
+        folder / _PAGE,
         _page(printable(some_of([path.resolve().name for path in given])), sections, left_out),
     )
-    return Report(folder / "index.html", sections, records.problems)
+    return Report(folder / _PAGE, sections, records.problems)

@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import pytest
 import yaml
 from support import QUICK
 
+from ra_blocks import InputError, Result
 from ra_blocks.report import sections, write_report
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "$x$", r"_[1] $\nope{$ |~^#"]
@@ -153,6 +155,30 @@ def test_bad_paths(ra, stage):
     ra("report", "nowhere", fails="nowhere does not exist")
     ra("report", "empty", fails="no run, evaluation or search in empty")
     ra("report", stage("a"), "output_dir=empty", fails="of its own")
+    Path("file").touch()
+    for output_dir in ("file", "file/below"):
+        with pytest.raises(InputError, match=r"file is a file.*Choose another output_dir"):
+            write_report("sweep", output_dir)
+    with pytest.raises(InputError, match="paths is empty"):
+        write_report([])
+    with pytest.raises(InputError, match="save it and pass its file"):
+        write_report(Result.load("sweep/00/result.json"))
+    with pytest.raises(InputError, match="name too long"):
+        write_report("x" * 300)
+
+
+def test_a_folder_that_cannot_be_listed_is_left_out(stage, no_figures, monkeypatch):
+    stage("a")
+    locked, iterdir = stage("b"), Path.iterdir
+
+    def refuse(path):  # Permissions would not stop root.
+        if path == locked:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return iterdir(path)
+
+    monkeypatch.setattr(Path, "iterdir", refuse)
+    assert write_report("sweep").problems == [(locked, "damaged", f"{locked}: Permission denied.")]
+    assert [row["setting"] for row in rows("results")] == ["a"]
 
 
 @pytest.mark.slow

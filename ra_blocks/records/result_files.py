@@ -1,0 +1,176 @@
+"""Reading results and adversarial images, with a check of everything that reports and tables use."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, NotRequired
+
+import torch
+from annotated_types import Ge, Len
+from torch import Tensor
+from typing_extensions import TypedDict
+
+from ra_blocks.arguments import parse_count
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
+from ra_blocks.evaluation.corruptions import SEVERITIES, CorruptionsSuite
+from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.evaluation.result import FORMAT_VERSION, Result
+from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ModelRecord, ProtocolRecord
+from ra_blocks.evaluation.suite import COMPARISON, Suite
+from ra_blocks.evaluation.suites import NaresSuite
+from ra_blocks.io.files import check_format
+from ra_blocks.io.tensors import read_tensors
+from ra_blocks.io.text import read_json
+from ra_blocks.records.checking import Accuracy, Count, Finite, checked, damaged
+
+
+class _Images(TypedDict):
+    clean: str
+    robust: str
+    indices: list[Count]
+    labels: list[Count]
+
+
+class _ResultFile(TypedDict):
+    suite: str
+    eps: Finite | None
+    norm: str | None
+    samples: Annotated[int, Ge(1)]
+    warnings: list[str]
+    attacks: list[AttackRecord]
+    curve: list[CurvePoint]
+    metrics: dict[str, Any]
+    passes: int
+    seconds: float
+    protocol: ProtocolRecord
+    context: dict[str, Any]
+    images: _Images
+
+
+# The types in `result_parts` have no bounds. These add them for the numbers that are averaged or drawn.
+class _CurveBounds(TypedDict):
+    eps: Finite
+    robust_accuracy: Accuracy
+
+
+class _ModelBounds(TypedDict):
+    params: Count
+    macs: NotRequired[Count]
+    wd_ratio: NotRequired[Finite | None]
+
+
+class ValidationAccuracies(TypedDict, total=False):
+    """The part of an epoch's metrics that reports show. The others may be NaN."""
+
+    val_clean_accuracy: Finite
+    val_robust_accuracy: Finite
+
+
+class _TrainingBounds(TypedDict):
+    best_epoch: Count
+    best_row: ValidationAccuracies
+    seconds: Finite
+
+
+class _RunContext(TypedDict):
+    model: _ModelBounds
+    training: _TrainingBounds
+
+
+class _AttackMetrics(TypedDict, total=False):
+    robust_accuracy: Accuracy | None
+    stable_accuracy: Accuracy | None
+    lipschitz: Finite | None
+
+
+class CorruptionMetrics(TypedDict):
+    mean_15: Accuracy
+    mean_19: NotRequired[Accuracy]
+    by_type_and_severity: dict[str, Annotated[list[Accuracy], Len(len(SEVERITIES), len(SEVERITIES))]]
+
+
+def _check_metrics(result: Result, path: Path) -> None:
+    """Check the metrics that our own suites' methods read. A suite that overrides those has its own."""
+    suite = suite_of(result)
+    readers = {suite.beside.__qualname__, suite.table_metrics.__qualname__}
+    if Suite.beside.__qualname__ in readers:
+        checked(_AttackMetrics, result.metrics.get(COMPARISON, {}), path, f"metrics.{COMPARISON}")
+    if NaresSuite.table_metrics.__qualname__ in readers:
+        checked(dict[str, _AttackMetrics], result.metrics, path, "metrics")
+    if CorruptionsSuite.beside.__qualname__ in readers:
+        checked(CorruptionMetrics, result.metrics, path, "metrics")
+
+
+def _read_result(path: Path) -> Result:
+    check_format(path, content := read_json(path), FORMAT_VERSION)
+    checked(_ResultFile, content, path)
+    checked(list[_CurveBounds], content["curve"], path, "curve")
+    _check_metrics(result := Result.load(path), path)
+    if isinstance(data := result.context.get("data"), dict) and isinstance(data.get("classes"), list):
+        data["classes"] = list(map(str, data["classes"]))  # A user's data reader may name them by numbers.
+    return result
+
+
+def read_run_result(path: Path) -> Result:
+    """The result of a training run. Its context is known to have `model` and `training`."""
+    result = _read_result(path)
+    checked(Context, result.context, path, "context")
+    checked(_RunContext, result.context, path, "context")
+    if "spec" in result.context["model"] and "macs" not in result.context["model"]:
+        raise damaged(path, "it lacks context.model.macs")
+    return result
+
+
+def _usable_context(own: Mapping[str, Any]) -> Context:
+    """What a report can show of a context that the user wrote, where our keys may mean something else."""
+    context, model = Context(), ModelRecord()
+    for key in ("command", "split", "subject"):
+        if key in own:
+            context[key] = str(own[key])
+    if isinstance(given := own.get("model"), dict):
+        if isinstance(given.get("spec"), dict):
+            model["spec"] = given["spec"]
+        with suppress(InputError):  # It need not be a count.
+            model["params"] = int(parse_count("params", given.get("params")))
+    if isinstance(data := own.get("data"), dict) and isinstance(data.get("classes"), list):
+        context["data"] = {"name": "", "origin": "", "classes": data["classes"]}
+    context["model"] = model
+    return context
+
+
+def read_evaluation(path: Path) -> Result:
+    """A result that `ra eval` wrote, or that was saved from Python."""
+    result = _read_result(path)
+    if not {"identity", "subject"} <= result.context.keys():
+        return dataclasses.replace(result, context=_usable_context(result.context))
+    checked(Context, result.context, path, "context")
+    checked(_ModelBounds, result.context.get("model", {}), path, "context.model")
+    return result
+
+
+class AdversarialImages(NamedTuple):
+    """One file of an evaluation's attacked images. `images` is (N, C, H, W), and the others are (N,)."""
+
+    images: Tensor
+    indices: Tensor
+    labels: Tensor
+    predictions: Tensor
+
+
+def read_adversarial_images(path: Path) -> AdversarialImages:
+    check_format(path, content := read_tensors(path), ADVERSARIAL_FORMAT_VERSION)
+    images = content.get("images")
+    if not (
+        isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()
+    ):
+        raise damaged(path, "images is not a batch of images")
+    names = AdversarialImages._fields[1:]
+    for name in names:
+        column = content.get(name)
+        if not (
+            isinstance(column, Tensor) and column.dtype == torch.long and column.shape == images.shape[:1]
+        ):
+            raise damaged(path, f"{name} does not have a whole number for each image")
+    return AdversarialImages(images.detach(), *(content[name] for name in names))
