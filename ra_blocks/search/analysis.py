@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES, GROUPS
+from ra_blocks.records.search_files import COSTS, Analyses, Box, Correlations
 from ra_blocks.search.benchmark import headline_metrics
 from ra_blocks.search.table import Table
 
@@ -21,32 +23,35 @@ def pareto_front(costs: Sequence[float], values: Sequence[float]) -> list[int]:
     return front
 
 
-def _plain(values: Any) -> Any:
-    """Nested lists, with `None` for what is missing."""
+def _to_lists(values: np.ndarray) -> list[Any]:
+    """An array as nested lists for JSON, rounded, and with `None` for NaN."""
     return np.ma.masked_invalid(np.round(values, 6)).tolist()
 
 
-def _boxes(table: Table, values: np.ndarray) -> dict[str, list[dict[str, Any]]]:
-    boxes: dict[str, list[dict[str, Any]]] = {}
+def _boxes(table: Table, values: np.ndarray) -> dict[str, list[Box]]:
+    """For each entry that varies, the distribution of `values` at each of its choices."""
+    boxes: dict[str, list[Box]] = {}
     for position, (name, choices) in enumerate(table.space.choices.items()):
         taken = np.array([choices.index(vector[position]) for vector in table.vectors])
         for index, choice in enumerate(choices):
             if (group := values[(taken == index) & ~np.isnan(values)]).size:
-                box = dict(
-                    zip(
-                        ("low", "q1", "median", "q3", "high"),
-                        np.quantile(group, [0, 0.25, 0.5, 0.75, 1]).tolist(),
-                        strict=True,
-                    )
+                low, q1, median, q3, high = np.quantile(group, [0, 0.25, 0.5, 0.75, 1]).tolist()
+                box = Box(
+                    value=choice,
+                    count=group.size,
+                    mean=float(group.mean()),
+                    low=low,
+                    q1=q1,
+                    median=median,
+                    q3=q3,
+                    high=high,
                 )
-                boxes.setdefault(name, []).append(
-                    {"value": choice, "count": group.size, "mean": float(group.mean()), **box}
-                )
+                boxes.setdefault(name, []).append(box)
     return {name: entry for name, entry in boxes.items() if len(entry) > 1}
 
 
-def _spearman(columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Each pair over the networks that have both."""
+def _spearman(columns: Mapping[str, np.ndarray]) -> Correlations:
+    """The rank correlation of each pair of columns, over the networks that have both."""
     from scipy.stats import spearmanr
 
     matrix = np.full((len(columns),) * 2, np.nan)
@@ -54,19 +59,47 @@ def _spearman(columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         both = ~np.isnan(first + second)
         if both.sum() >= 3 and np.ptp(first[both]) and np.ptp(second[both]):
             matrix[i, j] = matrix[j, i] = spearmanr(first[both], second[both]).statistic
-    return {"metrics": list(columns), "matrix": _plain(matrix)}
+    return {"metrics": list(columns), "matrix": _to_lists(matrix)}
 
 
-def analyse(table: Table) -> dict[str, Any]:
-    """Everything that the appendix plots, for any table. Missing values are left out, and counted.
+def analyse(table: Table) -> Analyses:
+    """Compute the statistics behind the analyses in NARes's appendix, for any table.
+
+    Missing values are left out of each statistic, and are counted. `write_report` draws the figures.
+
+    Args:
+        table: The results to analyse. Its columns must include `params` and `macs`.
 
     Returns:
-        `points`: each network's parameters, MACs and accuracies. `boxes`: for each of those and each entry
-        of the vector, the quartiles at each value. `spearman`: matrices of rank correlations.
-        `best_epochs`: [epoch, networks] pairs. `corruptions`: mean accuracy by type and severity.
+        A dictionary that can be saved as JSON, where `None` stands for a missing value. Its keys are:
+
+        - `table` and `networks`: the table's name and its number of rows.
+        - `missing`: for each metric with gaps, how many networks lack it.
+        - `points`: for `params`, `macs` and each accuracy, a list with a value for each network.
+        - `boxes`: for each of those metrics and each entry of the vector, a list with the `count`, `mean`,
+          `low`, `q1`, `median`, `q3` and `high` at each `value` of that entry.
+        - `spearman`: rank correlations as `metrics` and a square `matrix`, for the `accuracies` and, where
+          the table has them, for `stability` and `corruptions`.
+        - `best_epochs`: [epoch, networks] pairs. Epochs count from 0.
+        - `corruptions`: for each type, the mean accuracy at each of the five severities.
+
+    Example:
+        >>> import numpy as np
+        >>> from ra_blocks import nares_spec
+        >>> from ra_blocks.search import Space, Table, analyse
+        >>> space = Space({"depth": [4, 5, 7]}, lambda vector: nares_spec([*vector, 8, 4, 8, 4, 8]))
+        >>> columns = {"params": np.array([23e6, 24e6, 25e6]), "macs": np.array([3.4e9, 3.7e9, 4.3e9])}
+        >>> columns |= {"val_clean": np.array([0.8, 0.7, 0.9]), "val_pgd20": np.array([0.50, 0.52, 0.54])}
+        >>> table = Table(name="invented", space=space, ids=[1, 2, 3], vectors=list(space), columns=columns)
+        >>> analyse(table)["spearman"]["accuracies"]
+        {'metrics': ['val_clean', 'val_pgd20'], 'matrix': [[1.0, 0.5], [0.5, 1.0]]}
     """
+    if absent := [cost for cost in COSTS if cost not in table.columns]:
+        raise InputError(
+            f"{table.name} cannot be analysed without {absent[0]}. Add it to the table's columns."
+        )
     accuracies = {metric: table.columns[metric] for metric in headline_metrics(table)}
-    shown = {name: table.columns[name] for name in ("params", "macs")} | accuracies
+    shown = {name: table.columns[name] for name in COSTS} | accuracies
     matrices = {"accuracies": _spearman(accuracies)}
     if smoothness := {m: v for m, v in table.columns.items() if m.endswith(("_stable", "_lipschitz"))}:
         attacked = {m: v for m, v in accuracies.items() if m.endswith(("pgd20", "cw40"))}
@@ -80,7 +113,7 @@ def analyse(table: Table) -> dict[str, Any]:
             groups | {m: v for m, v in accuracies.items() if m.startswith("test_")}
         )
         means = np.ma.masked_invalid(corrupted).mean(0).filled(np.nan)
-        by_type = dict(zip(ALL_TYPES, _plain(means), strict=True))
+        by_type = dict(zip(ALL_TYPES, _to_lists(means), strict=True))
     epochs = table.columns.get("best_epoch", np.array([]))
     return {
         "table": table.name,
@@ -88,7 +121,7 @@ def analyse(table: Table) -> dict[str, Any]:
         "missing": {
             m: count for m, values in table.columns.items() if (count := int(np.isnan(values).sum()))
         },
-        "points": {name: _plain(values) for name, values in shown.items()},
+        "points": {name: _to_lists(values) for name, values in shown.items()},
         "boxes": {name: _boxes(table, values) for name, values in shown.items()},
         "spearman": matrices,
         "best_epochs": sorted(

@@ -1,7 +1,6 @@
 """BANANAS (White et al. 2021), with NARes's settings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +14,29 @@ _PARENTS = 10
 
 
 class Bananas(Algorithm):
-    """Each round trains an ensemble of predictors, and queries the mutants that it draws highest.
+    """BANANAS (White et al. 2021): Bayesian optimisation with an ensemble of five neural predictors.
+
+    Each round trains the predictors on all networks measured so far, and predicts the value of mutants of the
+    best ones. It samples a value for each mutant from the predictions' mean and spread (Thompson sampling),
+    and asks for those with the highest samples. The defaults are NARes's.
 
     Args:
-        initial: Random networks to start from.
-        candidates: New mutants of the ten best networks to judge in each round.
-        per_round: How many of those to query.
-        epochs: Each predictor's training, from scratch in every round.
+        space: The networks to choose from.
+        initial: How many random networks are measured first.
+        candidates: How many new mutants of the ten best networks are predicted in each round.
+        per_round: How many of those are asked for.
+        epochs: How long the predictors train. They start from scratch in every round.
+        queries: How many different networks may be asked for.
+        seed: Decides every random choice.
+
+    Example:
+        >>> from ra_blocks.search import Bananas, nares_space
+        >>> algorithm = Bananas(nares_space(), epochs=20, queries=40)
+        >>> while (vector := algorithm.ask()) is not None:
+        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        >>> values = list(algorithm.values.values())
+        >>> len(values), max(values[10:]) > max(values[:10])  # It improves on its random start.
+        (40, True)
     """
 
     def __init__(
@@ -32,9 +47,10 @@ class Bananas(Algorithm):
         candidates: int = 100,
         per_round: int = 10,
         epochs: int = 500,
-        **options: Any,
+        queries: int = 500,
+        seed: int = 0,
     ) -> None:
-        super().__init__(space, **options)
+        super().__init__(space, queries=queries, seed=seed)
         self.initial, self.epochs = check_int("initial", initial), check_int("epochs", epochs)
         self.candidates = check_int("candidates", candidates)
         self.per_round = check_int("per_round", per_round, 1, candidates)
@@ -54,6 +70,7 @@ class Bananas(Algorithm):
         return torch.from_numpy(self.space.encode(vectors)).float()
 
     def propose(self) -> Iterator[Vector]:
+        """Yield `initial` random networks, and then `per_round` mutants after each training."""
         yield from self.random_networks(self.initial)
         while True:
             if not (mutants := self._mutants()):
@@ -63,6 +80,6 @@ class Bananas(Algorithm):
             known = self._encoded(list(self.values))
             ensemble = Ensemble(known.shape[1], generator)
             ensemble.fit(known, torch.tensor(self.targets()), self.epochs, generator)
-            guesses = ensemble.predict(self._encoded(mutants))
-            draws = torch.normal(guesses.mean(0), guesses.std(0), generator=generator)
-            yield from (mutants[i] for i in draws.argsort(descending=True, stable=True)[: self.per_round])
+            predictions = ensemble.predict(self._encoded(mutants))
+            samples = torch.normal(predictions.mean(0), predictions.std(0), generator=generator)
+            yield from (mutants[i] for i in samples.argsort(descending=True, stable=True)[: self.per_round])

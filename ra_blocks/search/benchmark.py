@@ -9,6 +9,7 @@ import numpy as np
 
 from ra_blocks.arguments import check_choice, check_options
 from ra_blocks.errors import InputError
+from ra_blocks.records.search_files import SearchOutcome, SearchRun
 from ra_blocks.search.algorithm import Algorithm
 from ra_blocks.search.bananas import Bananas
 from ra_blocks.search.baselines import LocalSearch, RandomSearch, RegularizedEvolution
@@ -25,9 +26,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 _PAPER_ORDER = ("clean", "fgsm", "pgd20", "cw40", "aa_compact", "corruption")
 
-SearchRun = dict[str, Any]
-"""`algorithm`, `seed`, `seconds`, `queries`, `improvements` as [query, value], `best`, and its `metrics`."""
-
 
 def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **options: Any) -> Algorithm:
     kind = ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)]
@@ -36,6 +34,7 @@ def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **opti
 
 
 def drive(algorithm: Algorithm, scores: Mapping[Vector, float]) -> Algorithm:
+    """Run `algorithm` to its end, answering from `scores`."""
     while (vector := algorithm.ask()) is not None:
         if vector not in scores:
             raise InputError(f"The table has no network {list(vector)}. Build the algorithm on table.space.")
@@ -44,17 +43,36 @@ def drive(algorithm: Algorithm, scores: Mapping[Vector, float]) -> Algorithm:
 
 
 def search_table(table: Table, algorithm: Algorithm, objective: str | None = None) -> Vector:
-    """Answer every question of `algorithm` from the table, and return the best network that it found.
+    """Run a search whose every query is answered from a table, so that nothing is trained.
 
-    The objective defaults to the first that the table has of `val_fast`, `val_pgd20` and `val_robust`.
+    Args:
+        table: The results to look up, as from `open_table`.
+        algorithm: A new algorithm on `table.space`. Afterwards, its `values` has every query.
+        objective: A validation metric. Accuracies are maximised, and losses and Lipschitz constants are
+            minimised. By default it is the first of `val_fast`, `val_pgd20` and `val_robust` in the table.
+
+    Returns:
+        The vector of the best network that the search found.
+
+    Example:
+        >>> import numpy as np
+        >>> from ra_blocks import nares_spec
+        >>> from ra_blocks.search import RandomSearch, Space, Table, search_table
+        >>> space = Space({"depth": [4, 5, 7]}, lambda vector: nares_spec([*vector, 8, 4, 8, 4, 8]))
+        >>> columns = {"val_pgd20": np.array([0.50, 0.54, 0.52])}
+        >>> table = Table(name="invented", space=space, ids=[1, 2, 3], vectors=list(space), columns=columns)
+        >>> search_table(table, RandomSearch(table.space))
+        (5,)
     """
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"algorithm must be an object such as RandomSearch(table.space), not {algorithm!r}.")
     return drive(algorithm, table.scores(objective or table.usual_objective)).ranked()[0]
 
 
 def timed_runs(
     name: str, space: Space, scores: Mapping[Vector, float], seeds: Sequence[int], **settings: Any
 ) -> list[tuple[dict[Vector, float], float]]:
-    """What each seed was told, in order, and the seconds that it took."""
+    """Run one search for each seed. Returns the values that each was told, in order, and its seconds."""
     outcomes = []
     for seed in seeds:
         started = time.perf_counter()
@@ -64,21 +82,22 @@ def timed_runs(
 
 
 def headline_metrics(table: Table, objective: str | None = None) -> list[str]:
-    """The accuracies that Table 6 has rows for, in its order, and any others of their kind."""
+    """The table's accuracies and the objective, in the order of NARes's Table 6."""
 
-    def place(metric: str) -> tuple[bool, int]:
+    def sort_key(metric: str) -> tuple[bool, int]:
         split, _, attack = metric.partition("_")
         return split == "test", _PAPER_ORDER.index(attack) if attack in _PAPER_ORDER else len(_PAPER_ORDER)
 
     chosen = [m for m in table.columns if is_accuracy(m) and not m.endswith(("_stable", "train_accuracy"))]
     return sorted(
-        {m: None for m in (*chosen, objective) if m and not np.isnan(table.columns[m]).all()}, key=place
+        {m: None for m in (*chosen, objective) if m and not np.isnan(table.columns[m]).all()}, key=sort_key
     )
 
 
 def describe_run(
     table: Table, objective: str, told: Mapping[Vector, float], metrics: Sequence[str]
-) -> SearchRun:
+) -> SearchOutcome:
+    """Summarise a search for the log. `told` has the score of each network that it asked for, in order."""
     improvements, best, highest = [], next(iter(told)), -math.inf
     for query, (vector, score) in enumerate(told.items(), 1):
         if score > highest:
@@ -95,7 +114,7 @@ def describe_run(
 
 
 def optima(table: Table, metrics: Sequence[str]) -> dict[str, float]:
-    """Each metric's best value in the whole table, each perhaps of another network."""
+    """Each metric's best value in the whole table. They need not belong to one network."""
     return {m: float((np.nanmax if is_accuracy(m) else np.nanmin)(table.columns[m])) for m in metrics}
 
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,27 +13,45 @@ _SHORTLIST = 2000
 
 
 class GaussianProcess(Algorithm):
-    """Query the networks with the highest expected improvement under a Gaussian process.
+    """Bayesian optimisation: ask for the networks with the highest expected improvement.
 
-    Numbers enter by their rank, so what is learned at depths 4 and 7 also tells of 5. The kernel is a
-    Matérn with a length for each entry, plus noise. The improvement counts that noise, since a search
-    keeps the best value that it saw.
+    A Gaussian process predicts each network's value. Numeric entries are encoded by their rank, so results at
+    depths 4 and 7 also inform the prediction at depth 5. The kernel is a Matérn with a length scale for each
+    entry, plus noise. The expected improvement includes that noise, since a search keeps the best value that
+    it observed.
 
     Args:
-        initial: Random networks to start from: a third of the queries, and at most 20, unless given.
+        space: The networks to choose from.
+        initial: How many random networks are measured first. By default it is a third of `queries`, at least
+            2 and at most 20.
+        queries: How many different networks may be asked for.
+        seed: Decides every random choice.
+
+    Example:
+        >>> from ra_blocks.search import GaussianProcess, nares_space
+        >>> algorithm = GaussianProcess(nares_space(), queries=16, initial=12)
+        >>> while (vector := algorithm.ask()) is not None:
+        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        >>> values = list(algorithm.values.values())
+        >>> len(values), max(values[12:]) > max(values[:12])  # It improves on its random start.
+        (16, True)
     """
 
-    def __init__(self, space: Space, *, initial: int | None = None, **options: Any) -> None:
-        super().__init__(space, **options)
+    def __init__(
+        self, space: Space, *, initial: int | None = None, queries: int = 500, seed: int = 0
+    ) -> None:
+        super().__init__(space, queries=queries, seed=seed)
         self.initial = (
             min(max(self.queries // 3, 2), 20) if initial is None else check_int("initial", initial)
         )
 
-    def _pool(self) -> list[Vector]:
+    def _candidates(self) -> list[Vector]:
+        """For a space too large to list: the neighbours of the ten best networks, and 500 random ones."""
         near = [other for vector in self.ranked()[:10] for other in self.space.neighbours(vector)]
         return list(dict.fromkeys(near + [self.space.sample(self.rng) for _ in range(500)]))
 
     def propose(self) -> Iterator[Vector]:
+        """Yield `initial` random networks, and then the most promising ones after each fit."""
         from scipy.stats import norm
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.gaussian_process import GaussianProcessRegressor
@@ -48,10 +65,10 @@ class GaussianProcess(Algorithm):
         kernel, tuned_at, pool = prior, 0, list[Vector]()
         while True:
             known, targets = self.space.encode(list(self.values), ordered=True), np.array(self.targets())
-            # Tuning the kernel and judging the whole space are dear, so they wait for a fifth more data.
+            # Tuning the kernel and scoring the whole space are slow, so they wait for 20% more data.
             retune = len(targets) >= 1.2 * tuned_at
             if retune or not self.space.listed or not pool:
-                pool = self.space.listed or self._pool()
+                pool = self.space.listed or self._candidates()
             if not (pool := [vector for vector in pool if vector not in self.values]):
                 yield from self.random_networks(1)
                 continue

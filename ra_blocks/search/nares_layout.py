@@ -47,8 +47,8 @@ TESTS = {
 _TYPE_ROWS = {name: row for row, name in enumerate(ALL_TYPES)}
 
 
-def _numbers(key: str, values: Any, *, percent: bool) -> np.ndarray:
-    """Nulls become NaN, and percentages fractions."""
+def _numbers(key: str, values: object, *, percent: bool) -> np.ndarray:
+    """A list of numbers as an array. Nulls become NaN, and percentages become fractions."""
     if not isinstance(values, list) or not set(map(type, values)) <= {int, float, type(None)}:
         raise InputError(f"{key} must hold numbers, not {str(values)[:60]}")
     array = np.array(values, dtype=float)
@@ -57,18 +57,28 @@ def _numbers(key: str, values: Any, *, percent: bool) -> np.ndarray:
     return array / 100 if percent else array
 
 
-def _single(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+def _object(name: str, value: object, required: Iterable[str] = ()) -> Mapping[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"it is not in the layout of NARes's table, where {name} is an object")
+    for key in required:
+        if key not in value:
+            raise InputError(f"{name} lacks {key!r}")
+    return value
+
+
+def _only_run(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     runs = record.get(key) or [{}]
     if not isinstance(runs, list) or len(runs) != 1 or not isinstance(runs[0], dict):
         raise InputError(f"{key} must be a list of one object")
     return runs[0]
 
 
-def _corruptions(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _corruptions(found: object) -> dict[str, np.ndarray]:
     cells: dict[str, list[Any]] = {key: [None] * (5 * len(ALL_TYPES)) for key in ("acc", "loss")}
-    for name, levels in found.items():
+    for name, levels in _object("corruptions", found).items():
         start = 5 * _TYPE_ROWS[check_choice("corruption", name, _TYPE_ROWS)] - 1
-        for level, values in levels.items():
+        for level, entry in _object(name, levels).items():
+            values = _object("each severity", entry)
             cell = start + int(check_choice("severity", level, ("1", "2", "3", "4", "5")))
             cells["acc"][cell], cells["loss"][cell] = values.get("acc"), values.get("loss")
     return {
@@ -78,14 +88,15 @@ def _corruptions(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _row(record: Mapping[str, Any]) -> dict[str, Any]:
-    vector = [check_int(name, record["arch"][name]) for name in nares.NAMES]
+    arch = _object("arch", record["arch"], nares.NAMES)
+    vector = [check_int(name, arch[name]) for name in nares.NAMES]
     if not (set(vector[::2]) <= set(nares.DEPTHS) and set(vector[1::2]) <= set(nares.WIDTH_FACTORS)):
         raise InputError(f"{vector} is not in the NARes space")
     row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
-    train, test = _single(record, "train"), _single(record, "test_best")
+    train, test = _only_run(record, "train"), _only_run(record, "test_best")
     best = train.get("best_epoch")
     if best is not None:
-        row["columns/best_epoch"] = check_int("best_epoch", best, 0)
+        row["columns/best_epoch"] = check_int("best_epoch", best, 0, MAX_EPOCHS)
     for key, metric in CURVES.items():
         if train.get(key):
             row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
@@ -109,19 +120,17 @@ def _row(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
     """`ids`, `vectors` and `synthetic`, and arrays under `columns/`, `curves/` and `corruptions/`."""
-    rows, first_lines, synthetic = [], dict[Any, int](), False
+    rows, first_lines, synthetic = [], dict[object, int](), False
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            row = _row(record := json.loads(line))
-        except (json.JSONDecodeError, RecursionError) as error:
+            content = json.loads(line)
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
-        except KeyError as error:
-            raise InputError(f"{source}, line {number}, lacks {error}.") from None
-        except (TypeError, AttributeError, OverflowError):
-            raise InputError(f"{source}, line {number}, is not in the layout of NARes's table.") from None
-        except ValueError as error:
+        try:
+            row = _row(record := _object("the line", content, ("arch", "arch_id")))
+        except (InputError, OverflowError) as error:  # JSON has whole numbers that no float can hold.
             raise InputError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
         for what, key in (("network", row["vectors"]), ("arch_id", row["ids"])):
             if (first := first_lines.setdefault(key, number)) != number:

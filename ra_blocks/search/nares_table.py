@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
 _CACHE_VERSION = 1
 
 
-def _lines(file: Any, source: str) -> Iterator[str]:
+def _lines(file: io.BufferedReader, source: str) -> Iterator[str]:
     """The file is too large to decode whole, so it is streamed in the encoding that `json.loads` takes."""
     text, number = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"), 0
     while line := text.readline(MAX_LINE_LENGTH + 1):
@@ -51,14 +51,14 @@ def _read(path: Path) -> dict[str, np.ndarray]:
                 check_expansion(path, member.offset_data + member.size, MAX_EXPANDED_BYTES)
                 if member.isfile() and PurePosixPath(member.name).name == MEMBER:
                     source = f"{MEMBER} in {path}"
-                    return parse(_lines(archive.extractfile(member), source), source)
+                    return parse(_lines(cast(io.BufferedReader, archive.extractfile(member)), source), source)
     except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, OSError) as error:
         raise unreadable(path, "a tar archive", error) from None
     raise InputError(f"{path} holds no {MEMBER}.")
 
 
 @file_errors()
-def _cached(path: Path) -> dict[str, np.ndarray]:
+def _read_through_cache(path: Path) -> dict[str, np.ndarray]:
     status = path.stat()
     identity = (_CACHE_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     cache = cache_folder() / "tables" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.npz"
@@ -76,10 +76,10 @@ def _cached(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_nares_table(path: Path) -> Table:
-    arrays = _cached(path)
+    arrays = _read_through_cache(path)
     vectors = list(map(tuple, arrays["vectors"].tolist()))
 
-    def under(group: str) -> dict[str, np.ndarray]:
+    def group_of_arrays(group: str) -> dict[str, np.ndarray]:
         return {k.partition("/")[2]: v for k, v in sorted(arrays.items()) if k.startswith(f"{group}/")}
 
     return Table(
@@ -87,7 +87,7 @@ def read_nares_table(path: Path) -> Table:
         space=nares_space().only(vectors),
         ids=arrays["ids"].tolist(),
         vectors=vectors,
-        columns={name: values.astype(float) for name, values in under("columns").items()},
-        curves=under("curves"),
-        corruptions=under("corruptions"),
+        columns={name: values.astype(float) for name, values in group_of_arrays("columns").items()},
+        curves=group_of_arrays("curves"),
+        corruptions=group_of_arrays("corruptions"),
     )

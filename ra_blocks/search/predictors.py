@@ -28,7 +28,11 @@ class Ensemble:
         self.weights.grad = torch.zeros_like(self.weights)
         self._gradients = self.parts(self.weights.grad)
         self.first, hidden, self.last, biases, self.last_bias = self.parts(self.weights)
-        for matrices in (self.first, hidden, self.last):  # He's, or so deep a network starts out constant.
+        for matrices in (
+            self.first,
+            hidden,
+            self.last,
+        ):  # Without He's initialisation, the output is constant.
             matrices.normal_(0, math.sqrt(2 / matrices.shape[-2]), generator=generator)
         self._layers = list(zip(biases, [self.first, *hidden], strict=True))
         self._transposed = hidden.mT.unbind()
@@ -48,14 +52,14 @@ class Ensemble:
         return torch.baddbmm(self.last_bias, x, self.last)[..., 0]
 
     def predict(self, features: Tensor) -> Tensor:
-        """One row for each member."""
+        """Each member's predictions, of shape (members, networks), for `features` of (networks, features)."""
         return self._forward(features.expand(MEMBERS, -1, -1))
 
     def backward(self, x: Tensor, targets: Tensor) -> None:
-        """Fill `weights.grad`, for a batch of its own for each member."""
-        slope = (self._forward(x) - targets).sign_().div_(x.shape[1])[..., None]
+        """Fill `weights.grad`. Each member has its own batch, so `x` is (members, batch, features)."""
+        loss_gradient = (self._forward(x) - targets).sign_().div_(x.shape[1])[..., None]
         outputs, errors, each_output, each_error = self._buffers[x.shape[1]]
-        error, through_relu = slope * self.last.mT, torch.ops.aten.threshold_backward.grad_input
+        error, through_relu = loss_gradient * self.last.mT, torch.ops.aten.threshold_backward.grad_input
         for layer in reversed(range(LAYERS)):
             through_relu(error, each_output[layer], 0, grad_input=each_error[layer])
             if layer:
@@ -63,14 +67,14 @@ class Ensemble:
         first, hidden, last, biases, last_bias = self._gradients
         torch.bmm(x.mT, each_error[0], out=first)
         torch.bmm(outputs[:-1].flatten(0, 1).mT, errors[1:].flatten(0, 1), out=hidden.flatten(0, 1))
-        torch.baddbmm(self.last.sign(), each_output[-1].mT, slope, beta=PENALTY, out=last)
+        torch.baddbmm(self.last.sign(), each_output[-1].mT, loss_gradient, beta=PENALTY, out=last)
         torch.sum(errors, 2, keepdim=True, out=biases)
-        torch.sum(slope, 1, keepdim=True, out=last_bias)
+        torch.sum(loss_gradient, 1, keepdim=True, out=last_bias)
 
     def fit(self, features: Tensor, targets: Tensor, epochs: int, generator: torch.Generator) -> None:
         optimizer = torch.optim.Adam([self.weights], LEARNING_RATE, fused=True)
         threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # More only wait for each other, and would change the rounding.
+        torch.set_num_threads(1)  # More threads are no faster here, and would change the rounding.
         try:
             for _ in range(epochs):
                 order = torch.rand(MEMBERS, len(features), generator=generator).argsort(1)

@@ -4,9 +4,9 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
@@ -14,7 +14,10 @@ from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.records.checking import has_type
+from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
+from ra_blocks.records.result_files import CorruptionMetrics
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded
 
@@ -32,26 +35,35 @@ def metrics_of(result: Result) -> dict[str, float]:
     return {f"{result.context.get('split', 'test')}_{name}": value for name, value in figures.items()}
 
 
-def _corrupted(run: Run) -> Result | None:
-    """The fullest evaluation of the run's best checkpoint on corruptions."""
+def _corruption_result(run: Run) -> Result | None:
+    """Of the evaluations of the run's best checkpoint on corruptions, the one with most types and images."""
     found = [
-        r for _, r in run.evaluations if "by_type_and_severity" in r.metrics and run.is_best_checkpoint(r)
+        r for _, r in run.evaluations if has_type(CorruptionMetrics, r.metrics) and run.is_best_checkpoint(r)
     ]
     return max(found, key=lambda r: (len(r.metrics["by_type_and_severity"]), r.samples), default=None)
 
 
-def _row(run: Run) -> dict[str, Any]:
+def _row(run: Run) -> dict[str, ArrayLike]:
     model, training = run.result.context["model"], run.result.context["training"]
-    row = {ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()}
-    row |= {key: model[key] for key in ("params", "macs")} | metrics_of(run.result)
-    row |= {key: training[key] for key in ("best_epoch", "seconds")}
-    if (later := _corrupted(run)) is not None:
+    row: dict[str, ArrayLike] = {
+        ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()
+    }
+    row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
+    row |= {"best_epoch": training["best_epoch"], "seconds": training["seconds"]}
+    if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
-        row = metrics_of(later) | row | {"corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
+        row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
     return row
 
 
-def _mean(values: Any) -> np.ndarray:
+def _spec(run: Run) -> NetworkSpec:
+    try:
+        return NetworkSpec.from_dict(run.result.context["model"]["spec"])
+    except InputError as error:
+        raise InputError(f"{RunFolder(run.folder).result}: {error}") from None
+
+
+def _mean(values: Sequence[ArrayLike] | np.ndarray) -> np.ndarray:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All missing stays missing.
         return np.nanmean(np.asarray(values, dtype=float), axis=0)
 
@@ -63,14 +75,16 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     """
     if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
         raise InputError(f"{name} holds no table and no finished run.")
-    if foreign := [run for run in runs if "spec" not in run.result.context["model"]]:
-        raise InputError(f"{foreign[0].folder} trained a network without a spec, which a table cannot hold.")
+    if without_spec := [run for run in runs if "spec" not in run.result.context["model"]]:
+        raise InputError(
+            f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
+        )
     others = [
         k
         for k in varied_keys(runs)
         if k.partition(".")[0] not in ("model", "variant", "ablation") or k.startswith("model.drop_")
     ]
-    columns = [run.result for run in runs], [r for run in runs if (r := _corrupted(run)) is not None]
+    columns = [run.result for run in runs], [r for run in runs if (r := _corruption_result(run)) is not None]
     if others or any(len(set(map(protocol_of, results))) > 1 for results in columns):
         raise InputError(
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
@@ -78,11 +92,11 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         )
     seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
     for run in runs:
-        seeds[NetworkSpec.from_dict(run.result.context["model"]["spec"])].append(run)
+        seeds[_spec(run)].append(run)
     space, vectors = space_of(list(seeds))
     rows = [[_row(run) for run in group] for group in seeds.values()]
 
-    def column(key: str, missing: Any = math.nan) -> np.ndarray:
+    def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
         return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])
 
     def curve(group: list[Run], key: str) -> np.ndarray:

@@ -2,10 +2,10 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.arguments import check_choice, check_int, check_list
 from ra_blocks.design.allocator import Budget, fit_stages
 from ra_blocks.errors import InputError
 from ra_blocks.io.files import PathLike, check_format, existing_file
@@ -25,7 +25,7 @@ def _is_within(budget: Budget, spec: NetworkSpec) -> bool:
     return size.params <= (budget.params or size.params) and size.macs <= (budget.macs or size.macs)
 
 
-def _limit(budget: Budget) -> Any:
+def _budget_filter(budget: Budget) -> Callable[[NetworkSpec], bool] | None:
     return functools.partial(_is_within, budget) if budget.params or budget.macs else None
 
 
@@ -36,31 +36,49 @@ def _nares_network(fields: Mapping[str, Any], vector: Vector) -> NetworkSpec:
 def nares_space(
     *, params: float | str | None = None, macs: float | str | None = None, **fields: Any
 ) -> Space:
-    """The 15,625 vectors [D1, W1, D2, W2, D3, W3], or those within a budget.
+    """The space of NARes: 15,625 wide ResNets with three stages, named by [D1, W1, D2, W2, D3, W3].
+
+    Each depth D is 4, 5, 7, 9 or 11, and each width factor W is 8, 10, 12, 14 or 16.
 
     Args:
-        **fields: Spec fields for every network, such as `num_classes`.
+        params: The most parameters that a network may have, as a number or as text such as `"30M"`.
+        macs: The most multiply-accumulates for one image, in the same form.
+        **fields: Fields of `NetworkSpec` to set in every network, such as `num_classes`.
+
+    Returns:
+        A `Space` of the networks that are within the limits.
+
+    Example:
+        >>> from ra_blocks.search import nares_space
+        >>> spec = nares_space(num_classes=100).spec([5, 10, 5, 10, 5, 10])
+        >>> spec.depths, spec.widths, spec.num_classes
+        ((5, 5, 5), (160, 320, 640), 100)
+        >>> (5, 10, 5, 10, 5, 10) in nares_space(params="30M")
+        False
     """
     choices = dict(zip(nares.NAMES, [nares.DEPTHS, nares.WIDTH_FACTORS] * 3, strict=True))
     return Space(
-        choices, functools.partial(_nares_network, fields), allows=_limit(Budget.parse(params, macs))
+        choices, functools.partial(_nares_network, fields), allows=_budget_filter(Budget.parse(params, macs))
     )
 
 
 class FieldChoices:
-    """Entries named for spec fields, for `stages`, and for one stage's `depthN` or `widthN`."""
+    """Builds networks from vectors whose entries change a base spec.
+
+    An entry is named for a field of the spec, or is `stages`, or is `depthN` or `widthN` for stage N.
+    """
 
     def __init__(self, base: NetworkSpec, choices: Mapping[str, Sequence[Any]]) -> None:
         self.base, self.choices = base, choices
         self.stage_of = [int(m[2]) if (m := STAGE_ENTRY.fullmatch(name)) else 0 for name in choices]
 
-    def _stages(self, chosen: Mapping[str, Any]) -> int:
+    def _stage_count(self, chosen: Mapping[str, Any]) -> int:
         count = chosen.get("stages", max(len(chosen.get("depths", self.base.depths)), *self.stage_of, 0))
         return check_int("stages", count, 1, MAX_STAGES)
 
     def canonical(self, vector: Vector) -> Vector:
         """The entries of stages that the network lacks take their first value."""
-        count = self._stages(dict(zip(self.choices, vector, strict=True)))
+        count = self._stage_count(dict(zip(self.choices, vector, strict=True)))
         entries = zip(vector, self.stage_of, self.choices.values(), strict=True)
         return tuple(values[0] if stage > count else value for value, stage, values in entries)
 
@@ -69,7 +87,7 @@ class FieldChoices:
         fields = {name: value for name, value in chosen.items() if name in DESIGN_FIELDS}
         for kind in ("depth", "width"):
             known = dict(enumerate(fields.get(f"{kind}s", getattr(self.base, f"{kind}s")), 1))
-            values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stages(chosen) + 1)]
+            values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stage_count(chosen) + 1)]
             if None in values:
                 raise InputError(
                     f"The base lacks a stage, so add choices for {kind}{values.index(None) + 1}."
@@ -84,17 +102,20 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
             check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
         if not isinstance(values, list | tuple) or any(isinstance(value, Mapping) for value in values):
             raise InputError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
+        if name in ("depths", "widths"):
+            for value in values:
+                check_list(f"Each choice of {name}", value)
     fields = FieldChoices(base, {name: frozen(values) for name, values in choices.items()})
-    space = Space(fields.choices, fields.build, allows=_limit(budget), canonical=fields.canonical)
+    space = Space(fields.choices, fields.build, allows=_budget_filter(budget), canonical=fields.canonical)
     # Try each value now, in the network with most stages, so that none fails in the middle of a search.
-    usual = {name: values[0] for name, values in space.choices.items()}
-    if "stages" in usual:
-        usual["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
-        if max(fields.stage_of) > usual["stages"]:
+    defaults = {name: values[0] for name, values in space.choices.items()}
+    if "stages" in defaults:
+        defaults["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
+        if max(fields.stage_of) > defaults["stages"]:
             raise InputError(f"Stage {max(fields.stage_of)} has choices, and stages never reaches it.")
     for name, values in space.choices.items():
         for value in values:
-            cost(fields.build(tuple((usual | {name: value}).values())))
+            cost(fields.build(tuple((defaults | {name: value}).values())))
     return space
 
 
@@ -104,11 +125,29 @@ def ra_space(
     params: float | str | None = None,
     macs: float | str | None = None,
 ) -> Space:
-    """Stages, depths, widths, stem, SE and activation, around the Ra network that fills a budget.
+    """A space around the network that the Robust Principles give for a budget.
+
+    It varies the number of stages, each stage's depth and width, the stem and its width, the SE ratio and the
+    activation.
 
     Args:
-        base: Gives the block, the input and the classes. Without a budget, it also gives the parameters.
-        params, macs: The most that a network may have.
+        base: A spec or a preset's name. It gives the block, the input size and the classes. If neither limit
+            is set, its number of parameters is the limit.
+        params: The most parameters that a network may have, as a number or as text such as `"30M"`.
+        macs: The most multiply-accumulates for one image, in the same form.
+
+    Returns:
+        A `Space` of the networks that are within the limits.
+
+    Example:
+        >>> import random
+        >>> from ra_blocks import cost
+        >>> from ra_blocks.search import ra_space
+        >>> space = ra_space("ra_wrn_tiny", params="30K")
+        >>> space.choices["activation"], space.choices["se_ratio"]
+        (('relu', 'gelu', 'silu'), (None, 4, 16))
+        >>> cost(space.spec(space.sample(random.Random(0)))).params <= 30_000
+        True
     """
     base, budget = get_spec(base), Budget.parse(params, macs)
     budget = budget if budget.params or budget.macs else Budget(params=cost(base).params)
@@ -141,12 +180,30 @@ def load_space(
     macs: float | str | None = None,
     **fields: Any,
 ) -> Space:
-    """A space declared in YAML, as docs/search.md describes.
+    """Read a space from a YAML file.
+
+    Under `choices`, the file lists values for any field of `NetworkSpec`, for `stages`, and for `depthN` or
+    `widthN` of stage N. It may also set `params`, `macs` and `base`, which is a preset or a spec's JSON file.
 
     Args:
-        base: For a file that names none.
-        params, macs: Replace the file's.
-        **fields: Spec fields for the base, such as `num_classes`.
+        path: The file.
+        base: The spec or preset whose fields the choices replace, if the file names none.
+        params: The most parameters that a network may have, such as `"60K"`. It replaces the file's.
+        macs: The most multiply-accumulates for one image. It replaces the file's.
+        **fields: Fields of `NetworkSpec` to set in the base, such as `num_classes`.
+
+    Returns:
+        A `Space` whose entries are in the file's order.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from ra_blocks.search import load_space
+        >>> _ = Path("mine.yaml").write_text("choices: {depth1: [1, 2], activation: [relu, silu]}")
+        >>> space = load_space("mine.yaml")
+        >>> list(space)
+        [(1, 'relu'), (1, 'silu'), (2, 'relu'), (2, 'silu')]
+        >>> space.spec([2, "relu"]).activation
+        'relu'
     """
     path = existing_file(path, "The space")
     content: dict[str, Any] = {"format_version": 1} | read_yaml(path)
@@ -161,12 +218,15 @@ def load_space(
         spec = NetworkSpec.load(path.parent / str(base)) if is_file else get_spec(base)
         budget = Budget.parse(params or content.get("params"), macs or content.get("macs"))
         return _field_space(spec.replace(**fields), content["choices"], budget)
-    except (ValueError, TypeError) as error:
+    except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
 def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
-    """The space that some networks span, and their vectors: NARes's where they are its networks."""
+    """The space of exactly these networks, and the vector of each.
+
+    NARes networks get NARes's vectors. For others, the entries are the fields in which they differ.
+    """
     vectors = [nares.vector_of(spec) for spec in specs]
     if all(vectors) and len({spec.replace(depths=[1], widths=[1]) for spec in specs}) == 1:
         rows: list[dict[str, Any]] = [dict(zip(nares.NAMES, vector or (), strict=True)) for vector in vectors]

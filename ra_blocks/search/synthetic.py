@@ -11,7 +11,7 @@ from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.models import nares
 from ra_blocks.models.cost import totals
-from ra_blocks.search.nares_layout import CURVES, TESTS
+from ra_blocks.search.nares_layout import CURVES, MAX_EPOCHS, TESTS
 from ra_blocks.search.spaces import nares_space
 
 NOISE = {"rising": 1.2, "ridge": 0.7, "rugged": 0.9}
@@ -22,7 +22,7 @@ It is set so that evolution usually misses the optimum in 500 queries, as it doe
 
 
 def _signal(shape: str, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`x` holds each entry's rank, from 0 to 1."""
+    """Each network's quality before noise. `x` has a row for each, with its entries' ranks from 0 to 1."""
     if shape == "rising":  # More of anything helps, by less and less.
         return np.log1p(3 * x) @ rng.uniform(0.3, 1, 6)
     if shape == "ridge":  # Each stage has a best size, and trades depth for width.
@@ -41,7 +41,7 @@ def _signal(shape: str, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.log(hills) / np.log(hills).std() + 0.5 * pairs / np.std(pairs)
 
 
-def _level(key: str) -> float:
+def _typical_value(key: str) -> float:
     levels = {"loss": 1.5, "lip": 20, "stable": 70, "clean": 80, "val_acc": 70, "train": 65, "Linf": 50}
     return next((level for part, level in levels.items() if part in key), 30)
 
@@ -49,13 +49,29 @@ def _level(key: str) -> float:
 def write_synthetic_table(
     path: PathLike, shape: str = "rising", *, seed: int = 0, epochs: int = 3, corruptions: bool = False
 ) -> None:
-    """Write all 15,625 networks with invented results. Every line is marked `"synthetic": true`.
+    """Write a table of all 15,625 NARes networks with invented results, for trying out searches.
+
+    Its numbers say nothing about NARes. Every line is marked `"synthetic": true`, and the table's name says
+    so wherever it is shown. Read it with `open_table`.
 
     Args:
-        shape: `rising`, `ridge` or `rugged`. With `seed`, it decides the validation and test metrics.
+        path: The JSON Lines file to write.
+        shape: How accuracy depends on the network. Under `rising`, more depth or width always helps. Under
+            `ridge`, each stage has a best size. `rugged` has several peaks.
+        seed: Decides the details of that shape, and the noise.
+        epochs: The length of each learning curve.
+        corruptions: Whether to add results for the 19 corruptions at 5 severities.
+
+    Example:
+        >>> import json, pathlib
+        >>> from ra_blocks.search import write_synthetic_table
+        >>> write_synthetic_table("synthetic.jsonl", epochs=1)
+        >>> lines = pathlib.Path("synthetic.jsonl").read_text().splitlines()
+        >>> len(lines), json.loads(lines[0])["arch"]
+        (15625, {'D1': 4, 'W1': 8, 'D2': 4, 'W2': 8, 'D3': 4, 'W3': 8})
     """
     check_choice("shape", shape, NOISE)
-    check_int("epochs", epochs, 1, 2000)
+    check_int("epochs", epochs, 1, MAX_EPOCHS)
     space, rng = nares_space(), np.random.default_rng(check_int("seed", seed, 0))
     vectors = list(space)
     signal = _signal(shape, space.encode(vectors, ordered=True), rng)
@@ -63,15 +79,15 @@ def write_synthetic_table(
     final = {}
     for key in (*CURVES, *TESTS):
         gain = signal + NOISE[shape] * rng.normal(size=len(vectors))
-        final[key] = (_level(key) + (-0.05 if "loss" in key or "lip" in key else 1) * gain).round(2)
+        final[key] = (_typical_value(key) + (-0.05 if "loss" in key or "lip" in key else 1) * gain).round(2)
     best = np.clip(rng.normal(0.74 * epochs, 0.03 * epochs, len(vectors)).astype(int), 0, epochs - 1)
     template = nares.nares_spec(vectors[0])
     sizes = [totals(template, *nares.stages(vector)) for vector in vectors]
 
     with atomic_write(path) as file:
         for number, row in enumerate(sorted(range(len(vectors)), key=lambda i: sizes[i][1]), 1):
-            course = 1 - 0.4 * ((np.arange(epochs) - best[row]) / epochs) ** 2
-            train = {key: (final[key][row] * course).round(2).tolist() for key in CURVES}
+            progress = 1 - 0.4 * ((np.arange(epochs) - best[row]) / epochs) ** 2
+            train = {key: (final[key][row] * progress).round(2).tolist() for key in CURVES}
             test: dict[str, Any] = {key: final[key][row] for key in TESTS}
             if corruptions:
                 drops = np.outer(np.linspace(0.5, 6, len(ALL_TYPES)), range(1, 6))

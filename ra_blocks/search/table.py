@@ -1,8 +1,8 @@
-"""What is known of many networks, behind one interface."""
+"""A table of results for many networks."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -19,12 +19,12 @@ Network = int | Sequence[Any]
 
 
 def is_accuracy(metric: str) -> bool:
-    """Whether a metric is a share of images, of which more is better."""
+    """Whether a metric is a fraction of the images, where higher is better."""
     return metric.startswith(("train_", "val_", "test_")) and not metric.endswith(("_loss", "_lipschitz"))
 
 
 def check_objective(objective: str, known: Sequence[str]) -> int:
-    """1 where a search raises this metric, and −1 where it lowers it."""
+    """Refuse all but validation metrics. Returns 1 for one to maximise, and −1 for one to minimise."""
     allowed = [metric for metric in known if metric.startswith("val_")]
     if str(objective).startswith(("test", "Linf_")):
         raise InputError(
@@ -36,14 +36,28 @@ def check_objective(objective: str, known: Sequence[str]) -> int:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Table:
-    """One row for each network. Accuracies are fractions. In the arrays, NaN marks a missing value.
+    """The results of many networks, with one row for each. `open_table` reads one from files.
+
+    Accuracies are fractions. In the arrays, NaN marks a missing value.
 
     Attributes:
-        name: Where the table is from. A generated one says "synthetic".
-        space: Its networks, and no others.
-        columns: An array for each metric.
-        curves: An array of (networks, epochs) for each learning curve.
-        corruptions: `accuracy` and `loss`, as arrays of (networks, 19 types, 5 severities).
+        name: Where the table is from. A generated table has "synthetic" in its name.
+        space: A space that holds exactly the table's networks.
+        ids: The number of each row's network.
+        vectors: The vector of each row's network.
+        columns: An array of shape (networks,) for each metric, such as `val_pgd20` or `params`.
+        curves: An array of shape (networks, epochs) for each learning curve.
+        corruptions: `accuracy` and `loss`, as arrays of shape (networks, 19 types, 5 severities).
+
+    Example:
+        >>> import numpy as np
+        >>> from ra_blocks import nares_spec
+        >>> from ra_blocks.search import Space, Table
+        >>> space = Space({"depth": [4, 5, 7]}, lambda vector: nares_spec([*vector, 8, 4, 8, 4, 8]))
+        >>> columns = {"val_pgd20": np.array([0.50, 0.54, 0.52])}
+        >>> table = Table(name="invented", space=space, ids=[1, 2, 3], vectors=list(space), columns=columns)
+        >>> table.query(2, "val_pgd20"), table.query([7], "val_pgd20")  # By id, and by vector.
+        (0.54, 0.52)
     """
 
     name: str
@@ -61,39 +75,60 @@ class Table:
         return f"Table({self.name}: {len(self):,} networks, {len(self.columns)} metrics)"
 
     @functools.cached_property
-    def _rows(self) -> dict[Any, int]:
+    def _rows(self) -> dict[Hashable, int]:
         return {key: row for keys in (self.ids, self.vectors) for row, key in enumerate(keys)}
 
     def row(self, network: Network) -> int:
         key = network if isinstance(network, Integral) else frozen(network)
-        if key not in self._rows:
+        if not isinstance(key, Hashable) or key not in self._rows:
             raise InputError(f"{self.name} has no network {network!r}. Give an id, or a vector.")
         return self._rows[key]
 
-    def _lacks(self, row: int, what: str) -> InputError:
+    def _missing_value_error(self, row: int, what: str) -> InputError:
         return InputError(f"{self.name} lacks {what} for network {self.ids[row]}, {list(self.vectors[row])}.")
 
     def query(self, network: Network, metric: str) -> float:
-        """One metric of the network with this id or vector. A missing value is an error."""
+        """Look up one metric of one network. A missing value raises `InputError`.
+
+        Args:
+            network: Its id or its vector.
+            metric: A key of `columns`, such as `val_pgd20`.
+        """
         row = self.row(network)
         if math.isnan(value := float(self.columns[check_choice("metric", metric, self.columns)][row])):
-            raise self._lacks(row, metric)
+            raise self._missing_value_error(row, metric)
         return value
 
     def curve(self, network: Network, metric: str) -> np.ndarray:
-        """A metric at each epoch, with NaN for an epoch in which it was not measured."""
+        """Look up a learning curve.
+
+        Args:
+            network: Its id or its vector.
+            metric: A key of `curves`, such as `val_pgd20`.
+
+        Returns:
+            An array of shape (epochs,) that ends at the last measured epoch. Epochs without a value are NaN.
+        """
         row = self.row(network)
         values = self.curves[check_choice("learning curve", metric, self.curves)][row]
         if not (measured := np.flatnonzero(~np.isnan(values))).size:
-            raise self._lacks(row, f"the curve of {metric}")
+            raise self._missing_value_error(row, f"the curve of {metric}")
         return values[: measured[-1] + 1].copy()
 
     def corruption(self, network: Network, name: str, severity: int, metric: str = "accuracy") -> float:
+        """Look up a network's result on corrupted test images. A missing value raises `InputError`.
+
+        Args:
+            network: Its id or its vector.
+            name: The corruption as CIFAR-10-C names it, such as `fog`.
+            severity: From 1 to 5.
+            metric: `accuracy` or `loss`.
+        """
         row, kind = self.row(network), ALL_TYPES.index(check_choice("corruption", name, ALL_TYPES))
         check_choice("corruption metric", metric, ("accuracy", "loss"))
         level = check_int("severity", severity, 1, len(SEVERITIES)) - 1
         if metric not in self.corruptions or math.isnan(value := self.corruptions[metric][row, kind, level]):
-            raise self._lacks(row, f"the {metric} under {name} at severity {severity}")
+            raise self._missing_value_error(row, f"the {metric} under {name} at severity {severity}")
         return float(value)
 
     @property
@@ -103,15 +138,21 @@ class Table:
         )
 
     def scores(self, objective: str) -> dict[Vector, float]:
-        """What a search maximises, for every network. It must be a validation metric without gaps."""
+        """The value that a search maximises, for each network's vector.
+
+        Args:
+            objective: A validation metric that every network has. Losses and Lipschitz constants are negated.
+        """
         sign = check_objective(objective, list(self.columns))
         if (gaps := np.flatnonzero(np.isnan(self.columns[objective]))).size:
-            raise self._lacks(gaps[0], f"the objective {objective} in {gaps.size} row(s), first")
+            raise self._missing_value_error(
+                gaps[0], f"the objective {objective} in {gaps.size} row(s), first"
+            )
         return dict(zip(self.vectors, (sign * self.columns[objective]).tolist(), strict=True))
 
 
 def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
-    """Curves of any lengths as one array."""
+    """Stack curves of different lengths into one array, with NaN after the end of each."""
     array = np.full((len(rows), max(map(len, rows))), np.nan)
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row

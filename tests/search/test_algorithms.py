@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from ra_blocks import InputError
 from ra_blocks.search import (
     GaussianProcess,
     LocalSearch,
@@ -55,7 +56,7 @@ def test_a_small_space_runs_out_though_most_networks_fail(name):
         == 15
     )
     assert algorithm.best == (4, "z")
-    with pytest.raises(ValueError, match="answers the last ask"):
+    with pytest.raises(InputError, match="answers the last ask"):
         algorithm.tell((1, "x"), 1.0)
 
 

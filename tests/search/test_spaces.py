@@ -5,9 +5,10 @@ import pytest
 import timm
 import torch
 
-from ra_blocks import RaNet, cost, get_spec
+from ra_blocks import InputError, RaNet, cost, get_spec
 from ra_blocks.models.cost import measure
-from ra_blocks.search import load_space, nares_space, ra_space
+from ra_blocks.models.parts import STEMS
+from ra_blocks.search import Space, load_space, nares_space, ra_space
 
 PUBLISHED = {
     (4, 8, 4, 8, 4, 8): (23_354_842, 3_360_084_992),
@@ -44,7 +45,7 @@ def test_encodings():
     space, vector = nares_space(), (4, 16, 7, 10, 11, 8)
     assert space.encode([vector])[0].nonzero()[0].tolist() == [0, 9, 12, 16, 24, 25]
     assert space.encode([vector], ordered=True).tolist() == [[0, 1, 0.5, 0.25, 1, 0]]
-    with pytest.raises(ValueError, match="not in this space"):
+    with pytest.raises(InputError, match="not in this space"):
         space.spec([6, 10, 5, 10, 5, 10])
 
 
@@ -97,6 +98,8 @@ def test_a_declared_space(encoding):
         ("[2, 3]", "[2, 4]", "add choices for depth4"),
         ("[2, 3]", "[2]", "never reaches"),
         ("[32, 48, 640]", "32", "needs a list"),
+        ("[32, 48, 640]", "[[{a: 1}]]", "needs a list of numbers"),
+        ("width3", "widths", "Each choice of widths must be a list"),
         ("48", "32", "different values"),
         ("60K", "lots", "params must be a number"),
         ("  stages", "\tstages", "not tabs"),
@@ -105,11 +108,33 @@ def test_a_declared_space(encoding):
 )
 def test_a_bad_space_is_refused_by_name(old, new, message):
     Path("mine.yaml").write_text(SPACE.replace(old, new))
-    with pytest.raises(ValueError, match=f"mine.yaml.*{message}"):
+    with pytest.raises(InputError, match=f"mine.yaml.*{message}"):
         load_space("mine.yaml")
 
 
 def test_a_budget_that_nothing_meets():
     Path("mine.yaml").write_text(SPACE)
-    with pytest.raises(ValueError, match="no network of this space within its budget"):
+    with pytest.raises(InputError, match="no network of this space within its budget"):
         load_space("mine.yaml", params=100).sample(random.Random(0))
+
+
+@pytest.mark.parametrize("kind", [ValueError, TypeError])
+def test_an_error_in_a_registered_part_is_not_blamed_on_the_file(kind, monkeypatch):
+    def broken(spec):
+        raise kind("the user's own")
+
+    monkeypatch.setitem(STEMS, "broken", broken)
+    Path("mine.yaml").write_text("choices: {stem: [cifar, broken]}")
+    with pytest.raises(kind, match=r"^the user's own$") as caught:
+        load_space("mine.yaml")
+    assert caught.traceback[-1].name == "broken"
+
+
+def test_bad_vectors_and_choices():
+    space = Space({"depth": [1, 2]}, None)
+    with pytest.raises(InputError, match="A vector is a list"):
+        space.spec(1)
+    with pytest.raises(InputError, match=r"\[3\] is not in this space, whose depth is one of \[1, 2\]"):
+        space.encode([(1,), (3,)])
+    with pytest.raises(InputError, match="depth needs a list of numbers"):
+        Space({"depth": [{1}, {2}]}, None)

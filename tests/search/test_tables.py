@@ -1,5 +1,6 @@
 """Every table here is synthetic."""
 
+import dataclasses
 import json
 import tarfile
 from pathlib import Path
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from support import WEB_PAGE
 
+from ra_blocks import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.search import RandomSearch, analyse, nares_table, open_table, search_table
+from ra_blocks.search import RandomSearch, analyse, nares_layout, nares_table, open_table, search_table
 from ra_blocks.search.analysis import pareto_front
 
 
@@ -54,9 +56,9 @@ def test_queries_by_id_and_by_vector(records, form):
     assert table.curve(101, "val_pgd20").tolist() == [0.1, 0.31, 0.25]
     assert table.corruption(101, "fog", 2) == 0.61 and table.corruption(101, "fog", 3, "loss") == 1.5
     assert table.query(100, "test_corruption") == pytest.approx(0.5)
-    with pytest.raises(ValueError, match="no network 7"):
+    with pytest.raises(InputError, match="no network 7"):
         table.query(7, "val_pgd20")
-    with pytest.raises(ValueError, match="Did you mean 'val_pgd20'"):
+    with pytest.raises(InputError, match="Did you mean 'val_pgd20'"):
         table.query(100, "val_pgd")
 
 
@@ -70,7 +72,7 @@ def test_a_missing_value_is_never_zero(records):
         (lambda: table.corruption(102, "fog", 1), "under fog at severity 1"),
         (lambda: table.scores("val_pgd20"), "val_pgd20 in 1 row.*network 103"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             ask()
     analyses = analyse(table)
     assert analyses["missing"] == {"test_aa_compact": 1, "test_corruption": 1, "val_pgd20": 1}
@@ -89,11 +91,14 @@ def test_a_missing_value_is_never_zero(records):
         (lambda r: r["train"][0].update(pgd=["1", 2, 3]), "pgd must hold numbers"),
         (lambda r: r["test_best"][0].update(Linf_aa_acc=True), "Linf_aa_acc must be a number"),
         (lambda r: r.update(arch=[1]), "not in the layout"),
+        (lambda r: r.pop("arch_id"), "lacks 'arch_id'"),
+        (lambda r: r["test_best"][0].update(corruptions={"fog": {"1": 5}}), "not in the layout"),
+        (lambda r: r.update(train=[{"best_epoch": 10**30}]), "best_epoch must be a whole number"),
     ],
 )
 def test_a_bad_line_is_named(records, damage, message):
     damage(records[2])
-    with pytest.raises(ValueError, match=f"line 3.*{message}"):
+    with pytest.raises(InputError, match=f"line 3.*{message}"):
         open_table(write(records))
 
 
@@ -101,7 +106,7 @@ def test_a_cut_line_is_named_even_after_a_cached_read(records):
     path = Path(write(records))
     open_table(path)
     path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(ValueError, match="line 5, is cut short"):
+    with pytest.raises(InputError, match="line 5, is cut short"):
         open_table(path)
 
 
@@ -124,7 +129,7 @@ def test_the_archive_is_downloaded_once(records, server):
     with pytest.raises(FileNotFoundError, match="download=true"):
         open_table()
     for name, message in (("page.html", "a web page"), ("cut.txz", "cut short")):
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             open_table(download=True, url=f"{server.url}/{name}")
     assert len(open_table(download=True, url=f"{server.url}/nares.txz")) == 5
     assert len(open_table(download=True, url=f"{server.url}/gone")) == 5
@@ -133,7 +138,7 @@ def test_the_archive_is_downloaded_once(records, server):
 def test_objectives(records):
     table = open_table(write(records))
     assert search_table(table, RandomSearch(table.space), "val_loss")[0] == 11  # The lowest.
-    with pytest.raises(ValueError, match="is a test metric"):
+    with pytest.raises(InputError, match="is a test metric"):
         search_table(table, RandomSearch(table.space), "test_aa_compact")
 
 
@@ -153,3 +158,22 @@ def test_the_front_is_what_nothing_beats():
     points = set(zip(costs, values, strict=True))
     unbeaten = [p for p in points if not any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points)]
     assert [(costs[i], values[i]) for i in pareto_front(costs, values)] == sorted(unbeaten)
+
+
+def test_a_bug_in_the_reader_is_not_blamed_on_the_line(records, monkeypatch):
+    monkeypatch.setattr(nares_layout, "_corruptions", lambda found: found["typo"])
+    with pytest.raises(KeyError, match="typo"):
+        open_table(write(records))
+
+
+def test_arguments_of_the_wrong_kind(records):
+    table = open_table(write(records))
+    for call, message in [
+        (lambda: RandomSearch(table), "such as table.space"),
+        (lambda: search_table(table, RandomSearch), r"such as RandomSearch\(table.space\)"),
+        (lambda: table.query({"D1": 4}, "params"), "Give an id, or a vector"),
+        (lambda: analyse(dataclasses.replace(table, columns={})), "without params"),
+        (lambda: open_table("x" * 300), "name too long"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
