@@ -58,6 +58,14 @@ def damaged_values(data, rng):
     return json.dumps(content).encode()
 
 
+def damaged_cell(data, rng):
+    """A sound CSV file, with one cell replaced."""
+    rows = [line.split(b",") for line in data.splitlines()]
+    row = rng.choice(rows)
+    row[rng.randrange(len(row))] = rng.choice([b"", b"-1", b"0.5", b"1e17", b"1e300", b"nan", b"inf", b"x"])
+    return b"\n".join(map(b",".join, rows))
+
+
 def _everything(splits):
     return [split.in_memory() for split in splits.present().values()]
 
@@ -95,8 +103,9 @@ def readers(small_table_file):
 def damage_in_turn(name):
     """Yield the number of each case while the file is damaged, and then restore it."""
     whole, rng = Path(name).read_bytes(), random.Random(name)
+    by_suffix = {".json": damaged_values, ".jsonl": damaged_values, ".csv": damaged_cell}
     for case in range(CASES):
-        damage = damaged_values if ".json" in name and case % 3 else damaged_bytes
+        damage = by_suffix.get(Path(name).suffix, damaged_bytes) if case % 3 else damaged_bytes
         Path(name).write_bytes(damage(whole, rng))
         yield case
     Path(name).write_bytes(whole)

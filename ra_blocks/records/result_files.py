@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NotRequired
 
 import torch
-from annotated_types import Ge, Len
+from annotated_types import Len
 from torch import Tensor
 from typing_extensions import TypedDict
 
@@ -16,7 +16,7 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.corruptions import SEVERITIES, CorruptionsSuite
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import FORMAT_VERSION, Result
+from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ModelRecord, ProtocolRecord
 from ra_blocks.evaluation.suite import COMPARISON, Suite
 from ra_blocks.evaluation.suites import NaresSuite
@@ -27,17 +27,16 @@ from ra_blocks.records.checking import Accuracy, Count, Finite, checked, damaged
 
 
 class _Images(TypedDict):
-    clean: str
-    robust: str
     indices: list[Count]
     labels: list[Count]
 
 
-class _ResultFile(TypedDict):
+class _ResultFields(TypedDict):
+    """The fields of a `Result` that are not tensors."""
+
     suite: str
     eps: Finite | None
     norm: str | None
-    samples: Annotated[int, Ge(1)]
     warnings: list[str]
     attacks: list[AttackRecord]
     curve: list[CurvePoint]
@@ -46,7 +45,6 @@ class _ResultFile(TypedDict):
     seconds: float
     protocol: ProtocolRecord
     context: dict[str, Any]
-    images: _Images
 
 
 # The types in `result_parts` have no bounds. These add them for the numbers that are averaged or drawn.
@@ -104,10 +102,19 @@ def _check_metrics(result: Result, path: Path) -> None:
 
 
 def _read_result(path: Path) -> Result:
-    check_format(path, content := read_json(path), FORMAT_VERSION)
-    checked(_ResultFile, content, path)
-    checked(list[_CurveBounds], content["curve"], path, "curve")
-    _check_metrics(result := Result.load(path), path)
+    try:
+        result = Result.load(path)
+    except (RuntimeError, OverflowError):  # PyTorch's errors for a list that is no tensor.
+        checked(_Images, read_json(path).get("images"), path, "images")
+        raise
+    if not result.samples:
+        raise damaged(path, "it has no images")
+    for name, column in (("indices", result.indices), ("labels", result.labels)):
+        if column.dtype != torch.long or column.shape != result.clean.shape:
+            raise damaged(path, f"images.{name} does not have a whole number for each image")
+    checked(_ResultFields, vars(result), path)
+    checked(list[_CurveBounds], result.curve, path, "curve")
+    _check_metrics(result, path)
     if isinstance(data := result.context.get("data"), dict) and isinstance(data.get("classes"), list):
         data["classes"] = list(map(str, data["classes"]))  # A user's data reader may name them by numbers.
     return result

@@ -13,7 +13,7 @@ from ra_blocks.search.table import is_accuracy
 def runs_by_algorithm(log: TableSearchLog) -> dict[str, list[SearchRun]]:
     grouped = defaultdict(list)
     for run in log["runs"]:
-        grouped[run["algorithm"]].append(run)
+        grouped[printable(run["algorithm"])].append(run)
     return grouped
 
 
@@ -28,7 +28,8 @@ def benchmark_table(log: TableSearchLog) -> TextTable:
             cells.append(
                 Number(f"{cell} (of {len(values)})", *cell.values) if 0 < len(values) < len(runs) else cell
             )
-        rows.append([metric + " †" * (metric == objective), mean_and_spread([optimum], scale), *cells])
+        name = printable(metric) + " †" * (metric == objective)
+        rows.append([name, mean_and_spread([optimum], scale), *cells])
     rows.append(["seeds", MISSING, *(count(len(runs)) for runs in algorithms.values())])
     caption = (
         f"{log['table']}: "
@@ -72,5 +73,5 @@ def trials_table(log: LiveSearchLog) -> TextTable:
         for trial in log["trials"]
     ]
     caption = f"Trials in order, scored on the validation split. A vector lists {', '.join(names)}."
-    header = ["trial", "status", f"{objective} %", "parameters", "MACs", "epochs", "vector"]
+    header = ["trial", "status", printable(f"{objective} %"), "parameters", "MACs", "epochs", "vector"]
     return TextTable("trials", printable(caption), header, rows)

@@ -124,6 +124,7 @@ def test_extra_keys_and_numbered_classes():
             lambda r: r["trials"][1].update(value=None),
             "trials.1 is finished and has no",
         ),
+        (f"{EVALUATION}.json", lambda r: r["images"].update(labels=[0.5] * 20), "images.labels does not"),
         ("table-search/search.json", lambda r: r["optima"].pop("val_fast"), "optima lacks the objective"),
         ("table-search/search.json", lambda r: r["runs"][0]["metrics"].clear(), "runs.0.metrics lacks"),
         ("table-search/search.json", lambda r: r["runs"][1].update(queries=1), "runs.1.improvements"),
@@ -147,3 +148,11 @@ def test_damaged_adversarial_images_cost_only_their_figure():
     report = write_report(f"{EVALUATION}.json", "report")
     assert [problem.path for problem in report.problems] == [file]
     assert [picture.name for picture in report.sections[0].pictures] == ["budgets", "classes"]
+
+
+def test_names_that_cannot_be_printed_become_spaces():
+    edit("search/search.json", lambda log: log["settings"].update(objective="val\ud800"))
+    edit("table-search/search.json", lambda log: log["runs"][0].update(algorithm="my\ud800own"))
+    assert not write_report(["search", "table-search"], "report").problems
+    assert "val  %" in Path("report/tables/trials.csv").read_text("utf-8")
+    assert "my own mean" in Path("report/tables/benchmark.csv").read_text("utf-8")
