@@ -2,23 +2,22 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal, NamedTuple
 
 from ra_blocks.io.text import printable
+from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog, Trial
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread
-from ra_blocks.search.benchmark import SearchRun
 from ra_blocks.search.table import is_accuracy
 
 
-def runs_by_algorithm(log: Mapping[str, Any]) -> dict[str, list[SearchRun]]:
+def runs_by_algorithm(log: TableSearchLog) -> dict[str, list[SearchRun]]:
     grouped = defaultdict(list)
     for run in log["runs"]:
-        grouped[str(run["algorithm"])].append(run)
+        grouped[printable(run["algorithm"])].append(run)
     return grouped
 
 
-def benchmark_table(log: Mapping[str, Any]) -> TextTable:
+def benchmark_table(log: TableSearchLog) -> TextTable:
     """NARes's Table 6: every metric of the network that each algorithm chose."""
     objective, algorithms, rows = log["settings"]["objective"], runs_by_algorithm(log), list[list[str]]()
     for metric, optimum in log["optima"].items():
@@ -29,7 +28,8 @@ def benchmark_table(log: Mapping[str, Any]) -> TextTable:
             cells.append(
                 Number(f"{cell} (of {len(values)})", *cell.values) if 0 < len(values) < len(runs) else cell
             )
-        rows.append([metric + " †" * (metric == objective), mean_and_spread([optimum], scale), *cells])
+        name = printable(metric) + " †" * (metric == objective)
+        rows.append([name, mean_and_spread([optimum], scale), *cells])
     rows.append(["seeds", MISSING, *(count(len(runs)) for runs in algorithms.values())])
     caption = (
         f"{log['table']}: "
@@ -40,10 +40,24 @@ def benchmark_table(log: Mapping[str, Any]) -> TextTable:
     return TextTable("benchmark", printable(caption), header, rows, dict.fromkeys(algorithms, ("mean", "sd")))
 
 
-def trials_table(log: Mapping[str, Any]) -> TextTable:
+class ScoredTrial(NamedTuple):
+    trial: Trial
+    value: float
+
+
+def scored_trials(log: LiveSearchLog, status: Literal["finished", "stopped"]) -> list[ScoredTrial]:
+    """The trials with this status, each with its value of the objective."""
+    return [
+        ScoredTrial(trial, trial["value"])
+        for trial in log["trials"]
+        if trial["status"] == status and trial["value"] is not None
+    ]
+
+
+def trials_table(log: LiveSearchLog) -> TextTable:
     objective, names = log["settings"]["objective"], list(log["settings"]["space"]["choices"])
 
-    def choices(trial: Mapping[str, Any]) -> str:
+    def choices(trial: Trial) -> str:
         return " ".join(
             v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for v in trial["vector"]
         )
@@ -53,11 +67,11 @@ def trials_table(log: Mapping[str, Any]) -> TextTable:
             count(trial["number"]),
             printable(trial["status"]),
             MISSING if trial["value"] is None else mean_and_spread([trial["value"]]),
-            *(count(trial.get(key)) for key in ("params", "macs", "epochs")),
+            *map(count, (trial["params"], trial["macs"], trial.get("epochs"))),
             printable(choices(trial)),
         ]
         for trial in log["trials"]
     ]
     caption = f"Trials in order, scored on the validation split. A vector lists {', '.join(names)}."
-    header = ["trial", "status", f"{objective} %", "parameters", "MACs", "epochs", "vector"]
+    header = ["trial", "status", printable(f"{objective} %"), "parameters", "MACs", "epochs", "vector"]
     return TextTable("trials", printable(caption), header, rows)
