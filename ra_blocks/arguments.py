@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -86,7 +87,7 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
-        or not (low <= float(value) <= high and math.isfinite(value))
+        or not (abs(value) <= sys.float_info.max and low <= float(value) <= high)  # type: ignore[operator]
     ):
         limit = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"{name} must be a number {limit}, not {value!r}.")

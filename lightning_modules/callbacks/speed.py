@@ -77,7 +77,12 @@ class Speed(Callback):
         if self.compile:
             compiled = Compiled(model, self.compile)
             pl_module._route(attack=compiled, loss=compiled)
-        elif self.channels_last and _is_all_ours(pl_module) and FrozenPass.suits(model, pl_module.device):
+        elif (
+            self.channels_last
+            and type(model) is RaNet
+            and _is_all_ours(pl_module)
+            and FrozenPass.suits(model, pl_module.device)
+        ):
             pl_module._route(attack=FrozenPass(model))
 
     def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:

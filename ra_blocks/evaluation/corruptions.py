@@ -13,6 +13,7 @@ from ra_blocks.arguments import check_choice
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
 from ra_blocks.io.tensors import read_array
 
@@ -38,6 +39,7 @@ class CorruptionsSuite(Suite):
     """
 
     has_budget = False
+    metrics_layout = CorruptionMetrics
 
     root: str | None = None
     types: str = "all"
@@ -117,6 +119,15 @@ class CorruptionsSuite(Suite):
         means = result.metrics["by_group"] | severities | cls.beside(result)
         figures = [Figure(name, mean, has_interval=False) for name, mean in means.items()]
         return [*figures, Figure("correct under all", result.robust_accuracy)]
+
+    @classmethod
+    def remarks(cls, result: Result) -> list[str]:
+        means = {count: result.metrics.get(f"mean_{count}") for count in (15, 19)}
+        return [
+            f"Mean accuracy over {n} types of corruption: {mean:.2%}"
+            for n, mean in means.items()
+            if mean is not None
+        ]
 
     @classmethod
     def table_metrics(cls, result: Result) -> dict[str, float]:

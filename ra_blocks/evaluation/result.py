@@ -147,5 +147,5 @@ class Result:
             if {len(content[name]) for name in images} != {content["samples"]}:
                 raise InputError("its per-image lists differ in length")
             return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise InputError(f"{path} is not a whole result ({error!r}).") from None

@@ -1,8 +1,13 @@
 """The dictionaries within a `Result`, with the keys that its file has."""
 
-from typing import Any
+from typing import Annotated, Any, NotRequired
 
+from annotated_types import Interval, Len
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in typing.
+
+Count = Annotated[int, Interval(ge=0, le=10**18)]
+Finite = Annotated[float, Interval(ge=-1e100, le=1e100)]
+Accuracy = Annotated[float, Interval(ge=0, le=1)]
 
 
 class AttackRecord(TypedDict):
@@ -19,6 +24,21 @@ class CurvePoint(TypedDict):
     eps: float
     robust_accuracy: float
     robust: str
+
+
+class AttackMetrics(TypedDict, total=False):
+    robust_accuracy: Accuracy | None
+    stable_accuracy: Accuracy | None
+    lipschitz: Finite | None
+
+
+class CorruptionMetrics(TypedDict):
+    mean_15: Accuracy
+    mean_19: NotRequired[Accuracy]
+    by_type_and_severity: dict[str, Annotated[list[Accuracy], Len(5, 5)]]
+
+
+PlainMetrics = TypedDict("PlainMetrics", {"pgd-20": AttackMetrics}, total=False)
 
 
 class Request(TypedDict):

@@ -11,6 +11,7 @@ from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import PlainMetrics
 
 Columns = dict[str, Tensor]
 """Per-image values by name. `standing/NAME` is the verdict after the attack NAME."""
@@ -77,6 +78,8 @@ class Suite:
     allows_stand_in: ClassVar[bool] = False
     includes_pgd: ClassVar[bool] = False
     passes_per_image: ClassVar[int] = 0
+    metrics_layout: ClassVar[Any] = PlainMetrics
+    """The type that a saved result's metrics are checked against before the methods below read them."""
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         """The attacks by name, in order.
@@ -133,6 +136,11 @@ class Suite:
     @classmethod
     def details(cls, result: Result) -> list[list[str]]:
         """A further table for the terminal, header first."""
+        return []
+
+    @classmethod
+    def remarks(cls, result: Result) -> list[str]:
+        """Further lines for a model card."""
         return []
 
     @classmethod

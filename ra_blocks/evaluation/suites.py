@@ -15,6 +15,7 @@ from ra_blocks.attacks.fast import Fast
 from ra_blocks.attacks.objectives import is_correct
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import AttackMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite, metric_name
 
 
@@ -139,6 +140,7 @@ class NaresSuite(CompactSuite):
 
     includes_pgd = True
     passes_per_image = 1250
+    metrics_layout = dict[str, AttackMetrics]
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         threat, step = vars(conditions.threat), conditions.threat.eps / 10

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import logging
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -17,6 +18,8 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
     algorithm, _, expected = ("sha256", "", "") if checksum is None else str(checksum).partition(":")
     if algorithm not in ("md5", "sha256") or not (expected or checksum is None):
         raise InputError(f"A checksum reads md5:HEX or sha256:HEX, unlike {checksum!r}.")
+    if not urllib.parse.urlsplit(str(url)).scheme:
+        raise InputError(f"The address {url!r} must start with https:// or the like.")
     digest = hashlib.new(algorithm, usedforsecurity=False)
     logger.info("Downloading %s to %s", url, target)
     try:

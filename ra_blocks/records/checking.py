@@ -2,9 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar, cast
-
-from annotated_types import Interval
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import printable
@@ -15,9 +13,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # JSON has numbers of any size, NaN among them. These bounds keep tensors, sums and axes from overflowing.
-Count = Annotated[int, Interval(ge=0, le=10**18)]
-Finite = Annotated[float, Interval(ge=-1e100, le=1e100)]
-Accuracy = Annotated[float, Interval(ge=0, le=1)]
 
 
 def damaged(path: Path, reason: str) -> InputError:

@@ -66,6 +66,11 @@ class RunFolder(Folder):
         return run if folder == run.checkpoints and run.config.is_file() else None
 
 
+def adversarial_folder(result: Path) -> Path:
+    """Where the attacked images of an evaluation are kept, beside its result."""
+    return result.with_name(f"{result.stem}-adversarial")
+
+
 class SweepFolder(Folder):
     """A run folder for each job, and the list of those jobs."""
 

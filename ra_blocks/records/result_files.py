@@ -4,31 +4,30 @@ import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NotRequired
+from typing import Any, NamedTuple, NotRequired
 
 import torch
-from annotated_types import Len
 from torch import Tensor
 from typing_extensions import TypedDict
 
 from ra_blocks.arguments import parse_count
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
-from ra_blocks.evaluation.corruptions import SEVERITIES, CorruptionsSuite
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ModelRecord, ProtocolRecord
-from ra_blocks.evaluation.suite import COMPARISON, Suite
-from ra_blocks.evaluation.suites import NaresSuite
+from ra_blocks.evaluation.result_parts import (
+    Accuracy,
+    AttackRecord,
+    Context,
+    Count,
+    CurvePoint,
+    Finite,
+    ModelRecord,
+    ProtocolRecord,
+)
 from ra_blocks.io.files import check_format
 from ra_blocks.io.tensors import read_tensors
-from ra_blocks.io.text import read_json
-from ra_blocks.records.checking import Accuracy, Count, Finite, checked, damaged
-
-
-class _Images(TypedDict):
-    indices: list[Count]
-    labels: list[Count]
+from ra_blocks.records.checking import checked, damaged
 
 
 class _ResultFields(TypedDict):
@@ -77,36 +76,8 @@ class _RunContext(TypedDict):
     training: _TrainingBounds
 
 
-class _AttackMetrics(TypedDict, total=False):
-    robust_accuracy: Accuracy | None
-    stable_accuracy: Accuracy | None
-    lipschitz: Finite | None
-
-
-class CorruptionMetrics(TypedDict):
-    mean_15: Accuracy
-    mean_19: NotRequired[Accuracy]
-    by_type_and_severity: dict[str, Annotated[list[Accuracy], Len(len(SEVERITIES), len(SEVERITIES))]]
-
-
-def _check_metrics(result: Result, path: Path) -> None:
-    """Check the metrics that our own suites' methods read. A suite that overrides those has its own."""
-    suite = suite_of(result)
-    readers = {suite.beside.__qualname__, suite.table_metrics.__qualname__}
-    if Suite.beside.__qualname__ in readers:
-        checked(_AttackMetrics, result.metrics.get(COMPARISON, {}), path, f"metrics.{COMPARISON}")
-    if NaresSuite.table_metrics.__qualname__ in readers:
-        checked(dict[str, _AttackMetrics], result.metrics, path, "metrics")
-    if CorruptionsSuite.beside.__qualname__ in readers:
-        checked(CorruptionMetrics, result.metrics, path, "metrics")
-
-
 def _read_result(path: Path) -> Result:
-    try:
-        result = Result.load(path)
-    except (RuntimeError, OverflowError):  # PyTorch's errors for a list that is no tensor.
-        checked(_Images, read_json(path).get("images"), path, "images")
-        raise
+    result = Result.load(path)
     if not result.samples:
         raise damaged(path, "it has no images")
     for name, column in (("indices", result.indices), ("labels", result.labels)):
@@ -114,7 +85,7 @@ def _read_result(path: Path) -> Result:
             raise damaged(path, f"images.{name} does not have a whole number for each image")
     checked(_ResultFields, vars(result), path)
     checked(list[_CurveBounds], result.curve, path, "curve")
-    _check_metrics(result, path)
+    checked(suite_of(result).metrics_layout, result.metrics, path, "metrics")
     if isinstance(data := result.context.get("data"), dict) and isinstance(data.get("classes"), list):
         data["classes"] = list(map(str, data["classes"]))  # A user's data reader may name them by numbers.
     return result

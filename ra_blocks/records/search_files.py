@@ -7,7 +7,8 @@ from annotated_types import Interval, Len, MinLen
 from typing_extensions import TypedDict
 
 from ra_blocks.evaluation.corruptions import SEVERITIES
-from ra_blocks.records.checking import Accuracy, Count, Finite, checked, damaged
+from ra_blocks.evaluation.result_parts import Accuracy, Count, Finite
+from ra_blocks.records.checking import checked, damaged
 from ra_blocks.records.reading import read_record
 
 COSTS = ("params", "macs")

@@ -8,7 +8,7 @@ from typing import cast
 
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import printable
-from ra_blocks.records.folders import SearchFolder
+from ra_blocks.records.folders import SearchFolder, adversarial_folder
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.records.result_files import read_adversarial_images
 from ra_blocks.records.search_files import (
@@ -79,7 +79,7 @@ def _attacked_images(study: Study, records: Records) -> Picture | None:
     """The figure for the best setting that saved its adversarial images and has a broken one."""
     for setting in study.ranked:
         for path, result, _ in (*setting.measurements, *setting.repeats):
-            saved, folder = None, path.with_name(f"{path.stem}-adversarial")
+            saved, folder = None, adversarial_folder(path)
             if file := min(folder.glob("*.pt"), default=None):
                 with records.reading(file):
                     saved = read_adversarial_images(file)

@@ -13,11 +13,11 @@ from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.checking import has_type
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
-from ra_blocks.records.result_files import CorruptionMetrics
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded
 

@@ -36,7 +36,7 @@ _INTERNAL = {
     *("fingerprint", "fingerprints", "present", "with_validation", "in_memory", "apply", "build", "sections"),
     *("init_non_persistent_buffers", "usual_objective"),
     *(f"Suite:{name}" for name in ("run", "metrics", "headline", "beside", "summary", "details", "variant")),
-    *("table_metrics", "makes_own_batches"),
+    *("table_metrics", "metrics_layout", "remarks", "makes_own_batches"),
 }
 
 

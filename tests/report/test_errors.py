@@ -118,7 +118,7 @@ def test_extra_keys_and_numbered_classes():
         ("run/result.json", lambda r: r.update(suite="nares", metrics={"fgsm": 1}), "metrics.fgsm is 1"),
         (f"{EVALUATION}.json", lambda r: r["curve"][0].update(robust_accuracy=2), "curve.0.robust_accuracy"),
         (f"{EVALUATION}.json", lambda r: r["context"].update(split=[]), "context.split is []"),
-        (f"{EVALUATION}.json", lambda r: r["images"].update(labels=[None] * 20), "images.labels.0 is None"),
+        (f"{EVALUATION}.json", lambda r: r["images"].update(labels=[None] * 20), "is not a whole result"),
         (
             "search/search.json",
             lambda r: r["trials"][1].update(value=None),

@@ -29,7 +29,7 @@ from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
-from ra_blocks.records.folders import PROGRESS, RunFolder
+from ra_blocks.records.folders import PROGRESS, RunFolder, adversarial_folder
 from ra_blocks.records.keys import Role, keys_with
 
 
@@ -80,7 +80,7 @@ class Evaluation:
         )
         self.record, self.progress = self._paths(request)
         self.figure = self.record.with_suffix(".png")
-        self.adversarial_dir = self.record.with_name(f"{self.record.stem}-adversarial")
+        self.adversarial_dir = adversarial_folder(self.record)
 
     def _request(self) -> str:
         """A checksum of what was asked for, whatever the weights and images turn out to be."""

@@ -5,7 +5,7 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.ablations import with_spec
@@ -24,6 +24,7 @@ from ra_blocks.evaluation.suite import metric_name
 from ra_blocks.models.spec import DATA_FIELDS
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with
+from ra_blocks.records.search_files import LiveSearchLog
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
 from ra_blocks.search.benchmark import create_algorithm
@@ -99,10 +100,7 @@ def _give_up(log: SearchLog) -> NoReturn:
 
 def _search(config: SearchConfig, runner: Trials) -> None:
     log, trials = runner.log, runner.log.content["trials"]
-    try:
-        known = {frozen(trial["vector"]): trial["value"] for trial in trials}
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{log.folder.log} has a damaged trial ({error!r}).") from None
+    known = {frozen(trial["vector"]): trial["value"] for trial in trials}
     if known:
         say(f"Going on after {len(known)} trial(s).")
     # Built as it was at first, so that a search that is extended asks the same first questions.
@@ -172,7 +170,7 @@ def run_live_search(
     del parts
     with open_log(folder, settings, "trials", command=command, queries=config.queries) as log:
         _search(config, Trials(log, space, kept, config_dir, monitor, epochs))
-    summary = trials_table(log.content)
+    summary = trials_table(cast(LiveSearchLog, log.content))
     console.print()
     show_table(summary.header, summary.rows)
     winner = [

@@ -13,6 +13,7 @@ from ra_blocks.io.text import write_csv, write_json
 from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
 from ra_blocks.records.keys import changes, with_added_keys
 from ra_blocks.records.reading import read_record
+from ra_blocks.records.search_files import read_search_log
 from ra_blocks.search.analysis import pareto_front
 
 
@@ -37,6 +38,8 @@ def open_log(folder: SearchFolder, settings: Values, entries: str, **details: An
     ):
         raise InputError(f"{folder.path} holds other files. Choose another output_dir for the search.")
     with exclusive(folder.path):
+        if path.exists():
+            read_search_log(path)  # It refuses a damaged one.
         earlier = read_record(path) if path.exists() else {"settings": settings, entries: []}
         before = earlier.get("settings") or {}
         if isinstance(before.get("training"), dict):
@@ -46,8 +49,6 @@ def open_log(folder: SearchFolder, settings: Values, entries: str, **details: An
             raise InputError(
                 f"{folder.path} holds a search with another {some_of(changed)}. Choose another output_dir."
             )
-        if not (changed or isinstance(earlier.get(entries), list)):
-            raise InputError(f"{path} is damaged: it lacks its {entries}.")
         log = SearchLog(folder, {"settings": settings, **details, entries: earlier.get(entries) or []})
         log.save()
         yield log

@@ -4,6 +4,7 @@ import hashlib
 import shlex
 import time
 from collections.abc import Mapping
+from typing import cast
 
 import joblib
 
@@ -13,6 +14,7 @@ from lightning_modules.runtime.console import console, say, show_table
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks.io.text import write_csv, write_json
 from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.records.search_files import TableSearchLog
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
 from ra_blocks.search.space import Vector
@@ -84,7 +86,7 @@ def run_table_search(config: SearchConfig, command: str) -> None:
             (table.vectors[table.row(r["best"]["id"])] for r in log.content["runs"]), key=scores.__getitem__
         )
         table.space.spec(best).save(folder.best)
-        summary = benchmark_table(log.content)
+        summary = benchmark_table(cast(TableSearchLog, log.content))
         write_csv(folder.benchmark, summary.for_csv())
     say()
     show_table(summary.header, summary.rows)
