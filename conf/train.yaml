@@ -5,7 +5,7 @@ defaults:
   - model: ra_wrn_tiny
   - method: sat
   - optimizer: sgd
-  - schedule: cosine
+  - schedule: _usual_
   - trainer: default
   - logger: csv
   - callbacks: null

@@ -4,12 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_modules.commands import evaluate_saved, search, sweep, train
     from lightning_modules.methods import MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
 
-__all__ = ["MART", "NFGSM", "SAT", "TRADES", "FastAT", "Method", "Natural"]
+__all__ = [
+    "MART",
+    "NFGSM",
+    "SAT",
+    "TRADES",
+    "FastAT",
+    "Method",
+    "Natural",
+    "evaluate_saved",
+    "search",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("lightning_modules.methods"), name)
+    home = "commands" if name.islower() else "methods"
+    return getattr(importlib.import_module(f"lightning_modules.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 Importing this package registers its networks with timm.
 """
 
+from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.design.allocator import allocate
 from ra_blocks.design.principles import roadmap, robustify
 from ra_blocks.errors import InputError
@@ -32,6 +33,7 @@ from ra_blocks.speed.memory import keep_freed_memory
 __all__ = [
     "BasicBlock",
     "Bottleneck",
+    "Classifier",
     "ConvStem",
     "Cost",
     "InputError",

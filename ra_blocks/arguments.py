@@ -49,6 +49,10 @@ def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     return found
 
 
+def keywords_of(function: Callable[..., object]) -> list[str]:
+    return [parameter.name for parameter in _parameters(function) if parameter.kind not in _VARIADIC]
+
+
 def check_options(
     owner: str,
     function: Callable[..., object],

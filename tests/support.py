@@ -34,7 +34,7 @@ QUICK = [
 ]
 
 
-def fit(method, data, *, callbacks=(), ckpt_path=None, **options):
+def quiet_trainer(*, callbacks=(), **options):
     defaults = {
         "max_epochs": 1,
         "accelerator": "cpu",
@@ -45,7 +45,11 @@ def fit(method, data, *, callbacks=(), ckpt_path=None, **options):
         "enable_checkpointing": None if callbacks else False,
         "num_sanity_val_steps": 0,
     }
-    trainer = Trainer(callbacks=list(callbacks), **defaults | options)
+    return Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+def fit(method, data, *, ckpt_path=None, **options):
+    trainer = quiet_trainer(**options)
     trainer.fit(method, data, ckpt_path=ckpt_path)
     return trainer
 

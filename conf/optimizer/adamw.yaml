@@ -4,3 +4,5 @@ momentum: 0.9
 beta2: 0.95
 weight_decay: 0.05
 decay_on: weights
+layer_decay: null
+args: null

@@ -1,8 +1,9 @@
-"""Callbacks for any `Method`, under `ra train` or a `Trainer` of your own."""
+"""Callbacks for `ra train` or a `Trainer` of your own. `CollapseGuard` and `Speed` need a `Method`."""
 
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.checkpoints import BestAndLast
 from lightning_modules.callbacks.collapse import CollapseGuard
 from lightning_modules.callbacks.speed import Speed
+from lightning_modules.callbacks.validation import RobustValidation
 
-__all__ = ["BestAndLast", "CollapseGuard", "Speed", "WeightAveraging"]
+__all__ = ["BestAndLast", "CollapseGuard", "RobustValidation", "Speed", "WeightAveraging"]

@@ -1,19 +1,24 @@
 """The best and the last checkpoint, written whole or not at all."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from lightning_modules.methods import Method
-from ra_blocks.errors import DivergenceError
+from ra_blocks.errors import DivergenceError, InputError
+from ra_blocks.io.downloads import is_url
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.tensors import read_tensors, write_tensors
-from ra_blocks.models.loading import HEADER
+from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 from ra_blocks.records.folders import BEST_CHECKPOINT, LAST_CHECKPOINT
 
 
@@ -27,15 +32,25 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return read_tensors(path)
 
 
-class BestAndLast(Checkpoint):
-    """Writes `last.ckpt` after every epoch, and `best.ckpt` when the method's `monitor` rises.
+def _has_diverged(key: str, tensor: object) -> bool:
+    """A buffer other than a running statistic may hold an infinity on purpose, as a mask does."""
+    if not isinstance(tensor, Tensor) or is_lazy(tensor) or tensor.is_sparse:
+        return False
+    is_learned = isinstance(tensor, nn.Parameter) or key.endswith(("running_mean", "running_var"))
+    return is_learned and not tensor.isfinite().all()
 
-    Each file is written whole or not at all. The earliest epoch wins a tie. Weights that are not finite
-    are never saved.
+
+class BestAndLast(Checkpoint):
+    """Writes `last.ckpt` after every epoch, and `best.ckpt` when the validation score rises.
+
+    It works on any LightningModule. Of epochs with the same score, the one with the higher
+    `val_clean_accuracy` wins, and then the earlier one. Weights that are not finite are never saved. A local
+    file is written whole or not at all, unless a checkpoint plugin does the writing.
 
     Args:
-        folder: Where both files go.
+        folder: Where both files go. It can be an fsspec URL.
         details: Plain data for each checkpoint's header, such as the class names.
+        monitor: The logged score. The default is the module's own `monitor`, or else `val_robust_accuracy`.
 
     Example:
         >>> import lightning, timm, torch
@@ -49,20 +64,42 @@ class BestAndLast(Checkpoint):
         ['best.ckpt', 'last.ckpt']
     """
 
-    def __init__(self, folder: PathLike, details: Mapping[str, Any] | None = None) -> None:
-        self.folder, self.details = Path(folder), dict(details or {})
-        self.best_score, self.best_epoch = -math.inf, -1
+    def __init__(
+        self, folder: PathLike, details: Mapping[str, Any] | None = None, *, monitor: str | None = None
+    ) -> None:
+        self.folder: Any = str(folder).rstrip("/") if is_url(folder) else Path(folder).expanduser()
+        self.details, self.monitor = dict(details or {}), monitor
+        self.best_score, self.best_clean, self.best_epoch = -math.inf, -math.inf, -1
+        self._has_validated = False
 
-    def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
-        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    @property
+    def best_model_path(self) -> str:
+        """The file that `ckpt_path="best"` stands for, once there is one."""
+        return f"{self.folder}/{BEST_CHECKPOINT}" if self.best_epoch >= 0 else ""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
-        if self.best_epoch >= 0 and (self.folder / BEST_CHECKPOINT).is_file():
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (best := self.best_model_path) and get_filesystem(best).exists(best):
             # A kill between the two writes leaves a best that the last checkpoint has not heard of.
-            self.load_state_dict(read_tensors(self.folder / BEST_CHECKPOINT)["callbacks"][self.state_key])
+            with self._own_io(trainer):
+                saved = trainer.strategy.checkpoint_io.load_checkpoint(best)
+            self.load_state_dict(saved["callbacks"][self.state_key])
+
+    @contextmanager
+    def _own_io(self, trainer: Trainer) -> Iterator[None]:
+        """Ours stands in for Lightning's default, and only for our own files."""
+        usual = trainer.strategy.checkpoint_io
+        if type(usual) is TorchCheckpointIO and not is_url(self.folder):
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        try:
+            yield
+        finally:
+            trainer.strategy.checkpoint_io = usual
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_validated = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Method, outputs: object, batch: object, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         """Have the final weights validated, wherever in an epoch or between validations the run ends."""
         out_of_steps = trainer.global_step == trainer.max_steps
@@ -70,10 +107,19 @@ class BestAndLast(Checkpoint):
             trainer.check_val_every_n_epoch = 1
             trainer.should_stop |= out_of_steps
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
-        score = trainer.callback_metrics.get(pl_module.monitor)
-        if score is not None and float(score) > self.best_score:
-            self.best_score, self.best_epoch = float(score), trainer.current_epoch
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitor, logged = (
+            self.monitor or getattr(pl_module, "monitor", "val_robust_accuracy"),
+            trainer.callback_metrics,
+        )
+        if self._has_validated and monitor not in logged:
+            raise InputError(
+                f"BestAndLast looks for {monitor}, and the module logs {sorted(logged)}. Pass monitor=NAME."
+            )
+        self._has_validated = False
+        score, clean = (float(logged.get(name, -math.inf)) for name in (monitor, "val_clean_accuracy"))
+        if monitor in logged and (score, clean) > (self.best_score, self.best_clean):
+            self.best_score, self.best_clean, self.best_epoch = score, clean, trainer.current_epoch
             self.save(trainer, BEST_CHECKPOINT)
         elif self.best_score == -math.inf:  # Until something is validated, the latest stands in.
             self.best_epoch = trainer.current_epoch
@@ -82,19 +128,25 @@ class BestAndLast(Checkpoint):
 
     def save(self, trainer: Trainer, name: str) -> None:
         """Write the state of `trainer` into the folder, as `name` with the suffix `.ckpt`."""
-        for key, tensor in trainer.lightning_module.state_dict().items():
-            if not tensor.isfinite().all():
+        for key, tensor in trainer.lightning_module.state_dict(keep_vars=True).items():
+            if _has_diverged(key, tensor):
                 raise DivergenceError(
                     f"{key} stopped being finite in epoch {trainer.current_epoch + 1}. "
                     "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
                 )
-        trainer.save_checkpoint(self.folder / f"{name.removesuffix('.ckpt')}.ckpt", weights_only=False)
+        with self._own_io(trainer):
+            trainer.save_checkpoint(f"{self.folder}/{name.removesuffix('.ckpt')}.ckpt", weights_only=False)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(HEADER, {}).update(self.details)
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).update(self.details)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score, "best_epoch": self.best_epoch}
+        return {"best_score": self.best_score, "best_clean": self.best_clean, "best_epoch": self.best_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score, self.best_epoch = state_dict["best_score"], state_dict["best_epoch"]
+        self.best_clean = state_dict.get(
+            "best_clean", math.inf
+        )  # Where it is unknown, a tie changes nothing.

@@ -7,6 +7,7 @@ from lightning import Callback, Trainer
 
 from lightning_modules.methods import Method
 from ra_blocks.arguments import check_number
+from ra_blocks.errors import InputError
 
 logger = logging.getLogger("ra_blocks")
 
@@ -39,6 +40,12 @@ class CollapseGuard(Callback):
         self.drop = check_number("collapse.drop", drop, 0, 1)
         self.best, self.best_epoch = 0.0, 0
         self.message: str | None = None
+
+    def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
+        if not isinstance(pl_module, Method):
+            raise InputError(
+                f"CollapseGuard needs one of our methods, and a {type(pl_module).__name__} is none."
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.should_stop |= self.message is not None

@@ -65,6 +65,8 @@ class Speed(Callback):
         return self.channels_last is True
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
+        if not isinstance(pl_module, Method):
+            raise InputError(f"Speed needs one of our methods, and a {type(pl_module).__name__} is none.")
         if stage != "fit":
             return
         keep_freed_memory()

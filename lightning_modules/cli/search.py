@@ -18,19 +18,10 @@ add_options = add_config_options
 
 
 def run(options: argparse.Namespace) -> None:
-    from lightning_modules.jobs.config.overrides import command_line
     from lightning_modules.jobs.search.config import load_search_config
+    from lightning_modules.jobs.search.launch import run_search
 
-    show_only = wants_config(options)
-    config, training = load_search_config(options.overrides, options.config_dir)
-    command = command_line("search", options.overrides, options.config_dir)
-    if show_only:
-        print_config(vars(config))
-    elif config.table is not None:
-        from lightning_modules.jobs.search.table import run_table_search
-
-        run_table_search(config, command)
+    if wants_config(options):
+        print_config(vars(load_search_config(options.overrides, options.config_dir)[0]))
     else:
-        from lightning_modules.jobs.search.live import run_live_search
-
-        run_live_search(config, training, options.config_dir, command)
+        run_search(options.overrides, options.config_dir)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -83,8 +84,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        return self.take(indices).float().div_(255)
+    def __getitem__(self, indices: Tensor | slice | int | Sequence[int]) -> Tensor:
+        rows = indices if isinstance(indices, Tensor) and indices.dim() else torch.arange(len(self))[indices]
+        pixels = self.take(rows if rows.dim() else rows[None]).float().div_(255)
+        return pixels if rows.dim() else pixels[0]
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method
 from ra_blocks.arguments import check_number
 from ra_blocks.attacks import PGD, Attack
+from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.pgd import parse_step_size
 from ra_blocks.attacks.threat import parse_pixels
 
@@ -97,7 +98,7 @@ class Regularized(MultiStep):
     def loss(
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        clean, logits = model(images), model(adversarial)
+        clean, logits = forward_logits(model, images), forward_logits(model, adversarial)
         return type(self).formula(
             clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing
         ), logits

@@ -14,7 +14,7 @@ class MART(Regularized):
     """MART (Wang et al. 2020): adversarial training that gives misclassified images more weight.
 
     The loss is a boosted cross-entropy on attacked images, plus a KL term that is weighted by the doubt about
-    the clean image. Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for the logs.
+    the clean image. Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs.
 
     Args:
         beta: The weight of the KL term.

@@ -1,54 +1,64 @@
 """The LightningModule under every training method."""
 
-import math
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.optimizer import Optimizer
-from lightning_modules.methods.schedules import CosineSchedule, Schedule
+from lightning_modules.methods.head_check import HeadCheck
+from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
+from lightning_modules.methods.position import position
+from lightning_modules.methods.saving import Saving
+from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.arguments import check_int, check_number
-from ra_blocks.attacks import PGD, Attack
+from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
 from ra_blocks.attacks.attack import check_pixels
-from ra_blocks.attacks.guard import untouched
-from ra_blocks.attacks.losses import cross_entropy_loss
+from ra_blocks.attacks.classifier import Statistics, forward_logits, on_pixels
+from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
+from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
-from ra_blocks.errors import DivergenceError
-from ra_blocks.evaluation.referee import Referee, full_precision
-from ra_blocks.models.loading import HEADER, header
+from ra_blocks.errors import DivergenceError, InputError
+from ra_blocks.evaluation import batches
 from ra_blocks.seeds import seeded_generator
 
+logger = logging.getLogger("ra_blocks")
+
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
-_SPLIT_METRICS = ("clean_accuracy", "robust_accuracy")
 TRAIN_METRICS = ("train_loss", "train_accuracy")
-_LOGGED = (*TRAIN_METRICS, *(f"{split}_{metric}" for split in ("val", "test") for metric in _SPLIT_METRICS))
 
 
-class Method(LightningModule):
+class Method(Saving):
     """The LightningModule under every training method. Subclass it, and override `adversary`, `loss` or both.
 
-    Batches are images of shape (N, C, H, W) in [0, 1], with labels of shape (N,). Each epoch logs
-    `train_loss`, `train_accuracy` (on the images trained on), `val_clean_accuracy` and
-    `val_robust_accuracy`.
+    A batch is a tuple or dictionary with images of shape (N, C, H, W), in [0, 1] unless `mean` and `std` are
+    given. Its labels have the shape (N,), or (N, classes) where they are mixed. Each epoch logs `lr`,
+    `train_loss`, `train_accuracy` (on the images trained on), `val_clean_accuracy` and `val_robust_accuracy`.
 
     Args:
-        model: Any `nn.Module` from images in [0, 1] to logits of shape (N, classes).
+        model: Any `nn.Module` from the batch's images to logits of shape (N, classes). If it is a
+            LightningModule, its `configure_optimizers` is the default, and its steps are not used.
         eps: The training budget in pixel units, as a number or as text such as `"8/255"`.
         norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
-        optimizer: An `Optimizer`. The default is SGD at a rate of 0.1.
-        schedule: How the rate changes over the run. The default is a `CosineSchedule`.
+        optimizer: An `Optimizer`, a torch optimiser, or a function from the parameters to one. The default
+            is SGD at a rate of 0.1.
+        schedule: One of our schedules, or a function from the optimiser to a torch scheduler, or to
+            Lightning's dictionary for one. The default is a `CosineSchedule` for an `Optimizer`, and a
+            constant rate for any other.
         validation_attack: The attack for validation and testing. The default is PGD-10 at `eps`.
         label_smoothing: The share of each label that is spread over all classes.
         eps_warmup_epochs: Raise the budget linearly from 0 over this many epochs.
         awp_gamma: The size of adversarial weight perturbation (Wu et al. 2020). 0 switches it off.
         awp_start_epoch: The epoch, counted from 0, in which that perturbation starts.
         seed: Decides the attacks' noise. The default is PyTorch's initial seed.
+        lr: A learning rate in place of the optimiser's own. Lightning's `Tuner` sets it.
+        mean: With `std`, how the loader normalises each channel, if it does. `eps` stays in pixel units.
+        std: See `mean`.
 
     Example:
         >>> import lightning, timm, torch
@@ -73,32 +83,38 @@ class Method(LightningModule):
         *,
         eps: float | str = "8/255",
         norm: str = "Linf",
-        optimizer: Optimizer | None = None,
-        schedule: Schedule | None = None,
+        optimizer: OptimizerChoice | None = None,
+        schedule: ScheduleChoice | None = None,
         validation_attack: Attack | None = None,
         label_smoothing: float = 0.0,
         eps_warmup_epochs: float = 0,
         awp_gamma: float = 0.0,
         awp_start_epoch: int = 0,
         seed: int | None = None,
+        lr: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
     ) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model, optimizer, schedule, lr)
         self.eps, self.norm = parse_eps(eps, norm), norm
-        self.optimizer_settings = optimizer or Optimizer()
-        self.schedule = schedule or CosineSchedule()
+        if norm != DEFAULT_NORM and eps == "8/255":
+            logger.warning(
+                "eps=8/255 is the default for Linf, and far below the usual %s budgets, such as 0.5.", norm
+            )
         self.validation_attack = validation_attack or PGD(self.eps, norm=norm, steps=10, early_stop=True)
         self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
         self.eps_warmup_epochs = check_number("eps_warmup_epochs", eps_warmup_epochs)
         self.awp_gamma = check_number("awp_gamma", awp_gamma, 0, 1)
         self.awp_start_epoch = check_int("awp_start_epoch", awp_start_epoch, 0)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
+        self.loader_statistics = Statistics.parse(mean, std)
         # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
-        self.means = {name: MeanMetric(nan_strategy="disable") for name in _LOGGED}
+        self.means = {name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS}
         self.metrics = nn.ModuleDict(self.means)  # As modules, they follow this one to its device.
-        # In a list, so that it stays out of the state dict and of DDP.
-        self._scored = [model]
         self._routes: dict[str, nn.Module] = {}
+        self._scoreboard: Scoreboard | None = None
+        self._head = HeadCheck()
+        self._keep_arguments()
 
     def adversary(self, eps: float) -> Attack | None:
         """The training attack at the budget `eps`, which is below `self.eps` during a warm-up."""
@@ -109,74 +125,86 @@ class Method(LightningModule):
     ) -> tuple[Tensor, Tensor]:
         """The batch's mean loss, and the logits (N, classes) of `adversarial`.
 
-        `images` and `adversarial` have the shape (N, C, H, W), and `labels` has the shape (N,).
-        Call `model`, not `self.model`: under AWP it is the network with perturbed weights.
+        `images` and `adversarial` are pixels of shape (N, C, H, W), and `labels` has the shape (N,) or
+        (N, classes). Call `model`, not `self.model`: it takes pixels, and has AWP's perturbed weights.
         """
-        logits = model(adversarial)
+        logits = forward_logits(model, adversarial)
         return cross_entropy_loss(logits, labels, label_smoothing=self.label_smoothing), logits
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
-        """The images to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
+        """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
         attack = self.adversary(eps)
-        model = self._routes.get("attack", self.model)
-        return images if attack is None else attack.on_checked(model, images, labels, generator)
+        return (
+            images
+            if attack is None
+            else attack.on_checked(self._network("attack"), images, labels, generator)
+        )
 
-    @property
-    def scored_model(self) -> nn.Module:
-        """The network that validation scores and `load_model` returns."""
-        return self._scored[0]
-
-    def score_with(self, model: nn.Module) -> None:
-        self._scored = [model]
+    def unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """The images and labels in `batch`. Override it for a batch of another form."""
+        return batches.unpack(batch)
 
     def _route(self, **wrappers: nn.Module) -> None:
         """Send the passes of the `attack` or the `loss` through modules that wrap `self.model`."""
         self._routes = wrappers
 
+    def _network(self, purpose: str) -> nn.Module:
+        return on_pixels(self._routes.get(purpose, self.model), self.loader_statistics)
+
+    def for_evaluation(self) -> tuple[nn.Module, Statistics | None]:
+        return self.scored_model, self.loader_statistics
+
+    def position(self, batch_index: int) -> tuple[float, float]:
+        return position(self.trainer, batch_index)
+
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise InputError(
+                f"precision={self.trainer.precision} rounds pixels more coarsely than an attack steps. "
+                "Use bf16-mixed or 16-mixed."
+            )
+        if not self.automatic_optimization and type(self).training_step is Method.training_step:
+            raise InputError("With automatic_optimization off, override training_step to step the optimiser.")
+        if stage == TrainerFn.FITTING:
+            self.score_with(self.model)  # An earlier fit's average would never be updated.
+
     def on_fit_start(self) -> None:
+        super().on_fit_start()
         if not self.model.training:  # As `load_model` returns it. Lightning would train it so.
             self.model.train()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer_settings.build(self.model)
-
-    def position(self, batch_index: int) -> tuple[float, float]:
-        """The epochs behind the update that this batch belongs to, and the epochs in the run."""
-        trainer = self.trainer
-        bounded = trainer.max_epochs is not None and trainer.max_epochs > 0
-        if math.isinf(trainer.num_training_batches):
-            if trainer.max_steps > 0:
-                epochs = trainer.max_epochs if bounded and trainer.max_epochs else 1
-                return epochs * trainer.global_step / trainer.max_steps, epochs
-            return self.current_epoch, trainer.max_epochs if bounded and trainer.max_epochs else math.inf
-        updates = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        limits = [
-            trainer.max_epochs if bounded else None,
-            trainer.max_steps > 0 and trainer.max_steps / updates,
-        ]
-        done = self.current_epoch + batch_index // trainer.accumulate_grad_batches / updates
-        return done, min((limit for limit in limits if limit), default=math.inf)
-
-    def training_step(self, batch: Sequence[Tensor], batch_index: int) -> Tensor:
-        images, labels = batch[0], batch[1]
-        may_wait = not images.is_cuda or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
+    def _training_batch(self, batch: Any, *, may_wait: bool) -> tuple[Tensor, Tensor]:
+        images, given = self.unpack(batch)
+        pixels, labels = (
+            self.loader_statistics.to_pixels(images) if self.loader_statistics else images,
+            as_labels(given),
+        )
         if may_wait:
-            check_pixels(images)
-        epoch, epochs = self.position(batch_index)
-        if math.isfinite(epochs):
-            self.optimizer_settings.apply(self.trainer.optimizers[0], self.schedule(epoch, epochs))
+            check_pixels(pixels, self.loader_statistics)
+            check_label_values(given)
+        self._head.see(self._network("check"), pixels, labels)
+        return pixels, labels
+
+    def training_step(self, batch: Any, batch_index: int) -> Tensor:
+        may_wait = self.device.type != "cuda" or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
+        images, labels = self._training_batch(batch, may_wait=may_wait)
+        self._begin_step(batch_index)
+        epoch, _ = self.position(batch_index)
         eps = self.eps * min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else self.eps
 
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         noise_device = images.device if images.is_cuda else "cpu"
         adversarial = self.perturb(images, labels, eps, seeded_generator(*stream, device=noise_device))
-        network: Network = self._routes.get("loss", self.model)
+        network: Network = self._network("loss")
         if self.awp_gamma and self.current_epoch >= self.awp_start_epoch:
             network = perturbed_network(
-                self.model, lambda probe: self.loss(probe, images, adversarial, labels)[0], self.awp_gamma
+                self._network("awp"),
+                lambda probe: self.loss(probe, images, adversarial, labels)[0],
+                self.awp_gamma,
             )
         loss, logits = self.loss(network, images, adversarial, labels)
         self._add("train_loss", loss.detach().expand(len(labels)))
@@ -185,55 +213,64 @@ class Method(LightningModule):
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )
-        self._add("train_accuracy", logits.argmax(1) == labels)
+        self._add("train_accuracy", logits.argmax(1) == top_class(labels))
         return loss
-
-    def on_train_epoch_end(self) -> None:
-        self._share_buffers()
-        self._log_means(*TRAIN_METRICS)
-        self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"], sync_dist=True)
-
-    def on_validation_epoch_start(self) -> None:
-        self._share_buffers()
-
-    def validation_step(self, batch: Sequence[Tensor], batch_index: int) -> None:
-        self._score("val", batch[0], batch[1])
-
-    def test_step(self, batch: Sequence[Tensor], batch_index: int) -> None:
-        self._score("test", batch[0], batch[1])
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_means(*(f"val_{metric}" for metric in _SPLIT_METRICS))
-
-    def on_test_epoch_end(self) -> None:
-        self._log_means(*(f"test_{metric}" for metric in _SPLIT_METRICS))
-
-    def _score(self, split: str, images: Tensor, labels: Tensor) -> None:
-        clean = robust = labels.bool()
-        if len(labels):  # The last batch of a process can be empty, so that no image counts twice.
-            check_pixels(images)
-            with untouched(self.scored_model), full_precision(images.device):
-                referee = Referee(
-                    self.scored_model,
-                    images.clamp(0, 1),
-                    labels.clone(),
-                    seed=self.seed,
-                    batch_size=len(labels),
-                )
-                referee.challenge("validation", self.validation_attack)
-            clean, robust = referee.clean, referee.standing
-        self._add(f"{split}_clean_accuracy", clean)
-        self._add(f"{split}_robust_accuracy", robust)
 
     def _add(self, name: str, values: Tensor) -> None:
         """Count one value for each image."""
         self.means[name].update(values.float(), torch.ones_like(values, dtype=torch.float32))
 
-    def _log_means(self, *names: str) -> None:
-        for name in names:
-            if self.means[name].update_called:
-                self.log(name, self.means[name].compute(), prog_bar=True, sync_dist=True, reduce_fx="max")
-            self.means[name].reset()
+    def on_train_epoch_end(self) -> None:
+        self._share_buffers()
+        self._head.warn_of_unused_outputs(self.trainer)
+        for name, mean in self.means.items():
+            if mean.update_called:
+                self._log({name: mean.compute()})
+            mean.reset()
+        if self._rate is not None:
+            self.log("lr", self._rate, sync_dist=True)
+
+    def on_validation_epoch_start(self) -> None:
+        self._share_buffers()
+
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        self._score(batch, batch_index, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        self._score(batch, batch_index, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_index: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """The logits (N, classes) of `scored_model` for the clean images, which need have no labels."""
+        is_usual = type(self).unpack is Method.unpack
+        images = batches.images_in(batch) if is_usual else self.unpack(batch)[0]
+        return forward_logits(self.scored_model.to(self.device), images)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores()
+
+    def _score(self, batch: Any, batch_index: int, loader: int) -> None:
+        if self._scoreboard is None or (batch_index, loader) == (0, 0):
+            self._scoreboard = Scoreboard(self.trainer)
+        self._scoreboard.add(
+            loader,
+            self.unpack(batch),
+            model=self.scored_model if self.scored_model is self.model else self.scored_model.to(self.device),
+            attack=self.validation_attack,
+            statistics=self.loader_statistics,
+            seed=self.seed,
+        )
+
+    def _log_scores(self) -> None:
+        if self._scoreboard is not None:
+            self._log(self._scoreboard.figures(clean="clean_accuracy", robust="robust_accuracy"))
+        self._scoreboard = None
+
+    def _log(self, figures: dict[str, Tensor]) -> None:
+        """These are over all processes already, and the maximum of equal numbers does not round them."""
+        self.log_dict(figures, prog_bar=True, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
 
     def _share_buffers(self) -> None:
         """Give every process the first one's BatchNorm statistics, which are the ones saved."""
@@ -241,9 +278,3 @@ class Method(LightningModule):
             for model in dict.fromkeys([self.model, self.scored_model]):
                 for buffer in model.buffers():
                     dist.broadcast(buffer, src=0)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
-        checkpoint.setdefault(HEADER, {}).update(described)
-        if self.scored_model is not self.model:
-            checkpoint[HEADER]["weights"] = self.scored_model.state_dict()

@@ -8,7 +8,7 @@ from lightning_modules.methods.method import Method
 class Natural(Method):
     """Ordinary training, with cross-entropy on clean images. It is the baseline for the other methods.
 
-    Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged. The best
+    Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs. The best
     checkpoint is the one with the highest clean accuracy.
 
     Args:

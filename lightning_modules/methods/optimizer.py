@@ -1,30 +1,43 @@
 """The optimiser of a recipe."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from timm.optim import Lookahead, get_optimizer_class, list_optimizers, param_groups_layer_decay
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from lightning_modules.methods.schedules import ScheduleValue
-from ra_blocks.arguments import check_bool, check_choice, check_number
+from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.errors import InputError
 
 _DEFAULTS = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 1e-3, "weight_decay": 0.05}}
+_IN_TORCH = {
+    name.lower(): value
+    for name, value in vars(torch.optim).items()
+    if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """The settings of SGD or AdamW, from which a `Method` builds its optimiser.
+    """The settings of any optimiser of torch or timm, from which a `Method` builds it.
 
     Args:
-        name: `"sgd"` or `"adamw"`.
-        lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, unless given.
-        momentum: SGD's momentum, or AdamW's first beta.
+        name: Such as `"sgd"`, `"adamw"` or `"lamb"`. Where torch and timm share a name, it means torch's.
+        lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, or else the optimiser's own default.
+        momentum: The momentum of an optimiser that takes one, or AdamW's first beta.
         nesterov: Use Nesterov's momentum in SGD.
         beta2: AdamW's second beta.
-        weight_decay: 0.0005 for SGD and 0.05 for AdamW, unless given.
+        weight_decay: 0.0005 for SGD and 0.05 for AdamW, or else the optimiser's own default.
         decay_on: What weight decay acts on. `"weights"` spares norm layers, biases and activation
             parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
+        layer_decay: Multiply the rate by this for each layer further from the output, as for fine-tuning.
+            The layers are those of timm's `group_matcher` where the network has one.
+        args: Further arguments of the optimiser, such as `{"eps": 1e-6}`.
 
     Example:
         >>> import torch
@@ -42,40 +55,91 @@ class Optimizer:
     beta2: float = 0.95
     weight_decay: float = None  # type: ignore[assignment]
     decay_on: str = "weights"
+    layer_decay: float | None = None
+    args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("optimizer", self.name, _DEFAULTS)
+        object.__setattr__(self, "name", str(self.name).lower())
+        check_choice(
+            "optimizer",
+            self.name.removeprefix("lookahead_"),
+            sorted({*_IN_TORCH, *map(str, list_optimizers())}),
+        )
         check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
-        for name, usual in _DEFAULTS[self.name].items():
-            given = getattr(self, name)
-            object.__setattr__(
-                self, name, usual if given is None else check_number(f"optimizer.{name}", given)
+        for name in ("lr", "weight_decay"):
+            value = (
+                _DEFAULTS.get(self.name, {}).get(name) if getattr(self, name) is None else getattr(self, name)
             )
+            object.__setattr__(
+                self, name, value if value is None else check_number(f"optimizer.{name}", value)
+            )
+        if self.layer_decay is not None:
+            check_number("optimizer.layer_decay", self.layer_decay, 1e-6, 1)
+        if self.args is not None:
+            object.__setattr__(self, "args", check_mapping("optimizer.args", self.args))
         for name in ("momentum", "beta2"):
             check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        trainable = [p for p in model.parameters() if p.requires_grad]
+        groups = self._groups(model)
+        try:
+            optimizer = self._create(groups)
+        except (TypeError, ValueError, AssertionError, ImportError) as error:
+            raise InputError(f"Cannot build the optimiser {self.name}: {error}") from error
+        for group in optimizer.param_groups:
+            if "lr_scale" in group:
+                group["lr"] *= group["lr_scale"]
+        return optimizer
+
+    def _groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """The decayed parameters and then the spared ones, for each layer's rate."""
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if not trainable:
+            raise InputError("The network has no parameter to train. All of them are frozen, or it has none.")
         spared: set[nn.Parameter] = set()
         if self.decay_on != "all":
             spared |= {
                 p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()
             }
         if self.decay_on == "weights":
-            spared |= {p for p in trainable if p.dim() <= 1}
+            spared |= {
+                p for name, p in trainable.items() if (name.endswith("bias") if is_lazy(p) else p.dim() <= 1)
+            }
+        decayed = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         groups = [
-            {"params": [p for p in trainable if p not in spared], "weight_decay": self.weight_decay},
-            {"params": [p for p in trainable if p in spared], "weight_decay": 0.0},
+            {"params": [p for p in parameters if (p in spared) == is_spared], **layer, **decay}
+            for parameters, layer in self._layers(model, list(trainable.values()))
+            for is_spared, decay in ((False, decayed), (True, {"weight_decay": 0.0}))
         ]
-        if self.name == "adamw":
-            return torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, self.beta2))
-        return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, nesterov=self.nesterov)
+        # Checkpoints of SGD and AdamW have both groups, even where one is empty.
+        return [group for group in groups if group["params"] or (self.name in _DEFAULTS and len(groups) == 2)]
 
-    def apply(self, optimizer: torch.optim.Optimizer, value: ScheduleValue) -> None:
-        momentum = max(self.momentum - value.momentum_dip, 0.0)
-        for group in optimizer.param_groups:
-            group["lr"] = self.lr * value.lr_factor
-            group.update(
-                {"betas": (momentum, self.beta2)} if self.name == "adamw" else {"momentum": momentum}
-            )
+    def _layers(
+        self, model: nn.Module, trainable: list[nn.Parameter]
+    ) -> list[tuple[list[nn.Parameter], dict[str, float]]]:
+        if self.layer_decay is None:
+            return [(trainable, {})]
+        network = next((module for module in model.modules() if hasattr(module, "group_matcher")), None)
+        if network is None:  # Each module with parameters of its own is a layer.
+            owners = [own for module in model.modules() if (own := list(module.parameters(recurse=False)))]
+            scales = {p: self.layer_decay**depth for depth, own in enumerate(reversed(owners)) for p in own}
+        else:
+            layers = param_groups_layer_decay(network, layer_decay=self.layer_decay)
+            scales = {p: layer["lr_scale"] for layer in layers for p in layer["params"]}
+        return [
+            ([p for p in trainable if scales.get(p, 1.0) == scale], {"lr_scale": scale})
+            for scale in sorted({*scales.values(), 1.0})
+        ]
+
+    def _create(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        options: dict[str, Any] = ({} if self.lr is None else {"lr": self.lr}) | dict(self.args or {})
+        if self.name == "adamw":
+            options.setdefault("betas", (self.momentum, self.beta2))
+        kind = _IN_TORCH.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
+        offered = {"momentum": self.momentum} | ({"nesterov": True} if self.nesterov else {})
+        takes = inspect.signature(kind).parameters
+        optimizer = kind(
+            groups, **{name: value for name, value in offered.items() if name in takes} | options
+        )
+        return Lookahead(optimizer) if self.name.startswith("lookahead_") else optimizer

@@ -1,5 +1,6 @@
 """Standard adversarial training (Madry et al. 2018)."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +14,14 @@ from ra_blocks.attacks import APGD, Attack, TorchAttack
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
 
+logger = logging.getLogger("ra_blocks")
+
 
 @shows_inherited
 class SAT(MultiStep):
     """Standard adversarial training (Madry et al. 2018): cross-entropy on attacked images.
 
-    Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
+    Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs.
 
     Args:
         attack: `"pgd"`, `"apgd"`, or a torchattacks class as in `"torchattacks.MIFGSM"`.
@@ -56,6 +59,10 @@ class SAT(MultiStep):
                 )
         elif self.steps != 10:
             raise InputError("A torchattacks attack takes its steps from attack_args, not from steps.")
+        elif self.start != "uniform":
+            logger.warning(
+                "A torchattacks attack chooses its own start, so start=%s is not used.", self.start
+            )
         if self.attack != "pgd" and self.step_ratio is not None:
             raise InputError(f"attack={attack!r} sets its own step. Leave step_size and step_ratio at null.")
         self.adversary(self.eps)
@@ -66,8 +73,10 @@ class SAT(MultiStep):
         if self.attack == "pgd":
             return self.pgd(eps)
         if self.attack == "apgd":
-            start = "clean" if self.start == "clean" else "random"
-            return APGD(eps, steps=self.steps, start=start, early_stop=False, **shared)
+            start = "random" if self.start == "uniform" else self.start
+            return APGD(
+                eps, steps=self.steps, start=start, start_std=self.start_std, early_stop=False, **shared
+            )
         return TorchAttack(
             eps, name=self.attack.removeprefix("torchattacks."), args=self.attack_args, **shared
         )

@@ -27,7 +27,7 @@ class FastAT(SingleStep):
     """Fast adversarial training (Wong et al. 2020): a uniform random start and one projected step.
 
     It is defined for Linf only, and can lose its multi-step robustness at once; see `CollapseGuard`.
-    Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
+    Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs.
 
     Args:
         step_ratio: The step in multiples of `eps`.
@@ -57,7 +57,7 @@ class NFGSM(SingleStep):
     """N-FGSM (de Jorge et al. 2022): strong uniform noise and one step, with no projection.
 
     It is defined for Linf only. Its training images can lie further than `eps` from the clean ones.
-    Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
+    Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs.
 
     Args:
         noise_ratio: The noise's half-width in multiples of `eps`.

@@ -14,7 +14,7 @@ class TRADES(Regularized):
     """TRADES (Zhang et al. 2019): cross-entropy on clean images, plus a KL term that keeps outputs stable.
 
     PGD maximises the KL divergence between the outputs for the clean and the attacked image, and training
-    minimises it. Batches are images (N, C, H, W) in [0, 1] with labels (N,). See `Method` for what is logged.
+    minimises it. Batches have images (N, C, H, W) and labels (N,). `Method` has the details, and the logs.
 
     Args:
         beta: The weight of the KL term. A higher one trades clean accuracy for robustness.

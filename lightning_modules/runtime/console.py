@@ -7,7 +7,8 @@ import site
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 from rich import box
@@ -20,7 +21,16 @@ from ra_blocks.errors import InputError
 _NOTHING_TO_ACT_ON = ("`isinstance(treespec, LeafSpec)` is deprecated",)  # Lightning's own use of PyTorch.
 """How those of Lightning's warnings begin that no setting of the user's could silence."""
 
-console = Console(markup=False, highlight=False, emoji=False)
+_LEVELS = {
+    "lightning.pytorch.utilities": logging.WARNING,
+    "lightning.pytorch.accelerators": logging.WARNING,
+    "lightning.fabric.utilities": logging.WARNING,
+    "torch.multiprocessing.spawn": logging.ERROR,  # We say why a process ended.
+}
+_QUIET = "RA_QUIET"
+"""In the environment, so that the processes of a job have it too."""
+
+console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 class _ToStandardError(logging.Handler):
@@ -29,17 +39,38 @@ class _ToStandardError(logging.Handler):
         print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def is_first_process() -> bool:
+    return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) == 0
+
+
 def set_up_output() -> None:
     """Show the first process's notes and warnings, and Lightning's warnings without its notes."""
-    console.quiet = quiet = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) > 0
+    is_later_rank = not is_first_process()
+    console.quiet = is_later_rank or bool(os.environ.get(_QUIET))
     ours = logging.getLogger("ra_blocks")
     ours.handlers, ours.propagate = [_ToStandardError()], False
-    ours.setLevel(logging.ERROR if quiet else logging.INFO)
-    for part in ("pytorch.utilities", "pytorch.accelerators", "fabric.utilities"):
-        logging.getLogger(f"lightning.{part}").setLevel(logging.WARNING)
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # We say why a process ended.
+    ours.setLevel(logging.ERROR if is_later_rank else logging.WARNING if console.quiet else logging.INFO)
+    for name, level in _LEVELS.items():
+        logging.getLogger(name).setLevel(level)
     for beginning in _NOTHING_TO_ACT_ON:
         warnings.filterwarnings("ignore", re.escape(beginning))
+
+
+@contextmanager
+def command_output(*, quiet: bool) -> Iterator[None]:
+    """A command's output, within a program whose own logging is put back afterwards."""
+    loggers = [logging.getLogger(name) for name in ("ra_blocks", *_LEVELS)]
+    before, was_quiet = [(each.level, each.handlers, each.propagate) for each in loggers], console.quiet
+    os.environ[_QUIET] = "1" if quiet else ""
+    set_up_output()
+    try:
+        yield
+    finally:
+        del os.environ[_QUIET]
+        console.quiet = was_quiet
+        for each, (level, handlers, propagate) in zip(loggers, before, strict=True):
+            each.handlers, each.propagate = handlers, propagate
+            each.setLevel(level)
 
 
 def say(line: str = "") -> None:
@@ -57,7 +88,11 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     # Piped output has no width to fit, so nothing is folded.
-    (console if console.is_terminal or console.quiet else Console(width=400, file=console.file)).print(table)
+    (
+        console
+        if console.is_terminal or console.quiet
+        else Console(width=400, file=console.file, force_jupyter=False)
+    ).print(table)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_options
 from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.noise import Generators, draw_seed
 from ra_blocks.attacks.norms import DEFAULT_NORM, NORMS
 from ra_blocks.attacks.objectives import logits_of
@@ -34,7 +35,7 @@ class _FixedMode(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).float()
+        return forward_logits(self.model, x).float()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Auto-PGD (Croce and Hein 2020): momentum, and a step that halves when progress stalls."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from ra_blocks.attacks.objectives import (
     logits_of,
     targeted_dlr,
 )
+from ra_blocks.attacks.threat import parse_pixels
 
 
 def checkpoints(steps: int) -> dict[int, int]:
@@ -82,10 +84,11 @@ class APGD(Attack):
         loss: `"ce"`, or `"targeted"` for one run against each of the likeliest wrong classes. That is the
             targeted DLR loss, or the plain margin below four classes.
         targets: How many wrong classes the targeted loss tries.
-        start: `"random"` or `"clean"`.
+        start: `"random"` on the edge of the ball, `"gaussian"` or `"clean"`.
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the point of highest loss, as training wants.
         batch_size: Fill a smaller batch up to this size with further targets and restarts, in eval mode.
+        start_std: The deviation of a Gaussian start.
 
     Example:
         >>> import torch
@@ -104,6 +107,7 @@ class APGD(Attack):
     start: str = "random"
     early_stop: bool = True
     batch_size: int | None = None
+    start_std: float = 0.001
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,7 +116,21 @@ class APGD(Attack):
         if self.batch_size is not None:
             check_int("batch_size", self.batch_size)
         check_choice("loss", self.loss, ("ce", "targeted"))
-        check_choice("start", self.start, ("random", "clean"))
+        check_choice("start", self.start, ("random", "gaussian", "clean"))
+        object.__setattr__(self, "start_std", parse_pixels("start_std", self.start_std))
+
+    @property
+    def takes_soft_labels(self) -> bool:
+        return self.loss == "ce"
+
+    def settings(self) -> dict[str, Any]:
+        """Without `start_std` where it does nothing, so that it cannot tell two protocols apart."""
+        return {k: v for k, v in super().settings().items() if k != "start_std" or self.start == "gaussian"}
+
+    def _start(self, clean: Tensor, generator: Generators) -> Tensor:
+        if self.start == "gaussian":
+            return self.threat.start_near(clean, self.start_std, generator)
+        return self.threat.start_on_edge(clean, generator) if self.start == "random" else clean
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         targets = (
@@ -139,7 +157,7 @@ class APGD(Attack):
         generator: Generators,
     ) -> Outcome:
         threat, windows = self.threat, checkpoints(self.steps)
-        start = threat.start_on_edge(clean, generator) if self.start == "random" else clean
+        start = self._start(clean, generator)
         logits, loss, gradient = input_gradient(model, start, objective, *loss_args)
         state = _RunState(clean, loss_args, start, loss, gradient)
         outcome = Outcome(start.clone(), loss.clone(), torch.zeros_like(state.halved))

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice
+from ra_blocks.attacks.classifier import ChannelValues, Statistics, on_pixels
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
+from ra_blocks.attacks.labels import as_labels, check_label_values, class_numbers
 from ra_blocks.attacks.noise import Generators, fresh_generator
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.errors import InputError
@@ -18,14 +20,26 @@ from ra_blocks.errors import InputError
 PIXEL_TOLERANCE = 1e-5
 
 
-def check_pixels(images: Tensor) -> None:
-    """Refuse anything but floats in [0, 1], give or take rounding."""
+def check_pixels(images: Tensor, undone: Statistics | None = None) -> None:
+    """Refuse anything but floats in [0, 1], give or take rounding.
+
+    Args:
+        undone: The normalisation that was taken off these images, if one was.
+    """
     if not images.is_floating_point():
         raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
     low, high = (float(v) for v in torch.aminmax(images.detach()))
     if not (low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE):
-        if low < -PIXEL_TOLERANCE:
-            remedy = "They look standardised: pass raw pixels, and normalise inside the model."
+        if undone:
+            remedy = (
+                f"That is after undoing mean={list(undone.mean)} and std={list(undone.std)}. "
+                "Are those the loader's, and are its images in [0, 1] before it normalises?"
+            )
+        elif low < -PIXEL_TOLERANCE:
+            remedy = (
+                "They look standardised. Pass the loader's mean= and std= to the method or to evaluate, "
+                "or use attack.normalized(mean, std)."
+            )
         else:
             remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."
         raise InputError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
@@ -76,6 +90,20 @@ class Attack(ABC):
         """The budget, with its `size`, `direction` and `project` for an attack to step with."""
         return Threat(self.eps, self.norm)
 
+    @property
+    def takes_soft_labels(self) -> bool:
+        """Whether `perturb` takes mixed labels of shape (N, classes), as from MixUp and CutMix."""
+        return False
+
+    def normalized(self, mean: ChannelValues, std: ChannelValues) -> "NormalizedAttack":
+        """This attack for a loader that normalises with `mean` and `std`, and a model that expects that.
+
+        It is called like an attack. It takes and returns normalised images, and `eps` stays in pixel units.
+        """
+        if (statistics := Statistics.parse(mean, std)) is None:
+            raise InputError("Pass mean and std, as the loader's Normalize has them.")
+        return NormalizedAttack(self, statistics)
+
     def settings(self) -> dict[str, Any]:
         """The attack's name and options as plain data, for a result's record."""
         return {"attack": type(self).__name__, **dataclasses.asdict(self)}
@@ -83,12 +111,14 @@ class Attack(ABC):
     def __call__(
         self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
     ) -> Tensor:
-        """Attack a batch. Without a `generator`, each call draws new noise."""
+        """Attack a batch. Without a `generator`, each call draws new noise, which follows PyTorch's seed."""
         if len(images) != len(labels):
             raise InputError(f"There are {len(images)} images and {len(labels)} labels.")
         if len(images) == 0:
             return images.clone()
         check_pixels(images)
+        given, labels = labels, as_labels(labels)
+        check_label_values(given)
         return self.on_checked(model, images, labels, generator)
 
     def on_checked(
@@ -97,7 +127,9 @@ class Attack(ABC):
         """The same call for a batch known to be sound. Checking pixels makes the host wait for a GPU."""
         with untouched(model, self.batchnorm):
             # Copies made here can enter a graph even if the batch was made in inference mode.
-            images, labels = images.detach().clamp(0, 1), labels.clone().long()
+            images, labels = images.as_subclass(Tensor).detach().clamp(0, 1), as_labels(labels).clone()
+            if not self.takes_soft_labels:
+                labels = class_numbers(labels, f"This {type(self).__name__} attack")
             if self.eps == 0:
                 return images
             return self.perturb(model, images, labels, generator or fresh_generator(images.device)).detach()
@@ -109,7 +141,7 @@ class Attack(ABC):
         Args:
             model: From images to logits of shape (N, classes), with its weights frozen.
             images: Clean images of shape (N, C, H, W) in [0, 1].
-            labels: Their classes, of shape (N,).
+            labels: Their classes, of shape (N,). See `takes_soft_labels` for mixed ones.
             generator: The source of all noise. It can be a list with one for each image, and
                 `random_start` takes either.
         """
@@ -117,6 +149,23 @@ class Attack(ABC):
     def random_start(self, images: Tensor, generator: Generators) -> Tensor:
         """A random point within the budget around each of `images` and within [0, 1], from `generator`."""
         return self.threat.start_within(images, generator)
+
+
+@dataclass(frozen=True)
+class NormalizedAttack:
+    """What `Attack.normalized` returns."""
+
+    attack: Attack
+    statistics: Statistics
+
+    def __call__(
+        self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
+    ) -> Tensor:
+        pixels = self.statistics.to_pixels(images)
+        if len(pixels):
+            check_pixels(pixels, self.statistics)
+        attacked = self.attack(on_pixels(model, self.statistics), pixels, labels, generator=generator)
+        return self.statistics.normalize(attacked)
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ra_blocks.arguments import check_choice
 
@@ -44,9 +45,11 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
     """
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
     modes = [(module, module.training) for module in model.modules()]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = [
+        parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)
+    ]
     with torch.inference_mode(False), torch.enable_grad(), kept_random_state(device_of(model)):
-        buffers = [(b, b.clone()) for b in model.buffers()] if batchnorm == "batch" else []
+        buffers = [(b, b.clone()) for b in model.buffers() if not is_lazy(b)] if batchnorm == "batch" else []
         try:
             if batchnorm == "eval":
                 model.eval()

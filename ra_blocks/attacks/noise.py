@@ -1,6 +1,7 @@
 """Random draws that leave the global random state alone."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,10 +18,17 @@ def per_image(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
+_calls_at_state = Counter[int]()
+"""How often noise was asked for since PyTorch's global random state last changed."""
+
+
 def fresh_generator(device: torch.device) -> torch.Generator:
-    generator = torch.Generator(device)
-    generator.seed()
-    return generator
+    """New noise at each call. It follows the global seed, and leaves the global state where it is."""
+    state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+    if state not in _calls_at_state:
+        _calls_at_state.clear()
+    _calls_at_state[state] += 1
+    return seeded_generator("attack", state, _calls_at_state[state], device=device)
 
 
 def fingerprints(images: Tensor) -> list[int]:

@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.labels import top_class
+
 
 def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
     """A NaN or infinite winner is never a correct answer."""
     best, predicted = logits.max(1)
-    return (predicted == labels) & best.isfinite()
+    return (predicted == top_class(labels)) & best.isfinite()
 
 
 def pick(values: Tensor, classes: Tensor) -> Tensor:
@@ -71,7 +74,7 @@ def input_gradient(
     A model whose output does not depend on its input differentiably has a gradient of zero.
     """
     images = images.detach().requires_grad_(True)
-    logits = model(images).float()
+    logits = forward_logits(model, images).float()
     values = objective(logits, *args)
     gradient = None
     if values.requires_grad:
@@ -92,4 +95,4 @@ def underflow_scale(device: torch.device) -> float:
 @torch.no_grad()
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     """One forward pass."""
-    return model(images).float()
+    return forward_logits(model, images).float()

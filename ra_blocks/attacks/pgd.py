@@ -75,6 +75,10 @@ class PGD(Attack):
             object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
 
     @property
+    def takes_soft_labels(self) -> bool:
+        return self.loss != "cw"
+
+    @property
     def step(self) -> float:
         """`step_size`, or its default. That is never stored, so a copy with another `eps` gets its own."""
         return max(self.eps / 4, 2 * self.eps / self.steps) if self.step_size is None else self.step_size
@@ -97,7 +101,7 @@ class PGD(Attack):
         if self.start == "clean":
             return clean
         if self.start == "gaussian":
-            return self.threat.project(clean + self.start_std * noise.gaussian(clean, generator), clean)
+            return self.threat.start_near(clean, self.start_std, generator)
         return self.random_start(clean, generator)
 
     def _run(
@@ -153,6 +157,10 @@ class FGSM(Attack):
         8
     """
 
+    @property
+    def takes_soft_labels(self) -> bool:
+        return True
+
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         gradient = input_gradient(model, images, cross_entropy, labels)[2]
         return self.threat.project(images + self.eps * self.threat.direction(gradient), images)
@@ -173,6 +181,10 @@ class NoisyFGSM(Attack):
         super().__post_init__()
         check_number("noise_ratio", self.noise_ratio)
         object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
+
+    @property
+    def takes_soft_labels(self) -> bool:
+        return True
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         change = self.threat.geometry.random_start(self.eps, images, generator)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ra_blocks.attacks.classifier import as_logits
+
 _SOFTMAXES = (torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax)
 
 
@@ -41,7 +43,7 @@ class BeforeSoftmax(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with _LastSoftmax() as softmax:
-            outputs = self.model(x)
+            outputs = as_logits(self.model(x))
         if softmax.returned is outputs and softmax.given is not None:
             return softmax.given
         return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()

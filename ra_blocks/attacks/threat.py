@@ -7,7 +7,7 @@ from numbers import Real
 
 from torch import Tensor
 
-from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.noise import Generators, gaussian
 from ra_blocks.attacks.norms import Norm, get_norm
 from ra_blocks.errors import InputError
 
@@ -70,6 +70,10 @@ class Threat:
     def start_within(self, clean: Tensor, generator: Generators) -> Tensor:
         """A random point in the ball around each image."""
         return self.project(clean + self.geometry.random_start(self.eps, clean, generator), clean)
+
+    def start_near(self, clean: Tensor, std: float, generator: Generators) -> Tensor:
+        """Each image with Gaussian noise of this deviation, within the ball."""
+        return self.project(clean + std * gaussian(clean, generator), clean)
 
     def start_on_edge(self, clean: Tensor, generator: Generators) -> Tensor:
         """A random point on the surface of that ball, clipped to [0, 1]."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_bool, check_choice, check_int
+from ra_blocks.attacks.classifier import ChannelValues, Statistics, on_pixels
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.errors import InputError
@@ -37,7 +38,7 @@ BATCHES_PER_CHUNK = 4
 def evaluate(
     model: nn.Module,
     images: Any,
-    labels: Any,
+    labels: Any = None,
     *,
     eps: float | str | None = None,
     norm: str = "Linf",
@@ -54,6 +55,8 @@ def evaluate(
     adversarial_dir: PathLike | None = None,
     distributed: bool = False,
     on_progress: Callable[[float], None] | None = None,
+    mean: ChannelValues | None = None,
+    std: ChannelValues | None = None,
     **options: Any,
 ) -> Result:
     """Measure clean and robust accuracy, in eval mode and float32, on the model's device.
@@ -61,10 +64,12 @@ def evaluate(
     Every attacked image is checked against the budget and scored again, and each image's worst case counts.
 
     Args:
-        model: From images in [0, 1] to logits of shape (N, classes). It must normalise inside.
+        model: From images to logits of shape (N, classes). Of a `Method`, the network that its validation
+            scores is taken, with its `mean` and `std`.
         images: Floats in [0, 1] of shape (N, C, H, W), or an object with a length that gives such a
-            batch for a tensor of indices.
-        labels: The classes, of shape (N,).
+            batch for a tensor of indices. It can also be a Dataset or DataLoader of images with labels. That
+            is read once, unshuffled, into a temporary file, so its size is not bound by memory.
+        labels: The classes, of shape (N,), unless `images` brings them.
         eps: The budget in pixel units, as a number or as text such as `"8/255"`. Corruptions need none.
         norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
         suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions`, `torchattacks`, a
@@ -84,6 +89,8 @@ def evaluate(
         distributed: Share the work over the default process group. Every process makes the same
             call, and gets the whole result.
         on_progress: Called with the fraction done.
+        mean: With `std`, how the images were normalised, where they were and the model expects that.
+        std: See `mean`. The budget stays in pixel units.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`.
 
     Example:
@@ -104,10 +111,14 @@ def evaluate(
         raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
     curve = sorted({threat.eps, *(parse_eps(b, norm, "budgets") for b in budgets)}) if budgets else []
     check_choice("checks", checks, CHECKS)
-    source = inputs.checked_images(images)
-    all_labels = inputs.checked_labels(labels, len(source))
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
     batch_size = check_int("batch_size", batch_size)
+    statistics = Statistics.parse(mean, std)
+    if hasattr(type(model), "for_evaluation"):  # A training module, which knows what it scores and expects.
+        model, stated = model.for_evaluation()  # type: ignore[operator]
+        statistics = statistics or stated
+    source, all_labels = inputs.checked_inputs(images, labels, batch_size, statistics)
+    model = on_pixels(model, statistics)
     indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)

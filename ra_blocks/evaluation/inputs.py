@@ -1,6 +1,7 @@
 """What `evaluate` is given: checked before any attack runs."""
 
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.attack import check_pixels
+from ra_blocks.attacks.classifier import Statistics, as_logits
+from ra_blocks.attacks.labels import is_soft
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.loaders import SpooledImages
 from ra_blocks.sampling import stratified_sample
 
 _DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
@@ -23,22 +27,60 @@ class ImageSource(Protocol):
     def __getitem__(self, indices: Tensor, /) -> Tensor: ...
 
 
-def checked_images(images: Any) -> ImageSource:
+@runtime_checkable
+class LabelledSource(ImageSource, Protocol):
+    """One that has its labels with it, as a `Split` does."""
+
+    labels: Tensor
+    image_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    """Normalised images, given as pixels."""
+
+    images: ImageSource
+    statistics: Statistics
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        check_pixels(pixels := self.statistics.to_pixels(self.images[indices]), self.statistics)
+        return pixels
+
+
+def checked_inputs(
+    images: Any, labels: object, batch_size: int, statistics: Statistics | None
+) -> tuple[ImageSource, Tensor]:
+    """Pixels in [0, 1] and their classes, from any form that `evaluate` takes."""
     if isinstance(images, np.ndarray):
         images = torch.from_numpy(images)
-    if isinstance(images, list | tuple | torch.utils.data.Dataset | torch.utils.data.DataLoader):
+    if labels is None:
+        if isinstance(images, Tensor):
+            raise InputError(
+                "A tensor of images needs its labels. Call evaluate(model, images, labels, ...)."
+            )
+        if isinstance(images, LabelledSource) and not isinstance(images, torch.utils.data.Dataset):
+            labels = images.labels
+        else:
+            images, statistics = SpooledImages(images, batch_size, statistics), None
+            labels = images.labels
+    elif isinstance(images, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        raise InputError(f"A {type(images).__name__} brings its own labels. Leave labels out.")
+    elif isinstance(images, list | tuple):
         raise InputError(
             f"images must be one tensor (N, C, H, W), not a {type(images).__name__}. Stack them."
         )
     if len(images) == 0:
         raise InputError("There are no images to evaluate. Pass at least one.")
-    if isinstance(images, Tensor):
+    if isinstance(images, Tensor) and not statistics:
         check_pixels(images)
-    return images
+    return _Pixels(images, statistics) if statistics else images, _checked_labels(labels, len(images))
 
 
-def checked_labels(labels: Any, count: int) -> Tensor:
-    labels = torch.as_tensor(labels).detach().cpu()
+def _checked_labels(given: object, count: int) -> Tensor:
+    labels = torch.as_tensor(given).detach().cpu()
     if labels.shape != (count,) or labels.is_floating_point():
         raise InputError(
             f"labels must be {count} class numbers, one for each image, not {labels.dtype} of shape "
@@ -69,7 +111,7 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
         )
     try:
         with torch.no_grad():
-            logits = model(image)
+            output = model(image.clone())
     except _DEVICE_ERRORS:
         raise
     except (RuntimeError, AssertionError) as error:
@@ -77,11 +119,24 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
             f"as it was trained on. It said: {(str(error).splitlines() or [repr(error)])[0]}"
         ) from error
-    if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < 2:
-        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise InputError(f"The model must return logits (N, classes) for two classes or more, not {found}.")
+    return check_logits(as_logits(output), labels)
+
+
+def check_logits(logits: Tensor, labels: Tensor) -> int:
+    """Hold class numbers or shares against a model's logits. Returns the number of classes."""
+    if logits.dim() != 2 or logits.shape[1] < 2:
+        adapter = "torch.cat([0 * z, z], 1)" if logits.shape[1:] == (1,) else "z.flatten(1)"
+        raise InputError(
+            f"The model must return logits (N, classes) for two classes or more, not shape "
+            f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
+        )
     classes = logits.shape[1]
-    if labels.min() < 0 or labels.max() >= classes:
+    if is_soft(labels):
+        if labels.shape[1] != classes:
+            raise InputError(
+                f"The labels have shares for {labels.shape[1]} classes, and the model has {classes}."
+            )
+    elif labels.min() < 0 or labels.max() >= classes:
         raise InputError(
             f"Labels run from {int(labels.min())} to {int(labels.max())}, "
             f"and the model has {classes} classes. "

@@ -4,10 +4,11 @@ import hashlib
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ra_blocks.attacks.classifier import as_logits, forward_logits
 
 
 def weights_hash(model: nn.Module) -> str:
@@ -51,11 +52,11 @@ class Counted(nn.Module):
     def _count(self, batch: Tensor) -> None:
         self.passes += len(batch)
 
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor) -> Tensor:
         self._count(images)
         if images.requires_grad and torch.is_grad_enabled():
             images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
             images.register_hook(self._count)
             if self.stand_in is not None:
-                return self.stand_in(images)
-        return self.model(images)
+                return as_logits(self.stand_in(images))
+        return forward_logits(self.model, images)

@@ -11,6 +11,7 @@ from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.inputs import check_logits
 
 
 def _tf32_switches() -> tuple[str, object, list[object]]:
@@ -55,6 +56,7 @@ class Referee:
         self.seed, self.batch_size = seed, batch_size
         self.fingerprints = fingerprints(images)
         self.logits = self.score(images)
+        check_logits(self.logits, labels)
         self.clean = is_correct(self.logits, labels)
         self.not_finite = ~self.logits.max(1).values.isfinite()
         self.faults: Counter[str] = Counter()
@@ -80,7 +82,7 @@ class Referee:
         clean, labels = self.images[rows], self.labels[rows]
         prints = [self.fingerprints[i] for i in rows.tolist()]
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
-        found = attack(self.model, clean.clone(), labels, generator=generators).float()
+        found = attack(self.model, clean.clone(), labels, generator=generators).to(clean.dtype)
         if found.shape != clean.shape:
             raise InputError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
 

@@ -98,6 +98,14 @@ class Result:
         return share(self.robust)
 
     @property
+    def validation_accuracy(self) -> float | None:
+        """For a training run, the validation score of its best epoch. Choose among runs by this alone."""
+        if (training := self.context.get("training")) is None:
+            return None
+        usual = "val_clean_accuracy" if training["method"] == "Natural" else "val_robust_accuracy"
+        return training["best_row"].get(training.get("monitor", usual))
+
+    @property
     def clean_interval(self) -> tuple[float, float]:
         return wilson_interval(int(self.clean.sum()), self.samples)
 

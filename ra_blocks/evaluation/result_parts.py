@@ -110,6 +110,7 @@ class TrainingRecord(TypedDict):
     seed: int
     epochs: int
     stopped_early: bool
+    monitor: NotRequired[str]
     best_epoch: int
     best_row: dict[str, float]
     seconds: float

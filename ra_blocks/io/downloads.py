@@ -7,8 +7,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import atomic_write
+from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.io.files import PathLike, atomic_write
 
 logger = logging.getLogger("ra_blocks")
 
@@ -41,3 +41,21 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
             f"Could not download {url} ({error}). Fetch it yourself and save it as {target}."
         ) from None
     return target
+
+
+def is_url(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def local_copy(path: PathLike) -> Path:
+    """`path` itself, or for an fsspec URL a temporary copy of that file."""
+    if not is_url(path):
+        return Path(path).expanduser()
+    import fsspec
+
+    try:
+        return Path(fsspec.open_local(f"simplecache::{path}"))
+    except FileNotFoundError:
+        raise MissingFileError(f"{path} does not exist.") from None
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {path}: {error}") from None

@@ -5,8 +5,10 @@ import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.errors import InputError
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
@@ -63,3 +65,12 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[[], nn
         f"its network is a {description.get('class')}, whose code is not in the file. "
         "Add model=python model.file=FILE.py to `ra eval`, or pass it as load_model(path, into=model)"
     )
+
+
+def statistics_behind(description: Mapping[str, Any], loader: Statistics | None) -> dict[str, list[float]]:
+    """The `mean` and `std` with which the described network does the loader's normalising and its own."""
+    own = description.get("spec", description)
+    if loader is None or "mean" not in own:
+        return {}
+    mean, std = (np.asarray(own[key]) * loader.std for key in ("mean", "std"))
+    return {"mean": (mean + loader.mean).tolist(), "std": std.tolist()}

@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.arguments import check_choice
+from ra_blocks.attacks.classifier import Statistics, on_pixels
 from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.io.downloads import local_copy
 from ra_blocks.io.files import PathLike, check_format, existing_file
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.io.text import read_json
 from ra_blocks.models import published
-from ra_blocks.models.descriptions import builder, describe, uncompiled
-from ra_blocks.models.weights import check_fit
+from ra_blocks.models.descriptions import builder, describe, statistics_behind, uncompiled
+from ra_blocks.models.weights import check_fit, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
@@ -56,6 +59,12 @@ class SavedModel:
     header: dict[str, Any]
     assumed: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def loader_statistics(self) -> Statistics | None:
+        """How the loader normalised the images that the network was trained on, if it did."""
+        stated = self.header.get("loader") or {}
+        return Statistics.parse(stated.get("mean"), stated.get("std"))
+
     def for_network(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights under the names that `model` uses."""
         kind = describe(model)["kind"]
@@ -93,7 +102,8 @@ class SavedModel:
     def build(self, **overrides: Any) -> nn.Module:
         try:
             with _naming(self.path):
-                build_network = builder(self.header["model"], **overrides)
+                statistics = statistics_behind(self.header["model"], self.loader_statistics)
+                build_network = builder(self.header["model"], **statistics | overrides)
         except (KeyError, TypeError) as error:
             raise InputError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from None
 
@@ -123,7 +133,7 @@ class SavedModel:
 @file_errors()
 def weights_file(path: PathLike) -> Path:
     """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
-    path = Path(path).expanduser()
+    path = local_copy(path)
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
     for name in (RunFolder.best, EXPORTED_WEIGHTS):
@@ -135,7 +145,7 @@ def weights_file(path: PathLike) -> Path:
     )
 
 
-def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
+def read_saved_model(path: PathLike, *, infer: bool = True, live: bool = False) -> SavedModel:
     path = weights_file(path)
     content = read_tensors(path)
     config = path.with_name("config.json")
@@ -143,6 +153,12 @@ def read_saved_model(path: PathLike, *, infer: bool = True) -> SavedModel:
     described = (read_json(config) if is_export else content).get(HEADER)
     if isinstance(described, Mapping):
         check_format(config if is_export else path, described, FORMAT_VERSION)
+        if live:
+            described = {key: value for key, value in described.items() if key != "weights"}
+        if (
+            "model" not in described and not is_export
+        ):  # Our callbacks saved it, in a module that is not ours.
+            content, described = described.get("weights", content), None
     try:
         if isinstance(described, Mapping):
             weights = (
@@ -169,31 +185,31 @@ def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> 
 
 def _trained_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
     """The network that validation scored: the averaged one where there is one."""
-    if "weights" in described:
-        return dict(described["weights"])
-    return {
-        name.removeprefix("model.").removeprefix("_orig_mod."): tensor
-        for name, tensor in content["state_dict"].items()
-        if name.startswith("model.")
-    }
+    live = {n.removeprefix("model."): t for n, t in content["state_dict"].items() if n.startswith("model.")}
+    return {uncompiled_name(name): tensor for name, tensor in dict(described.get("weights", live)).items()}
 
 
-def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: Any) -> nn.Module:
+def load_model(
+    path: PathLike, *, into: nn.Module | None = None, weights: str = "averaged", **overrides: Any
+) -> nn.Module:
     """Load a saved network. No code from the file is run, and every tensor must fit.
 
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
             file in the layout of the Robust Principles or NARes authors. With `into`, it can also be any
-            file that holds a state dict.
+            file that holds a state dict. A file can be named by an fsspec URL.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
+        weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or
+            `"live"`, which the optimiser updated.
         **overrides: Spec fields to replace, such as `activation="relu"`. Use them for what a published
             file does not state; the values that were assumed are logged. A saved timm model takes only
             `mean` and `std`. They cannot be combined with `into`.
 
     Returns:
         The network in eval mode. Without `into`, it is a `RaNet` or a `TimmClassifier` on the CPU, which
-        maps pixels (N, C, H, W) in [0, 1] to logits (N, classes). Otherwise it is `into` itself.
+        maps pixels (N, C, H, W) in [0, 1] to logits (N, classes). Otherwise it is `into` itself, within a
+        `Classifier` if it was trained on a loader that normalised.
 
     Raises:
         InputError: If the file is missing or damaged, or does not fit the network.
@@ -210,19 +226,20 @@ def load_model(path: PathLike, *, into: nn.Module | None = None, **overrides: An
 
         A run folder or an export describes its own network, so `load_model(folder)` needs no `into`.
     """
+    live = check_choice("weights", weights, ("averaged", "live")) == "live"
     if into is None:
-        return read_saved_model(path).build(**overrides)
+        return read_saved_model(path, live=live).build(**overrides)
     if overrides:
         raise InputError(f"{', '.join(overrides)} cannot change a network passed as into=.")
     if not isinstance(into, nn.Module):
         raise InputError(f"into= must be a built torch.nn.Module, not {into!r}.")
-    saved = read_saved_model(path, infer=False)
+    saved = read_saved_model(path, infer=False, live=live)
     with _naming(saved.path):
         if differences := saved.differences(into):
             raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )
-        weights = saved.for_network(into)
-        check_fit(uncompiled(into), weights)
-    uncompiled(into).load_state_dict(weights)
-    return into.eval()
+        tensors = named_as(uncompiled(into), saved.for_network(into))
+        check_fit(uncompiled(into), tensors)
+    uncompiled(into).load_state_dict(tensors)
+    return on_pixels(into, saved.loader_statistics).eval()

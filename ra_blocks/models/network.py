@@ -105,12 +105,13 @@ class RaNet(nn.Module):
         self.spec = spec = get_spec(spec).replace(**{k: v for k, v in changes.items() if v is not None})
         _check_size(spec)
         _check_pooling(global_pool)
-        check_number("drop_rate", drop_rate, 0, 1)
+        self.drop_rate = check_number("drop_rate", drop_rate, 0, 1)
+        self.drop_path_rate = check_number("drop_path_rate", drop_path_rate, 0, 1)
         self.in_chans, self.num_classes = spec.in_chans, spec.num_classes
         self.grad_checkpointing = False
         with nullcontext() if device is None else torch.device(device):
             self.stem = _NormalizingStem(spec)
-            self.stages = self._build_stages(check_number("drop_path_rate", drop_path_rate, 0, 1))
+            self.stages = self._build_stages(self.drop_path_rate)
             self.num_features: int = self.feature_info[-1]["num_chs"]
             self.norm: nn.Module = nn.Identity()
             if BLOCKS[spec.block].preactivation:

@@ -1,8 +1,10 @@
 """Strict loading: weights go into a network whole or not at all."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
@@ -17,7 +19,10 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         "wrong shape": [
             f"{name} is {list(weights[name].shape)} for {list(tensor.shape)}"
             for name, tensor in expected.items()
-            if name in weights and weights[name].shape != tensor.shape
+            if name in weights
+            and isinstance(tensor, Tensor)
+            and not is_lazy(tensor)
+            and weights[name].shape != tensor.shape
         ],
     }
     if found := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
@@ -27,3 +32,15 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     check_fit(model, weights)
     model.load_state_dict(weights)
+
+
+def uncompiled_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def named_as(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` under `model`'s names, whichever of the two has parts that `torch.compile` wrapped."""
+    own = {uncompiled_name(name): name for name in model.state_dict()}
+    renamed = OrderedDict((own.get(uncompiled_name(name), name), tensor) for name, tensor in weights.items())
+    vars(renamed).update(getattr(weights, "__dict__", {}))  # The layers' versions.
+    return renamed

@@ -130,7 +130,7 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
     model = cast(RaNet | TimmClassifier, saved.build(**overrides))
     results = _results_for(model, saved.path)
     network, options = _for_timm(model)
-    config = {HEADER: saved.header | header(model), "label_names": saved.header.get("classes")}
+    config = {HEADER: saved.header | header(model, loader=None), "label_names": saved.header.get("classes")}
 
     with file_errors():
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -43,6 +43,7 @@ ROLES: dict[str, Role] = {
     "model.name": Role.CHOICE,
     "method._target_": Role.CHOICE,
     "optimizer.name": Role.CHOICE,
+    "optimizer._target_": Role.CHOICE,
     "schedule._target_": Role.CHOICE,
     "output_dir": Role.NEUTRAL | Role.PATH,
     "logger": Role.NEUTRAL,
@@ -85,7 +86,7 @@ FOUND_AT = {
 }
 """Each recorded checksum, with the key that says where its content lay."""
 
-ADDED_KEYS: dict[str, Any] = {"callbacks": None}
+ADDED_KEYS: dict[str, Any] = {"callbacks": None, "optimizer.layer_decay": None, "optimizer.args": None}
 """Keys that some runs are older than, with the values that describe those runs."""
 
 

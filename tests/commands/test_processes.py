@@ -232,6 +232,17 @@ def test_an_offline_wandb_sweep_with_a_failing_job(tmp_path):
     assert len(segments) == 4 and set(segments) == ids
 
 
+def test_a_long_command_gives_wandb_names_that_it_accepts(tmp_path):
+    notes = ["+" + "long_key" * 8 + f"=a{'x' * 70}1,a{'x' * 70}2"]
+    command = [RA, "train", "-m", *SHORT, *notes, "logger=wandb", "logger.offline=true"]
+    assert len(" ".join(command[1:])) > 300
+    run_process(*command, cwd=tmp_path)
+    paths = tmp_path.glob("runs/*/*/wandb/offline-run-*/*.wandb")
+    runs = [next(record.run for record in wandb_records(path) if record.HasField("run")) for path in paths]
+    assert len({run.display_name for run in runs}) == 2 and len({run.run_group for run in runs}) == 1
+    assert all(100 < len(name) <= 128 for run in runs for name in (run.display_name, run.run_group))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.gpu
 @pytest.mark.parametrize("synchronised", [False, True])

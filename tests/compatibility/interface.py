@@ -26,9 +26,11 @@ MODULES = [
     *(f"ra_blocks.{name}" for name in ("layers", "attacks", "search", "report")),
     "lightning_modules",
 ]
-MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbacks")]
+MODULES += [f"lightning_modules.{name}" for name in ("methods", "data", "callbacks", "metrics")]
 
 _OTHERS = {name for base in (nn.Module, Callback, LightningDataModule, LightningModule) for name in dir(base)}
+
+_PARTS = ("Saving", "Optimizing")  # Method is written in several files.
 
 _INTERNAL = {
     *("on_checked", "gate", "score_with", "position", "on", "copy_for_attacks", "store_rows", "pgd", "check"),
@@ -36,7 +38,17 @@ _INTERNAL = {
     *("fingerprint", "fingerprints", "present", "with_validation", "in_memory", "apply", "build", "sections"),
     *("init_non_persistent_buffers", "usual_objective"),
     *(f"Suite:{name}" for name in ("run", "metrics", "headline", "beside", "summary", "details", "variant")),
-    *("table_metrics", "metrics_layout", "remarks", "makes_own_batches"),
+    *(
+        "table_metrics",
+        "metrics_layout",
+        "remarks",
+        "makes_own_batches",
+        "for_evaluation",
+        "uses_chosen_optimizer",
+        "full_state_update",
+        "higher_is_better",
+        "is_differentiable",
+    ),
 }
 
 
@@ -74,7 +86,8 @@ def _python():
             fields = (
                 [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
             )
-            for member in (*fields, *vars(value)):
+            inherited = [name for base in value.__mro__[1:] if base.__name__ in _PARTS for name in vars(base)]
+            for member in (*fields, *vars(value), *inherited * (name == "Method")):
                 if (
                     not member.startswith("_")
                     and member not in _OTHERS | _INTERNAL
@@ -87,7 +100,10 @@ def _python():
 
 def _config_keys():
     choices = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]
-    choices = [c for c in choices if not c.startswith(("shared", "cluster"))] + ["model=spec", "model=nares"]
+    choices = [c for c in choices if not c.startswith(("shared", "cluster", "schedule=_"))] + [
+        "model=spec",
+        "model=nares",
+    ]
     keys = {f"{name} {key}" for name in ("train", "eval", "search") for key in flatten(load_config(name, []))}
     for choice in choices:
         keys.add(f"train {choice}")

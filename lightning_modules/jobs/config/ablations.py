@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_modules.jobs.config.composing import combinations, load_config
+from lightning_modules.jobs.config.composing import combinations, first_job, load_config
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.targets import import_modules
@@ -51,7 +51,7 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
     supplied = [o for o in map(str, chosen["ablation"].get(scale) or ()) if not is_under(key_of(o), taken)]
     merged = [*supplied, *overrides]
     if "variant" not in typed and chosen["ablation"].get("variants"):
-        first = load_config("train", combinations(merged)[0], config_dir)
+        first = load_config("train", first_job(merged), config_dir)
         import_modules(first["imports"])
         networks = variants(first["ablation"], with_spec(parse_model(first["model"])).spec())
         merged.append(f"variant={','.join(networks)}")

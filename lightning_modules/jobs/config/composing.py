@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import resources
 from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_module
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -20,12 +23,15 @@ from lightning_modules.jobs.config.own_folder import GROUPS, search_path
 from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
 from ra_blocks.errors import InputError
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.records.keys import flatten, is_under
 
 Values = dict[str, Any]
 """A composed config as plain data, before it is checked and typed."""
 
 MODULE = "lightning_modules.conf"
+_USUAL = "_usual_"
+"""The choice of schedule where none was made, and the key that marks it."""
 
 
 def _offer_models() -> None:
@@ -37,9 +43,21 @@ def _offer_models() -> None:
             store.store(group="model", name=name, node=node)
 
 
+@contextmanager
+def apart_from_callers_hydra() -> Iterator[None]:
+    """Hydra allows one instance in a process, and the caller may be a Hydra application itself."""
+    instance = GlobalHydra.instance()
+    theirs, their_job = instance.hydra, HydraConfig.instance().cfg
+    instance.clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs, their_job
+
+
 def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
     _offer_models()
-    with initialize_config_module(MODULE, version_base="1.3"):
+    with apart_from_callers_hydra(), initialize_config_module(MODULE, version_base="1.3"):
         return compose(name, list(overrides), return_hydra_config=with_hydra)
 
 
@@ -59,6 +77,17 @@ def combinations(overrides: Sequence[str]) -> list[list[str]]:
     overrides = quote_paths(overrides, multirun=True)
     with clear_errors("train", overrides):
         return BasicSweeper.split_arguments(parse_overrides(overrides), None)[0]
+
+
+def first_job(overrides: Sequence[str]) -> list[str]:
+    """The overrides of a sweep's first job. Where a sweeper draws from an interval, its start stands in."""
+    quoted = quote_paths(overrides, multirun=True)
+    return combinations(
+        [
+            f"{text.partition('=')[0]}={parsed.value().start}" if parsed.is_interval_sweep() else text  # type: ignore[union-attr]
+            for text, parsed in zip(quoted, parse_overrides(quoted), strict=True)
+        ]
+    )[0]
 
 
 def _keys(name: str, overrides: Sequence[str]) -> list[str]:
@@ -98,7 +127,7 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        options = [o for o in error.options or [] if o not in ("saved", "run")]
+        options = [o for o in error.options or [] if o not in ("saved", "run", _USUAL)]
         hint = " For a timm model, use model=timm model.name=NAME." if group == "model" else ""
         raise InputError(
             f"Unknown {group or 'config'} {option!r}. {suggestion(option, options)}{hint}"
@@ -116,6 +145,16 @@ def resolved(config: DictConfig) -> Values:
     values = cast(Values, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     if isinstance(values.get("model"), dict):
         check_model_name(values["model"])
+    is_unchosen = isinstance(values.get("schedule"), dict) and values["schedule"].pop(_USUAL, False)
+    is_foreign = "_target_" in (values.get("optimizer") or {})
+    if (
+        is_unchosen
+        and is_foreign
+        and values["schedule"] == read_yaml(str(resources.files(MODULE) / "schedule/cosine.yaml"))
+    ):
+        values["schedule"] = (
+            None  # An optimiser of the user's keeps its rate, unless they ask for a schedule.
+        )
     return values
 
 
@@ -129,14 +168,11 @@ def import_parts(name: str, overrides: Sequence[str], config_dir: str | None) ->
     _offer_models()
 
 
-def sweeper_parameters(overrides: Sequence[str], config_dir: str | None) -> list[str] | None:
-    """What a config sweeps through `hydra.sweeper.params`, or `None` for a sweeper that is no grid."""
-    overrides = [*combinations(overrides)[0], *search_path(config_dir)]
+def sweeper_config(overrides: Sequence[str], config_dir: str | None) -> DictConfig:
+    """What the overrides and their configs make of `hydra.sweeper`."""
+    overrides = [*first_job([o for o in overrides if "glob(" not in o]), *search_path(config_dir)]
     with clear_errors("train", overrides):
-        sweeper = _compose("train", overrides, with_hydra=True).hydra.sweeper
-    if not sweeper._target_.endswith("BasicSweeper"):
-        return None
-    return [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
+        return _compose("train", overrides, with_hydra=True).hydra.sweeper
 
 
 def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:

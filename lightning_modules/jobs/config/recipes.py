@@ -1,4 +1,4 @@
-"""Where a command that names an experiment trains something other than it seems to."""
+"""Where a command trains something other than it seems to."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -7,14 +7,10 @@ from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.own_folder import GROUPS
 from ra_blocks.errors import InputError
-from ra_blocks.records.keys import Role, keys_with
+from ra_blocks.records.keys import Role, is_under, keys_with
 
-_CHOICES = {
-    group: key
-    for group, _, key in (choice.partition(".") for choice in keys_with(Role.CHOICE))
-    if group in ("method", "optimizer", "schedule")
-}
-"""The groups whose keys a recipe tunes for its own choice, each with the key that tells choices apart."""
+_TUNED_GROUPS = ("method", "optimizer", "schedule")
+"""The groups whose keys a recipe tunes for its own choice."""
 
 
 def recipe_warnings(jobs: Iterable[Sequence[str]], config_dir: str | None) -> list[str]:
@@ -24,7 +20,13 @@ def recipe_warnings(jobs: Iterable[Sequence[str]], config_dir: str | None) -> li
     """
     found: list[str] = []
     for job in dict.fromkeys(tuple(o if key_of(o) in GROUPS else key_of(o) for o in job) for job in jobs):
-        if "experiment" in (typed := {key_of(override): override for override in job}):
+        typed = {key_of(override): override for override in job}
+        if "optimizer.name" in typed and "optimizer.lr" not in typed:
+            found.append(
+                "optimizer.name changes the optimiser, and keeps the rate and weight decay of the one "
+                "that it replaces. Set optimizer.lr and optimizer.weight_decay; null takes its own."
+            )
+        if "experiment" in typed:
             with suppress(InputError):  # A user's experiment need not be whole without the other overrides.
                 found += _warnings_for(typed, config_dir)
     return list(dict.fromkeys(found))
@@ -39,11 +41,12 @@ def _warnings_for(typed: Mapping[str, str], config_dir: str | None) -> list[str]
             f"{named} names no network, so this trains {recipe['model']['name']}. "
             f"Its published figures are for model={' or '.join(published)}."
         )
-    for group in sorted(_CHOICES.keys() & typed.keys()):
+    for group in sorted(typed.keys() & _TUNED_GROUPS):
         alone, mixed = (load_config("train", [*o, typed[group]], config_dir)[group] for o in ([], [named]))
         kept = [
             f"{group}.{k}={v}" for k, v in mixed.items() if v != alone.get(k) and f"{group}.{k}" not in typed
         ]
-        if kept and recipe[group].get(_CHOICES[group]) != mixed.get(_CHOICES[group]):
+        choices = [key.partition(".")[2] for key in keys_with(Role.CHOICE) if is_under(key, [group])]
+        if kept and any(recipe[group].get(key) != mixed.get(key) for key in choices):
             found.append(f"{typed[group]} takes {', '.join(kept)} from {named}, which has another {group}.")
     return found

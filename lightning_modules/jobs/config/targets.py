@@ -1,5 +1,7 @@
 """The code that a config names: modules to import, and `_target_`s to call."""
 
+import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
-from ra_blocks.arguments import check_list, check_mapping, check_options
+from ra_blocks.arguments import check_bool, check_list, check_mapping, check_options, keywords_of
 from ra_blocks.errors import InputError
 
 T = TypeVar("T")
@@ -77,10 +79,32 @@ class Target:
     def build(self, *args: object, **supplied: object) -> Any:
         return call(self.locate(), self.key, self.options, *args, **supplied)
 
-    def build_nested(self) -> Any:
-        """Like `build`, where options that have a `_target_` of their own are built first."""
-        built = {name: _built(f"{self.key}.{name}", value) for name, value in self.options.items()}
-        return call(self.locate(), self.key, built)
+    def build_nested(self, *, partial: bool = False) -> Any:
+        """As Hydra's `instantiate`, with nested `_target_`s and with `_partial_`."""
+        function, options = self.locate(), dict(self.options)
+        partial = check_bool(f"{self.key}._partial_", options.pop("_partial_", False)) or partial
+        built = {name: _built(f"{self.key}.{name}", value) for name, value in options.items()}
+        if not partial:
+            return call(function, self.key, built)
+        left_open = [name for name in keywords_of(function) if name not in built]
+        check_options(self.key, function, [*built, *left_open], are_keys=True)
+        return functools.partial(function, **built)
+
+    def is_subclass_of(self, base: type) -> bool:
+        return isinstance(found := self.locate(), type) and issubclass(found, base)
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """With those of `defaults` that it takes and that the config does not set."""
+        taken = {name: value for name, value in defaults.items() if name in keywords_of(self.locate())}
+        return dataclasses.replace(self, options=taken | dict(self.options))
+
+
+def parse_targets(key: str, section: object) -> list[Target]:
+    """From a list, from names with a target each, or from one alone. A null leaves its entry out."""
+    if isinstance(section, Mapping) and "_target_" in section:
+        return [Target.parse(key, section)]
+    entries = dict(enumerate(section)) if isinstance(section, list) else check_mapping(key, section or {})
+    return [Target.parse(f"{key}.{name}", entry) for name, entry in entries.items() if entry is not None]
 
 
 def _built(key: str, value: object) -> object:

@@ -13,10 +13,12 @@ from torch import nn
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.ablations import variants, with_spec
 from lightning_modules.jobs.config.data import DataConfig
+from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
-from lightning_modules.jobs.config.targets import Target, call, import_modules
+from lightning_modules.jobs.config.optimizing import build_optimizer, build_schedule
+from lightning_modules.jobs.config.targets import Target, call, import_modules, parse_targets
 from lightning_modules.jobs.config.trainer import TrainerConfig
-from lightning_modules.methods import Method, Optimizer
+from lightning_modules.methods import Method
 from ra_blocks.arguments import check_choice, check_int, check_mapping, check_number
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.norms import DEFAULT_NORM
@@ -48,33 +50,6 @@ class ScoringConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoggerConfig:
-    name: str
-    project: str = "ra-blocks"
-    entity: str | None = None
-    group: str | None = None
-    tags: Sequence[str] = ()
-    offline: bool = False
-
-    @classmethod
-    def parse(cls, section: object) -> Self:
-        values = check_mapping("logger", section)
-        check_choice("logger", values.get("name"), ("csv", "wandb"))
-        # An experiment may set keys for a logger that is not the chosen one.
-        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
-
-
-def _callback_targets(section: object) -> list[Target]:
-    """From a list, from names with a callback each, or from one alone. A null leaves its entry out."""
-    if isinstance(section, Mapping) and "_target_" in section:
-        return [Target.parse("callbacks", section)]
-    entries = (
-        dict(enumerate(section)) if isinstance(section, list) else check_mapping("callbacks", section or {})
-    )
-    return [Target.parse(f"callbacks.{name}", entry) for name, entry in entries.items() if entry is not None]
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """Plain data only, so that it can be sent to the job's other processes.
 
@@ -93,7 +68,7 @@ class TrainConfig:
     ablation: Mapping[str, Any]
     variant: str | None
     method: Target
-    schedule: Target
+    schedule: Target | None
     optimizer: Mapping[str, Any]
     validation: Mapping[str, Any]
     trainer: TrainerConfig
@@ -133,9 +108,9 @@ class TrainConfig:
             ablation=values.get("ablation") or {},
             variant=None if values.get("variant") is None else str(values["variant"]),
             method=Target.parse("method", values.get("method")),
-            schedule=Target.parse("schedule", values.get("schedule")),
+            schedule=Target.parse("schedule", values["schedule"]) if values.get("schedule") else None,
             trainer=TrainerConfig.parse(values.get("trainer")),
-            callbacks=_callback_targets(values.get("callbacks")),
+            callbacks=parse_targets("callbacks", values.get("callbacks")),
             logger=LoggerConfig.parse(values.get("logger")),
             eval=call(ScoringConfig, "eval", values.get("eval")),
             **{name: check_mapping(name, values.get(name)) for name in sections},
@@ -169,21 +144,21 @@ class TrainConfig:
         return self.model.build(pretrained=False, in_chans=channels, num_classes=classes, input_size=size)
 
     def build_method(self, model: nn.Module) -> Method:
-        kind = self.method.locate()
-        if not (isinstance(kind, type) and issubclass(kind, Method)):
+        if not self.method.is_subclass_of(Method):
             raise InputError(
                 f"method._target_={self.method.name} is no subclass of lightning_modules.Method."
             )
         validation = dict(self.validation)
         ratio = validation.pop("step_ratio", None)
         step = None if ratio is None else check_number("validation.step_ratio", ratio, 1e-6) * self.eps
+        optimizer = build_optimizer(self.optimizer)
         method: Method = self.method.build(
             model,
             eps=self.eps,
             norm=self.norm,
             seed=self.seed,
-            optimizer=call(Optimizer, "optimizer", self.optimizer),
-            schedule=self.schedule.build(),
+            optimizer=optimizer,
+            schedule=build_schedule(self.schedule, optimizer),
             validation_attack=call(
                 PGD, "validation", validation, self.eps, norm=self.norm, step_size=step, early_stop=True
             ),

@@ -1,7 +1,7 @@
 """The `trainer` group, and the Lightning `Trainer` of a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
@@ -9,12 +9,15 @@ from typing import Any, Self
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import DeviceStatsMonitor, LearningRateMonitor
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from timm.layers import convert_sync_batchnorm
 from torch import nn
 
+from lightning_modules.callbacks.checkpoints import AtomicCheckpointIO
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.targets import call
 from lightning_modules.runtime.processes import Placement, place
@@ -26,8 +29,9 @@ COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 _TOLERANT_DDP = "ddp_find_unused_parameters_true"
 
+_NEED_A_LOGGER = (LearningRateMonitor, DeviceStatsMonitor)
+
 _OURS = {
-    "logger": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
@@ -37,6 +41,7 @@ _OURS = {
 _RESERVED = (
     *_OURS,
     "callbacks",
+    "logger",
     "plugins",
     "enable_checkpointing",
     "val_check_interval",
@@ -81,10 +86,9 @@ class TrainerConfig:
 
     def __post_init__(self) -> None:
         if taken := [key for key in _RESERVED if key in self.others]:
+            is_group = taken[0] in ("callbacks", "logger")
             remedy = (
-                "List them under callbacks."
-                if taken[0] == "callbacks"
-                else "Use a Trainer of your own for that."
+                f"Set {taken[0]} at the top level." if is_group else "Use a Trainer of your own for that."
             )
             raise InputError(f"trainer.{taken[0]} cannot be set under `ra train`. {remedy}")
         if "fast_dev_run" in self.others:
@@ -127,8 +131,14 @@ class TrainerConfig:
             if (limit := getattr(self, key)) and limit * count < 1:
                 raise InputError(f"trainer.{key}={limit} of {count} batch(es) is less than one. Raise it.")
 
-    def build(self, placement: Placement, callbacks: list[Callback], folder: Path) -> Trainer:
+    def build(
+        self, placement: Placement, callbacks: list[Callback], folder: Path, loggers: Sequence[Logger] = ()
+    ) -> Trainer:
         """A launcher, which has no peers yet, gets the trainer of one device. It never fits that one."""
+        if not loggers and (monitor := next((c for c in callbacks if isinstance(c, _NEED_A_LOGGER)), None)):
+            raise InputError(
+                f"{type(monitor).__name__} writes to a Lightning logger. Add one, as in logger=tensorboard."
+            )
         # Named outright, or Lightning would infer a cluster from whatever Slurm variables it finds.
         where: dict[str, Any] = {"strategy": "auto", "plugins": [LightningEnvironment()], "devices": 1}
         if not placement.must_spawn:
@@ -140,11 +150,12 @@ class TrainerConfig:
                 find_unused_parameters=self.strategy == _TOLERANT_DDP,
             )
             where |= {"strategy": strategy, "plugins": [_SyncNorms()] if self.sync_batchnorm else []}
+        where["plugins"].append(AtomicCheckpointIO())
         try:
             return call(
                 Trainer,
                 "trainer",
-                {"default_root_dir": folder, **self.others},
+                {"default_root_dir": folder, "log_every_n_steps": 1, **self.others},
                 accelerator=placement.accelerator,
                 max_epochs=self.max_epochs,
                 max_steps=self.max_steps,
@@ -154,6 +165,7 @@ class TrainerConfig:
                 limit_train_batches=self.limit_train_batches,
                 limit_val_batches=self.limit_val_batches,
                 callbacks=callbacks,
+                logger=list(loggers) or False,
                 **where | _OURS,
             )
         except InputError:

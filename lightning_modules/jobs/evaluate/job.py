@@ -33,8 +33,8 @@ from ra_blocks.records.folders import PROGRESS, RunFolder, adversarial_folder
 from ra_blocks.records.keys import Role, keys_with
 
 
-def run_evaluation(config: EvalConfig, command: str) -> None:
-    """Evaluate, or go on from the finished chunks, or show the record that is there already."""
+def run_evaluation(config: EvalConfig, command: str) -> Path:
+    """Evaluate, or go on from the finished chunks, or show the record that is there already. Returns that."""
     evaluation = Evaluation(config, command)
     placement = evaluation.placement
     evaluation.announce()
@@ -53,6 +53,7 @@ def run_evaluation(config: EvalConfig, command: str) -> None:
         for path in (evaluation.record, evaluation.figure, evaluation.adversarial_dir):
             if path.exists():
                 say(f"Wrote {path}")
+    return evaluation.record
 
 
 def _run_in_process(config: EvalConfig, command: str) -> None:

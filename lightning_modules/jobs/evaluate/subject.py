@@ -45,7 +45,7 @@ def load_subject(config: EvalConfig) -> Subject:
         assert not isinstance(named, SpecModel)  # The config refuses those.
         model, name, source = named.build(pretrained=saved is None), checkpoint or named.label, named.source()
         if checkpoint is not None:
-            load_model(checkpoint, into=model)
+            model = load_model(checkpoint, into=model)
     header, sized = saved.header if saved else {}, getattr(model, "spec", model)
     channels, size = getattr(sized, "in_chans", None), getattr(sized, "input_size", None)
     shape = header.get("image_shape", [channels, *size] if channels and size else None)

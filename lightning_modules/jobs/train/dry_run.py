@@ -13,6 +13,7 @@ from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.absent_data import data_for_plan
 from lightning_modules.jobs.train.folder import check_folder, check_writable
 from lightning_modules.jobs.train.job import Job, Training
+from lightning_modules.methods import Method
 from lightning_modules.runtime.console import say, show_table
 from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import Cost, RaNet, cost
@@ -41,6 +42,8 @@ def _checked(jobs: Mapping[str, Values]) -> Iterator[tuple[str, Training]]:
             check_folder(folder, training.record)
         else:  # A stand-in's checksums would differ from those of any run.
             check_writable(folder.path)
+        if type(training.method).configure_optimizers is Method.configure_optimizers:
+            training.method.configure_optimizers()  # An override may need the trainer.
         if folder.last.is_file() and not folder.result.exists():
             read_tensors(folder.last)
         yield name, training

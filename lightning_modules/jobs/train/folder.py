@@ -1,6 +1,7 @@
 """Who may write to a run's folder, and whether a command may go on in it."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ from ra_blocks.records.reading import read_config
 @file_errors()
 def check_writable(path: Path) -> None:
     """Refuse an `output_dir` that could not be made, without making it."""
+    if re.match(r"\w{2,}:/", path.as_posix()):
+        raise InputError("output_dir must be a folder on this machine, since a run locks it, and not a URL.")
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not nearest.is_dir():
         raise InputError(f"output_dir={path} {'is' if nearest == path else 'lies in'} a file. Name a folder.")

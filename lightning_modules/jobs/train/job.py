@@ -118,7 +118,8 @@ class Training:
         self.method = config.build_method(self.model.train())
         self.suite = create_suite(config.eval.suite, {})
         self._check_suite()
-        self.trainer = config.trainer.build(self.placement, self._build_callbacks(), job.folder.lightning)
+        callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
+        self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
         self.record = self._record()
 
     def _build_model(self) -> nn.Module:
@@ -196,6 +197,7 @@ class Training:
         folder, is_first = self.job.folder, not self.placement.rank
         with tracking(self.config.logger, self.record, folder, self.job.sweep, enabled=is_first) as tracker:
             self.history.listeners.append(tracker.log_epoch)
+            tracker.also_to(self.trainer.loggers, self.record)
             try:
                 self.trainer.fit(
                     self.method, self.data, ckpt_path=folder.last if folder.last.is_file() else None
@@ -271,6 +273,7 @@ class Training:
                 "seed": config.seed,
                 "epochs": len(rows),
                 "stopped_early": self.pruning is not None and self.pruning.is_behind(self.method.monitor),
+                "monitor": self.method.monitor,
                 "best_epoch": best,
                 "best_row": next(row for row in rows if row["epoch"] == best),
                 "seconds": rows[-1]["seconds"],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.ablations import expand
-from lightning_modules.jobs.config.composing import combinations
+from lightning_modules.jobs.config.composing import first_job
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.config.recipes import recipe_warnings
@@ -26,7 +26,7 @@ class Request:
     def first_config(self) -> Values:
         overrides = expand(self.typed, self.config_dir, multirun=True)
         is_sweep = self.multirun or overrides != list(self.typed)
-        return load_config("train", combinations(overrides)[0] if is_sweep else overrides, self.config_dir)
+        return load_config("train", first_job(overrides) if is_sweep else overrides, self.config_dir)
 
     def _single(self) -> Values:
         if launcher := next((o for o in self.typed if o.startswith(("cluster=", "hydra/launcher="))), None):
@@ -55,12 +55,12 @@ class Request:
         for warning in recipe_warnings(jobs.values(), self.config_dir):
             warn(warning)
 
-    def run(self) -> None:
+    def run(self) -> Path:
+        """Returns the folder of the run or sweep."""
         if self.multirun:
             from lightning_modules.jobs.train.sweep import run_sweep
 
-            run_sweep(self.typed, self.config_dir)
-            return
+            return run_sweep(self.typed, self.config_dir)
         values = self._single()
 
         from lightning_modules.jobs.config.train import TrainConfig
@@ -72,3 +72,4 @@ class Request:
         )
         warnings = recipe_warnings([self.typed], self.config_dir)
         run_job(Job(TrainConfig.parse(values), folder, command, warnings=warnings))
+        return folder.path

@@ -17,20 +17,22 @@ from omegaconf import DictConfig
 
 from lightning_modules.jobs.config import Values, composing, load_config
 from lightning_modules.jobs.config.ablations import expand
+from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.config.own_folder import search_path
 from lightning_modules.jobs.config.recipes import recipe_warnings
-from lightning_modules.jobs.config.train import LoggerConfig, TrainConfig
+from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.folder import check_writable, mark_failed
 from lightning_modules.jobs.train.job import Job, run_job
 from lightning_modules.jobs.train.tracking import tracking
-from lightning_modules.runtime.console import console, report_error, say, set_up_output, warn
+from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output, warn
 from lightning_modules.runtime.locks import free_slot
+from ra_blocks import Result
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import write_json
 from ra_blocks.records.folders import FORMAT_VERSION, RunFolder, SweepFolder
-from ra_blocks.records.reading import read_config
+from ra_blocks.records.reading import find_records, read_config
 
 
 class JobFailed(Exception):
@@ -85,18 +87,30 @@ def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
     if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
-        given = list(filter(None, [_experiments_folder(composing.combinations(overrides)[0], config_dir)]))
+        given = list(filter(None, [_experiments_folder(composing.first_job(overrides), config_dir)]))
     folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
     check_writable(folder)
     if RunFolder(folder).config.exists():
         raise InputError(f"{folder} holds a single run. Choose another output_dir for the sweep.")
-    is_grid = not any(o.is_interval_sweep() or "glob(" in str(o.input_line) for o in parsed)
-    more = composing.sweeper_parameters(overrides, config_dir) if is_grid else None
-    jobs = [] if more is None else composing.combinations([*more, *overrides])
+    sweeper = composing.sweeper_config(overrides, config_dir)
+    if "direction" in sweeper and "hydra.sweeper.direction" not in fixed:
+        overrides.append("hydra.sweeper.direction=maximize")  # Jobs return an accuracy, and Optuna minimises.
+    is_basic = sweeper._target_.endswith("BasicSweeper")
+    if is_basic and (interval := next((o for o in parsed if o.is_interval_sweep()), None)):
+        raise InputError(
+            f"{interval.input_line} needs a sweeper that draws values. Add hydra/sweeper=optuna."
+        )
+    is_listed = is_basic and "glob(" not in str(overrides)
+    jobs = (
+        composing.combinations([*(f"{k}={v}" for k, v in (sweeper.params or {}).items()), *overrides])
+        if is_listed
+        else []
+    )
     return Plan(folder, overrides, fixed, {_job_name(folder, job, fixed): job for job in jobs})
 
 
-def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str | None) -> None:
+def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str | None) -> float | None:
+    """Returns the validation score of the best epoch, for a sweeper to maximise. Never a test score."""
     state = HydraConfig.get()
     overrides = list(state.overrides.task)
     folder = RunFolder(sweep / _job_name(sweep, overrides, fixed))
@@ -117,7 +131,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         else:
             run_job(job)
     except Exception as error:
-        if not folder.config.exists() and not console.quiet:  # It was refused before it could mark itself.
+        if not folder.config.exists() and is_first_process():  # It was refused before it could mark itself.
             mark_failed(folder, error)
             with suppress(Exception), tracking(LoggerConfig.parse(values["logger"]), values, folder, sweep):
                 raise
@@ -125,14 +139,23 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         if dist.is_initialized() and folder.config.exists():
             sys.exit(1)  # The other ranks are still inside this job, and only their launcher can end them.
     else:
-        return
+        return None if placement.rank else Result.load(folder.result).validation_accuracy
     # Out here, the error no longer holds the failed step's tensors, which the next job may need room for.
     gc.collect()
     torch.cuda.empty_cache()
     raise JobFailed(folder.path.name)
 
 
-def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
+def _name_the_best(sweep: Path) -> None:
+    """For a sweeper that searches. Its own report goes to a log that `ra` does not show."""
+    runs = [run for run in find_records([sweep]).runs if run.result.validation_accuracy is not None]
+    if best := max(runs, key=lambda run: run.result.validation_accuracy or 0, default=None):
+        score = best.result.validation_accuracy
+        say(f"\nBest of {len(runs)} trials, with {score:.2%} on validation: {best.folder}")
+
+
+def run_sweep(typed: Sequence[str], config_dir: str | None) -> Path:
+    """Returns the sweep's folder."""
     plan = plan_sweep(typed, config_dir)
     sweep, fixed = plan.folder, plan.fixed
     # The jobs are listed so that a report can name those that never started.
@@ -146,17 +169,22 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> None:
         f"hydra.sweep.dir={quoted(str(sweep))}",
     ]
 
-    def task(composed: DictConfig) -> None:
-        _run_one(composed, sweep, fixed, config_dir)
+    def task(composed: DictConfig) -> float | None:
+        return _run_one(composed, sweep, fixed, config_dir)
 
     arguments, sys.argv = sys.argv, [sys.argv[0], "--multirun", *overrides]
+    usual = os.environ.get("HYDRA_FULL_ERROR", "0")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, where Hydra would print a traceback.
     try:
-        with composing.clear_errors("train", overrides):
+        with composing.clear_errors("train", overrides), composing.apart_from_callers_hydra():
             hydra.main(f"pkg://{composing.MODULE}", "train", version_base="1.3")(task)()
     except JobFailed as first:
         failed = sorted({path.parent.name for path in sweep.glob(f"*/{RunFolder.failure}")} | {str(first)})
-        raise InputError(f"The other jobs of {sweep} ran, and these failed: {'; '.join(failed)}") from None
+        outcome = f"The other jobs of {sweep} ran" if plan.jobs else f"The sweep {sweep} has ended"
+        raise InputError(f"{outcome}, and these failed: {'; '.join(failed)}") from None
     finally:
-        sys.argv = arguments
+        sys.argv, os.environ["HYDRA_FULL_ERROR"] = arguments, usual
+    if "hydra.sweeper.direction=maximize" in plan.overrides:
+        _name_the_best(sweep)
     say(f"\nSweep: {sweep}\nCompare its runs with: {shlex.join(['ra', 'report', str(sweep)])}")
+    return sweep

@@ -1,18 +1,21 @@
-"""One wandb run for each job."""
+"""What a job sends to wandb, in one run of its own, and to Lightning's loggers."""
 
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch.loggers import Logger, WandbLogger
 from torch import nn
 
 from lightning_modules.callbacks.history import Row
 from lightning_modules.data import Split
 from lightning_modules.jobs.config import Values
-from lightning_modules.jobs.config.train import LoggerConfig
+from lightning_modules.jobs.config.logger import LoggerConfig
+from lightning_modules.jobs.config.naming import digest
+from lightning_modules.runtime.console import warn
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.guard import device_of
 from ra_blocks.attacks.norms import DEFAULT_NORM
@@ -24,20 +27,44 @@ from ra_blocks.records.folders import RunFolder
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
+if TYPE_CHECKING:
+    from wandb.sdk.wandb_run import Run
+
 EXAMPLES = 8
+_LONGEST_WANDB_NAME = 128
 
 
 class Tracker:
-    """Sends to a wandb run, or nowhere."""
+    """Sends to a wandb run if there is one. Lightning's loggers get their epochs from the trainer."""
 
-    def __init__(self, run: Any = None) -> None:
+    def __init__(self, run: "Run | None" = None) -> None:
         self.run = run
+        self.loggers: Sequence[Logger] = ()
+
+    def also_to(self, loggers: Sequence[Logger], record: Values) -> None:
+        self.loggers = loggers
+        for logger in loggers:
+            logger.log_hyperparams({"config": record})
+
+    def close(self, *, failed: bool) -> None:
+        for logger in self.loggers:
+            logger.finalize("failed" if failed else "success")
+        # Lightning leaves its wandb run open, and the sweep's next job would log into it.
+        runs = [logger.experiment for logger in self.loggers if isinstance(logger, WandbLogger)]
+        for run in filter(None, [self.run, *runs]):
+            run.finish(exit_code=int(failed))
 
     def log_epoch(self, row: Row) -> None:
         if self.run is not None:
             self.run.log(dict(row))
 
     def log_result(self, result: Result, model: nn.Module, split: Split, classes: Sequence[str]) -> None:
+        prefix = result.context["split"]
+        for logger in self.loggers:
+            scores = {
+                f"{prefix}/{name}": getattr(result, name) for name in ("clean_accuracy", "robust_accuracy")
+            }
+            logger.log_metrics(scores, step=int(result.context["training"]["best_row"]["step"]))
         if self.run is None:
             return
         import wandb
@@ -62,32 +89,34 @@ class Tracker:
             ]
         self.run.log(examples)
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy", "warnings")
-        prefix = result.context["split"]
         self.run.summary.update({f"{prefix}/{name}": getattr(result, name) for name in headline})
 
 
-@contextmanager
-def tracking(
-    options: LoggerConfig, record: Values, folder: RunFolder, sweep: Path | None, *, enabled: bool = True
-) -> Iterator[Tracker]:
-    """The run ends as failed if the block raises. Its id is kept in the folder, for a resumed job."""
-    if options.name == "csv" or not enabled:
-        yield Tracker()
-        return
+def wandb_name(name: str) -> str:
+    """`name`, or where wandb would refuse its length, its start with a checksum of the whole."""
+    if len(name.encode()) <= _LONGEST_WANDB_NAME:
+        return name
+    checksum = digest(name)
+    start = name.encode()[: _LONGEST_WANDB_NAME - len(checksum) - 1].decode(errors="ignore")
+    return f"{start}-{checksum}"
+
+
+def _start_wandb(options: LoggerConfig, record: Values, folder: RunFolder, sweep: Path | None) -> "Run":
+    """A resumed job keeps its id, unless wandb refuses that, as it does once the run has been deleted."""
     import wandb
 
-    id_file = folder.wandb / "id.txt"
-    if not id_file.is_file():
-        write_text(id_file, secrets.token_hex(6))
-    settings = wandb.Settings(silent=True, console="off")
+    id_file, settings = folder.wandb / "id.txt", wandb.Settings(silent=True, console="off")
     offline = options.offline or wandb.setup(settings).settings.mode != "online"
-    try:
+    group = options.group or (sweep.name if sweep else None)
+
+    def start(run_id: str) -> "Run":
+        folder.wandb.mkdir(parents=True, exist_ok=True)
         run = wandb.init(
-            id=id_file.read_text(),
+            id=run_id,
             resume=None if offline else "allow",
             mode="offline" if options.offline else None,
-            name=folder.path.name,
-            group=options.group or (sweep.name if sweep else None),
+            name=wandb_name(folder.path.name),
+            group=group and wandb_name(str(group)),
             dir=folder.path,
             config=record,
             reinit="create_new",
@@ -96,14 +125,35 @@ def tracking(
             entity=options.entity,
             tags=options.tags,
         )
+        write_text(id_file, run_id)
+        run.define_metric("*", step_metric="epoch")
+        return run
+
+    try:
+        if id_file.is_file():
+            try:
+                return start(id_file.read_text())
+            except wandb.errors.CommError as error:
+                warn(f"wandb would not go on with this job's earlier run ({error}). Trying a new one.")
+        return start(secrets.token_hex(6))
     except wandb.Error as error:
         raise InputError(
             f"wandb could not start ({error}). Run `wandb login`, or add logger.offline=true."
         ) from None
-    run.define_metric("*", step_metric="epoch")
-    exit_code = 1
+
+
+@contextmanager
+def tracking(
+    options: LoggerConfig, record: Values, folder: RunFolder, sweep: Path | None, *, enabled: bool = True
+) -> Iterator[Tracker]:
+    """The job shows as failed if the block raises."""
+    tracker = Tracker(
+        _start_wandb(options, record, folder, sweep) if enabled and options.name == "wandb" else None
+    )
+    failed = True
     try:
-        yield Tracker(run)
-        exit_code = 0
+        yield tracker
+        failed = False
     finally:
-        run.finish(exit_code=exit_code)
+        if enabled:
+            tracker.close(failed=failed)

@@ -1,0 +1,86 @@
+"""From what was typed after `ra eval` to its jobs: one, one for each run of a sweep, or a multirun's."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.config.composing import combinations, parse_overrides
+from lightning_modules.jobs.config.naming import folder_name
+from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
+from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config
+from lightning_modules.jobs.evaluate.job import run_evaluation
+from lightning_modules.runtime.console import report_error, say, warn
+from ra_blocks.errors import InputError
+from ra_blocks.records.folders import RunFolder, SearchFolder, SweepFolder
+from ra_blocks.records.reading import find_records
+
+
+def _value(overrides: Sequence[str], key: str) -> Path | None:
+    value = load_config("eval", [o for o in overrides if key_of(o) == key])[key]
+    return None if value is None else Path(str(value)).expanduser()
+
+
+def _runs_in(folder: Path | None) -> list[Path] | None:
+    """The finished runs of a sweep or a live search, or `None` for anything else."""
+    if folder is None or not (SweepFolder(folder).jobs.is_file() or SearchFolder(folder).log.is_file()):
+        return None
+    records = find_records([folder])
+    for problem in records.problems:
+        if not RunFolder(problem.path).result.exists() and problem.path.name != RunFolder.evaluations:
+            warn(f"Left out, {problem.state}: {problem.path}")
+    if not records.runs:
+        raise InputError(f"{folder} holds no finished run. Run its command again to finish them.")
+    return [run.folder for run in records.runs]
+
+
+def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[str]]:
+    """Each job's overrides, under a name that tells it from the others. A lone job has no name."""
+    if launcher := next((o for o in typed if o.startswith(("cluster=", "hydra/"))), None):
+        raise InputError(
+            f"`ra eval` runs its jobs in turn, and takes no {launcher}. For more GPUs, set trainer.devices."
+        )
+    parsed = parse_overrides(quote_paths(typed, multirun=True)) if multirun else []
+    swept = {override.key_or_group for override in parsed if override.is_sweep_override()}
+    jobs = {}
+    for overrides in combinations(typed) if swept else [list(typed)]:
+        varied = [override for override in overrides if key_of(override) in swept]
+        runs = _runs_in(_value(overrides, "checkpoint"))
+        if runs is None:
+            jobs[folder_name(varied, "", ())] = overrides
+        for run in runs or ():
+            others = [override for override in overrides if key_of(override) != "checkpoint"]
+            jobs[",".join(filter(None, [run.name, folder_name(varied, "", ())]))] = [
+                f"checkpoint={quoted(str(run))}",
+                *others,
+            ]
+    for name, overrides in jobs.items():
+        if name and (folder := _value(overrides, "output_dir")):
+            others = [override for override in overrides if key_of(override) != "output_dir"]
+            jobs[name] = [*others, f"output_dir={quoted(str(folder / name))}"]
+    return jobs
+
+
+def run_evaluations(typed: Sequence[str], config_dir: str | None, *, multirun: bool) -> list[Path]:
+    """Returns the records. Of several jobs, one that fails leaves the others to run."""
+    jobs, records, failed = plan_evaluations(typed, multirun=multirun), [], []
+    for name, overrides in jobs.items():
+        if name:
+            say(f"\n== {name}")
+        try:
+            config = EvalConfig.parse(load_eval_config(overrides, config_dir))
+            records.append(run_evaluation(config, command_line("eval", overrides, config_dir)))
+        except Exception as error:
+            if len(jobs) == 1 or dist.is_initialized():  # The other ranks are still inside this job.
+                raise
+            report_error(error, f"error in {name}")
+            failed.append(name)
+    if failed:
+        raise InputError(f"{len(records)} evaluation(s) ran, and these failed: {'; '.join(failed)}")
+    if len(records) > 1:
+        place = os.path.commonpath([record.absolute().parent for record in records])
+        say(f"\nCompare them with: {shlex.join(['ra', 'report', os.path.relpath(place)])}")
+    return records

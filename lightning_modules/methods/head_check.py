@@ -1,0 +1,52 @@
+"""Holding a network's outputs against the labels that it is trained on."""
+
+import logging
+
+import torch
+from lightning import Trainer
+from torch import Tensor, nn
+
+from lightning_modules.methods.scoreboard import materialize
+from ra_blocks.attacks.guard import untouched
+from ra_blocks.attacks.labels import top_class
+from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.evaluation.inputs import check_logits
+
+logger = logging.getLogger("ra_blocks")
+
+
+class HeadCheck:
+    """Refuses a head with too few outputs at the first batch, and warns of too many after the first epoch."""
+
+    def __init__(self) -> None:
+        self._outputs = 0
+        self._highest_label: Tensor | None = None
+        self._has_reported = False
+
+    def see(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
+        if self._has_reported:
+            return
+        if not self._outputs:
+            materialize(model, images)
+            with untouched(model):
+                self._outputs = check_logits(logits_of(model, images), labels)
+        highest = top_class(labels).max()
+        self._highest_label = (
+            highest if self._highest_label is None else torch.maximum(self._highest_label, highest)
+        )
+
+    def warn_of_unused_outputs(self, trainer: Trainer) -> None:
+        """A short epoch can miss a few classes, so without their names, half must be unused."""
+        if self._has_reported or self._highest_label is None:
+            return
+        self._has_reported = True
+        names = getattr(trainer.datamodule, "classes", None)  # type: ignore[attr-defined]
+        classes = len(names) if isinstance(names, list) else int(self._highest_label) + 1
+        if trainer.is_global_zero and self._outputs > (classes if isinstance(names, list) else 2 * classes):
+            logger.warning(
+                "The network has %d outputs, and the labels %d classes. The spare outputs are classes that "
+                "an attack can aim at. Build it with num_classes=%d.",
+                self._outputs,
+                classes,
+                classes,
+            )

@@ -1,0 +1,103 @@
+"""Accuracy under attack over a validation or test epoch, with every image counted once."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DistributedSampler
+from torchmetrics import Metric
+
+from lightning_modules.metrics import RobustAccuracy, WorstClassAccuracy
+from ra_blocks.attacks import Attack
+from ra_blocks.attacks.attack import check_pixels
+from ra_blocks.attacks.classifier import Statistics, on_pixels
+from ra_blocks.attacks.guard import untouched
+from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
+from ra_blocks.evaluation.referee import Referee, full_precision
+
+
+def _own_images(loader: object) -> float:
+    """How many of this process's images are not repeats, with which a DistributedSampler evens the shares."""
+    batches = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(batches, "sampler", None), getattr(loader, "sampler", None)):
+        if isinstance(sampler, DistributedSampler):
+            return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return math.inf
+
+
+def materialize(model: nn.Module, images: Tensor) -> None:
+    """Give lazy layers their shapes, outside the inference mode in which they could never be trained."""
+    if any(map(is_lazy, model.parameters())):
+        modes = [(module, module.training) for module in model.modules()]
+        with torch.inference_mode(False), torch.no_grad():
+            model.eval()(images.clone())
+        for module, training in modes:
+            module.training = training
+
+
+@dataclass
+class _Tally:
+    """Of one loader."""
+
+    uncounted: float
+    clean: Metric
+    robust: Metric
+    worst_class: Metric
+
+
+class Scoreboard:
+    """The figures of the validation or test epoch that `trainer` is in."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.split = "test" if trainer.testing else "val"
+        loaders = CombinedLoader(
+            trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        ).flattened
+        kinds, device = (RobustAccuracy, RobustAccuracy, WorstClassAccuracy), trainer.strategy.root_device
+        self._tallies = [
+            _Tally(_own_images(loader), *(kind().to(device) for kind in kinds)) for loader in loaders
+        ]
+
+    def add(
+        self,
+        loader: int,
+        batch: tuple[Tensor, Tensor],
+        *,
+        model: nn.Module,
+        attack: Attack,
+        statistics: Statistics | None,
+        seed: int,
+    ) -> None:
+        tally, (images, given) = self._tallies[loader], batch
+        count = int(min(len(images), tally.uncounted))
+        tally.uncounted -= count
+        clean = robust = labels = top_class(as_labels(given))[:count]
+        if count:  # The last batch of a process can be empty.
+            check_label_values(given)
+            pixels = statistics.to_pixels(images[:count]) if statistics else images[:count]
+            check_pixels(pixels, statistics)
+            materialize(model := on_pixels(model, statistics), pixels)
+            with untouched(model), full_precision(pixels.device):
+                referee = Referee(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=count)
+                referee.challenge("validation", attack)
+            clean, robust = (labels.where(verdicts, -1) for verdicts in (referee.clean, referee.standing))
+        tally.clean.update(clean, labels)
+        tally.robust.update(robust, labels)
+        tally.worst_class.update(robust, labels)
+
+    def figures(self, **names: str) -> dict[str, Tensor]:
+        """Each of `clean`, `robust` and `worst_class` that is given, under that name after the split's.
+
+        With several loaders, each has Lightning's suffix, and the first is also there without it.
+        """
+        found: dict[str, Tensor] = {}
+        for index, tally in enumerate(self._tallies):
+            suffixes = [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (len(self._tallies) > 1)
+            for kind, name in names.items() if tally.clean.update_called else ():
+                value = getattr(tally, kind).compute()
+                found |= {f"{self.split}_{name}{suffix}": value for suffix in suffixes}
+        return found

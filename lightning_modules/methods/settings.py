@@ -1,0 +1,109 @@
+"""A method's arguments as plain data for its checkpoints, and back again without running a file's code."""
+
+import dataclasses
+import functools
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_modules.methods.optimizer import Optimizer
+from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
+from ra_blocks.attacks import Attack
+from ra_blocks.errors import InputError
+
+NETWORK = {"class_path": "network"}
+"""Stands for the argument that is the method's network, which the checkpoint describes apart."""
+
+_OURS = ("lightning_modules.methods.", "ra_blocks.attacks.")
+_OPTIMIZING = ("torch.optim.", "timm.optim.")
+
+
+def constructor_arguments(instance: object) -> dict[str, Any]:
+    """What the outermost `__init__` that is now running on `instance` was called with, defaults included."""
+    frame, found = inspect.currentframe(), {}
+    while frame := frame and frame.f_back:
+        names, _, keywords, values = inspect.getargvalues(frame)
+        if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is instance:
+            found = {name: values[name] for name in names[1:] if name in values} | values.get(
+                keywords or "", {}
+            )
+    return found
+
+
+def constructor_of(kind: type) -> str:
+    """The name of the class whose `__init__` builds a `kind`."""
+    return next(base.__name__ for base in kind.__mro__ if "__init__" in vars(base))
+
+
+def _path(kind: object) -> str:
+    return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__qualname__', type(kind).__qualname__)}"
+
+
+def unsaved(what: str) -> dict[str, str]:
+    return {"unsaved": what}
+
+
+def encode(value: object) -> Any:
+    """Numbers, text and containers as they are. Our own settings and torch's optimisers by their names."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return {"tensor": value.tolist()} if value.flatten().shape[0] <= 1000 else unsaved("a large tensor")
+    if isinstance(value, Mapping):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return tuple(map(encode, value)) if isinstance(value, tuple) else list(map(encode, value))
+    if dataclasses.is_dataclass(value) and _path(type(value)).startswith(_OURS):
+        return {"class_path": _path(type(value)), "init_args": encode(vars(value))}
+    function = value.func if isinstance(value, functools.partial) and not value.args else value
+    if isinstance(function, type) and _path(function).startswith(_OPTIMIZING):
+        return {"partial": _path(function), "init_args": encode(getattr(value, "keywords", {}))}
+    return unsaved(
+        _path(function if inspect.isroutine(function) or isinstance(function, type) else type(function))
+    )
+
+
+def _class_named(path: str, homes: tuple[str, ...], bases: tuple[type, ...]) -> type:
+    found = pkgutil.resolve_name(path) if str(path).startswith(homes) else None
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        raise InputError(f"The checkpoint names {path}, which is no setting that a file may choose.")
+    return found
+
+
+class NotSaved(InputError):
+    """An argument that was code, which no checkpoint holds."""
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(decode, value))
+    if not isinstance(value, Mapping):
+        return value
+    if value.keys() == {"unsaved"}:
+        raise NotSaved(value["unsaved"])
+    if value.keys() == {"tensor"}:
+        return torch.tensor(value["tensor"])
+    if value.keys() == {"class_path", "init_args"} and str(value["class_path"]).startswith(_OURS):
+        settings = (Attack, Optimizer, CosineSchedule, CyclicSchedule, StepSchedule)
+        return _class_named(value["class_path"], _OURS, settings)(**decode(value["init_args"]))
+    if value.keys() == {"partial", "init_args"}:
+        kind = _class_named(value["partial"], _OPTIMIZING, (torch.optim.Optimizer, LRScheduler))
+        return functools.partial(kind, **decode(value["init_args"]))
+    return {key: decode(item) for key, item in value.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Missing:
+    """Takes the place of an optimiser or schedule that was not saved, so that only training refuses."""
+
+    message: str
+
+    def __call__(self, _: object) -> NoReturn:
+        raise InputError(self.message)

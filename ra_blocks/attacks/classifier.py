@@ -1,0 +1,153 @@
+"""Other people's networks as classifiers: from pixels in [0, 1] to a tensor of logits."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.arguments import check_number
+from ra_blocks.errors import InputError
+
+Network = Callable[[Tensor], Any]
+ChannelValues = float | Sequence[float] | Tensor
+
+
+def as_logits(output: object) -> Tensor:
+    """The logits within what a network returned, where there can be no doubt about which they are."""
+    if isinstance(output, Tensor):
+        return output
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if isinstance(named, Tensor):
+        return named
+    entries = (
+        output
+        if isinstance(output, Mapping)
+        else dict(enumerate(output))
+        if isinstance(output, Sequence)
+        else {}
+    )
+    tables = {
+        key: v
+        for key, v in entries.items()
+        if isinstance(v, Tensor) and v.dim() == 2 and v.is_floating_point()
+    }
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    if 0 in tables and all(table.shape == tables[0].shape for table in tables.values()):
+        warnings.warn(
+            "The network returns several sets of logits. The first is used, and auxiliary heads are not "
+            "trained. To choose, pass ra_blocks.Classifier(network, output=0).",
+            stacklevel=1,
+        )
+        return tables[0]
+    choice = repr(next(iter(tables))) if tables else "lambda output: ..."
+    shapes = ", ".join(f"{key!r}: {list(table.shape)}" for key, table in tables.items())
+    raise InputError(
+        f"The network returns a {type(output).__name__}{f' ({shapes})' if shapes else ''}, and it is "
+        f"unclear where the logits are. Name them, as in ra_blocks.Classifier(network, output={choice})."
+    )
+
+
+def forward_logits(model: Network, images: Tensor) -> Tensor:
+    """One forward pass. The model gets a copy of `images`, which it may change in place."""
+    return as_logits(model(images.clone()))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The mean and deviation of each channel, with which a loader normalises its images."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def parse(cls, mean: ChannelValues | None, std: ChannelValues | None) -> Self | None:
+        if mean is None and std is None:
+            return None
+        if mean is None or std is None:
+            raise InputError("Pass both mean and std, as the loader's Normalize has them.")
+
+        def checked(name: str, values: ChannelValues, low: float) -> tuple[float, ...]:
+            listed = (
+                values
+                if isinstance(values, Sequence)
+                else torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
+            )
+            return tuple(check_number(name, value, low) for value in listed)
+
+        return cls(checked("mean", mean, -1e6), checked("std", std, 1e-6))
+
+    def _for(self, images: Tensor) -> list[Tensor]:
+        if not {len(self.mean), len(self.std)} <= {1, images.shape[1]}:
+            raise InputError(
+                f"mean={list(self.mean)} and std={list(self.std)} need one value, or one for each of the "
+                f"{images.shape[1]} channels."
+            )
+        shape = (-1, *[1] * (images.dim() - 2))
+        return [
+            torch.tensor(v, dtype=images.dtype).view(shape).to(images.device, non_blocking=True)
+            for v in (self.mean, self.std)
+        ]
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        mean, std = self._for(pixels)
+        return (pixels - mean) / std
+
+    def to_pixels(self, images: Tensor) -> Tensor:
+        mean, std = self._for(images)
+        return images * std + mean
+
+
+class Classifier(nn.Module):
+    """Adapts a network whose input or output is not what attacks expect.
+
+    It maps pixels of shape (N, C, H, W) in [0, 1] to logits of shape (N, classes), and shares the network's
+    weights. You seldom need `output`: an attribute or key called `logits`, the only matrix in a tuple or
+    dictionary, and the first of several heads are found without it.
+
+    Args:
+        network: Any `nn.Module`.
+        mean: What is subtracted from each channel before the network sees it.
+        std: What each channel is then divided by.
+        output: Where the logits are in what the network returns: a position, a key or attribute, or a
+            function that gives them.
+
+    Example:
+        >>> import torch
+        >>> from ra_blocks import Classifier
+        >>> class WithFeatures(torch.nn.Linear):
+        ...     def forward(self, images):
+        ...         return images.flatten(1), super().forward(images.flatten(1))
+        >>> model = Classifier(WithFeatures(64, 10), mean=[0.3], std=[0.4], output=1)
+        >>> model(torch.rand(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        mean: ChannelValues | None = None,
+        std: ChannelValues | None = None,
+        output: int | str | Callable[[Any], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.statistics, self.output = network, Statistics.parse(mean, std), output
+        self.training = network.training
+
+    def forward(self, images: Tensor) -> Any:
+        output = self.network(self.statistics.normalize(images) if self.statistics else images)
+        if callable(self.output):
+            return self.output(output)
+        if self.output is None or isinstance(output, Tensor):  # Auxiliary heads run in train mode only.
+            return output
+        is_attribute = isinstance(self.output, str) and not isinstance(output, Mapping)
+        return getattr(output, str(self.output)) if is_attribute else output[self.output]
+
+
+def on_pixels(network: nn.Module, statistics: Statistics | None) -> nn.Module:
+    """`network` behind the normalisation that it expects, if it expects one."""
+    return Classifier(network, mean=statistics.mean, std=statistics.std) if statistics else network
