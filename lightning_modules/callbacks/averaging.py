@@ -78,6 +78,7 @@ class WeightAveraging(Callback):
         else:
             self._start_from(network)
 
+    @torch.inference_mode(False)
     def _start_from(self, network: nn.Module) -> None:
         """Where there is no copy: averages of the parameters alone, once those all have their shapes."""
         if self._saved_weights is not None:

@@ -1,7 +1,7 @@
 """The optimiser of a recipe."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,9 +82,13 @@ class Optimizer:
             check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        groups = self._groups(model)
         try:
-            optimizer = self._create(groups)
+            kind = _IN_TORCH.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
+            takes = inspect.signature(kind).parameters
+            decays = bool(takes.keys() & {"weight_decay", "kwargs"})
+            if self.weight_decay and not decays:
+                raise InputError("it has no weight decay. Set optimizer.weight_decay=0.")
+            optimizer = self._create(kind, self._groups(model, spares=decays))
         except (TypeError, ValueError, AssertionError, ImportError) as error:
             raise InputError(f"Cannot build the optimiser {self.name}: {error}") from error
         for group in optimizer.param_groups:
@@ -92,17 +96,17 @@ class Optimizer:
                 group["lr"] *= group["lr_scale"]
         return optimizer
 
-    def _groups(self, model: nn.Module) -> list[dict[str, Any]]:
+    def _groups(self, model: nn.Module, *, spares: bool) -> list[dict[str, Any]]:
         """The decayed parameters and then the spared ones, for each layer's rate."""
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not trainable:
-            raise InputError("The network has no parameter to train. All of them are frozen, or it has none.")
+            raise InputError("the network has no parameter to train. All are frozen, or it has none.")
         spared: set[nn.Parameter] = set()
-        if self.decay_on != "all":
+        if spares and self.decay_on != "all":
             spared |= {
                 p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()
             }
-        if self.decay_on == "weights":
+        if spares and self.decay_on == "weights":
             spared |= {
                 p for name, p in trainable.items() if (name.endswith("bias") if is_lazy(p) else p.dim() <= 1)
             }
@@ -132,11 +136,12 @@ class Optimizer:
             for scale in sorted({*scales.values(), 1.0})
         ]
 
-    def _create(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    def _create(
+        self, kind: Callable[..., torch.optim.Optimizer], groups: list[dict[str, Any]]
+    ) -> torch.optim.Optimizer:
         options: dict[str, Any] = ({} if self.lr is None else {"lr": self.lr}) | dict(self.args or {})
         if self.name == "adamw":
             options.setdefault("betas", (self.momentum, self.beta2))
-        kind = _IN_TORCH.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
         offered = {"momentum": self.momentum} | ({"nesterov": True} if self.nesterov else {})
         takes = inspect.signature(kind).parameters
         optimizer = kind(

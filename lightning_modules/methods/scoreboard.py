@@ -17,6 +17,7 @@ from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics, on_pixels
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
+from ra_blocks.evaluation.inputs import check_logits
 from ra_blocks.evaluation.referee import Referee, full_precision
 
 
@@ -83,6 +84,7 @@ class Scoreboard:
             materialize(model := on_pixels(model, statistics), pixels)
             with untouched(model), full_precision(pixels.device):
                 referee = Referee(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=count)
+                check_logits(referee.logits, as_labels(given))
                 referee.challenge("validation", attack)
             clean, robust = (labels.where(verdicts, -1) for verdicts in (referee.clean, referee.standing))
         tally.clean.update(clean, labels)

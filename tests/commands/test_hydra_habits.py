@@ -42,7 +42,8 @@ def rates_in(run):
         ("optimizer=adam schedule=halving +schedule.interval=step", [0.002, 0.0005, 0.000125]),
         ("optimizer=adam schedule=step schedule.milestones=[0.4]", [0.004, 0.0004, 0.0004]),
         (
-            "optimizer.name=lamb optimizer.lr=0.02 optimizer.layer_decay=0.5 +optimizer.args.eps=1e-5 ~schedule",
+            "optimizer.name=lamb optimizer.lr=0.02 optimizer.layer_decay=0.5 ~schedule "
+            "+optimizer.args.eps=1e-5",
             [0.02] * 3,
         ),
     ],

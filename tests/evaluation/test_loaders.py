@@ -70,17 +70,17 @@ def test_torchvisions_folder_with_normalisation(tmp_path):
     pixels, normalized = (
         ImageFolder(root, v2.Compose(each)) for each in (steps, [*steps, v2.Normalize(**statistics)])
     )
-    expected = evaluate(Then(network, before=v2.Normalize(**statistics)), pixels, eps=0.002)
+    expected = evaluate(Then(network, before=v2.Normalize(**statistics)), pixels, eps=0.01)
     assert 0 < expected.robust_accuracy < expected.clean_accuracy
-    assert_same(evaluate(network, data.DataLoader(normalized, 5), eps=0.002, **statistics), expected)
-    assert_same(evaluate(SAT(network, **statistics), normalized, eps=0.002), expected)
+    assert_same(evaluate(network, data.DataLoader(normalized, 5), eps=0.01, **statistics), expected)
+    assert_same(evaluate(SAT(network, **statistics), normalized, eps=0.01), expected)
     assert torch.equal(
-        evaluate(network, *data.default_collate(list(normalized)), eps=0.002, **statistics).robust,
+        evaluate(network, *data.default_collate(list(normalized)), eps=0.01, **statistics).robust,
         expected.robust,
     )
     for source, message in ((normalized, "mean= and std="), (ImageFolder(root), "ToTensor")):
         with pytest.raises(InputError, match=message):
-            evaluate(network, source, eps=0.002)
+            evaluate(network, source, eps=0.01)
 
 
 def test_a_loaders_images_are_not_held_in_memory():

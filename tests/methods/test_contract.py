@@ -152,13 +152,13 @@ def test_tensorboard_shows_the_rate_that_was_applied_and_the_budget(method):
 def test_the_tuner_tries_its_own_rates_and_its_choice_is_used(method, optimizer):
     module, tried = build(method, optimizer=optimizer, schedule=StepSchedule(milestones=[])), []
     module.on_before_optimizer_step = lambda o: tried.append(o.param_groups[0]["lr"])
-    trainer = quiet_trainer(callbacks=[applied := Applied()])
+    trainer = quiet_trainer(max_epochs=9, callbacks=[applied := Applied()])
     finder = Tuner(trainer).lr_find(
         module, datamodule=Digits(), min_lr=1e-4, max_lr=0.1, num_training=15, early_stop_threshold=None
     )
     assert tried == pytest.approx(finder.results["lr"]) and tried[-1] > 100 * tried[0]
     trainer.fit(module, Digits())
-    applied.check(method, [finder.suggestion()] * 2)
+    applied.check(method, [finder.suggestion()] * 18)
     trainer.save_checkpoint("tuned.ckpt")
     assert method.load_from_checkpoint("tuned.ckpt", model=smooth_mlp()).lr == finder.suggestion()
 

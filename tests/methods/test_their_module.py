@@ -64,7 +64,7 @@ def test_a_normalising_loader_keeps_the_budget_in_pixels(trained, loader):
     attacked = FGSM(0.1).normalized([0.5], [0.25])(inside, normalized, labels)
     torch.testing.assert_close(attacked * 0.25 + 0.5, FGSM(0.1)(trained, images, labels))
     module = Theirs(trained)
-    module.forward, callback = inside, RobustValidation(FGSM(0.1).normalized(0.5, 0.25))
+    module.forward, callback = inside.__call__, RobustValidation(FGSM(0.1).normalized(0.5, 0.25))
     (scores,) = quiet_trainer(callbacks=[callback]).validate(
         module, DataLoader(TensorDataset(normalized, labels), 32), verbose=False
     )
@@ -88,7 +88,7 @@ def test_our_attack_and_loss_repeat_under_seed_everything(loader):
     def run(seed):
         module = Trades()
         lightning.seed_everything(seed, verbose=False)
-        quiet_trainer().fit(module, loader)
+        quiet_trainer(max_epochs=2).fit(module, loader)
         return module.state_dict()
 
     assert same_tensors(run(1), run(1)) and not same_tensors(run(1), run(2))
@@ -149,9 +149,9 @@ def test_the_metrics_over_uneven_batches():
     for rows in torch.arange(100).split([1, 60, 39]):
         metrics.update(attacked[rows], labels[rows], clean_preds=clean[rows])
     answers = attacked.argmax(1).where((clean.argmax(1) == labels) & (torch.arange(100) > 0), -1)
-    assert metrics.compute() == pytest.approx(
+    assert {name: float(value) for name, value in metrics.compute().items()} == pytest.approx(
         {
-            "RobustAccuracy": (answers == labels).float().mean(),
+            "RobustAccuracy": (answers == labels).float().mean().item(),
             "WorstClassAccuracy": recall_score(labels, answers, average=None, labels=[0, 2, 5]).min(),
         }
     )

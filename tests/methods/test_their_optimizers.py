@@ -157,7 +157,7 @@ def test_the_tuner_finds_a_subclasss_own_attribute(loader):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), self.learning_rate)
 
-    finder = Tuner(quiet_trainer()).lr_find(
+    finder = Tuner(quiet_trainer(max_epochs=9)).lr_find(
         module := Mine(smooth_mlp()), loader, num_training=15, early_stop_threshold=None
     )
     assert rates_of(module, loader) == [finder.suggestion()] * 4
