@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from ra_blocks.arguments import some_of
 from ra_blocks.io.text import printable
-from ra_blocks.report.comparison import compare
+from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study, shown_key
 from ra_blocks.report.study_tables import interval_cell
 
@@ -14,7 +14,7 @@ _first_six = functools.partial(some_of, limit=6)
 
 def _describe_lead(study: Study, other: Setting, role: str) -> str:
     total, best = len(study.settings), study.ranked[0]
-    difference = compare(best.verdicts(), other.verdicts())
+    difference = estimate_difference(best.verdicts(), other.verdicts())
     rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
     lead = f"Its lead over {rival} is {100 * difference.value:.2f} points"
     bounds = interval_cell(difference, total)
@@ -30,7 +30,7 @@ def headline(study: Study) -> str:
         return f"“{best.name}” has {best.mean:.2%} robust accuracy"
     is_baseline = best is study.baseline
     other = study.ranked[1] if is_baseline else study.baseline
-    difference = compare(best.verdicts(), other.verdicts())
+    difference = estimate_difference(best.verdicts(), other.verdicts())
     if best.mean == other.mean:
         return f"“{best.name}” and “{other.name}” are level"
     if not difference.knows_seeds:

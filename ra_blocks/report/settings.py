@@ -25,7 +25,7 @@ from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.keys import FOUND_AT, Role, keys_with
 from ra_blocks.records.reading import Records, Run, varied_keys
 from ra_blocks.records.twins import Candidate, twin_warnings
-from ra_blocks.report.comparison import Difference, compare
+from ra_blocks.report.difference import Difference, estimate_difference
 
 _CHOICE_KEYS = keys_with(Role.CHOICE)
 _NETWORK = "network"
@@ -115,7 +115,7 @@ class Study:
     def differences(self) -> dict[Setting, Difference]:
         """Each other setting's difference from the baseline."""
         base = self.baseline.verdicts()
-        return {s: compare(s.verdicts(), base) for s in self.settings if s is not self.baseline}
+        return {s: estimate_difference(s.verdicts(), base) for s in self.settings if s is not self.baseline}
 
     def twin_warnings(self) -> list[str]:
         """Warnings about settings that trained the same network in the same way."""

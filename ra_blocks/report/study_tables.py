@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem, Run
-from ra_blocks.report.comparison import Difference
+from ra_blocks.report.difference import Difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
 

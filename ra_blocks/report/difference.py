@@ -48,7 +48,7 @@ def _seed_variance(verdicts: np.ndarray) -> tuple[float, float]:
     return float(accuracies.var(ddof=1)) / seeds, float(flips)
 
 
-def compare(first: np.ndarray, second: np.ndarray) -> Difference:
+def estimate_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     """The first setting's accuracy less the second's, from verdicts of (seeds, images) on the same images.
 
     Seeds and images are crossed random effects. The seeds' spread and the spread of the paired per-image

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ra_blocks.report.comparison import compare
+from ra_blocks.report.difference import estimate_difference
 
 
 def settings(rng, count, seeds, seed_noise, taste, images=200):
@@ -17,7 +17,9 @@ def settings(rng, count, seeds, seed_noise, taste, images=200):
 @pytest.mark.slow
 def test_equal_settings_are_called_different_one_time_in_twenty_at_most(seeds, seed_noise, taste):
     rng, trials = np.random.default_rng(0), 2000
-    called = sum(compare(*settings(rng, 2, seeds, seed_noise, taste)).is_clear() for _ in range(trials))
+    called = sum(
+        estimate_difference(*settings(rng, 2, seeds, seed_noise, taste)).is_clear() for _ in range(trials)
+    )
     assert 0.02 * trials < called <= stats.binom.ppf(0.99, trials, 0.05)
 
 
@@ -26,7 +28,7 @@ def test_picking_the_best_of_many_is_allowed_for(seeds):
     rng, naive, allowed = np.random.default_rng(0), 0, 0
     for _ in range(300):
         best, *others = sorted(settings(rng, 8, seeds, 0.1, 0.2), key=lambda verdicts: -verdicts.mean())
-        differences = [compare(best, other) for other in others]
+        differences = [estimate_difference(best, other) for other in others]
         naive += any(difference.is_clear() for difference in differences)
         allowed += any(difference.is_clear(8) for difference in differences)
     assert allowed <= 15 < naive
@@ -36,13 +38,13 @@ def test_a_real_difference_is_found():
     rng, found = np.random.default_rng(0), 0
     for _ in range(100):
         first, second = settings(rng, 2, 3, 0.02, 0.2, images=2000)
-        found += compare(first | (rng.random(first.shape) < 0.12), second).is_clear()
+        found += estimate_difference(first | (rng.random(first.shape) < 0.12), second).is_clear()
     assert found > 80
 
 
 def test_one_seed_gives_the_paired_interval_and_no_verdict():
     first, second = np.random.default_rng(0).random((2, 1, 300)) < [[[0.9]], [[0.3]]]
-    difference = compare(first, second)
+    difference = estimate_difference(first, second)
     expected = stats.ttest_rel(first[0] * 1.0, second[0] * 1.0).confidence_interval()
     assert difference.interval() == pytest.approx(expected)
     assert not difference.knows_seeds and not difference.is_clear()
@@ -50,4 +52,7 @@ def test_one_seed_gives_the_paired_interval_and_no_verdict():
 
 def test_identical_verdicts():
     verdicts = np.ones((3, 10), dtype=bool)
-    assert compare(verdicts, verdicts).interval(5) == (0, 0) and not compare(verdicts, verdicts).is_clear()
+    assert (
+        estimate_difference(verdicts, verdicts).interval(5) == (0, 0)
+        and not estimate_difference(verdicts, verdicts).is_clear()
+    )
