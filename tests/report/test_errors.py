@@ -70,6 +70,8 @@ def test_a_bug_in_a_users_suite_is_raised(monkeypatch):
 
 def test_a_users_suite_decides_the_form_of_its_metrics(monkeypatch):
     class Mine(Suite):
+        metrics_layout = dict[str, float]
+
         @classmethod
         def beside(cls, result):
             return {"pgd-20": result.metrics["pgd-20"]}
