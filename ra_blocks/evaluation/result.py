@@ -113,6 +113,11 @@ class Result:
             f"on {self.samples} images, {len(self.warnings)} warnings)"
         )
 
+    def _repr_html_(self) -> str:
+        from ra_blocks.evaluation.summary import summary_html  # It needs the suites, which import this file.
+
+        return summary_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         """The content of its file, as plain data."""
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")

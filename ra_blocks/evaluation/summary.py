@@ -1,0 +1,51 @@
+"""One result as a table, for the terminal and for notebooks."""
+
+from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.evaluation.result import Result, wilson_interval
+from ra_blocks.evaluation.suite import Figure
+from ra_blocks.io.html_text import html_output, html_table, html_warning
+
+
+def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
+    """The clean accuracy, the suite's summary and the curve, as rows of text with the header first.
+
+    Args:
+        split: What the header calls the images, such as `"test"`. By default the result's context says.
+    """
+
+    def row(figure: Figure) -> list[str]:
+        low, high = wilson_interval(round(figure.accuracy * result.samples), result.samples)
+        interval = f"{low:.1%} – {high:.1%}" if figure.has_interval else ""
+        return [figure.label, f"{figure.accuracy:.2%}", interval]
+
+    curve = [Figure(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
+    figures = [Figure("clean", result.clean_accuracy), *suite_of(result).summary(result), *curve]
+    split = split or result.context.get("split")
+    images = f"{result.samples:,} {split} images" if split else f"{result.samples:,} images"
+    threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
+    return [[images + threat, "accuracy", "95% interval"], *map(row, figures)]
+
+
+def _caption(result: Result) -> str:
+    protocol = result.protocol
+    attacks = ", ".join(attack["name"] for attack in result.attacks)
+    suite = result.suite if attacks in ("", result.suite) else f"{result.suite} ({attacks})"
+    threat = "" if result.eps is None else f" at {result.norm} eps {format_eps(result.eps)}"
+    return (
+        f"Suite {suite}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
+        f"{protocol['available']:,} images. Weights {protocol['weights_sha256'][:12]}. "
+        "The intervals cover the choice of images, and not the noise of training."
+    )
+
+
+def summary_html(result: Result) -> str:
+    """The summary with its protocol, the suite's further table if it has one, and the warnings."""
+
+    def table(rows: list[list[str]], caption: str = "") -> str:
+        return html_table(rows[0], rows[1:], [column > 0 for column in range(len(rows[0]))], caption)
+
+    tables = [table(summary_rows(result), _caption(result))]
+    if details := suite_of(result).details(result):
+        tables.append(table(details))
+    return html_output([*tables, *map(html_warning, result.warnings)])
