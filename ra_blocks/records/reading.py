@@ -21,7 +21,14 @@ from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.records.checking import checked, damaged
 from ra_blocks.records.folders import FORMAT_VERSION, LOCK, PROGRESS, RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with, with_added_keys
-from ra_blocks.records.result_files import ValidationAccuracies, read_evaluation, read_run_result
+from ra_blocks.records.result_files import (
+    ValidationAccuracies,
+    begins_as_result,
+    is_other_json,
+    read_evaluation,
+    read_run_result,
+    read_saved_result,
+)
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -64,6 +71,14 @@ class Run:
         return same_weights and its.get("spec") == mine.get("spec")
 
 
+class NamedResult(NamedTuple):
+    """A result outside the places where `ra` keeps them. One that was never saved has no `path`."""
+
+    name: str
+    path: Path | None
+    result: Result
+
+
 @dataclass
 class Records:
     """Everything that was found under some paths. `searches` has the searches' folders."""
@@ -71,6 +86,8 @@ class Records:
     runs: list[Run] = field(default_factory=list)
     evaluations: list[tuple[Path, Result]] = field(default_factory=list)
     """Those that belong to no finished run."""
+    saved: list[NamedResult] = field(default_factory=list)
+    """Those that `Result.save` wrote anywhere else, named by their path below the folder that was given."""
     searches: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -154,8 +171,12 @@ class _Finder:
                 found.append((path, read_evaluation(path)))
         return found
 
+    def _read_expected(self, files: Iterable[Path]) -> list[tuple[Path, Result]]:
+        """Files that lie where `ra eval` writes. Each is a result or damaged, unless it is other JSON."""
+        return self._read_evaluations(f for f in files if begins_as_result(f) or not is_other_json(f))
+
     def _visit_run(self, run: RunFolder) -> None:
-        evaluations = self._read_evaluations(run.evaluations.glob("*.json"))
+        evaluations = self._read_expected(run.evaluations.glob("*.json"))
         result, config, history = None, None, []
         if run.result.exists():
             self._is_new(run.result)
@@ -207,20 +228,42 @@ class _Finder:
         if any(name.startswith(PROGRESS) for name in names):
             self._leave_out(path, "unfinished", "An evaluation was begun here, and has no result yet.")
         is_collection = path.resolve().name == RunFolder.evaluations
-        self.records.evaluations += self._read_evaluations(
+        self.records.evaluations += self._read_expected(
             path.glob("*.json" if is_collection else RunFolder.result)
         )
         for name in dict.fromkeys([*jobs, *sorted(names)]):  # In the sweep's order, so its first job leads.
             if name in names and not name.startswith(".") and (path / name).is_dir():
                 self.visit(path / name)
 
+    def collect_saved(self, top: Path) -> None:
+        """Read the results under `top` that `visit` passed over, because of their names or places."""
+        unreadable = (problem.path for problem in self.records.problems if problem.state == "damaged")
+        skipped = set(map(os.path.realpath, unreadable))
+        for folder, subfolders, names in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(folder)) in skipped:
+                subfolders.clear()
+                continue
+            skipped.add(real)  # A link may lead back to it.
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            for name in sorted(n for n in names if n.endswith(".json") and not n.startswith(".")):
+                if self._is_new(path := Path(folder, name)) and begins_as_result(path):
+                    with self.records.reading(path):
+                        label = path.relative_to(top).with_suffix("").as_posix()
+                        self.records.saved.append(NamedResult(label, path, read_saved_result(path)))
 
-def find_records(paths: Iterable[PathLike]) -> Records:
-    """Everything in and under `paths`, without repeats. What cannot be read is listed in `problems`."""
+
+def find_records(paths: Iterable[PathLike], *, with_saved: bool = False) -> Records:
+    """Everything in and under `paths`, without repeats. What cannot be read is listed in `problems`.
+
+    Args:
+        with_saved: Also look into every JSON file for results, which go into `Records.saved`.
+    """
     finder, chosen = _Finder(), [Path(path).expanduser() for path in paths]
     with file_errors():
         if missing := [path for path in chosen if not path.exists()]:
             raise MissingFileError(f"{missing[0]} does not exist.")
     for path in sorted(chosen, key=Path.is_file):
         finder.visit(path)
+    for path in chosen if with_saved else ():
+        finder.collect_saved(path)
     return finder.records

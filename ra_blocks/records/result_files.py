@@ -1,10 +1,12 @@
 """Reading results and adversarial images, with a check of everything that reports and tables use."""
 
 import dataclasses
+import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired
+from typing import Any, NamedTuple, NotRequired, cast
 
 import torch
 from torch import Tensor
@@ -25,9 +27,14 @@ from ra_blocks.evaluation.result_parts import (
     ModelRecord,
     ProtocolRecord,
 )
-from ra_blocks.io.files import check_format
+from ra_blocks.io.files import check_format, read_bytes
 from ra_blocks.io.tensors import read_tensors
-from ra_blocks.records.checking import checked, damaged
+from ra_blocks.records.checking import checked, damaged, has_type
+
+_RESULT_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"suite":[^{\[]*"clean_accuracy":')
+"""How `Result.save` begins a file."""
+_RESULT_KEYS = {"format_version", "suite", "attacks", "protocol", "images"}
+"""A JSON object with most of these keys is taken for a result, whole or not."""
 
 
 class _ResultFields(TypedDict):
@@ -126,6 +133,39 @@ def read_evaluation(path: Path) -> Result:
     checked(Context, result.context, path, "context")
     checked(_ModelBounds, result.context.get("model", {}), path, "context.model")
     return result
+
+
+def with_usable_context(result: Result) -> Result:
+    """A copy of `result` with a context that reports can trust. It has `training` only if it is a run's."""
+    context = json.loads(json.dumps(result.context, default=str, skipkeys=True))  # As its file would hold it.
+    if isinstance(data := context.get("data"), dict) and isinstance(data.get("classes"), list):
+        data["classes"] = list(map(str, data["classes"]))
+    is_of_a_run = has_type(Context, context) and has_type(_RunContext, context)
+    usable = cast(Context, context) if is_of_a_run else _usable_context(context)
+    return dataclasses.replace(result, context=usable)
+
+
+def read_saved_result(path: Path) -> Result:
+    """Any result's file. What a run recorded about its network and training is kept."""
+    return with_usable_context(_read_result(path))
+
+
+def begins_as_result(path: Path) -> bool:
+    """Whether `Result.save` wrote this file, whole or not. It reads the opening only, so size is no cost."""
+    with suppress(OSError):  # Nothing says that a file which cannot be opened is ours.
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(_RESULT_OPENING.match(file.read(1024)))
+    return False
+
+
+def is_other_json(path: Path) -> bool:
+    """Whether this is sound JSON about something else, and so neither a result nor the remains of one."""
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError):
+        return False
+    return bool(content) and not (isinstance(content, dict) and len(content.keys() & _RESULT_KEYS) >= 3)
 
 
 class AdversarialImages(NamedTuple):
