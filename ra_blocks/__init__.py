@@ -27,11 +27,13 @@ from ra_blocks.models.registry import register_spec
 from ra_blocks.models.spec import NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.export import export_model
+from ra_blocks.report import Comparison, compare, write_report
 from ra_blocks.speed.memory import keep_freed_memory
 
 __all__ = [
     "BasicBlock",
     "Bottleneck",
+    "Comparison",
     "ConvStem",
     "Cost",
     "InputError",
@@ -46,6 +48,7 @@ __all__ = [
     "Suite",
     "TimmClassifier",
     "allocate",
+    "compare",
     "cost",
     "evaluate",
     "export_model",
@@ -62,6 +65,7 @@ __all__ = [
     "roadmap",
     "robustify",
     "wd_ratio",
+    "write_report",
 ]
 
 _registry.register_presets()

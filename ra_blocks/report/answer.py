@@ -63,7 +63,7 @@ def explanation(study: Study) -> list[str]:
         sentences.append(_describe_lead(study, study.ranked[1], "runner-up"))
     if total > 2:
         sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
-    if min(seeds) == 1 and any(setting.runs for setting in study.settings):
+    if min(seeds) == 1 and any(setting.trainings for setting in study.settings):
         sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
     return [printable(sentence) for sentence in sentences]
 
@@ -72,14 +72,12 @@ def warnings_of(study: Study) -> list[str]:
     """The study's warnings, without repeats. Each names the settings that it concerns."""
     concerned: dict[str, dict[str, None]] = defaultdict(dict)
     for setting in study.settings:
-        for _, result, run in (*setting.measurements, *setting.repeats):
-            stopped = run and run.result.context["training"].get("stopped_early")
-            for warning in (*result.warnings, *(["Training was stopped early."] if stopped else [])):
+        for m in (*setting.measurements, *setting.repeats):
+            stopped = m.training and m.training.get("stopped_early")
+            for warning in (*m.result.warnings, *(["Training was stopped early."] if stopped else [])):
                 concerned[warning][setting.name] = None
-        counted = {m.result.protocol["weights_sha256"] for m in setting.measurements}
-        if any(m.result.protocol["weights_sha256"] not in counted for m in setting.repeats):
+        counted = {m.weights for m in setting.measurements}
+        if any(m.weights not in counted for m in setting.repeats):
             concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None
-    twins = study.twin_warnings()
-    return twins + [
-        printable(f"{_first_six(list(names))}: {warning}") for warning, names in concerned.items()
-    ]
+    of_results = [f"{_first_six(list(names))}: {warning}" for warning, names in concerned.items()]
+    return [*map(printable, study.notes), *study.twin_warnings(), *map(printable, of_results)]

@@ -21,7 +21,7 @@ from ra_blocks.records.search_files import (
 from ra_blocks.report import answer, search_figures, study_figures, study_tables
 from ra_blocks.report.drawing import Picture
 from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
-from ra_blocks.report.settings import Study, studies_of
+from ra_blocks.report.settings import Study
 from ra_blocks.report.tables import TextTable
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
@@ -53,11 +53,14 @@ class Section:
 def _provenance(study: Study) -> list[tuple[str, str, str]]:
     rows = []
     for setting in study.settings:
-        for path, result, _ in setting.measurements:
+        for path, result, *_ in setting.measurements:
             protocol = result.protocol
             accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%} robust"
             versions = ", ".join(f"{name} {version}" for name, version in protocol["versions"].items())
-            details = f"{path}; weights {protocol['weights_sha256'][:12]}; {protocol['hardware']}; {versions}"
+            source = path or "a Result in memory"
+            details = (
+                f"{source}; weights {protocol['weights_sha256'][:12]}; {protocol['hardware']}; {versions}"
+            )
             name = f"{setting.name}, seed {protocol['seed']}: {accuracies}"
             rows.append((printable(name), printable(result.context.get("command", "")), printable(details)))
     return rows
@@ -78,9 +81,9 @@ def _protocol(study: Study) -> dict[str, str]:
 def _attacked_images(study: Study, records: Records) -> Picture | None:
     """The figure for the best setting that saved its adversarial images and has a broken one."""
     for setting in study.ranked:
-        for path, result, _ in (*setting.measurements, *setting.repeats):
-            saved, folder = None, adversarial_folder(path)
-            if file := min(folder.glob("*.pt"), default=None):
+        for path, result, *_ in (*setting.measurements, *setting.repeats):
+            saved = None
+            if path and (file := min(adversarial_folder(path).glob("*.pt"), default=None)):
                 with records.reading(file):
                     saved = read_adversarial_images(file)
             if saved and (picture := study_figures.attacked_images(setting.name, result, saved)):
@@ -184,7 +187,7 @@ def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
     return [analyse(table)] if len(table) >= 3 else []
 
 
-def build_sections(records: Records, table_files: Sequence[Path], baseline: str | None) -> list[Section]:
+def build_sections(records: Records, table_files: Sequence[Path], studies: Sequence[Study]) -> list[Section]:
     """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
 
     Only reading is guarded. What was read has been checked, so an error in using it is a bug.
@@ -198,7 +201,6 @@ def build_sections(records: Records, table_files: Sequence[Path], baseline: str 
     for path in table_files:
         with records.reading(path):
             tables.append(read_nares_table(path))
-    studies = studies_of(records, baseline)
     analyses += map(analyse, tables)
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
         analyses += _analyses_of_runs(records.runs)

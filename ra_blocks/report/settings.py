@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import ModelRecord
+from ra_blocks.evaluation.result_parts import ModelRecord, TrainingRecord
 from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import NetworkSpec
@@ -33,11 +33,25 @@ _NETWORK = "network"
 
 
 class Measurement(NamedTuple):
-    """A result, its file, and the run whose best checkpoint it scored, if there is one."""
+    """A result, its file, and the run whose best checkpoint it scored. It may lack both of those.
 
-    path: Path
+    Attributes:
+        name: What to call its setting, where it has no run.
+    """
+
+    path: Path | None
     result: Result
     run: Run | None
+    name: str = ""
+
+    @property
+    def weights(self) -> str:
+        return self.result.protocol["weights_sha256"]
+
+    @property
+    def training(self) -> TrainingRecord | None:
+        """How the weights were trained, according to the run or to the result itself."""
+        return (self.run.result if self.run else self.result).context.get("training")
 
 
 @dataclass(eq=False)
@@ -57,11 +71,17 @@ class Setting:
     def runs(self) -> list[Run]:
         return [m.run for m in self.measurements if m.run]
 
+    @property
+    def trainings(self) -> list[TrainingRecord]:
+        return [m.training for m in self.measurements if m.training]
+
     @functools.cached_property
     def model(self) -> ModelRecord:
         """The network's `params`, `macs`, `wd_ratio` and `structure`, as far as they are known."""
         if self.runs:
             return self.runs[0].result.context["model"]
+        if trained := [m for m in self.measurements if m.training]:
+            return trained[0].result.context["model"]
         recorded = self.measurements[0].result.context.get("model", {})
         if "spec" in recorded:
             with suppress(InputError):  # Its block or stem may not be registered in this process.
@@ -88,6 +108,7 @@ class Study:
     Attributes:
         keys: The config keys that tell the settings apart.
         confounded: Other keys that changed together with those.
+        notes: Warnings about how the user grouped the results.
     """
 
     protocol: Protocol
@@ -95,6 +116,7 @@ class Study:
     baseline: Setting
     keys: list[str]
     confounded: list[str]
+    notes: list[str] = field(default_factory=list)
 
     @property
     def attack(self) -> str:
@@ -122,7 +144,7 @@ class Study:
         candidates = [
             Candidate(setting.name, setting.model["structure"], setting.runs[0].config)
             for setting in self.settings
-            if "structure" in setting.model
+            if setting.runs and "structure" in setting.model
         ]
         return twin_warnings(candidates, (*self.keys, *self.confounded))
 
@@ -138,7 +160,7 @@ def _comparable_value(run: Run, key: str) -> str:
     return repr(run.config.get(key))
 
 
-def _distinguishing_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
+def distinguishing_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
     """The keys that tell the settings apart, and the other keys that changed together with them.
 
     Each key is tried in turn, and is kept if it splits a group of runs that the earlier keys left together.
@@ -186,17 +208,33 @@ def _label(run: Run, key: str) -> str:
     return f"{shown_key(key).removeprefix('model.')}={text}"
 
 
-def _measurements(records: Records) -> list[Measurement]:
-    """Every result. An evaluation counts for the run whose best checkpoint it scored, wherever it is."""
+def _fingerprint(result: Result) -> Hashable:
+    """What copies of one evaluation share, whatever context each was given."""
+    verdicts = result.robust.numpy().tobytes()
+    return result.protocol["weights_sha256"], protocol_of(result)._replace(split=""), verdicts, result.seconds
+
+
+def measurements_of(records: Records) -> list[Measurement]:
+    """Every result. An evaluation counts for the run whose best checkpoint it scored, wherever it is.
+
+    A result of `records.saved` is dropped if it is a copy of an earlier one.
+    """
     owners = {run.result.protocol["weights_sha256"]: run for run in reversed(records.runs)}
-    later: list[tuple[Path, Result, Run | None]] = [
-        (*evaluation, run) for run in records.runs for evaluation in run.evaluations
-    ]
-    later += [(path, r, owners.get(r.protocol["weights_sha256"])) for path, r in records.evaluations]
-    return [Measurement(RunFolder(run.folder).result, run.result, run) for run in records.runs] + [
-        Measurement(path, result, run if run and run.is_best_checkpoint(result) else None)
-        for path, result, run in later
-    ]
+
+    def later(path: Path | None, result: Result, name: str, run: Run | None = None) -> Measurement:
+        run = run or owners.get(result.protocol["weights_sha256"])
+        return Measurement(path, result, run if run and run.is_best_checkpoint(result) else None, name)
+
+    found = [Measurement(RunFolder(run.folder).result, run.result, run) for run in records.runs]
+    for run in records.runs:
+        found += [later(path, r, _evaluation_name(path, r), run) for path, r in run.evaluations]
+    found += [later(path, r, _evaluation_name(path, r)) for path, r in records.evaluations]
+    known = {_fingerprint(m.result) for m in found} if records.saved else set()
+    for name, path, result in records.saved:
+        if (fingerprint := _fingerprint(result)) not in known:
+            known.add(fingerprint)
+            found.append(later(path, result, name))
+    return found
 
 
 def _evaluation_name(path: Path, result: Result) -> str:
@@ -215,12 +253,10 @@ def _run_name(run: Run, keys: Sequence[str]) -> str:
 def _group_by_setting(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
     settings, seen = dict[Hashable, Setting](), set[Hashable]()
     for measurement in measurements:
-        path, result, run = measurement
-        identity = tuple(_comparable_value(run, key) for key in keys) if run else path
+        run = measurement.run
+        identity = tuple(_comparable_value(run, key) for key in keys) if run else measurement.result
         if identity not in settings:
-            settings[identity] = Setting(
-                printable(_run_name(run, keys) if run else _evaluation_name(path, result))
-            )
+            settings[identity] = Setting(printable(_run_name(run, keys) if run else measurement.name))
         source = (identity, repr(run.config.get("seed")) if run else None)
         (settings[identity].repeats if source in seen else settings[identity].measurements).append(
             measurement
@@ -248,11 +284,17 @@ def _find_setting(settings: Sequence[Setting], name: str) -> Setting | None:
     return found[0] if len(found) == 1 else None
 
 
-def studies_of(records: Records, baseline: str | None = None) -> list[Study]:
-    """One study for each protocol, the largest first. The baseline is the first setting, unless named."""
-    keys, confounded = _distinguishing_keys(records.runs)
+def studies_of(
+    records: Records, baseline: str | None = None, leading: Collection[Result] = ()
+) -> list[Study]:
+    """One study for each protocol, the largest first. The baseline is the first setting, unless named.
+
+    Args:
+        leading: Results of `records.saved` whose settings come before those of the runs.
+    """
+    keys, confounded = distinguishing_keys(records.runs)
     by_protocol = defaultdict(list)
-    for measurement in _measurements(records):
+    for measurement in sorted(measurements_of(records), key=lambda m: m.result not in leading):
         by_protocol[protocol_of(measurement.result)].append(measurement)
     grouped = {protocol: _group_by_setting(group, keys) for protocol, group in by_protocol.items()}
     if baseline is not None and not any(_find_setting(settings, baseline) for settings in grouped.values()):

@@ -14,12 +14,9 @@ from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_
 _MEAN_AND_SD = ("mean", "sd")
 
 
-def _training_seconds(runs: Sequence[Run]) -> Number:
-    return (
-        count(statistics.fmean(run.result.context["training"]["seconds"] for run in runs))
-        if runs
-        else MISSING
-    )
+def _training_seconds(setting: Setting) -> Number:
+    seconds = [training["seconds"] for training in setting.trainings]
+    return count(statistics.fmean(seconds)) if seconds else MISSING
 
 
 def results_table(study: Study) -> TextTable:
@@ -39,7 +36,7 @@ def results_table(study: Study) -> TextTable:
             count(setting.model.get("params")),
             count(setting.model.get("macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
-            _training_seconds(setting.runs),
+            _training_seconds(setting),
         ]
 
     return TextTable(

@@ -1,10 +1,11 @@
-"""A table, and its CSV, Markdown and LaTeX forms. Names are escaped, so that none is read as markup."""
+"""A table, and its text, HTML, CSV, Markdown and LaTeX forms. Names are escaped in each that has markup."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from ra_blocks.io.html_text import html_table
 from ra_blocks.io.text import escape_markdown, printable
 
 _LATEX = {
@@ -86,6 +87,22 @@ class TextTable:
     @property
     def is_numeric(self) -> list[bool]:
         return [all(isinstance(row[i], Number) for row in self.rows) for i in range(len(self.header))]
+
+    def without_empty_columns(self) -> Self:
+        kept = [i for i in range(len(self.header)) if any(row[i] is not MISSING for row in self.rows)]
+        header, *rows = ([row[i] for i in kept] for row in (self.header, *self.rows))
+        return replace(self, header=header, rows=rows)
+
+    def text(self) -> str:
+        """Aligned columns, with the caption below."""
+        rows = [list(map(printable, row)) for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        formats = [f"{'>' if n else '<'}{width}" for n, width in zip(self.is_numeric, widths, strict=True)]
+        lines = ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+        return "\n".join([*lines, self.caption])
+
+    def html(self) -> str:
+        return html_table(self.header, self.rows, self.is_numeric, self.caption)
 
     def markdown(self) -> str:
         rule = ["--:" if numeric else "---" for numeric in self.is_numeric]

@@ -3,21 +3,25 @@
 import base64
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING
 
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
 from ra_blocks.io.files import PathLike, atomic_write
+from ra_blocks.io.html_text import html_output, html_paragraph
 from ra_blocks.io.text import printable, read_text, write_csv, write_text
-from ra_blocks.records.reading import Problem, find_records
-from ra_blocks.report.sections import Section, build_sections
+from ra_blocks.records.reading import Problem
+from ra_blocks.report.outcome import MAIN_TABLES, outcome_html, problem_lines
+from ra_blocks.report.sources import Source, read_listed, read_named
 from ra_blocks.report.study_tables import problems_table
 from ra_blocks.report.tables import Number, TextTable
-from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES
+
+if TYPE_CHECKING:
+    from ra_blocks.report.sections import Section
 
 _PAGE = "index.html"
 _MANIFEST = ".report-files"
@@ -27,6 +31,8 @@ _MANIFEST = ".report-files"
 @dataclass(frozen=True)
 class Report:
     """What `write_report` wrote, and what it had to leave out.
+
+    A notebook shows its headlines, main tables and warnings.
 
     Attributes:
         page: The path of `index.html`. The folders `tables` and `figures` are beside it.
@@ -44,11 +50,21 @@ class Report:
     """
 
     page: Path
-    sections: Sequence[Section]
+    sections: Sequence["Section"] = field(repr=False)
     problems: Sequence[Problem]
 
+    def _repr_html_(self) -> str:
+        pieces = []
+        for section in self.sections:
+            tables = [table for table in section.tables if table.name in MAIN_TABLES]
+            pieces += outcome_html(
+                section.headline or section.title, section.sentences, tables, section.warnings
+            )
+        closing = [*problem_lines(self.problems), f"The whole report, with its figures, is {self.page}."]
+        return html_output([*pieces, *map(html_paragraph, closing)])
 
-def _page(title: str, sections: Sequence[Section], left_out: TextTable) -> str:
+
+def _page(title: str, sections: Sequence["Section"], left_out: TextTable) -> str:
     import jinja2
 
     files = resources.files("ra_blocks.report")
@@ -69,7 +85,7 @@ def _page(title: str, sections: Sequence[Section], left_out: TextTable) -> str:
 
 
 @file_errors()
-def _write_files(folder: Path, sections: Sequence[Section], left_out: TextTable) -> None:
+def _write_files(folder: Path, sections: Sequence["Section"], left_out: TextTable) -> None:
     """Write the tables and figures. An earlier report's are removed, so that no stale one remains."""
     numbers = Counter[str]()
 
@@ -99,22 +115,10 @@ def _write_files(folder: Path, sections: Sequence[Section], left_out: TextTable)
                 file.write(getattr(picture, end))
 
 
-def _as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if not listed:
-        raise InputError("paths is empty. Name a run, sweep, evaluation or search to report.")
-    if others := [path for path in listed if not isinstance(path, str | os.PathLike)]:
-        raise InputError(
-            f"paths must name folders or files, unlike {others[0]!r:.80}. "
-            "To report a Result, save it and pass its file."
-        )
-    return [Path(cast(PathLike, path)).expanduser() for path in listed]
-
-
 @file_errors()
-def _report_folder(given: Sequence[Path], output_dir: PathLike | None) -> Path:
+def _report_folder(only_path: Path | None, output_dir: PathLike | None) -> Path:
     """The folder to write to. It is checked first, since drawing the figures takes a while."""
-    usual = given[0] / "report" if len(given) == 1 and given[0].is_dir() else "runs/report"
+    usual = only_path / "report" if only_path and only_path.is_dir() else "runs/report"
     folder = Path(output_dir or usual).expanduser()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir():
@@ -128,16 +132,21 @@ def _report_folder(given: Sequence[Path], output_dir: PathLike | None) -> Path:
 
 
 def write_report(
-    paths: PathLike | Iterable[PathLike], output_dir: PathLike | None = None, *, baseline: str | None = None
+    paths: Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]],
+    output_dir: PathLike | None = None,
+    *,
+    baseline: str | None = None,
 ) -> Report:
-    """Compare saved runs, evaluations and searches in tables, figures and one page, as `ra report` does.
+    """Compare results, runs, evaluations and searches in tables, figures and one page, as `ra report` does.
 
     Runs that differ only in their seed form one setting. Results share a table only if they have the same
     suite, budget and images. Failed, unfinished and damaged records are listed, and the rest are reported.
 
     Args:
-        paths: One path or several: folders of runs, sweeps, evaluations or searches, files that
-            `Result.save` wrote, or NARes's table.
+        paths: A `Result` or a path, or a list of them. A path is a run, a sweep, a search, NARes's table,
+            a file that `Result.save` wrote, or a folder with any of those but the table. Each result that
+            belongs to no given run is a setting of its own. To name the settings and pool their seeds, pass
+            a mapping from each name to its results, as for `compare`.
         output_dir: Where to write `index.html`, `tables/` (CSV, Markdown and LaTeX) and `figures/` (PDF
             and PNG). By default it is `report` within a single given folder, and otherwise `runs/report`.
             An earlier report there is replaced.
@@ -166,19 +175,25 @@ def write_report(
         <BLANKLINE>
         Accuracy under pgd-20, Linf eps 0.01, 8 given images.
         <BLANKLINE>
+        >>> other = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+        >>> result = evaluate(other, images, labels, eps=0.01, suite="pgd", checks="none")
+        >>> report = write_report({"saved": "linear.json", "in memory": result}, "report")
+        >>> print((report.page.parent / "tables/differences.md").read_text("utf-8"))
+        | setting | difference | 95% interval | verdict |
+        ...
+        | in memory | ... | training noise unknown |
+        ...
     """
-    given = _as_paths(paths)
-    with file_errors():
-        tables = [path for path in given if path.suffix in (".jsonl", *ARCHIVE_SUFFIXES) and path.is_file()]
-    records = find_records(path for path in given if path not in tables)
-    folder = _report_folder(given, output_dir)
-    sections = build_sections(records, tables, baseline)
-    if not sections and not records.problems:
-        raise InputError(f"There is no run, evaluation or search in {', '.join(map(str, given))}.")
+    from ra_blocks.report.sections import build_sections  # With the searches, it would slow every import.
+
+    sources = read_named(paths, baseline) if isinstance(paths, Mapping) else read_listed(paths, baseline)
+    records = sources.records
+    folder = _report_folder(sources.only_path, output_dir)
+    sections = build_sections(records, sources.table_files, sources.studies)
     left_out = problems_table(list(dict.fromkeys(records.problems)))
     _write_files(folder, sections, left_out)
     write_text(
         folder / _PAGE,
-        _page(printable(some_of([path.resolve().name for path in given])), sections, left_out),
+        _page(printable(some_of(sources.names)), sections, left_out),
     )
     return Report(folder / _PAGE, sections, records.problems)

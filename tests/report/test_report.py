@@ -12,7 +12,7 @@ import yaml
 from support import QUICK
 
 from ra_blocks import InputError, Result
-from ra_blocks.report import sections, write_report
+from ra_blocks.report import write_report
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "$x$", r"_[1] $\nope{$ |~^#"]
 
@@ -45,11 +45,6 @@ def stage(finished_run):
         return folder
 
     return copy
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
 
 
 def rows(name, folder="sweep/report"):
@@ -161,8 +156,8 @@ def test_bad_paths(ra, stage):
             write_report("sweep", output_dir)
     with pytest.raises(InputError, match="paths is empty"):
         write_report([])
-    with pytest.raises(InputError, match="save it and pass its file"):
-        write_report(Result.load("sweep/00/result.json"))
+    with pytest.raises(InputError, match=r"paths must be Results or paths, unlike 0\.5"):
+        write_report([Result.load("sweep/00/result.json"), 0.5])
     with pytest.raises(InputError, match="name too long"):
         write_report("x" * 300)
 
