@@ -18,6 +18,8 @@ nav:
       - networks.md
       - data.md
       - training.md
+      - lightning.md
+      - python.md
       - evaluation.md
       - sweeps.md
       - reports.md

@@ -5,11 +5,14 @@ import shlex
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 import yaml
+from nbclient import NotebookClient
 from support import ROOT, class_folders
 
 from lightning_modules.cli import _parse
+from ra_blocks import evaluate
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.records.keys import flatten
 
@@ -80,3 +83,33 @@ def test_a_page(ra, page, finished_run):
     follow(text := (ROOT / page).read_text(), compose)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_five_lines_make_a_plain_classifier_robust():
+    """Without its marked lines, the page's script is the plain classifier."""
+    script = blocks((ROOT / "docs/lightning.md").read_text())[0][2]
+    plain = "\n".join(line for line in script.splitlines() if not line.endswith("# Added."))
+    assert len(script.splitlines()) - len(plain.splitlines()) == 5
+    assert "ra_blocks" not in plain and "lightning_modules" not in plain
+
+    def run(source):
+        exec(source, names := {})
+        trainer = names["trainer"]
+        result = evaluate(trainer.lightning_module, names["val_loader"], eps=0.1, mean=[0.3], std=[0.4])
+        return result.robust_accuracy, trainer.callback_metrics
+
+    (before, _), (after, logged) = run(plain), run(script)
+    assert after > before + 0.1 and after <= logged["val_robust_accuracy"] < after + 0.05
+
+
+@pytest.mark.slow
+def test_the_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "docs/compare.ipynb", as_version=4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(line.startswith(("!", "%")) for cell in code for line in cell.source.splitlines())
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    trained, curve, comparison = (cell.outputs[-1].data["text/html"] for cell in code[1:4])
+    assert "robust (fast)" in trained and "at eps 0.2" in curve
+    assert "<table" in comparison and "fast_at" in comparison
+    assert (tmp_path / "runs/report/index.html").is_file()

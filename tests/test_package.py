@@ -90,7 +90,10 @@ def test_the_demo(tmp_path):
 def test_the_constraints_are_the_lower_bounds():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = map(Requirement, [*project["dependencies"], *extras["parquet"], *extras["slurm"]])
+    wanted = [
+        requirement for name in ("optuna", "parquet", "slurm", "tensorboard") for requirement in extras[name]
+    ]
+    declared = map(Requirement, [*project["dependencies"], *wanted])
     lines = (ROOT / "constraints-floors.txt").read_text().splitlines()
     pinned = map(Requirement, (line for line in lines if not line.startswith("#")))
 

@@ -14,8 +14,6 @@ EXAMPLES = """examples:
   ra report SWEEP baseline=relu output_dir=paper/activations
   ra report RUN OTHER_RUN SEARCH cifar10.jsonl"""
 
-_PRINTED = ("results", "differences", "benchmark", "trials")
-
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     pass
@@ -24,8 +22,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from lightning_modules.runtime.console import say, show_table
     from ra_blocks.errors import InputError
-    from ra_blocks.io.text import printable
     from ra_blocks.report import write_report
+    from ra_blocks.report.outcome import MAIN_TABLES, problem_lines
 
     # The folders of runs have "=" in their names too.
     keys = [
@@ -39,11 +37,11 @@ def run(options: argparse.Namespace) -> None:
     report = write_report(paths, settings.get("output_dir"), baseline=settings.get("baseline"))
     for section in (section for section in report.sections if section.headline):
         say("\n".join([f"{section.headline}.", *section.sentences, ""]))
-        for table in (table for table in section.tables if table.name in _PRINTED):
+        for table in (table for table in section.tables if table.name in MAIN_TABLES):
             show_table(table.header, table.rows)
             say(f"{table.caption}\n")
         for warning in section.warnings:
             say(f"Warning: {warning}")
-    for path, state, message in report.problems:
-        say(printable(f"Left out, {state}: {message if str(path) in message else f'{path}: {message}'}"))
+    for line in problem_lines(report.problems):
+        say(line)
     say(f"Wrote {report.page}, with tables/ and figures/ beside it.")

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from lightning_modules.data import Split
 from lightning_modules.runtime.console import say, show_table
-from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import Result, wilson_interval
-from ra_blocks.evaluation.suite import Figure
+from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.summary import summary_rows
 
 
 def show_splits(splits: Mapping[str, Split], classes: int, notes: Sequence[str]) -> None:
@@ -20,21 +19,7 @@ def show_splits(splits: Mapping[str, Split], classes: int, notes: Sequence[str])
 
 
 def show_result(result: Result, split: str = "test") -> None:
-    def row(figure: Figure) -> tuple[str, str, str]:
-        low, high = wilson_interval(round(figure.accuracy * result.samples), result.samples)
-        return (
-            figure.label,
-            f"{figure.accuracy:.2%}",
-            f"{low:.1%} – {high:.1%}" if figure.has_interval else "",
-        )
-
-    suite = suite_of(result)
-    curve = [Figure(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
-    figures = [Figure("clean", result.clean_accuracy), *suite.summary(result), *curve]
-    threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
-    say()
-    show_table([f"{result.samples:,} {split} images{threat}", "accuracy", "95% interval"], map(row, figures))
-    if details := suite.details(result):
+    for header, *rows in filter(None, [summary_rows(result, split), suite_of(result).details(result)]):
         say()
-        show_table(details[0], details[1:])
+        show_table(header, rows)
     say()

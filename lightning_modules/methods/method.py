@@ -229,6 +229,7 @@ class Method(Saving):
             mean.reset()
         if self._rate is not None:
             self.log("lr", self._rate, sync_dist=True)
+        self._step_plateaus()
 
     def on_validation_epoch_start(self) -> None:
         self._share_buffers()

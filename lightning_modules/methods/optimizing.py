@@ -71,6 +71,7 @@ class Optimizing(LightningModule):
         self._built: torch.optim.Optimizer | None = None
         self._rates: ScheduledRates | None = None
         self._rate: float | None = None
+        self._stepped_early: set[object] = set()
 
     @property
     def uses_chosen_optimizer(self) -> bool:
@@ -138,6 +139,24 @@ class Optimizing(LightningModule):
         self._set_rate(batch_index)
         rates = [group.get("lr") for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
         self._rate = max((rate for rate in rates if rate is not None), default=None)
+
+    def _step_plateaus(self) -> None:
+        """Lightning steps these after the epoch's checkpoint, so a resumed run would miss a step."""
+        if type(self).lr_scheduler_step is not Optimizing.lr_scheduler_step:
+            return  # An override would step them again.
+        logged = self.trainer.callback_metrics
+        for config in self.trainer.lr_scheduler_configs if self.automatic_optimization else ():
+            is_due = config.interval == "epoch" and (self.current_epoch + 1) % config.frequency == 0
+            is_final = str(config.monitor).startswith(("val", "train_loss", "train_accuracy"))
+            if config.reduce_on_plateau and is_due and is_final and config.monitor in logged:
+                self._stepped_early.discard(config.scheduler)
+                self.lr_scheduler_step(config.scheduler, logged[config.monitor])
+                self._stepped_early.add(config.scheduler)
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if scheduler not in self._stepped_early:
+            super().lr_scheduler_step(scheduler, metric)
+        self._stepped_early.discard(scheduler)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if any(getattr(optimizer, "is_second_order", False) for optimizer in self.trainer.optimizers):

@@ -13,13 +13,11 @@ from ra_blocks.errors import InputError
 
 def makes_scheduler(schedule: Callable[..., object]) -> bool:
     """Whether `schedule` takes an optimiser, where one of ours takes the epoch and the epochs."""
-    function = getattr(schedule, "func", schedule)
-    if isinstance(function, type):
+    if isinstance(getattr(schedule, "func", schedule), type):
         return True
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = inspect.signature(schedule).parameters.values()
-    return len(
-        [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-    ) == 1 and not any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return sum(p.kind in positional and p.default is p.empty for p in parameters) != 2
 
 
 def scheduler_config(made: LRScheduler | Mapping[str, Any], monitor: str) -> dict[str, Any]:

@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem, Run
-from ra_blocks.report.comparison import Difference
+from ra_blocks.report.difference import Difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
 
 _MEAN_AND_SD = ("mean", "sd")
 
 
-def _training_seconds(runs: Sequence[Run]) -> Number:
-    return (
-        count(statistics.fmean(run.result.context["training"]["seconds"] for run in runs))
-        if runs
-        else MISSING
-    )
+def _training_seconds(setting: Setting) -> Number:
+    seconds = [training["seconds"] for training in setting.trainings]
+    return count(statistics.fmean(seconds)) if seconds else MISSING
 
 
 def results_table(study: Study) -> TextTable:
@@ -39,7 +36,7 @@ def results_table(study: Study) -> TextTable:
             count(setting.model.get("params")),
             count(setting.model.get("macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
-            _training_seconds(setting.runs),
+            _training_seconds(setting),
         ]
 
     return TextTable(

@@ -161,11 +161,12 @@ def test_optuna_maximises_the_validation_score(tmp_path):
         for path in Path("s").glob("*/result.json")
     }
     scores = {run: row["val_robust_accuracy"] for run, row in rows.items()}
-    best, found = max(scores, key=scores.get), yaml.safe_load(Path("s/optimization_results.yaml").read_text())
-    assert len(scores) == 4 and found["best_value"] == scores[best] > min(scores.values())
-    assert (
-        f"on validation: {best}" in out and f"method.beta={found['best_params']['method.beta']}" in best.name
+    found = yaml.safe_load(Path("s/optimization_results.yaml").read_text())
+    (best,) = Path("s").glob(f"method.beta={found['best_params']['method.beta']},*")
+    assert len(scores) == 4 and found["best_value"] == scores[best] == max(scores.values()) > min(
+        scores.values()
     )
+    assert f"on validation: {best}" in out
 
 
 def test_an_interval_needs_a_sweeper(ra):

@@ -39,7 +39,7 @@ class Digits(LightningDataModule):
         self.tensors = split[:32], split.labels[:32]
 
     def train_dataloader(self):
-        return DataLoader(TensorDataset(*self.tensors), self.hparams.batch_size)
+        return DataLoader(TensorDataset(*self.tensors), batch_size=self.hparams.batch_size)
 
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 
@@ -244,7 +244,7 @@ if __name__ == "__main__":
             enable_checkpointing=False,
         )
         found[kind.__name__] = (
-            vars(watch),
+            {"rates": watch.rates, "reach": watch.reach},
             module.state_dict(),
             done.test(module, _odd_loaders(), verbose=False),
         )

@@ -72,6 +72,11 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
         ) from None
 
 
+def refuse_sweeps(overrides: Sequence[Override]) -> None:
+    if several := [override for override in overrides if override.is_sweep_override()]:
+        raise InputError(f"{several[0].input_line} has several values. Use -m to sweep, or [a,b] for a list.")
+
+
 def combinations(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job of a multirun, in the order that Hydra runs them."""
     overrides = quote_paths(overrides, multirun=True)
@@ -178,8 +183,7 @@ def sweeper_config(overrides: Sequence[str], config_dir: str | None) -> DictConf
 def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:
     """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`."""
     typed = quote_paths(overrides)
-    if several := [o for o in parse_overrides(typed) if o.is_sweep_override()]:
-        raise InputError(f"{several[0].input_line} has several values. Use -m to sweep, or [a,b] for a list.")
+    refuse_sweeps(parse_overrides(typed))
     overrides = [*typed, *search_path(config_dir)]
     with clear_errors(name, overrides):
         try:

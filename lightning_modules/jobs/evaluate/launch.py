@@ -8,7 +8,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.config.composing import combinations, parse_overrides
+from lightning_modules.jobs.config.composing import combinations, parse_overrides, refuse_sweeps
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
 from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config
@@ -43,7 +43,9 @@ def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[
         raise InputError(
             f"`ra eval` runs its jobs in turn, and takes no {launcher}. For more GPUs, set trainer.devices."
         )
-    parsed = parse_overrides(quote_paths(typed, multirun=True)) if multirun else []
+    parsed = parse_overrides(quote_paths(typed, multirun=multirun))
+    if not multirun:
+        refuse_sweeps(parsed)
     swept = {override.key_or_group for override in parsed if override.is_sweep_override()}
     jobs = {}
     for overrides in combinations(typed) if swept else [list(typed)]:

@@ -148,10 +148,11 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
 
 def _name_the_best(sweep: Path) -> None:
     """For a sweeper that searches. Its own report goes to a log that `ra` does not show."""
-    runs = [run for run in find_records([sweep]).runs if run.result.validation_accuracy is not None]
-    if best := max(runs, key=lambda run: run.result.validation_accuracy or 0, default=None):
-        score = best.result.validation_accuracy
-        say(f"\nBest of {len(runs)} trials, with {score:.2%} on validation: {best.folder}")
+    runs = sorted(find_records([sweep]).runs, key=lambda run: RunFolder(run.folder).result.stat().st_mtime_ns)
+    scores = {run.folder: score for run in runs if (score := run.result.validation_accuracy) is not None}
+    if scores:
+        best = max(scores, key=scores.__getitem__)  # Of equals the earliest, as the sweeper takes it.
+        say(f"\nBest of {len(scores)} trials, with {scores[best]:.2%} on validation: {best}")
 
 
 def run_sweep(typed: Sequence[str], config_dir: str | None) -> Path:
