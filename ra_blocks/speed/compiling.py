@@ -55,7 +55,8 @@ class Compiled(nn.Module):
             with torch._dynamo.config.patch(optimize_ddp=False):
                 return self._compiled(padded)[:count].clone()
         except torch._dynamo.exc.TorchDynamoException as error:
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            cause = getattr(error, "inner_exception", error)
+            reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
             logger.warning("Could not compile the network, so it runs uncompiled (%s).", reason[:300])
             self._compiled = None
         return self.model(images)
