@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import torchattacks
 from pyautoattack.autopgd_base import APGDAttack
-from support import linear_model
+from support import Then, linear_model
 
 from ra_blocks.attacks import APGD, FGSM, PGD, TorchAttack, apgd
 from ra_blocks.attacks.fast import Fast
@@ -115,7 +115,9 @@ def test_apgd_judges_progress_at_the_published_steps():
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.15), ("L2", 0.7)])
 def test_apgd_walks_the_references_path_from_the_same_start(trained, digit_batch, norm, eps):
-    x, y = (tensor[:64] for tensor in digit_batch)
+    """In float64. Once a loss has settled, float32's rounding would decide whether it still rises."""
+    x, y = digit_batch[0][:64].double(), digit_batch[1][:64]
+    trained = Then(trained.double(), after=torch.Tensor.float).eval()
     reference = APGDAttack(trained, n_iter=30, norm=norm, eps=eps, device="cpu")
     reference.init_hyperparam(x)
     start = (x + get_norm(norm).on_sphere(eps, x, seeded())).clamp(0, 1)
