@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_modules.methods.attack_based import MultiStep
 from lightning_modules.methods.inherited import shows_inherited
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, check_mapping
 from ra_blocks.attacks import APGD, Attack, TorchAttack
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
@@ -49,7 +49,7 @@ class SAT(MultiStep):
         **options: Any,
     ) -> None:
         super().__init__(model, start=start, batchnorm=batchnorm, **options)
-        self.attack, self.attack_args = str(attack), dict(attack_args or {})
+        self.attack, self.attack_args = str(attack), check_mapping("attack_args", attack_args or {})
         self.has_foreign_attack = self.attack.startswith("torchattacks.")
         if not self.has_foreign_attack:
             check_choice("attack", attack, ("pgd", "apgd", "torchattacks.NAME"))

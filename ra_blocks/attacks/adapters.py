@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_options
+from ra_blocks.arguments import check_choice, check_mapping, check_options
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.noise import Generators, draw_seed
@@ -70,7 +70,7 @@ class TorchAttack(Attack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "args", dict(self.args))
+        object.__setattr__(self, "args", check_mapping("attack_args", self.args))
         takes = inspect.signature(self._class()).parameters
         # torchattacks ends a name with its norm, as in PGDL2, unless that is Linf.
         own_norm = next((norm for norm in NORMS if self.name.endswith(norm)), DEFAULT_NORM)
