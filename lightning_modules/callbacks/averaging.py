@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.position import position
 from ra_blocks.arguments import check_number
+from ra_blocks.errors import InputError
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
-from ra_blocks.models.weights import named_as
+from ra_blocks.models.weights import glimpse, named_as
 
 
 def _network_of(module: LightningModule) -> nn.Module:
@@ -43,7 +45,7 @@ class WeightAveraging(Callback):
         decay: The share of the average that is kept at each update.
         warmup: The fraction of the run before averaging starts.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> from lightning_modules.callbacks import WeightAveraging
@@ -65,9 +67,13 @@ class WeightAveraging(Callback):
         self._saved_weights: dict[str, Tensor] | None = None
         self._step_before = 0
         self._is_swapped = False
+        self._names: list[str] = []
+        self._trained: Tensor | None = None
+        """After training, a glimpse of the live weights that the average belongs to."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        network = _network_of(pl_module)
+        network, self._trained = _network_of(pl_module), None
+        self._names = [name for name, _ in network.named_parameters()]
         self.average = _copy_of(network) if isinstance(pl_module, Method) else None
         self._averages = [] if self.average is None else list(self.average.parameters())
         if self.average is not None and isinstance(pl_module, Method):
@@ -102,6 +108,10 @@ class WeightAveraging(Callback):
         network = _network_of(pl_module)
         if self.average is None:
             self._start_from(network)
+        if [name for name, _ in network.named_parameters()] != self._names:
+            raise InputError(
+                "The network's parameters have changed, as under pruning, so they have no average."
+            )
         epoch, epochs = position(trainer, batch_idx)
         decay = 0.0
         if epoch / epochs >= self.warmup or epochs == float("inf"):
@@ -117,6 +127,11 @@ class WeightAveraging(Callback):
             for kept, live in zip(self.average.buffers(), network.buffers(), strict=True):
                 kept.copy_(live)
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trained = glimpse(_network_of(pl_module))
+        if self.average is not None and isinstance(pl_module, Method):
+            pl_module.score_with(self.average, is_final=True)
+
     def _swap(self, pl_module: LightningModule, *, averaged: bool) -> None:
         """Where there is no copy, the module itself holds the average while it is scored."""
         if self.average is None and self._averages and self._is_swapped != averaged:
@@ -130,6 +145,9 @@ class WeightAveraging(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.average is None and self._saved_weights is not None:  # A checkpoint is being scored.
             self._start_from(_network_of(pl_module))
+            self._trained = None if trainer.state.fn == TrainerFn.FITTING else glimpse(_network_of(pl_module))
+        elif self._trained is not None and not torch.equal(self._trained, glimpse(_network_of(pl_module))):
+            self._averages = []  # Other weights have been loaded, or this is another module.
         self._swap(pl_module, averaged=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

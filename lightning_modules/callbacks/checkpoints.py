@@ -14,6 +14,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ra_blocks.arguments import check_choice
 from ra_blocks.errors import DivergenceError, InputError
 from ra_blocks.io.downloads import is_url
 from ra_blocks.io.files import PathLike
@@ -51,8 +52,9 @@ class BestAndLast(Checkpoint):
         folder: Where both files go. It can be an fsspec URL.
         details: Plain data for each checkpoint's header, such as the class names.
         monitor: The logged score. The default is the module's own `monitor`, or else `val_robust_accuracy`.
+        mode: `"max"`, or `"min"` where a lower score is better. A loss needs it said.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> from lightning_modules.callbacks import BestAndLast
@@ -65,17 +67,29 @@ class BestAndLast(Checkpoint):
     """
 
     def __init__(
-        self, folder: PathLike, details: Mapping[str, Any] | None = None, *, monitor: str | None = None
+        self,
+        folder: PathLike,
+        details: Mapping[str, Any] | None = None,
+        *,
+        monitor: str | None = None,
+        mode: str | None = None,
     ) -> None:
         self.folder: Any = str(folder).rstrip("/") if is_url(folder) else Path(folder).expanduser()
         self.details, self.monitor = dict(details or {}), monitor
         self.best_score, self.best_clean, self.best_epoch = -math.inf, -math.inf, -1
-        self._has_validated = False
+        if mode is None and "loss" in (monitor or ""):
+            raise InputError(f"Say whether a lower {monitor} is better, with mode='min'.")
+        self._sign = 1 if check_choice("mode", mode or "max", ("max", "min")) == "max" else -1
+        self._has_validated, self._best_path = False, ""
 
     @property
     def best_model_path(self) -> str:
         """The file that `ckpt_path="best"` stands for, once there is one."""
-        return f"{self.folder}/{BEST_CHECKPOINT}" if self.best_epoch >= 0 else ""
+        return f"{self.folder}/{BEST_CHECKPOINT}" if self.best_epoch >= 0 else self._best_path
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        self._best_path = path  # Under ddp_spawn, Lightning hands it back to the process that did not train.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (best := self.best_model_path) and get_filesystem(best).exists(best):
@@ -97,6 +111,10 @@ class BestAndLast(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_validated = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        if (
+            self._has_validated and trainer.val_check_interval != 1.0
+        ):  # The weights move on before the epoch ends.
+            self._keep_if_best(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
@@ -107,27 +125,33 @@ class BestAndLast(Checkpoint):
             trainer.check_val_every_n_epoch = 1
             trainer.should_stop |= out_of_steps
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        monitor, logged = (
-            self.monitor or getattr(pl_module, "monitor", "val_robust_accuracy"),
-            trainer.callback_metrics,
-        )
+    def _keep_if_best(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitor = self.monitor or getattr(pl_module, "monitor", "val_robust_accuracy")
+        logged = trainer.callback_metrics
         if self._has_validated and monitor not in logged:
             raise InputError(
                 f"BestAndLast looks for {monitor}, and the module logs {sorted(logged)}. Pass monitor=NAME."
             )
         self._has_validated = False
-        score, clean = (float(logged.get(name, -math.inf)) for name in (monitor, "val_clean_accuracy"))
-        if monitor in logged and (score, clean) > (self.best_score, self.best_clean):
+        clean = float(logged.get("val_clean_accuracy", -math.inf))
+        if monitor in logged and (score := self._sign * float(logged[monitor]), clean) > (
+            self.best_score,
+            self.best_clean,
+        ):
             self.best_score, self.best_clean, self.best_epoch = score, clean, trainer.current_epoch
             self.save(trainer, BEST_CHECKPOINT)
-        elif self.best_score == -math.inf:  # Until something is validated, the latest stands in.
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep_if_best(trainer, pl_module)
+        if self.best_score == -math.inf:  # Until something is validated, the latest stands in.
             self.best_epoch = trainer.current_epoch
             self.save(trainer, BEST_CHECKPOINT)
         self.save(trainer, LAST_CHECKPOINT)
 
     def save(self, trainer: Trainer, name: str) -> None:
         """Write the state of `trainer` into the folder, as `name` with the suffix `.ckpt`."""
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
         for key, tensor in trainer.lightning_module.state_dict(keep_vars=True).items():
             if _has_diverged(key, tensor):
                 raise DivergenceError(
@@ -147,6 +171,5 @@ class BestAndLast(Checkpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score, self.best_epoch = state_dict["best_score"], state_dict["best_epoch"]
-        self.best_clean = state_dict.get(
-            "best_clean", math.inf
-        )  # Where it is unknown, a tie changes nothing.
+        # Where the best epoch's clean accuracy is unknown, a tie changes nothing.
+        self.best_clean = state_dict.get("best_clean", math.inf)

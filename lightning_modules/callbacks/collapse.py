@@ -24,7 +24,7 @@ class CollapseGuard(Callback):
             best can be under `drop`, so a fall to a third of a best above half of `drop` counts too. The
             training accuracy must also exceed the validation accuracy by `drop`.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> from lightning_modules.callbacks import CollapseGuard
@@ -51,10 +51,10 @@ class CollapseGuard(Callback):
         trainer.should_stop |= self.message is not None
 
     def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
-        if trainer.sanity_checking or not pl_module.means["train_accuracy"].update_called:
+        if trainer.sanity_checking or not pl_module.running_mean("train_accuracy").update_called:
             return
         robust = float(trainer.callback_metrics["val_robust_accuracy"])
-        single_step = float(pl_module.means["train_accuracy"].compute())
+        single_step = float(pl_module.running_mean("train_accuracy").compute())
         if robust > self.best:
             self.best, self.best_epoch = robust, trainer.current_epoch
         fell = self.best - robust > self.drop or (self.best > self.drop / 2 and robust < self.best / 3)

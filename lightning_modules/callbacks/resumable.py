@@ -40,8 +40,8 @@ class Resumable(Checkpoint):
             for number in STOP_SIGNALS:
                 signal.signal(number, self._note_signal)
         for name, (total, count) in self._partial_sums.items() if trainer.is_global_zero else ():
-            pl_module.means[name].mean_value += total
-            pl_module.means[name].weight += count
+            pl_module.running_mean(name).mean_value += total
+            pl_module.running_mean(name).weight += count
 
     def _note_signal(self, number: int, _: object) -> None:
         # A launcher passes on the Ctrl-C that the terminal has just sent; that is not a second one.
@@ -98,7 +98,7 @@ class Resumable(Checkpoint):
             batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
         checkpoint["partial_sums"] = {}
         for name in TRAIN_METRICS:
-            sums = torch.stack([pl_module.means[name].mean_value, pl_module.means[name].weight])
+            sums = torch.stack([pl_module.running_mean(name).mean_value, pl_module.running_mean(name).weight])
             checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ class Speed(Callback):
             `False` also keeps attacks on a CPU from their leaner pass, which has that layout.
         compile: `True` for `torch.compile`, or `"cuda_graphs"` to record the passes on a GPU as well.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> from lightning_modules.callbacks import Speed

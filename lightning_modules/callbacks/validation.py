@@ -32,7 +32,7 @@ class RobustValidation(Callback):
         unpack: A function from a batch to its images and labels, for a batch of an unusual form.
         seed: Decides the attack's noise.
 
-    Example:
+    Examples:
         >>> import lightning, torch
         >>> from lightning_modules.callbacks import RobustValidation
         >>> from ra_blocks.attacks import PGD

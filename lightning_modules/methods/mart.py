@@ -19,7 +19,7 @@ class MART(Regularized):
     Args:
         beta: The weight of the KL term.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import MART
         >>> method = MART(timm.create_model("ra_wrn_tiny"), eps="8/255", beta=5, steps=2)

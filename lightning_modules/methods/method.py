@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from lightning_modules.methods.awp import Network, perturbed_network
+from lightning_modules.methods.cautions import warn_of_habits
 from lightning_modules.methods.head_check import HeadCheck
 from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
 from lightning_modules.methods.position import position
@@ -31,6 +32,7 @@ logger = logging.getLogger("ra_blocks")
 
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 TRAIN_METRICS = ("train_loss", "train_accuracy")
+LOGGED = (*TRAIN_METRICS, "lr", "val_clean_accuracy", "val_robust_accuracy")
 
 
 class Method(Saving):
@@ -60,7 +62,7 @@ class Method(Saving):
         mean: With `std`, how the loader normalises each channel, if it does. `eps` stays in pixel units.
         std: See `mean`.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import Method
         >>> from ra_blocks.attacks import FGSM
@@ -109,12 +111,12 @@ class Method(Saving):
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
         self.loader_statistics = Statistics.parse(mean, std)
         # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
-        self.means = {name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS}
-        self.metrics = nn.ModuleDict(self.means)  # As modules, they follow this one to its device.
+        self.metrics = nn.ModuleDict({name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS})
         self._routes: dict[str, nn.Module] = {}
         self._scoreboard: Scoreboard | None = None
-        self._head = HeadCheck()
-        self._keep_arguments()
+        self._warned_of: set[str] = set()
+        self._head_check = HeadCheck()
+        self._keep_arguments(drew_seed=seed is None)
 
     def adversary(self, eps: float) -> Attack | None:
         """The training attack at the budget `eps`, which is below `self.eps` during a warm-up."""
@@ -170,7 +172,7 @@ class Method(Saving):
         if not self.automatic_optimization and type(self).training_step is Method.training_step:
             raise InputError("With automatic_optimization off, override training_step to step the optimiser.")
         if stage == TrainerFn.FITTING:
-            self.score_with(self.model)  # An earlier fit's average would never be updated.
+            self.score_with(None)  # An earlier fit's average would never be updated.
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -186,7 +188,7 @@ class Method(Saving):
         if may_wait:
             check_pixels(pixels, self.loader_statistics)
             check_label_values(given)
-        self._head.see(self._network("check"), pixels, labels)
+        self._head_check.see(self._network("check"), pixels, labels)
         return pixels, labels
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
@@ -207,24 +209,29 @@ class Method(Saving):
                 self.awp_gamma,
             )
         loss, logits = self.loss(network, images, adversarial, labels)
-        self._add("train_loss", loss.detach().expand(len(labels)))
-        if may_wait and not (total := self.means["train_loss"].mean_value).isfinite():
+        self._count("train_loss", loss.detach().expand(len(labels)))
+        if may_wait and not (total := self.running_mean("train_loss").mean_value).isfinite():
             raise DivergenceError(
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )
-        self._add("train_accuracy", logits.argmax(1) == top_class(labels))
+        self._count("train_accuracy", logits.argmax(1) == top_class(labels))
         return loss
 
-    def _add(self, name: str, values: Tensor) -> None:
+    def running_mean(self, name: str) -> MeanMetric:
+        """One of `TRAIN_METRICS`, over the epoch so far."""
+        return cast(MeanMetric, self.metrics[name])
+
+    def _count(self, name: str, values: Tensor) -> None:
         """Count one value for each image."""
-        self.means[name].update(values.float(), torch.ones_like(values, dtype=torch.float32))
+        self.running_mean(name).update(values.float(), torch.ones_like(values, dtype=torch.float32))
 
     def on_train_epoch_end(self) -> None:
         self._share_buffers()
-        self._head.warn_of_unused_outputs(self.trainer)
-        for name, mean in self.means.items():
-            if mean.update_called:
+        self._head_check.warn_of_unused_outputs(self.trainer)
+        warn_of_habits(self, Method, self._warned_of)
+        for name in TRAIN_METRICS:
+            if (mean := self.running_mean(name)).update_called:
                 self._log({name: mean.compute()})
             mean.reset()
         if self._rate is not None:
@@ -244,13 +251,24 @@ class Method(Saving):
         """The logits (N, classes) of `scored_model` for the clean images, which need have no labels."""
         is_usual = type(self).unpack is Method.unpack
         images = batches.images_in(batch) if is_usual else self.unpack(batch)[0]
-        return forward_logits(self.scored_model.to(self.device), images)
+        has_own_forward = type(self).forward is not Method.forward
+        return forward_logits(self if has_own_forward else self.scored_model.to(self.device), images)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores()
 
     def on_test_epoch_end(self) -> None:
         self._log_scores()
+
+    def on_validation_end(self) -> None:
+        if self._scoreboard is not None:
+            logger.warning(
+                "No accuracy was logged. Call super() in your on_%s_epoch_end.",
+                "test" if self.trainer.testing else "validation",
+            )
+        self._scoreboard = None
+
+    on_test_end = on_validation_end
 
     def _score(self, batch: Any, batch_index: int, loader: int) -> None:
         if self._scoreboard is None or (batch_index, loader) == (0, 0):

@@ -14,7 +14,7 @@ class Natural(Method):
     Args:
         eps: The budget of the validation attack, as a number or as text such as `"8/255"`.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import Natural
         >>> method = Natural(timm.create_model("ra_wrn_tiny"), eps="8/255")

@@ -10,6 +10,8 @@ from timm.optim import Lookahead, get_optimizer_class, list_optimizers, param_gr
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_modules.methods.rates import ScheduledRates
+from lightning_modules.methods.schedules import ScheduleValue
 from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
 from ra_blocks.errors import InputError
 
@@ -39,7 +41,7 @@ class Optimizer:
             The layers are those of timm's `group_matcher` where the network has one.
         args: Further arguments of the optimiser, such as `{"eps": 1e-6}`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules import SAT
         >>> from lightning_modules.methods import Optimizer
@@ -95,6 +97,10 @@ class Optimizer:
             if "lr_scale" in group:
                 group["lr"] *= group["lr_scale"]
         return optimizer
+
+    def apply(self, optimizer: torch.optim.Optimizer, setting: ScheduleValue) -> None:
+        """Give the optimiser one value of a schedule, for a training loop of your own."""
+        ScheduledRates(optimizer, lambda epoch, epochs: setting).apply(0, 1)
 
     def _groups(self, model: nn.Module, *, spares: bool) -> list[dict[str, Any]]:
         """The decayed parameters and then the spared ones, for each layer's rate."""

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from lightning import LightningModule
+from timm.scheduler.scheduler import Scheduler as TimmScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -68,6 +69,7 @@ class Optimizing(LightningModule):
         # Tuner sets `lr` before `learning_rate`, so a subclass with an optimiser of its own gets no `lr`.
         if lr is not None or not (_configures_its_own(self, Optimizing) or hasattr(self, "lr")):
             self.lr = None if lr is None else check_number("lr", lr)
+        self._given_lr = lr
         self._built: torch.optim.Optimizer | None = None
         self._rates: ScheduledRates | None = None
         self._rate: float | None = None
@@ -78,10 +80,19 @@ class Optimizing(LightningModule):
         """Whether the optimiser in training is the one that the constructor's arguments describe."""
         return any(optimizer is self._built for optimizer in self.trainer.optimizers)
 
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether one of our schedules sets the rate. Tuner and SWA bring a scheduler instead."""
+        return bool(self._rates) and self.uses_chosen_optimizer and not self.trainer.lr_scheduler_configs
+
     def configure_optimizers(self) -> Any:
         lr, schedule = getattr(self, "lr", None), self.schedule
         if _configures_its_own(self.model, LightningModule) and not self._chosen and lr is None:
             return self.model.configure_optimizers()  # type: ignore[operator]
+        if lr not in (None, self._given_lr):
+            logger.warning(
+                "The method's lr was set to %s, which takes the place of the optimiser's rate.", lr
+            )
         optimizer = self._built = self._build_optimizer(lr)
         is_ours = callable(schedule) and not makes_scheduler(schedule)
         self._rates = ScheduledRates(optimizer, cast(Schedule, schedule)) if is_ours else None
@@ -93,18 +104,13 @@ class Optimizing(LightningModule):
     def _build_optimizer(self, lr: float | None) -> torch.optim.Optimizer:
         chosen = self.optimizer_settings
         if isinstance(chosen, Optimizer):
-            return (chosen if lr is None else dataclasses.replace(chosen, lr=lr)).build(self._trained())
-        optimizer = chosen(self._trained().parameters()) if callable(chosen) else chosen
+            return (chosen if lr is None else dataclasses.replace(chosen, lr=lr)).build(self.model)
+        optimizer = chosen(self.model.parameters()) if callable(chosen) else chosen
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(f"optimizer must make a torch.optim.Optimizer, and made {optimizer!r}.")
         for group in optimizer.param_groups if lr is not None else ():
             group["lr"] = lr
         return optimizer
-
-    def _trained(self) -> nn.Module:
-        """The network, or all of this module where a subclass has added parameters beside it."""
-        in_model = set(self.model.parameters())
-        return self if any(p.requires_grad and p not in in_model for p in self.parameters()) else self.model
 
     def on_fit_start(self) -> None:
         if self.uses_chosen_optimizer:
@@ -130,9 +136,7 @@ class Optimizing(LightningModule):
 
     def _set_rate(self, batch_index: int) -> None:
         epoch, epochs = position(self.trainer, batch_index)
-        # Tuner and stochastic weight averaging bring a scheduler, and then the rate is theirs.
-        is_ours = self.uses_chosen_optimizer and not self.trainer.lr_scheduler_configs
-        if self._rates and is_ours and epoch < epochs < math.inf:
+        if self._rates and self.is_scheduled and epoch < epochs < math.inf:
             self._rates.apply(epoch, epochs)
 
     def _begin_step(self, batch_index: int) -> None:
@@ -154,7 +158,10 @@ class Optimizing(LightningModule):
                 self._stepped_early.add(config.scheduler)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if scheduler not in self._stepped_early:
+        if isinstance(scheduler, TimmScheduler):  # These are told where the run stands.
+            scheduler.step(self.current_epoch + 1, metric)
+            scheduler.step_update(self.global_step, metric)
+        elif scheduler not in self._stepped_early:
             super().lr_scheduler_step(scheduler, metric)
         self._stepped_early.discard(scheduler)
 

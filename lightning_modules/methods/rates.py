@@ -10,6 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from lightning_modules.methods.schedules import Schedule
 from ra_blocks.errors import InputError
 
+_NOTE = "scheduled"
+"""In a parameter group: the rate that was last written, and the peak rate and momentum."""
+
 
 def makes_scheduler(schedule: Callable[..., object]) -> bool:
     """Whether `schedule` takes an optimiser, where one of ours takes the epoch and the epochs."""
@@ -17,7 +20,8 @@ def makes_scheduler(schedule: Callable[..., object]) -> bool:
         return True
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = inspect.signature(schedule).parameters.values()
-    return sum(p.kind in positional and p.default is p.empty for p in parameters) != 2
+    names = [parameter.name for parameter in parameters if parameter.kind in positional]
+    return len(names) < 2 or names[0].startswith("opt")
 
 
 def scheduler_config(made: LRScheduler | Mapping[str, Any], monitor: str) -> dict[str, Any]:
@@ -25,6 +29,8 @@ def scheduler_config(made: LRScheduler | Mapping[str, Any], monitor: str) -> dic
     config: dict[str, Any] = dict(made) if isinstance(made, Mapping) else {"scheduler": made}
     if not hasattr(scheduler := config.get("scheduler"), "step"):
         raise InputError(f"schedule must make a learning-rate scheduler, and made {made!r}.")
+    if not getattr(scheduler, "t_in_epochs", True):  # One of timm's that counts updates.
+        config.setdefault("interval", "step")
     if isinstance(scheduler, ReduceLROnPlateau):
         config.setdefault("monitor", monitor if scheduler.mode == "max" else "train_loss")
     return config
@@ -34,25 +40,32 @@ def _momentum(group: Mapping[str, Any]) -> float | None:
     return group["betas"][0] if "betas" in group else group.get("momentum")
 
 
+def _is_ours(group: Mapping[str, Any]) -> bool:
+    return _NOTE not in group or group[_NOTE][0] == group["lr"]
+
+
 class ScheduledRates:
-    """Scales the rate that each group has now. It lets go of a group whose rate something else then sets."""
+    """Scales the rate that each group has now. It lets go of a group whose rate something else then sets.
+
+    What it last wrote is noted in the group, where checkpoints and a second fit find it.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule) -> None:
         self.optimizer, self.schedule = optimizer, schedule
-        groups = enumerate(optimizer.param_groups)
-        self._peaks = {index: (g["lr"], _momentum(g)) for index, g in groups if g.get("lr") is not None}
-        self._written: dict[int, float] = {}
+        self._peaks = {
+            index: group[_NOTE][1:] if _is_ours(group) and _NOTE in group else (group["lr"], _momentum(group))
+            for index, group in enumerate(optimizer.param_groups)
+            if group.get("lr") is not None
+        }
 
     def apply(self, epoch: float, epochs: float) -> None:
         value = self.schedule(epoch, epochs)
-        for index, (peak, momentum) in list(self._peaks.items()):
-            group = self.optimizer.param_groups[index]
-            if self._written.get(index, group["lr"]) != group["lr"]:
-                del self._peaks[index]
-                continue
-            group["lr"] = self._written[index] = peak * value.lr_factor
-            if momentum is not None:
-                dipped = max(momentum - value.momentum_dip, 0.0)
-                group.update(
-                    {"betas": (dipped, *group["betas"][1:])} if "betas" in group else {"momentum": dipped}
-                )
+        for index, (peak, momentum) in self._peaks.items():
+            if _is_ours(group := self.optimizer.param_groups[index]):
+                group["lr"] = peak * value.lr_factor
+                group[_NOTE] = (group["lr"], peak, momentum)
+                if momentum is not None:
+                    dipped = max(momentum - value.momentum_dip, 0.0)
+                    group.update(
+                        {"betas": (dipped, *group["betas"][1:])} if "betas" in group else {"momentum": dipped}
+                    )

@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import torch
-from lightning import LightningModule
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import nn
 
 from lightning_modules.methods.settings import NETWORK, Missing, NotSaved, constructor_of, decode
 from ra_blocks.arguments import keywords_of
-from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
 from ra_blocks.io.downloads import local_copy
-from ra_blocks.io.files import PathLike, check_format
+from ra_blocks.io.files import PathLike, check_format, existing_file
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 logger = logging.getLogger("ra_blocks")
+
+Built = TypeVar("Built")
 
 
 def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[str, Any]:
@@ -29,17 +30,27 @@ def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[st
         checkpoint = read_tensors(file)
     else:
         checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
-    if "model" not in checkpoint.get(HEADER, {}) or "state_dict" not in checkpoint:
+    if "state_dict" not in checkpoint:
         raise InputError(
-            f"{source} is no checkpoint of a Method. "
+            f"{source} is no Lightning checkpoint. "
             "For its weights alone, use ra_blocks.load_model(path, into=network)."
         )
-    check_format(str(source), checkpoint[HEADER], FORMAT_VERSION)
+    if HEADER in checkpoint:
+        check_format(str(source), checkpoint[HEADER], FORMAT_VERSION)
     return checkpoint
 
 
+def read_hparams(path: PathLike) -> dict[str, Any]:
+    file = str(existing_file(local_copy(path), "hparams_file"))
+    return (
+        load_hparams_from_tags_csv(file)
+        if file.endswith(".csv")
+        else load_hparams_from_yaml(file, use_omegaconf=False)
+    )
+
+
 def _network(header: Mapping[str, Any], argument: str) -> nn.Module:
-    description = header["model"]
+    description = header.get("model", {"kind": "custom", "class": "module"})
     if description["kind"] == "custom":
         raise InputError(
             f"The checkpoint's network is a {description.get('class')}, whose code is not in the file. "
@@ -49,47 +60,54 @@ def _network(header: Mapping[str, Any], argument: str) -> nn.Module:
         return builder(description)(**header.get("method", {}).get("drop_rates", {}))
 
 
-def _from_header(kind: type, header: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """For a checkpoint without this class's settings: the budget, with a warning that names the rest."""
-    taken = keywords_of(kind)
-    held = {"model": NETWORK, "eps": header["eps"], "norm": header["norm"], **(header.get("loader") or {})}
+def _saved_arguments(kind: type, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """What the checkpoint holds for `kind`, and whether that is all that it was built with.
+
+    Lightning's `hyper_parameters` come first. A subclass may have kept objects there, or changed values.
+    """
+    method, kept = checkpoint.get(HEADER, {}).get("method", {}), checkpoint.get("hyper_parameters", {})
+    takes, container = keywords_of(kind), checkpoint.get("hparams_name")
+    kept = {container: kept} if container in takes else kept
+    # A subclass that keeps its base's constructor takes the same arguments.
+    if method.get("class") == constructor_of(kind):
+        saved = method["arguments"]
+        return {name: kept.get(name, value) for name, value in saved.items()} | method["changed"], True
+    own = {} if method else {name: value for name, value in kept.items() if name in takes}
+    return ({"model": NETWORK} if "model" in takes else {}) | own, False
+
+
+def _decoded(name: str, value: object, header: Mapping[str, Any]) -> object:
+    try:
+        return _network(header, name) if type(value) is dict and value == NETWORK else decode(value)
+    except NotSaved as error:
+        message = f"The checkpoint cannot hold its {name} ({error}). Pass {name}= to load_from_checkpoint."
+        if name not in ("optimizer", "schedule"):
+            raise InputError(message) from None
+        return Missing(message)
+
+
+def rebuild(kind: type[Built], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Built:
+    """A `kind` with the saved arguments, short of those that are `given`, and with fresh weights."""
+    header, (saved, is_whole) = checkpoint.get(HEADER, {}), _saved_arguments(kind, checkpoint)
+    arguments = {name: _decoded(name, v, header) for name, v in saved.items() if name not in given} | dict(
+        given
+    )
+    method = kind(**arguments)
+    if is_whole:
+        return method
+    # A subclass may set the budget itself, so the header's is passed only where that came out otherwise.
+    open_names = [name for name in keywords_of(kind) if name not in arguments]
+    held = {name: header[name] for name in ("eps", "norm") if name in header and name in open_names}
+    if differing := {n: v for n, v in held.items() if getattr(method, n) != v} | header.get("loader", {}):
+        method = kind(**differing | arguments)
     saver = header.get("method", {}).get("class")
-    if defaulted := [name for name in taken if name not in held and name not in given]:
+    if defaulted := [name for name in open_names if name not in held and name not in differing]:
         logger.warning(
-            "This checkpoint %s, so it gives %s only eps=%s and norm=%s. These have their defaults, "
-            "which may not be what was trained: %s. Pass any that differ.",
-            f"is of a {saver}" if saver else "is older than saved settings",
+            "This checkpoint %s. It gives %s %s. These have their defaults, which may not be what was "
+            "trained: %s. Pass any that differ.",
+            f"is of a {saver}" if saver else "does not hold all settings",
             kind.__name__,
-            format_eps(header["eps"]),
-            header["norm"],
+            ", ".join([*saved, *held]) or "its weights alone",
             ", ".join(defaulted),
         )
-    return {name: value for name, value in held.items() if name in taken}
-
-
-def arguments_for(kind: type, checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What to construct `kind` with: the saved arguments, short of those that are `given`."""
-    header = checkpoint[HEADER]
-    method = header.get("method", {})
-    # A subclass that keeps its base's constructor takes the same arguments.
-    is_same = method.get("class") == constructor_of(kind)
-    saved = method["arguments"] if is_same else _from_header(kind, header, given)
-    # A subclass that calls save_hyperparameters has kept its objects themselves.
-    own = checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    arguments = {name: value for name, value in own.items() if name in keywords_of(kind) and not method}
-    for name, value in saved.items():
-        if name in given:
-            continue
-        is_kept = own.get(name) is not None and not isinstance(own[name], Mapping | list | tuple | str)
-        try:
-            arguments[name] = (
-                (own[name] if is_kept else _network(header, name)) if value == NETWORK else decode(value)
-            )
-        except NotSaved as error:
-            message = (
-                f"The checkpoint cannot hold its {name} ({error}). Pass {name}= to load_from_checkpoint."
-            )
-            if not (is_kept or name in ("optimizer", "schedule")):
-                raise InputError(message) from None
-            arguments[name] = own[name] if is_kept else Missing(message)
-    return arguments | dict(given)
+    return method

@@ -27,7 +27,7 @@ class SAT(MultiStep):
         attack: `"pgd"`, `"apgd"`, or a torchattacks class as in `"torchattacks.MIFGSM"`.
         attack_args: A torchattacks attack's own arguments, its steps among them.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import SAT
         >>> method = SAT(timm.create_model("ra_wrn_tiny"), eps="8/255", steps=2)

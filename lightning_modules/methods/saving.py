@@ -2,24 +2,23 @@
 
 import copy
 import logging
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import torch
-from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_modules.methods import settings
 from lightning_modules.methods.optimizing import Optimizing
-from lightning_modules.methods.restoring import arguments_for, read_checkpoint
+from lightning_modules.methods.restoring import read_checkpoint, read_hparams, rebuild
 from ra_blocks.arguments import check_choice, keywords_of
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.io.files import PathLike
 from ra_blocks.models.descriptions import uncompiled
 from ra_blocks.models.loading import HEADER, header
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.weights import named_as
+from ra_blocks.models.weights import glimpse, named_as
 
 logger = logging.getLogger("ra_blocks")
 
@@ -38,25 +37,30 @@ class Saving(Optimizing):
     seed: int
     loader_statistics: Statistics | None
 
-    def _keep_arguments(self) -> None:
-        self._scored = [self.model]  # In a list, so that an average stays out of the state dict and of DDP.
-        given = settings.constructor_arguments(self)
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        """Note the arguments as they were given. A subclass's `__init__` may change them before ours runs."""
+        method = super().__new__(cls)
+        given = settings.named_arguments(cls, args, kwargs)
+        vars(method)["_given"] = {name: (id(value), settings.encode(value)) for name, value in given.items()}
+        return method
+
+    def _keep_arguments(self, *, drew_seed: bool) -> None:
+        self._average: list[
+            tuple[nn.Module, Tensor | None]
+        ] = []  # Listed, to stay out of the state dict and DDP.
         self._arguments = {
-            name: settings.NETWORK if value is self.model else settings.encode(value)
-            for name, value in given.items()
+            name: settings.NETWORK if identity == id(self.model) else value
+            for name, (identity, value) in vars(self).pop("_given").items()
         }
-        if (
-            "seed" in keywords_of(type(self))
-            and given.get("seed") is None
-            and self.seed == torch.initial_seed()
-        ):
+        if drew_seed and "seed" in keywords_of(type(self)):
             self._arguments["seed"] = self.seed
-        shown = {
-            name: value for name, value in self._arguments.items() if value not in (None, settings.NETWORK)
-        }
+        ours = keywords_of(
+            next(base for base in type(self).__mro__ if base.__module__.startswith(__package__))
+        )
+        shown = {n: v for n, v in self._arguments.items() if n in ours and v not in (None, settings.NETWORK)}
         self._shown = {"eps": self.eps, "norm": self.norm} | shown
         # As `save_hyperparameters` would, which takes the raw arguments and pickles the network.
-        self._set_hparams(self._shown | dict(self.hparams))
+        self._set_hparams(dict(self._shown))
         self._hparams_initial, self._log_hyperparams = copy.deepcopy(self.hparams), True
 
     def setup(self, stage: str) -> None:
@@ -68,21 +72,31 @@ class Saving(Optimizing):
     @property
     def scored_model(self) -> nn.Module:
         """The network that validation, testing and prediction use: the averaged one where there is one."""
-        return self._scored[0]
+        for average, trained in self._average:
+            if trained is None or torch.equal(trained, glimpse(self.model)):
+                return average
+        return self.model
 
-    def score_with(self, model: nn.Module) -> None:
-        self._scored = [model]
+    def score_with(self, model: nn.Module | None, *, is_final: bool = False) -> None:
+        """Score this average of the network. A final one holds until other weights are loaded."""
+        self._average = [] if model is None else [(model, glimpse(self.model) if is_final else None)]
 
     def _saved_settings(self) -> dict[str, Any]:
         arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))
-        if getattr(self, "lr", None) is not None and "lr" in takes:  # Tuner may have set it since.
-            arguments["lr"] = settings.encode(self.lr)
+        if (
+            getattr(self, "_hparams_name", None) == "kwargs"
+        ):  # What save_hyperparameters ignored stays unsaved.
+            arguments = {n: v for n, v in arguments.items() if n in self.hparams or v == settings.NETWORK}
+        changed: dict[str, Any] = {}
+        if getattr(self, "lr", None) not in (None, self._given_lr) and "lr" in takes:  # Tuner has set it.
+            changed["lr"] = settings.encode(self.lr)
         if "configure_optimizers" in vars(self) and "optimizer" in takes:
-            arguments["optimizer"] = settings.unsaved("set from outside, as by LightningCLI")
+            changed["optimizer"] = settings.unsaved("set from outside, as by LightningCLI")
         rates = ("drop_rate", "drop_path_rate") if type(network) is RaNet else ()
         return {
             "class": settings.constructor_of(type(self)),
             "arguments": arguments,
+            "changed": changed,
             "drop_rates": {name: getattr(network, name) for name in rates if hasattr(network, name)},
         }
 
@@ -99,7 +113,7 @@ class Saving(Optimizing):
         """Training goes on from the live weights. Validation, testing and prediction take the average."""
         if self._trainer is not None and self.trainer.state.fn != TrainerFn.FITTING:
             checkpoint["state_dict"] = _with_average(checkpoint)
-            self.score_with(self.model)
+            self.score_with(None)
         checkpoint["state_dict"] = named_as(self, checkpoint["state_dict"])
 
     @_restricted_classmethod
@@ -122,7 +136,7 @@ class Saving(Optimizing):
         Args:
             checkpoint_path: A file, an fsspec URL, or an open file.
             map_location: The device to put it on. The default is the CPU.
-            hparams_file: A YAML file of arguments that replace the saved ones.
+            hparams_file: A YAML or CSV file of arguments that replace the saved ones.
             strict: Whether every tensor must fit. The default is `True`.
             weights_only: `False` lets a file that you trust hold Python objects, which can run code.
             weights: `"averaged"` or `"live"`, for a run with weight averaging. The default is the average,
@@ -132,17 +146,13 @@ class Saving(Optimizing):
         checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
         if check_choice("weights", weights or "averaged", ("averaged", "live")) == "averaged":
             checkpoint["state_dict"] = _with_average(checkpoint)
-        if weights is None and "weights" in checkpoint[HEADER]:
+        if weights is None and "weights" in checkpoint.get(HEADER, {}):
             logger.warning('These are the averaged weights. For the live ones, pass weights="live".')
-        from_file = (
-            {} if hparams_file is None else load_hparams_from_yaml(str(hparams_file), use_omegaconf=False)
-        )
+        from_file = {} if hparams_file is None else read_hparams(hparams_file)
         given = {
-            name: settings.decode(value)
-            for name, value in from_file.items()
-            if name in keywords_of(cls) and name not in kwargs
+            n: settings.decode(v) for n, v in from_file.items() if n in keywords_of(cls) and n not in kwargs
         }
-        method = cls(**arguments_for(cls, checkpoint, given | kwargs))
+        method = rebuild(cls, checkpoint, given | kwargs)
         method.on_load_checkpoint(checkpoint)
         method.load_state_dict(
             checkpoint["state_dict"], strict=method.strict_loading if strict is None else strict

@@ -36,7 +36,7 @@ class StepSchedule:
         milestones: The fractions of the run at which the rate drops. With none, it is constant.
         factor: What the rate is multiplied by at each.
 
-    Example:
+    Examples:
         >>> from lightning_modules.methods import StepSchedule
         >>> schedule = StepSchedule(milestones=[0.5, 0.75], factor=0.5)
         >>> [schedule(epoch, 100).lr_factor for epoch in (0, 50, 75)]
@@ -66,7 +66,7 @@ class CyclicSchedule:
         knots: The points that the lines join, each as (fraction of the run, factor on the rate).
         momentum_dip: How far the momentum falls where the factor is 1.
 
-    Example:
+    Examples:
         >>> from lightning_modules.methods import CyclicSchedule
         >>> [CyclicSchedule()(epoch, 20).lr_factor for epoch in (0, 5, 10, 20)]
         [0.0, 0.5, 1.0, 0.0]
@@ -104,7 +104,7 @@ class CosineSchedule:
         per_epoch: Move once an epoch and reach each end on an epoch, as PyTorch's `OneCycleLR` does when
             it is stepped so.
 
-    Example:
+    Examples:
         >>> from lightning_modules.methods import CosineSchedule
         >>> [round(CosineSchedule()(epoch, 100).lr_factor, 2) for epoch in (0, 10, 55, 100)]
         [0.04, 1.0, 0.5, 0.0]

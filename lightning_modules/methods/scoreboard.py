@@ -79,6 +79,11 @@ class Scoreboard:
         clean = robust = labels = top_class(as_labels(given))[:count]
         if count:  # The last batch of a process can be empty.
             check_label_values(given)
+            images = (
+                images.to(torch.promote_types(images.dtype, torch.float32))
+                if images.is_floating_point()
+                else images
+            )
             pixels = statistics.to_pixels(images[:count]) if statistics else images[:count]
             check_pixels(pixels, statistics)
             materialize(model := on_pixels(model, statistics), pixels)

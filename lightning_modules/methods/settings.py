@@ -5,10 +5,12 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import AttributeDict
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_modules.methods.optimizer import Optimizer
@@ -23,16 +25,12 @@ _OURS = ("lightning_modules.methods.", "ra_blocks.attacks.")
 _OPTIMIZING = ("torch.optim.", "timm.optim.")
 
 
-def constructor_arguments(instance: object) -> dict[str, Any]:
-    """What the outermost `__init__` that is now running on `instance` was called with, defaults included."""
-    frame, found = inspect.currentframe(), {}
-    while frame := frame and frame.f_back:
-        names, _, keywords, values = inspect.getargvalues(frame)
-        if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is instance:
-            found = {name: values[name] for name in names[1:] if name in values} | values.get(
-                keywords or "", {}
-            )
-    return found
+def named_arguments(kind: type, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    """A call of `kind` by name, with those defaults of its own that are plain values."""
+    _, *parameters = inspect.signature(inspect.getattr_static(kind, "__init__")).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    defaults = {p.name: p.default for p in parameters if type(p.default) in (bool, int, float, str)}
+    return defaults | dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
 def constructor_of(kind: type) -> str:
@@ -56,8 +54,14 @@ def encode(value: object) -> Any:
         return value.item()
     if isinstance(value, torch.Tensor | np.ndarray):
         return {"tensor": value.tolist()} if value.flatten().shape[0] <= 1000 else unsaved("a large tensor")
+    if isinstance(value, PurePath):
+        return {"pathlib": str(value)}
     if isinstance(value, Mapping):
-        return {key: encode(item) for key, item in value.items()}
+        try:
+            items = {key: encode(item) for key, item in value.items()}
+        except Exception:  # A config with a missing or unresolved value raises an error of its library's.
+            return unsaved(_path(type(value)))
+        return items if type(value) is dict else {"attributes": items}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         return tuple(map(encode, value)) if isinstance(value, tuple) else list(map(encode, value))
     if dataclasses.is_dataclass(value) and _path(type(value)).startswith(_OURS):
@@ -82,12 +86,17 @@ class NotSaved(InputError):
 
 
 def decode(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    """Objects that were never encoded pass through."""
+    if type(value) in (list, tuple):
         return type(value)(map(decode, value))
-    if not isinstance(value, Mapping):
+    if type(value) is not dict:
         return value
     if value.keys() == {"unsaved"}:
         raise NotSaved(value["unsaved"])
+    if value.keys() == {"pathlib"}:
+        return Path(value["pathlib"])
+    if value.keys() == {"attributes"}:  # A config, whose keys can be read as attributes.
+        return AttributeDict(decode(value["attributes"]))
     if value.keys() == {"tensor"}:
         return torch.tensor(value["tensor"])
     if value.keys() == {"class_path", "init_args"} and str(value["class_path"]).startswith(_OURS):

@@ -32,7 +32,7 @@ class FastAT(SingleStep):
     Args:
         step_ratio: The step in multiples of `eps`.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> method = FastAT(timm.create_model("ra_wrn_tiny"), eps="8/255")
@@ -63,7 +63,7 @@ class NFGSM(SingleStep):
         noise_ratio: The noise's half-width in multiples of `eps`.
         step_ratio: The step in multiples of `eps`. `None` means 1.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import NFGSM
         >>> method = NFGSM(timm.create_model("ra_wrn_tiny"), eps="8/255")

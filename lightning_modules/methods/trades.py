@@ -19,7 +19,7 @@ class TRADES(Regularized):
     Args:
         beta: The weight of the KL term. A higher one trades clean accuracy for robustness.
 
-    Example:
+    Examples:
         >>> import lightning, timm, torch
         >>> from lightning_modules import TRADES
         >>> method = TRADES(timm.create_model("ra_wrn_tiny"), eps="8/255", beta=6, steps=2)

@@ -5,11 +5,12 @@ import functools
 import hydra
 import pytest
 import timm
+import timm.scheduler
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
-from support import TINY, fit, quiet_trainer, smooth_mlp
+from support import TINY, fit, quiet_trainer, same_tensors, smooth_mlp
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -163,17 +164,61 @@ def test_the_tuner_finds_a_subclasss_own_attribute(loader):
     assert rates_of(module, loader) == [finder.suggestion()] * 4
 
 
-def test_parameters_that_a_subclass_adds_are_trained(loader):
-    class Tempered(Natural):
+def test_a_teacher_is_not_trained_and_that_is_said(loader, caplog):
+    class Taught(Natural):
         def __init__(self, model):
             super().__init__(model)
-            self.scale = nn.Parameter(torch.ones(()))
+            self.teacher = smooth_mlp(seed=1)
 
-        def loss(self, model, *batch):
-            return super().loss(lambda images: self.scale * model(images), *batch)
+        def loss(self, model, images, *_):
+            return (logits := model(images) - self.teacher(images)).square().mean(), logits
 
-    fit(module := Tempered(smooth_mlp()), loader)
-    assert module.scale != 1
+    fit(module := Taught(smooth_mlp()), loader, max_epochs=2)
+    assert same_tensors(module.teacher.state_dict(), smooth_mlp(seed=1).state_dict())
+    assert caplog.text.count("not trained: teacher.1.weight") == 1
+
+
+def test_a_callbacks_rate_outlasts_a_resume(loader):
+    class Slow(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.optimizers[0].param_groups[0]["lr"] = 0.007
+
+    fit(
+        Natural(smooth_mlp()),
+        loader,
+        max_epochs=3,
+        callbacks=[Slow(), callbacks.ModelCheckpoint("c", "{epoch}", save_top_k=-1)],
+    )
+    assert rates_of(Natural(smooth_mlp()), loader, max_epochs=3, ckpt_path="c/epoch=0.ckpt") == [0.007] * 4
+
+
+def test_an_optimiser_that_is_used_again_starts_from_its_own_rate(loader):
+    network = smooth_mlp()
+    module = Natural(
+        network, optimizer=torch.optim.SGD(network.parameters(), 0.2), schedule=StepSchedule(milestones=[0.5])
+    )
+    assert rates_of(module, loader) == rates_of(module, loader) == pytest.approx([0.2, 0.2, 0.02, 0.02])
+
+
+@pytest.mark.parametrize(
+    ("in_epochs", "rates"), [(True, [0.1, 0.1, 0.05, 0.05]), (False, [0.1, 0.05, 0.025, 0.0125])]
+)
+def test_timms_schedulers(loader, in_epochs, rates):
+    schedule = functools.partial(
+        timm.scheduler.StepLRScheduler, decay_t=1, decay_rate=0.5, t_in_epochs=in_epochs
+    )
+    assert rates_of(Natural(smooth_mlp(), schedule=schedule), loader) == pytest.approx(rates)
+
+
+def test_a_function_is_a_schedule_or_makes_a_scheduler_by_its_arguments(loader):
+    ours, theirs = (
+        lambda epoch, epochs=1: StepSchedule(milestones=[0.5])(epoch, epochs),
+        lambda opt, gamma=0.1: lr_scheduler.StepLR(opt, 1, gamma),
+    )
+    for schedule in (ours, theirs):
+        assert rates_of(Natural(smooth_mlp(), schedule=schedule), loader) == pytest.approx(
+            [0.1, 0.1, 0.01, 0.01]
+        )
 
 
 @pytest.mark.parametrize(
