@@ -49,7 +49,7 @@ def train(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fal
     Returns:
         The run's result, on the test split. To choose among runs, use its `validation_accuracy`.
 
-    Example:
+    Examples:
         >>> import lightning_modules, ra_blocks
         >>> short = ["data.train_size=64", "trainer.max_epochs=1", "eval.samples=5"]
         >>> result = lightning_modules.train("method=mart", "eps=0.1", *short, "output_dir=run", quiet=True)
@@ -71,7 +71,7 @@ def sweep(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fal
     Returns:
         Each job's result, under the name of its folder.
 
-    Example:
+    Examples:
         >>> import lightning_modules
         >>> short = ["data.train_size=64", "trainer.max_epochs=1", "eval.samples=5"]
         >>> list(lightning_modules.sweep("method=natural", "seed=0,1", *short, quiet=True))
@@ -100,7 +100,7 @@ def evaluate_saved(*overrides: str, config_dir: PathLike | None = None, quiet: b
     Returns:
         One result for each job.
 
-    Example:
+    Examples:
         >>> import lightning_modules
         >>> short = ["data.train_size=64", "trainer.max_epochs=1", "eval.samples=5"]
         >>> _ = lightning_modules.train("method=natural", *short, "output_dir=run", quiet=True)
@@ -124,7 +124,7 @@ def search(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fa
     Returns:
         The spec of the network that did best on validation images.
 
-    Example:
+    Examples:
         >>> import lightning_modules, ra_blocks
         >>> short = ["data.train_size=64", "trainer.max_epochs=1", "eval.samples=5", "method=natural"]
         >>> best = lightning_modules.search("params=30K", "queries=1", *short, quiet=True)

@@ -26,7 +26,7 @@ class RobustAccuracy(Metric):
     Args:
         **kwargs: Those of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules.metrics import RobustAccuracy
         >>> labels, clean, attacked = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 0], [0, 1, 0, 1]])
@@ -66,7 +66,7 @@ class WorstClassAccuracy(Metric):
     Args:
         **kwargs: Those of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules.metrics import WorstClassAccuracy
         >>> labels, attacked = torch.tensor([[0, 1, 1, 1], [0, 1, 0, 0]])

@@ -32,15 +32,23 @@ def check_choice(name: str, value: object, known: Collection[str]) -> str:
     return value
 
 
+def _own_parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    """Of a class, those of its `__init__`, even where a base class has a `__new__`."""
+    constructor = inspect.getattr_static(function, "__init__") if isinstance(function, type) else None
+    if inspect.isfunction(constructor):
+        return list(inspect.signature(constructor).parameters.values())[1:]
+    return list(inspect.signature(function).parameters.values())
+
+
 def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     """Those of `function`, then the keywords of the base classes that its `**options` are handed on to."""
-    found = list(inspect.signature(function).parameters.values())
+    found = _own_parameters(function)
     for base in getattr(function, "__mro__", ())[1:-1]:
         if not found or found[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             break
         if "__init__" in vars(base):
             # The subclass may supply what its base requires, so none of these is required of the user.
-            inherited = inspect.signature(base).parameters.values()
+            inherited = _own_parameters(base)
             found[-1:] = [
                 p if p.kind in _VARIADIC else p.replace(default=None)
                 for p in inherited

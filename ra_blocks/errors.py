@@ -10,7 +10,7 @@ class InputError(ValueError):
     It is a `ValueError`. Where a file is missing, the error is a `FileNotFoundError` as well, and where
     the system refuses a read or a write, an `OSError`.
 
-    Example:
+    Examples:
         >>> from ra_blocks import InputError, get_spec
         >>> try:
         ...     get_spec("ra_resnet5")

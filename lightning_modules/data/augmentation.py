@@ -38,7 +38,7 @@ class Augmentation:
             needs `resized_crop`.
         lighting: The standard deviation of AlexNet's PCA lighting noise, from 0 to 1. It needs RGB images.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules.data import Augmentation
         >>> augment = Augmentation(crop_padding=4, flip=True)

@@ -81,7 +81,7 @@ def read_cifar10(
     Raises:
         InputError: If the data is missing or damaged, or the download fails.
 
-    Example:
+    Examples:
         These files have the binary layout, with one black image of class 3 in each.
 
         >>> from pathlib import Path
@@ -116,7 +116,7 @@ def read_cifar100(
     Raises:
         InputError: If the data is missing or damaged, or the download fails.
 
-    Example:
+    Examples:
         These files have the binary layout, with one image each of coarse label 4 and fine label 72.
 
         >>> from pathlib import Path

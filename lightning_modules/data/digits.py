@@ -20,7 +20,7 @@ def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits
     Returns:
         `Splits` with 1,437 training and 360 test images, as uint8 (N, 1, height, width) in memory.
 
-    Example:
+    Examples:
         >>> from lightning_modules.data import read_digits
         >>> splits = read_digits(size=16)
         >>> len(splits.train), len(splits.test), splits.test.image_shape

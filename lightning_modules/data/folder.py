@@ -107,7 +107,7 @@ def read_folder(
     Raises:
         InputError: If the layout is wrong, the splits differ in their classes, or an image cannot be opened.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from PIL import Image
         >>> from lightning_modules.data import read_folder

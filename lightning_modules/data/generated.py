@@ -103,7 +103,7 @@ class GeneratedPool:
     Raises:
         InputError: If a source matches no file, or a file is damaged or lacks those arrays.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from lightning_modules.data import GeneratedPool, ImageData, read_digits
         >>> np.savez("white.npz", image=np.full((50, 8, 8, 1), 255, np.uint8), label=np.arange(50) % 10)

@@ -67,7 +67,7 @@ def read_image_list(
     Raises:
         InputError: If a row has no class number, or names a file that is missing or was named before.
 
-    Example:
+    Examples:
         >>> import csv
         >>> from PIL import Image
         >>> from lightning_modules.data import read_image_list

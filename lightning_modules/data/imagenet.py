@@ -64,7 +64,7 @@ def read_imagenet(
     Raises:
         InputError: If the layout is wrong, or a list names an image that is missing or was named before.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from PIL import Image
         >>> from lightning_modules.data import read_imagenet

@@ -37,7 +37,7 @@ class Phase:
         short_side: The length to resize each image's short side to before the crop. `None` crops from the
             image at its original size.
 
-    Example:
+    Examples:
         >>> from lightning_modules.data import Phase
         >>> phases = [
         ...     Phase(until=0.4, size=128, batch_size=512, short_side=160),
@@ -97,7 +97,7 @@ class ImageData(LightningDataModule):
     Raises:
         InputError: If a setting is invalid, or does not suit these images.
 
-    Example:
+    Examples:
         >>> from lightning_modules.data import Augmentation, ImageData, read_digits
         >>> data = ImageData(read_digits(), batch_size=64, augmentation=Augmentation(crop_padding=1))
         >>> {name: len(split) for name, split in data.splits.items()}

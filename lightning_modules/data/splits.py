@@ -48,7 +48,7 @@ class Split:
         origin: A few words on where the images come from, for messages and records.
         rows: The rows of `images` that belong to this split, in the order of `labels`. `None` means all.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules.data import Split
         >>> split = Split(torch.full((10, 3, 8, 8), 255, dtype=torch.uint8), torch.arange(10) % 2)
@@ -174,7 +174,7 @@ class Splits:
         val: The validation images. If it is `None`, `ImageData` holds some out of `train`.
         notes: Sentences that tell the user about anything that the reader left out or assumed.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_modules.data import Split, Splits
         >>> images = torch.randint(256, (50, 3, 8, 8), dtype=torch.uint8)

@@ -76,7 +76,7 @@ def read_tiny_imagenet(
     Raises:
         InputError: If the data is missing or damaged, or the download fails.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from PIL import Image
         >>> from lightning_modules.data import read_tiny_imagenet

@@ -54,7 +54,7 @@ class TorchAttack(Attack):
         name: The attack's class in torchattacks.
         args: Its other arguments.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import TorchAttack
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

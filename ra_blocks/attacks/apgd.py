@@ -90,7 +90,7 @@ class APGD(Attack):
         batch_size: Fill a smaller batch up to this size with further targets and restarts, in eval mode.
         start_std: The deviation of a Gaussian start.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import APGD
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

@@ -61,7 +61,7 @@ class Attack(ABC):
         batchnorm: The model's mode under attack: `"eval"`, `"batch"` (batch statistics, with the running
             ones kept) or `"train"` (running statistics updated).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import Attack
         >>> class Noise(Attack):

@@ -115,7 +115,7 @@ class Classifier(nn.Module):
         output: Where the logits are in what the network returns: a position, a key or attribute, or a
             function that gives them.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import Classifier
         >>> class WithFeatures(torch.nn.Linear):

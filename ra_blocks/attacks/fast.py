@@ -64,7 +64,7 @@ class Fast(Attack):
         batch_size: It takes any number of images, and calls the model on this many at a time.
         clean_outputs: The model's outputs (N, classes) for the clean images, which spare it one pass.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import Fast
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

@@ -16,7 +16,7 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor, *, label_smoothing: float
         labels: The classes, of shape (N,), or each class's share, of shape (N, classes).
         label_smoothing: The share of each label that is spread over all classes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import cross_entropy_loss
         >>> cross_entropy_loss(torch.zeros(1, 2), torch.tensor([0]))  # log 2
@@ -40,7 +40,7 @@ def trades_loss(
         beta: The weight of the KL term.
         label_smoothing: The share of each label that is spread over all classes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import trades_loss
         >>> clean, labels = torch.zeros(1, 2), torch.tensor([0])
@@ -78,7 +78,7 @@ def mart_loss(
         beta: The weight of the KL term.
         label_smoothing: The share of each label that is spread over all classes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import mart_loss
         >>> mart_loss(torch.zeros(1, 2), torch.zeros(1, 2), torch.tensor([0]))  # About 2 log 2.

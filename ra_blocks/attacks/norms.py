@@ -23,7 +23,7 @@ class Norm(ABC):
         step_limit: The same for a step that is also wider than the ball.
         full_step: The step, in multiples of `eps`, with which `fast` reaches the edge of the ball.
 
-    Example:
+    Examples:
         A looser Linf norm for the image's left half:
 
         >>> import torch
@@ -138,7 +138,7 @@ def register_norm(name: str, norm: Norm) -> None:
         name: What attacks, results and configs call it.
         norm: An instance of a subclass of `Norm`.
 
-    Example:
+    Examples:
         >>> from ra_blocks.attacks import PGD, register_norm
         >>> from ra_blocks.attacks.norms import LinfNorm
         >>> class CornerStart(LinfNorm):

@@ -44,7 +44,7 @@ class PGD(Attack):
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the last step, as training wants.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import PGD
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
@@ -147,7 +147,7 @@ class FGSM(Attack):
     Args:
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.attacks import FGSM
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

@@ -204,7 +204,7 @@ def allocate(
     Raises:
         InputError: If no such network is within 3%. The message names the nearest budget that can be met.
 
-    Example:
+    Examples:
         >>> from ra_blocks import allocate, cost
         >>> spec = allocate(params=cost("ra_resnet50").params, block="bottleneck")
         >>> spec.depths, spec.widths

@@ -63,7 +63,7 @@ def roadmap(
         adds the second group and drops the first BatchNorm, as the released networks do, although the
         paper's table has no row for that.
 
-    Example:
+    Examples:
         >>> from ra_blocks import cost, roadmap
         >>> steps = roadmap("wrn28_10")
         >>> list(steps)
@@ -98,7 +98,7 @@ def robustify(network: NetworkSpec | str, *, match: str = "params", multiple: in
     Returns:
         The `NetworkSpec` of the new network. No weights are carried over.
 
-    Example:
+    Examples:
         >>> from ra_blocks import cost, robustify
         >>> spec = robustify("resnet50", match="macs")
         >>> spec.stem, spec.se_ratio, spec.activation

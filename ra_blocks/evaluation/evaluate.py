@@ -93,7 +93,7 @@ def evaluate(
         std: See `mean`. The budget stays in pixel units.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import evaluate
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

@@ -43,7 +43,7 @@ def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
         results: Each line's result, under its name in the legend. They must share a suite and a norm.
         path: The figure's file. Its suffix decides the format.
 
-    Example:
+    Examples:
         >>> import pathlib, torch
         >>> from ra_blocks import evaluate, plot_curves
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

@@ -34,7 +34,7 @@ def register_suite(name: str, suite: type[Suite]) -> None:
         name: What results call the suite: letters, digits, hyphens and underscores.
         suite: The class. Its fields are its options.
 
-    Example:
+    Examples:
         >>> import dataclasses, torch
         >>> from ra_blocks import Suite, evaluate, register_suite
         >>> from ra_blocks.attacks import APGD

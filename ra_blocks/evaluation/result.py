@@ -57,7 +57,7 @@ class Result:
         metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
         context: What the caller adds, such as the run that the weights came from.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import Result, evaluate
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

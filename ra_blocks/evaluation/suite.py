@@ -58,7 +58,7 @@ class Suite:
         includes_pgd: Whether it runs PGD-20 itself. If not, a training run adds that for comparison.
         passes_per_image: A rough cost for `--dry-run`, where half of the images stand.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import Suite, evaluate
         >>> from ra_blocks.attacks import FGSM, PGD

@@ -17,7 +17,7 @@ class PSiLU(nn.Module):
     One learned α is shared by all channels. It starts at 1, where this is SiLU. The input can have any
     shape, and the output has the same one.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import PSiLU
         >>> PSiLU()(torch.tensor([-1.0, 0.0, 2.0])).detach()
@@ -45,7 +45,7 @@ class PSSiLU(nn.Module):
     The formula uses min(|beta|, 0.99) as β. The absolute value lets β keep learning, whereas a clamp at
     zero would freeze it after its first step below zero.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import PSSiLU
         >>> activation = PSSiLU()
@@ -105,7 +105,7 @@ def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
     Raises:
         InputError: If the name is taken, or `factory` is not a class or function.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from ra_blocks import BasicBlock, register_activation
         >>> register_activation("leaky", lambda: nn.LeakyReLU(0.1))

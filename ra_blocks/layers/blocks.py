@@ -70,7 +70,7 @@ class BasicBlock(nn.Module):
         bn_momentum: The momentum of BatchNorm's running statistics.
         drop_path: The probability of dropping the residual branch for an image during training.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import BasicBlock
         >>> block = BasicBlock(16, 32, stride=2)
@@ -142,7 +142,7 @@ class Bottleneck(nn.Module):
         bn_momentum: The momentum of BatchNorm's running statistics.
         drop_path: The probability of dropping the residual branch for an image during training.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import Bottleneck
         >>> block = Bottleneck(32, 8, stride=2)

@@ -33,7 +33,7 @@ class Normalize(nn.Module):
         mean: The value to subtract: one for each channel, or a list of one for all of them.
         std: The value to divide by, in the same form.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import Normalize
         >>> normalize = Normalize(mean=[0.5, 0.5, 0.5], std=[0.5, 0.25, 0.125])

@@ -23,7 +23,7 @@ class SqueezeExcite(nn.Module):
         activation: The activation between the two layers: a name, or a class or function that makes one.
         residual: Whether to add the input to the gated output (Huang et al. 2023).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import SqueezeExcite
         >>> se = SqueezeExcite(32, ratio=8)

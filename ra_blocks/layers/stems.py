@@ -24,7 +24,7 @@ class ConvStem(nn.Module):
             of pre-activation blocks.
         bn_momentum: The momentum of BatchNorm's running statistics.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import ConvStem
         >>> images = torch.rand(2, 3, 32, 32)
@@ -76,7 +76,7 @@ class PatchifyStem(ConvStem):
             of pre-activation blocks.
         bn_momentum: The momentum of BatchNorm's running statistics.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks.layers import PatchifyStem
         >>> images = torch.rand(2, 3, 32, 32)

@@ -37,7 +37,7 @@ class Cost:
             the spec's `input_size`.
         wd_ratio: The mean of width / depth over every stage but the last. It is `None` for a single stage.
 
-    Example:
+    Examples:
         >>> from ra_blocks import cost
         >>> cost("resnet50")
         Cost(params=25557032, macs=4089184256, wd_ratio=32.0)
@@ -59,7 +59,7 @@ def cost(network: NetworkSpec | str) -> Cost:
     Returns:
         A `Cost` with the parameters, the MACs for one image and the WD ratio.
 
-    Example:
+    Examples:
         >>> from ra_blocks import cost
         >>> size = cost("ra_resnet50")
         >>> size.params, round(size.macs / 1e9, 2), round(size.wd_ratio, 2)

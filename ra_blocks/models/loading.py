@@ -214,7 +214,7 @@ def load_model(
     Raises:
         InputError: If the file is missing or damaged, or does not fit the network.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import RaNet, load_model
         >>> trained = RaNet("ra_wrn_tiny").eval()

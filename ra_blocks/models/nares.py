@@ -38,7 +38,7 @@ def nares_spec(vector: Sequence[int], *, base_width: int = 16) -> NetworkSpec:
     Returns:
         A `NetworkSpec` for 32×32 images and 10 classes.
 
-    Example:
+    Examples:
         >>> from ra_blocks import nares_spec
         >>> spec = nares_spec([5, 10, 5, 10, 5, 10])  # The stages of WRN-34-10.
         >>> spec.depths, spec.widths

@@ -76,7 +76,7 @@ class RaNet(nn.Module):
         device: The device to create the weights on. `"meta"` allocates nothing.
         dtype: The floating-point type of the weights.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import RaNet
         >>> model = RaNet("ra_wrn_tiny", num_classes=5).eval()

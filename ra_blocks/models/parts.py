@@ -99,7 +99,7 @@ def register_stem(name: str, build: StemBuilder) -> None:
     Raises:
         InputError: If the name is taken, or `build` is not a class or function.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch import nn
         >>> from ra_blocks import RaNet, get_spec, register_stem
@@ -138,7 +138,7 @@ def register_block(name: str, build: BlockBuilder, *, preactivation: bool = Fals
     Raises:
         InputError: If the name is taken, or `build` is not a class or function.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch import nn
         >>> from ra_blocks import RaNet, get_spec, register_block

@@ -97,7 +97,7 @@ def get_spec(network: str | NetworkSpec) -> NetworkSpec:
     Raises:
         InputError: If the name is unknown. The message suggests the closest one.
 
-    Example:
+    Examples:
         >>> from ra_blocks import get_spec
         >>> spec = get_spec("ra_resnet50")
         >>> spec.depths, spec.activation

@@ -135,7 +135,7 @@ def register_spec(name: str, spec: NetworkSpec) -> None:
     Raises:
         InputError: If the name is malformed, or is already that of a preset or a timm model.
 
-    Example:
+    Examples:
         >>> import timm
         >>> from ra_blocks import get_spec, register_spec
         >>> register_spec("tiny_gelu_wrn", get_spec("ra_wrn_tiny").replace(activation="gelu"))

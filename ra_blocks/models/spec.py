@@ -50,7 +50,7 @@ def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
     Returns:
         The ratio.
 
-    Example:
+    Examples:
         >>> from ra_blocks import wd_ratio
         >>> round(wd_ratio(depths=[5, 8, 13, 1], widths=[36, 72, 140, 270]), 2)  # Ra ResNet-50.
         8.99
@@ -105,7 +105,7 @@ class NetworkSpec:
     Raises:
         InputError: If a field is invalid. The message names the field and what it allows.
 
-    Example:
+    Examples:
         >>> from ra_blocks import NetworkSpec
         >>> spec = NetworkSpec(depths=[2, 3, 1], widths=[16, 32, 64], stem_width=16)
         >>> ablation = spec.replace(se_ratio=None)

@@ -48,7 +48,7 @@ class TimmClassifier(nn.Module):
     Raises:
         InputError: If timm does not know the name, or cannot fetch or build the model.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import TimmClassifier
         >>> model = TimmClassifier("resnet10t", num_classes=5).eval()

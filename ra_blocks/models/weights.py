@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -44,3 +45,9 @@ def named_as(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tenso
     renamed = OrderedDict((own.get(uncompiled_name(name), name), tensor) for name, tensor in weights.items())
     vars(renamed).update(getattr(weights, "__dict__", {}))  # The layers' versions.
     return renamed
+
+
+def glimpse(model: nn.Module) -> Tensor:
+    """A few values of each parameter: enough to tell whether other weights have been loaded since."""
+    values = [p.detach().flatten()[:8].cpu().real.double() for p in model.parameters() if not is_lazy(p)]
+    return torch.cat([torch.zeros(0, dtype=torch.float64), *values]).nan_to_num()

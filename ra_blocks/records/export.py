@@ -101,7 +101,7 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
     Raises:
         InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
 
-    Example:
+    Examples:
         Usually `path` is a run folder. Here it is a very small network in the layout of NARes's files.
 
         >>> import os

@@ -55,7 +55,7 @@ class Comparison:
         warnings: Those of the results, and any about results that were repeated or left out.
         others: A `Comparison` for each further protocol among the results.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import compare, evaluate
         >>> images, labels = torch.rand(32, 1, 8, 8), torch.arange(32) % 2
@@ -141,7 +141,7 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
         InputError: If a setting has no result that can be read, something else stands in a result's place,
             `baseline` names no setting, or no two settings share a protocol. The message says what differs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import compare, evaluate
         >>> labels = torch.arange(200) % 2

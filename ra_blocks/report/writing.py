@@ -40,7 +40,7 @@ class Report:
         problems: One entry for each job or file that was left out, with its `path`, a `message`, and a
             `state`: `"failed"`, `"unfinished"`, `"not started"` or `"damaged"`.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from ra_blocks.report import write_report
         >>> _ = Path("cut.json").write_text('{"format_version": 1, "suite": "pg')
@@ -160,7 +160,7 @@ def write_report(
         InputError: If a path is missing, there is nothing to report, `baseline` names no setting, or
             `output_dir` cannot be used.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from ra_blocks import evaluate
         >>> from ra_blocks.report import write_report

@@ -28,7 +28,7 @@ class Algorithm(ABC):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import Algorithm, nares_space
         >>> class MutateTheBest(Algorithm):
         ...     def propose(self):

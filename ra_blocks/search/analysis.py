@@ -83,7 +83,7 @@ def analyse(table: Table) -> Analyses:
         - `best_epochs`: [epoch, networks] pairs. Epochs count from 0.
         - `corruptions`: for each type, the mean accuracy at each of the five severities.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from ra_blocks import nares_spec
         >>> from ra_blocks.search import Space, Table, analyse

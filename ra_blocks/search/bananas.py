@@ -29,7 +29,7 @@ class Bananas(Algorithm):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import Bananas, nares_space
         >>> algorithm = Bananas(nares_space(), epochs=20, queries=40)
         >>> while (vector := algorithm.ask()) is not None:

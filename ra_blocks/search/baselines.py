@@ -16,7 +16,7 @@ class RandomSearch(Algorithm):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import RandomSearch, nares_space
         >>> algorithm = RandomSearch(nares_space(), queries=100)
         >>> while (vector := algorithm.ask()) is not None:
@@ -42,7 +42,7 @@ class LocalSearch(Algorithm):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import LocalSearch, nares_space
         >>> algorithm = LocalSearch(nares_space(), queries=100)
         >>> while (vector := algorithm.ask()) is not None:
@@ -84,7 +84,7 @@ class RegularizedEvolution(Algorithm):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import RegularizedEvolution, nares_space
         >>> algorithm = RegularizedEvolution(nares_space(), queries=150)
         >>> while (vector := algorithm.ask()) is not None:

@@ -54,7 +54,7 @@ def search_table(table: Table, algorithm: Algorithm, objective: str | None = Non
     Returns:
         The vector of the best network that the search found.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from ra_blocks import nares_spec
         >>> from ra_blocks.search import RandomSearch, Space, Table, search_table

@@ -27,7 +27,7 @@ class GaussianProcess(Algorithm):
         queries: How many different networks may be asked for.
         seed: Decides every random choice.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import GaussianProcess, nares_space
         >>> algorithm = GaussianProcess(nares_space(), queries=16, initial=12)
         >>> while (vector := algorithm.ask()) is not None:

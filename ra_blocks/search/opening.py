@@ -36,7 +36,7 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
     Returns:
         A `Table`. docs/search.md lists the names of its metrics.
 
-    Example:
+    Examples:
         >>> import json, pathlib
         >>> from ra_blocks.search import open_table
         >>> arch = {"D1": 4, "W1": 8, "D2": 4, "W2": 8, "D3": 4, "W3": 8}

@@ -43,7 +43,7 @@ class Space:
         canonical: Where several vectors give the same network, maps them all to one. Only that one belongs.
         members: The only vectors that belong, as for a table with gaps. `allows` is then not called.
 
-    Example:
+    Examples:
         >>> from ra_blocks import NetworkSpec, cost
         >>> from ra_blocks.search import Space
         >>> def build(vector):

@@ -48,7 +48,7 @@ def nares_space(
     Returns:
         A `Space` of the networks that are within the limits.
 
-    Example:
+    Examples:
         >>> from ra_blocks.search import nares_space
         >>> spec = nares_space(num_classes=100).spec([5, 10, 5, 10, 5, 10])
         >>> spec.depths, spec.widths, spec.num_classes
@@ -139,7 +139,7 @@ def ra_space(
     Returns:
         A `Space` of the networks that are within the limits.
 
-    Example:
+    Examples:
         >>> import random
         >>> from ra_blocks import cost
         >>> from ra_blocks.search import ra_space
@@ -195,7 +195,7 @@ def load_space(
     Returns:
         A `Space` whose entries are in the file's order.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from ra_blocks.search import load_space
         >>> _ = Path("mine.yaml").write_text("choices: {depth1: [1, 2], activation: [relu, silu]}")

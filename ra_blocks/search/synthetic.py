@@ -62,7 +62,7 @@ def write_synthetic_table(
         epochs: The length of each learning curve.
         corruptions: Whether to add results for the 19 corruptions at 5 severities.
 
-    Example:
+    Examples:
         >>> import json, pathlib
         >>> from ra_blocks.search import write_synthetic_table
         >>> write_synthetic_table("synthetic.jsonl", epochs=1)

@@ -49,7 +49,7 @@ class Table:
         curves: An array of shape (networks, epochs) for each learning curve.
         corruptions: `accuracy` and `loss`, as arrays of shape (networks, 19 types, 5 severities).
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from ra_blocks import nares_spec
         >>> from ra_blocks.search import Space, Table

@@ -18,7 +18,7 @@ def keep_freed_memory() -> bool:
         Whether the setting was made. It is not made without glibc, as on macOS and Windows, or if the
         environment has your own `MALLOC_*` or `GLIBC_TUNABLES` settings.
 
-    Example:
+    Examples:
         Call it once at the start of a script. The result depends on the system.
 
         >>> from ra_blocks import keep_freed_memory

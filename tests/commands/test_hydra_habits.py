@@ -70,6 +70,8 @@ def test_our_cosine_is_put_on_their_optimiser_when_it_is_asked_for(ra, mine):
         ("+optimizer.args.epsilon=1", "epsilon"),
         ("schedule=halving +schedule.interval=batch", "Unknown schedule.interval"),
         ("callbacks=[{_target_:lightning.pytorch.callbacks.LearningRateMonitor}]", "logger=tensorboard"),
+        ("schedule=plateau +schedule.monitor=val_loss", "Unknown monitor 'val_loss'"),
+        ("callbacks=[{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:loss}]", "Unknown monitor"),
         ("+logger._target_=torch.nn.ReLU", "no Lightning logger"),
         ("output_dir=s3://bucket/run", "not a URL"),
     ],

@@ -45,6 +45,8 @@ _INTERNAL = {
         "makes_own_batches",
         "for_evaluation",
         "uses_chosen_optimizer",
+        "is_scheduled",
+        "running_mean",
         "full_state_update",
         "higher_is_better",
         "is_differentiable",

@@ -13,9 +13,10 @@ from typing import cast
 import torch
 from lightning import Callback
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
-from lightning_modules.callbacks import BestAndLast, CollapseGuard, Speed, WeightAveraging
+from lightning_modules.callbacks import BestAndLast, CollapseGuard, RobustValidation, Speed, WeightAveraging
 from lightning_modules.callbacks.history import History
 from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
@@ -29,11 +30,13 @@ from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.jobs.train.folder import check_folder, claim_folder
 from lightning_modules.jobs.train.tracking import tracking
+from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.single_step import SingleStep
 from lightning_modules.runtime import processes
 from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.progress_line import ProgressLine, format_duration
 from ra_blocks import RaNet, Result, cost, evaluate, load_model
+from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
 from ra_blocks.errors import InputError
@@ -120,6 +123,7 @@ class Training:
         self._check_suite()
         callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
         self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
+        self._check_monitors()
         self.record = self._record()
 
     def _build_model(self) -> nn.Module:
@@ -156,6 +160,15 @@ class Training:
         early = [speed, averaging, self.guard, progress, *config.build_callbacks()]
         late = [self.history, self.pruning, self.checkpoints, resumable]
         return [callback for callback in (*early, *late) if callback is not None]
+
+    def _check_monitors(self) -> None:
+        """What is logged is known beforehand, unless the method or a callback is the user's own."""
+        callbacks, schedule = self.trainer.callbacks, self.config.schedule  # type: ignore[attr-defined]
+        parts = (self.method, *callbacks)
+        if all(type(p).__module__.startswith("lightning") and type(p) is not RobustValidation for p in parts):
+            watched = [c.monitor for c in callbacks if isinstance(c, EarlyStopping | ModelCheckpoint)]
+            for monitor in filter(None, [*watched, schedule and schedule.options.get("monitor")]):
+                check_choice("monitor", monitor, (*LOGGED, "epoch", "step"))
 
     def _record(self) -> Values:
         """The config as the folder keeps it, with checksums of what was found at its paths."""
