@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def _rows(table: Path) -> list[tuple[int, str, str]]:
                 padded = ((number, [*row, *[""] * len(header)]) for number, row in lines[start + 1 :])
                 return [(number, row[file], row[label]) for number, row in padded]
     raise InputError(f"{table} needs a header with the columns `file` and `label`.")
+
+
+def _named_file(root: Path, name: str) -> Path:
+    """Windows writes backslashes, and macOS writes an accent apart from its letter."""
+    name = name.replace("\\", "/")
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((root / spelling for spelling in spellings if (root / spelling).is_file()), root / name)
 
 
 @file_errors()
@@ -84,7 +92,7 @@ def read_image_list(
     table = labels if labels.is_file() and not (root / labels).is_file() else root / labels
     found: dict[Path, int] = {}
     for line, name, label in _rows(table):
-        path = root / name.replace("\\", "/")
+        path = _named_file(root, name)
         if not label.removesuffix(".0").isdecimal() or float(label) > MAX_LABEL:
             raise InputError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")
         if not path.is_file():

@@ -221,3 +221,10 @@ def test_a_users_pixel_limit_is_obeyed(tmp_path, monkeypatch):
     for read in (lambda: read_folder(tmp_path), lambda: everything(test)):
         with pytest.raises(InputError, match=r"cat/0\.png.*raise PIL\.Image\.MAX_IMAGE_PIXELS"):
             read()
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_a_listed_name_is_found_however_its_accents_are_composed(tmp_path, stored, listed):
+    Image.new("RGB", (8, 8)).save(tmp_path / f"{stored}.png")
+    (tmp_path / "labels.csv").write_text(f"file,label\n{listed}.png,3\n", encoding="utf-8")
+    assert read_image_list(tmp_path, size=8, resize=None).test.labels.tolist() == [3]
