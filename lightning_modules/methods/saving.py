@@ -83,9 +83,8 @@ class Saving(Optimizing):
 
     def _saved_settings(self) -> dict[str, Any]:
         arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))
-        if (
-            getattr(self, "_hparams_name", None) == "kwargs"
-        ):  # What save_hyperparameters ignored stays unsaved.
+        if getattr(self, "_hparams_name", None) == "kwargs":
+            # What save_hyperparameters ignored stays unsaved.
             arguments = {n: v for n, v in arguments.items() if n in self.hparams or v == settings.NETWORK}
         changed: dict[str, Any] = {}
         if getattr(self, "lr", None) not in (None, self._given_lr) and "lr" in takes:  # Tuner has set it.

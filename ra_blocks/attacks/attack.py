@@ -38,7 +38,7 @@ def check_pixels(images: Tensor, undone: Statistics | None = None) -> None:
         elif low < -PIXEL_TOLERANCE:
             remedy = (
                 "They look standardised. Pass the loader's mean= and std= to the method or to evaluate, "
-                "or use attack.normalized(mean, std)."
+                "use attack.normalized(mean, std), or normalise inside the model."
             )
         else:
             remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."

@@ -155,9 +155,8 @@ def read_saved_model(path: PathLike, *, infer: bool = True, live: bool = False) 
         check_format(config if is_export else path, described, FORMAT_VERSION)
         if live:
             described = {key: value for key, value in described.items() if key != "weights"}
-        if (
-            "model" not in described and not is_export
-        ):  # Our callbacks saved it, in a module that is not ours.
+        if "model" not in described and not is_export:
+            # Our callbacks saved it, in a module that is not ours.
             content, described = described.get("weights", content), None
     try:
         if isinstance(described, Mapping):
@@ -185,8 +184,12 @@ def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> 
 
 def _trained_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
     """The network that validation scored: the averaged one where there is one."""
-    live = {n.removeprefix("model."): t for n, t in content["state_dict"].items() if n.startswith("model.")}
-    return {uncompiled_name(name): tensor for name, tensor in dict(described.get("weights", live)).items()}
+    if "weights" in described:
+        weights = dict(described["weights"])
+    else:
+        state = content["state_dict"]
+        weights = {name.removeprefix("model."): state[name] for name in state if name.startswith("model.")}
+    return {uncompiled_name(name): tensor for name, tensor in weights.items()}
 
 
 def load_model(
