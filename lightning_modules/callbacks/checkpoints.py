@@ -111,9 +111,8 @@ class BestAndLast(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_validated = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
-        if (
-            self._has_validated and trainer.val_check_interval != 1.0
-        ):  # The weights move on before the epoch ends.
+        if self._has_validated and trainer.val_check_interval != 1.0:
+            # The weights move on before the epoch ends.
             self._keep_if_best(trainer, pl_module)
 
     def on_train_batch_end(

@@ -32,7 +32,8 @@ class Ensemble:
             self.first,
             hidden,
             self.last,
-        ):  # Without He's initialisation, the output is constant.
+        ):
+            # Without He's initialisation, the output is constant.
             matrices.normal_(0, math.sqrt(2 / matrices.shape[-2]), generator=generator)
         self._layers = list(zip(biases, [self.first, *hidden], strict=True))
         self._transposed = hidden.mT.unbind()
