@@ -6,6 +6,7 @@ Importing this package registers its networks with timm.
 from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.design.allocator import allocate
 from ra_blocks.design.principles import roadmap, robustify
+from ra_blocks.design.retrofit import RetrofitReport, retrofit
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.plots import plot_curves
@@ -13,10 +14,13 @@ from ra_blocks.evaluation.registry import register_suite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
 from ra_blocks.layers.normalize import Normalize
+from ra_blocks.layers.norms import register_norm_layer
+from ra_blocks.layers.relaxing import relax
+from ra_blocks.layers.robust_res_block import RobustResBlock
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
-from ra_blocks.layers.stems import ConvStem, PatchifyStem
+from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
 from ra_blocks.models import registry as _registry
 from ra_blocks.models.cost import Cost, cost
 from ra_blocks.models.loading import load_model
@@ -44,8 +48,12 @@ __all__ = [
     "PSSiLU",
     "PSiLU",
     "PatchifyStem",
+    "PostActivationBlock",
+    "PostponedStem",
     "RaNet",
     "Result",
+    "RetrofitReport",
+    "RobustResBlock",
     "SqueezeExcite",
     "Suite",
     "TimmClassifier",
@@ -61,9 +69,12 @@ __all__ = [
     "plot_curves",
     "register_activation",
     "register_block",
+    "register_norm_layer",
     "register_spec",
     "register_stem",
     "register_suite",
+    "relax",
+    "retrofit",
     "roadmap",
     "robustify",
     "wd_ratio",

@@ -5,5 +5,6 @@ from lightning_modules.callbacks.checkpoints import BestAndLast
 from lightning_modules.callbacks.collapse import CollapseGuard
 from lightning_modules.callbacks.speed import Speed
 from lightning_modules.callbacks.validation import RobustValidation
+from lightning_modules.methods.relaxing import Relax
 
-__all__ = ["BestAndLast", "CollapseGuard", "RobustValidation", "Speed", "WeightAveraging"]
+__all__ = ["BestAndLast", "CollapseGuard", "Relax", "RobustValidation", "Speed", "WeightAveraging"]

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from lightning import Callback
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
@@ -15,6 +16,7 @@ from lightning_modules.methods.cautions import warn_of_habits
 from lightning_modules.methods.head_check import HeadCheck
 from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
 from lightning_modules.methods.position import position
+from lightning_modules.methods.relaxing import Relax
 from lightning_modules.methods.saving import Saving
 from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.arguments import check_int, check_number
@@ -26,6 +28,7 @@ from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
 from ra_blocks.errors import DivergenceError, InputError
 from ra_blocks.evaluation import batches
+from ra_blocks.layers.relaxing import relaxation
 from ra_blocks.seeds import seeded_generator
 
 logger = logging.getLogger("ra_blocks")
@@ -158,6 +161,10 @@ class Method(Saving):
 
     def position(self, batch_index: int) -> tuple[float, float]:
         return position(self.trainer, batch_index)
+
+    def configure_callbacks(self) -> list[Callback]:
+        has_one = self._trainer and any(isinstance(c, Relax) for c in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_one or relaxation(self.model) is None else [Relax()]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)

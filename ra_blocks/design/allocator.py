@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ra_blocks.arguments import check_choice, check_int, parse_count
 from ra_blocks.errors import InputError
-from ra_blocks.models.cost import totals
+from ra_blocks.models.formulas import totals
 from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.models.spec import MAX_DEPTH, MAX_WIDTH, NetworkSpec

@@ -1,15 +1,15 @@
 """Families of networks that are computed from a baseline, for the paper's ablations."""
 
-import functools
 import math
 import random
 
 from ra_blocks.arguments import check_int
-from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, bisect_scale
-from ra_blocks.design.principles import roadmap, robustify
+from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, allocate, bisect_scale
+from ra_blocks.design.principles import RA_STEM_WIDTH, roadmap, robustify
 from ra_blocks.errors import InputError
 from ra_blocks.models.cost import cost
-from ra_blocks.models.spec import MAX_WIDTH, NetworkSpec, wd_ratio
+from ra_blocks.models.spec import DATA_FIELDS, MAX_WIDTH, NetworkSpec, wd_ratio
+from ra_blocks.registries import cached_until_registration
 
 WD_SPAN = (2.5, 50.0)
 _CANDIDATES = 1500
@@ -18,6 +18,15 @@ _CANDIDATES = 1500
 def roadmap_with_equal_macs(baseline: NetworkSpec) -> dict[str, NetworkSpec]:
     """Table 1's steps at the baseline's parameters, then the Ra network at the baseline's MACs."""
     return roadmap(baseline) | {"ra_at_equal_macs": robustify(baseline, match="macs")}
+
+
+def beside_ra_wrn(rival: NetworkSpec) -> dict[str, NetworkSpec]:
+    """A network, and a Ra WRN for the same data that has as many stages and the same MACs."""
+    data = {field: getattr(rival, field) for field in DATA_FIELDS}
+    macs, stages = cost(rival).macs, max(len(rival.depths), 2)
+    # As in the roadmap, a stem of 96 channels would cost a narrow network most of its budget.
+    stem_width = min(allocate(macs=macs, stages=stages, stem_width=16, **data).widths[0], RA_STEM_WIDTH)
+    return {"as_it_is": rival, "ra_wrn": allocate(macs=macs, stages=stages, stem_width=stem_width, **data)}
 
 
 def _random_stages(baseline: NetworkSpec, budget: Budget, rng: random.Random) -> Stages:
@@ -37,7 +46,7 @@ def _random_stages(baseline: NetworkSpec, budget: Budget, rng: random.Random) ->
     return min(map(at, sides), key=lambda stages: budget.miss(baseline, stages))
 
 
-@functools.lru_cache(maxsize=4)
+@cached_until_registration(4)
 def across_wd_ratios(baseline: NetworkSpec, count: int) -> dict[str, NetworkSpec]:
     """The baseline, and `count` seeded networks of its size whose WD ratios rise through `WD_SPAN`."""
     check_int("ablation.count", count, 2, 500)

@@ -1,10 +1,12 @@
 """Plain `nn.Module` parts that work in any network."""
 
-from ra_blocks.layers.activations import PSiLU, PSSiLU
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck
+from ra_blocks.layers.activations import PSiLU, PSSiLU, create_activation
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
 from ra_blocks.layers.normalize import Normalize
+from ra_blocks.layers.norms import create_norm
+from ra_blocks.layers.robust_res_block import RobustResBlock
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
-from ra_blocks.layers.stems import ConvStem, PatchifyStem
+from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
 
 __all__ = [
     "BasicBlock",
@@ -14,5 +16,10 @@ __all__ = [
     "PSSiLU",
     "PSiLU",
     "PatchifyStem",
+    "PostActivationBlock",
+    "PostponedStem",
+    "RobustResBlock",
     "SqueezeExcite",
+    "create_activation",
+    "create_norm",
 ]

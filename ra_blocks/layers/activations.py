@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice
-from ra_blocks.errors import InputError
+from ra_blocks.registries import Registry, check_factory
 
 Activation = str | Callable[[], nn.Module]
+Device = torch.device | str | None
 
 
 class PSiLU(nn.Module):
@@ -17,6 +18,11 @@ class PSiLU(nn.Module):
     One learned α is shared by all channels. It starts at 1, where this is SiLU. The input can have any
     shape, and the output has the same one.
 
+    Args:
+        inplace: Not used. timm passes it to every `act_layer`.
+        device: The device to create the parameters on.
+        dtype: Their floating-point type.
+
     Examples:
         >>> import torch
         >>> from ra_blocks.layers import PSiLU
@@ -24,9 +30,11 @@ class PSiLU(nn.Module):
         tensor([-0.2689,  0.0000,  1.7616])
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, inplace: bool = False, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
-        self.alpha = nn.Parameter(torch.ones(1))
+        self.alpha = nn.Parameter(torch.ones(1, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
         """Set α back to its initial value of 1."""
@@ -45,6 +53,11 @@ class PSSiLU(nn.Module):
     The formula uses min(|beta|, 0.99) as β. The absolute value lets β keep learning, whereas a clamp at
     zero would freeze it after its first step below zero.
 
+    Args:
+        inplace: Not used. timm passes it to every `act_layer`.
+        device: The device to create the parameters on.
+        dtype: Their floating-point type.
+
     Examples:
         >>> import torch
         >>> from ra_blocks.layers import PSSiLU
@@ -55,10 +68,12 @@ class PSSiLU(nn.Module):
         tensor([-0.2689,  0.0000,  1.7616])
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, inplace: bool = False, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
-        self.alpha = nn.Parameter(torch.empty(1))
-        self.beta = nn.Parameter(torch.empty(1))
+        self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.beta = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -71,24 +86,10 @@ class PSSiLU(nn.Module):
         return x * (torch.sigmoid(self.alpha.to(x.dtype) * x) - beta) / (1 - beta)
 
 
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "prelu": nn.PReLU,
-    "psilu": PSiLU,
-    "pssilu": PSSiLU,
-}
-BUILT_IN_ACTIVATIONS = tuple(ACTIVATIONS)
-
-
-def check_factory(name: str, factory: object) -> None:
-    """Refuse anything but a class or function. A built module is callable too, but makes no new one."""
-    if isinstance(factory, nn.Module) or not callable(factory):
-        raise InputError(
-            f"{name} must be a class or function that makes a new module, not a {type(factory).__name__} "
-            "object. Pass the class itself, as in nn.Mish rather than nn.Mish()."
-        )
+ACTIVATIONS: Registry[Callable[[], nn.Module]] = Registry(
+    "activation",
+    {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "prelu": nn.PReLU, "psilu": PSiLU, "pssilu": PSSiLU},
+)
 
 
 def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
@@ -98,12 +99,13 @@ def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
     is built; for the `ra` command, add `imports=[module]`.
 
     Args:
-        name: The name to use as `activation`, `stem_activation` or `se_activation`.
+        name: The name to use as `activation`, `stem_activation` or `se_activation`. Registering it
+            again replaces the activation.
         factory: A class or function that takes no arguments and returns a new module. It is called once
             for each activation in a network.
 
     Raises:
-        InputError: If the name is taken, or `factory` is not a class or function.
+        InputError: If the name is one of ours, or `factory` is not a class or function.
 
     Examples:
         >>> from torch import nn
@@ -112,13 +114,21 @@ def register_activation(name: str, factory: Callable[[], nn.Module]) -> None:
         >>> BasicBlock(8, 8, activation="leaky").act1
         LeakyReLU(negative_slope=0.1)
     """
-    if name in ACTIVATIONS:
-        raise InputError(f"An activation named {name!r} exists already. Choose another name.")
     check_factory("factory", factory)
-    ACTIVATIONS[name] = factory
+    ACTIVATIONS.add(name, factory)
 
 
 def create_activation(activation: Activation | None) -> nn.Module:
+    """Build an activation, for a block of your own that follows its spec.
+
+    Args:
+        activation: A built-in or registered name, a class or function that makes one, or `None` for none.
+
+    Examples:
+        >>> from ra_blocks.layers import create_activation
+        >>> create_activation("silu")
+        SiLU()
+    """
     if activation is None:
         return nn.Identity()
     if callable(activation):

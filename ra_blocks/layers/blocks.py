@@ -1,6 +1,7 @@
 """Residual blocks. Each has `out_channels`; the defaults are the released Ra blocks."""
 
 from collections.abc import Collection
+from typing import Any
 
 from timm.layers import DropPath
 from torch import Tensor, nn
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import Activation, create_activation
+from ra_blocks.layers.norms import NormLayer, create_norm
 from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width
 
 PADDINGS = ("symmetric", "right_bottom")
 
 
-def _check_block(in_channels: int, stride: int, drop_path: float) -> None:
+def check_block(in_channels: int, stride: int, drop_path: float) -> None:
     check_int("in_channels", in_channels)
     check_int("stride", stride)
     check_number("drop_path", drop_path or 0, 0, 1)
@@ -31,7 +33,7 @@ def _padded_conv3x3(
     )
 
 
-def _activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
+def block_activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
     if not isinstance(omitted, Collection):
         raise InputError(f"omit_activations must be a list of positions, such as [2], not {omitted!r}.")
     for position in omitted:
@@ -67,6 +69,7 @@ class BasicBlock(nn.Module):
         se_residual: Whether to add a skip connection around SE.
         se_activation: The activation between the two layers of SE.
         padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
         bn_momentum: The momentum of BatchNorm's running statistics.
         drop_path: The probability of dropping the residual branch for an image during training.
 
@@ -90,23 +93,26 @@ class BasicBlock(nn.Module):
         se_residual: bool = False,
         se_activation: Activation = "relu",
         padding: str = "right_bottom",
+        norm_layer: NormLayer = "batch",
         bn_momentum: float = 0.1,
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        _check_block(in_channels, stride, drop_path)
+        check_block(in_channels, stride, drop_path)
         self.out_channels = check_int("width", width)
-        act1, act2 = _activations(activation, omit_activations, 2)
-        self.norm1 = nn.BatchNorm2d(in_channels, momentum=bn_momentum)
+        act1, act2 = block_activations(activation, omit_activations, 2)
+        self.norm1 = create_norm(norm_layer, in_channels, bn_momentum)
         self.act1 = act1
         self.pad, self.conv1 = _padded_conv3x3(in_channels, width, stride, padding)
-        self.norm2 = nn.BatchNorm2d(width, momentum=bn_momentum)
+        self.norm2 = create_norm(norm_layer, width, bn_momentum)
         self.act2 = act2
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
         self.se = _squeeze_excite(width, width, se_ratio, se_activation, se_residual)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
         needs_projection = stride != 1 or in_channels != width
-        self.shortcut = nn.Conv2d(in_channels, width, 1, stride, bias=False) if needs_projection else None
+        self.shortcut: nn.Module | None = (
+            nn.Conv2d(in_channels, width, 1, stride, bias=False) if needs_projection else None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.act1(self.norm1(x))
@@ -114,6 +120,53 @@ class BasicBlock(nn.Module):
             x = self.shortcut(activated)
         branch = self.conv2(self.act2(self.norm2(self.conv1(self.pad(activated)))))
         return x + self.drop_path(self.se(branch))
+
+
+class PostActivationBlock(BasicBlock):
+    """The residual block of ResNet-18 and ResNet-34, whose activations follow its convolutions.
+
+    The residual branch is a 3×3 convolution, BatchNorm, an activation, another convolution, BatchNorm and
+    squeeze and excitation (SE). The last activation comes after the sum with the shortcut, which is a 1×1
+    convolution with BatchNorm if the shape changes. Its shapes are those of `BasicBlock`.
+
+    Args:
+        in_channels: The number of input channels.
+        width: The number of output channels.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        **options: The other keywords of `BasicBlock`.
+
+    Examples:
+        >>> import torch
+        >>> from ra_blocks.layers import PostActivationBlock
+        >>> PostActivationBlock(16, 32, stride=2)(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 4, 4])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        *,
+        norm_layer: NormLayer = "batch",
+        bn_momentum: float = 0.1,
+        padding: str = "symmetric",
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            in_channels, width, norm_layer=norm_layer, bn_momentum=bn_momentum, padding=padding, **options
+        )
+        self.norm1 = create_norm(norm_layer, width, bn_momentum)
+        if self.shortcut is not None:
+            self.shortcut = nn.Sequential(self.shortcut, create_norm(norm_layer, width, bn_momentum))
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.act1(self.norm1(self.conv1(self.pad(x))))
+        branch = self.se(self.norm2(self.conv2(branch)))
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        return self.act2(x + self.drop_path(branch))
 
 
 class Bottleneck(nn.Module):
@@ -139,6 +192,7 @@ class Bottleneck(nn.Module):
         se_residual: Whether to add a skip connection around SE.
         se_activation: The activation between the two layers of SE.
         padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
         bn_momentum: The momentum of BatchNorm's running statistics.
         drop_path: The probability of dropping the residual branch for an image during training.
 
@@ -167,28 +221,29 @@ class Bottleneck(nn.Module):
         se_residual: bool = False,
         se_activation: Activation = "relu",
         padding: str = "symmetric",
+        norm_layer: NormLayer = "batch",
         bn_momentum: float = 0.1,
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        _check_block(in_channels, stride, drop_path)
+        check_block(in_channels, stride, drop_path)
         inner = check_int("width", width) * check_int("groups", groups)
         self.out_channels = out = inner * check_int("expansion", expansion)
-        act1, act2, act3 = _activations(activation, omit_activations, 3)
+        act1, act2, act3 = block_activations(activation, omit_activations, 3)
         self.conv1 = nn.Conv2d(in_channels, inner, 1, bias=False)
-        self.norm1 = nn.BatchNorm2d(inner, momentum=bn_momentum) if first_norm else nn.Identity()
+        self.norm1 = create_norm(norm_layer, inner, bn_momentum) if first_norm else nn.Identity()
         self.act1 = act1
         self.pad, self.conv2 = _padded_conv3x3(inner, inner, stride, padding, groups)
-        self.norm2 = nn.BatchNorm2d(inner, momentum=bn_momentum)
+        self.norm2 = create_norm(norm_layer, inner, bn_momentum)
         self.act2 = act2
         self.se = _squeeze_excite(inner, in_channels, se_ratio, se_activation, se_residual)
         self.conv3 = nn.Conv2d(inner, out, 1, bias=False)
-        self.norm3 = nn.BatchNorm2d(out, momentum=bn_momentum)
+        self.norm3 = create_norm(norm_layer, out, bn_momentum)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
         self.shortcut: nn.Module = nn.Identity()
         if stride != 1 or in_channels != out:
             self.shortcut = nn.Sequential(
-                nn.Conv2d(in_channels, out, 1, stride, bias=False), nn.BatchNorm2d(out, momentum=bn_momentum)
+                nn.Conv2d(in_channels, out, 1, stride, bias=False), create_norm(norm_layer, out, bn_momentum)
             )
         self.act3 = act3
 

@@ -1,9 +1,10 @@
 """Squeeze and excitation."""
 
+import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_int, check_number
-from ra_blocks.layers.activations import Activation, create_activation
+from ra_blocks.layers.activations import Activation, Device, create_activation
 
 
 def hidden_width(channels: int, ratio: float) -> int:
@@ -22,6 +23,13 @@ class SqueezeExcite(nn.Module):
         hidden_channels: The hidden width itself. If it is given, `ratio` is not used.
         activation: The activation between the two layers: a name, or a class or function that makes one.
         residual: Whether to add the input to the gated output (Huang et al. 2023).
+        bias: Whether the two layers have biases.
+        rd_ratio: timm's name for 1 / `ratio`. This and the next two let it serve as timm's `attn_layer`
+            or `se_layer`.
+        rd_channels: timm's name for `hidden_channels`.
+        act_layer: timm's name for `activation`.
+        device: The device to create the weights on.
+        dtype: Their floating-point type.
 
     Examples:
         >>> import torch
@@ -41,15 +49,25 @@ class SqueezeExcite(nn.Module):
         hidden_channels: int | None = None,
         activation: Activation = "relu",
         residual: bool = False,
+        bias: bool = True,
+        rd_ratio: float | None = None,
+        rd_channels: int | None = None,
+        act_layer: Activation | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_int("channels", channels)
+        if rd_ratio is not None:
+            ratio = 1 / check_number("rd_ratio", rd_ratio, 1e-6, 1)
+        hidden_channels = rd_channels if hidden_channels is None else hidden_channels
         if hidden_channels is None:
             hidden_channels = hidden_width(channels, check_number("ratio", ratio, 1))
         self.residual = residual
-        self.fc1 = nn.Conv2d(channels, check_int("hidden_channels", hidden_channels), 1)
-        self.act = create_activation(activation)
-        self.fc2 = nn.Conv2d(hidden_channels, channels, 1)
+        check_int("hidden_channels", hidden_channels)
+        self.fc1 = nn.Conv2d(channels, hidden_channels, 1, bias=bias, device=device, dtype=dtype)
+        self.act = create_activation(act_layer or activation).to(device=device, dtype=dtype)
+        self.fc2 = nn.Conv2d(hidden_channels, channels, 1, bias=bias, device=device, dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"residual={self.residual}"
@@ -61,3 +79,15 @@ class SqueezeExcite(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gate(x.mean((2, 3), keepdim=True))
+
+
+class IdentitySqueezeExcite(SqueezeExcite):
+    """SE whose gates lie between 0 and 2 and start at exactly 1, so that it can join a trained network."""
+
+    def __init__(self, channels: int, hidden_channels: int, activation: Activation) -> None:
+        super().__init__(channels, hidden_channels=hidden_channels, activation=activation)
+        for parameter in self.fc2.parameters():
+            nn.init.zeros_(parameter)
+
+    def gate(self, means: Tensor) -> Tensor:
+        return 2 * self.fc2(self.act(self.fc1(means))).sigmoid()

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_int
 from ra_blocks.layers.activations import Activation, create_activation
+from ra_blocks.layers.norms import NormLayer, create_norm
 
 
 class ConvStem(nn.Module):
@@ -22,6 +23,7 @@ class ConvStem(nn.Module):
         norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
         activation: The name of an activation, or a class or function that makes one. Pass `None` in front
             of pre-activation blocks.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
         bn_momentum: The momentum of BatchNorm's running statistics.
 
     Examples:
@@ -44,6 +46,7 @@ class ConvStem(nn.Module):
         pool: bool = False,
         norm: bool = True,
         activation: Activation | None = "relu",
+        norm_layer: NormLayer = "batch",
         bn_momentum: float = 0.1,
     ) -> None:
         super().__init__()
@@ -52,12 +55,58 @@ class ConvStem(nn.Module):
         self.reduction = check_int("stride", stride) * (2 if pool else 1)
         padding = (check_int("kernel_size", kernel_size) - 1) // 2
         self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, bias=False)
-        self.norm = nn.BatchNorm2d(out_channels, momentum=bn_momentum) if norm else nn.Identity()
+        self.norm = create_norm(norm_layer, out_channels, bn_momentum) if norm else nn.Identity()
         self.act = create_activation(activation)
         self.pool = nn.MaxPool2d(3, 2, 1) if pool else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.pool(self.act(self.norm(self.conv(x))))
+
+
+class PostponedStem(ConvStem):
+    """The stem of the Ra ResNets: ResNet's strided convolution, wider and without the max pooling.
+
+    It maps (N, in_channels, H, W) to (N, out_channels, ceil(H / 2), ceil(W / 2)). The downsampling that the
+    pooling did is postponed, so give the first block after it a stride of 2.
+
+    Args:
+        in_channels: The number of channels in the images.
+        out_channels: The number of output channels.
+        kernel_size: The side of the convolution's kernel.
+        norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
+        activation: The name of an activation, or a class or function that makes one. Pass `None` in front
+            of pre-activation blocks.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+
+    Examples:
+        >>> import torch
+        >>> from ra_blocks.layers import Bottleneck, PostponedStem
+        >>> start = torch.nn.Sequential(PostponedStem(), Bottleneck(96, 36, stride=2))
+        >>> start(torch.rand(2, 3, 64, 64)).shape
+        torch.Size([2, 288, 16, 16])
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,
+        out_channels: int = 96,
+        *,
+        kernel_size: int = 7,
+        norm: bool = True,
+        activation: Activation | None = "relu",
+        norm_layer: NormLayer = "batch",
+        bn_momentum: float = 0.1,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size=kernel_size,
+            norm=norm,
+            activation=activation,
+            norm_layer=norm_layer,
+            bn_momentum=bn_momentum,
+        )
 
 
 class PatchifyStem(ConvStem):
@@ -74,6 +123,7 @@ class PatchifyStem(ConvStem):
         norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
         activation: The name of an activation, or a class or function that makes one. Pass `None` in front
             of pre-activation blocks.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
         bn_momentum: The momentum of BatchNorm's running statistics.
 
     Examples:
@@ -95,6 +145,7 @@ class PatchifyStem(ConvStem):
         stride: int | None = None,
         norm: bool = True,
         activation: Activation | None = "relu",
+        norm_layer: NormLayer = "batch",
         bn_momentum: float = 0.1,
     ) -> None:
         super().__init__(
@@ -104,6 +155,34 @@ class PatchifyStem(ConvStem):
             stride=patch_size if stride is None else stride,
             norm=norm,
             activation=activation,
+            norm_layer=norm_layer,
             bn_momentum=bn_momentum,
         )
         self.conv.padding = (0, 0)
+
+
+class OverlappingPatches(nn.Module):
+    """Strided, overlapping convolutions with the output shape of a ViT's or ConvNeXt's patch convolution.
+
+    There is one convolution for each prime factor of the patch size. Their widths double from 48, with
+    LayerNorm and an activation between them, and the last has `out_channels`.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, patch_size: int, activation: Activation) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.reduction = rest = check_int("patch_size", patch_size, 2)
+        self.layers, channels, width = nn.Sequential(), in_channels, 48
+        while rest > 1:
+            stride = next(factor for factor in range(2, rest + 1) if rest % factor == 0)
+            rest //= stride
+            wide = min(width, out_channels) if rest > 1 else out_channels
+            self.layers.append(nn.Conv2d(channels, wide, 2 * stride - 1, stride, stride - 1))
+            if rest > 1:
+                self.layers.extend([create_norm("layer", wide), create_activation(activation)])
+            channels, width = wide, 2 * width
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A patch convolution drops the rows and columns that fill no patch.
+        height, width = x.shape[2] - x.shape[2] % self.reduction, x.shape[3] - x.shape[3] % self.reduction
+        return self.layers(x[:, :, :height, :width]).contiguous()

@@ -1,36 +1,106 @@
 """Networks as plain data, so that a checkpoint can rebuild its own without running code."""
 
-import functools
 import hashlib
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import timm
+import torch
 from torch import nn
 
 from ra_blocks.attacks.classifier import Statistics
+from ra_blocks.attacks.guard import device_of, kept_random_state
 from ra_blocks.errors import InputError
+from ra_blocks.models.edits import apply_edits, edits_of
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
-from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.models.sameness import fingerprint, gives_same_outputs, layer_kinds, weightless_layers
+from ra_blocks.models.spec import NetworkSpec, as_saved
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
+from ra_blocks.models.tracing import stated_size
+from ra_blocks.models.weights import load_weights, named_as
 
 # Arguments of `timm.create_model` that would make it open other files.
 _LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+
+_PROVEN: set[tuple[str, str | None]] = set()
+"""Descriptions with the fingerprints of what they build, so that a run builds its twin only once."""
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
+def _as_custom(model: nn.Module) -> dict[str, Any]:
+    return {"kind": "custom", "class": type(model).__qualname__}
+
+
+def claim(model: nn.Module) -> dict[str, Any]:
+    """What the network was built as. Its layers may have been changed since."""
     model = uncompiled(model)
     if type(model) is RaNet:
-        return {"kind": "spec", "spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
+        return _of_ours(model)
     if type(model) is TimmClassifier:
         args = {k: v for k, v in model.description["args"].items() if k not in _LOADING_ARGS}
-        return {"kind": "timm", **model.description, "args": args}
-    return {"kind": "custom", "class": type(model).__qualname__}
+        args["num_classes"] = model.network.num_classes
+        return {"kind": "timm", **model.description, "args": args} | _retrofit_of(model.network)
+    return _as_custom(model)
+
+
+def _retrofit_of(model: nn.Module) -> dict[str, Any]:
+    return {"retrofit": edits} if (edits := edits_of(model)) else {}
+
+
+def _of_ours(model: RaNet) -> dict[str, Any]:
+    pooling = getattr(getattr(model.head, "global_pool", None), "pool_type", "avg")
+    return {"kind": "spec", "spec": model.spec.to_dict(), "global_pool": pooling} | _retrofit_of(model)
+
+
+def _candidate(model: nn.Module) -> dict[str, Any]:
+    """The claim, or a guess for a subclass of `RaNet` and for a network straight from timm."""
+    if isinstance(model, RaNet) and type(model) is not RaNet:
+        return _of_ours(model) | {"subclass": type(model).__qualname__}
+    name = (
+        getattr(model, "pretrained_cfg", {}).get("architecture") if hasattr(model, "get_classifier") else None
+    )
+    if type(model) is RaNet or name is None or not timm.is_model(name):
+        return claim(model)
+    layers, size = [m for m in model.modules() if isinstance(m, nn.Conv2d)], stated_size(model) or (224, 224)
+    args = {**getattr(model, "pretrained_model_args", {}), "num_classes": model.num_classes}
+    args["in_chans"] = layers[0].in_channels if layers else 3
+    if tag := model.pretrained_cfg.get("tag"):  # type: ignore[union-attr, operator]
+        name = f"{name}.{tag}"
+    return {"kind": "timm_network", "name": name, "args": args, "input_size": list(size)} | _retrofit_of(
+        model
+    )
+
+
+def _rebuilds(description: dict[str, Any], model: nn.Module) -> bool:
+    try:
+        if (key := (json.dumps(description), fingerprint(model))) in _PROVEN:
+            return True
+        with kept_random_state(device_of(model)), torch.inference_mode(False):
+            twin = builder(description)()
+            load_weights(twin, named_as(twin, model.state_dict()))
+        if key[1] is not None and fingerprint(twin) == key[1]:
+            _PROVEN.add(key)
+            return True
+        data = description.get("spec") or description["args"] | description
+        shape = (data["in_chans"], *data["input_size"])
+        return layer_kinds(twin) == layer_kinds(model) and gives_same_outputs(model, twin, shape)
+    except Exception:  # Whatever stops the rebuilding must not stop the saving.
+        return False
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """A description that has been seen to rebuild this very network, or else that of a custom one."""
+    model = uncompiled(model)
+    description = _candidate(model)
+    if description["kind"] != "custom" and _rebuilds(description, model):
+        return description
+    return _as_custom(model) | {"layers": weightless_layers(model)}
 
 
 def structure(model: RaNet) -> str:
@@ -40,31 +110,54 @@ def structure(model: RaNet) -> str:
     """
     spec = model.spec
     # What registered parts make of a spec need not show when they are printed.
-    is_built_in = spec.stem in BUILT_IN_STEMS and spec.block in BUILT_IN_BLOCKS
+    is_built_in = spec.stem in STEMS.built_in and spec.block in BLOCKS.built_in
     layers = repr((model, is_built_in or spec)).replace("SyncBatchNorm", "BatchNorm2d")
     return hashlib.sha256(layers.encode()).hexdigest()[:12]
 
 
-def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[[], nn.Module]:
+def _subclass(name: str) -> type[RaNet]:
+    """The latest of that name that the program has defined. A file never makes us import anything."""
+    found: list[type[RaNet]] = RaNet.__subclasses__()
+    for kind in found:
+        found += kind.__subclasses__()
+    if named := [kind for kind in found if kind.__qualname__ == name]:
+        return named[-1]
+    raise InputError(
+        f"its network is a {name}, a subclass of RaNet. Import the module that defines it (imports=MODULE), "
+        "or pass the network as load_model(path, into=model)"
+    )
+
+
+def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., nn.Module]:
     """Read a description, and return a function that builds its network with fresh weights.
 
     Building is a step of its own because it can run the user's registered parts, whose errors must not be
     taken for a damaged description. `overrides` replace spec fields, or a timm model's statistics.
     """
-    if description["kind"] == "spec":
-        spec = NetworkSpec.from_dict(description["spec"]).replace(**overrides)
-        return functools.partial(RaNet, spec, global_pool=description.get("global_pool", "avg"))
-    if description["kind"] == "timm":
-        if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - {"mean", "std"}):
-            raise InputError(f"a saved timm model does not take {', '.join(refused)}")
-        data = {key: description[key] for key in ("input_size", "mean", "std")} | overrides
-        return functools.partial(
-            TimmClassifier, name=check_timm_name(description["name"]), **data, **description["args"]
+    kind, edits = description["kind"], description.get("retrofit", [])
+    if kind == "spec":
+        spec = as_saved(NetworkSpec.from_dict(description["spec"]), description["spec"]).replace(**overrides)
+        build = _subclass(description["subclass"]) if "subclass" in description else RaNet
+        pooling = {} if (name := description.get("global_pool", "avg")) == "avg" else {"global_pool": name}
+        return lambda **rates: apply_edits(build(spec, **pooling, **rates), edits)
+    if kind not in ("timm", "timm_network"):
+        raise InputError(
+            f"its network is a {description.get('class')}, whose code is not in the file, or which was edited "
+            "after it was built. Add model=python model.file=FILE.py to `ra eval`, or pass it as "
+            "load_model(path, into=model)"
         )
-    raise InputError(
-        f"its network is a {description.get('class')}, whose code is not in the file. "
-        "Add model=python model.file=FILE.py to `ra eval`, or pass it as load_model(path, into=model)"
-    )
+    statistics = ("mean", "std") if kind == "timm" else ()
+    if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - set(statistics)):
+        raise InputError(f"a saved timm model does not take {', '.join(refused)}")
+    data = {key: description[key] for key in ("input_size", *statistics)} | overrides
+    name, args = check_timm_name(description["name"]), dict(description["args"])
+
+    def build_from_timm() -> nn.Module:
+        model = TimmClassifier(name, **data, **args)
+        apply_edits(model.network, edits)
+        return model if kind == "timm" else model.network
+
+    return build_from_timm
 
 
 def statistics_behind(description: Mapping[str, Any], loader: Statistics | None) -> dict[str, list[float]]:

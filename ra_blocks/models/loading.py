@@ -19,7 +19,11 @@ from ra_blocks.io.files import PathLike, check_format, existing_file
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.io.text import read_json
 from ra_blocks.models import published
-from ra_blocks.models.descriptions import builder, describe, statistics_behind, uncompiled
+from ra_blocks.models.descriptions import builder, claim, describe, statistics_behind, uncompiled
+from ra_blocks.models.edits import edits_of
+from ra_blocks.models.part_args import plain
+from ra_blocks.models.sameness import weightless_layers
+from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.weights import check_fit, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
 
@@ -32,13 +36,15 @@ EXPORTED_WEIGHTS = "model.safetensors"
 _FIELDS_NOT_IN_SHAPES: tuple[str, ...] = (
     *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
     *("se_residual", "se_activation", "padding", "mean", "std", "global_pool"),
+    *OPTIONAL_FIELDS,
 )
 
 logger = logging.getLogger("ra_blocks")
 
 
 def header(model: nn.Module, **extra: object) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "model": describe(model), **extra}
+    retrofitted = {"retrofitted": True} if any(map(edits_of, model.modules())) else {}
+    return {"format_version": FORMAT_VERSION, "model": describe(model), **retrofitted, **extra}
 
 
 @contextmanager
@@ -67,7 +73,7 @@ class SavedModel:
 
     def for_network(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights under the names that `model` uses."""
-        kind = describe(model)["kind"]
+        kind = claim(model)["kind"]
         if kind == "timm" and not self.header:
             return {f"network.{name}": tensor for name, tensor in self.weights.items()}
         if kind == "spec":
@@ -79,7 +85,7 @@ class SavedModel:
 
     def differences(self, model: nn.Module) -> list[str]:
         """Where the file's network is not `model`, in ways that the tensors' shapes would not show."""
-        own = describe(model)
+        own = claim(model)
         stated = self.header.get("model") or {
             "kind": "spec",
             "spec": published.stored_statistics(self.weights),
@@ -87,7 +93,13 @@ class SavedModel:
         if stated.get("kind") != own["kind"] or own["kind"] == "custom":
             return []
         if own["kind"] == "spec":
-            stated, own = ({**described, **described.get("spec", {})} for described in (stated, own))
+            # A file with a header has these fields at their defaults unless it says otherwise.
+            defaults = plain(OPTIONAL_FIELDS) if self.header else {}
+            stated = {**defaults, **stated, **stated["spec"]}
+            if self.header and stated["stem"] == own["spec"]["stem"] and "first_stride" not in stated["spec"]:
+                before = NetworkSpec.from_dict(own["spec"] | {"first_stride": None})
+                stated["first_stride"] = as_saved(before, {}).first_stride
+            own = {**plain(OPTIONAL_FIELDS), **own, **own["spec"]}
             keys = _FIELDS_NOT_IN_SHAPES
         else:
             keys = ("mean", "std")
@@ -127,7 +139,8 @@ class SavedModel:
                 self.path,
                 ", ".join(assumed),
             )
-        return model.eval()
+        is_bare = self.header["model"]["kind"] == "timm_network"
+        return on_pixels(model, self.loader_statistics if is_bare else None).eval()
 
 
 @file_errors()
@@ -199,8 +212,8 @@ def load_model(
 
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
-            file in the layout of the Robust Principles or NARes authors. With `into`, it can also be any
-            file that holds a state dict. A file can be named by an fsspec URL.
+            file in the layout of the Robust Principles or NARes authors, or of torchvision's and timm's
+            ResNets. With `into`, it can also be any file that holds a state dict. A file can be named by an fsspec URL.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
         weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or
@@ -210,9 +223,9 @@ def load_model(
             `mean` and `std`. They cannot be combined with `into`.
 
     Returns:
-        The network in eval mode. Without `into`, it is a `RaNet` or a `TimmClassifier` on the CPU, which
-        maps pixels (N, C, H, W) in [0, 1] to logits (N, classes). Otherwise it is `into` itself, within a
-        `Classifier` if it was trained on a loader that normalised.
+        The network in eval mode. Without `into`, it is what was saved, on the CPU: a `RaNet`, a
+        `TimmClassifier` or a network of timm's. Otherwise it is `into` itself. It takes the images that it
+        was trained on as pixels in [0, 1], within a `Classifier` if need be where a loader normalised.
 
     Raises:
         InputError: If the file is missing or damaged, or does not fit the network.
@@ -245,4 +258,12 @@ def load_model(
         tensors = named_as(uncompiled(into), saved.for_network(into))
         check_fit(uncompiled(into), tensors)
     uncompiled(into).load_state_dict(tensors)
+    layers, own = saved.header.get("model", {}).get("layers"), weightless_layers(into)
+    if layers is not None and layers != own:
+        logger.warning(
+            "The network in %s had the layers %s, and yours has %s. It may give other logits.",
+            saved.path,
+            layers,
+            own,
+        )
     return on_pixels(into, saved.loader_statistics).eval()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from timm.layers import ClassifierHead
@@ -15,8 +15,9 @@ from ra_blocks.errors import InputError
 from ra_blocks.io.limits import MAX_PARAMETERS
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalize import Normalize
-from ra_blocks.models.cost import cost
-from ra_blocks.models.parts import BLOCKS, STEMS, first_stage_stride
+from ra_blocks.layers.norms import create_norm
+from ra_blocks.models.formulas import totals
+from ra_blocks.models.parts import BLOCKS, build_block, build_stem, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.speed.folding import folded_copy
@@ -31,7 +32,7 @@ class _NormalizingStem(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.normalize = Normalize(spec.mean, spec.std)
-        self.body = STEMS[spec.stem](spec)
+        self.body = build_stem(spec)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(self.normalize(x))
@@ -42,10 +43,9 @@ def _check_size(spec: NetworkSpec) -> None:
 
     The estimate counts a registered stem or block as a built-in one, so that the user's code need not run.
     """
-    like = spec.replace(
-        stem="cifar", block=spec.block if spec.block == "bottleneck" else "basic", omit_activations=()
-    )
-    if (params := cost(like).params) > MAX_PARAMETERS:
+    block = spec.block if spec.block in BLOCKS.built_in else "basic"
+    like = spec.replace(stem="cifar", block=block, omit_activations=(), norm_layer="batch")
+    if (params := totals(like, spec.depths, spec.widths)[0]) > MAX_PARAMETERS:
         raise InputError(
             f"depths {list(spec.depths)} and widths {list(spec.widths)} make about {params:,} parameters, "
             f"over the limit of {MAX_PARAMETERS:,}."
@@ -116,7 +116,7 @@ class RaNet(nn.Module):
             self.norm: nn.Module = nn.Identity()
             if BLOCKS[spec.block].preactivation:
                 self.norm = nn.Sequential(
-                    nn.BatchNorm2d(self.num_features, momentum=spec.bn_momentum),
+                    create_norm(spec.norm_layer, self.num_features, spec.bn_momentum),
                     create_activation(spec.activation),
                 )
             self.head = ClassifierHead(self.num_features, spec.num_classes, global_pool, drop_rate)
@@ -128,7 +128,7 @@ class RaNet(nn.Module):
 
     def _build_stages(self, drop_path_rate: float) -> nn.Sequential:
         spec = self.spec
-        channels, reduction = spec.stem_width, int(cast(int, self.stem.body.reduction))
+        channels, reduction = spec.stem_width, int(self.stem.body.reduction)
         self.feature_info: list[dict[str, Any]] = [
             {"num_chs": channels, "reduction": reduction, "module": "stem"}
         ]
@@ -139,10 +139,8 @@ class RaNet(nn.Module):
             stride = 2 if index else first_stage_stride(spec, reduction)
             stage = nn.Sequential()
             for position in range(depth):
-                block = BLOCKS[spec.block].build(
-                    spec, channels, width, 1 if position else stride, next(rates)
-                )
-                channels = cast(int, block.out_channels)
+                block = build_block(spec, channels, width, 1 if position else stride, next(rates))
+                channels = block.out_channels
                 stage.append(block)
             stages.append(stage)
             reduction *= stride

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from ra_blocks.arguments import check_options, keywords_of
 from ra_blocks.errors import InputError
-from ra_blocks.layers.activations import check_factory
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
+from ra_blocks.layers.robust_res_block import RobustResBlock
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
+from ra_blocks.registries import Registry, check_factory
 
 if TYPE_CHECKING:
     from ra_blocks.models.spec import NetworkSpec
 
-StemBuilder = Callable[["NetworkSpec"], nn.Module]
-BlockBuilder = Callable[["NetworkSpec", int, int, int, float], nn.Module]
+StemBuilder = Callable[..., nn.Module]
+"""Called as `build(spec, **spec.stem_args)`."""
+
+BlockBuilder = Callable[..., nn.Module]
+"""Called as `build(spec, in_channels, width, stride, drop_path, **spec.block_args)`."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,6 @@ class StemGeometry(NamedTuple):
     pool: bool
 
 
-BUILT_IN_STEMS = ("resnet", "postponed", "patchify", "cifar")
-BUILT_IN_BLOCKS = ("basic", "bottleneck")
-
-
 def stem_geometry(spec: NetworkSpec) -> StemGeometry:
     """The convolution of a built-in stem, with the spec's kernel and stride where it sets them."""
     kernel = spec.stem_kernel or {"patchify": 4, "cifar": 3}.get(spec.stem, 7)
@@ -47,6 +49,10 @@ def stem_geometry(spec: NetworkSpec) -> StemGeometry:
 
 def first_stage_stride(spec: NetworkSpec, stem_reduction: int) -> int:
     """The first stage downsamples where that brings the total closer to ResNet's factor of 4."""
+    if spec.first_stride is not None:
+        return spec.first_stride
+    if spec.stem not in STEMS.built_in:
+        return 2 if stem_reduction == 2 else 1
     return 2 if stem_reduction <= 2 and spec.stem != "cifar" else 1
 
 
@@ -57,6 +63,7 @@ def _built_in_stem(spec: NetworkSpec) -> nn.Module:
         "stride": stride,
         "norm": not bare,
         "activation": None if bare else spec.stem_activation,
+        "norm_layer": spec.norm_layer,
         "bn_momentum": spec.bn_momentum,
     }
     if spec.stem == "patchify":
@@ -68,19 +75,80 @@ def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBu
     shared = ("activation", "omit_activations", "se_ratio", "se_residual", "se_activation", "padding")
 
     def build(spec: NetworkSpec, in_channels: int, width: int, stride: int, drop_path: float) -> nn.Module:
-        options = {field: getattr(spec, field) for field in (*shared, "bn_momentum", *own_fields)}
+        options = {
+            field: getattr(spec, field) for field in (*shared, "norm_layer", "bn_momentum", *own_fields)
+        }
         return block(in_channels, width, stride=stride, drop_path=drop_path, **options)
 
     return build
 
 
-STEMS: dict[str, StemBuilder] = dict.fromkeys(BUILT_IN_STEMS, _built_in_stem)
-BLOCKS: dict[str, BlockKind] = {
-    "basic": BlockKind(_block_builder(BasicBlock), preactivation=True),
-    "bottleneck": BlockKind(
-        _block_builder(Bottleneck, "groups", "expansion", "first_norm"), preactivation=False
-    ),
-}
+def _robust_res_block(
+    spec: NetworkSpec,
+    in_channels: int,
+    width: int,
+    stride: int,
+    drop_path: float,
+    *,
+    scales: int = 8,
+    base_width: int = 10,
+    cardinality: int = 4,
+) -> nn.Module:
+    shared = ("activation", "omit_activations", "se_ratio", "se_activation", "norm_layer", "bn_momentum")
+    return RobustResBlock(
+        in_channels,
+        width,
+        stride=stride,
+        drop_path=drop_path,
+        scales=scales,
+        base_width=base_width,
+        cardinality=cardinality,
+        **{field: getattr(spec, field) for field in shared},
+    )
+
+
+STEMS: Registry[StemBuilder] = Registry(
+    "stem", dict.fromkeys(("resnet", "postponed", "patchify", "cifar"), _built_in_stem)
+)
+BLOCKS: Registry[BlockKind] = Registry(
+    "block",
+    {
+        "basic": BlockKind(_block_builder(BasicBlock), preactivation=True),
+        "post_activation": BlockKind(_block_builder(PostActivationBlock), preactivation=False),
+        "bottleneck": BlockKind(
+            _block_builder(Bottleneck, "groups", "expansion", "first_norm"), preactivation=False
+        ),
+        "robust_res": BlockKind(_robust_res_block, preactivation=True),
+    },
+)
+
+
+def build_stem(spec: NetworkSpec) -> Any:
+    return _with_attribute(STEMS[spec.stem](spec, **spec.stem_args), "reduction", f"stem {spec.stem!r}")
+
+
+def build_block(spec: NetworkSpec, in_channels: int, width: int, stride: int, drop_path: float) -> Any:
+    block = BLOCKS[spec.block].build(spec, in_channels, width, stride, drop_path, **spec.block_args)
+    return _with_attribute(block, "out_channels", f"block {spec.block!r}")
+
+
+def _with_attribute(part: object, name: str, kind: str) -> object:
+    if not hasattr(part, name):
+        raise InputError(f"The {kind} must be a module with the attribute {name}, and {part!r} has none.")
+    return part
+
+
+@functools.lru_cache(maxsize=64)
+def _check_keywords(field: str, build: Callable[..., object], positional: int, keys: tuple[str, ...]) -> None:
+    check_options(field, build, keys, keywords_of(build)[:positional], are_keys=True)
+
+
+def check_part_args(spec: NetworkSpec) -> None:
+    """Refuse options that the block or stem does not take. One that it needs may still come with `replace`."""
+    parts = (("block_args", BLOCKS[spec.block].build, 5), ("stem_args", STEMS[spec.stem], 1))
+    for field, build, positional in parts:
+        if keys := tuple(getattr(spec, field)):
+            _check_keywords(field, build, positional, keys)
 
 
 def register_stem(name: str, build: StemBuilder) -> None:
@@ -90,14 +158,14 @@ def register_stem(name: str, build: StemBuilder) -> None:
     is built; for the `ra` command, add `imports=[module]`.
 
     Args:
-        name: The name to use as a spec's `stem`.
+        name: The name to use as a spec's `stem`. Registering it again replaces the stem.
         build: A class or function that is called as `build(spec)` and returns the stem. The stem maps
             normalised images (N, spec.in_chans, H, W) to `spec.stem_width` channels. Its integer attribute
-            `reduction` is the factor by which it downsamples. If that is 2 or less, the first stage
-            has stride 2.
+            `reduction` is the factor by which it downsamples. If that is 2, the first stage has
+            stride 2. Any further keywords are the stem's own options, which a spec sets in `stem_args`.
 
     Raises:
-        InputError: If the name is taken, or `build` is not a class or function.
+        InputError: If the name is one of ours, or `build` is not a class or function.
 
     Examples:
         >>> import torch
@@ -112,10 +180,8 @@ def register_stem(name: str, build: StemBuilder) -> None:
         >>> model.stem(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 8, 8, 8])
     """
-    if name in STEMS:
-        raise InputError(f"A stem named {name!r} exists already. Choose another name.")
     check_factory("build", build)
-    STEMS[name] = build
+    STEMS.add(name, build)
 
 
 def register_block(name: str, build: BlockBuilder, *, preactivation: bool = False) -> None:
@@ -128,30 +194,29 @@ def register_block(name: str, build: BlockBuilder, *, preactivation: bool = Fals
     give the block a method `init_weights()`, which is called afterwards.
 
     Args:
-        name: The name to use as a spec's `block`.
+        name: The name to use as a spec's `block`. Registering it again replaces the block.
         build: A class or function that is called as `build(spec, in_channels, width, stride, drop_path)`
             and returns the block. The block takes (N, in_channels, H, W), downsamples by `stride`, and
-            states its number of output channels in the attribute `out_channels`.
+            states its number of output channels in the attribute `out_channels`. Any further keywords are
+            the block's own options, which a spec sets in `block_args`.
         preactivation: Whether the block normalises and activates its own input. If so, a built-in stem
             has no BatchNorm or activation, and the network has them after its last block instead.
 
     Raises:
-        InputError: If the name is taken, or `build` is not a class or function.
+        InputError: If the name is one of ours, or `build` is not a class or function.
 
     Examples:
         >>> import torch
         >>> from torch import nn
         >>> from ra_blocks import RaNet, get_spec, register_block
-        >>> def plain_block(spec, in_channels, width, stride, drop_path):
-        ...     block = nn.Sequential(nn.Conv2d(in_channels, width, 3, stride, 1), nn.SiLU())
+        >>> def plain_block(spec, in_channels, width, stride, drop_path, kernel=3):
+        ...     block = nn.Sequential(nn.Conv2d(in_channels, width, kernel, stride, kernel // 2), nn.SiLU())
         ...     block.out_channels = width
         ...     return block
         >>> register_block("plain_conv", plain_block)
-        >>> model = RaNet(get_spec("ra_wrn_tiny").replace(block="plain_conv"))
+        >>> model = RaNet(get_spec("ra_wrn_tiny").replace(block="plain_conv", block_args={"kernel": 5}))
         >>> model.forward_features(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 64, 8, 8])
     """
-    if name in BLOCKS:
-        raise InputError(f"A block named {name!r} exists already. Choose another name.")
     check_factory("build", build)
-    BLOCKS[name] = BlockKind(build, preactivation)
+    BLOCKS.add(name, BlockKind(build, preactivation))

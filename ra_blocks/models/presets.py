@@ -2,6 +2,7 @@
 
 from ra_blocks.arguments import check_choice
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.registries import Registry
 
 IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 CIFAR_STATISTICS = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
@@ -42,6 +43,20 @@ def _wrn(layers: int, factor: int) -> NetworkSpec:
     return _WRN.replace(depths=[(layers - 4) // 6] * 3, widths=[16 * factor, 32 * factor, 64 * factor])
 
 
+def _robust_resnet(depths: tuple[int, ...], factors: tuple[int, ...]) -> NetworkSpec:
+    """Huang et al. (2023) give ReLU networks pixels as they are."""
+    widths = tuple(16 * 2**stage * factor for stage, factor in enumerate(factors))
+    return NetworkSpec(
+        depths=depths,
+        widths=widths,
+        block="robust_res",
+        stem_width=16,
+        activation="relu",
+        se_ratio=64,
+        padding="symmetric",
+    )
+
+
 PRESETS: dict[str, NetworkSpec] = {
     "ra_resnet50": _RA_RESNET,
     "ra_resnet101": _RA_RESNET.replace(depths=(7, 11, 18, 1), widths=(42, 84, 166, 328)),
@@ -56,8 +71,12 @@ PRESETS: dict[str, NetworkSpec] = {
     "ra_resnet_tiny": _RA_RESNET.replace(
         depths=(1, 2, 3, 1), widths=(8, 16, 32, 64), stem_width=32, num_classes=10, input_size=64
     ),
+    "resnet18": _RESNET.replace(depths=(2, 2, 2, 2), block="post_activation"),
+    "resnet34": _RESNET.replace(block="post_activation"),
     "resnet50": _RESNET,
     "resnet101": _RESNET.replace(depths=(3, 4, 23, 3)),
+    "resnet152": _RESNET.replace(depths=(3, 8, 36, 3)),
+    "wrn50_2": _RESNET.replace(widths=(128, 256, 512, 1024), expansion=2),
     "wrn101_2": _RESNET.replace(depths=(3, 4, 23, 3), widths=(128, 256, 512, 1024), expansion=2),
     "resnet50_cifar": _RESNET.replace(**_AT_32PX),
     "preact_resnet18": _WRN.replace(depths=(2, 2, 2, 2), widths=(64, 128, 256, 512), stem_width=64),
@@ -67,6 +86,10 @@ PRESETS: dict[str, NetworkSpec] = {
     "wrn34_10": _wrn(34, 10),
     "wrn34_12": _wrn(34, 12),
     "wrn70_16": _wrn(70, 16),
+    "robust_resnet_a1": _robust_resnet((14, 14, 7), (5, 7, 3)),
+    "robust_resnet_a2": _robust_resnet((17, 17, 8), (7, 9, 4)),
+    "robust_resnet_a3": _robust_resnet((22, 22, 11), (8, 11, 5)),
+    "robust_resnet_a4": _robust_resnet((27, 28, 13), (10, 14, 6)),
 }
 
 BASELINES = {
@@ -74,13 +97,13 @@ BASELINES = {
 }
 BASELINES["ra_wrn_tiny"] = "wrn10_1"
 
-REGISTERED: dict[str, NetworkSpec] = {}
+REGISTERED: Registry[NetworkSpec] = Registry("spec", {})
 """The user's own, from `register_spec`."""
 
 
 def timm_name(preset: str) -> str:
     """Baselines carry a prefix in timm's registry, so that `resnet50` stays timm's own."""
-    return preset if preset.startswith("ra_") else f"base_{preset}"
+    return preset if preset.startswith(("ra_", "robust_")) else f"base_{preset}"
 
 
 def get_spec(network: str | NetworkSpec) -> NetworkSpec:

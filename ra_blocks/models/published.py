@@ -1,4 +1,4 @@
-"""The tensor layouts of the Robust Principles and NARes authors, and the specs that their shapes imply."""
+"""The tensor layouts of torchvision and the two papers' authors, and the specs that their shapes imply."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -30,6 +30,17 @@ class _Layout(NamedTuple):
     assumed: tuple[str, ...]
 
 
+_TORCHVISION_NAMES: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"^conv1\.": "stem.body.conv.",
+    r"^bn1\.": "stem.body.norm.",
+    r"^layer(\d+)\.": lambda m: f"stages.{int(m[1]) - 1}.",
+    r"\.bn([123])\.": r".norm\1.",
+    r"\.downsample\.": ".shortcut.",
+    r"^fc\.": "head.fc.",
+}
+_TORCHVISION_ENDS = {"conv1.weight", "bn1.weight", "fc.weight"}
+"""Many home-made ResNets share the names of torchvision's blocks, and compute something else."""
+
 _LAYOUTS = (
     _Layout(
         "init_conv.weight",
@@ -58,6 +69,18 @@ _LAYOUTS = (
             r"^fc\.": "head.fc.",
         },
         ("activation", "stem_activation", "se_activation", "stem", "padding", "mean", "std"),
+    ),
+    _Layout(
+        "layer1.0.conv3.weight",
+        PRESETS["resnet50"],
+        _TORCHVISION_NAMES,
+        ("activation", "stem_activation", "stem", "padding", "mean", "std"),
+    ),
+    _Layout(
+        "layer1.0.conv2.weight",
+        PRESETS["resnet18"],
+        _TORCHVISION_NAMES,
+        ("activation", "stem_activation", "stem", "padding", "mean", "std"),
     ),
     _Layout(
         "stem_conv.weight",
@@ -93,7 +116,9 @@ def unwrap(content: Mapping[str, Any]) -> Weights:
 
 
 def _layout_of(weights: Weights) -> _Layout | None:
-    return next((layout for layout in _LAYOUTS if layout.marker in weights), None)
+    layout = next((layout for layout in _LAYOUTS if layout.marker in weights), None)
+    is_lookalike = layout and layout.renames is _TORCHVISION_NAMES and not weights.keys() >= _TORCHVISION_ENDS
+    return None if is_lookalike else layout
 
 
 def rename(weights: Weights) -> Weights:

@@ -18,7 +18,7 @@ from torch import nn
 from ra_blocks.errors import InputError
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.models import published
-from ra_blocks.models.cost import parts
+from ra_blocks.models.formulas import parts
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name

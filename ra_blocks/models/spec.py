@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
+
+import torch
 
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.errors import InputError
@@ -12,10 +14,21 @@ from ra_blocks.io.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import PADDINGS
 from ra_blocks.layers.normalize import check_statistics, fit_statistics
-from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.layers.norms import NORM_LAYERS
+from ra_blocks.models.part_args import PartArgs, plain
+from ra_blocks.models.parts import BLOCKS, STEMS, build_stem, check_part_args
 
 FORMAT_VERSION = 1
+OPTIONAL_FIELDS = {
+    "block_args": PartArgs(),
+    "stem_args": PartArgs(),
+    "norm_layer": "batch",
+    "first_stride": None,
+}
+"""Written only where they differ from these, so that a network's description is the same in every release."""
+
 MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
+_WITHOUT_GROUPS = ("basic", "post_activation", "robust_res")
 
 
 def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -61,7 +74,7 @@ def wd_ratio(depths: Sequence[int], widths: Sequence[int]) -> float:
     return sum(w / d for d, w in zip(depths[:-1], widths[:-1], strict=True)) / (len(depths) - 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class NetworkSpec:
     """The description of a network, from which `RaNet` builds it.
 
@@ -71,10 +84,13 @@ class NetworkSpec:
 
     Attributes:
         depths: The number of blocks in each of 1 to 16 stages. Every stage after the first downsamples by
-            2. So does the first, if the stem downsamples by 2 or less and is not `"cifar"`.
+            2. For the first, see `first_stride`.
         widths: The width of each stage: the output channels of a basic block, or the channels in each
             group of a bottleneck.
-        block: `"basic"` (pre-activation), `"bottleneck"`, or a name given to `register_block`.
+        block: `"basic"` (pre-activation), `"post_activation"` (ResNet-18's), `"bottleneck"`,
+            `"robust_res"` (RobustResNet's), or a name given to `register_block`.
+        block_args: The block's own options, such as `{"kernel": 5}`. They are the keywords of the function
+            that was registered, and their values are what JSON can hold, short of dictionaries.
         groups: The number of groups in a bottleneck's 3×3 convolution.
         expansion: The factor by which a bottleneck's last convolution multiplies the channels.
         first_norm: Whether BatchNorm follows a bottleneck's first convolution. With basic blocks, this
@@ -84,6 +100,9 @@ class NetworkSpec:
         stem_width: The number of channels that the stem outputs.
         stem_kernel: The stem's kernel or patch size. `None` keeps the stem's own.
         stem_stride: The stem's stride. `None` keeps the stem's own.
+        stem_args: A registered stem's own options, in the same form as `block_args`.
+        first_stride: The stride of the first stage, 1 or 2. `None` means 2 where the stem downsamples by 2,
+            and after a built-in stem of stride 1. It never means 2 after `"cifar"`.
         stem_activation: The stem's activation. A built-in stem has none in front of pre-activation blocks.
         activation: The blocks' activation: `"relu"`, `"gelu"`, `"silu"`, `"prelu"`, `"psilu"`, `"pssilu"`,
             or a name given to `register_activation`.
@@ -94,6 +113,7 @@ class NetworkSpec:
         se_activation: The activation between the two layers of SE.
         padding: Where a block's strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all
             sides.
+        norm_layer: `"batch"`, `"group"`, `"layer"`, or a name given to `register_norm_layer`.
         bn_momentum: The momentum of BatchNorm's running statistics.
         mean: What the network subtracts from its pixels: one value for each channel, or one for all.
         std: What it then divides them by, in the same form.
@@ -139,6 +159,13 @@ class NetworkSpec:
     in_chans: int = 3
     num_classes: int = 10
     input_size: tuple[int, int] = (32, 32)
+    block_args: Mapping[str, Any] = PartArgs()
+    stem_args: Mapping[str, Any] = PartArgs()
+    norm_layer: str = "batch"
+    first_stride: int | None = None
+
+    def __repr__(self) -> str:
+        return f"NetworkSpec({', '.join(f'{field}={getattr(self, field)!r}' for field in self.to_dict())})"
 
     def __post_init__(self) -> None:
         def store(field: str, value: object) -> None:
@@ -149,6 +176,12 @@ class NetworkSpec:
         store("widths", widths)
         _check_registered("block", self.block, BLOCKS)
         _check_registered("stem", self.stem, STEMS)
+        _check_registered("norm_layer", self.norm_layer, NORM_LAYERS)
+        for field in ("block_args", "stem_args"):
+            store(field, PartArgs.parse(field, getattr(self, field)))
+        check_part_args(self)
+        if self.first_stride is not None:
+            store("first_stride", check_int("first_stride", self.first_stride, 1, 2))
         check_choice("padding", self.padding, PADDINGS)
         for field in ("activation", "stem_activation", "se_activation"):
             _check_registered(field, getattr(self, field), ACTIVATIONS)
@@ -166,13 +199,13 @@ class NetworkSpec:
         if self.se_ratio is not None:
             ratio = check_number("se_ratio (the reduction r, such as 4; null for no SE)", self.se_ratio, 1)
             store("se_ratio", int(ratio) if ratio.is_integer() else ratio)
-        last = {"basic": 2, "bottleneck": 3}.get(self.block, 64)
+        last = {"basic": 2, "post_activation": 2, "bottleneck": 3, "robust_res": 3}.get(self.block, 64)
         omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
-        if self.block == "basic" and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
+        if self.block in _WITHOUT_GROUPS and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
             raise InputError(
                 "groups, expansion and first_norm shape a bottleneck, and would do nothing with "
-                "block='basic'. Leave them at 1, 4 and true."
+                f"block={self.block!r}. Leave them at 1, 4 and true."
             )
 
         for field in ("mean", "std"):
@@ -184,7 +217,7 @@ class NetworkSpec:
         Args:
             **changes: The new values, by field name. Another `in_chans` averages `mean` and `std` over the
                 channels, and `block="basic"` resets `groups`, `expansion` and `first_norm`, unless
-                those fields are given too.
+                those fields are given too. Another block or stem drops the options of the old one.
         """
         content = self.to_dict()
         if "in_chans" in changes:
@@ -193,13 +226,25 @@ class NetworkSpec:
                 "mean": fit_statistics(self.mean, channels),
                 "std": fit_statistics(self.std, channels),
             }
-        if changes.get("block") == "basic":
+        for part in ("block", "stem"):
+            if changes.get(part, content[part]) != content[part]:
+                content.pop(f"{part}_args", None)
+        if changes.get("block") in _WITHOUT_GROUPS:
             content |= {"groups": 1, "expansion": 4, "first_norm": True}
         return self.from_dict(content | changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return every field in a dictionary that JSON can hold, with lists in place of tuples."""
-        return {field: list(v) if isinstance(v, tuple) else v for field, v in vars(self).items()}
+        """Return the fields in a dictionary that JSON can hold, with lists in place of tuples.
+
+        `block_args`, `stem_args`, `norm_layer` and `first_stride` are left out while they have their
+        defaults, except that a spec with a registered stem always has `first_stride`.
+        """
+        stated = () if self.stem in STEMS.built_in else ("first_stride",)
+        return {
+            field: plain(value)
+            for field, value in vars(self).items()
+            if field not in OPTIONAL_FIELDS or value != OPTIONAL_FIELDS[field] or field in stated
+        }
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> Self:
@@ -232,13 +277,27 @@ class NetworkSpec:
             path: A file that `save` wrote, or one written by hand. Fields left out take their defaults.
         """
         # Files typed by hand have no version, and mean the first.
-        content = {"format_version": 1} | read_json(path)
+        written = read_json(path)
+        content = {"format_version": 1} | written
         check_format(path, content, FORMAT_VERSION)
         del content["format_version"]
         try:
-            return cls.from_dict(content)
+            spec = cls.from_dict(content)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+        return cast(Self, as_saved(spec, content)) if "format_version" in written else spec
+
+
+def as_saved(spec: NetworkSpec, content: Mapping[str, Any]) -> NetworkSpec:
+    """The network that a saved spec stood for when it was written.
+
+    Release 0.1 wrote no `first_stride`, and downsampled in the first stage after a registered stem of
+    stride 1.
+    """
+    if spec.stem in STEMS.built_in or "first_stride" in content:
+        return spec
+    with torch.device("meta"):
+        return spec.replace(first_stride=2) if build_stem(spec).reduction == 1 else spec
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))

@@ -17,11 +17,11 @@ from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.text import escape_markdown
-from ra_blocks.layers.activations import BUILT_IN_ACTIVATIONS
+from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import HEADER, header, read_saved_model
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import BUILT_IN_BLOCKS, BUILT_IN_STEMS
+from ra_blocks.models.parts import BLOCKS, STEMS
 from ra_blocks.models.registry import GENERIC
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier
@@ -43,8 +43,8 @@ def _results_for(model: nn.Module, weights: Path) -> list[Result]:
 
 
 def _registered_parts(spec: NetworkSpec) -> list[str]:
-    built_in: dict[str, tuple[str, ...]] = {"block": BUILT_IN_BLOCKS, "stem": BUILT_IN_STEMS}
-    built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), BUILT_IN_ACTIVATIONS)
+    built_in: dict[str, tuple[str, ...]] = {"block": BLOCKS.built_in, "stem": STEMS.built_in}
+    built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
     return [
         f"{field} {name}" for field, names in built_in.items() if (name := getattr(spec, field)) not in names
     ]

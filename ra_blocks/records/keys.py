@@ -86,7 +86,13 @@ FOUND_AT = {
 }
 """Each recorded checksum, with the key that says where its content lay."""
 
-ADDED_KEYS: dict[str, Any] = {"callbacks": None, "optimizer.layer_decay": None, "optimizer.args": None}
+ADDED_KEYS: dict[str, Any] = {
+    "callbacks": None,
+    "optimizer.layer_decay": None,
+    "optimizer.args": None,
+    **{f"model.{key}": None for key in ("block_args", "stem_args", "norm_layer", "first_stride")},
+    **{f"model.{key}": None for key in ("params", "macs", "multiple", "retrofit")},
+}
 """Keys that some runs are older than, with the values that describe those runs."""
 
 

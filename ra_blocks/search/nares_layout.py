@@ -11,7 +11,7 @@ from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.models import nares
-from ra_blocks.models.cost import totals
+from ra_blocks.models.formulas import totals
 from ra_blocks.search.table import is_accuracy, padded
 
 MAX_EPOCHS = 2000

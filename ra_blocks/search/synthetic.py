@@ -10,7 +10,7 @@ from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.models import nares
-from ra_blocks.models.cost import totals
+from ra_blocks.models.formulas import totals
 from ra_blocks.search.nares_layout import CURVES, MAX_EPOCHS, TESTS
 from ra_blocks.search.spaces import nares_space
 

@@ -1,14 +1,16 @@
 """Named ablations: from `ablation=NAME` to the overrides of a sweep, and from a variant to its network."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning_modules.jobs.config.composing import combinations, first_job, load_config
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
 from lightning_modules.jobs.config.overrides import key_of
+from lightning_modules.jobs.config.retrofit import RetrofitConfig
 from lightning_modules.jobs.config.targets import import_modules
-from ra_blocks.arguments import check_choice
-from ra_blocks.design.variants import across_wd_ratios, roadmap_with_equal_macs
+from ra_blocks.arguments import check_choice, check_mapping
+from ra_blocks.design.variants import across_wd_ratios, beside_ra_wrn, roadmap_with_equal_macs
 from ra_blocks.errors import InputError
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.keys import is_under
@@ -22,13 +24,39 @@ def with_spec(model: ModelConfig) -> SpecModel:
     return model
 
 
-def variants(ablation: Mapping[str, Any], baseline: NetworkSpec) -> dict[str, NetworkSpec]:
+def _listed(ablation: Mapping[str, Any]) -> dict[str, dict[str, Any]] | None:
+    """What each variant changes, or `None` where the variants are computed from the model."""
     listed = ablation.get("variants") or {}
-    if isinstance(listed, Mapping):
-        return {str(name): baseline.replace(**fields or {}) for name, fields in listed.items()}
-    if check_choice("ablation.variants", listed, ("roadmap", "wd_ratios")) == "roadmap":
-        return roadmap_with_equal_macs(baseline)
-    return across_wd_ratios(baseline, ablation.get("count", 24))
+    if not isinstance(listed, Mapping):
+        return None
+    return {str(name): check_mapping(f"The variant {name}", keys or {}) for name, keys in listed.items()}
+
+
+def variants(ablation: Mapping[str, Any], baseline: NetworkSpec) -> dict[str, NetworkSpec]:
+    if (listed := _listed(ablation)) is not None:
+        fields = {name: {k: v for k, v in keys.items() if k != "retrofit"} for name, keys in listed.items()}
+        return {name: baseline.replace(**changes) for name, changes in fields.items()}
+    kind = check_choice(
+        "ablation.variants", ablation["variants"], ("roadmap", "wd_ratios", "ra_at_equal_macs")
+    )
+    if kind == "wd_ratios":
+        return across_wd_ratios(baseline, ablation.get("count", 24))
+    return roadmap_with_equal_macs(baseline) if kind == "roadmap" else beside_ra_wrn(baseline)
+
+
+def retrofits_only(ablation: Mapping[str, Any]) -> bool:
+    """Whether the variants change no spec field, so that any model can take them."""
+    listed = _listed(ablation) or {}
+    changed = {key for keys in listed.values() for key in keys}
+    return changed == {"retrofit"}
+
+
+def with_variant(model: ModelConfig, ablation: Mapping[str, Any], variant: str | None) -> ModelConfig:
+    """The model with the variant's `retrofit`, if it has one."""
+    if variant is None or not (listed := _listed(ablation)):
+        return model
+    keys = listed[check_choice("variant", variant, listed)]
+    return replace(model, retrofit=RetrofitConfig.parse(keys["retrofit"])) if "retrofit" in keys else model
 
 
 def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) -> list[str]:
@@ -53,8 +81,10 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
     if "variant" not in typed and chosen["ablation"].get("variants"):
         first = load_config("train", first_job(merged), config_dir)
         import_modules(first["imports"])
-        networks = variants(first["ablation"], with_spec(parse_model(first["model"])).spec())
-        merged.append(f"variant={','.join(networks)}")
+        names: Iterable[str] = _listed(first["ablation"]) or ()
+        if not retrofits_only(first["ablation"]):
+            names = variants(first["ablation"], with_spec(parse_model(first["model"])).spec())
+        merged.append(f"variant={','.join(names)}")
     if not multirun and len(jobs := combinations(merged)) > 1:
         raise InputError(f"{typed['ablation']} is a sweep of {len(jobs)} jobs. Add -m.")
     return merged

@@ -24,6 +24,7 @@ from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.models.presets import REGISTERED
 from ra_blocks.records.keys import flatten, is_under
 
 Values = dict[str, Any]
@@ -39,7 +40,7 @@ def _offer_models() -> None:
     store = ConfigStore.instance()
     offered = store.list("model") if "model" in store.list("") else []
     for name, node in model_choices().items():
-        if f"{name}.yaml" not in offered:
+        if f"{name}.yaml" not in offered or name in REGISTERED:
             store.store(group="model", name=name, node=node)
 
 

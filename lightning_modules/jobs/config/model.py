@@ -10,22 +10,26 @@ from typing import Any
 
 from torch import nn
 
+from lightning_modules.jobs.config.retrofit import RetrofitConfig
 from lightning_modules.jobs.config.targets import call
 from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.design.allocator import Budget, fit_stages
 from ra_blocks.errors import InputError
 from ra_blocks.io.files import existing_file, read_bytes
-from ra_blocks.models.loading import read_saved_model
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
+from ra_blocks.models.part_args import plain
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
-from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, NetworkSpec
+from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier
-from ra_blocks.models.weights import load_weights
+from ra_blocks.registries import cached_until_registration
 
 logger = logging.getLogger("ra_blocks")
 
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
+
+_reallocated = cached_until_registration(64)(fit_stages)
 
 _CHOSEN = "_chosen_"
 """While a config is composed, the preset that its fields came from."""
@@ -33,11 +37,14 @@ _CHOSEN = "_chosen_"
 
 def model_choices() -> dict[str, dict[str, Any]]:
     """The choices of `model=` that have no YAML file."""
-    rates, inherited = {"drop_rate": 0.0, "drop_path_rate": 0.0}, dict.fromkeys(DESIGN_FIELDS, INHERIT)
+    unset = dict.fromkeys(OPTIONAL_FIELDS)  # Null leaves these as the preset or file has them.
+    inherited = dict.fromkeys(DESIGN_FIELDS, INHERIT) | unset
+    shaping = {"params": None, "macs": None, "multiple": None, "retrofit": None}
+    rates = {"drop_rate": 0.0, "drop_path_rate": 0.0, **shaping}
     choices: dict[str, dict[str, Any]] = {}
     for name, spec in (PRESETS | REGISTERED).items():
         fields = {key: value for key, value in spec.to_dict().items() if key in DESIGN_FIELDS}
-        choices[name] = {"kind": "preset", "name": name, **fields, **rates, _CHOSEN: name}
+        choices[name] = {"kind": "preset", "name": name, **fields, **unset, **rates, _CHOSEN: name}
     nares = {"kind": "nares", "name": "nares", "vector": [5, 10, 5, 10, 5, 10], "base_width": 16}
     return choices | {
         "spec": {"kind": "spec", "path": None, **inherited, **rates},
@@ -69,6 +76,10 @@ class SpecModel:
     base_width: int = 16
     drop_rate: float = 0.0
     drop_path_rate: float = 0.0
+    params: float | str | None = None
+    macs: float | str | None = None
+    multiple: int | None = None
+    retrofit: RetrofitConfig | None = None
 
     @property
     def label(self) -> str:
@@ -88,8 +99,28 @@ class SpecModel:
 
     def own_fields(self) -> dict[str, Any]:
         """The fields in which the config departs from its preset or file."""
-        base = self._base().to_dict()
-        return {key: value for key, value in self.fields.items() if value != base[key]}
+        base = plain(vars(self._base()))
+        own = {key: value for key, value in self.fields.items() if value != base[key]}
+        for part in ("block", "stem"):  # One option is set at a time, and the others stay.
+            if part not in own and f"{part}_args" in own:
+                own[f"{part}_args"] = base[f"{part}_args"] | check_mapping(
+                    f"model.{part}_args", own[f"{part}_args"]
+                )
+        return own
+
+    @property
+    def has_budget(self) -> bool:
+        return self.params is not None or self.macs is not None
+
+    def within_budget(self, spec: NetworkSpec) -> NetworkSpec:
+        """`spec` with as many stages, whose depths and widths meet `model.params` and `model.macs`."""
+        if not self.has_budget:
+            if self.multiple is not None:
+                raise InputError("model.multiple rounds the widths that model.params or model.macs chooses.")
+            return spec
+        if self.retrofit:
+            raise InputError("model.retrofit adds layers beyond model.params or model.macs. Choose one.")
+        return _reallocated(spec, Budget.parse(self.params, self.macs), len(spec.depths), self.multiple or 1)
 
     def spec(self, channels: int | None = None) -> NetworkSpec:
         base = self._base()
@@ -108,6 +139,7 @@ class TimmModel:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
+    retrofit: RetrofitConfig | None = None
 
     @property
     def label(self) -> str:
@@ -137,6 +169,7 @@ class PythonModel:
     file: str | None = None
     function: str = "build"
     args: Mapping[str, Any] = field(default_factory=dict)
+    retrofit: RetrofitConfig | None = None
 
     @property
     def label(self) -> str:
@@ -176,43 +209,36 @@ def spec_changes(values: Mapping[str, Any], others: Sequence[str] = ()) -> dict[
         if key in DATA_FIELDS:
             raise InputError(f"model.{key} comes from the data, and cannot be set.")
         check_choice("model key", key, (*DESIGN_FIELDS, "kind", *others))
-    return {key: values[key] for key in DESIGN_FIELDS if values.get(key, INHERIT) != INHERIT}
+    unset = {key for key in OPTIONAL_FIELDS if values.get(key) is None}
+    return {
+        key: values[key] for key in DESIGN_FIELDS if values.get(key, INHERIT) != INHERIT and key not in unset
+    }
 
 
 def parse_model(section: object) -> ModelConfig:
     values = check_mapping("model", section)
     kind = check_choice("model.kind", values.pop("kind", None), (*_SPEC_SOURCES, "timm", "python"))
+    values["retrofit"] = RetrofitConfig.parse(values.get("retrofit"))
     if kind in _SPEC_SOURCES:
-        own = ("name", "drop_rate", "drop_path_rate", *_SPEC_SOURCES[kind])
+        own = (
+            "name",
+            "drop_rate",
+            "drop_path_rate",
+            "params",
+            "macs",
+            "multiple",
+            "retrofit",
+            *_SPEC_SOURCES[kind],
+        )
         fields = spec_changes(values, own)
         return SpecModel(kind=kind, fields=fields, **{key: values[key] for key in own if key in values})
     # An experiment that shapes our networks leaves its fields here, whichever model is chosen after it.
     chosen = TimmModel if kind == "timm" else PythonModel
     taken = {key: value for key, value in values.items() if key in chosen.__dataclass_fields__}
+    if budget := [key for key in ("params", "macs") if values.get(key) is not None]:
+        raise InputError(f"model.{budget[0]} reallocates a spec, and model={kind} has none. Choose a preset.")
     if unused := sorted(f"model.{key}" for key in values.keys() - taken.keys()):
         logger.warning(
             "model=%s does not use %s. Pass its own options under model.args.", kind, ", ".join(unused)
         )
     return chosen(**taken)
-
-
-def start_from(model: nn.Module, path: str) -> None:
-    """Load trained weights. Only a classifier for another number of classes is left as it is."""
-    saved = read_saved_model(path, infer=False)
-    weights, own = saved.for_network(model), model.state_dict()
-    network: Any = getattr(model, "network", model)
-    head = network.get_classifier() if hasattr(network, "get_classifier") else nn.Identity()
-    head_tensors = set(head.parameters())
-    fresh = [
-        n
-        for n, p in model.named_parameters()
-        if p in head_tensors and n in weights and weights[n].shape != p.shape
-    ]
-    try:
-        load_weights(model, weights | {name: own[name] for name in fresh})
-    except InputError as error:
-        raise InputError(
-            f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as."
-        ) from None
-    if fresh:
-        logger.warning("%s has another number of classes, so the classifier starts fresh.", saved.path)

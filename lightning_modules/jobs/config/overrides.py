@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from ra_blocks.records.keys import Role, keys_with
 
+_OPEN_SECTIONS = ("model.block_args.", "model.stem_args.", "model.retrofit.")
+"""No config can list the keys under these, so they need no `+`. What takes them checks them."""
+
 
 def quoted(text: str) -> str:
     """`text` as one literal value in Hydra's override grammar."""
@@ -15,9 +18,14 @@ def quoted(text: str) -> str:
 
 
 def quote_paths(overrides: Sequence[str], *, multirun: bool = False) -> list[str]:
-    """Let paths hold spaces, accents, commas and `=`, which Hydra's grammar would stumble over."""
+    """Let paths hold spaces, accents, commas and `=`, which Hydra's grammar would stumble over.
+
+    It also lets keys be added to the open sections.
+    """
     result = []
     for override in overrides:
+        if override.lstrip("+").startswith(_OPEN_SECTIONS):
+            override = f"++{override.lstrip('+')}"
         key, equals, value = override.partition("=")
         is_syntax = value in ("", "null") or value.startswith(("'", '"', "[", "${"))
         if equals and key.lstrip("+") in keys_with(Role.PATH | Role.VERBATIM) and not is_syntax:

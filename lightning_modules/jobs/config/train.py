@@ -11,7 +11,7 @@ from lightning import Callback
 from torch import nn
 
 from lightning_modules.jobs.config import Values
-from lightning_modules.jobs.config.ablations import variants, with_spec
+from lightning_modules.jobs.config.ablations import retrofits_only, variants, with_spec, with_variant
 from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
@@ -96,6 +96,8 @@ class TrainConfig:
             weights_file(init_from := str(init_from))
         eps, norm = values.get("eps"), str(values.get("norm"))
         sections = ("optimizer", "validation", "speed", "averaging", "collapse", "saving")
+        ablation = values.get("ablation") or {}
+        variant = None if values.get("variant") is None else str(values["variant"])
         config = cls(
             values=values,
             imports=values.get("imports") or (),
@@ -104,9 +106,9 @@ class TrainConfig:
             norm=norm,
             init_from=init_from,
             data=DataConfig.parse(values.get("data")),
-            model=parse_model(values.get("model")),
-            ablation=values.get("ablation") or {},
-            variant=None if values.get("variant") is None else str(values["variant"]),
+            model=with_variant(parse_model(values.get("model")), ablation, variant),
+            ablation=ablation,
+            variant=variant,
             method=Target.parse("method", values.get("method")),
             schedule=Target.parse("schedule", values["schedule"]) if values.get("schedule") else None,
             trainer=TrainerConfig.parse(values.get("trainer")),
@@ -125,20 +127,22 @@ class TrainConfig:
 
     def network_spec(self, image_shape: Sequence[int], classes: int) -> NetworkSpec:
         """The spec that is trained on such data."""
-        spec = (
-            with_spec(self.model)
-            .spec(image_shape[0])
-            .replace(num_classes=classes, input_size=image_shape[1:])
-        )
+        model = with_spec(self.model)
+        spec = model.spec(image_shape[0]).replace(num_classes=classes, input_size=image_shape[1:])
         if self.variant is None:
-            return spec
+            return model.within_budget(spec)
         if not self.ablation.get("variants"):
             raise InputError(f"variant={self.variant} needs an ablation that has variants, such as roadmap.")
+        if model.has_budget and not isinstance(self.ablation["variants"], Mapping):
+            raise InputError(
+                f"ablation={self.ablation.get('name')} sizes its networks by the model's own cost, so "
+                "model.params and model.macs would undo it. Choose a model of the size that you want."
+            )
         networks = variants(self.ablation, spec)
-        return networks[check_choice("variant", self.variant, networks)]
+        return model.within_budget(networks[check_choice("variant", self.variant, networks)])
 
     def build_model(self, image_shape: Sequence[int], classes: int) -> nn.Module:
-        if isinstance(self.model, SpecModel) or self.variant is not None:
+        if isinstance(self.model, SpecModel) or not (self.variant is None or retrofits_only(self.ablation)):
             return with_spec(self.model).build(self.network_spec(image_shape, classes))
         channels, *size = image_shape
         return self.model.build(pretrained=False, in_chans=channels, num_classes=classes, input_size=size)

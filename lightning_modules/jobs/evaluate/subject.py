@@ -44,6 +44,8 @@ def load_subject(config: EvalConfig) -> Subject:
         named = parse_model(config.model)
         assert not isinstance(named, SpecModel)  # The config refuses those.
         model, name, source = named.build(pretrained=saved is None), checkpoint or named.label, named.source()
+        if named.retrofit is not None:
+            model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
         if checkpoint is not None:
             model = load_model(checkpoint, into=model)
     header, sized = saved.header if saved else {}, getattr(model, "spec", model)

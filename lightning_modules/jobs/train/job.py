@@ -5,7 +5,7 @@ import functools
 import gc
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -16,19 +16,26 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
-from lightning_modules.callbacks import BestAndLast, CollapseGuard, RobustValidation, Speed, WeightAveraging
+from lightning_modules.callbacks import (
+    BestAndLast,
+    CollapseGuard,
+    Relax,
+    RobustValidation,
+    Speed,
+    WeightAveraging,
+)
 from lightning_modules.callbacks.history import History
 from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import Values
-from lightning_modules.jobs.config.model import start_from
 from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.targets import call, import_modules
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.jobs.train.folder import check_folder, claim_folder
+from lightning_modules.jobs.train.starting import starting_network
 from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.single_step import SingleStep
@@ -46,7 +53,7 @@ from ra_blocks.evaluation.registry import create_suite
 from ra_blocks.evaluation.result import to_digits
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.evaluation.suite import COMPARISON, Conditions
-from ra_blocks.models.descriptions import describe, structure
+from ra_blocks.models.descriptions import claim, describe, structure
 from ra_blocks.records.folders import RunFolder
 
 
@@ -129,9 +136,7 @@ class Training:
     def _build_model(self) -> nn.Module:
         torch.manual_seed(self.config.seed)
         classes = len(self.data.classes)
-        model = self.config.build_model(self.data.test_split.image_shape, classes)
-        if self.config.init_from is not None:
-            start_from(model, self.config.init_from)
+        model = starting_network(self.config, self.job.folder, self.data.test_split.image_shape, classes)
         with untouched(model):
             count_classes(model, self.data.val_split[torch.tensor([0])], torch.arange(classes))
         return model
@@ -157,7 +162,8 @@ class Training:
         header = {"classes": self.data.classes, "image_shape": list(self.data.test_split.image_shape)}
         self.checkpoints = BestAndLast(folder.checkpoints, header)
         resumable = call(Resumable, "saving", config.saving, self.checkpoints)
-        early = [speed, averaging, self.guard, progress, *config.build_callbacks()]
+        relax = Relax(config.model.retrofit.relax_over) if config.model.retrofit else None
+        early = [speed, relax, averaging, self.guard, progress, *config.build_callbacks()]
         late = [self.history, self.pruning, self.checkpoints, resumable]
         return [callback for callback in (*early, *late) if callback is not None]
 
@@ -175,9 +181,12 @@ class Training:
         config, record = self.config, self.config.recorded()
         record["trainer"] |= {"devices": self.placement.local_size, "num_nodes": self.placement.num_nodes}
         is_in_config = record["model"]["kind"] == "preset" and not config.variant
+        network = claim(self.model)
+        network.pop("retrofit", None)  # The config decides these two, and older runs lack them.
+        network.get("spec", {}).pop("first_stride", None)
         record["found"] = {
             "data": self.data.fingerprints(),
-            "network": None if is_in_config else describe(self.model) | config.model.source(),
+            "network": None if is_in_config else network | config.model.source(),
             "initial_weights": None if config.init_from is None else weights_hash(self.model),
         }
         return record
@@ -196,6 +205,8 @@ class Training:
         if pool := data.generated:
             say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
         say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
+        if report := getattr(self.model, "retrofit_report", None):
+            say(str(report))
         say(
             f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
             f"batch {data.batch_size} on {self.placement.world_size} × {self.placement.accelerator}"
@@ -271,14 +282,20 @@ class Training:
     def _context(self) -> Context:
         config, model, rows, best = self.config, self.model, self.history.rows, self.checkpoints.best_epoch
         network = {"name": config.model.label, "params": self.parameters}
+        described = describe(model)
         if isinstance(model, RaNet):
-            network |= dataclasses.asdict(cost(model.spec)) | {"structure": structure(model)}
+            network["structure"] = structure(model)
+        if isinstance(model, RaNet) and described["kind"] == "spec" and "retrofit" not in described:
+            network |= dataclasses.asdict(cost(model.spec))
+        else:
+            with suppress(InputError):  # A TorchScript module hides its layers.
+                network |= dataclasses.asdict(cost(model, input_size=self.data.test_split.image_shape))
         parts = self.placement.world_size * config.trainer.accumulate_grad_batches
         return {
             "command": self.job.command,
             "split": config.eval.split,
             "data": config.data.record(self.data.splits[config.eval.split], self.data.classes),
-            "model": cast(ModelRecord, network | describe(model) | config.model.source()),
+            "model": cast(ModelRecord, network | described | config.model.source()),
             "training": {
                 "method": type(self.method).__name__,
                 "eps": self.method.eps,

@@ -1,0 +1,68 @@
+"""The network as a run starts with it: its initial weights, and its retrofit."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from lightning_modules.jobs.config.ablations import with_spec
+from lightning_modules.jobs.config.train import TrainConfig
+from ra_blocks.errors import InputError
+from ra_blocks.models.loading import SavedModel, read_saved_model
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.parts import STEMS
+from ra_blocks.models.spec import as_saved
+from ra_blocks.models.weights import load_weights
+from ra_blocks.records.folders import RunFolder
+
+logger = logging.getLogger("ra_blocks")
+
+
+def starting_network(
+    config: TrainConfig, folder: RunFolder, image_shape: Sequence[int], classes: int
+) -> nn.Module:
+    model, retrofit = config.build_model(image_shape, classes), config.model.retrofit
+    if type(model) is RaNet and model.spec.stem not in STEMS.built_in and folder.last.is_file():
+        model = _as_begun(config, model, folder)
+    saved = None if config.init_from is None else read_saved_model(config.init_from, infer=False)
+    # Weights go into the network that they were trained in: before the retrofit, unless they have had one.
+    is_retrofitted = saved is not None and saved.header.get("retrofitted", False)
+    if saved is not None and not is_retrofitted:
+        start_from(model, saved)
+    if retrofit is not None:
+        model = retrofit.apply(model, tuple(image_shape))
+    if saved is not None and is_retrofitted:
+        start_from(model, saved)
+    return model
+
+
+def _as_begun(config: TrainConfig, model: RaNet, folder: RunFolder) -> RaNet:
+    """A run that release 0.1 began keeps that release's first stride after a registered stem."""
+    stated = read_saved_model(folder.last, infer=False).header["model"].get("spec")
+    if stated is None or model.spec.first_stride is not None:
+        return model
+    stride = stated["first_stride"] if "first_stride" in stated else as_saved(model.spec, {}).first_stride
+    return model if stride is None else with_spec(config.model).build(model.spec.replace(first_stride=stride))
+
+
+def start_from(model: nn.Module, saved: SavedModel) -> None:
+    """Load trained weights. Only a classifier for another number of classes is left as it is."""
+    weights, own = saved.for_network(model), model.state_dict()
+    network: Any = getattr(model, "network", model)
+    head = network.get_classifier() if hasattr(network, "get_classifier") else nn.Identity()
+    head_tensors = set(head.parameters())
+    fresh = [
+        n
+        for n, p in model.named_parameters()
+        if p in head_tensors and n in weights and weights[n].shape != p.shape
+    ]
+    try:
+        load_weights(model, weights | {name: own[name] for name in fresh})
+    except InputError as error:
+        retrofit = ", with its model.retrofit" if saved.header.get("retrofitted") else ""
+        raise InputError(
+            f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as{retrofit}."
+        ) from None
+    if fresh:
+        logger.warning("%s has another number of classes, so the classifier starts fresh.", saved.path)

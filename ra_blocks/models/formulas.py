@@ -1,0 +1,189 @@
+"""Parameters and multiply-accumulates of a spec, without allocating weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ra_blocks.arguments import check_int
+from ra_blocks.attacks.guard import untouched
+from ra_blocks.errors import InputError
+from ra_blocks.layers.activations import create_activation
+from ra_blocks.layers.norms import NORM_LAYERS, create_norm
+from ra_blocks.layers.robust_res_block import EXPANSION, gate_width, split_width
+from ra_blocks.layers.squeeze_excite import hidden_width
+from ra_blocks.models.parts import BLOCKS, STEMS, build_block, build_stem, first_stage_stride, stem_geometry
+from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.registries import cached_until_registration
+
+Shape = tuple[int, int, int]
+
+
+class Part(NamedTuple):
+    """What a stem or stage costs, and the (channels, height, width) that it outputs."""
+
+    params: int
+    macs: int
+    shape: Shape
+
+
+def totals(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> tuple[int, int]:
+    """The parameters and MACs of `spec` with these depths and widths. It is cheap enough for a search."""
+    listed = parts(spec, depths, widths)
+    return sum(part.params for part in listed), sum(part.macs for part in listed)
+
+
+def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> list[Part]:
+    """The cost of the stem, of each stage and of the head, in that order."""
+    stem, reduction = _stem(spec)
+    has_formula = spec.block in _FORMULAS and spec.norm_layer in NORM_LAYERS.built_in
+    block = _FORMULAS[spec.block] if has_formula else _registered_block
+    listed = [stem]
+    for index, (depth, width) in enumerate(zip(depths, widths, strict=True)):
+        first = block(spec, listed[-1].shape, width, 2 if index else first_stage_stride(spec, reduction))
+        rest = block(spec, first.shape, width, 1)
+        listed.append(
+            Part(first.params + (depth - 1) * rest.params, first.macs + (depth - 1) * rest.macs, first.shape)
+        )
+    features, classes = listed[-1].shape[0], spec.num_classes
+    norm = _norm_params(spec.norm_layer, features) + _activation_params(spec.activation)
+    norm *= BLOCKS[spec.block].preactivation
+    return [*listed, Part(norm + (features + 1) * classes, features * classes, (classes, 1, 1))]
+
+
+def count_macs(module: nn.Module, images: Tensor) -> tuple[int, Any]:
+    """Those of convolutions and matrix products in one pass, and its output."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # The counter misses the products inside fused attention.
+    with (
+        untouched(module),
+        sdpa_kernel(SDPBackend.MATH),
+        _Unfused(),
+        FlopCounterMode(display=False) as counter,
+    ):
+        output = module(images)
+    return counter.get_total_flops() // 2, output
+
+
+class _Unfused(TorchFunctionMode):
+    """PyTorch's transformer layers take no fused path while any mode is active."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def measure(module: nn.Module, images: Tensor) -> Part:
+    """Count on a built module, by running one image through it."""
+    macs, output = count_macs(module, images[:1])
+    channels, height, width = (*output.shape[1:], 1, 1)[:3]
+    return Part(sum(p.numel() for p in module.parameters()), macs, (channels, height, width))
+
+
+@cached_until_registration(1024)
+def _norm_params(name: str, channels: int) -> int:
+    if name in NORM_LAYERS.built_in:
+        return 2 * channels
+    with torch.device("meta"):
+        return sum(p.numel() for p in create_norm(name, channels).parameters())
+
+
+@cached_until_registration(64)
+def _activation_params(name: str) -> int:
+    with torch.device("meta"):
+        return sum(p.numel() for p in create_activation(name).parameters())
+
+
+@cached_until_registration(64)
+def _stem(spec: NetworkSpec) -> tuple[Part, int]:
+    if spec.stem not in STEMS.built_in:
+        with torch.device("meta"):
+            module = build_stem(spec)
+            return measure(module, torch.empty(1, spec.in_chans, *spec.input_size)), module.reduction
+    kernel, stride, padding, pool = stem_geometry(spec)
+    height, width = ((side + 2 * padding - kernel) // stride + 1 for side in spec.input_size)
+    if min(height, width) < 1:
+        raise InputError(f"The stem's {kernel} px kernel is larger than the {spec.input_size} input.")
+    weights = kernel**2 * spec.in_chans * spec.stem_width
+    bare = BLOCKS[spec.block].preactivation
+    norm = (
+        0
+        if bare
+        else _norm_params(spec.norm_layer, spec.stem_width) + _activation_params(spec.stem_activation)
+    )
+    shape = _strided((spec.stem_width, height, width), spec.stem_width, 2 if pool else 1)
+    return Part(weights + norm, weights * height * width, shape), stride * (2 if pool else 1)
+
+
+def _strided(shape: Shape, channels: int, stride: int) -> Shape:
+    return channels, math.ceil(shape[1] / stride), math.ceil(shape[2] / stride)
+
+
+def _squeeze_excite(spec: NetworkSpec, channels: int, basis: int) -> tuple[int, int]:
+    if spec.se_ratio is None:
+        return 0, 0
+    hidden = hidden_width(basis, spec.se_ratio)
+    weights = 2 * channels * hidden
+    return weights + channels + hidden + _activation_params(spec.se_activation), weights
+
+
+def _block_activations(spec: NetworkSpec, count: int) -> int:
+    return (count - len(spec.omit_activations)) * _activation_params(spec.activation)
+
+
+def _basic(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    channels, out = shape[0], _strided(shape, width, stride)
+    weights = 9 * width * (channels + width) + (channels * width if out != shape or stride > 1 else 0)
+    se_params, se_macs = _squeeze_excite(spec, width, width)
+    params = weights + 2 * (channels + width) + se_params + _block_activations(spec, 2)
+    return Part(params, weights * out[1] * out[2] + se_macs, out)
+
+
+def _post_activation(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    params, macs, out = _basic(spec, shape, width, stride)
+    projects = out != shape or stride > 1
+    return Part(params + 2 * (width - shape[0] + projects * width), macs, out)
+
+
+def _robust_res(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    options = {"scales": 8, "base_width": 10, "cardinality": 4} | dict(spec.block_args)
+    scales, base_width, groups = (check_int(f"block_args.{name}", value) for name, value in options.items())
+    split, out = split_width(width, base_width, groups), _strided(shape, EXPANSION * width, stride)
+    before_stride = shape[0] * split * scales
+    after_stride = (scales - 1) * 9 * split**2 // groups + split * scales * out[0]
+    after_stride += shape[0] * out[0] * (out != shape or stride > 1)
+    gate = 0 if spec.se_ratio is None else 2 * out[0] * gate_width(width, spec.se_ratio)
+    others = 2 * (shape[0] + split * (2 * scales - 1)) + _block_activations(spec, 3)
+    others += 2 * out[0] + _activation_params(spec.se_activation) if gate else 0
+    macs = before_stride * shape[1] * shape[2] + after_stride * out[1] * out[2] + gate
+    return Part(before_stride + after_stride + gate + others, macs, out)
+
+
+def _bottleneck(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    channels, inner = shape[0], width * spec.groups
+    out = _strided(shape, inner * spec.expansion, stride)
+    projects = out != shape or stride > 1
+    before_stride = channels * inner
+    after_stride = 9 * inner * width + inner * out[0] + projects * channels * out[0]
+    norms = 2 * ((1 + spec.first_norm) * inner + (1 + projects) * out[0])
+    se_params, se_macs = _squeeze_excite(spec, inner, channels)
+    params = before_stride + after_stride + norms + se_params + _block_activations(spec, 3)
+    return Part(params, before_stride * shape[1] * shape[2] + after_stride * out[1] * out[2] + se_macs, out)
+
+
+@cached_until_registration(4096)
+def _registered_block(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    with torch.device("meta"):
+        return measure(build_block(spec, shape[0], width, stride, 0.0), torch.empty(1, *shape))
+
+
+_FORMULAS: dict[str, Callable[[NetworkSpec, Shape, int, int], Part]] = {
+    "basic": _basic,
+    "post_activation": _post_activation,
+    "bottleneck": _bottleneck,
+    "robust_res": _robust_res,
+}
