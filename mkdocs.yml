@@ -16,6 +16,8 @@ nav:
   - Seven tasks: tasks.md
   - Guide:
       - networks.md
+      - retrofit.md
+      - blocks.md
       - data.md
       - training.md
       - lightning.md

@@ -131,6 +131,10 @@ def pixels(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
 
 
+def random_images(*shape, seed=0):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+
+
 def save_image(path, size=(8, 8), seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels(*size, 3, seed=seed)).save(path, **options)

@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 from support import ROOT, class_folders
 
 from lightning_modules.cli import _parse
-from ra_blocks import evaluate
+from ra_blocks import Result, evaluate
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.records.keys import flatten
 
@@ -65,7 +65,7 @@ def test_a_task(ra, task, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/tasks.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("docs/tasks.md", "docs/blocks.md")])
 def test_a_page(ra, page, finished_run):
     """Python runs. Commands name folders such as DIR, so their values need only reach the config."""
 
@@ -83,6 +83,21 @@ def test_a_page(ra, page, finished_run):
     follow(text := (ROOT / page).read_text(), compose)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_a_depthwise_block_reaches_a_report_at_one_budget(ra, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+
+    def run(command):
+        if "data.root=DIR" not in command:
+            ra(*(word.replace("seed=0,1,2", "seed=0") for word in command), *SHORTER.get(command[0], []))
+
+    follow((ROOT / "docs/blocks.md").read_text(), run)
+    models = [Result.load(path).context["model"] for path in sorted(Path("kernels").glob("*/result.json"))]
+    assert [model["spec"]["block_args"]["kernel"] for model in models] == [3, 5, 7]
+    assert [model["params"] for model in models] == pytest.approx([30e3] * 3, rel=0.03)
+    assert Path("kernels/report/index.html").is_file()
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
     from ra_blocks.errors import InputError
     from ra_blocks.models.spec import FIELDS
 
-    settings, fields = {}, {}
+    settings, fields = dict[str, str](), dict[str, Any]()
     for override in overrides:
         key, equals, value = override.lstrip("+").partition("=")
         if not equals or not value:
@@ -43,8 +43,12 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
                 raise InputError(f"Unknown key {key!r}. Did you mean 'model.{key}'?")
             settings[check_choice("key", key, keys)] = value
             continue
+        field, _, option = key.removeprefix("model.").partition(".")
         try:
-            fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = yaml.safe_load(value)
+            if option and field in ("block_args", "stem_args"):
+                fields[field] = fields.get(field, {}) | {option: yaml.safe_load(value)}
+            else:
+                fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = yaml.safe_load(value)
         except yaml.YAMLError:
             raise InputError(f"Cannot read the value in {override!r}.") from None
     return settings, fields

@@ -2,9 +2,13 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from lightning_modules.jobs.config.model import PythonModel
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.runtime.console import say, show_table
@@ -12,24 +16,48 @@ from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
 from ra_blocks.arguments import check_choice, parse_count
 from ra_blocks.design.principles import principles_met
 from ra_blocks.errors import InputError
+from ra_blocks.models.anatomy import Anatomy
+from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
 from ra_blocks.models.presets import BASELINES, PRESETS
+
+Design = NetworkSpec | Anatomy
 
 _SOURCES = {
     "model": (),
     "spec": (),
-    "robustify": ("match", "roadmap", "multiple"),
+    "file": ("function",),
+    "robustify": ("match", "roadmap", "multiple", "function"),
     "params": ("macs", "stages", "block", "multiple"),
     "macs": ("stages", "block", "multiple"),
 }
 _ALWAYS = ("baseline", "output", "imports")
-KEYS = (*_SOURCES, "match", "roadmap", "stages", "block", "multiple", *_ALWAYS)
+KEYS = (*_SOURCES, "match", "roadmap", "stages", "block", "multiple", "function", *_ALWAYS)
 
 
 def _named(name: str) -> NetworkSpec:
     return NetworkSpec.load(name) if name.endswith(".json") or Path(name).is_file() else get_spec(name)
 
 
-def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> dict[str, NetworkSpec]:
+def _subject(source: str, settings: dict[str, str], fields: dict[str, Any]) -> NetworkSpec | Anatomy:
+    """The network that was named. One that is not ours is built and traced."""
+    name, data = settings[source], {key: fields[key] for key in ("in_chans", "num_classes") if key in fields}
+    if source == "file" or name.endswith(".py"):
+        found: NetworkSpec | nn.Module = PythonModel(
+            file=name, function=settings.get("function", "build")
+        ).build()
+        data = {}
+    elif source == "spec" or name.endswith(".json") or Path(name).is_file():
+        found = NetworkSpec.load(name)
+    else:
+        found = spec_or_module(name, **data)
+    if isinstance(found, NetworkSpec):
+        return found.replace(**fields)
+    if unused := sorted(fields.keys() - {"input_size", *data}):
+        raise InputError(f"model.{unused[0]} changes a spec, and {name} has none.")
+    return anatomy_of(found, fields.get("input_size"))
+
+
+def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> dict[str, Design]:
     """The networks to show, by name. The last is the answer."""
     numbers: dict[str, Any] = {
         k: parse_count(k, settings[k]) for k in ("params", "macs", "stages", "multiple") if k in settings
@@ -37,13 +65,15 @@ def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> d
     if source in ("params", "macs"):
         fields = {"block": settings.get("block", "basic"), **fields}
         return {"allocated": allocate(**numbers, **fields)}
-    name = Path(settings[source]).stem
-    spec = (NetworkSpec.load(settings[source]) if source == "spec" else _named(settings[source])).replace(
-        **fields
-    )
+    typed = settings[source]
+    name, spec = Path(typed).stem if Path(typed).is_file() else typed, _subject(source, settings, fields)
     if source != "robustify":
         return {name: spec}
-    steps = roadmap(spec, match=settings.get("match", "params"), **numbers)
+    size = None if isinstance(spec, NetworkSpec) else spec.trace.images.shape[1:]
+    network = spec if isinstance(spec, NetworkSpec) else spec.trace.model
+    steps: dict[str, Design] = {
+        **roadmap(network, match=settings.get("match", "params"), input_size=size, **numbers)
+    }
     if check_choice("roadmap", settings.get("roadmap", "false").lower(), ("true", "false")) == "true":
         return steps
     return {name: spec, "robustified": list(steps.values())[-1]}
@@ -67,22 +97,34 @@ def _baseline(name: str, spec: NetworkSpec, chosen: str | None) -> dict[str, Net
     return {f"{chosen} (baseline)": baseline} if baseline and baseline != spec else {}
 
 
-def _column(spec: NetworkSpec) -> dict[str, str]:
-    size = cost(spec)
-    return {
-        "block": spec.block + (f", {spec.groups} groups" if spec.groups > 1 else ""),
-        "depths": ", ".join(map(str, spec.depths)),
-        "widths": ", ".join(map(str, spec.widths)),
-        "stem": f"{spec.stem}, {spec.stem_width}",
-        "SE ratio": str(spec.se_ratio or "none"),
-        "activation": spec.activation,
-        "parameters": f"{size.params:,}",
-        "MACs": f"{size.macs:,}",
-        "WD ratio": "none" if size.wd_ratio is None else f"{size.wd_ratio:.2f}",
-    } | {principle: "yes" if met else "no" for principle, met in principles_met(spec).items()}
+def _column(design: Design) -> dict[str, str]:
+    if isinstance(design, NetworkSpec):
+        size, stem, activation = cost(design), design.stem, design.activation
+        block, groups = design.block, design.groups
+    else:
+        size, stem, activation = measured_cost(design), design.stem_kind, ", ".join(design.activations)
+        last = design.stages[-1][-1] if design.stages else None
+        block, groups = ("bottleneck", last.groups) if last and last.is_bottleneck else ("residual", 1)
+    layout = {
+        "block": block + (f", {groups} groups" if groups > 1 else ""),
+        "depths": ", ".join(map(str, design.depths)),
+        "widths": ", ".join(map(str, design.widths)),
+        "stem": f"{stem}, {design.stem_width}",
+        "SE ratio": str(design.se_ratio or "none"),
+        "activation": activation,
+    }
+    return (
+        (layout if design.depths else {})
+        | {
+            "parameters": f"{size.params:,}",
+            "MACs": f"{size.macs:,}",
+            "WD ratio": "none" if size.wd_ratio is None else f"{size.wd_ratio:.2f}",
+        }
+        | {principle: "yes" if met else "no" for principle, met in principles_met(design).items()}
+    )
 
 
-def _show(designs: dict[str, NetworkSpec]) -> None:
+def _show(designs: Mapping[str, Design]) -> None:
     columns = {name: _column(spec) for name, spec in designs.items()}
     last = list(designs.values())[-1]
     if len(designs) > 3:
@@ -92,9 +134,13 @@ def _show(designs: dict[str, NetworkSpec]) -> None:
         )
         say()
         columns = dict(list(columns.items())[:: len(columns) - 1])
-    title = f"{last.input_size[0]}×{last.input_size[1]} px, {last.num_classes} classes"
+    if isinstance(last, NetworkSpec):
+        title = f"{last.input_size[0]}×{last.input_size[1]} px, {last.num_classes} classes"
+    else:
+        title = "{}×{} px".format(*last.trace.images.shape[2:])
     show_table(
-        [title, *columns], [[key, *(column[key] for column in columns.values())] for key in _column(last)]
+        [title, *columns],
+        [[key, *(column[key] for column in columns.values())] for key in [*columns.values()][-1]],
     )
     say()
 
@@ -103,18 +149,28 @@ def run_design(settings: dict[str, str], fields: dict[str, Any]) -> None:
     import_modules(settings.get("imports", ()))
     source = next((key for key in _SOURCES if key in settings), None)
     if source is None:
-        raise InputError("Say what to design: model=NAME, spec=FILE, robustify=NAME, or params= and macs=.")
+        raise InputError(
+            "Say what to design: model=NAME, spec=FILE, file=FILE.py, robustify=NAME, or params= and macs=."
+        )
     if unused := sorted(settings.keys() - {source, *_SOURCES[source], *_ALWAYS}):
         raise InputError(f"{unused[0]}= does not go with {source}=. See `ra design --help`.")
     designs = _designs(source, settings, fields)
     name, spec = list(designs.items())[-1]
+    if not isinstance(spec, NetworkSpec):
+        if "output" in settings:
+            raise InputError(f"{name} has no spec to write. For a Ra network of its size, use robustify=.")
+        chosen = settings.get("baseline")
+        _show(({f"{chosen} (baseline)": _named(chosen)} if chosen else {}) | designs)
+        return
 
     typed = [f"{k}={v}" for k, v in (settings | fields).items() if k not in _ALWAYS]
     output = Path(settings.get("output", f"specs/{folder_name(typed)}.json")).expanduser()
     files = {output: spec}
     if len(designs) > 2:
         files |= {
-            output.with_stem(f"{output.stem}-{i}-{step}"): s for i, (step, s) in enumerate(designs.items())
+            output.with_stem(f"{output.stem}-{i}-{step}"): s
+            for i, (step, s) in enumerate(designs.items())
+            if isinstance(s, NetworkSpec)
         }
     for path, content in files.items():
         if path.exists() and NetworkSpec.load(path) != content:

@@ -10,6 +10,7 @@ from ra_blocks.arguments import check_choice
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.noise import Generators, per_image
 from ra_blocks.errors import InputError
+from ra_blocks.registries import Registry
 
 
 class Norm(ABC):
@@ -123,7 +124,7 @@ class L2Norm(Norm):
         return change.mul_(per_image((eps / self.size(change).clamp_min(1e-12)).clamp(max=1), change))
 
 
-NORMS: dict[str, Norm] = {"Linf": LinfNorm(), "L2": L2Norm()}
+NORMS: Registry[Norm] = Registry("norm", {"Linf": LinfNorm(), "L2": L2Norm()})
 DEFAULT_NORM = "Linf"
 
 
@@ -135,7 +136,7 @@ def register_norm(name: str, norm: Norm) -> None:
     """Make a `Norm` available as `norm=name`, in this process. For `ra`, list its module in `imports`.
 
     Args:
-        name: What attacks, results and configs call it.
+        name: What attacks, results and configs call it. Registering it again replaces the norm.
         norm: An instance of a subclass of `Norm`.
 
     Examples:
@@ -148,8 +149,6 @@ def register_norm(name: str, norm: Norm) -> None:
         >>> PGD(0.1, norm="corners").norm
         'corners'
     """
-    if name in NORMS:
-        raise InputError(f"A norm named {name!r} exists already. Choose another name.")
     if not isinstance(norm, Norm):
         raise InputError(f"register_norm needs an instance of a subclass of Norm, not {norm!r}.")
-    NORMS[name] = norm
+    NORMS.add(name, norm)

@@ -1,32 +1,73 @@
 """The design principles of Peng et al. (2023): checking them, and applying them to a network."""
 
+from collections.abc import Sequence
+
 from ra_blocks.arguments import check_choice
 from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
-from ra_blocks.models.cost import cost
-from ra_blocks.models.presets import get_spec
+from ra_blocks.design.nearest_spec import nearest_spec
+from ra_blocks.models.anatomy import Anatomy
+from ra_blocks.models.cost import (
+    Cost,
+    ImageSize,
+    Network,
+    anatomy_of,
+    cost,
+    measured_cost,
+    ratio_of,
+    spec_or_module,
+)
+from ra_blocks.models.formulas import parts
 from ra_blocks.models.spec import NetworkSpec
 
 RA_STEM_WIDTH = 96
 
 
-def principles_met(spec: NetworkSpec) -> dict[str, bool]:
-    ratio, (*body, last) = cost(spec).wd_ratio, spec.depths
+def _principles(
+    depths: Sequence[int],
+    ratio: float | None,
+    *,
+    is_postponed: bool,
+    stem_width: int,
+    has_se: bool,
+    is_smooth: bool,
+) -> dict[str, bool]:
+    *body, last = depths
     return {
         f"WD ratio in {list(WD_RANGE)}": ratio is not None and WD_RANGE[0] <= ratio <= WD_RANGE[1],
         "shallow last stage": bool(body) and last < body[-1] and (last == 1 or last < min(body)),
-        "convolutional stem without pooling": spec.stem in ("postponed", "cifar"),
-        "stem of 96 channels or more": spec.stem_width >= RA_STEM_WIDTH,
-        "SE with r of 4 or less": spec.se_ratio is not None and spec.se_ratio <= 4,
-        "SiLU or GELU throughout the blocks": spec.activation in ("silu", "gelu")
-        and not spec.omit_activations,
+        "convolutional stem without pooling": is_postponed,
+        "stem of 96 channels or more": stem_width >= RA_STEM_WIDTH,
+        "SE with r of 4 or less": has_se,
+        "SiLU or GELU throughout the blocks": is_smooth,
     }
+
+
+def principles_met(network: NetworkSpec | Anatomy) -> dict[str, bool]:
+    """Nothing can be said of a module without stages."""
+    if isinstance(network, NetworkSpec):
+        return _principles(
+            network.depths,
+            cost(network).wd_ratio,
+            is_postponed=network.stem in ("postponed", "cifar"),
+            stem_width=network.stem_width,
+            has_se=network.se_ratio is not None and network.se_ratio <= 4,
+            is_smooth=network.activation in ("silu", "gelu") and not network.omit_activations,
+        )
+    if not network.stages:
+        return {}
+    return _principles(
+        network.depths,
+        ratio_of(network),
+        is_postponed=network.stem_kind in ("postponed", "cifar"),
+        stem_width=network.stem_width,
+        has_se=network.se_ratio is not None and network.se_ratio <= 4,
+        is_smooth=bool(network.activations) and set(network.activations) <= {"silu", "gelu"},
+    )
 
 
 def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     # A stem of 96 channels would cost a very narrow network most of its budget.
-    first_output = baseline.widths[0] * (
-        baseline.groups * baseline.expansion if baseline.block == "bottleneck" else 1
-    )
+    first_output = parts(baseline, baseline.depths, baseline.widths)[1].shape[0]
     width = max(min(RA_STEM_WIDTH, max(baseline.stem_width * 3 // 2, first_output)), baseline.stem_width)
     kind = "cifar" if baseline.stem == "cifar" or max(baseline.input_size) <= 32 else "postponed"
     steps: dict[str, dict[str, object]] = {
@@ -40,12 +81,18 @@ def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     return steps
 
 
-def _budget(baseline: NetworkSpec, match: str) -> Budget:
-    return Budget(**{check_choice("match", match, ("params", "macs")): getattr(cost(baseline), match)})
+def _baseline(network: Network, input_size: ImageSize) -> tuple[NetworkSpec, Cost, bool]:
+    """The spec to start from, the cost to hold, and whether the network came as a module."""
+    found = spec_or_module(network)
+    if isinstance(found, NetworkSpec):
+        spec = found if input_size is None else found.replace(input_size=input_size)
+        return spec, cost(spec), False
+    anatomy = anatomy_of(found, input_size)
+    return nearest_spec(anatomy), measured_cost(anatomy), True
 
 
 def roadmap(
-    network: NetworkSpec | str, *, match: str = "params", multiple: int = 1
+    network: Network, *, match: str = "params", multiple: int = 1, input_size: ImageSize = None
 ) -> dict[str, NetworkSpec]:
     """Apply the design principles of Peng et al. (2023) to a network one at a time, as in their Table 1.
 
@@ -53,9 +100,12 @@ def roadmap(
     the depths and widths are chosen again after any step that leaves the cost more than 1% away from it.
 
     Args:
-        network: The baseline, as a `NetworkSpec` or a name. It needs 2 to 8 stages.
+        network: The baseline, with 2 to 8 stages: a `NetworkSpec`, a residual `nn.Module`, or the name of a
+            preset or of a ResNet in timm or torchvision. A module's own cost is the budget, and the steps
+            start from the nearest spec, which lacks extras such as a deep stem or attention.
         match: The budget to hold: `"params"` or `"macs"`.
         multiple: The width of every stage is rounded to a multiple of this.
+        input_size: The images' size, if it should differ from the one that the network states.
 
     Returns:
         The spec after each step, in order, under the keys `baseline`, `depth_and_width`, `stem`,
@@ -73,9 +123,12 @@ def roadmap(
         >>> all(abs(cost(spec).params / cost("wrn28_10").params - 1) <= 0.03 for spec in steps.values())
         True
     """
-    spec = baseline = get_spec(network)
-    budget, steps = _budget(baseline, match), {"baseline": baseline}
-    for label, changes in _changes(baseline).items():
+    check_choice("match", match, ("params", "macs"))
+    baseline, size, is_module = _baseline(network, input_size)
+    budget, steps = Budget(**{match: getattr(size, match)}), {"baseline": baseline}
+    # A ResNeXt's many narrow groups would put the WD range beyond its budget.
+    spec = baseline.replace(groups=min(baseline.groups, 2)) if is_module else baseline
+    for label, changes in _changes(spec).items():
         spec = spec.replace(**changes)
         # A step that costs next to nothing keeps the stages, so that it changes one thing only.
         if label == "depth_and_width" or budget.miss(spec, Stages(spec.depths, spec.widths)) > 0.01:
@@ -84,16 +137,21 @@ def roadmap(
     return steps
 
 
-def robustify(network: NetworkSpec | str, *, match: str = "params", multiple: int = 1) -> NetworkSpec:
+def robustify(
+    network: Network, *, match: str = "params", multiple: int = 1, input_size: ImageSize = None
+) -> NetworkSpec:
     """Apply all the design principles of Peng et al. (2023) to a ResNet or WRN, at the same size.
 
     The result has a WD ratio from 7.5 to 13.5, a convolutional stem without pooling, squeeze and excitation,
     and SiLU. It is the last step of `roadmap`.
 
     Args:
-        network: The baseline, as a `NetworkSpec` or a name. It needs 2 to 8 stages.
+        network: The baseline, with 2 to 8 stages: a `NetworkSpec`, a residual `nn.Module`, or the name of a
+            preset or of a ResNet in timm or torchvision. A module's own cost is the budget, and the steps
+            start from the nearest spec, which lacks extras such as a deep stem or attention.
         match: The budget to hold to within 3%: `"params"` or `"macs"`.
         multiple: The width of every stage is rounded to a multiple of this.
+        input_size: The images' size, if it should differ from the one that the network states.
 
     Returns:
         The `NetworkSpec` of the new network. No weights are carried over.
@@ -106,4 +164,4 @@ def robustify(network: NetworkSpec | str, *, match: str = "params", multiple: in
         >>> round(cost(spec).macs / cost("resnet50").macs, 1)
         1.0
     """
-    return list(roadmap(network, match=match, multiple=multiple).values())[-1]
+    return list(roadmap(network, match=match, multiple=multiple, input_size=input_size).values())[-1]

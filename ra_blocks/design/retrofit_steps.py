@@ -10,7 +10,7 @@ from torch import nn
 from ra_blocks.arguments import some_of
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.layers.stems import OverlappingPatches
-from ra_blocks.models.anatomy import Anatomy, Residual
+from ra_blocks.models.anatomy import OTHER_KINKS, SMOOTH, Anatomy, Residual
 from ra_blocks.models.edits import Edit
 from ra_blocks.models.tracing import Step, Trace
 
@@ -21,8 +21,6 @@ _KINKED_LAYERS = {
     nn.Hardswish: "hardswish",
     HardSwish: "hardswish",
 }
-SMOOTH = ("silu", "gelu", "mish", "softplus")
-OTHER_KINKS = ("prelu", "rrelu", "elu", "selu", "celu", "hardtanh", "threshold")
 _SHORTCUT_NAMES = ("downsample", "shortcut", "skip", "projection")
 
 
@@ -183,7 +181,7 @@ def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool)
         for name, layer in trace.model.named_modules(remove_duplicate=False)
         if type(layer) in _KINKED_LAYERS and name and layer not in gate_layers
     }
-    calls, stuck = {}, []
+    calls, stuck = dict[tuple[str, str, float], None](), []
     for step in steps:
         if step.owner not in layers and step.kink and not is_hard_sigmoid(step):
             # A container would run a new layer as one of its own, and a gate inside would be rerouted too.

@@ -12,16 +12,20 @@ from ra_blocks.evaluation import suites
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
+from ra_blocks.registries import Registry
 
-SUITES: dict[str, type[Suite]] = {
-    "fast": suites.FastSuite,
-    "pgd": suites.PGDSuite,
-    "aa-compact": suites.CompactSuite,
-    "autoattack": suites.AutoAttackSuite,
-    "nares": suites.NaresSuite,
-    "corruptions": CorruptionsSuite,
-    "torchattacks": suites.TorchAttacksSuite,
-}
+SUITES: Registry[type[Suite]] = Registry(
+    "suite",
+    {
+        "fast": suites.FastSuite,
+        "pgd": suites.PGDSuite,
+        "aa-compact": suites.CompactSuite,
+        "autoattack": suites.AutoAttackSuite,
+        "nares": suites.NaresSuite,
+        "corruptions": CorruptionsSuite,
+        "torchattacks": suites.TorchAttacksSuite,
+    },
+)
 
 
 def register_suite(name: str, suite: type[Suite]) -> None:
@@ -31,7 +35,8 @@ def register_suite(name: str, suite: type[Suite]) -> None:
     suite's options are then the keys below its name, as in `+mine.steps=5`.
 
     Args:
-        name: What results call the suite: letters, digits, hyphens and underscores.
+        name: What results call the suite: letters, digits, hyphens and underscores. Registering it again
+            replaces the suite.
         suite: The class. Its fields are its options.
 
     Examples:
@@ -53,11 +58,9 @@ def register_suite(name: str, suite: type[Suite]) -> None:
     """
     if not re.fullmatch(r"[\w-]+", name):
         raise InputError(f"A suite's name has letters, digits, hyphens and underscores, unlike {name!r}.")
-    if name in SUITES:
-        raise InputError(f"A suite named {name!r} exists already. Choose another name.")
     if not (isinstance(suite, type) and issubclass(suite, Suite)):
         raise InputError(f"register_suite needs a subclass of Suite, not {suite!r}.")
-    SUITES[name] = suite
+    SUITES.add(name, suite)
 
 
 def create_suite(suite: str | Suite, options: Mapping[str, Any]) -> Suite:

@@ -79,14 +79,16 @@ class DataRecord(TypedDict):
 ModelRecord = TypedDict(
     "ModelRecord",
     {
-        "kind": str,  # spec, timm or custom.
+        "kind": str,  # spec, timm, timm_network or custom.
         "name": str,
         "params": int,
+        "macs": int,
+        "wd_ratio": float | None,
+        "retrofit": list[dict[str, Any]],
         # Of a network with a spec.
         "spec": dict[str, Any],
         "global_pool": str,
-        "macs": int,
-        "wd_ratio": float | None,
+        "subclass": str,
         "structure": str,
         # Of a timm model.
         "args": dict[str, Any],
@@ -95,6 +97,7 @@ ModelRecord = TypedDict(
         "std": list[float],
         # Of a custom network.
         "class": str,
+        "layers": dict[str, int],
         "file_sha256": str,
     },
     total=False,

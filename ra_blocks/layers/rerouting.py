@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -56,7 +56,7 @@ def _with_rerouting(method: Callable[..., Any]) -> Callable[..., Any]:
     return rerouted
 
 
-def _new_rerouted(base: type[nn.Module]) -> nn.Module:
+def _new_rerouted(base: Any) -> nn.Module:
     return object.__new__(_rerouted_class(base))
 
 
@@ -89,6 +89,6 @@ def authors_class(module: nn.Module) -> type[nn.Module]:
 def reroute(module: nn.Module, old: str, slope: float, layer: nn.Module) -> None:
     """From now on, `layer` computes the function `old` wherever a method of `module` calls it."""
     if authors_class(module) is type(module):
-        module.add_module(LAYERS, nn.ModuleDict())
-        module.__class__ = _rerouted_class(type(module))
+        module.add_module(LAYERS, nn.ModuleDict().train(module.training))
+        module.__class__ = _rerouted_class(cast(Any, type(module)))
     getattr(module, LAYERS)[layer_name(old, slope)] = layer

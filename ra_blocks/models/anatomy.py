@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ra_blocks.layers.relaxing import RelaxingActivation
 from ra_blocks.models.tracing import Step, Trace
+
+SMOOTH = ("silu", "gelu", "mish", "softplus")
+OTHER_KINKS = ("prelu", "rrelu", "elu", "selu", "celu", "hardtanh", "threshold")
+"""The activations that are neither smooth nor among those that can relax."""
 
 _SPLITS = ("split", "chunk", "tensor_split")
 
@@ -44,10 +49,14 @@ class Residual:
         return [step for step in self.branch if is_gate(step)]
 
     @cached_property
-    def convs(self) -> list[Step]:
-        """Those of the branch, without any that compute a gate's factors."""
+    def ungated(self) -> list[Step]:
+        """The branch without the steps that compute a gate's factors."""
         in_gates = {step for gate in self.gates if gate.fork for step in gate.since(gate.fork)}
-        return [step for step in self.branch if step.is_conv and step not in in_gates]
+        return [step for step in self.branch if step not in in_gates]
+
+    @property
+    def convs(self) -> list[Step]:
+        return [step for step in self.ungated if step.is_conv]
 
 
 def _residual(step: Step) -> Residual | None:
@@ -104,6 +113,41 @@ class Anatomy:
     @cached_property
     def stem_pool(self) -> Step | None:
         return next((s for s in self.stem if s.function.startswith(("max_pool2d", "avg_pool2d"))), None)
+
+    @property
+    def stem_kind(self) -> str:
+        """By the name that a spec has for it."""
+        if self.patch_size or self.stem_pool:
+            return "patchify" if self.patch_size else "resnet"
+        is_strided = self.first_conv and self.first_conv.shape[2] < self.first_conv.inputs[0].shape[2]
+        return "postponed" if is_strided else "cifar"
+
+    @property
+    def stem_width(self) -> int:
+        return next((step.weight[0] for step in reversed(self.stem) if step.weight), 0)
+
+    @property
+    def se_ratio(self) -> int | None:
+        """The largest reduction from a block's or its gate's input, if every block has a gate."""
+        ratios = []
+        for block in self.residuals:
+            layers = [step for gate in block.gates if gate.fork for step in _weighted(gate.since(gate.fork))]
+            if len(layers) < 2:
+                return None
+            hidden, channels = layers[0].weight[:2]
+            ratios.append(max(round(min(channels, block.fork.shape[1]) / hidden), 1))
+        return max(ratios, default=None)
+
+    @property
+    def activations(self) -> list[str]:
+        """Those in the blocks' branches, short of their gates. One that is still relaxing is `"relaxing"`."""
+        found = []
+        for step in (step for block in self.residuals for step in block.ungated):
+            if any(isinstance(self.trace.module(name), RelaxingActivation) for name in step.owners):
+                found.append("relaxing")
+            elif step.kink or step.function in (*SMOOTH, *OTHER_KINKS):
+                found.append(step.kink[0] if step.kink else step.function)
+        return list(dict.fromkeys(found))
 
     @cached_property
     def stages(self) -> list[list[Block]]:

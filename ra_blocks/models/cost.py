@@ -76,12 +76,16 @@ def anatomy_of(module: nn.Module, input_size: ImageSize) -> Anatomy:
     return Anatomy(traced)
 
 
+def ratio_of(anatomy: Anatomy) -> float | None:
+    return wd_ratio(anatomy.depths, anatomy.widths) if 2 <= len(anatomy.stages) <= MAX_STAGES else None
+
+
 def measured_cost(anatomy: Anatomy) -> Cost:
-    module, has_ratio = anatomy.trace.model, 2 <= len(anatomy.stages) <= MAX_STAGES
+    module = anatomy.trace.model
     return Cost(
         sum(parameter.numel() for parameter in module.parameters()),
         count_macs(module, anatomy.trace.images.clone())[0],
-        wd_ratio(anatomy.depths, anatomy.widths) if has_ratio else None,
+        ratio_of(anatomy),
     )
 
 

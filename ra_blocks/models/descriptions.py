@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import timm
 import torch
+from timm.models import get_model_args
 from torch import nn
 
 from ra_blocks.attacks.classifier import Statistics
@@ -23,7 +25,7 @@ from ra_blocks.models.tracing import stated_size
 from ra_blocks.models.weights import load_weights, named_as
 
 # Arguments of `timm.create_model` that would make it open other files.
-_LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
 _PROVEN: set[tuple[str, str | None]] = set()
 """Descriptions with the fingerprints of what they build, so that a run builds its twin only once."""
@@ -43,7 +45,7 @@ def claim(model: nn.Module) -> dict[str, Any]:
     if type(model) is RaNet:
         return _of_ours(model)
     if type(model) is TimmClassifier:
-        args = {k: v for k, v in model.description["args"].items() if k not in _LOADING_ARGS}
+        args = {k: v for k, v in model.description["args"].items() if k not in LOADING_ARGS}
         args["num_classes"] = model.network.num_classes
         return {"kind": "timm", **model.description, "args": args} | _retrofit_of(model.network)
     return _as_custom(model)
@@ -67,9 +69,8 @@ def _candidate(model: nn.Module) -> dict[str, Any]:
     )
     if type(model) is RaNet or name is None or not timm.is_model(name):
         return claim(model)
-    layers, size = [m for m in model.modules() if isinstance(m, nn.Conv2d)], stated_size(model) or (224, 224)
-    args = {**getattr(model, "pretrained_model_args", {}), "num_classes": model.num_classes}
-    args["in_chans"] = layers[0].in_channels if layers else 3
+    args, size = get_model_args(model), stated_size(model) or (224, 224)
+    args.setdefault("in_chans", 3)
     if tag := model.pretrained_cfg.get("tag"):  # type: ignore[union-attr, operator]
         name = f"{name}.{tag}"
     return {"kind": "timm_network", "name": name, "args": args, "input_size": list(size)} | _retrofit_of(
@@ -78,29 +79,32 @@ def _candidate(model: nn.Module) -> dict[str, Any]:
 
 
 def _rebuilds(description: dict[str, Any], model: nn.Module) -> bool:
-    try:
-        if (key := (json.dumps(description), fingerprint(model))) in _PROVEN:
-            return True
-        with kept_random_state(device_of(model)), torch.inference_mode(False):
-            twin = builder(description)()
-            load_weights(twin, named_as(twin, model.state_dict()))
-        if key[1] is not None and fingerprint(twin) == key[1]:
-            _PROVEN.add(key)
-            return True
-        data = description.get("spec") or description["args"] | description
-        shape = (data["in_chans"], *data["input_size"])
-        return layer_kinds(twin) == layer_kinds(model) and gives_same_outputs(model, twin, shape)
-    except Exception:  # Whatever stops the rebuilding must not stop the saving.
-        return False
+    if (key := (json.dumps(description), fingerprint(model))) in _PROVEN:
+        return True
+    with kept_random_state(device_of(model)), torch.inference_mode(False):
+        twin = builder(description)()
+        load_weights(twin, named_as(twin, model.state_dict()))
+    if key[1] is not None and fingerprint(twin) == key[1]:
+        _PROVEN.add(key)
+        return True
+    data = description.get("spec") or description["args"] | description
+    shape = (data["in_chans"], *data["input_size"])
+    return layer_kinds(twin) == layer_kinds(model) and gives_same_outputs(model, twin, shape)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """A description that has been seen to rebuild this very network, or else that of a custom one."""
     model = uncompiled(model)
-    description = _candidate(model)
-    if description["kind"] != "custom" and _rebuilds(description, model):
-        return description
+    with suppress(Exception):  # Whatever stops the rebuilding must not stop the saving.
+        description = _candidate(model)
+        if description["kind"] != "custom" and _rebuilds(description, model):
+            return json.loads(json.dumps(description))
     return _as_custom(model) | {"layers": weightless_layers(model)}
+
+
+def is_plain_spec(description: Mapping[str, Any]) -> bool:
+    """Whether the description's spec says all about the network."""
+    return "spec" in description and not description.keys() & {"retrofit", "subclass"}
 
 
 def structure(model: RaNet) -> str:
@@ -142,12 +146,12 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., n
         return lambda **rates: apply_edits(build(spec, **pooling, **rates), edits)
     if kind not in ("timm", "timm_network"):
         raise InputError(
-            f"its network is a {description.get('class')}, whose code is not in the file, or which was edited "
-            "after it was built. Add model=python model.file=FILE.py to `ra eval`, or pass it as "
+            f"its network is a {description.get('class')}, whose code is not in the file or whose layers "
+            "were edited. Add model=python model.file=FILE.py to `ra eval`, or pass it as "
             "load_model(path, into=model)"
         )
     statistics = ("mean", "std") if kind == "timm" else ()
-    if refused := sorted(_LOADING_ARGS & set(description["args"]) | set(overrides) - set(statistics)):
+    if refused := sorted(LOADING_ARGS & set(description["args"]) | set(overrides) - set(statistics)):
         raise InputError(f"a saved timm model does not take {', '.join(refused)}")
     data = {key: description[key] for key in ("input_size", *statistics)} | overrides
     name, args = check_timm_name(description["name"]), dict(description["args"])

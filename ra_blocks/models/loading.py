@@ -213,7 +213,8 @@ def load_model(
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
             file in the layout of the Robust Principles or NARes authors, or of torchvision's and timm's
-            ResNets. With `into`, it can also be any file that holds a state dict. A file can be named by an fsspec URL.
+            ResNets. With `into`, it can also be any file that holds a state dict. A file can be named by an
+            fsspec URL.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
         weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or

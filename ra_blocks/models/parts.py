@@ -144,7 +144,7 @@ def _check_keywords(field: str, build: Callable[..., object], positional: int, k
 
 
 def check_part_args(spec: NetworkSpec) -> None:
-    """Refuse options that the block or stem does not take. One that it needs may still come with `replace`."""
+    """Refuse options that the block or stem does not take."""
     parts = (("block_args", BLOCKS[spec.block].build, 5), ("stem_args", STEMS[spec.stem], 1))
     for field, build, positional in parts:
         if keys := tuple(getattr(spec, field)):

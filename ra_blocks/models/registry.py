@@ -1,7 +1,9 @@
 """Our networks in timm's registry."""
 
+import functools
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import timm
@@ -22,7 +24,8 @@ from ra_blocks.models.formulas import parts
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
-from ra_blocks.models.spec import FIELDS, NetworkSpec
+from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
+from ra_blocks.models.spec import FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.timm_classifier import first_line
 from ra_blocks.models.weights import check_fit
 
@@ -76,6 +79,8 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         else options.pop("spec", default)
     )
     spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else get_spec(given)
+    if isinstance(given, Mapping) and options.get("pretrained_cfg") is not None:  # It comes from an export.
+        spec = as_saved(spec, given)
     if options.get("se_ratio") is False:  # timm drops an argument that is `None`.
         options["se_ratio"] = None
     adapted_by_timm = ("in_chans", "num_classes")
@@ -114,19 +119,31 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
 
 
 def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
+    create = functools.partial(_create, name, spec)
+    _register_entry_point(
+        name, create, _data_cfg(spec) | weights_cfg, "peng2023" if weights_cfg else "untrained"
+    )
+
+
+def _register_entry_point(
+    name: str,
+    create: Callable[[bool, dict[str, Any]], nn.Module],
+    cfg: dict[str, Any],
+    tag: str = "untrained",
+) -> None:
     def entry_point(pretrained: bool = False, **options: Any) -> nn.Module:
-        return _create(name, spec, pretrained, options)
+        return create(pretrained, options)
 
     entry_point.__name__ = entry_point.__qualname__ = name
-    tag = f"{name}.{'peng2023' if weights_cfg else 'untrained'}"
-    default_cfgs.update(generate_default_cfgs({tag: _data_cfg(spec) | weights_cfg}))
-    globals()[name] = register_model(entry_point)
+    default_cfgs.update(generate_default_cfgs({f"{name}.{tag}": cfg}))
+    with warnings.catch_warnings(action="ignore"):  # That it overwrites a name, where we mean it to.
+        globals()[name] = register_model(entry_point)
 
 
 def register_spec(name: str, spec: NetworkSpec) -> None:
     """Give a spec a name that `timm.create_model`, `RaNet`, `get_spec` and `cost` accept.
 
-    The name lasts for this process.
+    The name lasts for this process. Registering it again replaces the spec.
 
     Args:
         name: A new name of lower-case letters, digits and underscores that starts with a letter.
@@ -145,12 +162,12 @@ def register_spec(name: str, spec: NetworkSpec) -> None:
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise InputError(f"A timm name has lower-case letters, digits and underscores, unlike {name!r}.")
-    if timm.is_model(name) or name in globals() or name in PRESETS:
+    if name not in REGISTERED and (timm.is_model(name) or name in globals() or name in PRESETS):
         raise InputError(f"The name {name!r} is taken. Choose another.")
     if not isinstance(spec, NetworkSpec):
         raise InputError(f"spec must be a NetworkSpec, such as get_spec returns, not {spec!r}.")
     _register(name, spec)
-    REGISTERED[name] = spec
+    REGISTERED.add(name, spec)
 
 
 def register_presets() -> None:
@@ -160,3 +177,4 @@ def register_presets() -> None:
         _register(timm_name(preset), spec, **source)
     _register(NARES, nares_spec([5, 10, 5, 10, 5, 10]))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
+    _register_entry_point(RETROFITTED, create_retrofitted, _data_cfg(PRESETS["ra_wrn_tiny"]))

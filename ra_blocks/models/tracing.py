@@ -19,6 +19,7 @@ from ra_blocks.arguments import check_size
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.errors import InputError
 from ra_blocks.layers.rerouting import kinked_call
+from ra_blocks.models.timm_classifier import first_line
 
 
 @dataclass(eq=False, repr=False)
@@ -205,8 +206,8 @@ def trace(model: nn.Module, input_size: int | Sequence[int] | None = None) -> Tr
             return Trace(model, probe_images(model, shape))
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             failures.append((shape, error))
-    shape, error = failures[0]
+    shape, cause = failures[0]
     raise InputError(
-        f"The network does not run on images of shape {shape} ({str(error).partition(chr(10))[0]}). "
+        f"The network does not run on images of shape {shape} ({first_line(cause)}). "
         "Pass the size that it takes, as in input_size=(3, 64, 64)."
-    ) from error
+    ) from cause

@@ -1,102 +1,164 @@
 """A trained network as a folder that timm and the Hugging Face hub can load."""
 
+import copy
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import timm
+import torch
 from safetensors import SafetensorError
-from timm.models import save_for_hf
-from torch import nn
+from safetensors.torch import save_file
+from timm.models import get_model_args
+from timm.models._hub import save_config_for_hf
+from torch import Tensor, nn
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.classifier import Classifier
+from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.errors import FileError, InputError, file_errors
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.files import PathLike
-from ra_blocks.io.text import escape_markdown
-from ra_blocks.layers.activations import ACTIVATIONS
-from ra_blocks.models.descriptions import describe
-from ra_blocks.models.loading import HEADER, header, read_saved_model
-from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.io.text import write_json
+from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
+from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
 from ra_blocks.models.registry import GENERIC
-from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.models.retrofitted import RETROFITTED
+from ra_blocks.models.weights import uncompiled_name
 from ra_blocks.records.folders import RunFolder
+from ra_blocks.records.model_card import model_card
 
 
-def _results_for(model: nn.Module, weights: Path) -> list[Result]:
-    """The run's results that were measured on exactly these weights."""
-    run = RunFolder.of_checkpoint(weights)
-    paths = [*run.path.glob(RunFolder.result), *sorted(run.evaluations.glob("*.json"))] if run else []
-    digest = weights_hash(model)
+def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.Module | None) -> list[Result]:
+    """The run's results that were measured on exactly this network and these weights."""
+    run = RunFolder.of_checkpoint(saved.path)
+    if run is None:
+        return []
+    results = [
+        Result.load(p) for p in (*run.path.glob(RunFolder.result), *sorted(run.evaluations.glob("*.json")))
+    ]
+    if model is not None:
+        digest, code = weights_hash(model), None
+    elif run.result.is_file() and saved.path.name == Path(RunFolder.best).name:
+        # A custom network cannot be built and hashed, but the run's own result is that of this file.
+        digest, code = results[0].protocol["weights_sha256"], results[0].context["model"].get("file_sha256")
+    else:
+        return []
+    # Another activation or padding makes another network of the same weights.
+    wanted = {**described, **({"file_sha256": code} if code else {})}
     return [
         result
-        for result in map(Result.load, paths)
-        # Another activation or padding makes another network of the same weights.
+        for result in results
         if result.protocol["weights_sha256"] == digest
-        and describe(model).items() <= result.context.get("model", {}).items()
+        and wanted.items() <= result.context.get("model", {}).items()
     ]
 
 
-def _registered_parts(spec: NetworkSpec) -> list[str]:
-    built_in: dict[str, tuple[str, ...]] = {"block": BLOCKS.built_in, "stem": STEMS.built_in}
-    built_in |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
-    return [
-        f"{field} {name}" for field, names in built_in.items() if (name := getattr(spec, field)) not in names
-    ]
-
-
-def _model_card(model: RaNet | TimmClassifier, results: list[Result], assumed: dict[str, Any]) -> str:
-    from jinja2 import Environment, PackageLoader
-
-    templates = Environment(
-        loader=PackageLoader("ra_blocks.records", "."), trim_blocks=True, keep_trailing_newline=True
+def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+    """The network within `module`, and its header."""
+    statistics = None
+    if hasattr(type(module), "for_evaluation"):  # A training module.
+        module, statistics = module.for_evaluation()  # type: ignore[operator]
+    elif type(module) is Classifier and module.output is None:
+        module, statistics = module.network, module.statistics
+    described = header(
+        module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
     )
-    templates.filters |= {
-        "text": escape_markdown,
-        "eps": format_eps,
-        "suite": suite_of,
-        "percent": "{:.2%}".format,
+    # A network that normalises inside takes the loader's statistics over, so that timm gives it pixels too.
+    if inside := statistics_behind(described["model"], statistics):
+        description = described["model"]
+        description.get("spec", description).update(inside)
+        described["loader"] = None
+    return uncompiled(module), described
+
+
+def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
+    """What writes the config.json by which timm, too, builds the network."""
+    description = described["model"]
+    data: dict[str, Any] = {}
+    if description["kind"] == "spec":
+        args = {"spec": description["spec"], "global_pool": description["global_pool"]}
+        network: Any = timm.create_model(GENERIC, device="meta", **args)
+    else:
+        network = builder({key: value for key, value in description.items() if key != "retrofit"})()
+        network, args = getattr(network, "network", network), {}
+        data["input_size"] = (description["args"]["in_chans"], *description["input_size"])
+        # A network that we trained without a loader's statistics took pixels as they are.
+        pixels = {"mean": [0.0], "std": [1.0]} if "epoch" in described else {}
+        stated = description if description["kind"] == "timm" else described.get("loader") or pixels
+        data |= {key: stated[key] for key in ("mean", "std") if key in stated}
+    config = {HEADER: dict(described), "label_names": described.get("classes")}
+    if edits := description.get("retrofit"):
+        base_args = get_model_args(network, args)
+        config["architecture"], args = RETROFITTED, {}
+        network._model_args = {
+            "base": network.pretrained_cfg["architecture"],
+            "base_args": base_args,
+            "edits": edits,
+        }
+    return lambda path: save_config_for_hf(network, str(path), copy.deepcopy(config), args, data)
+
+
+def _write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Tensor], card: str) -> None:
+    description = described["model"]
+    if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+        raise InputError(f"An export holds tensors alone, and the state dict's {others[0]} is none.")
+    prefix = "network." if description["kind"] == "timm" else ""
+    # Copies, since the format refuses tensors that share their memory.
+    tensors = {
+        uncompiled_name(name).removeprefix(prefix): tensor.detach().cpu().contiguous().clone()
+        for name, tensor in weights.items()
     }
-    return templates.get_template("model_card.md.jinja").render(
-        is_ours=isinstance(model, RaNet),
-        description=model.spec.to_dict() if isinstance(model, RaNet) else model.description,
-        parameters=f"{sum(p.numel() for p in model.parameters()):,}",
-        foreign=_registered_parts(model.spec) if isinstance(model, RaNet) else [],
-        results=results,
-        assumed=assumed,
-    )
+    with kept_random_state(torch.device("cpu")):
+        write_config = None if _needs_code(description) else _timm_config(described)
+    with file_errors():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        try:
+            (export := staging / "export").mkdir()
+            save_file(tensors, export / EXPORTED_WEIGHTS)
+            if write_config is None:
+                write_json(
+                    export / "config.json", {HEADER: described, "label_names": described.get("classes")}
+                )
+            else:
+                write_config(export / "config.json")
+            (export / "README.md").write_text(card, encoding="utf-8")
+            export.replace(folder)
+        except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
+            raise FileError(
+                f"Cannot write the weights to {folder} ({error}). Free some space, or choose another folder."
+            ) from None
+        finally:
+            shutil.rmtree(staging)
 
 
-def _for_timm(model: RaNet | TimmClassifier) -> tuple[nn.Module, dict[str, Any]]:
-    if isinstance(model, RaNet):
-        args = {"spec": model.spec.to_dict(), "global_pool": model.head.global_pool.pool_type}
-        network = timm.create_model(GENERIC, device="meta", **args)
-        network.load_state_dict(model.state_dict(), assign=True)
-        return network, {"model_args": args}
-    data = {key: model.description[key] for key in ("mean", "std")}
-    return model.network, {"data_config": data | {"input_size": (model.in_chans, *model.input_size)}}
+def _needs_code(description: Mapping[str, Any]) -> bool:
+    return description["kind"] == "custom" or "subclass" in description
 
 
-def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list[Result]:
-    """Write a saved network as a folder that timm, `load_model` and the Hugging Face hub can read.
+def export_model(
+    path: PathLike | nn.Module, output_dir: PathLike, *, results: Sequence[Result] = (), **overrides: Any
+) -> list[Result]:
+    """Write a network as a folder that timm, `load_model` and the Hugging Face hub can read.
 
     The folder holds `config.json`, `model.safetensors` and a model card, `README.md`. After
     `import ra_blocks`, `timm.create_model("local-dir:FOLDER", pretrained=True)` loads it. A
     `TimmClassifier` is exported as timm's own architecture, so timm returns it without its normalisation.
+    A network whose code is your own is loaded with `load_model(folder, into=network)` instead.
 
     Args:
-        path: A run folder, a checkpoint, an export or a published weights file, as for `load_model`.
+        path: A run folder, a checkpoint, an export or a published weights file, as for `load_model`. It can
+            also be a network in memory, or a training method that holds one.
         output_dir: The folder to write, which must be new or empty. It appears whole or not at all.
-        **overrides: Spec fields to replace, as for `load_model`.
+        results: Further results for the model card, which must have been measured on these weights.
+        **overrides: For a file, spec fields to replace, as for `load_model`.
 
     Returns:
         The results in the model card: those of the run that were measured on exactly this network and
-        these weights. The list is empty if `path` is not part of a run.
+        these weights, and then `results`.
 
     Raises:
         InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
@@ -122,32 +184,29 @@ def export_model(path: PathLike, output_dir: PathLike, **overrides: Any) -> list
         >>> load_model("exported").spec.widths
         (4,)
     """
-    saved, folder = read_saved_model(path), Path(output_dir).expanduser()
+    saved = None if isinstance(path, nn.Module) else read_saved_model(path)
+    folder = Path(output_dir).expanduser()
     with file_errors():
         is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
     if is_taken:
         raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
-    model = cast(RaNet | TimmClassifier, saved.build(**overrides))
-    results = _results_for(model, saved.path)
-    network, options = _for_timm(model)
-    config = {HEADER: saved.header | header(model, loader=None), "label_names": saved.header.get("classes")}
+    model: nn.Module | None = None
+    if saved is not None and not _needs_code(saved.header["model"]):
+        model, rebuilt = _in_memory(saved.build(**overrides))
+        described = saved.header | rebuilt
+    elif overrides:
+        raise InputError(f"{', '.join(overrides)} can only change a network that is built from a file.")
+    elif saved is not None:
+        described = saved.header
+    else:
+        model, described = _in_memory(cast(nn.Module, path))
 
-    with file_errors():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        try:
-            save_for_hf(
-                network, str(staging / "export"), model_config=config, safe_serialization=True, **options
-            )
-            assumed = {field: value for field, value in saved.assumed.items() if field not in overrides}
-            (staging / "export" / "README.md").write_text(
-                _model_card(model, results, assumed), encoding="utf-8"
-            )
-            (staging / "export").replace(folder)
-        except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
-            raise FileError(
-                f"Cannot write the weights to {folder} ({error}). Free some space, or choose another folder."
-            ) from None
-        finally:
-            shutil.rmtree(staging)
-    return results
+    digest = None if model is None else weights_hash(model)
+    if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
+        raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
+    listed = [*(_results_of_run(saved, described["model"], model) if saved else ()), *results]
+    weights = model.state_dict() if model is not None else cast(SavedModel, saved).weights
+    size = "" if model is None else f" with {sum(p.numel() for p in model.parameters()):,} parameters"
+    assumed = {field: v for field, v in (saved.assumed if saved else {}).items() if field not in overrides}
+    _write(folder, described, weights, model_card(described, size, listed, assumed))
+    return listed

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ra_blocks.records.keys import is_under
 
-_DROP_RATES = ("model.drop_rate", "model.drop_path_rate")
+_NOT_IN_LAYERS = ("model.drop_rate", "model.drop_path_rate", "model.retrofit.relax_over")
 
 
 class Candidate(NamedTuple):
@@ -22,5 +22,5 @@ def twin_warnings(candidates: Iterable[Candidate], keys: Iterable[str]) -> list[
     compared = [key for key in keys if not is_under(key, ("model", "variant"))]
     groups = defaultdict(list)
     for name, structure, config in candidates:
-        groups[structure, repr([config.get(key) for key in (*compared, *_DROP_RATES)])].append(name)
+        groups[structure, repr([config.get(key) for key in (*compared, *_NOT_IN_LAYERS)])].append(name)
     return [f"These round to the same network: {'; '.join(n)}." for n in groups.values() if len(n) > 1]

@@ -20,6 +20,7 @@ from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import ModelRecord, TrainingRecord
 from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
+from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.keys import FOUND_AT, Role, keys_with
@@ -83,7 +84,7 @@ class Setting:
         if trained := [m for m in self.measurements if m.training]:
             return trained[0].result.context["model"]
         recorded = self.measurements[0].result.context.get("model", {})
-        if "spec" in recorded:
+        if is_plain_spec(recorded):
             with suppress(InputError):  # Its block or stem may not be registered in this process.
                 size = cost(NetworkSpec.from_dict(recorded["spec"]))
                 return {"params": size.params, "macs": size.macs, "wd_ratio": size.wd_ratio}
@@ -154,7 +155,7 @@ def _comparable_value(run: Run, key: str) -> str:
         described = {
             k: v
             for k, v in run.result.context["model"].items()
-            if k in ("spec", "args", "class", "file_sha256")
+            if k in ("spec", "args", "class", "file_sha256", "retrofit")
         }
         return json.dumps(described, sort_keys=True)
     return repr(run.config.get(key))

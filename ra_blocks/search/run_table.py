@@ -14,7 +14,8 @@ from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import CorruptionMetrics
-from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.descriptions import is_plain_spec
+from ra_blocks.models.spec import NetworkSpec, as_saved
 from ra_blocks.records.checking import has_type
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
@@ -58,7 +59,8 @@ def _row(run: Run) -> dict[str, ArrayLike]:
 
 def _spec(run: Run) -> NetworkSpec:
     try:
-        return NetworkSpec.from_dict(run.result.context["model"]["spec"])
+        saved = run.result.context["model"]["spec"]
+        return as_saved(NetworkSpec.from_dict(saved), saved)
     except InputError as error:
         raise InputError(f"{RunFolder(run.folder).result}: {error}") from None
 
@@ -75,7 +77,7 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     """
     if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
         raise InputError(f"{name} holds no table and no finished run.")
-    if without_spec := [run for run in runs if "spec" not in run.result.context["model"]]:
+    if without_spec := [run for run in runs if not is_plain_spec(run.result.context["model"])]:
         raise InputError(
             f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
         )

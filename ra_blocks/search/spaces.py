@@ -85,6 +85,14 @@ class FieldChoices:
     def build(self, vector: Vector) -> NetworkSpec:
         chosen = dict(zip(self.choices, vector, strict=True))
         fields = {name: value for name, value in chosen.items() if name in DESIGN_FIELDS}
+        for part in ("block", "stem"):
+            options = {n.partition(".")[2]: v for n, v in chosen.items() if n.startswith(f"{part}_args.")}
+            is_same = fields.get(part, getattr(self.base, part)) == getattr(self.base, part)
+            if options:
+                fields[f"{part}_args"] = {
+                    **(getattr(self.base, f"{part}_args") if is_same else {}),
+                    **options,
+                }
         for kind in ("depth", "width"):
             known = dict(enumerate(fields.get(f"{kind}s", getattr(self.base, f"{kind}s")), 1))
             values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stage_count(chosen) + 1)]
@@ -98,7 +106,7 @@ class FieldChoices:
 
 def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget: Budget) -> Space:
     for name, values in choices.items():
-        if not STAGE_ENTRY.fullmatch(str(name)):
+        if not (STAGE_ENTRY.fullmatch(str(name)) or str(name).startswith(("block_args.", "stem_args."))):
             check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
         if not isinstance(values, list | tuple) or any(isinstance(value, Mapping) for value in values):
             raise InputError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
@@ -182,8 +190,9 @@ def load_space(
 ) -> Space:
     """Read a space from a YAML file.
 
-    Under `choices`, the file lists values for any field of `NetworkSpec`, for `stages`, and for `depthN` or
-    `widthN` of stage N. It may also set `params`, `macs` and `base`, which is a preset or a spec's JSON file.
+    Under `choices`, the file lists values for any field of `NetworkSpec`, for `stages`, for `depthN` or
+    `widthN` of stage N, and for a part's options, such as `block_args.kernel`. It may also set `params`,
+    `macs` and `base`, which is a preset or a spec's JSON file.
 
     Args:
         path: The file.
@@ -233,6 +242,10 @@ def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
         names = list(nares.NAMES)
     else:
         most = max(len(spec.depths) for spec in specs)
+        options = {
+            part: sorted({key for spec in specs for key in getattr(spec, part)})
+            for part in ("block_args", "stem_args")
+        }
         rows = [
             {"stages": len(spec.depths)}
             | {
@@ -240,7 +253,12 @@ def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
                 for i in range(most)
                 for kind, values in (("depth", spec.depths), ("width", spec.widths))
             }
-            | {field: value for field, value in vars(spec).items() if field not in ("depths", "widths")}
+            | {field: v for field, v in vars(spec).items() if field not in ("depths", "widths", *options)}
+            | {
+                f"{part}.{key}": getattr(spec, part).get(key)
+                for part, keys in options.items()
+                for key in keys
+            }
             for spec in specs
         ]
         names = [name for name in rows[0] if len({row[name] for row in rows}) > 1] or ["stages"]

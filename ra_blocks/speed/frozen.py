@@ -131,7 +131,7 @@ def _normalized(norm: nn.Module, x: Tensor) -> Tensor:
 def _block_forward(block: BasicBlock, x: Tensor) -> Tensor:
     """What `BasicBlock.forward` computes."""
     branch, conv = block.act1(_normalized(block.norm1, x)), block.conv1
-    if (shortcut := block.shortcut) is not None:
+    if isinstance(shortcut := block.shortcut, nn.Conv2d):
         # Striding first keeps clear of the crash that `allows_channels_last` describes.
         strided = branch if shortcut.stride == (1, 1) else F.avg_pool2d(branch, 1, shortcut.stride)
         x = F.conv2d(strided, shortcut.weight, shortcut.bias)

@@ -99,7 +99,7 @@ def test_an_export_to_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
     def fill_disk(*_, **__):
         raise SafetensorError("No space left on device")
 
-    monkeypatch.setattr(export, "save_for_hf", fill_disk)
+    monkeypatch.setattr(export, "save_file", fill_disk)
     with pytest.raises(InputError, match=r"Cannot write the weights to out .*No space left"):
         export_model(save(RaNet(TINY)), "out")
     assert [path.name for path in tmp_path.iterdir()] == ["w.pt"]

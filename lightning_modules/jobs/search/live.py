@@ -36,6 +36,11 @@ _FAILURES_TO_GIVE_UP = 5
 
 def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec) -> Space:
     """Fields set under `model.` hold for every network, unless the space varies them."""
+    if model.has_budget or model.retrofit:
+        raise InputError(
+            "A search's space decides its networks. In place of model.params, model.macs or model.retrofit, "
+            "limit it with params= or macs=."
+        )
     budget = {key: getattr(config, key) for key in ("params", "macs")}
     fields = {field: getattr(base, field) for field in (*DATA_FIELDS, *model.own_fields())}
     if config.space == "ra":

@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
 
 from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.config.model import SpecModel
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.absent_data import data_for_plan
 from lightning_modules.jobs.train.folder import check_folder, check_writable
@@ -50,10 +52,12 @@ def _checked(jobs: Mapping[str, Values]) -> Iterator[tuple[str, Training]]:
 
 
 def _size(training: Training) -> Cost:
-    if isinstance(training.model, RaNet):
-        return cost(training.model.spec)
-    params, macs, _ = measure(training.model.eval(), torch.zeros(1, *training.data.test_split.image_shape))
-    return Cost(params, macs, None)
+    model, shape = training.model, training.data.test_split.image_shape
+    if isinstance(training.config.model, SpecModel) and not training.config.model.retrofit:
+        return cost(cast(RaNet, model).spec)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        return Cost(*measure(model, torch.zeros(1, *shape))[:2], None)
+    return cost(model, input_size=shape)
 
 
 def _method_passes(training: Training) -> int:

@@ -53,7 +53,7 @@ from ra_blocks.evaluation.registry import create_suite
 from ra_blocks.evaluation.result import to_digits
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.evaluation.suite import COMPARISON, Conditions
-from ra_blocks.models.descriptions import claim, describe, structure
+from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
 from ra_blocks.records.folders import RunFolder
 
 
@@ -285,7 +285,7 @@ class Training:
         described = describe(model)
         if isinstance(model, RaNet):
             network["structure"] = structure(model)
-        if isinstance(model, RaNet) and described["kind"] == "spec" and "retrofit" not in described:
+        if isinstance(model, RaNet) and is_plain_spec(described):
             network |= dataclasses.asdict(cost(model.spec))
         else:
             with suppress(InputError):  # A TorchScript module hides its layers.
