@@ -1,18 +1,21 @@
-"""`fast` and `aa-compact` beside the reference AutoAttack: images left standing, and passes.
+"""`fast` beside a reference attack, on our networks, other people's, and masked ones.
 
 The digit networks are trained here, and none from the default seed was used to tune `fast`. Passes
 are counted by hooks on the model, one for each image in each forward and each backward.
 """
 
 import argparse
+import functools
 import json
 import logging
-import time
+import runpy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import defences
 import torch
 from lightning import Trainer
 from pyautoattack import AutoAttack
@@ -22,8 +25,36 @@ import ra_blocks
 from lightning_modules import MART, SAT, TRADES
 from lightning_modules.data import ImageData, Split, Splits, read_digits, read_folder
 from lightning_modules.data.image_files import ImageFiles
-from ra_blocks.evaluation.provenance import hardware, versions
+from ra_blocks.evaluation.provenance import hardware, versions, weights_hash
+from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.sampling import stratified_sample
+
+DRAWS = 20
+
+
+@dataclass
+class Case:
+    """One row. `twin` has a hand-made backward pass, and `recorded` is an earlier run of the reference."""
+
+    name: str
+    model: nn.Module
+    images: Tensor
+    labels: Tensor
+    threat: dict[str, Any]
+    twin: nn.Module | None = None
+    is_random: bool = False
+    recorded: dict[str, float] | None = None
+
+    @property
+    def reference_name(self) -> str:
+        return (
+            "AutoAttack rand" if self.is_random else "AutoAttack" if self.twin is None else "APGD with BPDA"
+        )
+
+    def standing(self, images: Tensor) -> float:
+        draws = DRAWS if self.is_random else 1
+        with torch.no_grad():
+            return sum(int((self.model(images).argmax(1) == self.labels).sum()) for _ in range(draws)) / draws
 
 
 def side_by_side(split: Split, count: int, seed: int) -> Split:
@@ -33,7 +64,8 @@ def side_by_side(split: Split, count: int, seed: int) -> Split:
     )
 
 
-def digit_network(name: str, seed: int) -> tuple[nn.Module, Split, dict[str, Any]]:
+@functools.cache
+def digit_network(name: str, seed: int) -> Case:
     splits = read_digits(split_seed=seed)
     spec = ra_blocks.NetworkSpec(depths=(1, 1), widths=(16, 32), stem_width=16, in_chans=1)
     torch.manual_seed(seed)
@@ -64,10 +96,63 @@ def digit_network(name: str, seed: int) -> tuple[nn.Module, Split, dict[str, Any
         max_epochs=10 if name == "100-classes" else 20, accelerator="cpu", limit_val_batches=0, **quiet
     )
     trainer.fit(method, ImageData(splits, batch_size=64, seed=seed))
-    return method.model, splits.test, {"eps": method.eps, "norm": method.norm}
+    return Case(name, method.model.eval(), *whole(splits.test), {"eps": method.eps, "norm": method.norm})
 
 
-def counted(model: nn.Module, attack: Callable[[], Tensor]) -> dict[str, float]:
+def whole(split: Split) -> tuple[Tensor, Tensor]:
+    return split[torch.arange(len(split))], split.labels
+
+
+def from_record(record: dict[str, Any]) -> dict[str, float]:
+    return {"standing": sum(record["robust"]), "passes": sum(record["passes"].values())}
+
+
+def outside_networks(file: Path) -> Iterator[Case]:
+    zoo = runpy.run_path(str(file))
+    for name in zoo["NAMES"]:
+        model, images, labels, eps, norm = zoo["load"](name)
+        record = zoo["reference"](name) if "reference" in zoo else None
+        rows, recorded = (
+            (slice(len(record["robust"])), from_record(record)) if record else (slice(None), None)
+        )
+        yield Case(name, model, images[rows], labels[rows], {"eps": eps, "norm": norm}, recorded=recorded)
+
+
+def masked_networks(seed: int) -> Iterator[Case]:
+    plain, residual = digit_network("relu", seed), digit_network("relu-resnet", seed)
+    calibration = whole(read_digits(split_seed=seed).present()["train"])[0]
+    for name, base, (model, twin) in [
+        ("8-bit input", plain, defences.preprocessed(plain.model, defences.eight_bits)),
+        (
+            "sigmoid head",
+            plain,
+            (nn.Sequential(plain.model, defences.Step(lambda z: 3 * z), nn.Sigmoid()), plain.model),
+        ),
+        ("MeanSparse", residual, defences.mean_sparse(residual.model, calibration)),
+        ("input noise", plain, (defences.with_input_noise(plain.model, 0.1), None)),
+    ]:
+        yield Case(name, model, base.images, base.labels, base.threat, twin, is_random=twin is None)
+
+
+def cases(options: argparse.Namespace) -> Iterator[Case]:
+    for file in options.outside:
+        yield from outside_networks(file)
+    yield from (digit_network(name, options.seed) for name in options.digits)
+    threat = {"eps": 8 / 255, "norm": "Linf"}
+    if options.recorded:
+        record = json.loads(options.recorded.with_suffix(".json").read_text())
+        files = ImageFiles([options.cifar / name for name in record["files"]], size=32)
+        model, split = ra_blocks.load_model(options.recorded), Split(files, torch.tensor(record["labels"]))
+        yield Case(options.recorded.stem, model, *whole(split), threat, recorded=from_record(record))
+    if options.run:
+        test = read_folder(options.cifar, size=32, channels=3).test
+        split = test.subset(stratified_sample(test.labels, 150, options.seed), test.origin)
+        yield Case(options.run.name, ra_blocks.load_model(options.run), *whole(split), threat)
+    if options.masked:
+        yield from masked_networks(options.seed)
+
+
+def counted(model: nn.Module, attack: Callable[[], Any]) -> tuple[Any, int]:
     sizes = []
 
     def count(_: nn.Module, __: object, output: Tensor) -> None:
@@ -76,42 +161,53 @@ def counted(model: nn.Module, attack: Callable[[], Tensor]) -> dict[str, float]:
             output.register_hook(lambda gradient: sizes.append(len(gradient)))
 
     with model.register_forward_hook(count):
-        started = time.perf_counter()
-        standing = attack()
+        return attack(), sum(sizes)
+
+
+def reference(case: Case, folder: Path) -> dict[str, float]:
+    """It takes nearly all of the time, so its figures are kept for the next run on the same weights."""
+    file = (
+        folder / f"{case.name}-{len(case.labels)}-{case.threat['eps']:g}-{weights_hash(case.model)[:12]}.json"
+    )
+    if not file.exists():
+        model = (case.model if case.twin is None else case.twin).eval().requires_grad_(False)
+        attack = AutoAttack(model, seed=0, version="rand" if case.is_random else "standard", **case.threat)
+        if case.twin is not None:
+            attack.attacks_to_run = ["apgd-ce", "apgd-t"]
+        found, passes = counted(
+            model, lambda: attack.run_standard_evaluation(case.images, case.labels, batch_size=250)[0]
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"standing": case.standing(found), "passes": passes}))
+    return json.loads(file.read_text())
+
+
+def compare(case: Case, folder: Path) -> dict[str, Any]:
+    model, count = case.model.eval().requires_grad_(False), len(case.labels)
+    theirs = case.recorded or reference(case, folder)
+    result, passes = counted(
+        model, lambda: ra_blocks.evaluate(model, case.images, case.labels, **case.threat)
+    )
+    ours = {"standing": result.robust_accuracy * count, "passes": passes, "warnings": result.warnings}
+    cells = [
+        case.name,
+        "{norm} {eps:.3g}".format(**case.threat),
+        count,
+        round(result.clean_accuracy * count),
+        case.reference_name,
+        round(theirs["standing"]),
+        f"{round(ours['standing'])}{SUSPECT_MARK * result.is_suspect}",
+        f"{theirs['passes'] / passes:.0f}×",
+        ", ".join(warning.partition(":")[0] for warning in result.warnings),
+    ]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
     return {
-        "standing": int(standing.sum()),
-        "passes": sum(sizes),
-        "seconds": round(time.perf_counter() - started, 1),
+        "network": case.name,
+        **case.threat,
+        "images": count,
+        "reference": theirs,
+        "fast": ours | result.metrics,
     }
-
-
-def compare(
-    name: str, model: nn.Module, split: Split, threat: dict[str, Any], recorded: Any = None
-) -> dict[str, Any]:
-    images, labels = split[torch.arange(len(split))], split.labels
-    model.eval().requires_grad_(False)
-
-    def reference() -> Tensor:
-        return (
-            AutoAttack(model, seed=0, **threat).run_standard_evaluation(images, labels, batch_size=250)[1]
-            == labels
-        )
-
-    row = {
-        "network": name,
-        **threat,
-        "images": len(labels),
-        "clean": int((model(images).argmax(1) == labels).sum()),
-    }
-    row["autoattack"] = recorded or counted(model, reference)
-    for suite in ("fast", "aa-compact"):
-        row[suite] = counted(
-            model, lambda s=suite: ra_blocks.evaluate(model, images, labels, suite=s, **threat).robust
-        )
-    cells = [f"{row[suite]['standing']:>11}" for suite in ("autoattack", "aa-compact", "fast")]
-    saving = row["autoattack"]["passes"] / row["fast"]["passes"]
-    print(f"{name:<14}{row['images']:>7}{row['clean']:>7}{''.join(cells)}{saving:>13.0f}×", flush=True)
-    return row
 
 
 def main() -> None:
@@ -119,6 +215,15 @@ def main() -> None:
     kinds = ("relu", "relu-resnet", "100-classes", "l2")
     parser.add_argument("--digits", nargs="*", choices=kinds, default=kinds)
     parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--masked", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--outside",
+        nargs="*",
+        type=Path,
+        default=[],
+        help="Python files with NAMES, and load(name) for (model, images, labels, eps, norm). If there is a "
+        "reference(name), it gives AutoAttack's `robust` verdicts on the first images, and `passes` by stage",
+    )
     parser.add_argument(
         "--cifar", type=Path, help="CIFAR-10 as {train,test}/<class>/*, for the two options below"
     )
@@ -128,32 +233,16 @@ def main() -> None:
     parser.add_argument("--run", type=Path, help="a run trained at 8/255, attacked on 150 images")
     parser.add_argument("--output", type=Path, default=Path("runs/fast_vs_autoattack.json"))
     options = parser.parse_args()
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch.utilities.rank_zero", "ra_blocks", "auto-attack"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
 
-    print(f"{'network':<14}{'images':>7}{'clean':>7} autoattack aa-compact       fast  fewer passes")
-    rows = [compare(name, *digit_network(name, options.seed)) for name in options.digits]
-    threat = {"eps": 8 / 255, "norm": "Linf"}
-    if options.recorded:
-        record = json.loads(options.recorded.with_suffix(".json").read_text())
-        split = Split(
-            ImageFiles([options.cifar / name for name in record["files"]], size=32),
-            torch.tensor(record["labels"]),
-        )
-        recorded = {"standing": sum(record["robust"]), "passes": sum(record["passes"].values())}
-        rows.append(
-            compare(options.recorded.stem, ra_blocks.load_model(options.recorded), split, threat, recorded)
-        )
-    if options.run:
-        test = read_folder(options.cifar, size=32, channels=3).test
-        split = test.subset(stratified_sample(test.labels, 150, options.seed), test.origin)
-        rows.append(compare(options.run.name, ra_blocks.load_model(options.run), split, threat))
+    print("| Network | Threat | Images | Clean | Reference | Its count | `fast` | Fewer passes | Warnings |")
+    print("|---" * 9 + "|")
+    rows = [compare(case, options.output.with_suffix(".references")) for case in cases(options)]
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(
-        json.dumps(
-            {"hardware": hardware(torch.device("cpu")), "versions": versions(), "rows": rows}, indent=1
-        )
-    )
+    content = {"hardware": hardware(torch.device("cpu")), "versions": versions(), "rows": rows}
+    options.output.write_text(json.dumps(content, indent=1))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ samples: null
 sampling: stratified
 sampling_seed: 0
 checks: quick
+random_draws: null  # For a random model. The default is 20.
 batch_size: 128
 compile: false
 save_adversarial: false
@@ -34,6 +35,9 @@ attack_args: null
 corruptions:  # A suite's options can stand under its name.
   root: null
   types: null
+
+transfer:
+  source: null  # The run, checkpoint or export that the attack is made on.
 
 trainer:
   accelerator: auto

@@ -53,3 +53,8 @@ def file_errors() -> Iterator[None]:
             raise
         kind = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}.get(type(error))
         raise (kind or FileError)(error.errno, error.strerror, error.filename) from None
+
+
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, to quote inside one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")

@@ -95,7 +95,7 @@ def read_folder(
         channels: 1 for greyscale or 3 for RGB. `None` means 1 if every training image is greyscale.
         resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
             and `False` crops without resizing.
-        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        interpolation: How to resize: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
         test_share: The fraction of the images to hold out if there is no `test` or `val` folder. With 1,
             all are test images. With `None`, such a folder is refused.
         split_seed: The seed that chooses those images, in proportion to the classes.

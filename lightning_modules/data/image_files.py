@@ -23,6 +23,8 @@ from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 _INTERPOLATIONS = {
     "bilinear": transform.InterpolationMode.BILINEAR,
     "bicubic": transform.InterpolationMode.BICUBIC,
+    "lanczos": transform.InterpolationMode.LANCZOS,
+    "nearest": transform.InterpolationMode.NEAREST,
 }
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 
@@ -70,7 +72,7 @@ class ImageFiles:
     Args:
         size: The centre crop, as one side or (height, width).
         resize: The short side before that crop. `None` just covers the crop, and `False` crops
-            without resizing.
+            without resizing. A (height, width) stretches each image to that shape.
         rotate: Obey EXIF orientation.
         archive: A zip file that holds `paths`.
     """
@@ -81,7 +83,7 @@ class ImageFiles:
         *,
         size: int | Sequence[int],
         channels: int = 3,
-        resize: int | None = None,
+        resize: int | Sequence[int] | None = None,
         interpolation: str = "bilinear",
         rotate: bool = True,
         archive: Path | None = None,
@@ -92,10 +94,12 @@ class ImageFiles:
         if isinstance(channels, bool | float) or channels not in (1, 3):
             raise InputError(f"data.channels must be 1 or 3, not {channels!r}.")
         self.shape = (len(paths), channels, *self.size)
+        self._stretch = list(check_size("data.resize", resize)) if isinstance(resize, list | tuple) else None
+        side = min(self._stretch) if self._stretch else resize
         self.resize = (
-            resize
-            if resize in (None, False)
-            else check_int("data.resize", resize, min(self.size), 2 * MAX_IMAGE_SIDE)
+            side
+            if side in (None, False)
+            else check_int("data.resize", side, min(self.size), 2 * MAX_IMAGE_SIDE)
         )
         self.interpolation = _INTERPOLATIONS[
             check_choice("data.interpolation", interpolation, _INTERPOLATIONS)
@@ -133,7 +137,7 @@ class ImageFiles:
     def _fit(self, image: Image.Image) -> Image.Image:
         height, width = self.size
         if self.resize:
-            image = transform.resize(image, [self.resize], self.interpolation)
+            image = transform.resize(image, self._stretch or [self.resize], self.interpolation)
         elif self.resize is None and image.size != (width, height):
             scale = max(height / image.height, width / image.width)
             cover = [max(round(image.height * scale), height), max(round(image.width * scale), width)]

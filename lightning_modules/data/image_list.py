@@ -66,7 +66,7 @@ def read_image_list(
         channels: 1 for greyscale or 3 for RGB.
         resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
             and `False` crops without resizing.
-        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        interpolation: How to resize: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
 
     Returns:
         `Splits` with only `test`, in the order of the rows. Its images (N, channels, height, width) are

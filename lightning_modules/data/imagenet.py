@@ -52,7 +52,7 @@ def read_imagenet(
         size: The size of the crop, as one side or (height, width).
         resize: The length of the short side before the crop. `None` resizes just enough to cover the crop,
             and `False` crops without resizing.
-        interpolation: How to resize: `"bilinear"` or `"bicubic"`.
+        interpolation: How to resize: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
         train_list: A text file that chooses a subset of `train`, with one `<wnid>/<file>` on each line.
             The images keep the order of the lines.
         test_list: The same for `val`, such as the list of RobustBench's 5,000 images.

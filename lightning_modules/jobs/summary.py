@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from lightning_modules.data import Split
 from lightning_modules.runtime.console import say, show_table
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
 from ra_blocks.evaluation.summary import summary_rows
 
 
@@ -22,4 +22,6 @@ def show_result(result: Result, split: str = "test") -> None:
     for header, *rows in filter(None, [summary_rows(result, split), suite_of(result).details(result)]):
         say()
         show_table(header, rows)
+    if result.is_suspect:
+        say(f"\n{SUSPECT_NOTE}")
     say()

@@ -49,7 +49,7 @@ class Method(Saving):
         model: Any `nn.Module` from the batch's images to logits of shape (N, classes). If it is a
             LightningModule, its `configure_optimizers` is the default, and its steps are not used.
         eps: The training budget in pixel units, as a number or as text such as `"8/255"`.
-        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
+        norm: The norm of the budget: `"Linf"`, `"L2"`, `"L1"` or a registered one.
         optimizer: An `Optimizer`, a torch optimiser, or a function from the parameters to one. The default
             is SGD at a rate of 0.1.
         schedule: One of our schedules, or a function from the optimiser to a torch scheduler, or to

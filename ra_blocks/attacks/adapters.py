@@ -1,24 +1,24 @@
 """Other libraries' attacks behind our signature and guard."""
 
 import inspect
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_mapping, check_options
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.guard import seed_globally
 from ra_blocks.attacks.noise import Generators, draw_seed
 from ra_blocks.attacks.norms import DEFAULT_NORM, NORMS
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.errors import InputError
 
 AUTOATTACK_STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
+RAND_STAGES = ("apgd-ce", "apgd-dlr")
 _REFERENCE_NORMS = ("Linf", "L2", "L1")
 
 
@@ -101,34 +101,45 @@ class TorchAttack(Attack):
         wrapped = _FixedMode(model)
         wrapped.anchor.data = wrapped.anchor.data.to(images.device)
         attack = attack_class(wrapped, **arguments)
-        torch.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_globally(seed)
         return attack(images.clone(), labels)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AutoAttackStage(Attack):
-    """One attack of the standard AutoAttack, run by the reference code in pyautoattack."""
+    """One attack of AutoAttack, run by the reference code in pyautoattack.
 
-    makes_own_batches = True
+    Attributes:
+        draws: For a random model, the EOT draws of the version `rand`. `None` is the standard version.
+    """
+
+    makes_own_batches = averages_draws = True
 
     stage: str
     seed: int
     batch_size: int
     targets: int = 9
+    draws: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.norm not in _REFERENCE_NORMS:
             raise InputError(f"AutoAttack knows no norm {self.norm!r}. Use the suite aa-compact or fast.")
 
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().settings().items() if value is not None}
+
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         from pyautoattack import AutoAttack
 
-        reference = AutoAttack(model, norm=self.norm, eps=self.eps, seed=self.seed, device=images.device)
+        version = "standard" if self.draws is None else "rand"
+        reference = AutoAttack(
+            model, norm=self.norm, eps=self.eps, seed=self.seed, version=version, device=images.device
+        )
         reference.attacks_to_run = [self.stage]
-        reference.apgd_targeted.n_target_classes = reference.fab.n_target_classes = self.targets
+        reference.apgd.eot_iter = self.draws or 1
+        for targeted in (reference.apgd_targeted, reference.fab):  # Under L1, APGD-T has five to begin with.
+            targeted.n_target_classes = min(targeted.n_target_classes, self.targets)
         return reference.run_standard_evaluation(images, labels, batch_size=self.batch_size)[0]
 
 
@@ -136,9 +147,12 @@ class AutoAttackStage(Attack):
 class Square(Attack):
     """The black-box Square attack (Andriushchenko et al. 2020) from pyautoattack, cut to `queries`."""
 
-    norms: ClassVar[tuple[str, ...]] = _REFERENCE_NORMS
-
     queries: int
+
+    @staticmethod
+    def suits(images: Tensor, norm: str) -> bool:
+        """Its windows need room."""
+        return norm in _REFERENCE_NORMS and images.dim() == 4 and min(images.shape[2:]) >= 5
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         from pyautoattack.square import SquareAttack

@@ -172,7 +172,7 @@ class APGD(Attack):
             if step - 1 in windows:
                 state.halve_where_stalled(windows[step - 1])
 
-            stride = per_image(state.step * self.eps, clean) * threat.direction(state.gradient)
+            stride = per_image(state.step * self.eps, clean) * threat.direction(state.gradient, state.clean)
             point = threat.project(state.point + stride, state.clean)
             if step > 1:
                 blend = state.point + 0.75 * (point - state.point) + 0.25 * (state.point - state.previous)

@@ -1,5 +1,6 @@
 """What every attack shares: its signature, its guard, and keeping the worst of several runs."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -57,7 +58,7 @@ class Attack(ABC):
 
     Args:
         eps: The budget in pixel units, as a number or as text such as `"8/255"`.
-        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
+        norm: The norm of the budget: `"Linf"`, `"L2"`, `"L1"` or a registered one.
         batchnorm: The model's mode under attack: `"eval"`, `"batch"` (batch statistics, with the running
             ones kept) or `"train"` (running statistics updated).
 
@@ -75,6 +76,8 @@ class Attack(ABC):
 
     makes_own_batches: ClassVar[bool] = False
     """Whether evaluation hands it all images at once, because it calls the model on batches of its own."""
+    averages_draws: ClassVar[bool] = False
+    """Whether it averages a random model's gradients itself. If not, it is handed an averaged model."""
 
     eps: float
     _: KW_ONLY
@@ -166,6 +169,13 @@ class NormalizedAttack:
             check_pixels(pixels, self.statistics)
         attacked = self.attack(on_pixels(model, self.statistics), pixels, labels, generator=generator)
         return self.statistics.normalize(attacked)
+
+
+def changed(attack: Attack, **values: object) -> Attack:
+    """A copy with those of `values` that `attack` has. A user's subclass can have any constructor."""
+    attack = copy.copy(attack)
+    vars(attack).update({name: value for name, value in values.items() if name in vars(attack)})
+    return attack
 
 
 class Outcome(NamedTuple):

@@ -136,7 +136,7 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.statistics, self.output = network, Statistics.parse(mean, std), output
-        self.training = network.training
+        self.training = getattr(network, "training", False)  # A frozen module has no mode.
 
     def forward(self, images: Tensor) -> Any:
         output = self.network(self.statistics.normalize(images) if self.statistics else images)

@@ -13,6 +13,8 @@ from torch.nn.parameter import is_lazy
 from ra_blocks.arguments import check_choice
 
 BATCHNORM_MODES = ("eval", "batch", "train")
+DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
+"""No fault of the model or the images, so nothing gives way on them. PyTorch 2.8 added the second."""
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -33,6 +35,21 @@ def kept_random_state(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def seed_globally(seed: int) -> None:
+    """For code that draws from the global random states. Call it within `kept_random_state`."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _to_eval_mode(model: nn.Module) -> None:
+    try:
+        model.eval()
+    except NotImplementedError:  # An exported module has its mode built in, and refuses to be asked.
+        for module in model.modules():
+            module.training = False
+
+
 @contextmanager
 def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
     """Freeze the weights and allow input gradients, even under `no_grad` or inference mode.
@@ -44,7 +61,7 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
             keeps its running statistics. `"train"` lets the attack update them, as some recipes do.
     """
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     trainable = [
         parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)
     ]
@@ -52,7 +69,7 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
         buffers = [(b, b.clone()) for b in model.buffers() if not is_lazy(b)] if batchnorm == "batch" else []
         try:
             if batchnorm == "eval":
-                model.eval()
+                _to_eval_mode(model)
             elif not model.training:  # In a model that is training, layers frozen on purpose stay so.
                 model.train()
             # This also keeps autocast from caching weight copies that are cut off from the graph.

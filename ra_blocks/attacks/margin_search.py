@@ -1,15 +1,19 @@
 """Short ascents on the margin of many (image, target) pairs, in batches that are kept full."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.noise import per_image
-from ra_blocks.attacks.objectives import input_gradient, is_correct, logits_of, targeted_margin
+from ra_blocks.attacks.objectives import input_gradient, is_correct, logits_of, pick, targeted_margin, without
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.seeds import seeded_generator
+
+BeforeStep = Callable[[Tensor], None]
+"""Is told what share of its steps each row of the next batch has taken."""
 
 
 @dataclass
@@ -54,25 +58,49 @@ class MarginSearch:
         self.threat, self.batch_size = threat, batch_size
         self.adversarial = images.clone()
         self.standing = is_correct(logits, labels)
+        self.best_point, self.best = images.clone(), torch.zeros(len(images), device=images.device)
+        """Each image's point of most progress against any class, and that progress."""
+        self.progress = torch.zeros_like(logits)
+        """The most progress of each image against each class, whichever class the search was for."""
+        self.passes = torch.zeros_like(labels)
 
     def _gap(self, pairs: Pairs) -> Tensor:
         gap = -targeted_margin(self.logits[pairs.image], self.labels[pairs.image], pairs.target)
         return gap.clamp(torch.finfo(gap.dtype).tiny, torch.finfo(gap.dtype).max)
 
-    def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor) -> Tensor:
-        """Record the images that `point` breaks, and return its progress."""
-        labels = self.labels[pairs.image]
-        broken = ~is_correct(logits, labels) & self.standing[pairs.image]
-        # Two searches can break one image in the same step; writing both could mix their pixels.
-        for image, row in dict(
-            zip(pairs.image[broken].tolist(), broken.nonzero()[:, 0].tolist(), strict=True)
+    def _count_pass(self, image: Tensor) -> None:
+        self.passes.index_add_(0, image, torch.ones_like(image))
+
+    def judge_any_target(self, image: Tensor, point: Tensor, logits: Tensor) -> None:
+        """Record the images that `point` breaks, and keep it where it comes closer than any before."""
+        labels = self.labels[image]
+        broken = ~is_correct(logits, labels) & self.standing[image]
+        # Two searches can reach one image in the same step; writing both could mix their pixels.
+        for index, row in dict(
+            zip(image[broken].tolist(), broken.nonzero()[:, 0].tolist(), strict=True)
         ).items():
-            self.adversarial[image], self.standing[image] = point[row], False
-        return 1 + targeted_margin(logits, labels, pairs.target) / self._gap(pairs)
+            self.adversarial[index], self.standing[index] = point[row], False
+        self._count_pass(image)
+        gaps = (pick(self.logits[image], labels)[:, None] - self.logits[image]).clamp_min(
+            torch.finfo(logits.dtype).tiny
+        )
+        by_class = without((1 + (logits - pick(logits, labels)[:, None]) / gaps).nan_to_num(0.0), labels)
+        self.progress.scatter_reduce_(0, image[:, None].expand_as(by_class), by_class, "amax")
+        progress = by_class.amax(1)
+        is_gain = progress > self.best[image]
+        self.best.scatter_reduce_(0, image, progress, "amax")
+        rows = torch.where(is_gain & (progress == self.best[image]), torch.arange(len(image)).to(image), -1)
+        chosen = torch.full_like(self.labels, -1).scatter_reduce_(0, image, rows, "amax")
+        self.best_point[chosen >= 0] = point[chosen[chosen >= 0]]
+
+    def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor) -> Tensor:
+        """Judge `point`, and return its progress against each pair's target."""
+        self.judge_any_target(pairs.image, point, logits)
+        return 1 + targeted_margin(logits, self.labels[pairs.image], pairs.target) / self._gap(pairs)
 
     def _step(self, point: Tensor, clean: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
         gradient = self.threat.geometry.usable_gradient(gradient, point)
-        moved = point + size * self.threat.eps * self.threat.direction(gradient)
+        moved = point + size * self.threat.eps * self.threat.direction(gradient, clean)
         return self.threat.project(moved.clamp_(0, 1), clean)
 
     def probe(self, image: Tensor, target: Tensor) -> tuple[Pairs, Tensor]:
@@ -82,6 +110,7 @@ class MarginSearch:
         gradient = input_gradient(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[
             2
         ]
+        self.passes[image] += 2
         point = self._step(clean, clean, gradient, self.threat.geometry.full_step)
         forecast = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
         progress = self._judge(pairs, point, logits_of(self.model, point))
@@ -93,7 +122,7 @@ class MarginSearch:
         generators = [seeded_generator(seeds[image], target, attempt) for image, target in keys]
         return dataclasses.replace(pairs, point=self.threat.start_on_edge(clean, generators))
 
-    def ascend(self, pairs: Pairs, steps: int) -> Tensor:
+    def ascend(self, pairs: Pairs, steps: int, before_step: BeforeStep | None = None) -> Tensor:
         """Take `steps` steps from each pair's point, shrinking linearly from 2·eps.
 
         Returns the progress of this ascent alone. Each image's most advanced pair goes first, since
@@ -103,10 +132,12 @@ class MarginSearch:
         lead = reached.new_full((len(self.images),), -torch.inf)
         leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
         for wave in (leads, ~leads):
-            self._ascend(pairs, wave.nonzero()[:, 0], steps, reached)
+            self._ascend(pairs, wave.nonzero()[:, 0], steps, reached, before_step)
         return reached
 
-    def _ascend(self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor) -> None:
+    def _ascend(
+        self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor, before_step: BeforeStep | None
+    ) -> None:
         """A search leaves when its image breaks or its steps run out, and the next takes its place."""
         starts, queue = pairs.point, dataclasses.replace(pairs, point=None)
         assert starts is not None
@@ -123,6 +154,9 @@ class MarginSearch:
             if len(rows) == 0:
                 return
             image = queue.image[rows]
+            if before_step:
+                before_step(age / steps)
+            self._count_pass(image)
             logits, _, gradient = input_gradient(
                 self.model, point, targeted_margin, self.labels[image], queue.target[rows]
             )

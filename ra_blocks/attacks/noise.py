@@ -50,6 +50,10 @@ def draw_seed(generators: Generators) -> int:
     return int(torch.randint(2**31, (), generator=first, device=first.device))
 
 
+def image_seeds(generators: Generators, count: int) -> list[int]:
+    return [draw_seed(select(generators, row)) for row in torch.arange(count)[:, None]]
+
+
 def _draw(
     sample: Callable[..., Tensor], shape: Sequence[int], like: Tensor, generators: Generators
 ) -> Tensor:

@@ -80,6 +80,14 @@ class Norm(ABC):
         """`gradient` without the pixels of `images` that are held at 0 or 1, and would use up a step."""
         return gradient.masked_fill(torch.where(gradient > 0, images >= 1, images <= 0), 0)
 
+    def direction_from(self, clean: Tensor, gradient: Tensor, eps: float) -> Tensor:
+        """`direction` along `gradient`, for a norm that must know `eps` and the room left around `clean`."""
+        return self.direction(gradient)
+
+    def project_around(self, clean: Tensor, change: Tensor, eps: float) -> Tensor:
+        """`clean` with its `change` projected to `eps`, and clipped to [0, 1]. It may overwrite `change`."""
+        return self.project(change, eps).add_(clean).clamp_(0, 1)
+
 
 class LinfNorm(Norm):
     """The largest change of any pixel."""
@@ -124,7 +132,56 @@ class L2Norm(Norm):
         return change.mul_(per_image((eps / self.size(change).clamp_min(1e-12)).clamp(max=1), change))
 
 
-NORMS: Registry[Norm] = Registry("norm", {"Linf": LinfNorm(), "L2": L2Norm()})
+class L1Norm(Norm):
+    """The sum of the changes of all pixels.
+
+    Its best changes are sparse, and take pixels all the way to 0 or 1. Clipping afterwards would waste much
+    of the budget (Croce and Hein 2021), so steps and projections know the room that each pixel has.
+    """
+
+    def size(self, change: Tensor) -> Tensor:
+        return change.flatten(1).abs().sum(1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return self._steepest(gradient, torch.ones_like(gradient), 1.0)
+
+    def direction_from(self, clean: Tensor, gradient: Tensor, eps: float) -> Tensor:
+        return self._steepest(gradient, torch.where(gradient > 0, 1 - clean, clean), eps) / max(eps, 1e-12)
+
+    def project(self, change: Tensor, eps: float) -> Tensor:
+        return self._shrunk(change, change.abs(), eps)
+
+    def project_around(self, clean: Tensor, change: Tensor, eps: float) -> Tensor:
+        return self._shrunk(change, torch.where(change > 0, 1 - clean, clean), eps).add_(clean).clamp_(0, 1)
+
+    def usable_gradient(self, gradient: Tensor, images: Tensor) -> Tensor:
+        return gradient  # A pixel that is held at 0 or 1 must keep its share of the budget.
+
+    @staticmethod
+    def _steepest(gradient: Tensor, room: Tensor, eps: float) -> Tensor:
+        """Spend `eps` on the pixels in the order of their gradients, each as far as it has room."""
+        order = gradient.flatten(1).abs().argsort(dim=1, descending=True, stable=True)
+        room = room.flatten(1).gather(1, order)
+        spent = torch.minimum(room, (eps - (room.cumsum(1) - room)).clamp_min(0))
+        return torch.zeros_like(spent).scatter(1, order, spent).view(gradient.shape) * gradient.sign()
+
+    def _shrunk(self, change: Tensor, room: Tensor, eps: float) -> Tensor:
+        """Take the least amount off every pixel's change that fits the budget. Bisection finds it."""
+        lengths = change.abs()
+
+        def less(amount: Tensor) -> Tensor:
+            return torch.minimum((lengths - per_image(amount, lengths)).clamp_min(0), room)
+
+        high = lengths.flatten(1).amax(1)
+        low = torch.zeros_like(high)
+        high = high * (self.size(less(low)) > eps)
+        for _ in range(26):
+            fits = self.size(less(middle := (low + high) / 2)) <= eps
+            low, high = torch.where(fits, low, middle), torch.where(fits, middle, high)
+        return less(high) * change.sign()
+
+
+NORMS: Registry[Norm] = Registry("norm", {"Linf": LinfNorm(), "L2": L2Norm(), "L1": L1Norm()})
 DEFAULT_NORM = "Linf"
 
 

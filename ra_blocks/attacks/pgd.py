@@ -120,7 +120,7 @@ class PGD(Attack):
                 )
                 if len(rows) == 0:
                     return outcome
-            point = threat.project(point.add(threat.direction(gradient), alpha=self.step), clean)
+            point = threat.project(point.add(threat.direction(gradient, clean), alpha=self.step), clean)
         outcome.images[rows] = point
         if self.restarts > 1:  # Only comparing runs needs the logits of the last step.
             logits = logits_of(model, point)
@@ -163,7 +163,7 @@ class FGSM(Attack):
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         gradient = input_gradient(model, images, cross_entropy, labels)[2]
-        return self.threat.project(images + self.eps * self.threat.direction(gradient), images)
+        return self.threat.project(images + self.eps * self.threat.direction(gradient, images), images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,4 +190,4 @@ class NoisyFGSM(Attack):
         change = self.threat.geometry.random_start(self.eps, images, generator)
         noisy = (images + self.noise_ratio * change).clamp(0, 1)
         gradient = input_gradient(model, noisy, cross_entropy, labels)[2]
-        return (noisy + self.step_size * self.threat.direction(gradient)).clamp(0, 1)
+        return (noisy + self.step_size * self.threat.direction(gradient, noisy)).clamp(0, 1)

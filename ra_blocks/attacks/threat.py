@@ -59,13 +59,19 @@ class Threat:
         """The norm of each image's change."""
         return self.geometry.size(change)
 
-    def direction(self, gradient: Tensor) -> Tensor:
-        """The step of norm 1 that gains most, and no step where the gradient is zero or NaN."""
-        return self.geometry.direction(gradient.nan_to_num(0.0))
+    def direction(self, gradient: Tensor, clean: Tensor | None = None) -> Tensor:
+        """The step of norm 1 that gains most, and no step where the gradient is zero or NaN.
+
+        Args:
+            clean: The images that the budget lies around. Under L1, steps are much weaker without them.
+        """
+        if clean is None:
+            return self.geometry.direction(gradient.nan_to_num(0.0))
+        return self.geometry.direction_from(clean, gradient.nan_to_num(0.0), self.eps)
 
     def project(self, adversarial: Tensor, clean: Tensor) -> Tensor:
-        """Shrink into the ball, then clip to [0, 1]."""
-        return self.geometry.project(adversarial - clean, self.eps).add_(clean).clamp_(0, 1)
+        """Shrink into the ball and into [0, 1]."""
+        return self.geometry.project_around(clean, adversarial - clean, self.eps)
 
     def start_within(self, clean: Tensor, generator: Generators) -> Tensor:
         """A random point in the ball around each image."""

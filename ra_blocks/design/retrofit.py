@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_bool, check_choice, check_number
 from ra_blocks.design.retrofit_steps import Plan, activation_plans, gate_plan, stem_plans
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.descriptions import uncompiled
 from ra_blocks.models.edits import Edit, apply_edits, feature_entries
-from ra_blocks.models.timm_classifier import TimmClassifier, first_line
+from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.tracing import Trace, trace
 
 Network = TypeVar("Network", bound=nn.Module)

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ra_blocks.attacks.guard import seed_globally
 from ra_blocks.attacks.objectives import margin
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.evaluation.provenance import Counted
+from ra_blocks.evaluation.randomness import RandomReferee, differ
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.suite import Columns, Conditions, Suite
 from ra_blocks.io.tensors import write_tensors
@@ -24,8 +26,11 @@ ADVERSARIAL_FORMAT_VERSION = 1
 def _referee(
     model: Counted, images: Tensor, labels: Tensor, indices: Tensor, conditions: Conditions
 ) -> Referee:
-    torch.manual_seed(derive_seed(conditions.seed, "model", int(indices[0])))  # For models that draw noise.
-    return Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
+    seed_globally(derive_seed(conditions.seed, "model", int(indices[0])))  # For models that draw noise.
+    seed, batch_size = conditions.seed, conditions.batch_size
+    if conditions.draws:
+        return RandomReferee(model, images, labels, seed=seed, batch_size=batch_size, draws=conditions.draws)
+    return Referee(model, images, labels, seed=seed, batch_size=batch_size)
 
 
 def what_changed(
@@ -40,11 +45,9 @@ def what_changed(
     referee, saved = _referee(model, images, labels, indices, conditions), chunk["columns"]
     if saved["fingerprint"].tolist() != referee.fingerprints:
         return "images"
-    before, now = (
-        saved["margin"].nan_to_num(0, 0, 0),
-        margin(referee.logits, labels).cpu().nan_to_num(0, 0, 0),
-    )
-    return "model outputs" if (now - before).abs().max() > 1e-3 * before.abs().max() else None
+    now = margin(referee.logits, labels).cpu()
+    # A random model can have a generator of its own, whose draws no seed brings back.
+    return "model outputs" if differ(saved["margin"], now, 0.5 if conditions.draws else 1e-3) else None
 
 
 def run_chunk(
@@ -61,7 +64,11 @@ def run_chunk(
     started, passes = time.perf_counter(), model.passes
     referee = _referee(model, images, labels, indices, conditions)
     columns = suite.run(referee, conditions, indices)
-    columns |= {"clean": referee.clean, "robust": referee.standing, "margin": margin(referee.logits, labels)}
+    columns |= {
+        "clean": referee.clean_verdicts(),
+        "robust": referee.verdicts(),
+        "margin": margin(referee.logits, labels),
+    }
     if adversarial_file is not None:
         saved = {
             "indices": indices,
@@ -79,6 +86,7 @@ def run_chunk(
     return {
         "columns": {name: values.cpu() for name, values in columns.items()},
         "faults": dict(referee.faults),
+        "left_out": referee.left_out,
         "passes": model.passes - passes,
         "seconds": time.perf_counter() - started,
     }
@@ -88,20 +96,20 @@ def _other_budgets(
     referee: Referee, suite: Suite, conditions: Conditions, indices: Tensor, budgets: Sequence[float]
 ) -> Columns:
     """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
-    main, headline = conditions.threat.eps, referee.standing
-    columns, standing = {}, referee.clean
+    main, headline = conditions.threat.eps, referee.verdicts()
+    columns, verdicts = {}, referee.clean_verdicts()
     for eps in budgets:
         if eps == main:
-            standing = headline
+            verdicts = headline
         else:
             # What withstood the main budget is not attacked with less, so the headline stays as it is.
-            safe = headline & (eps < main)
-            referee.restart(standing & ~safe)
+            floor = headline * (eps < main)
+            referee.restart(verdicts > floor)
             suite.run(
                 referee, dataclasses.replace(conditions, threat=Threat(eps, conditions.threat.norm)), indices
             )
-            standing = referee.standing | safe
-        columns[f"budget/{eps!r}"] = standing
+            verdicts = torch.maximum(torch.minimum(verdicts, referee.verdicts()), floor)
+        columns[f"budget/{eps!r}"] = verdicts
     return columns
 
 
@@ -109,6 +117,7 @@ def merge(chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "columns": {name: torch.cat([c["columns"][name] for c in chunks]) for name in chunks[0]["columns"]},
         "faults": sum((Counter(chunk["faults"]) for chunk in chunks), Counter[str]()),
+        "left_out": {name: why for chunk in chunks for name, why in chunk.get("left_out", {}).items()},
         "passes": sum(chunk["passes"] for chunk in chunks),
         "seconds": sum(chunk["seconds"] for chunk in chunks),
     }

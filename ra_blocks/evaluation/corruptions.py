@@ -12,7 +12,7 @@ from torch import Tensor
 from ra_blocks.arguments import check_choice
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import Result, share
 from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
 from ra_blocks.io.tensors import read_array
@@ -31,14 +31,16 @@ SEVERITIES = range(1, 6)
 
 @dataclass(frozen=True)
 class CorruptionsSuite(Suite):
-    """An image stands if it is correct under every corruption; the means are in the metrics.
+    """The headline is the mean over the 15 standard types and 5 severities, as in RobustBench.
+
+    The share of images that are correct under every corruption is the metric `correct_under_all`.
 
     Attributes:
         root: The folder with `labels.npy` and one `<type>.npy` for each corruption.
         types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
     """
 
-    has_budget = False
+    has_budget = is_probed = False
     metrics_layout = CorruptionMetrics
 
     root: str | None = None
@@ -89,6 +91,10 @@ class CorruptionsSuite(Suite):
                 columns[f"correct/{name}/{severity}"] = referee.rule_on(images)
         return columns | {"standing/corruptions": referee.standing.clone()}
 
+    def _shares(self, columns: Columns) -> Tensor:
+        standard = [columns[f"correct/{name}/{level}"] for name in STANDARD_TYPES for level in SEVERITIES]
+        return torch.stack(standard).double().mean(0)
+
     def metrics(self, columns: Columns) -> dict[str, Any]:
         table = {
             n: [float(columns[f"correct/{n}/{s}"].double().mean()) for s in SEVERITIES] for n in self.names
@@ -98,6 +104,7 @@ class CorruptionsSuite(Suite):
         if self.types == "all":
             means["mean_19"] = fmean(by_type.values())
         return means | {
+            "correct_under_all": share(columns["robust"]),
             "by_group": {g: fmean(by_type[n] for n in names if n in by_type) for g, names in GROUPS.items()},
             "by_severity": {str(s): fmean(row[s - 1] for row in table.values()) for s in SEVERITIES},
             "by_type": by_type,
@@ -106,19 +113,25 @@ class CorruptionsSuite(Suite):
 
     @classmethod
     def headline(cls, result: Result) -> str:
-        return "the worst corruption"
+        # Release 0.1 kept no score for each image, so its files keep their headline, in a column apart.
+        return "the worst corruption" if result.robust_shares is None else "15 corruptions"
 
     @classmethod
     def beside(cls, result: Result) -> dict[str, float]:
         means = {f"mean of {count} types": result.metrics.get(f"mean_{count}") for count in (15, 19)}
+        if result.robust_shares is not None:
+            means |= {"mean of 15 types": None, "correct under all": share(result.robust)}
         return {name: mean for name, mean in means.items() if mean is not None}
 
     @classmethod
     def summary(cls, result: Result) -> list[Figure]:
         severities = {f"severity {level}": mean for level, mean in result.metrics["by_severity"].items()}
-        means = result.metrics["by_group"] | severities | cls.beside(result)
-        figures = [Figure(name, mean, has_interval=False) for name, mean in means.items()]
-        return [*figures, Figure("correct under all", result.robust_accuracy)]
+        means = result.metrics["by_group"] | severities | {"mean of 19 types": result.metrics.get("mean_19")}
+        return [
+            *(Figure(name, mean, has_interval=False) for name, mean in means.items() if mean is not None),
+            Figure("correct under all", share(result.robust)),
+            Figure("mean of 15 types", result.metrics["mean_15"]),
+        ]
 
     @classmethod
     def remarks(cls, result: Result) -> list[str]:
@@ -135,4 +148,4 @@ class CorruptionsSuite(Suite):
 
     @classmethod
     def variant(cls, result: Result) -> object:
-        return result.protocol["options"].get("types")
+        return result.protocol["options"].get("types"), cls.headline(result)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,28 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_bool, check_choice, check_int
+from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import ChannelValues, Statistics, on_pixels
-from ra_blocks.attacks.guard import device_of, untouched
+from ra_blocks.attacks.guard import device_of, seed_globally, untouched
+from ra_blocks.attacks.noise import uniform
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
+from ra_blocks.evaluation.given_attacks import GivenAttacks
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings
+from ra_blocks.evaluation.models import as_module, with_backward_pass
 from ra_blocks.evaluation.progress import Progress
+from ra_blocks.evaluation.randomness import is_random
 from ra_blocks.evaluation.referee import full_precision
 from ra_blocks.evaluation.registry import create_suite, name_of
-from ra_blocks.evaluation.result import Result, share, to_digits
+from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
 from ra_blocks.evaluation.result_parts import Request
 from ra_blocks.evaluation.suite import Conditions, Suite
 from ra_blocks.io.files import PathLike
+from ra_blocks.seeds import seeded_generator
 from ra_blocks.speed.compiling import Compiled
+from ra_blocks.speed.proof import agrees
 
 logger = logging.getLogger("ra_blocks")
 
@@ -36,13 +45,13 @@ BATCHES_PER_CHUNK = 4
 
 
 def evaluate(
-    model: nn.Module,
+    model: nn.Module | Callable[[Tensor], Any],
     images: Any,
     labels: Any = None,
     *,
     eps: float | str | None = None,
     norm: str = "Linf",
-    suite: str | Suite = "fast",
+    suite: str | Suite | Attack | Sequence[Attack] = "fast",
     batch_size: int = 128,
     seed: int = 0,
     samples: int | None = None,
@@ -57,23 +66,27 @@ def evaluate(
     on_progress: Callable[[float], None] | None = None,
     mean: ChannelValues | None = None,
     std: ChannelValues | None = None,
+    random_draws: int = 20,
     **options: Any,
 ) -> Result:
     """Measure clean and robust accuracy, in eval mode and float32, on the model's device.
 
     Every attacked image is checked against the budget and scored again, and each image's worst case counts.
+    A model that draws noise is attacked with EOT, and scored over repeated draws.
 
     Args:
-        model: From images to logits of shape (N, classes). Of a `Method`, the network that its validation
-            scores is taken, with its `mean` and `std`.
+        model: From images to logits of shape (N, classes): a module, also a quantised, frozen or exported
+            one, or a plain function. Of a `Method`, the network that its validation scores is taken, with
+            its `mean` and `std`.
         images: Floats in [0, 1] of shape (N, C, H, W), or an object with a length that gives such a
             batch for a tensor of indices. It can also be a Dataset or DataLoader of images with labels. That
             is read once, unshuffled, into a temporary file, so its size is not bound by memory.
         labels: The classes, of shape (N,), unless `images` brings them.
-        eps: The budget in pixel units, as a number or as text such as `"8/255"`. Corruptions need none.
-        norm: The norm of the budget: `"Linf"`, `"L2"` or a registered one.
-        suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions`, `torchattacks`, a
-            registered name, or a `Suite`.
+        eps: The budget in pixel units, as a number or as text such as `"8/255"`. Corruptions need none,
+            and attacks that are given as `suite` bring their own.
+        norm: The norm of the budget: `"Linf"`, `"L2"`, `"L1"` or a registered one.
+        suite: `fast`, `pgd`, `aa-compact`, `autoattack`, `nares`, `corruptions`, `transfer`,
+            `torchattacks`, a registered name, a `Suite`, an `Attack`, or a list of attacks.
         batch_size: How many images the model is called on at a time.
         seed: Decides the attacks' noise.
         samples: Evaluate only this many images.
@@ -91,7 +104,8 @@ def evaluate(
         on_progress: Called with the fraction done.
         mean: With `std`, how the images were normalised, where they were and the model expects that.
         std: See `mean`. The budget stays in pixel units.
-        **options: The suite's own, such as `steps` and `restarts` for `pgd`.
+        random_draws: For a random model, the calls that each score and each gradient is averaged over.
+        **options: The suite's own, such as `steps` and `restarts` for `pgd`, or `source` for `transfer`.
 
     Examples:
         >>> import torch
@@ -106,6 +120,8 @@ def evaluate(
     name, has_budget = suite if isinstance(suite, str) else name_of(chosen), chosen.has_budget
     if not has_budget and len(budgets):
         raise InputError(f"The {name} suite has no budgets.")
+    if isinstance(chosen, GivenAttacks):
+        eps, norm = dataclasses.astuple(chosen.threat(eps, norm))
     threat = Threat(parse_eps(eps, norm) if has_budget else 0.0, norm)
     if isinstance(budgets, str) or not isinstance(budgets, Sequence):
         raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
@@ -113,13 +129,14 @@ def evaluate(
     check_choice("checks", checks, CHECKS)
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
     batch_size = check_int("batch_size", batch_size)
+    random_draws = check_int("random_draws", random_draws, 2)
     statistics = Statistics.parse(mean, std)
     if hasattr(type(model), "for_evaluation"):  # A training module, which knows what it scores and expects.
-        model, stated = model.for_evaluation()  # type: ignore[operator]
+        model, stated = model.for_evaluation()  # type: ignore[union-attr,operator]
         statistics = statistics or stated
     source, all_labels = inputs.checked_inputs(images, labels, batch_size, statistics)
-    model = on_pixels(model, statistics)
     indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
+    model = on_pixels(as_module(model, source[indices[:1]].detach().float()), statistics)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
@@ -128,11 +145,20 @@ def evaluate(
 
     with untouched(model), full_precision(device):
         first = load(torch.tensor([0]))[0]
-        conditions = Conditions(threat, inputs.count_classes(model, first, all_labels), batch_size, seed)
+        classes = inputs.count_classes(model, first, all_labels)
         chosen.prepare(all_labels, first.shape[1:])
-        attacks = {key: attack.settings() for key, attack in chosen.attacks(conditions).items()}
+        counted, draws, warnings = provenance.Counted(model), None, list[str]()
+        if has_budget:
+            seed_globally(seed)
+            draws = random_draws if is_random(counted, first) else None
+            counted.model, warnings = with_backward_pass(model, first)
+            counted.passes += 2
+        if chosen.allows_stand_in:
+            counted.stand_in = _stand_in(counted, first, batch_size, check_bool("compile", compile))
+        conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
+        attacks = {key: _plain(attack.settings()) for key, attack in chosen.attacks(conditions).items()}
         request: Request = {
-            "options": dataclasses.asdict(chosen),
+            "options": chosen._options(),
             "budgets": curve,
             "seed": seed,
             "batch_size": batch_size,
@@ -152,13 +178,14 @@ def evaluate(
             "attacks": attacks,
         }
         identity |= {**request, "adversarial_dir": adversarial_dir is not None}
+        identity |= {
+            "random_draws": draws,
+            "full_checks": (chosen.looks_past_masking and checks == "full") or None,
+        }
         chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
 
-        stand_in = (
-            _stand_in(model, batch_size, check_bool("compile", compile)) if chosen.allows_stand_in else None
-        )
-        counted, done = provenance.Counted(model, stand_in), dict[int, Any]()
+        passes_before, done = counted.passes, dict[int, Any]()
         mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
         for index, rows in mine:
             batch = load(rows)
@@ -182,17 +209,12 @@ def evaluate(
             done[index] = chunk
         total = merge([chunk for _, chunk in sorted((_gathered(done) if distributed else done).items())])
 
-        columns, started, counted.passes = total["columns"], time.perf_counter(), 0
-        torch.manual_seed(seed)
-        warnings = chosen.notes(conditions) + _fault_warnings(total)
+        columns, started, counted.passes = total["columns"], time.perf_counter(), passes_before
+        metrics = chosen.metrics(columns)
+        seed_globally(seed)
+        warnings += chosen.notes(conditions) + _run_warnings(total, draws) + chosen._findings(metrics)
         warnings += false_robustness_warnings(
-            counted,
-            load,
-            columns["robust"],
-            columns["margin"],
-            conditions,
-            checks=checks,
-            follows_cross_entropy=chosen.follows_cross_entropy,
+            counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen
         )
     for warning in warnings if rank == 0 else []:
         logger.warning("%s: %s", name, warning)
@@ -200,12 +222,18 @@ def evaluate(
     stages = {
         key.removeprefix("standing/"): value for key, value in columns.items() if key.startswith("standing/")
     }
+    shares = {name: columns[name] if draws else None for name in ("clean", "robust")}
+    if (mean_scores := chosen._shares(columns)) is not None:
+        shares["robust"], stages = mean_scores, dict.fromkeys(stages, mean_scores)
+    departures: Any = {"random_draws": draws, "left_out": sorted(total["left_out"])}
     return Result(
         suite=name,
         eps=threat.eps if has_budget else None,
         norm=norm if has_budget else None,
-        clean=columns["clean"],
-        robust=columns["robust"],
+        clean=columns["clean"] > 0.5,
+        robust=columns["robust"] > 0.5,
+        clean_shares=None if shares["clean"] is None else rounded_shares(shares["clean"]),
+        robust_shares=None if shares["robust"] is None else rounded_shares(shares["robust"]),
         indices=indices,
         labels=all_labels[indices],
         attacks=[
@@ -216,7 +244,7 @@ def evaluate(
             {"eps": b, "robust_accuracy": share(v := columns[f"budget/{b!r}"]), "robust": to_digits(v)}
             for b in curve
         ],
-        metrics=chosen.metrics(columns),
+        metrics=metrics,
         passes=total["passes"] + counted.passes,
         seconds=round(total["seconds"] + time.perf_counter() - started, 3),
         warnings=warnings,
@@ -224,6 +252,7 @@ def evaluate(
             **request,
             "images_sha256": _digest(columns["fingerprint"]),
             "checks": checks,
+            **{key: value for key, value in departures.items() if value},  # type: ignore[typeddict-item]
             "chunk_size": progress.chunk_size,
             "processes": world_size,
             "hardware": provenance.hardware(device),
@@ -232,10 +261,29 @@ def evaluate(
     )
 
 
-def _stand_in(model: nn.Module, batch_size: int, compile: bool) -> nn.Module | None:
-    """What attacks take their gradients from, where something is faster than `model`."""
-    faster = model.copy_for_attacks() if hasattr(type(model), "copy_for_attacks") else None  # type: ignore[operator]
+def _stand_in(counted: provenance.Counted, image: Tensor, batch_size: int, compile: bool) -> nn.Module | None:
+    """What attacks take their gradients from, where something is faster than the model and agrees with it."""
+    model, faster = counted.model, None
+    if hasattr(type(model), "copy_for_attacks"):
+        with suppress(Exception):  # It may hold something that cannot be copied.
+            faster = model.copy_for_attacks()  # type: ignore[operator]
+    if faster is not None:
+        # With noise, since a step that rounds its input leaves a clean image as it is.
+        images = torch.cat([image, (image + 0.05 * uniform(image, seeded_generator("proof"))).clamp(0, 1)])
+        faster = faster if agrees(faster, model, images) else None
+        counted.passes += 4 * len(images)
     return Compiled(model if faster is None else faster, batch_size=batch_size) if compile else faster
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """A user's attack can have fields that no file holds. They are recorded by their values or their type."""
+
+    def recorded(value: Any) -> object:
+        return (
+            value.tolist() if hasattr(value, "tolist") else getattr(value, "__name__", type(value).__name__)
+        )
+
+    return json.loads(json.dumps(settings, default=recorded))
 
 
 def _digest(values: Tensor) -> str:
@@ -248,12 +296,21 @@ def _gathered(chunks: dict[int, Any]) -> dict[int, Any]:
     return {index: chunk for part in parts for index, chunk in part.items()}
 
 
-def _fault_warnings(total: Mapping[str, Any]) -> list[str]:
+def _run_warnings(total: Mapping[str, Any], draws: int | None) -> list[str]:
     warnings = [
         f"{name} returned {count} image(s) outside the budget or [0, 1]. "
         "They were projected back before scoring."
         for name, count in total["faults"].items()
     ]
+    warnings += [
+        f"Reduced: {name} could not run on this model and these images, and was left out. It said: {why}"
+        for name, why in total["left_out"].items()
+    ]
+    if draws:
+        warnings.append(
+            "Random model: the same image gives different logits in eval mode. It was attacked with EOT, "
+            f"and each figure is the mean of {draws} new draws."
+        )
     if count := int(total["columns"]["not_finite"].sum()):
         warnings.append(f"NaN or infinite logits on {count} image(s), which count as misclassified.")
     return warnings

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics, as_logits
+from ra_blocks.attacks.guard import DEVICE_ERRORS
 from ra_blocks.attacks.labels import is_soft
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.loaders import SpooledImages
 from ra_blocks.sampling import stratified_sample
-
-_DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
-"""These are no fault of the images. PyTorch 2.8 added the second."""
 
 
 class ImageSource(Protocol):
@@ -55,7 +53,7 @@ def checked_inputs(
 ) -> tuple[ImageSource, Tensor]:
     """Pixels in [0, 1] and their classes, from any form that `evaluate` takes."""
     if isinstance(images, np.ndarray):
-        images = torch.from_numpy(images)
+        images = torch.from_numpy(np.ascontiguousarray(images))
     if labels is None:
         if isinstance(images, Tensor):
             raise InputError(
@@ -100,7 +98,7 @@ def choose_samples(labels: Tensor, samples: int | None, sampling: str, seed: int
 def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Tensor:
     batch = images[indices].detach()
     check_pixels(batch)
-    return batch.to(device, torch.float32).clamp(0, 1)
+    return batch.to(device, torch.float32).clamp(0, 1).clone(memory_format=torch.contiguous_format)
 
 
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
@@ -112,12 +110,12 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     try:
         with torch.no_grad():
             output = model(image.clone())
-    except _DEVICE_ERRORS:
+    except DEVICE_ERRORS:
         raise
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
-            f"as it was trained on. It said: {(str(error).splitlines() or [repr(error)])[0]}"
+            f"as it was trained on. It said: {first_line(error)}"
         ) from error
     return check_logits(as_logits(output), labels)
 

@@ -1,12 +1,17 @@
 """Signs that a robust accuracy is too good to be true (Athalye et al. 2018; Carlini et al. 2019)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.attacks import square_search
 from ra_blocks.attacks.adapters import Square
+from ra_blocks.attacks.bpda import Approximated
+from ra_blocks.attacks.fast import Fast, StageLog
+from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.norms import get_norm
 from ra_blocks.attacks.objectives import (
     cross_entropy,
@@ -17,18 +22,23 @@ from ra_blocks.attacks.objectives import (
     margin,
     targeted_margin,
 )
-from ra_blocks.attacks.softmax_head import BeforeSoftmax, are_probabilities
 from ra_blocks.attacks.threat import Threat, format_eps
+from ra_blocks.errors import first_line
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.evaluation.suite import Conditions
+from ra_blocks.evaluation.result import WEAKENED
+from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.seeds import seeded_generator
 
 CHECKS = ("quick", "full", "none")
+SMOOTHING = 0.25
+_OPEN_ABOVE = ("relu", "softplus", "clamp_min")
+"""Heads that leave the winning logits as they are."""
 
 
 @dataclass(frozen=True)
 class _Effort:
     images: int
-    repeats: int
+    bpda_images: int
     unbounded_steps: int
     black_box_images: int
     queries: int
@@ -36,9 +46,9 @@ class _Effort:
 
 def _effort(checks: str, standing: int) -> _Effort:
     if checks == "full":
-        return _Effort(images=128, repeats=5, unbounded_steps=100, black_box_images=128, queries=1000)
+        return _Effort(images=128, bpda_images=128, unbounded_steps=100, black_box_images=128, queries=1000)
     # About three passes for each image left standing, so that `fast` stays fast on a small sample.
-    return _Effort(min(max(standing // 20, 4), 32), 1, 30, min(max(standing // 30, 1), 32), 40)
+    return _Effort(min(max(standing // 20, 4), 32), 16, 30, min(max(standing // 30, 1), 32), 40)
 
 
 def false_robustness_warnings(
@@ -47,9 +57,7 @@ def false_robustness_warnings(
     standing: Tensor,
     clean_margin: Tensor,
     conditions: Conditions,
-    *,
-    checks: str,
-    follows_cross_entropy: bool,
+    suite: Suite,
 ) -> list[str]:
     """Probe the images left standing. No verdict changes, so that a suite's figure stays that suite's.
 
@@ -57,55 +65,89 @@ def false_robustness_warnings(
         load: Gives the images and labels of some rows.
     """
     rows = standing.nonzero()[:, 0]
-    if checks == "none" or len(rows) == 0 or conditions.threat.eps == 0:
+    if conditions.checks == "none" or len(rows) == 0 or conditions.threat.eps == 0 or not suite.is_probed:
         return []
-    effort = _effort(checks, len(rows))
+    effort = _effort(conditions.checks, len(rows))
     by_margin = rows[clean_margin[rows].argsort(descending=True, stable=True)]
     spread = by_margin[torch.linspace(0, len(rows) - 1, min(effort.images, len(rows))).long()]
-    found: list[str | None] = []
     images, labels = load(spread[: conditions.batch_size])
+    found: list[str | None] = []
 
-    outputs = logits_of(model, images)
-    if any(_differ(outputs, logits_of(model, images)) for _ in range(effort.repeats)):
-        found.append(
-            "Random outputs: the same images gave different logits in eval mode. These attacks assume a "
-            "deterministic model, so the figure is not reliable."
-        )
-    attacked = model
-    if are_probabilities(outputs):
-        attacked = BeforeSoftmax(model)
-        weakened = (
-            " It weakens these attacks." if follows_cross_entropy else " `fast` attacks what goes into it."
-        )
-        found.append(f"Softmax head: the outputs are probabilities.{weakened} Return logits instead.")
-    found.append(
-        _vanishing(model if follows_cross_entropy else attacked, images, labels, follows_cross_entropy)
-    )
-    found.append(_unbounded(attacked, images, labels, conditions.threat.norm, effort.unbounded_steps))
-    found.append(_black_box(model, *load(by_margin[: effort.black_box_images]), conditions, effort.queries))
+    @contextmanager
+    def probe(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Not even a full GPU may cost the result.
+            found.append(f"The probe for {name} could not run. It said: {first_line(error)}")
+
+    logit_view = model
+    with probe("a saturating head"):
+        if head := saturating_head(model, images[:1]):
+            logit_view = BeforeHead(model)
+            found.append(_head(head, suite))
+    smoothed = Approximated(logit_view)
+    with suppress(Exception):  # The plain gradients are then all that any suite had.
+        smoothed.widths = images.new_full((1,), SMOOTHING)
+        input_gradient(smoothed, images[:1], margin, labels[:1])
+        logit_view = smoothed if suite.looks_past_masking or not smoothed.obstacles else logit_view
+    with probe("vanishing gradients"):
+        found.append(_vanishing(model, logit_view, images, labels, suite))
+    with probe("an unbounded budget"):
+        found.append(_unbounded(logit_view, images, labels, conditions.threat.norm, effort.unbounded_steps))
+    if not (suite.looks_past_masking or conditions.draws):
+        with probe("masked gradients"):
+            if smoothed.obstacles:
+                found.append(_bpda(model, *load(by_margin[: effort.bpda_images]), conditions))
+        with probe("a black-box attack"):
+            closest = load(by_margin[: effort.black_box_images])
+            found.append(_black_box(model, *closest, conditions, effort.queries))
     return [warning for warning in found if warning]
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).nan_to_num().abs().max() > 1e-4 * first.nan_to_num(0, 0, 0).abs().max())
+def _head(name: str, suite: Suite) -> str | None:
+    if name == "softmax":
+        effect = WEAKENED if suite.follows_cross_entropy else "`fast` attacks what goes into it."
+        return f"Softmax head: the outputs are probabilities. {effect} Return logits instead."
+    if suite.looks_past_masking or name in _OPEN_ABOVE:
+        return None
+    return f"Saturating head: the model ends in {name}. {WEAKENED} Return logits, or use suite=fast."
 
 
-def _vanishing(model: nn.Module, images: Tensor, labels: Tensor, follows_cross_entropy: bool) -> str | None:
-    logits, loss, gradient = input_gradient(
-        model, images, cross_entropy if follows_cross_entropy else margin, labels
-    )
-    dead = ~(gradient.nan_to_num(0.0).flatten(1).abs().amax(1) > 0)
-    if follows_cross_entropy and not dead.any():
+def _vanishing(
+    model: nn.Module, logit_view: nn.Module, images: Tensor, labels: Tensor, suite: Suite
+) -> str | None:
+    """ReLUs that are all off at an image are ordinary, and are smoothed in `logit_view`."""
+
+    def is_dead(gradient: Tensor) -> Tensor:
+        return ~(gradient.nan_to_num(0.0).flatten(1).abs().amax(1) > 0)
+
+    dead = is_dead(input_gradient(logit_view, images, margin, labels)[2])
+    if suite.follows_cross_entropy:
+        logits, loss, gradient = input_gradient(model, images, cross_entropy, labels)
         # Once the true class's probability rounds to 1, its logit drops out of the gradient.
-        dead = (loss == 0) & (margin(logits, labels) < -50)
+        dead |= (loss == 0) & (is_dead(gradient) | (margin(logits, labels) < -50))
+        dead |= is_dead(gradient).all()
     if not dead.any():
         return None
-    remedy = "Try suite=fast, which does not depend on the logits' scale." if follows_cross_entropy else ""
+    remedy = (
+        "Only queries could attack them. Try suite=autoattack, which makes more."
+        if suite.looks_past_masking
+        else "Try suite=fast, which does not depend on the logits' scale and approximates missing gradients."
+    )
     return (
-        "Vanishing gradients: "
-        f"{int(dead.sum())} of {len(dead)} probed images give the attack no usable gradient, "
-        "so the figure is probably too high. "
-        f"{remedy or 'Try suite=autoattack, which has a black-box attack.'}"
+        f"Vanishing gradients: {int(dead.sum())} of {len(dead)} probed images give the attack no usable "
+        f"gradient, so the figure is probably too high. {remedy}"
+    )
+
+
+def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions) -> str | None:
+    attack, log = Fast(**vars(conditions.threat), batch_size=conditions.batch_size), StageLog()
+    attack.search(model, images, labels, seeded_generator(conditions.seed), log, last_stage="bpda")
+    if "bpda" not in log.broken or not (broken := int(log.broken["bpda"].sum())):
+        return None
+    return (
+        f"Masked gradients: an approximate backward pass (BPDA) broke {broken} of {len(labels)} images that "
+        "the suite left standing, so the figure is too high. Try suite=fast, which counts them."
     )
 
 
@@ -117,7 +159,7 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
         # The likeliest target can be a dead end, so three take turns.
         target = targets[:, step * targets.shape[1] // steps]
         logits, _, gradient = input_gradient(model, point, targeted_margin, labels, target)
-        point = (point + threat.eps / 16 * threat.direction(gradient)).clamp(0, 1)
+        point = (point + threat.eps / 16 * threat.direction(gradient, point)).clamp(0, 1)
         correct = is_correct(logits, labels)
         point, labels, targets = point[correct], labels[correct], targets[correct]
         if len(labels) == 0:
@@ -132,16 +174,17 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
 def _black_box(
     model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions, queries: int
 ) -> str | None:
-    if images.dim() != 4 or min(images.shape[2:]) < 5:  # Square's windows need room.
-        return None
-    if conditions.threat.norm not in Square.norms:
-        return None
+    threat = conditions.threat
     referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
-    referee.challenge("square", Square(**vars(conditions.threat), queries=queries))
+    if Square.suits(images, threat.norm):
+        with referee.if_it_runs("square"):
+            referee.challenge("square", Square(**vars(threat), queries=queries))
+    if referee.left_out:  # Under L2, the reference fails at many sizes of image.
+        referee.challenge("square", square_search.Queries(**vars(threat), queries=queries))
     if not (broken := int((~referee.standing).sum())):
         return None
     return (
         "Black box: "
         f"{queries} gradient-free queries at eps {format_eps(conditions.threat.eps)} broke {broken} of "
-        f"{len(labels)} images that the suite left standing, so the figure is too high. Try suite=autoattack."
+        f"{len(labels)} images that the suite left standing, so the figure is too high. Try suite=fast."
     )

@@ -24,6 +24,7 @@ def protocol_of(result: Result) -> Protocol:
         {key: value for key, value in attack["settings"].items() if key not in ("seed", "batch_size")}
         for attack in result.attacks
     ]
+    departures = [result.protocol.get("random_draws"), result.protocol.get("left_out")]
     return Protocol(
         result.suite,
         result.norm,
@@ -31,5 +32,5 @@ def protocol_of(result: Result) -> Protocol:
         result.context.get("split", "given"),
         result.samples,
         result.protocol["images_sha256"] + result.protocol["labels_sha256"],
-        json.dumps([settings, suite_of(result).variant(result)], sort_keys=True),
+        json.dumps([settings, suite_of(result).variant(result), *departures], sort_keys=True),
     )

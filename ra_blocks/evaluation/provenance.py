@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -9,12 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import as_logits, forward_logits
+from ra_blocks.attacks.watching import is_watched
+
+
+def _packed_weights(model: nn.Module) -> Iterator[Tensor]:
+    """Those of quantised layers and frozen modules, which are neither parameters nor buffers."""
+    for module in model.modules():
+        found: Iterable[object] = ()
+        if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
+            found = module.code_with_constants[1].const_mapping.values()
+        elif type(module).__module__.startswith("torch.ao.nn.") and hasattr(module, "_weight_bias"):
+            found = module._weight_bias()  # type: ignore[operator]
+        yield from (
+            t.dequantize() if t.is_quantized else t.to_dense() for t in found if isinstance(t, Tensor)
+        )
 
 
 def weights_hash(model: nn.Module) -> str:
     """SHA-256 of the values of every parameter and buffer, whatever they are named or wrapped in."""
     digest = hashlib.sha256()
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in (*model.parameters(), *model.buffers(), *_packed_weights(model)):
         digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
@@ -47,16 +62,22 @@ class Counted(nn.Module):
     def __init__(self, model: nn.Module, stand_in: nn.Module | None = None) -> None:
         super().__init__()
         self.model, self.stand_in, self.passes = model, stand_in, 0
-        self.training = model.training
+        self.training = False
 
     def _count(self, batch: Tensor) -> None:
         self.passes += len(batch)
+
+    def _count_backward(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        self._count(gradient)
+        return gradient.contiguous()  # Other libraries' attacks call `view` on it.
 
     def forward(self, images: Tensor) -> Tensor:
         self._count(images)
         if images.requires_grad and torch.is_grad_enabled():
             images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
-            images.register_hook(self._count)
-            if self.stand_in is not None:
+            images.register_hook(self._count_backward)
+            if self.stand_in is not None and not is_watched.get():
                 return as_logits(self.stand_in(images))
         return forward_logits(self.model, images)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.guard import DEVICE_ERRORS
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.inputs import check_logits
 
 
@@ -47,6 +48,7 @@ class Referee:
         adversarial, predictions: The first misclassified form of each image, else the clean one.
         not_finite: Per image, whether any form of it gave NaN or infinite logits.
         faults: How many images each attack returned outside the budget, by its name.
+        left_out: The error of each attack that could not run, by its name.
     """
 
     def __init__(
@@ -55,12 +57,33 @@ class Referee:
         self.model, self.images, self.labels = model, images, labels
         self.seed, self.batch_size = seed, batch_size
         self.fingerprints = fingerprints(images)
-        self.logits = self.score(images)
+        self._rule_on_clean()
         check_logits(self.logits, labels)
-        self.clean = is_correct(self.logits, labels)
         self.not_finite = ~self.logits.max(1).values.isfinite()
         self.faults: Counter[str] = Counter()
+        self.left_out: dict[str, str] = {}
         self.restart(self.clean)
+
+    def _rule_on_clean(self) -> None:
+        self.logits = self.score(self.images)
+        self.clean = is_correct(self.logits, self.labels)
+
+    def verdicts(self) -> Tensor:
+        """What each image scores after the attacks so far. Only a random model's are not true or false."""
+        return self.standing.clone()
+
+    def clean_verdicts(self) -> Tensor:
+        return self.clean
+
+    @contextmanager
+    def if_it_runs(self, name: str) -> Iterator[None]:
+        """For an attack that the result can do without. An error puts it on the list of those left out."""
+        try:
+            yield
+        except (*DEVICE_ERRORS, InputError):
+            raise
+        except Exception as error:
+            self.left_out.setdefault(name, first_line(error))
 
     def restart(self, standing: Tensor) -> None:
         """Begin again, as for another budget, with only these images left to attack."""
@@ -82,20 +105,26 @@ class Referee:
         clean, labels = self.images[rows], self.labels[rows]
         prints = [self.fingerprints[i] for i in rows.tolist()]
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
-        found = attack(self.model, clean.clone(), labels, generator=generators).to(clean.dtype)
+        attack, model = self._opponents(attack)
+        found = attack(model, clean.clone(), labels, generator=generators).to(clean.dtype)
         if found.shape != clean.shape:
             raise InputError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
 
         finite = found.flatten(1).isfinite().all(1)
         admitted = attack.threat.project(torch.where(per_image(finite, found), found, clean), clean)
         self.faults[name] += int((~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum())
+        return admitted, self._rule_on_attacked(rows, admitted)
 
+    def _opponents(self, attack: Attack) -> tuple[Attack, nn.Module]:
+        return attack, self.model
+
+    def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         # An image that came back unchanged needs no second pass.
-        logits, changed = self.logits[rows], (admitted != clean).flatten(1).any(1)
+        logits, changed = self.logits[rows], (admitted != self.images[rows]).flatten(1).any(1)
         if changed.any():
             logits[changed] = self.score(admitted[changed])
         self._record(rows, admitted, logits)
-        return admitted, logits
+        return logits
 
     def rule_on(self, images: Tensor) -> Tensor:
         """Score another form of every image, which no budget bounds. Returns which are correct."""

@@ -1,15 +1,18 @@
 """Suites by name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ra_blocks.arguments import check_choice, check_options
+from ra_blocks.attacks import Attack
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation import suites
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
+from ra_blocks.evaluation.fast_suite import FastSuite
+from ra_blocks.evaluation.given_attacks import GivenAttacks, TransferSuite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
 from ra_blocks.registries import Registry
@@ -17,12 +20,13 @@ from ra_blocks.registries import Registry
 SUITES: Registry[type[Suite]] = Registry(
     "suite",
     {
-        "fast": suites.FastSuite,
+        "fast": FastSuite,
         "pgd": suites.PGDSuite,
         "aa-compact": suites.CompactSuite,
         "autoattack": suites.AutoAttackSuite,
         "nares": suites.NaresSuite,
         "corruptions": CorruptionsSuite,
+        "transfer": TransferSuite,
         "torchattacks": suites.TorchAttacksSuite,
     },
 )
@@ -63,7 +67,11 @@ def register_suite(name: str, suite: type[Suite]) -> None:
     SUITES.add(name, suite)
 
 
-def create_suite(suite: str | Suite, options: Mapping[str, Any]) -> Suite:
+def create_suite(suite: str | Suite | Attack | Sequence[Attack], options: Mapping[str, Any]) -> Suite:
+    if isinstance(suite, list | tuple):
+        suite = GivenAttacks(tuple(suite))
+    elif callable(suite) and not isinstance(suite, Suite):
+        suite = GivenAttacks((suite,))
     if isinstance(suite, Suite):
         if options:
             raise InputError(f"{', '.join(options)} cannot change a suite that is passed as an object.")
@@ -75,6 +83,8 @@ def create_suite(suite: str | Suite, options: Mapping[str, Any]) -> Suite:
 
 def name_of(suite: Suite) -> str:
     """Its registered name, or else its class's. A subclass never passes for the suite that it changes."""
+    if isinstance(suite, GivenAttacks):
+        return "+".join(f"own {name}" if name in SUITES else name for name in suite.names)
     kind = type(suite)
     own = f"{kind.__module__}.{kind.__name__}" if kind.__name__ in SUITES else kind.__name__
     return next((name for name, registered in SUITES.items() if registered is kind), own)

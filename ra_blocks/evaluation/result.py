@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,13 @@ from ra_blocks.io.text import read_json, write_json
 
 FORMAT_VERSION = 1
 
+SUSPECT_MARK = "†"
+SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the figure may be too high."
+_DOUBTS = ("Vanishing gradients", "Unbounded budget", "Black box", "Masked gradients", "Random outputs")
+"""How the warnings begin that put a figure in doubt. The text decides, so that older files are marked too."""
+WEAKENED = "It weakens these attacks."
+_SHARES = ("clean_shares", "robust_shares")
+
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:
     """The 95% interval for the accuracy on more images like these. It knows nothing of training noise."""
@@ -26,11 +33,17 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
 
 
 def share(verdicts: Tensor) -> float:
-    return int(verdicts.sum()) / len(verdicts)
+    """The mean of verdicts, or of each image's share of correct draws."""
+    return float(rounded_shares(verdicts).sum()) / len(verdicts)
+
+
+def rounded_shares(shares: Tensor) -> Tensor:
+    """As a file holds them."""
+    return shares.double().round(decimals=7)
 
 
 def to_digits(verdicts: Tensor) -> str:
-    return "".join("01"[verdict] for verdict in verdicts.tolist())
+    return "".join("01"[verdict] for verdict in (verdicts > 0.5).tolist())
 
 
 def _from_digits(digits: Iterable[str]) -> Tensor:
@@ -47,12 +60,16 @@ class Result:
         suite: The name of the suite.
         eps, norm: The budget in pixel units, and its norm. Both are `None` for corruptions.
         clean, robust: Of shape (N,): whether each image is correct as given, and under every attack.
+            For a random model, whether it is so in most draws.
+        clean_shares, robust_shares: Of shape (N,), where an image is scored many times, and else `None`: the
+            share of a random model's draws, or of the standard corruptions, in which it is correct. The
+            accuracies are then the means of these.
         indices, labels: Of shape (N,): which of the given images those were, and their classes.
         attacks: Each attack's name and settings, and the accuracy left after it.
         passes: The cost. A forward and a backward pass each count one for each image.
         seconds: The time that it took, summed over processes.
         protocol: The options, seeds, checksums, hardware and versions.
-        warnings: Signs of false robustness, and departures from the suite's usual form.
+        warnings: Signs of false robustness, and departures from the suite's usual form. See `is_suspect`.
         curve: `eps`, `robust_accuracy` and verdicts for each budget, where several were asked for.
         metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
         context: What the caller adds, such as the run that the weights came from.
@@ -84,6 +101,13 @@ class Result:
     curve: list[CurvePoint] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     context: Context = field(default_factory=Context)
+    clean_shares: Tensor | None = None
+    robust_shares: Tensor | None = None
+
+    def scores(self, kind: Literal["clean", "robust"] = "robust") -> Tensor:
+        """What each image adds to the accuracy of this `kind`, from 0 to 1, of shape (N,)."""
+        shares = getattr(self, f"{kind}_shares")
+        return (getattr(self, kind) if shares is None else shares).double()
 
     @property
     def samples(self) -> int:
@@ -91,11 +115,37 @@ class Result:
 
     @property
     def clean_accuracy(self) -> float:
-        return share(self.clean)
+        return share(self.scores("clean"))
 
     @property
     def robust_accuracy(self) -> float:
-        return share(self.robust)
+        return share(self.scores())
+
+    @property
+    def class_accuracies(self) -> dict[int, float]:
+        """The robust accuracy of each class that has images here."""
+        scores = self.scores()
+        return {label: share(scores[self.labels == label]) for label in self.labels.unique().tolist()}
+
+    @property
+    def worst_class_accuracy(self) -> float:
+        """The lowest of `class_accuracies`. With few images for each class, it is biased low."""
+        return min(self.class_accuracies.values())
+
+    @property
+    def doubts(self) -> list[str]:
+        """The warnings which say that the robust accuracy may be too high."""
+        return [warning for warning in self.warnings if warning.startswith(_DOUBTS) or WEAKENED in warning]
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether there are `doubts`. Every table then marks the figure with †."""
+        return bool(self.doubts)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the suite ran with fewer attacks or targets than it usually has. A warning names them."""
+        return any(warning.startswith("Reduced") for warning in self.warnings)
 
     @property
     def validation_accuracy(self) -> float | None:
@@ -107,17 +157,17 @@ class Result:
 
     @property
     def clean_interval(self) -> tuple[float, float]:
-        return wilson_interval(int(self.clean.sum()), self.samples)
+        return wilson_interval(round(self.clean_accuracy * self.samples), self.samples)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
-        return wilson_interval(int(self.robust.sum()), self.samples)
+        return wilson_interval(round(self.robust_accuracy * self.samples), self.samples)
 
     def __repr__(self) -> str:
         threat = "" if self.eps is None else f", {self.norm} {format_eps(self.eps)}"
         return (
-            f"Result({self.suite}{threat}: clean {self.clean_accuracy:.2%}, "
-            f"robust {self.robust_accuracy:.2%} "
+            f"Result({self.suite}{' (reduced)' * self.is_reduced}{threat}: clean {self.clean_accuracy:.2%}, "
+            f"robust {self.robust_accuracy:.2%}{f'{SUSPECT_MARK} (suspect)' * self.is_suspect} "
             f"on {self.samples} images, {len(self.warnings)} warnings)"
         )
 
@@ -129,7 +179,19 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The content of its file, as plain data."""
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
-        rest = ("warnings", "attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
+        derived = ("worst_class_accuracy", "is_suspect", "is_reduced")
+        shares = {name: getattr(self, name) for name in _SHARES}
+        rest = (
+            *derived,
+            "warnings",
+            "attacks",
+            "curve",
+            "metrics",
+            "passes",
+            "seconds",
+            "protocol",
+            "context",
+        )
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in headline},
@@ -141,6 +203,7 @@ class Result:
                 "robust": to_digits(self.robust),
                 "indices": self.indices.tolist(),
                 "labels": self.labels.tolist(),
+                **{name: values.tolist() for name, values in shares.items() if values is not None},
             },
         }
 
@@ -157,6 +220,10 @@ class Result:
             images = content["images"]
             content |= {name: _from_digits(images[name]) for name in ("clean", "robust")}
             content |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
+            for name in _SHARES:
+                content[name] = torch.tensor(images[name], dtype=torch.float64) if name in images else None
+                if name in images and not all(0 <= value <= 1 for value in images[name]):
+                    raise InputError(f"its {name} do not lie between 0 and 1")
             if {len(content[name]) for name in images} != {content["samples"]}:
                 raise InputError("its per-image lists differ in length")
             return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})

@@ -35,10 +35,24 @@ class AttackMetrics(TypedDict, total=False):
 class CorruptionMetrics(TypedDict):
     mean_15: Accuracy
     mean_19: NotRequired[Accuracy]
+    correct_under_all: NotRequired[Accuracy]
     by_type_and_severity: dict[str, Annotated[list[Accuracy], Len(5, 5)]]
 
 
 PlainMetrics = TypedDict("PlainMetrics", {"pgd-20": AttackMetrics}, total=False)
+
+
+class StageRecord(TypedDict):
+    """One stage of `fast`: the images that it tried and broke, and the passes that it took."""
+
+    tried: Count
+    broken: Count
+    passes: Count
+
+
+FastMetrics = TypedDict(
+    "FastMetrics", {"pgd-20": AttackMetrics, "stages": dict[str, StageRecord]}, total=False
+)
 
 
 class Request(TypedDict):
@@ -62,6 +76,8 @@ class ProtocolRecord(Request):
 
     images_sha256: str
     checks: str
+    random_draws: NotRequired[int]  # Of a random model.
+    left_out: NotRequired[list[str]]  # The attacks that could not run.
     chunk_size: int
     processes: int
     hardware: str
@@ -124,7 +140,7 @@ class TrainingRecord(TypedDict):
 
 
 class Context(TypedDict, total=False):
-    """What `ra` adds to a result. A run has `training`, and `ra eval` has `identity` and `subject`."""
+    """What `ra` adds to a result. A run has `training`, and `ra eval` has `identity` and the rest."""
 
     command: str
     split: str
@@ -133,3 +149,4 @@ class Context(TypedDict, total=False):
     training: TrainingRecord
     identity: str
     subject: str
+    logits: list[list[float]]  # Of a few images, to tell whether the model has changed since.

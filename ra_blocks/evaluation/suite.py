@@ -1,5 +1,6 @@
 """What a suite is: the attacks that meet the images, and how their results are read."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks import Attack
+from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.referee import Referee
@@ -22,12 +24,20 @@ COMPARISON = "pgd-20"
 
 @dataclass(frozen=True)
 class Conditions:
-    """What one evaluation tells its suite."""
+    """What one evaluation tells its suite.
+
+    Attributes:
+        draws: How often a random model is called for each gradient and score. `None` for any other model.
+        statistics: How the caller's images were normalised, if they were.
+    """
 
     threat: Threat
     classes: int
     batch_size: int
     seed: int
+    draws: int | None = None
+    checks: str = "quick"
+    statistics: Statistics | None = None
 
 
 class Figure(NamedTuple):
@@ -54,7 +64,9 @@ class Suite:
     Attributes:
         has_budget: Whether it needs `eps` and `norm`.
         follows_cross_entropy: Whether a vanishing cross-entropy gradient or a softmax head weakens it.
+        is_probed: Whether its figure claims to be a worst case, and so is probed for false robustness.
         allows_stand_in: Whether gradients may come from a faster copy of the model.
+        looks_past_masking: Whether it has BPDA and a black-box search, so that the probes need not.
         includes_pgd: Whether it runs PGD-20 itself. If not, a training run adds that for comparison.
         passes_per_image: A rough cost for `--dry-run`, where half of the images stand.
 
@@ -75,7 +87,9 @@ class Suite:
 
     has_budget: ClassVar[bool] = True
     follows_cross_entropy: ClassVar[bool] = True
+    is_probed: ClassVar[bool] = True
     allows_stand_in: ClassVar[bool] = False
+    looks_past_masking: ClassVar[bool] = False
     includes_pgd: ClassVar[bool] = False
     passes_per_image: ClassVar[int] = 0
     metrics_layout: ClassVar[Any] = PlainMetrics
@@ -105,9 +119,24 @@ class Suite:
                     f"The attack {name} has the budget {attack.norm} {attack.eps:g}, which is not the "
                     "evaluation's. Take its eps and norm from conditions.threat."
                 )
-            referee.challenge(name, attack)
-            columns[f"standing/{name}"] = referee.standing.clone()
+            self._challenge(referee, name, attack)
+            columns[f"standing/{name}"] = referee.verdicts()
         return columns
+
+    def _challenge(self, referee: Referee, name: str, attack: Attack) -> None:
+        referee.challenge(name, attack)
+
+    def _options(self) -> dict[str, Any]:
+        """What the record holds of its fields."""
+        return dataclasses.asdict(self)
+
+    def _shares(self, columns: Columns) -> Tensor | None:
+        """Each image's score, where the headline is a mean and no worst case."""
+        return None
+
+    def _findings(self, metrics: dict[str, Any]) -> list[str]:
+        """Warnings that follow from what its attacks found."""
+        return []
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
         """`Result.metrics`, from the columns of all chunks."""

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
-from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, AutoAttackStage
-from ra_blocks.attacks.fast import Fast
+from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttackStage
 from ra_blocks.attacks.objectives import is_correct
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
@@ -41,25 +40,6 @@ class PGDSuite(Suite):
 
 
 @dataclass(frozen=True)
-class FastSuite(Suite):
-    """Our own `Fast` attack."""
-
-    follows_cross_entropy = False
-    allows_stand_in = True
-    passes_per_image = 80
-
-    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
-        return {"fast": self._attack(conditions)}
-
-    def _attack(self, conditions: Conditions, clean_outputs: Tensor | None = None) -> Fast:
-        return Fast(**vars(conditions.threat), batch_size=conditions.batch_size, clean_outputs=clean_outputs)
-
-    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
-        referee.challenge("fast", self._attack(conditions, referee.logits[referee.standing]))
-        return {"standing/fast": referee.standing.clone()}
-
-
-@dataclass(frozen=True)
 class CompactSuite(Suite):
     """The two APGD attacks of AutoAttack, in our own implementation."""
 
@@ -81,7 +61,7 @@ class CompactSuite(Suite):
 
 @dataclass(frozen=True)
 class AutoAttackSuite(Suite):
-    """The standard AutoAttack, run by the reference code."""
+    """AutoAttack, run by the reference code: its standard version, or `rand` for a random model."""
 
     passes_per_image = 8000
 
@@ -90,11 +70,16 @@ class AutoAttackSuite(Suite):
             "seed": conditions.seed,
             "batch_size": conditions.batch_size,
             "targets": min(conditions.classes - 1, 9),
+            "draws": conditions.draws,
         }
-        stages = [stage for stage in AUTOATTACK_STAGES if stage != "apgd-t" or conditions.classes >= 4]
+        stages = RAND_STAGES if conditions.draws else AUTOATTACK_STAGES
+        fewest_classes = {"apgd-t": 4, "apgd-dlr": 3}
+        stages = tuple(stage for stage in stages if conditions.classes >= fewest_classes.get(stage, 2))
         return {stage: AutoAttackStage(**vars(conditions.threat), stage=stage, **options) for stage in stages}
 
     def notes(self, conditions: Conditions) -> list[str]:
+        if conditions.draws:
+            return ["Reduced for 2 classes: no APGD-DLR, whose loss needs three."] * (conditions.classes < 3)
         dropped = ", and no APGD-T, whose loss needs four classes" if conditions.classes < 4 else ""
         note = (
             f"Reduced for {conditions.classes} classes, so this is not the standard AutoAttack: "
@@ -102,10 +87,15 @@ class AutoAttackSuite(Suite):
         )
         return [note] if conditions.classes < 10 else []
 
-    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+    def _challenge(self, referee: Referee, name: str, attack: Attack) -> None:
         # Its logger would repeat, for every stage and chunk, what our checks say once.
-        with _silenced("auto-attack"):
-            return super().run(referee, conditions, indices)
+        with _silenced("auto-attack"), referee.if_it_runs(name):
+            referee.challenge(name, attack)
+
+    @classmethod
+    def headline(cls, result: Result) -> str:
+        version = " rand" * ("random_draws" in result.protocol)
+        return f"{'reduced ' * result.is_reduced}{result.suite}{version}"
 
 
 @contextmanager
@@ -160,7 +150,7 @@ class NaresSuite(CompactSuite):
                 for rows in every_row.split(conditions.batch_size)
             ]
             found, logits = (torch.cat(column) for column in zip(*results, strict=True))
-            columns[f"standing/{name}"] = referee.standing.clone()
+            columns[f"standing/{name}"] = referee.verdicts()
             columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, referee.labels) & referee.clean
             columns[f"mean/{name}/stable_accuracy"] = is_correct(logits, referee.logits.argmax(1))
             distance = (referee.images - found + 1e-6).flatten(1).abs().amax(1)
@@ -172,7 +162,7 @@ class NaresSuite(CompactSuite):
                 compact[rows] = is_correct(
                     referee.attack_rows(name, attacks[name], rows)[1], referee.labels[rows]
                 )
-            columns[f"standing/{name}"] = referee.standing.clone()
+            columns[f"standing/{name}"] = referee.verdicts()
         return columns | {"mean/aa-compact/robust_accuracy": compact}
 
     def metrics(self, columns: Columns) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import Result, wilson_interval
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, wilson_interval
 from ra_blocks.evaluation.suite import Figure
 from ra_blocks.io.html_text import html_output, html_table, html_warning
 
@@ -14,17 +14,22 @@ def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
         split: What the header calls the images, such as `"test"`. By default the result's context says.
     """
 
-    def row(figure: Figure) -> list[str]:
+    def row(figure: Figure, mark: str) -> list[str]:
         low, high = wilson_interval(round(figure.accuracy * result.samples), result.samples)
         interval = f"{low:.1%} – {high:.1%}" if figure.has_interval else ""
-        return [figure.label, f"{figure.accuracy:.2%}", interval]
+        return [figure.label, f"{figure.accuracy:.2%}{mark}", interval]
 
+    by_class = result.class_accuracies
+    label = min(by_class, key=by_class.__getitem__)
+    worst = Figure(f"worst class (no. {label})", by_class[label], has_interval=False)
     curve = [Figure(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
-    figures = [Figure("clean", result.clean_accuracy), *suite_of(result).summary(result), *curve]
+    attacked = [*suite_of(result).summary(result), worst, *curve]
+    rows = [row(Figure("clean", result.clean_accuracy), "")]
+    rows += [row(figure, SUSPECT_MARK * result.is_suspect) for figure in attacked]
     split = split or result.context.get("split")
     images = f"{result.samples:,} {split} images" if split else f"{result.samples:,} images"
     threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
-    return [[images + threat, "accuracy", "95% interval"], *map(row, figures)]
+    return [[images + threat, "accuracy", "95% interval"], *rows]
 
 
 def _caption(result: Result) -> str:
@@ -36,6 +41,8 @@ def _caption(result: Result) -> str:
         f"Suite {suite}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
         f"{protocol['available']:,} images. Weights {protocol['weights_sha256'][:12]}. "
         "The intervals cover the choice of images, and not the noise of training."
+        + f" {SUSPECT_NOTE}"
+        * result.is_suspect
     )
 
 

@@ -17,7 +17,7 @@ from timm.models import (
 )
 from torch import nn
 
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.io.tensors import read_tensors
 from ra_blocks.models import published
 from ra_blocks.models.formulas import parts
@@ -26,7 +26,6 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
 from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
 from ra_blocks.models.spec import FIELDS, NetworkSpec, as_saved
-from ra_blocks.models.timm_classifier import first_line
 from ra_blocks.models.weights import check_fit
 
 GENERIC = "ra_net"

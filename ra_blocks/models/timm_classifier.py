@@ -9,17 +9,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_bool, check_size, suggestion
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
 
 # timm has no error class of its own: it reports a bad name, argument or file as any of these.
 _BUILD_ERRORS = (RuntimeError, TypeError, ValueError, KeyError, AssertionError)
 _FILE_ERRORS = (OSError, EOFError, SafetensorError, pickle.UnpicklingError)
-
-
-def first_line(error: Exception) -> str:
-    """The start of another library's message, to quote inside one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def check_timm_name(name: object) -> str:

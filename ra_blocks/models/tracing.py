@@ -17,9 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from ra_blocks.arguments import check_size
 from ra_blocks.attacks.guard import device_of, untouched
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.layers.rerouting import kinked_call
-from ra_blocks.models.timm_classifier import first_line
 
 
 @dataclass(eq=False, repr=False)

@@ -75,7 +75,9 @@ ROLES: dict[str, Role] = {
     "data.workers": Role.NEUTRAL | Role.TRAINING_ONLY,
     **{f"data.{key}": Role.TRAINING_ONLY for key in _TRAINING_ONLY.split()},
     # Of `ra eval` and `ra search`.
-    **dict.fromkeys(("checkpoint", "corruptions.root", "table", "space", "url"), Role.VERBATIM),
+    **dict.fromkeys(
+        ("checkpoint", "corruptions.root", "transfer.source", "table", "space", "url"), Role.VERBATIM
+    ),
 }
 
 FOUND_AT = {

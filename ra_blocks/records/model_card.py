@@ -5,7 +5,7 @@ from typing import Any
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
 from ra_blocks.io.text import escape_markdown
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.norms import NORM_LAYERS
@@ -49,5 +49,7 @@ def model_card(
         size=size,
         foreign=_registered_parts(description),
         results=results,
+        mark=SUSPECT_MARK,
+        note=SUSPECT_NOTE,
         assumed=assumed,
     )

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 
 from ra_blocks.arguments import some_of
+from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study, shown_key
@@ -25,6 +26,10 @@ def _describe_lead(study: Study, other: Setting, role: str) -> str:
 
 def headline(study: Study) -> str:
     """One sentence that says which setting did best, and whether its lead is larger than the noise."""
+    return _outcome(study) + f" ({SUSPECT_MARK} its figure is suspect)" * bool(study.ranked[0].mark)
+
+
+def _outcome(study: Study) -> str:
     best, total = study.ranked[0], len(study.settings)
     if total == 1:
         return f"“{best.name}” has {best.mean:.2%} robust accuracy"
@@ -55,7 +60,8 @@ def explanation(study: Study) -> list[str]:
             )
     clean = sum(best.accuracies("clean")) / len(best.measurements)
     sentences.append(
-        f"“{best.name}” has {best.mean:.2%} under {study.title}, and {clean:.2%} on the clean ones."
+        f"“{best.name}” has {best.mean:.2%}{best.mark} under {study.title}, "
+        f"and {clean:.2%} on the clean ones."
     )
     if best is not study.baseline:
         sentences.append(_describe_lead(study, study.baseline, "baseline"))

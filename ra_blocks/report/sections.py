@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder, adversarial_folder
 from ra_blocks.records.reading import Records, Run
@@ -54,8 +55,8 @@ def _provenance(study: Study) -> list[tuple[str, str, str]]:
     rows = []
     for setting in study.settings:
         for path, result, *_ in setting.measurements:
-            protocol = result.protocol
-            accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%} robust"
+            protocol, mark = result.protocol, SUSPECT_MARK * result.is_suspect
+            accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%}{mark} robust"
             versions = ", ".join(f"{name} {version}" for name, version in protocol["versions"].items())
             source = path or "a Result in memory"
             details = (

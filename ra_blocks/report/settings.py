@@ -16,7 +16,7 @@ from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
 from ra_blocks.evaluation.result_parts import ModelRecord, TrainingRecord
 from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
@@ -91,8 +91,13 @@ class Setting:
         return {"params": recorded["params"]} if "params" in recorded else {}
 
     def verdicts(self, kind: Literal["clean", "robust"] = "robust") -> np.ndarray:
-        """Whether each image was classified correctly, as an array of (seeds, images)."""
-        return np.stack([getattr(m.result, kind).numpy() for m in self.measurements])
+        """Each image's score from 0 to 1, as an array of (seeds, images)."""
+        return np.stack([m.result.scores(kind).numpy() for m in self.measurements])
+
+    @property
+    def mark(self) -> str:
+        """What follows its robust figures, where any seed's is suspect."""
+        return SUSPECT_MARK * any(m.result.is_suspect for m in self.measurements)
 
     def accuracies(self, kind: Literal["clean", "robust"] = "robust") -> list[float]:
         return [getattr(m.result, f"{kind}_accuracy") for m in self.measurements]
@@ -129,6 +134,11 @@ class Study:
         _, norm, eps, split, samples, *_ = self.protocol
         threat = "" if eps is None else f", {norm} eps {format_eps(eps)}"
         return printable(f"{self.attack}{threat}, {samples:,} {split} images")
+
+    @property
+    def footnote(self) -> str:
+        """For the end of a caption."""
+        return f" {SUSPECT_NOTE}" * any(setting.mark for setting in self.settings)
 
     @functools.cached_property
     def ranked(self) -> list[Setting]:

@@ -19,31 +19,54 @@ def _training_seconds(setting: Setting) -> Number:
     return count(statistics.fmean(seconds)) if seconds else MISSING
 
 
+def _suspect_header(study: Study) -> list[str]:
+    """A CSV holds bare numbers, so the mark has a column too, where there is any."""
+    return ["suspect"] if study.footnote else []
+
+
+def _suspect_cell(study: Study, mark: str) -> list[str]:
+    return ["yes" if mark else "no" for _ in _suspect_header(study)]
+
+
 def results_table(study: Study) -> TextTable:
     all_beside = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
     shared = [name for name in all_beside[0] if all(name in figures for figures in all_beside)]
-    accuracies = [f"{name} %" for name in (study.attack, "clean", *shared)]
+    accuracies = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
 
     def row(setting: Setting) -> list[str]:
         ratio = setting.model.get("wd_ratio")
         beside = [
             [suite_of(m.result).beside(m.result)[name] for m in setting.measurements] for name in shared
         ]
+        worst = [m.result.worst_class_accuracy for m in setting.measurements]
         return [
             setting.name,
-            *map(mean_and_spread, [setting.accuracies(), setting.accuracies("clean"), *beside]),
+            mean_and_spread(setting.accuracies()).marked(setting.mark),
+            mean_and_spread(setting.accuracies("clean")),
+            *(mean_and_spread(figures).marked(setting.mark) for figures in (*beside, worst)),
             count(len(setting.measurements)),
             count(setting.model.get("params")),
             count(setting.model.get("macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
             _training_seconds(setting),
+            *_suspect_cell(study, setting.mark),
         ]
 
     return TextTable(
         "results",
         f"Accuracy under {study.title}."
-        + " Mean ± standard deviation over seeds." * (len(all_beside) > len(study.settings)),
-        ["setting", *accuracies, "seeds", "parameters", "MACs", "WD ratio", "training s"],
+        + " Mean ± standard deviation over seeds." * (len(all_beside) > len(study.settings))
+        + study.footnote,
+        [
+            "setting",
+            *accuracies,
+            "seeds",
+            "parameters",
+            "MACs",
+            "WD ratio",
+            "training s",
+            *_suspect_header(study),
+        ],
         [row(setting) for setting in study.settings],
         dict.fromkeys(accuracies, _MEAN_AND_SD),
     )
@@ -70,14 +93,18 @@ def differences_table(study: Study) -> TextTable:
         f"Robust accuracy minus that of {study.baseline.name}, in points, under {study.title}. "
         "Intervals count "
         "seeds and images; where a setting has one seed, images only."
-        + (" The verdict uses the wider one, which holds for all pairs at once." if total > 2 else ""),
-        ["setting", "difference", *intervals, "verdict"],
+        + (" The verdict uses the wider one, which holds for all pairs at once." if total > 2 else "")
+        + study.footnote,
+        ["setting", "difference", *intervals, "verdict", *_suspect_header(study)],
         [
             [
                 setting.name,
-                Number(signed(difference.value), 100 * difference.value),
+                Number(signed(difference.value), 100 * difference.value).marked(
+                    setting.mark or study.baseline.mark
+                ),
                 *(interval_cell(difference, settings) for settings in intervals.values()),
                 verdict(difference, total),
+                *_suspect_cell(study, setting.mark or study.baseline.mark),
             ]
             for setting, difference in study.differences.items()
         ],

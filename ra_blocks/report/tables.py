@@ -34,6 +34,9 @@ class Number(str):
         cell.values = values
         return cell
 
+    def marked(self, mark: str) -> "Number":
+        return Number(self + mark, *self.values)
+
 
 MISSING = Number("–", None)
 

@@ -1,5 +1,6 @@
 """A table of our own finished runs."""
 
+import logging
 import math
 import warnings
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.evaluation.protocol import protocol_of
@@ -21,6 +23,8 @@ from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded
+
+logger = logging.getLogger("ra_blocks")
 
 _CURVES = {
     "train_loss": "train_loss",
@@ -92,6 +96,8 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
             "and a table compares networks that were trained and scored alike."
         )
+    if suspect := [run.folder.name for run in runs if run.result.is_suspect]:
+        logger.warning("The robust figures of %s are suspect. `ra report` says why.", some_of(suspect))
     seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
     for run in runs:
         seeds[_spec(run)].append(run)

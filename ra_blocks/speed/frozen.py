@@ -193,6 +193,11 @@ class FrozenPass(nn.Module):
             or torch.is_autocast_enabled("cpu")
         ):
             return model(images)
+        return self.lean(images)
+
+    def lean(self, images: Tensor) -> Tensor:
+        """The faster pass itself, at any size."""
+        model = self.model
         x = images.clone(memory_format=torch.channels_last)
         if x.requires_grad:  # Attacked images must not carry this layout into the model itself.
             x.register_hook(Tensor.contiguous)

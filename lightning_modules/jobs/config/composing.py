@@ -31,6 +31,7 @@ Values = dict[str, Any]
 """A composed config as plain data, before it is checked and typed."""
 
 MODULE = "lightning_modules.conf"
+_IMAGENET_RESIZE = 256
 _USUAL = "_usual_"
 """The choice of schedule where none was made, and the key that marks it."""
 
@@ -181,6 +182,14 @@ def sweeper_config(overrides: Sequence[str], config_dir: str | None) -> DictConf
         return _compose("train", overrides, with_hydra=True).hydra.sweeper
 
 
+def _with_fitting_resize(values: Values, typed: Sequence[str]) -> Values:
+    """ImageNet's resizing goes with its crop. With a size of the user's, it would leave a sliver."""
+    keys, data = set(map(key_of, typed)), values.get("data") or {}
+    if "data.size" in keys and "data.resize" not in keys and data.get("resize") == _IMAGENET_RESIZE:
+        data["resize"] = None
+    return values
+
+
 def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:
     """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`."""
     typed = quote_paths(overrides)
@@ -188,9 +197,9 @@ def load_config(name: str, overrides: Sequence[str], config_dir: str | None = No
     overrides = [*typed, *search_path(config_dir)]
     with clear_errors(name, overrides):
         try:
-            return resolved(_compose(name, overrides))
+            return _with_fitting_resize(resolved(_compose(name, overrides)), typed)
         except MissingConfigException as error:
             if not str(error.missing_cfg_file).startswith("model/"):
                 raise
         import_parts(name, typed, config_dir)
-        return resolved(_compose(name, overrides))
+        return _with_fitting_resize(resolved(_compose(name, overrides)), typed)

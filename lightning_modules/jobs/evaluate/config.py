@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hydra.core.config_store import ConfigStore
+from torch import nn
 
 import lightning_modules.data
 from lightning_modules.jobs.config import Values, load_config
@@ -49,7 +50,7 @@ def _literal(value: Any) -> Any:
 
 
 def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) -> Values:
-    """The config of `ra eval`. `run` and `found` are added where the checkpoint lies in a run folder."""
+    """The config of `ra eval`. It adds the keys that were `typed`, and the checkpoint's `run` and `found`."""
     overrides = [override.removeprefix("eval.") for override in overrides]
     if "data.batch_size" in map(key_of, overrides):
         raise InputError("data.batch_size is for training. Set batch_size.")
@@ -65,6 +66,7 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
             "seed": config["seed"] or 0,
             "run": None,
             "found": None,
+            "typed": keys,
         }
 
     trained = read_config(run.config)
@@ -90,6 +92,7 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
     return config | {
         "run": str(run.path),
         "found": found if config["data"].get("_target_") == data["_target_"] else None,
+        "typed": list(map(key_of, overrides)),
     }
 
 
@@ -102,8 +105,12 @@ def _arguments(values: Values) -> dict[str, Any]:
     for name in SUITES:
         options |= check_mapping(name, values.get(name) or {})
     options = {key: value for key, value in options.items() if value is not None}
-    suite = create_suite(values["suite"], options)
+    # A source is named by its path here, and loaded with the model.
+    is_transfer = values["suite"] == "transfer" and "source" in options
+    suite = create_suite(values["suite"], options | ({"source": nn.Identity()} if is_transfer else {}))
     arguments = {key: values[key] for key in _ARGUMENTS} | options
+    if values["random_draws"] is not None:
+        arguments["random_draws"] = values["random_draws"]
     if not suite.has_budget:
         return arguments | {"eps": None}
     if isinstance(values["eps"], list):
@@ -125,6 +132,7 @@ class EvalConfig:
         run: The run that the checkpoint lies in.
         found: That run's checksums of its splits, where the data is the run's own.
         arguments: The keywords of `evaluate` that decide the result.
+        typed: The keys that the command set.
     """
 
     imports: str | Sequence[str]
@@ -139,6 +147,7 @@ class EvalConfig:
     save_adversarial: bool
     output_dir: Path | None
     trainer: Mapping[str, Any]
+    typed: Sequence[str]
 
     @classmethod
     def parse(cls, values: Values) -> Self:
@@ -169,6 +178,7 @@ class EvalConfig:
             save_adversarial=check_bool("save_adversarial", values["save_adversarial"]),
             output_dir=None if values["output_dir"] is None else Path(str(values["output_dir"])).expanduser(),
             trainer=values["trainer"],
+            typed=values["typed"],
         )
 
     def place(self) -> Placement:

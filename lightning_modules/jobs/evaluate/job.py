@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.targets import import_modules
+from lightning_modules.jobs.evaluate import reuse
 from lightning_modules.jobs.evaluate.config import EvalConfig
 from lightning_modules.jobs.evaluate.subject import in_model_order, load_split, load_subject
 from lightning_modules.jobs.summary import show_result, show_splits
@@ -22,15 +23,17 @@ from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.locks import exclusive
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks import Result, evaluate, plot_curves
+from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.fast_suite import progress_suffix
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.models.descriptions import describe
-from ra_blocks.models.loading import weights_file
+from ra_blocks.models.loading import load_model, weights_file
 from ra_blocks.records.folders import PROGRESS, RunFolder, adversarial_folder
-from ra_blocks.records.keys import Role, keys_with
+from ra_blocks.records.keys import ADDED_KEYS, Role, keys_with
 
 
 def run_evaluation(config: EvalConfig, command: str) -> Path:
@@ -40,8 +43,15 @@ def run_evaluation(config: EvalConfig, command: str) -> Path:
     evaluation.announce()
     if evaluation.is_done():
         say("This was measured already.")
+        for warning in Result.load(evaluation.record).warnings:
+            if warning not in evaluation.warnings:
+                warn(warning)
     else:
         with nullcontext() if placement.rank else evaluation.holding_progress():
+            if evaluation.is_outdated and not placement.rank:
+                say("Nothing shows that the model still gives the logits on record, so it is measured anew.")
+                if evaluation.record.exists():
+                    say(f"The earlier result is now in {reuse.set_aside(evaluation.record)}")
             if placement.must_spawn:
                 processes.spawn(functools.partial(_run_in_process, config, command), placement.world_size)
             else:
@@ -69,19 +79,30 @@ class Evaluation:
         self.warnings: list[str] = []
         self.subject = load_subject(config)
         split, self.splits = load_split(config, self.subject, self.warnings.append)
-        outputs = count_classes(self.subject.model.cpu(), split[torch.tensor([0])], torch.zeros(1))
+        with untouched(self.subject.model.cpu()):
+            outputs = count_classes(self.subject.model, split[torch.tensor([0])], torch.zeros(1))
         self.split = in_model_order(
             split, self.splits.classes, self.subject.classes, outputs, self.warnings.append
         )
         self.parameters = sum(parameter.numel() for parameter in self.subject.model.parameters())
 
-        request = self._request()
+        is_transfer = config.arguments["suite"] == "transfer"
+        self.source = load_model(str(config.arguments["source"])) if is_transfer else None
+        self.logits = reuse.witness_logits(self.subject.model, self.split)
+
+        request, sources = self._request(), [] if self.source is None else [weights_hash(self.source)]
         self.identity = digest(
-            request, weights_hash(self.subject.model), self.subject.source, self.split.fingerprint()
+            request, weights_hash(self.subject.model), self.subject.source, self.split.fingerprint(), *sources
         )
         self.record, self.progress = self._paths(request)
+        self.is_outdated = self.record.exists() and not self._holds(self.record)
+        if config.output_dir is None:  # An outdated record stays, and the new one goes beside it.
+            self.record = next(p for p in reuse.numbered(self.record) if not p.exists() or self._holds(p))
         self.figure = self.record.with_suffix(".png")
         self.adversarial_dir = adversarial_folder(self.record)
+
+    def _holds(self, record: Path) -> bool:
+        return reuse.still_holds(Result.load(record), self.logits)
 
     def _request(self) -> str:
         """A checksum of what was asked for, whatever the weights and images turn out to be."""
@@ -91,7 +112,9 @@ class Evaluation:
         }
         file = None if config.checkpoint is None else weights_file(config.checkpoint).resolve()
         weights = file.name if file and config.run else file
-        return digest(config.arguments, data, config.split, config.save_adversarial, config.model, weights)
+        # A key that is newer than a record must not change that record's name.
+        model = {k: v for k, v in config.model.items() if v != ADDED_KEYS.get(f"model.{k}", ...)}
+        return digest(config.arguments, data, config.split, config.save_adversarial, model, weights)
 
     def _paths(self, request: str) -> tuple[Path, Path]:
         """The record and the progress folder, which other weights would meet too, and be refused."""
@@ -107,7 +130,7 @@ class Evaluation:
         folder, eps = (config.run or RunFolder(Path("runs"))).evaluations, arguments["eps"]
         threat = [] if eps is None else [arguments["norm"], format_eps(eps).replace("/", "over")]
         name = "-".join([arguments["suite"], *threat, self.identity])
-        return folder / f"{name}.json", folder / f"{PROGRESS}-{request}"
+        return folder / f"{name}.json", folder / f"{PROGRESS}-{request}{progress_suffix(arguments['suite'])}"
 
     def announce(self) -> None:
         show_splits({self.config.split: self.split}, len(self.split.labels.unique()), self.splits.notes)
@@ -118,7 +141,7 @@ class Evaluation:
     def is_done(self) -> bool:
         if self.record.exists() and Result.load(self.record).context.get("identity") != self.identity:
             raise InputError(f"{self.record} holds another measurement. Choose another output_dir.")
-        return self.record.exists()
+        return self.record.exists() and self._holds(self.record)
 
     @contextmanager
     def holding_progress(self) -> Iterator[None]:
@@ -138,6 +161,7 @@ class Evaluation:
             dist.init_process_group("gloo", timeout=timedelta(days=30))
         if placement.device.type == "cuda":  # For a network that names no device of its own.
             torch.cuda.set_device(placement.device)
+        source = {} if self.source is None else {"source": self.source.to(placement.device)}
         with ProgressLine(console) as line:
             result = evaluate(
                 self.subject.model.to(placement.device),
@@ -148,7 +172,7 @@ class Evaluation:
                 adversarial_dir=self.adversarial_dir if config.save_adversarial else None,
                 distributed=placement.world_size > 1,
                 on_progress=functools.partial(line.update, config.arguments["suite"]),
-                **config.arguments,
+                **{**config.arguments, **source},
             )
         if placement.rank:
             return
@@ -173,4 +197,5 @@ class Evaluation:
             "data": self.config.data.record(self.split, self.splits.classes),
             "model": cast(ModelRecord, network),
             "subject": self.subject.name,
+            "logits": self.logits.tolist(),
         }

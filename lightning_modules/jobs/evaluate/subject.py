@@ -1,10 +1,14 @@
 """What `ra eval` evaluates: the network, and the images with their labels in its order."""
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
+from timm.data.constants import DEFAULT_CROP_PCT
 from torch import nn
 
 from lightning_modules.data import Split, Splits
@@ -12,7 +16,9 @@ from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_cha
 from lightning_modules.jobs.evaluate.config import EvalConfig
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.models import as_module
 from ra_blocks.models.loading import load_model, read_saved_model
+from ra_blocks.models.timm_classifier import TimmClassifier
 
 Warn = Callable[[str], None]
 
@@ -48,10 +54,40 @@ def load_subject(config: EvalConfig) -> Subject:
             model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
         if checkpoint is not None:
             model = load_model(checkpoint, into=model)
+    model = as_module(model)
     header, sized = saved.header if saved else {}, getattr(model, "spec", model)
     channels, size = getattr(sized, "in_chans", None), getattr(sized, "input_size", None)
     shape = header.get("image_shape", [channels, *size] if channels and size else None)
-    return Subject(model.eval(), name, source, shape, header.get("classes"), "epoch" in header)
+    return Subject(model, name, source, shape, header.get("classes"), "epoch" in header)
+
+
+def _as_timm_would(config: EvalConfig, subject: Subject, warn: Warn) -> dict[str, object]:
+    """A timm model's size, crop and interpolation, for the keys of a reader of files that nobody has set."""
+    options, model = config.data.reader.options, subject.model
+    if not isinstance(model, TimmClassifier) or subject.is_trained_here or config.run:
+        return {}
+    cfg, size = cast(Any, model.network).pretrained_cfg, list(model.input_size)
+    enlarged = [math.floor(side / (cfg.get("crop_pct") or DEFAULT_CROP_PCT)) for side in size]
+    mode = cfg.get("crop_mode") or "center"
+    resize = enlarged if mode == "squash" else enlarged[0]
+    own = {"size": size, "resize": resize, "interpolation": cfg.get("interpolation") or "bicubic"}
+    defaults = inspect.signature(config.data.reader.locate()).parameters
+    unset = [
+        key
+        for key in own
+        if key in options
+        and key in defaults
+        and options[key] in (None, defaults[key].default)
+        and f"data.{key}" not in config.typed
+    ]
+    if "size" not in unset:  # Its crop goes with its size.
+        return {key: own[key] for key in unset if key == "interpolation"}
+    if "resize" in unset and (
+        mode == "border" or enlarged < size or (mode == "center" and len(set(size)) > 1)
+    ):
+        warn("timm pads or fits this model's images in a way of its own. Here they are resized and cropped.")
+        own["resize"] = None
+    return {key: own[key] for key in unset}
 
 
 def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split, Splits]:
@@ -60,6 +96,7 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     wanted: dict[str, object] = {"channels": shape[0], "size": shape[1:]} if shape else {}
     if not subject.is_trained_here:
         wanted["test_share"] = 1  # No run of ours held a part out for these weights.
+    data = data.with_options(**_as_timm_would(config, subject, warn))
     data = data.with_options(**{k: v for k, v in wanted.items() if data.reader.options.get(k, 0) is None})
     if name == "val":
         splits = data.read().with_validation(data.val_size, data.split_seed)

@@ -47,6 +47,7 @@ from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.fast_suite import progress_suffix
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.provenance import hardware, weights_hash
 from ra_blocks.evaluation.registry import create_suite
@@ -88,6 +89,8 @@ def run_job(job: Job, *, brief: bool = False) -> None:
             training.announce()
         if folder.result.exists():
             say(f"{folder.path} is finished already.")
+            for warning in Result.load(folder.result).warnings:
+                warn(warning)
         elif placement.must_spawn:
             del training  # Each process builds its own.
             gc.collect()
@@ -275,7 +278,7 @@ class Training:
                 **options,
                 checks=checks,
                 distributed=self.placement.world_size > 1,
-                progress_dir=self.job.folder.progress / f"{suite}-{choice}",
+                progress_dir=self.job.folder.progress / f"{suite}-{choice}{progress_suffix(suite)}",
                 on_progress=functools.partial(line.update, f"scoring with {suite}"),
             )
 

@@ -88,7 +88,16 @@ class Tracker:
                 for pixels, label, answer in answers
             ]
         self.run.log(examples)
-        headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy", "warnings")
+        headline: tuple[str, ...] = (
+            "suite",
+            "eps",
+            "norm",
+            "samples",
+            "clean_accuracy",
+            "robust_accuracy",
+            "warnings",
+        )
+        headline += ("worst_class_accuracy", "is_suspect")
         self.run.summary.update({f"{prefix}/{name}": getattr(result, name) for name in headline})
 
 

@@ -1,0 +1,286 @@
+"""Backward passes that approximate a model's own (BPDA; Athalye et al. 2018). Its outputs stay exact.
+
+The model's torch functions are intercepted, so it needs no change and no knowledge of its layers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from ra_blocks.attacks.noise import per_image
+from ra_blocks.attacks.watching import function_name, watching
+
+MASK_WIDTH = 0.15
+"""How far around its threshold a comparison has a gradient, in standard deviations."""
+
+_ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "hardshrink", "softshrink", "threshold"}
+_ROUNDINGS |= {"fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
+_COMPARISONS = {
+    "gt": 1,
+    "ge": 1,
+    "greater": 1,
+    "greater_equal": 1,
+    "lt": -1,
+    "le": -1,
+    "less": -1,
+    "less_equal": -1,
+}
+_CLAMPS = {"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_min"}
+_CASTS = {"float", "double", "half", "to", "type", "type_as"}
+_LEARNED = {"conv1d", "conv2d", "convolution", "linear", "matmul", "batch_norm", "layer_norm", "group_norm"}
+_EXITS = {"numpy", "array", "tolist"}
+
+
+def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    return value.detach() + (surrogate - surrogate.detach()).nan_to_num().to(value.dtype)
+
+
+def _spread(x: Tensor) -> Tensor:
+    """The standard deviation of each row, so that no image depends on the rest of its batch."""
+    rows = x.detach().reshape(len(x), -1) if x.dim() > 1 else x.detach().reshape(1, -1)
+    spread = rows.std(1, correction=0).clamp_min(1e-12)
+    return per_image(spread, x) if x.dim() > 1 else spread[0]
+
+
+def _is_live(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, *names: str) -> Any:
+    return args[position] if len(args) > position else next((kwargs[n] for n in names if n in kwargs), None)
+
+
+class _Approximation(TorchFunctionMode):
+    """One forward pass.
+
+    Attributes:
+        widths: For each image, how far kinks are smoothed, in standard deviations of what goes into them.
+            `None` keeps their gradients, and passes gradients straight through masks instead.
+        obstacles: The functions met that have no gradient, or that cut it off.
+        has_kinks: Whether there was anything to smooth.
+    """
+
+    def __init__(self, images: Tensor, widths: Tensor | None) -> None:
+        super().__init__()
+        self.widths, self.count = widths, len(images)
+        self.obstacles: set[str] = set()
+        self.has_kinks = False
+        self._cut_off = [images.clone()]
+        self._soft_masks: dict[int, tuple[Tensor, Tensor]] = {}
+        self._entered_without_grad: Tensor | None = None
+        self._was_enabled = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (name, in_place) = kwargs or {}, function_name(func)
+        live = next((value for value in args if _is_live(value)), None)
+        if not (is_enabled := torch.is_grad_enabled()) and live is not None:
+            self.obstacles.add("no_grad or a custom backward")
+            self._entered_without_grad = live if self._was_enabled else self._entered_without_grad
+        if live is not None or is_enabled:
+            self._was_enabled = is_enabled
+        if not any(isinstance(value, Tensor) for value in args) or name == "set_grad_enabled":
+            return func(*args, **kwargs)
+        with torch.enable_grad():
+            if is_enabled and not in_place and name != "setitem":
+                args = [self._past_custom_backward(value) for value in args]
+            if (in_place or kwargs.get("inplace")) and _is_live(args[0]) and name != "requires_grad":
+                if (result := self._replace(name, func, [args[0].clone(), *args[1:]], kwargs)) is not None:
+                    return args[0].copy_(result)
+            elif (result := self._replace(name, func, list(args), kwargs)) is not None:
+                return result
+            result = func(*args, **kwargs)
+            if live is not None and isinstance(result, Tensor) and not result.requires_grad:
+                self._note_cut(name, live, result)
+            return result
+
+    def _note_cut(self, name: str, given: Tensor, result: Tensor) -> None:
+        is_lookup = name in ("bucketize", "searchsorted", "quantize_per_tensor")
+        if result.shape == given.shape and (
+            is_lookup or name in _CASTS | {"long", "int", "byte", "short", "char"}
+        ):
+            self.obstacles.add(name if is_lookup else "a cast to integers")
+            self._cut_off.append(given)
+
+    def _past_custom_backward(self, value: Any) -> Any:
+        source = self._entered_without_grad
+        is_custom = _is_live(value) and isinstance(value.grad_fn, BackwardCFunction)
+        return (
+            _with_gradient_of(value, source)
+            if is_custom and source is not None and source.shape == value.shape
+            else value
+        )
+
+    def _replace(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The call's result with another gradient, or `None` to leave the call as it is."""
+        x = args[0]
+
+        def exact() -> Any:
+            with torch.no_grad():
+                return func(*(a.detach().clone() if _is_live(a) else a for a in args), **kwargs)
+
+        if name in ("mul", "rmul", "where", "masked_fill", "setitem") or id(x) in self._soft_masks:
+            return self._masked(name, args, exact)
+        if name in _COMPARISONS and any(map(_is_live, args[:2])) and len(args) > 1:
+            excess, mask = _COMPARISONS[name] * (x - args[1]), exact()
+            self.obstacles.add("a comparison")
+            self._soft_masks[id(mask)] = mask, torch.sigmoid(excess / (MASK_WIDTH * _spread(excess)))
+            return mask
+        if not _is_live(x):
+            if name in _LEARNED and (joined := self._reattached(x)) is not None:
+                return func(joined, *args[1:], **kwargs)
+            return None
+        if name in _EXITS:
+            self.obstacles.add("NumPy")
+            self._cut_off.append(x)
+            return exact()
+        surrogate = self._past_obstacle(name, x, args, kwargs)
+        if surrogate is not None:
+            self.obstacles.add(name)
+        else:
+            surrogate = self._smoothed(name, x, args, kwargs)
+        return None if surrogate is None else _with_gradient_of(exact(), surrogate)
+
+    def _past_obstacle(self, name: str, x: Tensor, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        if name in _ROUNDINGS or name in ("detach", "data"):
+            return x
+        if name in ("floordiv", "floor_divide") or (name == "div" and kwargs.get("rounding_mode")):
+            return x / args[1]
+        if name in ("remainder", "mod", "fmod", "frac"):
+            return x * 0  # What rounding takes off averages to a constant.
+        if name in ("sign", "sgn", "heaviside"):
+            return torch.tanh(x / (2 * MASK_WIDTH * _spread(x)))
+        if name in ("sigmoid", "tanh") and (spread := _spread(x)).min() > 20:  # A step in all but name.
+            return getattr(torch, name)(x / (MASK_WIDTH * spread))
+        if name == "linear_dynamic":
+            return F.linear(x, torch.ops.quantized.linear_unpack(args[1])[0].dequantize())
+        return None
+
+    def _smoothed(self, name: str, x: Tensor, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        if name not in _CLAMPS and name != "max_pool2d":
+            return None
+        self.has_kinks = True
+        if self.widths is None:
+            return None
+        widths = (
+            per_image(self.widths, x) if x.dim() > 1 and len(x) == len(self.widths) else self.widths.mean()
+        )
+        scale, fixed = (widths * _spread(x)).clamp_min(1e-12), x.detach()
+        if name == "max_pool2d":
+            window = [
+                _argument(args, kwargs, i, key)
+                for i, key in enumerate(("kernel_size", "stride", "padding"), 1)
+            ]
+            window = [window[0], window[1] or window[0], window[2] or 0, bool(kwargs.get("ceil_mode"))]
+            weights = (
+                ((fixed - fixed.amax((-2, -1), keepdim=True)) / scale.clamp_min(0.1 * _spread(x)))
+                .clamp_min(-80)
+                .exp()
+            )
+            if kwargs.get("dilation", 1) not in (1, (1, 1)) or len(args) > 4:
+                return None
+            return F.avg_pool2d(x * weights, *window) / F.avg_pool2d(weights, *window)
+        low, high, leak = 0.0, 6.0 if name == "relu6" else None, 0.0
+        if name == "leaky_relu":
+            leak = _argument(args, kwargs, 1, "negative_slope") or 0.01
+        elif name not in ("relu", "relu6"):
+            low, high = (
+                _argument(args, kwargs, 1, "min", "min_val"),
+                _argument(args, kwargs, 2, "max", "max_val"),
+            )
+        if _is_live(low) or _is_live(high):
+            return None
+        slope = torch.sigmoid((fixed - (-math.inf if low is None else low)) / scale)
+        if high is not None:
+            slope = slope * torch.sigmoid((high - fixed) / scale)
+        return x * (slope if not leak else leak + (1 - leak) * slope)
+
+    def _masked(self, name: str, args: list[Any], exact: Callable[[], Any]) -> Tensor | None:
+        """A mask that depends on the image passes gradients straight through, or else is made soft."""
+        if name in ("mul", "rmul") and len(args) == 2:
+            x, mask = args if _is_live(args[0]) and id(args[0]) not in self._soft_masks else args[::-1]
+            kept, other = x, 0.0
+        elif name == "where" and len(args) == 3:
+            mask, kept, other = args if args[0].dtype == torch.bool else (args[1], args[0], args[2])
+        elif name in ("masked_fill", "setitem") and len(args) == 3:
+            other, mask, kept = args
+        else:
+            return self._changed_mask(name, args, exact)
+        live = [value for value in (kept, other) if _is_live(value)]
+        if not (isinstance(mask, Tensor) and live and mask.shape == live[0].shape):
+            return None
+        soft = self._soft_masks.get(id(mask), (None, None))[1]
+        if soft is None and (len(live) > 1 or _is_live(mask) or not ((mask == 0) | (mask == 1)).all()):
+            return None
+        self.obstacles.add("a mask")
+        if name == "setitem":
+            other.data[mask] = kept.detach() if isinstance(kept, Tensor) else kept
+            return other
+        if soft is None or self.widths is None:
+            return _with_gradient_of(exact(), sum(live) / len(live))
+        return _with_gradient_of(exact(), soft * kept + (1 - soft) * other)
+
+    def _changed_mask(self, name: str, args: list[Any], exact: Callable[[], Any]) -> Tensor | None:
+        """Follow a soft mask through logic and casts."""
+        soft = [self._soft_masks[id(value)][1] for value in args if id(value) in self._soft_masks]
+        if name in ("invert", "logical_not") and soft:
+            followed = 1 - soft[0]
+        elif name in ("and", "logical_and") and len(soft) == 2:
+            followed = soft[0] * soft[1]
+        elif name in ("or", "logical_or") and len(soft) == 2:
+            followed = soft[0] + soft[1] - soft[0] * soft[1]
+        elif name in _CASTS and soft:
+            followed = soft[0]
+        else:
+            return None
+        result = exact()
+        result = _with_gradient_of(result, followed) if result.is_floating_point() else result
+        self._soft_masks[id(result)] = result, followed
+        return result
+
+    def _reattached(self, x: object) -> Tensor | None:
+        """Join a layer's input to the latest tensor that it may be a processed form of, such as a JPEG."""
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 1 and len(x) == self.count):
+            return None
+        if isinstance(x, nn.Parameter):
+            return None
+        alike = [t for t in self._cut_off if t.shape == x.shape]
+        alike = alike or [t for t in self._cut_off[:1] if t.numel() == x.numel()]
+        if alike:
+            source = alike[-1].reshape(x.shape)
+        elif x.dim() == 4 == self._cut_off[0].dim() and x.shape[1] == self._cut_off[0].shape[1]:
+            source = F.interpolate(self._cut_off[0], x.shape[2:], mode="bilinear")
+        else:
+            return None
+        self.obstacles.add("a step outside autograd")
+        centred = [t.detach().flatten(1) - t.detach().flatten(1).mean(1, keepdim=True) for t in (x, source)]
+        sign = 1 - 2 * ((centred[0] * centred[1]).sum(1) < 0).float()
+        return _with_gradient_of(x, source * (per_image(sign, x) * _spread(x) / _spread(source)))
+
+
+class Approximated(nn.Module):
+    """`model` with a gradient through rounding, masks, casts and steps outside autograd.
+
+    Set `widths` before a call to smooth its ReLUs and max pooling as well, with one width for each image.
+    After a call, `obstacles` and `has_kinks` say what was met.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.widths: Tensor | None = None
+        self.obstacles: set[str] = set()
+        self.has_kinks = False
+
+    def forward(self, images: Tensor) -> Any:
+        if not images.requires_grad:
+            return self.model(images)
+        with watching(mode := _Approximation(images, self.widths)):
+            outputs = self.model(images)
+        self.obstacles, self.has_kinks = mode.obstacles, mode.has_kinks
+        return outputs

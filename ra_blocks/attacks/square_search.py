@@ -1,0 +1,123 @@
+"""A search without gradients, after the Square attack (Andriushchenko et al. 2020), from any start."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.margin_search import MarginSearch
+from ra_blocks.attacks.noise import Generators, image_seeds, per_image
+from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.seeds import seeded_generator
+
+LARGEST_SHARE = 0.3
+"""Of the image's area. Each window's side is drawn from there down to one pixel, evenly on a log scale."""
+
+
+class Round(NamedTuple):
+    """Queries for the images that would break if they gained `patience` times the last round's gain.
+
+    A nonlinear image that is close already goes on without any gain, by its `nonlinearity_weight`.
+    """
+
+    queries: int
+    patience: float
+    nonlinearity_weight: float
+
+
+# The first round is the probe, and every image gets it.
+ROUNDS = (
+    Round(6, 0, 0),
+    Round(30, 30, 0.6),
+    Round(150, 12, 0.4),
+    Round(600, 6, 0.25),
+    Round(2000, 4, 0.1),
+    Round(2200, 2, 0),
+)
+TELLING_GAIN = 0.1
+"""Gradients have failed on an image where a few queries add this share to their progress."""
+
+
+def _as_maps(images: Tensor) -> Tensor:
+    """Other inputs are searched as rows of pixels."""
+    return images if images.dim() == 4 else images.reshape(len(images), 1, 1, -1)
+
+
+def _window(draws: Tensor, height: int, width: int) -> Tensor:
+    """Masks (N, 1, H, W) from three uniform numbers for each."""
+    largest = math.sqrt(LARGEST_SHARE * height * width) if height > 1 else LARGEST_SHARE * width
+    side = (largest + 1) ** draws[:, 0]
+    inside = []
+    for length, position in ((height, draws[:, 1]), (width, draws[:, 2])):
+        extent = side.floor().clamp(1, length)
+        start = (position * (length - extent + 1)).floor()
+        offset = torch.arange(length, device=draws.device) - start[:, None]
+        inside.append((offset >= 0) & (offset < extent[:, None]))
+    return inside[0][:, None, :, None] & inside[1][:, None, None, :]
+
+
+def _proposal(search: MarginSearch, clean: Tensor, point: Tensor, draws: Tensor) -> Tensor:
+    """`point` with one window set to a constant change for each channel."""
+    threat, change = search.threat, _as_maps(point - clean)
+    window = _window(draws, *change.shape[2:])
+    patch = (window * (2 * draws[:, 3:, None, None].round() - 1)).expand_as(change)
+    # As large as the window's share of a change that is spread evenly over the image, or twice that.
+    even = threat.eps / threat.size(torch.ones_like(clean[:1]))
+    alone = threat.eps / threat.size(patch.reshape(clean.shape))
+    amount = per_image(torch.minimum(2 * even, alone), change)
+    is_same = ((patch * change).clamp_min(0) > 0).sum((1, 2, 3)) >= (patch != 0).sum((1, 2, 3))
+    patch = torch.where(per_image(is_same, patch), -patch, patch)
+    return threat.project(clean + torch.where(window, amount * patch, change).view_as(clean), clean)
+
+
+def _search(search: MarginSearch, rows: Tensor, queries: int, seeds: list[int], attempt: int) -> None:
+    """Go on from the best point of each of these images, and keep each change that raises its progress."""
+    channels = _as_maps(search.images).shape[1]
+    for batch in rows.split(search.batch_size) if len(rows) else ():
+        generators = [seeded_generator(seeds[row], "square", attempt) for row in batch.tolist()]
+        draws = torch.stack([torch.rand(queries, 3 + channels, generator=g) for g in generators]).to(
+            batch.device
+        )
+        for query in range(queries):
+            if not (going := search.standing[batch]).all():
+                batch, draws = batch[going], draws[going]
+                if len(batch) == 0:
+                    break
+            point = _proposal(search, search.images[batch], search.best_point[batch], draws[:, query])
+            search.judge_any_target(batch, point, logits_of(search.model, point))
+
+
+def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int]) -> None:
+    """Probe every image left standing, and go on where queries gain what the gradients could not."""
+    by_gradients, probed = search.best.clone(), search.standing.clone()
+    going, gain = probed, torch.zeros_like(by_gradients)
+    for attempt, (queries, patience, weight) in enumerate(ROUNDS):
+        if attempt:
+            has_failed = search.best > (1 + TELLING_GAIN) * by_gradients + 0.002
+            # Early queries can miss by chance, so a failure on many images counts for all of them.
+            is_early, is_common = attempt <= 2, has_failed[probed].float().mean() > 0.25
+            going = search.best * (1 + weight * nonlinearity) + patience * gain >= 1
+            going |= (
+                (has_failed | is_common)
+                if is_early
+                else has_failed & (search.best + 3 * patience * gain >= 1)
+            )
+            going |= (attempt == 1) & (by_gradients <= 0)
+        before = search.best.clone()
+        _search(search, (going & search.standing).nonzero()[:, 0], queries, seeds, attempt)
+        gain = search.best - before
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queries(Attack):
+    """That search alone, from the clean images. It takes any size of image, and any norm."""
+
+    queries: int
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        search = MarginSearch(model, images, labels, logits_of(model, images), self.threat, len(images))
+        _search(search, search.standing.nonzero()[:, 0], self.queries, image_seeds(generator, len(images)), 0)
+        return search.adversarial

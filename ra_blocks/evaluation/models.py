@@ -1,0 +1,134 @@
+"""Whatever maps images to logits, as a module that attacks can run."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+
+from ra_blocks.attacks.classifier import as_logits, forward_logits
+from ra_blocks.attacks.guard import DEVICE_ERRORS, untouched
+from ra_blocks.attacks.watching import is_watched
+from ra_blocks.errors import InputError, first_line
+
+
+class _Function(nn.Module):
+    """A plain function. The modules that it calls become its children, and so are attacked in eval mode."""
+
+    def __init__(self, function: Callable[[Tensor], Any], image: Tensor) -> None:
+        super().__init__()
+        self.function, self.called = function, nn.ModuleList()
+        known: set[nn.Module] = set()
+        with ExitStack() as stack:
+
+            def adopt(module: nn.Module, _: object = None) -> None:
+                if module not in known:
+                    known.update(module.modules())
+                    self.called.append(module)
+                    stack.enter_context(untouched(module))
+
+            if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+                adopt(owner)
+            # An error comes again, with its explanation, when the model is tried on its own device.
+            with register_module_forward_pre_hook(adopt), suppress(Exception):
+                function(image.clone())
+        if not known:  # Its device is then that of the images.
+            self.register_buffer("device_marker", image.new_empty(0))
+
+    def forward(self, images: Tensor) -> Any:
+        return self.function(images)
+
+
+class _FixedBatch(nn.Module):
+    """An exported module that takes only batches of the size that it was exported with."""
+
+    def __init__(self, model: nn.Module, size: int) -> None:
+        super().__init__()
+        self.model, self.size = model, size
+
+    def forward(self, images: Tensor) -> Tensor:
+        padded = torch.cat([images, images.new_zeros(-len(images) % self.size, *images.shape[1:])])
+        return torch.cat([forward_logits(self.model, part) for part in padded.split(self.size)])[
+            : len(images)
+        ]
+
+
+def _exported(model: torch.fx.GraphModule) -> nn.Module:
+    if any(str(n.target) == "aten.batch_norm.default" and n.args[5] and n.args[3] for n in model.graph.nodes):
+        raise InputError("The model was exported in train mode. Call model.eval() and export it again.")
+    example = next(node for node in model.graph.nodes if node.op == "placeholder").meta.get("val")
+    is_fixed = isinstance(example, Tensor) and isinstance(example.shape[0], int)
+    return _FixedBatch(model, example.shape[0]) if is_fixed else model
+
+
+def as_module(model: Any, image: Tensor | None = None) -> nn.Module:
+    """`model` itself, unless it is a function, was exported, or has weights made in inference mode.
+
+    Args:
+        image: A batch of one, on which a function is tried.
+    """
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if isinstance(model, torch.fx.GraphModule):
+        model = _exported(model)
+    if isinstance(model, type) or not callable(model):
+        raise InputError(
+            f"The model must be a module or a function from images to logits, not a {type(model).__name__}. "
+            "Build it first, or open a checkpoint with ra_blocks.load_model(path)."
+        )
+    if not isinstance(model, nn.Module):
+        assert image is not None
+        return _Function(model, image)
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in tensors):
+        with torch.inference_mode(False):  # No gradient can pass such weights, but one can pass their copies.
+            return copy.deepcopy(model)
+    return model
+
+
+class _SavingCopies(nn.Module):
+    """For a model that overwrites a tensor which its backward pass needs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: saved.detach().clone(), lambda kept: kept
+        ):
+            return self.model(images)
+
+
+class _WithoutGradient(nn.Module):
+    """For a model that fails when asked for a gradient. BPDA still gets to try."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model(images if is_watched.get() else images.detach())
+
+
+def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list[str]]:
+    """`model` in a form whose backward pass raises no error, and a warning if that has no gradient."""
+    errors = []
+    for form in (model, _SavingCopies(model)):
+        try:
+            point = image.clone().requires_grad_()
+            if (logits := as_logits(form(point.clone()))).requires_grad:
+                torch.autograd.grad(logits.sum(), point, allow_unused=True)
+            return form, []
+        except DEVICE_ERRORS:
+            raise
+        except Exception as error:
+            errors.append(first_line(error))
+    return _WithoutGradient(model), [
+        f"No backward pass: the model fails when asked for one. It said: {errors[0]}"
+    ]
