@@ -59,7 +59,9 @@ SMOOTHED_ROUNDS = (
     *[SmoothedRound(100, width, 0.15) for width in (0.15, 0.05, 0.3, 0.1)],
 )
 WORTHWHILE = 0.02
-"""An image goes on past the probe if smoothing has gained this much of its margin, or if it is nonlinear."""
+"""An image goes on past the probe if smoothing has gained this much of its margin, or if it is `ROUGH`."""
+ROUGH = 0.5
+"""The nonlinearity from which a search can gain nothing for long, and then succeed."""
 
 
 def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
@@ -113,6 +115,11 @@ def ascend_in_rounds(search: MarginSearch, targets: Tensor, seeds: list[int]) ->
     return nonlinearity
 
 
+def roughness(nonlinearity: Tensor) -> Tensor:
+    """What the later stages go by. Well below `ROUGH`, plain gradients leave them next to nothing to find."""
+    return nonlinearity * (nonlinearity / ROUGH).clamp(max=1) ** 2
+
+
 def ascend_smoothed(
     search: MarginSearch, model: Approximated, targets: Tensor, nonlinearity: Tensor, seeds: list[int]
 ) -> None:
@@ -124,7 +131,7 @@ def ascend_smoothed(
         if attempt == 0:  # An image without any gradient may have one once its ReLUs are smoothed.
             stays[:, 0] |= before <= 0
         if attempt >= 2:
-            stays &= ((search.best - before >= WORTHWHILE) | (nonlinearity >= 0.5))[:, None]
+            stays &= ((search.best - before >= WORTHWHILE) | (nonlinearity >= ROUGH))[:, None]
         image, rank = (stays & search.standing[:, None]).nonzero().T
         if len(image) == 0:
             return

@@ -34,6 +34,7 @@ _COMPARISONS = {
 _CLAMPS = {"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_min"}
 _CASTS = {"float", "double", "half", "to", "type", "type_as"}
 _LEARNED = {"conv1d", "conv2d", "convolution", "linear", "matmul", "batch_norm", "layer_norm", "group_norm"}
+_BOOKKEEPING = {"grad_fn", "requires_grad", "shape", "size", "dim", "ndim", "dtype", "device"}
 _EXITS = {"numpy", "array", "tolist"}
 
 
@@ -78,6 +79,8 @@ class _Approximation(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, in_place) = kwargs or {}, function_name(func)
+        if name in _BOOKKEEPING or (name == "view_as" and not torch.is_grad_enabled()):
+            return func(*args, **kwargs)  # As in setting up a module's backward hook, which hides nothing.
         live = next((value for value in args if _is_live(value)), None)
         if not (is_enabled := torch.is_grad_enabled()) and live is not None:
             self.obstacles.add("no_grad or a custom backward")
@@ -89,7 +92,7 @@ class _Approximation(TorchFunctionMode):
         with torch.enable_grad():
             if is_enabled and not in_place and name != "setitem":
                 args = [self._past_custom_backward(value) for value in args]
-            if (in_place or kwargs.get("inplace")) and _is_live(args[0]) and name != "requires_grad":
+            if (in_place or kwargs.get("inplace")) and _is_live(args[0]):
                 if (result := self._replace(name, func, [args[0].clone(), *args[1:]], kwargs)) is not None:
                     return args[0].copy_(result)
             elif (result := self._replace(name, func, list(args), kwargs)) is not None:
@@ -110,11 +113,9 @@ class _Approximation(TorchFunctionMode):
     def _past_custom_backward(self, value: Any) -> Any:
         source = self._entered_without_grad
         is_custom = _is_live(value) and isinstance(value.grad_fn, BackwardCFunction)
-        return (
-            _with_gradient_of(value, source)
-            if is_custom and source is not None and source.shape == value.shape
-            else value
-        )
+        if not is_custom or source is None or "BackwardHook" in value.grad_fn.name():
+            return value
+        return _with_gradient_of(value, source) if source.shape == value.shape else value
 
     def _replace(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The call's result with another gradient, or `None` to leave the call as it is."""

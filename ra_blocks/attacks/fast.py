@@ -107,9 +107,9 @@ class Fast(Attack):
         return own | {"protocol": PROTOCOL, **later} if self.escalate else own
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        return self.search(model, images, labels, generator, StageLog())
+        return self._search(model, images, labels, generator, StageLog())
 
-    def search(
+    def _search(
         self,
         model: nn.Module,
         images: Tensor,
@@ -148,7 +148,7 @@ class Fast(Attack):
         with log.stage("smoothed", search):
             if (approximated.has_kinks or approximated.obstacles) and "bpda" not in log.failed:
                 search.model = approximated
-                ascents.ascend_smoothed(search, approximated, targets, nonlinearity, seeds)
+                ascents.ascend_smoothed(search, approximated, targets, ascents.roughness(nonlinearity), seeds)
         with log.stage("black-box", search):
-            square_search.search_in_rounds(search, nonlinearity, seeds)
+            square_search.search_in_rounds(search, ascents.roughness(nonlinearity), seeds)
         return search.adversarial

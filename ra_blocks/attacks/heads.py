@@ -88,6 +88,7 @@ class BeforeHead(nn.Module):
         outputs, logits, name = _run(self.model, x)
         if name is None:
             return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()
-        answers, fixed = outputs.argmax(1), logits.detach()
+        with torch._C.DisableTorchFunction():  # BPDA must not take this for the model's doing.
+            answers, fixed = outputs.argmax(1), logits.detach()
         shortfall = fixed.amax(1) - pick(fixed, answers) + 1e-5 * fixed.abs().amax(1)
         return logits.scatter_add(1, answers[:, None], (shortfall * (answers != fixed.argmax(1)))[:, None])

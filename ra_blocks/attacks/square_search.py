@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.attacks.ascents import ROUGH
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.margin_search import MarginSearch
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
@@ -39,6 +40,8 @@ ROUNDS = (
 )
 TELLING_GAIN = 0.1
 """Gradients have failed on an image where a few queries add this share to their progress."""
+LEAST_GAIN = 0.002
+"""Of the clean margin. Less counts as none."""
 
 
 def _as_maps(images: Tensor) -> Tensor:
@@ -96,7 +99,7 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
     going, gain = probed, torch.zeros_like(by_gradients)
     for attempt, (queries, patience, weight) in enumerate(ROUNDS):
         if attempt:
-            has_failed = search.best > (1 + TELLING_GAIN) * by_gradients + 0.002
+            has_failed = search.best > (1 + TELLING_GAIN) * by_gradients + LEAST_GAIN
             # Early queries can miss by chance, so a failure on many images counts for all of them.
             is_early, is_common = attempt <= 2, has_failed[probed].float().mean() > 0.25
             going = search.best * (1 + weight * nonlinearity) + patience * gain >= 1
@@ -106,6 +109,9 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
                 else has_failed & (search.best + 3 * patience * gain >= 1)
             )
             going |= (attempt == 1) & (by_gradients <= 0)
+            if not is_early:  # Queries that have gained nothing earn few more, and only on rough ground.
+                is_rough = (attempt == 3) & (nonlinearity >= ROUGH)
+                going &= (search.best > by_gradients + LEAST_GAIN) | is_rough
         before = search.best.clone()
         _search(search, (going & search.standing).nonzero()[:, 0], queries, seeds, attempt)
         gain = search.best - before

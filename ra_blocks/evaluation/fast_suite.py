@@ -28,12 +28,17 @@ def progress_suffix(suite: str) -> str:
     return f"-v{PROTOCOL}" if suite == "fast" else ""
 
 
+def is_first_protocol(result: Result) -> bool:
+    """Whether it was measured by `fast` with plain gradients alone, as in release 0.1."""
+    return any(a["name"] == "fast" and "protocol" not in a["settings"] for a in result.attacks)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _LoggedFast(Fast):
     log: StageLog = field(default_factory=StageLog)
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        return self.search(model, images, labels, generator, self.log)
+        return self._search(model, images, labels, generator, self.log)
 
 
 _LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
@@ -41,16 +46,32 @@ _LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
 
 @dataclass(frozen=True)
 class FastSuite(Suite):
-    """Our own `Fast` attack, or ascents on the expected margin for a random model."""
+    """Our own `Fast` attack, or ascents on the expected margin for a random model.
+
+    Attributes:
+        escalate: `False` is the protocol of release 0.1, for a figure to set beside that release's.
+    """
 
     follows_cross_entropy = False
-    allows_stand_in = looks_past_masking = True
+    allows_stand_in = True
     passes_per_image = 80
     metrics_layout = FastMetrics
 
+    escalate: bool = True
+
+    @property
+    def looks_past_masking(self) -> bool:  # type: ignore[override]
+        return self.escalate
+
+    def _options(self) -> dict[str, Any]:
+        return {} if self.escalate else {"escalate": False}
+
+    def _fast_options(self, conditions: Conditions) -> dict[str, Any]:
+        return vars(conditions.threat) | {"batch_size": conditions.batch_size, "escalate": self.escalate}
+
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         if not conditions.draws:
-            return {"fast": Fast(**vars(conditions.threat), batch_size=conditions.batch_size)}
+            return {"fast": Fast(**self._fast_options(conditions))}
         # Momentum makes up for the smaller number of draws in each step.
         shared = {**vars(conditions.threat), "draws": max(conditions.draws // 4, 1)}
         ranks = range(min(conditions.classes - 1, 3))
@@ -68,11 +89,7 @@ class FastSuite(Suite):
         if conditions.draws:
             return super().run(referee, conditions, indices)
         attacked = referee.standing.clone()
-        attack = _LoggedFast(
-            **vars(conditions.threat),
-            batch_size=conditions.batch_size,
-            clean_outputs=referee.logits[attacked],
-        )
+        attack = _LoggedFast(**self._fast_options(conditions), clean_outputs=referee.logits[attacked])
         referee.challenge("fast", attack)
         referee.left_out |= attack.log.failed
         columns = {}
@@ -80,7 +97,7 @@ class FastSuite(Suite):
             passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
             if stage in attack.log.passes:
                 passes[attacked], broken[attacked] = attack.log.passes[stage], attack.log.broken[stage]
-            elif stage == "square" and conditions.checks == "full":
+            elif stage == "square" and self.escalate and conditions.checks == "full":
                 self._full_check(referee, conditions, passes, broken)
             columns |= {f"passes/{stage}": passes, f"broken/{stage}": broken}
         # The referee has the last word on what was broken.
@@ -133,8 +150,7 @@ class FastSuite(Suite):
     def headline(cls, result: Result) -> str:
         if "random_draws" in result.protocol:
             return f"{result.suite} with EOT"
-        is_current = any("protocol" in attack["settings"] for attack in result.attacks)
-        return result.suite if is_current else f"{result.suite} 0.1"
+        return f"{result.suite} 0.1" if is_first_protocol(result) else result.suite
 
     @classmethod
     def details(cls, result: Result) -> list[list[str]]:

@@ -142,7 +142,7 @@ def _vanishing(
 
 def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions) -> str | None:
     attack, log = Fast(**vars(conditions.threat), batch_size=conditions.batch_size), StageLog()
-    attack.search(model, images, labels, seeded_generator(conditions.seed), log, last_stage="bpda")
+    attack._search(model, images, labels, seeded_generator(conditions.seed), log, last_stage="bpda")
     if "bpda" not in log.broken or not (broken := int(log.broken["bpda"].sum())):
         return None
     return (

@@ -169,7 +169,7 @@ def write_report(
         >>> evaluate(model, images, labels, eps=0.01, suite="pgd", checks="none").save("linear.json")
         >>> report = write_report("linear.json", "report")
         >>> print((report.page.parent / "tables/results.md").read_text("utf-8"))
-        | setting | pgd-20 % | clean % | seeds | parameters | MACs | WD ratio | training s |
+        | setting | pgd-20 % | clean % | worst class % | seeds | parameters | MACs | WD ratio | training s |
         ...
         | linear | ... | ... | 1 | – | – | – | – |
         <BLANKLINE>

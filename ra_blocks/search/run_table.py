@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
@@ -48,13 +49,16 @@ def _corruption_result(run: Run) -> Result | None:
     return max(found, key=lambda r: (len(r.metrics["by_type_and_severity"]), r.samples), default=None)
 
 
-def _row(run: Run) -> dict[str, ArrayLike]:
+def _row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
+    """Where a table has both protocols of `fast`, the first gets a column of its own."""
     model, training = run.result.context["model"], run.result.context["training"]
     row: dict[str, ArrayLike] = {
         ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()
     }
     row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
     row |= {"best_epoch": training["best_epoch"], "seconds": training["seconds"]}
+    if is_mixed and is_first_protocol(run.result):
+        row = {f"{key}_0_1" if key.endswith("_fast") else key: value for key, value in row.items()}
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
         row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
@@ -90,8 +94,11 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         for k in varied_keys(runs)
         if k.partition(".")[0] not in ("model", "variant", "ablation") or k.startswith("model.drop_")
     ]
-    columns = [run.result for run in runs], [r for run in runs if (r := _corruption_result(run)) is not None]
-    if others or any(len(set(map(protocol_of, results))) > 1 for results in columns):
+    older = [run.result for run in runs if is_first_protocol(run.result)]
+    newer = [run.result for run in runs if not is_first_protocol(run.result)]
+    columns = [older, newer, [r for run in runs if (r := _corruption_result(run)) is not None]]
+    conditions = {protocol_of(run.result)._replace(attacks="") for run in runs}
+    if others or len(conditions) > 1 or any(len(set(map(protocol_of, results))) > 1 for results in columns):
         raise InputError(
             f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
             "and a table compares networks that were trained and scored alike."
@@ -102,7 +109,7 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     for run in runs:
         seeds[_spec(run)].append(run)
     space, vectors = space_of(list(seeds))
-    rows = [[_row(run) for run in group] for group in seeds.values()]
+    rows = [[_row(run, is_mixed=bool(older and newer)) for run in group] for group in seeds.values()]
 
     def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
         return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])

@@ -15,6 +15,7 @@ from lightning_modules.jobs.search.log import SearchLog
 from lightning_modules.jobs.train.job import Job, run_job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
+from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
@@ -49,6 +50,14 @@ class Trials:
             if len(values) >= _TRIALS_BEFORE_STOPPING and self.epochs / 3 <= epoch + 1 < self.epochs
         }
 
+    def _suite_options(self) -> dict[str, object]:
+        """A search that release 0.1 began keeps its `fast`, so that all trials can be compared."""
+        paths = [
+            RunFolder(self.log.folder.path / trial["folder"]).result for trial in self.log.content["trials"]
+        ]
+        first = next((Result.load(path) for path in paths if path.is_file()), None)
+        return {"escalate": False} if first and is_first_protocol(first) else {}
+
     def _train(self, spec: NetworkSpec, folder: RunFolder) -> Result:
         path = folder.spec
         spec.save(path)
@@ -59,6 +68,7 @@ class Trials:
             command_line("train", overrides, self.config_dir),
             sweep=self.log.folder.path,
             floors=self._floors() if self.log.content["settings"]["prune"] else None,
+            suite_options=self._suite_options(),
         )
         run_job(job, brief=True)
         return Result.load(folder.result)

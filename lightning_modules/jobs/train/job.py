@@ -68,6 +68,7 @@ class Job:
         gpu: The device that a sweep has set aside for it.
         floors: For a search's trial, the validation accuracy that it must have reached by each epoch.
         warnings: To show before it starts.
+        suite_options: For the suite that scores it.
     """
 
     config: TrainConfig
@@ -77,6 +78,7 @@ class Job:
     gpu: int | None = None
     floors: Mapping[int, float] | None = None
     warnings: Sequence[str] = ()
+    suite_options: Mapping[str, object] | None = None
 
 
 def run_job(job: Job, *, brief: bool = False) -> None:
@@ -252,7 +254,7 @@ class Training:
 
     def _score(self) -> Result:
         """The configured suite on its split, with PGD-20 beside it."""
-        result = self._evaluate(self.config.eval.suite, checks="quick")
+        result = self._evaluate(self.config.eval.suite, checks="quick", **self.job.suite_options or {})
         if self.suite.includes_pgd:
             return result
         pgd = self._evaluate("pgd", checks="none")
@@ -263,8 +265,8 @@ class Training:
         }
         return dataclasses.replace(result, metrics=result.metrics | {COMPARISON: comparison})
 
-    def _evaluate(self, suite: str, *, checks: str) -> Result:
-        options: Values = dataclasses.asdict(self.config.eval) | {"seed": self.config.seed}
+    def _evaluate(self, suite: str, *, checks: str, **own: object) -> Result:
+        options: Values = dataclasses.asdict(self.config.eval) | {"seed": self.config.seed} | own
         images = self.data.splits[split := options.pop("split")]
         options["samples"] = options["samples"] and min(options["samples"], len(images))
         # These may change until the run is scored, so each choice of them has its own finished chunks.
