@@ -75,12 +75,13 @@ class _Approximation(TorchFunctionMode):
         self._cut_off = [images.clone()]
         self._soft_masks: dict[int, tuple[Tensor, Tensor]] = {}
         self._entered_without_grad: Tensor | None = None
-        self._was_enabled = True
+        self._was_enabled = self._is_preprocessing = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, in_place) = kwargs or {}, function_name(func)
         if name in _BOOKKEEPING or (name == "view_as" and not torch.is_grad_enabled()):
             return func(*args, **kwargs)  # As in setting up a module's backward hook, which hides nothing.
+        self._is_preprocessing &= name not in _LEARNED
         live = next((value for value in args if _is_live(value)), None)
         if not (is_enabled := torch.is_grad_enabled()) and live is not None:
             self.obstacles.add("no_grad or a custom backward")
@@ -150,10 +151,18 @@ class _Approximation(TorchFunctionMode):
     def _past_obstacle(self, name: str, x: Tensor, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
         if name in _ROUNDINGS or name in ("detach", "data"):
             return x
+        if (
+            name in _CLAMPS | {"clamp_max"}
+            and self._is_preprocessing
+            and x.numel() == self._cut_off[0].numel()
+        ):
+            return x  # Pixels that lie on a bound, as black and white ones do, would get no gradient.
         if name in ("floordiv", "floor_divide") or (name == "div" and kwargs.get("rounding_mode")):
             return x / args[1]
         if name in ("remainder", "mod", "fmod", "frac"):
             return x * 0  # What rounding takes off averages to a constant.
+        if name in ("sin", "cos") and _spread(x).min() > 100:  # So does a fine ripple.
+            return x * 0
         if name in ("sign", "sgn", "heaviside"):
             return torch.tanh(x / (2 * MASK_WIDTH * _spread(x)))
         if name in ("sigmoid", "tanh") and (spread := _spread(x)).min() > 20:  # A step in all but name.

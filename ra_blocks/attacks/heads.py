@@ -15,6 +15,7 @@ _SATURATING = {
     *("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "hardsigmoid", "relu", "relu6", "softplus"),
     *("round", "floor", "ceil", "sign"),
 }
+_RANKING = {"argmax", "max", "amax", "topk", "argsort", "sort"}
 _ORDER_KEEPING = {
     *("mul", "rmul", "div", "truediv", "add", "radd", "sub", "log", "log1p", "log_softmax", "sqrt"),
     *("float", "double", "half", "to", "clone", "contiguous", "detach"),
@@ -25,16 +26,27 @@ def are_probabilities(outputs: Tensor) -> bool:
     return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all())
 
 
+def _is_answer_to(outputs: Tensor, scores: Tensor) -> bool:
+    """Whether `outputs` say which of `scores` is highest, and no more."""
+    if outputs is scores or outputs.shape != scores.shape:
+        return False
+    is_top = outputs > outputs.amin(1, keepdim=True)
+    return len(outputs.unique()) == 2 and bool(pick(is_top, scores.argmax(1)).all())
+
+
 class _Tail(TorchFunctionMode):
     """Notes each step from one matrix to another of its shape that keeps the order within a row."""
 
     def __init__(self) -> None:
         super().__init__()
         self.steps: dict[int, tuple[str, Tensor, Tensor]] = {}
+        self.ranked: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, in_place) = kwargs or {}, function_name(func)
         given = args[0] if args else kwargs.get("input")
+        if name in _RANKING and isinstance(given, Tensor) and given.dim() == 2:
+            self.ranked = given
         if not (isinstance(given, Tensor) and given.dim() == 2 and name in _SATURATING | _ORDER_KEEPING):
             return func(*args, **kwargs)
         if in_place or kwargs.get("inplace"):
@@ -53,6 +65,8 @@ class _Tail(TorchFunctionMode):
     def before_head(self, outputs: Tensor) -> tuple[Tensor, str | None]:
         """What went into the first saturating function of the run of steps that ends in `outputs`."""
         found: tuple[Tensor, str | None] = outputs, None
+        if (scores := self.ranked) is not None and _is_answer_to(outputs, scores):
+            found, outputs = (scores, "argmax"), scores
         while id(outputs) in self.steps:
             name, outputs, _ = self.steps[id(outputs)]
             found = (outputs, name) if name in _SATURATING else found

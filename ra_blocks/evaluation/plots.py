@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.result import Result, wilson_interval
+from ra_blocks.evaluation.fast_suite import is_first_protocol
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, wilson_interval
 from ra_blocks.io.files import PathLike, atomic_write
 
 if TYPE_CHECKING:
@@ -58,11 +59,15 @@ def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
 
     if not results or not all(result.curve for result in results.values()):
         raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
-    if len(protocols := {(result.suite, result.norm) for result in results.values()}) > 1:
+    protocols = {(r.suite + " 0.1" * is_first_protocol(r), r.norm) for r in results.values()}
+    if len(protocols) > 1:
         raise InputError(f"These results have different suites or norms, so they share no axis: {protocols}.")
     figure = Figure(figsize=(5.5, 3.6), layout="constrained")
     axes = figure.subplots()
     lines = draw_curves(axes, list(results.values()))
-    axes.legend(lines, [name.replace("$", r"\$") for name in results], frameon=False)
+    names = [name.replace("$", r"\$") + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
+    axes.legend(lines, names, frameon=False)
+    if any(result.is_suspect for result in results.values()):
+        axes.set_title(SUSPECT_NOTE, fontsize="small")
     with atomic_write(path) as file:
         figure.savefig(file, format=Path(path).suffix.lstrip(".") or "png", dpi=150)

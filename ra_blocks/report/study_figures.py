@@ -1,14 +1,14 @@
 """The figures of a study. Each is `None` where the study has nothing to show in it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.evaluation.plots import draw_curves
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
 from ra_blocks.records.result_files import AdversarialImages
 from ra_blocks.report.drawing import (
     BLUE,
@@ -42,6 +42,17 @@ def _best_settings(study: Study, settings: Sequence[Setting], limit: int) -> tup
     return [setting for setting in settings if setting in kept], note
 
 
+def _names(settings: Sequence[Setting]) -> list[str]:
+    return [setting.name + setting.mark for setting in settings]
+
+
+def _picture(
+    study: Study, name: str, caption: str, draw: Callable[["Figure"], None], height: float = 3.4
+) -> Picture:
+    """The note on suspect figures is drawn too, since a figure travels without its caption."""
+    return picture(name, caption + study.footnote, draw, height, SUSPECT_NOTE if study.footnote else "")
+
+
 def _accuracy_label(study: Study) -> str:
     return f"Accuracy under {shorten(study.attack, 20)} (%)"
 
@@ -58,7 +69,7 @@ def _scatter_means(figure: "Figure", axes: "Axes", settings: Sequence[Setting], 
     dots = [
         axes.scatter(x, y, marker=marker, zorder=3) for x, y, marker in zip(xs, means, _MARKERS, strict=False)
     ]
-    legend_below(figure, dots, [setting.name for setting in settings])
+    legend_below(figure, dots, _names(settings))
 
 
 def differences(study: Study) -> Picture | None:
@@ -77,17 +88,19 @@ def differences(study: Study) -> Picture | None:
                 axes.hlines(row, *np.multiply(100, difference.interval(pairs)), color=colour, linewidth=width)
             axes.plot(100 * difference.value, row, "o", color=colour, markerfacecolor="white")
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(settings)), [shorten(setting.name) for setting in settings])
+        axes.set_yticks(range(len(settings)), list(map(shorten, _names(settings))))
         axes.set(
             ylim=(len(settings) - 0.5, -0.5), xlabel=f"Points of accuracy under {shorten(study.attack, 20)}"
         )
-        axes.set_title(f"Difference from {shorten(study.baseline.name, 24)}")
+        axes.set_title(f"Difference from {shorten(study.baseline.name + study.baseline.mark, 24)}")
 
     caption = (
         "Thick bars are 95% intervals, and thin ones allow for the number of settings. "
         "Grey marks differences that are within the noise, or whose training noise is unknown."
     )
-    return picture("differences", caption + note, draw, 1.3 + 0.26 * len(settings)) if settings else None
+    return (
+        _picture(study, "differences", caption + note, draw, 1.3 + 0.26 * len(settings)) if settings else None
+    )
 
 
 def _wd_ratios(study: Study) -> dict[Setting, float]:
@@ -107,7 +120,7 @@ def wd_ratio(study: Study) -> Picture | None:
     caption = "Robust accuracy against the WD ratio. The paper's range, {} to {}, is shaded.".format(
         *WD_RANGE
     )
-    return picture("wd-ratio", caption, draw) if len(set(ratios)) > 1 else None
+    return _picture(study, "wd-ratio", caption, draw) if len(set(ratios)) > 1 else None
 
 
 def error_distributions(study: Study) -> Picture | None:
@@ -135,7 +148,7 @@ def error_distributions(study: Study) -> Picture | None:
         axes.legend(title="WD range")
 
     caption = "Error distributions inside and outside the recommended WD range. Further left is better."
-    return picture("error-distributions", caption, draw) if all(sides.values()) else None
+    return _picture(study, "error-distributions", caption, draw) if all(sides.values()) else None
 
 
 def against_cost(study: Study, kind: Literal["params", "macs"], label: str) -> Picture | None:
@@ -150,7 +163,7 @@ def against_cost(study: Study, kind: Literal["params", "macs"], label: str) -> P
         axes.set_ylabel(_accuracy_label(study))
 
     caption = f"Robust accuracy against {label}. The line is the front: the best mean at each cost."
-    return picture(kind, caption, draw) if len(set(costs)) > 1 else None
+    return _picture(study, kind, caption, draw) if len(set(costs)) > 1 else None
 
 
 def training_curves(study: Study) -> Picture | None:
@@ -176,10 +189,10 @@ def training_curves(study: Study) -> Picture | None:
             lines.append(line)
         axes.set(xlabel="Epoch", ylabel="Robust validation accuracy (%)")
         whole_number_ticks(axes.xaxis)
-        legend_below(figure, lines, [setting.name for setting in settings])
+        legend_below(figure, lines, _names(settings))
 
     caption = "One line for each seed, under the run's own validation attack. A dot marks the chosen epoch."
-    return picture("training", caption + note, draw, 3.8) if settings else None
+    return _picture(study, "training", caption + note, draw, 3.8) if settings else None
 
 
 def budgets(study: Study) -> Picture | None:
@@ -190,10 +203,10 @@ def budgets(study: Study) -> Picture | None:
 
     def draw(figure: "Figure") -> None:
         lines = draw_curves(figure.subplots(), [curves[setting] for setting in settings])
-        legend_below(figure, lines, [setting.name for setting in settings])
+        legend_below(figure, lines, _names(settings))
 
     caption = "Accuracy against the budget, for one seed of each setting, with 95% intervals over the images."
-    return picture("budgets", caption + note, draw) if settings else None
+    return _picture(study, "budgets", caption + note, draw) if settings else None
 
 
 def _class_name(result: Result, label: int) -> str:
@@ -217,9 +230,11 @@ def per_class(study: Study) -> Picture:
 
     def draw(figure: "Figure") -> None:
         names = [_class_name(result, label) for label in classes[shown]]
-        heat_map(figure, shares[shown], names, [s.name for s in settings], 0, cmap="Blues", vmin=0, vmax=100)
+        heat_map(figure, shares[shown], names, _names(settings), 0, cmap="Blues", vmin=0, vmax=100)
 
-    return picture("classes", f"{_accuracy_label(study)} for each class.{note}", draw, 1.4 + 0.2 * len(shown))
+    return _picture(
+        study, "classes", f"{_accuracy_label(study)} for each class.{note}", draw, 1.4 + 0.2 * len(shown)
+    )
 
 
 def attacked_images(name: str, result: Result, saved: AdversarialImages) -> Picture | None:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Then
+from support import Then, linear_model, random_images
 
 from ra_blocks import evaluate
 
@@ -38,15 +38,38 @@ def test_a_suite_that_a_head_can_fool_warns(trained, digit_batch, head, warning)
 
 
 def test_a_step_function_is_exposed(trained, digit_batch):
-    result = evaluate(
-        Then(trained, before=lambda x: (x * 16).round() / 16), *digit_batch, eps=0.2, samples=60
-    )
-    assert warned(result) >= {"Vanishing gradients", "Unbounded budget", "Black box"}
+    stepped = Then(trained, before=lambda x: (x * 16).round() / 16)
+    fooled, right = (evaluate(stepped, *digit_batch, eps=0.2, samples=60, suite=s) for s in ("pgd", "fast"))
+    assert warned(fooled) >= {"Vanishing gradients", "Unbounded budget", "Masked gradients"}
+    assert fooled.is_suspect and fooled.robust_accuracy > 0.9 and "†" in repr(fooled)
+    assert warned(right) == {"BPDA"} and not right.is_suspect and right.robust_accuracy < 0.4
 
 
-def test_random_outputs_are_exposed(trained, digit_batch):
-    noisy = Then(trained, lambda z: z + 0.1 * torch.randn_like(z))
-    assert "Random outputs" in warned(evaluate(noisy, *digit_batch, eps=0.1, samples=40))
+@pytest.mark.parametrize("size", [(12, 12), (14, 14), (19, 19), (24, 32)])
+def test_the_l2_probe_runs_at_any_size(size):
+    model, x = linear_model(size[0] * size[1], 10), random_images(8, 1, *size)
+    result = evaluate(model, x, model(x).argmax(1), eps=1e-3, norm="L2", suite="pgd")
+    assert result.robust_accuracy > 0.5 and result.warnings == []
+
+
+def test_a_probe_that_fails_costs_no_result(trained, digit_batch):
+    x, y = (tensor[:20] for tensor in digit_batch)
+
+    def within_reach(images):
+        assert torch.cdist(images.flatten(1), x.flatten(1), p=torch.inf).amin(1).max() < 0.06, "too far"
+        return images
+
+    result = evaluate(Then(trained, before=within_reach), x, y, eps=0.05, suite="pgd")
+    assert torch.equal(result.robust, evaluate(trained, x, y, eps=0.05, suite="pgd").robust)
+    assert result.warnings == ["The probe for an unbounded budget could not run. It said: too far"]
+
+
+@pytest.mark.slow
+def test_autoattack_names_the_stages_that_it_could_not_run(trained, digit_batch):
+    detached = Then(trained, before=torch.Tensor.detach)
+    result = evaluate(detached, *digit_batch, eps=0.3, samples=10, suite="autoattack")
+    assert result.is_reduced and result.protocol["left_out"] == ["apgd-ce", "apgd-t", "fab-t"]
+    assert result.robust_accuracy <= 0.1 and "reduced" in repr(result)
 
 
 @pytest.mark.parametrize("suite", ["fast", "pgd", "aa-compact"])

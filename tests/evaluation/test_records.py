@@ -145,7 +145,10 @@ def test_corruptions_by_type_severity_and_group(corrupted, tmp_path):
     result = evaluate(*corrupted, suite="corruptions", root=tmp_path, batch_size=1)
     assert result.clean_accuracy == 1 and result.eps is None
     assert result.metrics["by_type_and_severity"]["fog"] == pytest.approx([0.9, 0.8, 0.7, 0.6, 0.5])
-    assert result.metrics["mean_15"] == pytest.approx(0.7)
+    assert result.metrics["mean_15"] == pytest.approx(0.7) == result.robust_accuracy
+    assert result.metrics["correct_under_all"] == 0
+    result.save("result.json")
+    assert Result.load("result.json").robust_accuracy == pytest.approx(0.7)
     assert result.metrics["mean_19"] == pytest.approx(0.7 * 15 / 19)
     assert result.metrics["by_group"]["noise"] == pytest.approx(0.7 * 3 / 4)
     assert result.metrics["by_severity"]["5"] == pytest.approx(0.5 * 15 / 19)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import runpy
 import tarfile
 
 import numpy as np
@@ -27,6 +28,19 @@ def test_fast_on_a_cifar_network_with_recorded_autoattack_verdicts(reference_dat
     assert result.clean.tolist() == list(map(bool, record["clean"]))
     assert result.robust.sum() <= sum(record["robust"]) + 1
     assert result.passes * 100 <= sum(record["passes"].values())
+
+
+@pytest.mark.parametrize(
+    ("name", "saving"),
+    [("mnist_convex", 10), ("cifar10_eran_pgd", 100), ("cifar10_convex_8", 50), ("cifar10_convex_l2", 100)],
+)
+def test_fast_on_other_peoples_networks(reference_data, name, saving):
+    zoo = runpy.run_path(reference_data / "zoo/zoo.py")
+    (model, images, labels, eps, norm), record = zoo["load"](name), zoo["reference"](name)
+    count = len(record["robust"])
+    result = evaluate(model, images[:count], labels[:count], eps=eps, norm=norm)
+    assert result.robust.sum() <= sum(record["robust"]) + 1 and result.warnings == []
+    assert result.passes * saving <= sum(record["passes"].values())
 
 
 def test_a_pretrained_imagenet_model_has_no_robustness(reference_data, ra, tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from lightning_modules.jobs.config.retrofit import RetrofitConfig
 from lightning_modules.jobs.config.targets import call
@@ -191,9 +192,12 @@ class PythonModel:
         module_spec.loader.exec_module(module)
         names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
         function = getattr(module, check_choice("model.function", self.function, names))
-        if not isinstance(model := call(function, "model.args", self.args), nn.Module):
+        model = call(function, "model.args", self.args)
+        model = model.module() if isinstance(model, ExportedProgram) else model
+        if not isinstance(model, nn.Module):
             raise InputError(
                 f"{self.function}() in {path} must return an nn.Module, not a {type(model).__name__}."
+                + " Call it from the forward method of one." * callable(model)
             )
         return model
 

@@ -40,8 +40,8 @@ def numbered(record: Path) -> Iterator[Path]:
 
 
 def set_aside(record: Path) -> Path:
-    """Move a result, with its figure and attacked images, into a new folder beside it."""
-    folder = next(path for path in numbered(record.with_name("earlier")) if not path.exists())
+    """Move a result, with its figure and attacked images, into a new folder that reports pass over."""
+    folder = next(path for path in numbered(record.with_name(".earlier")) if not path.exists())
     folder.mkdir()
     for path in (adversarial_folder(record), record.with_suffix(".png"), record):
         if path.exists():
