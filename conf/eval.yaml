@@ -5,6 +5,7 @@ defaults:
   - model: saved
 
 checkpoint: null
+weights: null  # Where the checkpoint has several sets: averaged, which is the default, live, or an entry's name.
 suite: fast
 eps: null  # These three default to the run's.
 norm: null

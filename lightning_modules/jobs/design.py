@@ -18,6 +18,7 @@ from ra_blocks.design.principles import principles_met
 from ra_blocks.errors import InputError
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
+from ra_blocks.models.network import check_parameter_limit
 from ra_blocks.models.presets import BASELINES, PRESETS
 
 Design = NetworkSpec | Anatomy
@@ -173,6 +174,7 @@ def run_design(settings: dict[str, str], fields: dict[str, Any]) -> None:
             if isinstance(s, NetworkSpec)
         }
     for path, content in files.items():
+        check_parameter_limit(content)
         if path.exists() and NetworkSpec.load(path) != content:
             raise InputError(f"{path} holds another spec. Choose another output=, or remove it.")
 

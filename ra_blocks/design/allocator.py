@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ra_blocks.arguments import check_choice, check_int, parse_count
 from ra_blocks.errors import InputError
+from ra_blocks.io.limits import MAX_PARAMETERS
 from ra_blocks.models.formulas import totals
 from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS
@@ -42,7 +43,12 @@ class Budget:
 
     @classmethod
     def parse(cls, params: float | str | None, macs: float | str | None) -> "Budget":
-        return cls(*(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs))))
+        budget = cls(
+            *(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs)))
+        )
+        if (budget.params or 0) > MAX_PARAMETERS:
+            raise InputError(f"params={params} is over the limit of {MAX_PARAMETERS:,} parameters.")
+        return budget
 
     def miss(self, spec: NetworkSpec, stages: Stages) -> float:
         """The relative error of these stages against the budget. With two budgets, the larger error."""

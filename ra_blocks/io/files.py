@@ -4,6 +4,7 @@ import lzma
 import os
 import re
 import secrets
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -46,8 +47,21 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 @file_errors()
+def as_stored(path: Path) -> Path:
+    """`path` with its accents as the disk has them. macOS writes an accent apart from its letter."""
+    if str(path).isascii() or os.path.exists(path):  # noqa: PTH110  Never raises.
+        return path
+    found = Path()
+    for part in path.parts:
+        spellings = (
+            found / name for name in (part, *(unicodedata.normalize(f, part) for f in ("NFC", "NFD")))
+        )
+        found = next(filter(os.path.exists, spellings), found / part)
+    return found
+
+
 def existing_file(path: PathLike, what: str = "File") -> Path:
-    path = Path(path).expanduser()
+    path = as_stored(Path(path).expanduser())
     if not path.is_file():
         raise MissingFileError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
     return path

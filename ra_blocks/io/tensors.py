@@ -17,6 +17,7 @@ from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, PathLike, atomic_write, existing_file, is_web_page, unreadable
 from ra_blocks.io.limits import MAX_EXPANDED_BYTES, check_expansion
+from ra_blocks.io.plain_objects import plain_objects_allowed
 
 
 def write_tensors(path: PathLike, content: Mapping[str, Any]) -> None:
@@ -46,6 +47,12 @@ def _refused_pickle(path: Path) -> InputError:
     return InputError(
         f"{path} holds Python objects ({some_of(objects)}), and opening it would run their code. {remedy}"
     )
+
+
+def read_weights_file(path: PathLike) -> dict[str, Any]:
+    """`read_tensors` for a file of which only the weights matter. NumPy values and the like are dropped."""
+    with plain_objects_allowed():
+        return read_tensors(path)
 
 
 @file_errors()

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,10 +31,20 @@ def read_text(path: PathLike) -> str:
     return decode_text(read_bytes(path), path)
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+    return content
+
+
+def parse_json(data: str | bytes) -> Any:
+    return json.loads(data, object_pairs_hook=_without_repeats)
+
+
 def read_json(path: PathLike) -> dict[str, Any]:
     data = read_bytes(path)
     try:
-        content = json.loads(data)
+        content = parse_json(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):

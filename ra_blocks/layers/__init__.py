@@ -1,7 +1,7 @@
 """Plain `nn.Module` parts that work in any network."""
 
 from ra_blocks.layers.activations import PSiLU, PSSiLU, create_activation
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
 from ra_blocks.layers.normalize import Normalize
 from ra_blocks.layers.norms import create_norm
 from ra_blocks.layers.robust_res_block import RobustResBlock
@@ -18,6 +18,7 @@ __all__ = [
     "PatchifyStem",
     "PostActivationBlock",
     "PostponedStem",
+    "RawShortcutBlock",
     "RobustResBlock",
     "SqueezeExcite",
     "create_activation",

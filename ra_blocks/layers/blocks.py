@@ -21,6 +21,12 @@ def check_block(in_channels: int, stride: int, drop_path: float) -> None:
     check_number("drop_path", drop_path or 0, 0, 1)
 
 
+def check_shortcut_kernel(kernel: object) -> int:
+    if (side := check_int("shortcut_kernel", kernel)) not in (1, 3):
+        raise InputError(f"shortcut_kernel must be 1 or 3, not {side}.")
+    return side
+
+
 def _padded_conv3x3(
     in_channels: int, out_channels: int, stride: int, padding: str, groups: int = 1
 ) -> tuple[nn.Module, nn.Conv2d]:
@@ -119,6 +125,49 @@ class BasicBlock(nn.Module):
         if self.shortcut is not None:
             x = self.shortcut(activated)
         branch = self.conv2(self.act2(self.norm2(self.conv1(self.pad(activated)))))
+        return x + self.drop_path(self.se(branch))
+
+
+class RawShortcutBlock(BasicBlock):
+    """A `BasicBlock` whose projecting shortcut takes the block's input as it is, and not activated.
+
+    This is the block of Wong et al.'s PreActResNet-18, and with a `shortcut_kernel` of 3 that of DeepMind's.
+
+    Args:
+        in_channels: The number of input channels.
+        width: The number of output channels.
+        stride: The stride of the first convolution and of the shortcut.
+        shortcut_kernel: The side of the shortcut's convolution, 1 or 3. It pads as the branch does.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
+        **options: The other keywords of `BasicBlock`.
+
+    Examples:
+        >>> import torch
+        >>> from ra_blocks.layers import RawShortcutBlock
+        >>> RawShortcutBlock(16, 32, stride=2)(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 4, 4])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        *,
+        stride: int = 1,
+        shortcut_kernel: int = 1,
+        padding: str = "symmetric",
+        **options: Any,
+    ) -> None:
+        super().__init__(in_channels, width, stride=stride, padding=padding, **options)
+        self.shortcut_pad: nn.Module = nn.Identity()
+        if check_shortcut_kernel(shortcut_kernel) == 3 and self.shortcut is not None:
+            self.shortcut_pad, self.shortcut = _padded_conv3x3(in_channels, width, stride, padding)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.conv1(self.pad(self.act1(self.norm1(x))))
+        branch = self.conv2(self.act2(self.norm2(branch)))
+        if self.shortcut is not None:
+            x = self.shortcut(self.shortcut_pad(x))
         return x + self.drop_path(self.se(branch))
 
 

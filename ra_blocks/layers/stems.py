@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int
+from ra_blocks.arguments import check_bool, check_int
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.norms import NormLayer, create_norm
 
@@ -110,7 +110,7 @@ class PostponedStem(ConvStem):
 
 
 class PatchifyStem(ConvStem):
-    """A stem that embeds square patches with an unpadded convolution, then BatchNorm and an activation.
+    """A stem that embeds square patches with a convolution, then BatchNorm and an activation.
 
     It maps (N, in_channels, H, W) to (N, out_channels, H', W'), where H' is
     `(H - patch_size) // stride + 1`, and likewise for W'. The attribute `reduction` is the stride.
@@ -120,6 +120,8 @@ class PatchifyStem(ConvStem):
         out_channels: The number of output channels.
         patch_size: The side of each patch, in pixels.
         stride: The distance between patches. `None` means `patch_size`; a smaller value makes them overlap.
+        padded: Whether to pad each side by `(patch_size - 1) // 2`, as the code of Robust Principles does.
+            H then counts that padding.
         norm: Whether to apply BatchNorm. Pass `False` in front of pre-activation blocks.
         activation: The name of an activation, or a class or function that makes one. Pass `None` in front
             of pre-activation blocks.
@@ -143,6 +145,7 @@ class PatchifyStem(ConvStem):
         *,
         patch_size: int = 4,
         stride: int | None = None,
+        padded: bool = False,
         norm: bool = True,
         activation: Activation | None = "relu",
         norm_layer: NormLayer = "batch",
@@ -158,7 +161,8 @@ class PatchifyStem(ConvStem):
             norm_layer=norm_layer,
             bn_momentum=bn_momentum,
         )
-        self.conv.padding = (0, 0)
+        if not check_bool("padded", padded):
+            self.conv.padding = (0, 0)
 
 
 class OverlappingPatches(nn.Module):

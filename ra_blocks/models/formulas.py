@@ -12,6 +12,7 @@ from ra_blocks.arguments import check_int
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import create_activation
+from ra_blocks.layers.blocks import check_shortcut_kernel
 from ra_blocks.layers.norms import NORM_LAYERS, create_norm
 from ra_blocks.layers.robust_res_block import EXPANSION, gate_width, split_width
 from ra_blocks.layers.squeeze_excite import hidden_width
@@ -50,7 +51,7 @@ def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -
         )
     features, classes = listed[-1].shape[0], spec.num_classes
     norm = _norm_params(spec.norm_layer, features) + _activation_params(spec.activation)
-    norm *= BLOCKS[spec.block].preactivation
+    norm *= BLOCKS[spec.block].preactivation and spec.final_norm
     return [*listed, Part(norm + (features + 1) * classes, features * classes, (classes, 1, 1))]
 
 
@@ -143,6 +144,13 @@ def _basic(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     return Part(params, weights * out[1] * out[2] + se_macs, out)
 
 
+def _raw_shortcut(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    params, macs, out = _basic(spec, shape, width, stride)
+    kernel = check_shortcut_kernel(spec.block_args.get("shortcut_kernel", 1))
+    more = (kernel**2 - 1) * shape[0] * width * (out != shape or stride > 1)
+    return Part(params + more, macs + more * out[1] * out[2], out)
+
+
 def _post_activation(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     params, macs, out = _basic(spec, shape, width, stride)
     projects = out != shape or stride > 1
@@ -183,6 +191,7 @@ def _registered_block(spec: NetworkSpec, shape: Shape, width: int, stride: int) 
 
 _FORMULAS: dict[str, Callable[[NetworkSpec, Shape, int, int], Part]] = {
     "basic": _basic,
+    "raw_shortcut": _raw_shortcut,
     "post_activation": _post_activation,
     "bottleneck": _bottleneck,
     "robust_res": _robust_res,

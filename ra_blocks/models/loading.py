@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from torch import Tensor, nn
 
@@ -15,16 +16,17 @@ from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.classifier import Statistics, on_pixels
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.downloads import local_copy
-from ra_blocks.io.files import PathLike, check_format, existing_file
-from ra_blocks.io.tensors import read_tensors
+from ra_blocks.io.files import PathLike, as_stored, check_format, existing_file
+from ra_blocks.io.plain_objects import Attributes
+from ra_blocks.io.tensors import read_weights_file
 from ra_blocks.io.text import read_json
-from ra_blocks.models import published
+from ra_blocks.models import published, wrappers
 from ra_blocks.models.descriptions import builder, claim, describe, statistics_behind, uncompiled
 from ra_blocks.models.edits import edits_of
 from ra_blocks.models.part_args import plain
 from ra_blocks.models.sameness import weightless_layers
 from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
-from ra_blocks.models.weights import check_fit, named_as, uncompiled_name
+from ra_blocks.models.weights import check_fit, load_weights, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
@@ -56,6 +58,16 @@ def _naming(path: Path, *, keep_cause: bool = False) -> Iterator[None]:
         raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error if keep_cause else None
 
 
+def _holds(model: nn.Module, values: list[float]) -> bool:
+    """Whether any of its layers keeps these values, in its state or outside it."""
+    kept = [value for layer in model.modules() for value in (*vars(layer).values(), *layer.buffers(False))]
+    return any(
+        np.allclose(value.flatten().tolist(), values, rtol=0, atol=1e-6)
+        for value in kept
+        if isinstance(value, Tensor) and value.numel() == len(values)
+    )
+
+
 @dataclass(frozen=True)
 class SavedModel:
     """What a weights file holds. `assumed` lists the spec fields that it does not state."""
@@ -73,23 +85,29 @@ class SavedModel:
 
     def for_network(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights under the names that `model` uses."""
-        kind = claim(model)["kind"]
-        if kind == "timm" and not self.header:
-            return {f"network.{name}": tensor for name, tensor in self.weights.items()}
+        kind, weights = claim(model)["kind"], self.weights
         if kind == "spec":
-            return published.rename(self.weights)
-        # Reading strips a `model.` that all names share, which may be the network's own.
+            return published.rename(weights)
+        if self.header:
+            return weights
         own = uncompiled(model).state_dict()
-        bare = dict(zip(published.unwrap(own), own, strict=True)) if own and not self.header else {}
-        return {bare.get(name, name): tensor for name, tensor in self.weights.items()}
+        if kind == "timm" or not wrappers.network_alone(wrappers.unprefixed(own))[1]:
+            weights = wrappers.network_alone(weights)[0]
+        return wrappers.prefixed_as(own, weights)
+
+    def statistics_before(self, model: nn.Module) -> Statistics | None:
+        """The normalisation that the weights expect, unless `model` does it itself."""
+        stored = {} if self.header else wrappers.network_alone(self.weights)[1]
+        if not stored or claim(model)["kind"] != "custom" or _holds(model, stored["mean"]):
+            return self.loader_statistics
+        logger.warning("%s has a mean and std, which are applied in front of your network.", self.path)
+        return Statistics.parse(**stored)
 
     def differences(self, model: nn.Module) -> list[str]:
         """Where the file's network is not `model`, in ways that the tensors' shapes would not show."""
         own = claim(model)
-        stated = self.header.get("model") or {
-            "kind": "spec",
-            "spec": published.stored_statistics(self.weights),
-        }
+        stored = {} if self.header else wrappers.network_alone(self.weights)[1]
+        stated = self.header.get("model") or {"kind": own["kind"], "spec": stored, **stored}
         if stated.get("kind") != own["kind"] or own["kind"] == "custom":
             return []
         if own["kind"] == "spec":
@@ -146,7 +164,7 @@ class SavedModel:
 @file_errors()
 def weights_file(path: PathLike) -> Path:
     """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
-    path = local_copy(path)
+    path = as_stored(local_copy(path))
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
     for name in (RunFolder.best, EXPORTED_WEIGHTS):
@@ -158,36 +176,66 @@ def weights_file(path: PathLike) -> Path:
     )
 
 
-def read_saved_model(path: PathLike, *, infer: bool = True, live: bool = False) -> SavedModel:
+def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "averaged") -> SavedModel:
     path = weights_file(path)
-    content = read_tensors(path)
+    content = read_weights_file(path)
     config = path.with_name("config.json")
     is_export = path.name == EXPORTED_WEIGHTS and config.is_file()
     described = (read_json(config) if is_export else content).get(HEADER)
     if isinstance(described, Mapping):
         check_format(config if is_export else path, described, FORMAT_VERSION)
-        if live:
+        if check_choice("weights", weights, wrappers.KINDS) == "live":
             described = {key: value for key, value in described.items() if key != "weights"}
         if "model" not in described and not is_export:
             # Our callbacks saved it, in a module that is not ours.
             content, described = described.get("weights", content), None
     try:
         if isinstance(described, Mapping):
-            weights = (
-                _exported_weights(content, described) if is_export else _trained_weights(content, described)
+            read = _exported_weights if is_export else _trained_weights
+            return SavedModel(
+                path, read(content, described), {k: v for k, v in described.items() if k != "weights"}
             )
-            return SavedModel(path, weights, {k: v for k, v in described.items() if k != "weights"})
-        weights = published.unwrap(content)
-        if not infer:
-            return SavedModel(path, weights, {})
-        spec, assumed = published.infer_spec(weights)
+        return _read_foreign(path, content, infer, weights)
     except (KeyError, TypeError) as error:
         raise InputError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
     except InputError as error:
         raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from None
-    return SavedModel(
-        path, published.rename(weights), {"model": {"kind": "spec", "spec": spec.to_dict()}}, assumed
-    )
+
+
+def _read_foreign(path: Path, content: dict[str, Any], infer: bool, wanted: str) -> SavedModel:
+    sets = wrappers.weight_sets(content)
+    name = wrappers.choose_set(list(sets), wanted)
+    if len(sets) > 1 and wanted != name:
+        others = " or ".join(f"weights={other}" for other in sets if other != name)
+        logger.warning("%s holds several sets of weights. Took %s; for another, set %s.", path, name, others)
+    weights = wrappers.unprefixed(sets[name])
+    if not infer:
+        return SavedModel(path, weights, {})
+    if trained := _trained_by_timm(content.get("args")):
+        return SavedModel(
+            path, {f"network.{key}": value for key, value in weights.items()}, {"model": trained}
+        )
+    spec, assumed = published.infer_spec(weights, path.stem)
+    described = {"model": {"kind": "spec", "spec": spec.to_dict()}}
+    return SavedModel(path, published.rename(weights), described, assumed)
+
+
+def _trained_by_timm(arguments: object) -> dict[str, Any] | None:
+    """The description of a network, from the arguments that timm's training script saves with it."""
+    given = vars(arguments) if isinstance(arguments, Attributes) else {}
+    name = given.get("model")
+    if not (isinstance(name, str) and "crop_pct" in given and ":" not in name and timm.is_model(name)):
+        return None
+    shape = given.get("input_size") or [given.get("in_chans"), *[given.get("img_size")] * 2]
+    options = {"num_classes": given.get("num_classes"), "global_pool": given.get("gp"), "in_chans": shape[0]}
+    options |= {"bn_eps": given.get("bn_eps"), **(given.get("model_kwargs") or {})}
+    return {
+        "kind": "timm",
+        "name": name,
+        "args": {key: value for key, value in options.items() if value is not None},
+        "input_size": list(shape[1:]) if shape[1] else None,
+        **{key: given.get(key) and list(given[key]) for key in ("mean", "std")},
+    }
 
 
 def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -212,13 +260,12 @@ def load_model(
 
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
-            file in the layout of the Robust Principles or NARes authors, or of torchvision's and timm's
-            ResNets. With `into`, it can also be any file that holds a state dict. A file can be named by an
-            fsspec URL.
+            file of another group whose layout is known, such as RobustBench's WRNs. With `into`, it can also
+            be any file that holds a state dict. A file can be named by an fsspec URL.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
         weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or
-            `"live"`, which the optimiser updated.
+            `"live"`, which the optimiser updated. Of another group's file, it can also name an entry.
         **overrides: Spec fields to replace, such as `activation="relu"`. Use them for what a published
             file does not state; the values that were assumed are logged. A saved timm model takes only
             `mean` and `std`. They cannot be combined with `into`.
@@ -226,7 +273,7 @@ def load_model(
     Returns:
         The network in eval mode. Without `into`, it is what was saved, on the CPU: a `RaNet`, a
         `TimmClassifier` or a network of timm's. Otherwise it is `into` itself. It takes the images that it
-        was trained on as pixels in [0, 1], within a `Classifier` if need be where a loader normalised.
+        was trained on as pixels in [0, 1], within a `Classifier` if a loader or the file normalised.
 
     Raises:
         InputError: If the file is missing or damaged, or does not fit the network.
@@ -243,22 +290,22 @@ def load_model(
 
         A run folder or an export describes its own network, so `load_model(folder)` needs no `into`.
     """
-    live = check_choice("weights", weights, ("averaged", "live")) == "live"
     if into is None:
-        return read_saved_model(path, live=live).build(**overrides)
+        return read_saved_model(path, weights=weights).build(**overrides)
     if overrides:
         raise InputError(f"{', '.join(overrides)} cannot change a network passed as into=.")
     if not isinstance(into, nn.Module):
         raise InputError(f"into= must be a built torch.nn.Module, not {into!r}.")
-    saved = read_saved_model(path, infer=False, live=live)
+    return load_into(into, read_saved_model(path, infer=False, weights=weights))
+
+
+def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
     with _naming(saved.path):
         if differences := saved.differences(into):
             raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )
-        tensors = named_as(uncompiled(into), saved.for_network(into))
-        check_fit(uncompiled(into), tensors)
-    uncompiled(into).load_state_dict(tensors)
+        load_weights(uncompiled(into), named_as(uncompiled(into), saved.for_network(into)))
     layers, own = saved.header.get("model", {}).get("layers"), weightless_layers(into)
     if layers is not None and layers != own:
         logger.warning(
@@ -267,4 +314,4 @@ def load_model(
             layers,
             own,
         )
-    return on_pixels(into, saved.loader_statistics).eval()
+    return on_pixels(into, saved.statistics_before(into)).eval()

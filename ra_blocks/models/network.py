@@ -38,7 +38,7 @@ class _NormalizingStem(nn.Module):
         return self.body(self.normalize(x))
 
 
-def _check_size(spec: NetworkSpec) -> None:
+def check_parameter_limit(spec: NetworkSpec) -> None:
     """Refuse a network with too many parameters, before any are allocated.
 
     The estimate counts a registered stem or block as a built-in one, so that the user's code need not run.
@@ -103,7 +103,7 @@ class RaNet(nn.Module):
         super().__init__()
         changes = {"in_chans": in_chans, "num_classes": num_classes}
         self.spec = spec = get_spec(spec).replace(**{k: v for k, v in changes.items() if v is not None})
-        _check_size(spec)
+        check_parameter_limit(spec)
         _check_pooling(global_pool)
         self.drop_rate = check_number("drop_rate", drop_rate, 0, 1)
         self.drop_path_rate = check_number("drop_path_rate", drop_path_rate, 0, 1)
@@ -114,7 +114,7 @@ class RaNet(nn.Module):
             self.stages = self._build_stages(self.drop_path_rate)
             self.num_features: int = self.feature_info[-1]["num_chs"]
             self.norm: nn.Module = nn.Identity()
-            if BLOCKS[spec.block].preactivation:
+            if BLOCKS[spec.block].preactivation and spec.final_norm:
                 self.norm = nn.Sequential(
                     create_norm(spec.norm_layer, self.num_features, spec.bn_momentum),
                     create_activation(spec.activation),

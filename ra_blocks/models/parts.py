@@ -11,7 +11,7 @@ from torch import nn
 
 from ra_blocks.arguments import check_options, keywords_of
 from ra_blocks.errors import InputError
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
 from ra_blocks.layers.robust_res_block import RobustResBlock
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 from ra_blocks.registries import Registry, check_factory
@@ -43,7 +43,8 @@ def stem_geometry(spec: NetworkSpec) -> StemGeometry:
     """The convolution of a built-in stem, with the spec's kernel and stride where it sets them."""
     kernel = spec.stem_kernel or {"patchify": 4, "cifar": 3}.get(spec.stem, 7)
     stride = spec.stem_stride or {"patchify": kernel, "cifar": 1}.get(spec.stem, 2)
-    padding = 0 if spec.stem == "patchify" else (kernel - 1) // 2
+    is_padded = spec.stem != "patchify" or spec.stem_args.get("padded")
+    padding = (kernel - 1) // 2 if is_padded else 0
     return StemGeometry(kernel, stride, padding, spec.stem == "resnet")
 
 
@@ -56,19 +57,25 @@ def first_stage_stride(spec: NetworkSpec, stem_reduction: int) -> int:
     return 2 if stem_reduction <= 2 and spec.stem != "cifar" else 1
 
 
-def _built_in_stem(spec: NetworkSpec) -> nn.Module:
-    kernel, stride, _, pool = stem_geometry(spec)
+def _stem_options(spec: NetworkSpec) -> dict[str, Any]:
     bare = BLOCKS[spec.block].preactivation
-    options: dict[str, Any] = {
-        "stride": stride,
+    return {
+        "stride": stem_geometry(spec).stride,
         "norm": not bare,
         "activation": None if bare else spec.stem_activation,
         "norm_layer": spec.norm_layer,
         "bn_momentum": spec.bn_momentum,
     }
-    if spec.stem == "patchify":
-        return PatchifyStem(spec.in_chans, spec.stem_width, patch_size=kernel, **options)
-    return ConvStem(spec.in_chans, spec.stem_width, kernel_size=kernel, pool=pool, **options)
+
+
+def _conv_stem(spec: NetworkSpec) -> nn.Module:
+    kernel, _, _, pool = stem_geometry(spec)
+    return ConvStem(spec.in_chans, spec.stem_width, kernel_size=kernel, pool=pool, **_stem_options(spec))
+
+
+def _patch_stem(spec: NetworkSpec, *, padded: bool = False) -> nn.Module:
+    size = stem_geometry(spec).kernel
+    return PatchifyStem(spec.in_chans, spec.stem_width, patch_size=size, padded=padded, **_stem_options(spec))
 
 
 def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBuilder:
@@ -81,6 +88,19 @@ def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBu
         return block(in_channels, width, stride=stride, drop_path=drop_path, **options)
 
     return build
+
+
+def _raw_shortcut_block(
+    spec: NetworkSpec,
+    in_channels: int,
+    width: int,
+    stride: int,
+    drop_path: float,
+    *,
+    shortcut_kernel: int = 1,
+) -> nn.Module:
+    block = functools.partial(RawShortcutBlock, shortcut_kernel=shortcut_kernel)
+    return _block_builder(block)(spec, in_channels, width, stride, drop_path)
 
 
 def _robust_res_block(
@@ -108,12 +128,13 @@ def _robust_res_block(
 
 
 STEMS: Registry[StemBuilder] = Registry(
-    "stem", dict.fromkeys(("resnet", "postponed", "patchify", "cifar"), _built_in_stem)
+    "stem", {"resnet": _conv_stem, "postponed": _conv_stem, "patchify": _patch_stem, "cifar": _conv_stem}
 )
 BLOCKS: Registry[BlockKind] = Registry(
     "block",
     {
         "basic": BlockKind(_block_builder(BasicBlock), preactivation=True),
+        "raw_shortcut": BlockKind(_raw_shortcut_block, preactivation=True),
         "post_activation": BlockKind(_block_builder(PostActivationBlock), preactivation=False),
         "bottleneck": BlockKind(
             _block_builder(Bottleneck, "groups", "expansion", "first_norm"), preactivation=False

@@ -6,6 +6,7 @@ from ra_blocks.registries import Registry
 
 IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 CIFAR_STATISTICS = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
+CIFAR100_STATISTICS = {"mean": (0.5071, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2762)}
 
 _RESNET = NetworkSpec(
     depths=(3, 4, 6, 3),
@@ -33,6 +34,7 @@ _RA_WRN = NetworkSpec(depths=(14, 16, 3), widths=(128, 256, 512), bn_momentum=0.
     **CIFAR_STATISTICS
 )
 _WRN = _RA_WRN.replace(stem_width=16, activation="relu", se_ratio=None, padding="symmetric", bn_momentum=0.1)
+_PREACT_RESNET = _WRN.replace(depths=(2, 2, 2, 2), widths=(64, 128, 256, 512), stem_width=64)
 _AT_32PX = {"stem": "cifar", "num_classes": 10, "input_size": 32, **CIFAR_STATISTICS}
 
 # A BatchNorm momentum of 0.01 needs more updates to settle than a laptop's run has.
@@ -79,7 +81,8 @@ PRESETS: dict[str, NetworkSpec] = {
     "wrn50_2": _RESNET.replace(widths=(128, 256, 512, 1024), expansion=2),
     "wrn101_2": _RESNET.replace(depths=(3, 4, 23, 3), widths=(128, 256, 512, 1024), expansion=2),
     "resnet50_cifar": _RESNET.replace(**_AT_32PX),
-    "preact_resnet18": _WRN.replace(depths=(2, 2, 2, 2), widths=(64, 128, 256, 512), stem_width=64),
+    "preact_resnet18": _PREACT_RESNET,
+    "preact_resnet18_wong": _PREACT_RESNET.replace(block="raw_shortcut"),
     "wrn10_1": _wrn(10, 1),
     "wrn22_10": _wrn(22, 10),
     "wrn28_10": _wrn(28, 10),

@@ -1,20 +1,20 @@
-"""The tensor layouts of torchvision and the two papers' authors, and the specs that their shapes imply."""
+"""The tensor layouts of other groups' networks, and the specs that their shapes imply."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from ra_blocks.errors import InputError
 from ra_blocks.layers.squeeze_excite import hidden_width
+from ra_blocks.models import robustbench
 from ra_blocks.models.nares import nares_spec
-from ra_blocks.models.presets import PRESETS
+from ra_blocks.models.presets import CIFAR100_STATISTICS, PRESETS
 from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.wrappers import Weights, network_alone
 
-Weights = dict[str, Tensor]
-
-HUB_REPOSITORY = "poloclub/Ra-Principles"
+HUB_REPOSITORY = "poloclub/robust-principles"
 HUB_FILES = {
     "ra_resnet50": "ra_resnet50_imagenet.pt",
     "ra_resnet101": "ra_resnet101_imagenet.pt",
@@ -23,37 +23,66 @@ HUB_FILES = {
 }
 
 
+_Renames = dict[str, str | Callable[[re.Match[str]], str]]
+
+
 class _Layout(NamedTuple):
-    marker: str
+    """Many networks share some names and compute something else, so all of `markers` must be there."""
+
+    markers: str
     template: NetworkSpec
-    renames: dict[str, str | Callable[[re.Match[str]], str]]
+    renames: _Renames
     assumed: tuple[str, ...]
 
 
-_TORCHVISION_NAMES: dict[str, str | Callable[[re.Match[str]], str]] = {
+_AS_IT_IS = {"mean": [0], "std": [1]}
+_TINY_IMAGENET = {"mean": (0.4802, 0.4481, 0.3975), "std": (0.2302, 0.2265, 0.2262), "input_size": 64}
+_RESNET_NAMES: _Renames = {
     r"^conv1\.": "stem.body.conv.",
     r"^bn1\.": "stem.body.norm.",
     r"^layer(\d+)\.": lambda m: f"stages.{int(m[1]) - 1}.",
     r"\.bn([123])\.": r".norm\1.",
     r"\.downsample\.": ".shortcut.",
-    r"^fc\.": "head.fc.",
+    r"^(fc|linear)\.": "head.fc.",
 }
-_TORCHVISION_ENDS = {"conv1.weight", "bn1.weight", "fc.weight"}
-"""Many home-made ResNets share the names of torchvision's blocks, and compute something else."""
+_DEEPMIND_NAMES: _Renames = {
+    r"^(init_conv|conv_2d)\.": "stem.body.conv.",
+    r"^layer[._](\d+)\.(block\.)?": r"stages.\1.",
+    r"\.batchnorm_([01])\.": lambda m: f".norm{int(m[1]) + 1}.",
+    r"\.conv_([01])\.": lambda m: f".conv{int(m[1]) + 1}.",
+    r"\.conv_2d_([12])\.": r".conv\1.",
+    r"^batchnorm\.": "norm.0.",
+    r"^logits\.": "head.fc.",
+}
+_CIFAR_RESNET = {"stem": "cifar", "input_size": 32, **_AS_IT_IS}
 
 _LAYOUTS = (
     _Layout(
         "init_conv.weight",
         PRESETS["ra_wrn28_10"],
-        {
-            r"^init_conv\.": "stem.body.conv.",
-            r"^layer\.(\d+)\.block\.": r"stages.\1.",
-            r"\.batchnorm_([01])\.": lambda m: f".norm{int(m[1]) + 1}.",
-            r"\.conv_([01])\.": lambda m: f".conv{int(m[1]) + 1}.",
-            r"^batchnorm\.": "norm.0.",
-            r"^logits\.": "head.fc.",
-        },
+        _DEEPMIND_NAMES,
         ("activation", "se_activation", "padding", "mean", "std"),
+    ),
+    _Layout(
+        "conv_2d.weight layer_0.0.conv_2d_1.weight",
+        PRESETS["preact_resnet18_wong"].replace(
+            activation="silu", padding="right_bottom", block_args={"shortcut_kernel": 3}
+        ),
+        _DEEPMIND_NAMES,
+        ("activation", "padding", "mean", "std"),
+    ),
+    _Layout(
+        "conv1.weight block1.layer.0.conv1.weight bn1.weight fc.weight",
+        PRESETS["wrn34_10"].replace(**_AS_IT_IS),
+        {
+            r"^conv1\.": "stem.body.conv.",
+            r"^bn1\.": "norm.0.",
+            r"^block(\d+)\.layer\.": lambda m: f"stages.{int(m[1]) - 1}.",
+            r"\.bn([12])\.": r".norm\1.",
+            r"\.convShortcut\.": ".shortcut.",
+            r"^fc\.": "head.fc.",
+        },
+        ("activation", "mean", "std"),
     ),
     _Layout(
         "stem.stem.stem.0.weight",
@@ -70,17 +99,21 @@ _LAYOUTS = (
         },
         ("activation", "stem_activation", "se_activation", "stem", "padding", "mean", "std"),
     ),
-    _Layout(
-        "layer1.0.conv3.weight",
-        PRESETS["resnet50"],
-        _TORCHVISION_NAMES,
-        ("activation", "stem_activation", "stem", "padding", "mean", "std"),
+    *(
+        _Layout(
+            f"layer1.0.{last}.weight conv1.weight bn1.weight {head}.weight",
+            PRESETS[preset].replace(**changes),
+            _RESNET_NAMES,
+            ("activation", "stem_activation", "stem", "padding", "mean", "std"),
+        )
+        for head, changes in (("fc", {}), ("linear", _CIFAR_RESNET))
+        for last, preset in (("conv3", "resnet50"), ("conv2", "resnet18"))
     ),
     _Layout(
-        "layer1.0.conv2.weight",
-        PRESETS["resnet18"],
-        _TORCHVISION_NAMES,
-        ("activation", "stem_activation", "stem", "padding", "mean", "std"),
+        "layer1.0.conv2.weight layer2.0.shortcut.0.weight conv1.weight linear.weight",
+        PRESETS["preact_resnet18_wong"],
+        _RESNET_NAMES | {r"\.shortcut\.0\.": ".shortcut.", r"^bn\.": "norm.0."},
+        ("block", "activation", "mean", "std"),
     ),
     _Layout(
         "stem_conv.weight",
@@ -88,71 +121,59 @@ _LAYOUTS = (
         {
             r"^stem_conv\.": "stem.body.conv.",
             r"^blocks\.(\d+)\.layer\.": r"stages.\1.",
-            r"\.shortcut\.0\.": ".shortcut.",
-            r"^norm1\.": "norm.0.",
+            r"\.(shortcut\.0|convShortcut)\.": ".shortcut.",
+            r"^(norm1|bn1)\.": "norm.0.",
             r"\.bn([12])\.": r".norm\1.",
             r"^fc\.": "head.fc.",
         },
         ("activation", "padding", "mean", "std"),
     ),
 )
-_STATISTICS = {"normalization.mean": "mean", "normalization.std": "std"}
-
-
-def unwrap(content: Mapping[str, Any]) -> Weights:
-    """The state dict inside a training script's wrapper, without prefixes that all names share."""
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content.get(key), Mapping):
-            content = content[key]
-            break
-    if not content or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items()):
-        raise InputError(f"it holds no state dict, only the entries {list(content)[:6]}")
-    weights = dict(content)
-    while prefix := next(
-        (p for p in ("module.", "model.", "_orig_mod.") if all(k.startswith(p) for k in weights)), None
-    ):
-        weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-    return weights
 
 
 def _layout_of(weights: Weights) -> _Layout | None:
-    layout = next((layout for layout in _LAYOUTS if layout.marker in weights), None)
-    is_lookalike = layout and layout.renames is _TORCHVISION_NAMES and not weights.keys() >= _TORCHVISION_ENDS
-    return None if is_lookalike else layout
+    return next((layout for layout in _LAYOUTS if weights.keys() >= set(layout.markers.split())), None)
 
 
 def rename(weights: Weights) -> Weights:
-    """The same tensors under `RaNet`'s names. Other layouts pass through."""
-    layout = _layout_of(weights)
-    if layout is None:
+    """The network's tensors under `RaNet`'s names. Other layouts pass through."""
+    own = network_alone(weights)[0]
+    if (layout := _layout_of(own)) is None:
         return weights
     renamed = {}
-    for name, tensor in weights.items():
-        if name not in _STATISTICS:
+    for name, tensor in own.items():
+        if not name.startswith("sub_block1."):  # TRADES's WRN has a spare stage that it never calls.
             for pattern, replacement in layout.renames.items():
                 name = re.sub(pattern, replacement, name)
             renamed[name] = tensor
-    return renamed
+    # Before PyTorch 0.4.1, BatchNorm kept no count. Some heads have no bias.
+    norms = [name.removesuffix("running_mean") for name in renamed if name.endswith(".running_mean")]
+    implied = {f"{norm}num_batches_tracked": torch.tensor(0) for norm in norms}
+    if "block1.layer.0.conv1.weight" in own:
+        implied["head.fc.bias"] = torch.zeros(len(own["fc.weight"]))
+    return implied | renamed
 
 
-def stored_statistics(weights: Weights) -> dict[str, list[float]]:
-    return {field: weights[key].flatten().tolist() for key, field in _STATISTICS.items() if key in weights}
+def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str, Any]]:
+    """The spec of a published state dict, and the fields of it that shapes cannot reveal.
 
-
-def infer_spec(weights: Weights) -> tuple[NetworkSpec, dict[str, Any]]:
-    """The spec of a published state dict, and the fields of it that shapes cannot reveal."""
-    layout = _layout_of(weights)
-    if layout is None:
+    Args:
+        name: The file's, without its suffix. It tells RobustBench's models apart.
+    """
+    own, stored = network_alone(weights)
+    if (layout := _layout_of(own)) is None:
         raise InputError(
             f"its tensors ({', '.join(list(weights)[:3])}, …) are in no layout that ra-blocks knows. "
             "Build the network yourself and pass it as load_model(path, into=model)"
         )
-    stored, template = stored_statistics(weights), layout.template
-    shapes = {name: tuple(tensor.shape) for name, tensor in rename(weights).items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in rename(own).items()}
     try:
-        spec = template.replace(**_read_shapes(shapes, template), **stored)
+        spec = layout.template.replace(**_read_shapes(shapes, layout.template))
     except (KeyError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"a tensor is missing or misshapen ({error})") from None
+    if spec.mean == PRESETS["wrn28_10"].mean:  # Those who normalise CIFAR-10 do so for their other data too.
+        spec = spec.replace(**{100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}.get(spec.num_classes, {}))
+    spec = spec.replace(**robustbench.stated_fields(name, spec) | stored)
     return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
 
 
@@ -169,6 +190,8 @@ def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> d
         "in_chans": in_chans,
         "num_classes": shapes["head.fc.weight"][0],
     }
+    if template.block == "raw_shortcut":
+        found["final_norm"] = "norm.0.weight" in shapes
     if template.block == "bottleneck":
         inner, per_group = shapes["stages.0.0.conv2.weight"][:2]
         found["groups"] = inner // per_group

@@ -18,7 +18,7 @@ from timm.models import (
 from torch import nn
 
 from ra_blocks.errors import InputError, first_line
-from ra_blocks.io.tensors import read_tensors
+from ra_blocks.io.tensors import read_weights_file
 from ra_blocks.models import published
 from ra_blocks.models.formulas import parts
 from ra_blocks.models.nares import nares_spec
@@ -27,6 +27,7 @@ from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
 from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
 from ra_blocks.models.spec import FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.weights import check_fit
+from ra_blocks.models.wrappers import unwrap
 
 GENERIC = "ra_net"
 """The architecture that takes any `spec=`, so that exported networks need no name of their own."""
@@ -68,7 +69,7 @@ def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, An
             f"Cannot fetch {cfg.hf_hub_filename} from {cfg.hf_hub_id} on Hugging Face ({first_line(error)}). "
             "Check the connection, or download the file yourself and open it with load_model(FILE)."
         ) from None
-    return path, read_tensors(path)
+    return path, read_weights_file(path)
 
 
 def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
@@ -94,7 +95,7 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         path, content = _fetch(cfg, options.get("cache_dir"))
         expected = RaNet(spec, device="meta")
         try:
-            weights = published.rename(published.unwrap(content))
+            weights = published.rename(unwrap(content))
             check_fit(expected, weights)
         except InputError as error:
             raise InputError(f"Cannot load {path} into {name}: {error}.") from None

@@ -24,11 +24,19 @@ OPTIONAL_FIELDS = {
     "stem_args": PartArgs(),
     "norm_layer": "batch",
     "first_stride": None,
+    "final_norm": True,
 }
 """Written only where they differ from these, so that a network's description is the same in every release."""
 
 MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
-_WITHOUT_GROUPS = ("basic", "post_activation", "robust_res")
+_ACTIVATIONS_IN_BLOCK = {
+    "basic": 2,
+    "raw_shortcut": 2,
+    "post_activation": 2,
+    "bottleneck": 3,
+    "robust_res": 3,
+}
+_WITHOUT_GROUPS = ("basic", "raw_shortcut", "post_activation", "robust_res")
 
 
 def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -87,8 +95,9 @@ class NetworkSpec:
             2. For the first, see `first_stride`.
         widths: The width of each stage: the output channels of a basic block, or the channels in each
             group of a bottleneck.
-        block: `"basic"` (pre-activation), `"post_activation"` (ResNet-18's), `"bottleneck"`,
-            `"robust_res"` (RobustResNet's), or a name given to `register_block`.
+        block: `"basic"` (pre-activation), `"raw_shortcut"` (Wong et al.'s form of that), `"post_activation"`
+            (ResNet-18's), `"bottleneck"`, `"robust_res"` (RobustResNet's), or a name given to
+            `register_block`.
         block_args: The block's own options, such as `{"kernel": 5}`. They are the keywords of the function
             that was registered, and their values are what JSON can hold, short of dictionaries.
         groups: The number of groups in a bottleneck's 3×3 convolution.
@@ -100,7 +109,8 @@ class NetworkSpec:
         stem_width: The number of channels that the stem outputs.
         stem_kernel: The stem's kernel or patch size. `None` keeps the stem's own.
         stem_stride: The stem's stride. `None` keeps the stem's own.
-        stem_args: A registered stem's own options, in the same form as `block_args`.
+        stem_args: The stem's own options, in the same form as `block_args`. `"patchify"` has `padded`.
+        final_norm: Whether a norm layer and an activation follow the last pre-activation block.
         first_stride: The stride of the first stage, 1 or 2. `None` means 2 where the stem downsamples by 2,
             and after a built-in stem of stride 1. It never means 2 after `"cifar"`.
         stem_activation: The stem's activation. A built-in stem has none in front of pre-activation blocks.
@@ -163,6 +173,7 @@ class NetworkSpec:
     stem_args: Mapping[str, Any] = PartArgs()
     norm_layer: str = "batch"
     first_stride: int | None = None
+    final_norm: bool = True
 
     def __repr__(self) -> str:
         return f"NetworkSpec({', '.join(f'{field}={getattr(self, field)!r}' for field in self.to_dict())})"
@@ -185,7 +196,7 @@ class NetworkSpec:
         check_choice("padding", self.padding, PADDINGS)
         for field in ("activation", "stem_activation", "se_activation"):
             _check_registered(field, getattr(self, field), ACTIVATIONS)
-        for field in ("first_norm", "se_residual"):
+        for field in ("first_norm", "se_residual", "final_norm"):
             check_bool(field, getattr(self, field))
         for field in ("groups", "expansion", "stem_width", "in_chans"):
             store(field, check_int(field, getattr(self, field), high=MAX_WIDTH))
@@ -199,7 +210,7 @@ class NetworkSpec:
         if self.se_ratio is not None:
             ratio = check_number("se_ratio (the reduction r, such as 4; null for no SE)", self.se_ratio, 1)
             store("se_ratio", int(ratio) if ratio.is_integer() else ratio)
-        last = {"basic": 2, "post_activation": 2, "bottleneck": 3, "robust_res": 3}.get(self.block, 64)
+        last = _ACTIVATIONS_IN_BLOCK.get(self.block, 64)
         omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
         if self.block in _WITHOUT_GROUPS and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
@@ -236,8 +247,8 @@ class NetworkSpec:
     def to_dict(self) -> dict[str, Any]:
         """Return the fields in a dictionary that JSON can hold, with lists in place of tuples.
 
-        `block_args`, `stem_args`, `norm_layer` and `first_stride` are left out while they have their
-        defaults, except that a spec with a registered stem always has `first_stride`.
+        `block_args`, `stem_args`, `norm_layer`, `first_stride` and `final_norm` are left out while they have
+        their defaults, except that a spec with a registered stem always has `first_stride`.
         """
         stated = () if self.stem in STEMS.built_in else ("first_stride",)
         return {

@@ -1,10 +1,12 @@
 """Any timm model as a classifier of pixels in [0, 1]."""
 
+import inspect
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import timm
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -108,3 +110,13 @@ class TimmClassifier(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(self.normalize(x))
+
+
+def any_size_arguments(name: str) -> dict[str, bool]:
+    """What makes a timm model of a fixed input size, such as a ViT or a Swin, take other sizes too."""
+    if ":" in name or not getattr(timm.get_pretrained_cfg(check_timm_name(name)), "fixed_input_size", False):
+        return {}
+    with torch.device("meta"):
+        accepted = inspect.signature(type(timm.create_model(name))).parameters
+    switches = {"dynamic_img_size": True, "strict_img_size": False}
+    return {key: value for key, value in switches.items() if key in accepted}

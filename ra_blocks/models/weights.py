@@ -31,8 +31,22 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    check_fit(model, weights)
-    model.load_state_dict(weights)
+    """Load whatever PyTorch's strict loading accepts, and otherwise leave the model as it was."""
+    before = model.state_dict()
+    try:
+        check_fit(model, weights)
+    except InputError as misfit:
+        # Layers can convert what their older versions saved, and only trying tells.
+        before.update({n: t.clone() for n, t in before.items() if isinstance(t, Tensor) and not is_lazy(t)})
+        try:
+            model.load_state_dict(weights)
+        except Exception:
+            model.load_state_dict(before)
+            raise misfit from None
+    else:
+        versioned = OrderedDict(weights)
+        vars(versioned).update(getattr(weights, "__dict__", None) or vars(before))
+        model.load_state_dict(versioned)
 
 
 def uncompiled_name(name: str) -> str:

@@ -122,7 +122,7 @@ def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
 @pytest.mark.slow
 def test_pretrained_finds_the_published_file_by_name(tmp_path):
     """The stand-in lies in an offline hub cache, under the published repository and file name."""
-    repository, commit = tmp_path / "hub/models--poloclub--Ra-Principles", "0" * 40
+    repository, commit = tmp_path / "hub/models--poloclub--robust-principles", "0" * 40
     for folder in (repository / "refs", repository / "snapshots" / commit):
         folder.mkdir(parents=True)
     (repository / "refs/main").write_text(commit)

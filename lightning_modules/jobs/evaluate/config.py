@@ -137,6 +137,7 @@ class EvalConfig:
 
     imports: str | Sequence[str]
     checkpoint: str | None
+    weights: str | None
     model: Mapping[str, Any]
     run: RunFolder | None
     found: Mapping[str, str] | None
@@ -168,6 +169,7 @@ class EvalConfig:
         return cls(
             imports=values["imports"],
             checkpoint=None if values["checkpoint"] is None else str(values["checkpoint"]),
+            weights=None if values["weights"] is None else str(values["weights"]),
             model=values["model"],
             run=None if values["run"] is None else RunFolder(Path(values["run"])),
             found=values["found"],

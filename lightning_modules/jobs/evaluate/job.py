@@ -114,7 +114,8 @@ class Evaluation:
         weights = file.name if file and config.run else file
         # A key that is newer than a record must not change that record's name.
         model = {k: v for k, v in config.model.items() if v != ADDED_KEYS.get(f"model.{k}", ...)}
-        return digest(config.arguments, data, config.split, config.save_adversarial, model, weights)
+        chosen = [] if config.weights is None else [config.weights]
+        return digest(config.arguments, data, config.split, config.save_adversarial, model, weights, *chosen)
 
     def _paths(self, request: str) -> tuple[Path, Path]:
         """The record and the progress folder, which other weights would meet too, and be refused."""

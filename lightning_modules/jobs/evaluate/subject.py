@@ -12,12 +12,14 @@ from timm.data.constants import DEFAULT_CROP_PCT
 from torch import nn
 
 from lightning_modules.data import Split, Splits
+from lightning_modules.data.cautions import missing_classes, sliver_warnings
+from lightning_modules.data.class_folders import order_notes
 from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
 from lightning_modules.jobs.evaluate.config import EvalConfig
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.models import as_module
-from ra_blocks.models.loading import load_model, read_saved_model
+from ra_blocks.models.loading import load_into, read_saved_model
 from ra_blocks.models.timm_classifier import TimmClassifier
 
 Warn = Callable[[str], None]
@@ -43,7 +45,8 @@ class Subject:
 
 def load_subject(config: EvalConfig) -> Subject:
     is_saved, checkpoint = config.model["kind"] == "saved", config.checkpoint
-    saved = None if checkpoint is None else read_saved_model(checkpoint, infer=is_saved)
+    weights = config.weights or "averaged"
+    saved = None if checkpoint is None else read_saved_model(checkpoint, infer=is_saved, weights=weights)
     if is_saved and saved is not None:
         model, name, source = saved.build(**spec_changes(config.model)), str(checkpoint), {}
     else:
@@ -52,8 +55,8 @@ def load_subject(config: EvalConfig) -> Subject:
         model, name, source = named.build(pretrained=saved is None), checkpoint or named.label, named.source()
         if named.retrofit is not None:
             model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
-        if checkpoint is not None:
-            model = load_model(checkpoint, into=model)
+        if saved is not None:
+            model = load_into(model, saved)
     model = as_module(model)
     header, sized = saved.header if saved else {}, getattr(model, "spec", model)
     channels, size = getattr(sized, "in_chans", None), getattr(sized, "input_size", None)
@@ -106,6 +109,11 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     if shape and list(split.image_shape[1:]) != list(shape[1:]):
         sides = *split.image_shape[1:], *shape[1:]
         warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))
+    for caution in sliver_warnings(split):
+        warn(caution)
+    # `in_model_order` says how the classes were ordered.
+    notes = [note for note in splits.notes if note not in order_notes(splits.classes)]
+    splits = dataclasses.replace(splits, notes=(*notes, *missing_classes({name: split}, splits.classes)))
     if config.found and config.found[name] != split.fingerprint():
         warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")
     return split, splits
@@ -124,6 +132,8 @@ def in_model_order(
     elif len(classes) == outputs:
         if trained_on is not None:
             warn("The class names differ from the model's, so they are matched in sorted order.")
+        for note in order_notes(classes):
+            warn(note)
         return split
     else:
         raise InputError(

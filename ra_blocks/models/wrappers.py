@@ -1,0 +1,108 @@
+"""What training scripts put around a state dict: further sets of weights, prefixes and normalisation."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ra_blocks.arguments import check_choice
+from ra_blocks.errors import InputError
+
+Weights = dict[str, Tensor]
+StoredStatistics = dict[str, list[float]]
+
+KINDS = ("averaged", "live")
+_USUAL = ("state_dict", "model_state_dict", "model", "net")
+_AVERAGED = re.compile(r"(^|_)(ema|swa|wa|avg|average|averaged)(_|$)", re.IGNORECASE)
+_WRAPPER = re.compile(r"(module|model|_orig_mod|net|network|basic_net|basic_model|\d+)\.")
+_STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"), ("mu", "std"), ("mean", "sigma"))
+
+
+def _is_state_dict(value: object) -> bool:
+    """A layer's extra state need not be a tensor."""
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        return False
+    tensors = [name for name, entry in value.items() if isinstance(entry, Tensor)]
+    return bool(tensors) and all(n in tensors or "." in n or n == "_extra_state" for n in value)
+
+
+def weight_sets(content: Mapping[str, Any]) -> dict[str, Weights]:
+    """The file's state dicts by their entries, the usual names first. A bare one has the name ''."""
+    if _is_state_dict(content):
+        return {"": content}  # type: ignore[dict-item]
+    names = dict.fromkeys([*(name for name in _USUAL if name in content), *content])
+    found = {str(name): content[name] for name in names if _is_state_dict(content[name])}
+    if not found:
+        raise InputError(f"it holds no state dict, only the entries {list(content)[:6]}")
+    return found
+
+
+def choose_set(names: list[str], wanted: str) -> str:
+    """The entry that is `wanted`: by its name, or as the averaged or the live weights."""
+    if check_choice("weights", wanted, (*KINDS, *filter(None, names))) not in KINDS:
+        return wanted
+    # DM-Improves-AT keeps its average under the usual name, and says so of the other set.
+    live = [name for name in names if name.startswith("unaveraged")]
+    averaged = [name for name in names if name not in live and (live or _AVERAGED.search(name))]
+    live = live or [name for name in names if name not in averaged]
+    return [*averaged, *live][0] if wanted == "averaged" else [*live, *averaged][0]
+
+
+def _under(weights: Weights, prefix: str) -> Weights:
+    found = OrderedDict((name.removeprefix(prefix), tensor) for name, tensor in weights.items())
+    if versions := getattr(weights, "_metadata", None):  # Some layers convert what older versions saved.
+        vars(found)["_metadata"] = {
+            f"{layer}.".removeprefix(prefix)[:-1]: version
+            for layer, version in versions.items()
+            if f"{layer}.".startswith(prefix)
+        }
+    return found
+
+
+def _without(weights: Weights, names: set[str]) -> Weights:
+    found = OrderedDict((name, tensor) for name, tensor in weights.items() if name not in names)
+    vars(found).update(getattr(weights, "__dict__", {}))
+    return found
+
+
+def unprefixed(weights: Weights) -> Weights:
+    """Without the names of wrappers, such as `DataParallel`, that all tensors share."""
+    if any(name.startswith("module.") for name in weights):  # `AveragedModel` counts its updates.
+        weights = _without(weights, {"n_averaged"})
+    while (shared := _WRAPPER.match(next(iter(weights), ""))) and all(
+        n.startswith(shared[0]) for n in weights
+    ):
+        weights = _under(weights, shared[0])
+    return weights
+
+
+def prefixed_as(own: Weights, weights: Weights) -> Weights:
+    """`weights` under the wrappers' names that a network's `own` tensors share."""
+    prefix = next(iter(own), "").removesuffix(next(iter(unprefixed(own)), ""))
+    found = OrderedDict((prefix + name, tensor) for name, tensor in weights.items())
+    if versions := getattr(weights, "_metadata", None):
+        vars(found)["_metadata"] = {(prefix + layer).rstrip("."): v for layer, v in versions.items()}
+    return found
+
+
+def network_alone(weights: Weights) -> tuple[Weights, StoredStatistics]:
+    """The network's own tensors, and the `mean` and `std` of a normalising layer in front of it."""
+    # MadryLab's robustness keeps a second copy of both inside its attacker.
+    if any(name.startswith("attacker.model.") for name in weights):
+        weights = _without(weights, {name for name in weights if name.startswith("attacker.")})
+    for name, mean in weights.items():
+        for mean_name, std_name in _STATISTICS:
+            layer, _, last = name.rpartition(".")
+            other = f"{layer}.{std_name}".removeprefix(".")
+            if last == mean_name and other in weights and mean.numel() == weights[other].numel() <= 4:
+                stored = {"mean": mean.flatten().tolist(), "std": weights[other].flatten().tolist()}
+                return unprefixed(_without(weights, {name, other})), stored
+    return unprefixed(weights), {}
+
+
+def unwrap(content: Mapping[str, Any]) -> Weights:
+    """The state dict that a file stands for by default."""
+    sets = weight_sets(content)
+    return unprefixed(sets[choose_set(list(sets), "averaged")])
