@@ -11,6 +11,7 @@ cifar10_1: null  # Validate on the CIFAR-10.1 in this folder.
 crop_padding: 0
 pad_mode: zeros
 flip: false
+rotation: 0  # In degrees, either way.
 resized_crop: false
 color_jitter: 0.0
 lighting: 0.0

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional as transform
 
+from lightning_modules.data.image_files import INTERPOLATIONS
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
 from ra_blocks.attacks.noise import draw_seed
 from ra_blocks.errors import InputError
@@ -18,6 +19,15 @@ from ra_blocks.errors import InputError
 # The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
 _COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
 _COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
+
+
+def rotated(pixels: Tensor, degrees: Tensor) -> Tensor:
+    """Each image of (N, C, H, W), turned anticlockwise about its centre by its own angle."""
+    cos, sin, aspect = degrees.deg2rad().cos(), degrees.deg2rad().sin(), pixels.shape[2] / pixels.shape[3]
+    turns = torch.stack([cos, -sin * aspect, 0 * cos, sin / aspect, cos, 0 * cos], 1).view(-1, 2, 3)
+    with torch.autocast(pixels.device.type, enabled=False):
+        grid = F.affine_grid(turns, list(pixels.shape), align_corners=False)
+        return F.grid_sample(pixels, grid, "nearest", align_corners=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +47,8 @@ class Augmentation:
         color_jitter: The largest relative change in brightness, contrast and saturation, from 0 to 1. It
             needs `resized_crop`.
         lighting: The standard deviation of AlexNet's PCA lighting noise, from 0 to 1. It needs RGB images.
+        rotation: The largest angle in degrees, either way, by which to rotate each image after the crop and
+            the flip. As in torchvision, each pixel takes its nearest value, and the corners become black.
 
     Examples:
         >>> import torch
@@ -54,6 +66,7 @@ class Augmentation:
     resized_crop: bool = False
     color_jitter: float = 0.0
     lighting: float = 0.0
+    rotation: float = 0.0
 
     def __post_init__(self) -> None:
         check_int("data.crop_padding", self.crop_padding or 0, 0, 256)
@@ -62,11 +75,12 @@ class Augmentation:
             check_bool(f"data.{name}", getattr(self, name))
         for name in ("color_jitter", "lighting"):
             check_number(f"data.{name}", getattr(self, name), 0, 1)
+        check_number("data.rotation", self.rotation, 0, 180)
         if self.color_jitter and not self.resized_crop:
             raise InputError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Apply the padded crop, the flip and the lighting noise to a batch.
+        """Apply the padded crop, the flip, the rotation and the lighting noise to a batch.
 
         Args:
             images: uint8 images (N, C, H, W) on any device.
@@ -89,6 +103,10 @@ class Augmentation:
             mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
         pixels = images.float().div_(255)
+        if self.rotation:
+            pixels = rotated(
+                pixels, to_device((2 * torch.rand(count, generator=generator) - 1) * self.rotation)
+            )
         if self.lighting:
             amounts = (
                 torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
@@ -102,9 +120,10 @@ class Augmentation:
         size: tuple[int, int],
         short_side: int | None,
         generator: torch.Generator,
+        interpolation: str = "bilinear",
     ) -> Tensor:
         """A uint8 batch of random resized crops, after shrinking each image to `short_side` if given."""
-        steps = [transforms.Resize(short_side)] if short_side else []
+        steps = [transforms.Resize(short_side, INTERPOLATIONS[interpolation])] if short_side else []
         steps.append(transforms.RandomResizedCrop(size))
         if self.color_jitter:
             steps.append(transforms.ColorJitter(*[self.color_jitter] * 3))

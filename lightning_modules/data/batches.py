@@ -43,6 +43,7 @@ class TrainBatches:
     seed: int
     size: tuple[int, int]
     short_side: int | None = None
+    interpolation: str = "bilinear"
     drop_last: bool = False
     pool: GeneratedPool | None = None
     generated_share: float = 0.0
@@ -71,7 +72,9 @@ class TrainBatches:
         store, labels = self.split.images, self.split.labels[rows]
         if self.augmentation.resized_crop and isinstance(store, ImageFiles):
             originals = store.originals(self.split.store_rows(rows))
-            images = self.augmentation.crop_files(originals, self.size, self.short_side, generator)
+            images = self.augmentation.crop_files(
+                originals, self.size, self.short_side, generator, self.interpolation
+            )
         else:
             images = self.split.take(rows)
         if self.pool and generated:

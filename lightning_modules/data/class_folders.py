@@ -1,6 +1,7 @@
 """Listing `<class>/*` folders, so that no file is passed over in silence."""
 
 import os
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,7 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
 
 
-def _is_image(path: str) -> bool:
+def is_image(path: str) -> bool:
     if path[path.rfind(".") :].lower() in _IMAGE_SUFFIXES:
         return True
     try:
@@ -85,7 +86,7 @@ def list_classes(folder: Path) -> Listing:
             seen.add(real)
             children[:] = sorted(child for child in children if not is_hidden(child))
             for path in (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_hidden(name)):
-                (found if _is_image(path) else listing.others).append(path)
+                (found if is_image(path) else listing.others).append(path)
         if not found:
             raise InputError(
                 f"The class {class_folder.name!r} has no images in {class_folder}. Fill or remove it."
@@ -93,7 +94,7 @@ def list_classes(folder: Path) -> Listing:
     loose = sorted(str(entry) for entry in folder.iterdir() if entry.is_file() and not is_hidden(entry.name))
     if not listing.files:
         raise InputError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
-    if stray := next((path for path in loose if _is_image(path)), None):
+    if stray := next((path for path in loose if is_image(path)), None):
         raise InputError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
     return listing
 
@@ -119,3 +120,19 @@ def left_out(listings: list[Listing]) -> tuple[str, ...]:
     others = [path for listing in listings for path in listing.others]
     named = ", ".join(others[:3]) + (", …" if len(others) > 3 else "")
     return (f"Left out {len(others)} file(s) that are not images: {named}",) if others else ()
+
+
+def order_notes(classes: list[str]) -> tuple[str, ...]:
+    """Labels follow the names as text, as in torchvision, which is a surprise where those are numbers."""
+
+    def as_counted(name: str) -> list[str | int]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+    counted = sorted(classes, key=as_counted)
+    if counted == classes:
+        return ()
+    first = next(index for index, name in enumerate(classes) if name != counted[index])
+    return (
+        f"The class folders are in their order as text, so label {first} is {classes[first]!r} and not "
+        f"{counted[first]!r}. For the order of their numbers, pad those with zeros.",
+    )

@@ -140,7 +140,7 @@ def read_folder(
     }
     if "test" not in splits:
         splits = _held_out(splits["train"], test_share, split_seed)
-    notes = class_folders.left_out(list(listings.values()))
+    notes = class_folders.left_out(list(listings.values())) + class_folders.order_notes(classes)
     if unused:
         notes += (f"Left out the folder(s) beside the splits in {root}: {', '.join(unused[:5])}",)
     return Splits(classes=classes, notes=notes, **splits)

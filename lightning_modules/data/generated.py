@@ -20,7 +20,7 @@ from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import from_channels_last
 from ra_blocks.errors import FileError, InputError, MissingFileError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
-from ra_blocks.io.limits import MAX_POOL_BYTES, check_expansion
+from ra_blocks.io.limits import MAX_POOL_BYTES, TooLargeError, check_expansion
 
 logger = logging.getLogger("ra_blocks")
 
@@ -131,6 +131,8 @@ class GeneratedPool:
             with zipfile.ZipFile(path) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
                 arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
+        except TooLargeError:
+            raise
         except FileError as error:
             raise FileError(
                 f"Cannot unpack {path} into {cache_folder()} ({error.strerror}). "

@@ -20,7 +20,7 @@ from ra_blocks.errors import InputError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, unreadable
 from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
-_INTERPOLATIONS = {
+INTERPOLATIONS = {
     "bilinear": transform.InterpolationMode.BILINEAR,
     "bicubic": transform.InterpolationMode.BICUBIC,
     "lanczos": transform.InterpolationMode.LANCZOS,
@@ -101,9 +101,7 @@ class ImageFiles:
             if side in (None, False)
             else check_int("data.resize", side, min(self.size), 2 * MAX_IMAGE_SIDE)
         )
-        self.interpolation = _INTERPOLATIONS[
-            check_choice("data.interpolation", interpolation, _INTERPOLATIONS)
-        ]
+        self.interpolation = INTERPOLATIONS[check_choice("data.interpolation", interpolation, INTERPOLATIONS)]
         self.rotate, self.archive = rotate, archive
 
     def originals(self, rows: Tensor) -> Iterator[Image.Image]:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.io.files import as_stored
 from ra_blocks.io.text import read_text
 
 MAX_LABEL = 10**6
@@ -36,13 +36,6 @@ def _rows(table: Path) -> list[tuple[int, str, str]]:
                 padded = ((number, [*row, *[""] * len(header)]) for number, row in lines[start + 1 :])
                 return [(number, row[file], row[label]) for number, row in padded]
     raise InputError(f"{table} needs a header with the columns `file` and `label`.")
-
-
-def _named_file(root: Path, name: str) -> Path:
-    """Windows writes backslashes, and macOS writes an accent apart from its letter."""
-    name = name.replace("\\", "/")
-    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    return next((root / spelling for spelling in spellings if (root / spelling).is_file()), root / name)
 
 
 @file_errors()
@@ -92,7 +85,7 @@ def read_image_list(
     table = labels if labels.is_file() and not (root / labels).is_file() else root / labels
     found: dict[Path, int] = {}
     for line, name, label in _rows(table):
-        path = _named_file(root, name)
+        path = as_stored(root / name.replace("\\", "/"))  # Windows writes backslashes.
         if not label.removesuffix(".0").isdecimal() or float(label) > MAX_LABEL:
             raise InputError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")
         if not path.is_file():

@@ -1,5 +1,6 @@
-"""ImageNet (Deng et al. 2009) as `{train,val}/<wnid>/*.JPEG`."""
+"""ImageNet (Deng et al. 2009) in class folders, as it unpacks, or as Kaggle has it."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -7,19 +8,51 @@ import torch
 
 from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.imagenet_labels import list_flat
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.text import read_text
 
+_KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
+_TEST_FOLDERS = ("val", "ILSVRC2012_img_val")
 
-def _listed(split: Split, paths: list[str], folder: Path, file_list: str | Path, setting: str) -> Split:
+
+def _find_val(root: Path) -> Path:
+    """`root` can be any of the folders on the way to Kaggle's."""
+    places = [root.joinpath(*_KAGGLE_FOLDERS[start:]) for start in (3, 0, 1, 2)]
+    found = next(
+        (place / name for place in places for name in _TEST_FOLDERS if (place / name).is_dir()), None
+    )
+    if found is None:
+        raise MissingFileError(
+            f"{root} has no folder `val`, nor Kaggle's {'/'.join(_KAGGLE_FOLDERS)}/val. "
+            "Unpack ImageNet's validation images into `val`."
+        )
+    return found
+
+
+def _list_val(val: Path) -> class_folders.Listing:
+    if class_folders.subfolders(val):
+        return class_folders.list_classes(val)
+    above = len(_KAGGLE_FOLDERS) * (val.absolute().parent.name == _KAGGLE_FOLDERS[-1])
+    return list_flat(val, [*val.absolute().parents[: above + 1][::-1], val])
+
+
+def _listed(split: Split, listing: class_folders.Listing, file_list: str | Path, setting: str) -> Split:
     """The images that a text file names, one `<wnid>/<file>` a line, in its order."""
-    rows = {Path(path).relative_to(folder).as_posix(): row for row, path in enumerate(paths)}
+    folder = listing.folder
+    names = [
+        (wnid, *(parts[1:] or parts))  # In a flat folder, the class is no part of the path.
+        for wnid in sorted(listing.files)
+        for parts in (Path(path).relative_to(folder).parts for path in listing.files[wnid])
+    ]
+    rows = {unicodedata.normalize("NFC", "/".join(name)): row for row, name in enumerate(names)}
     chosen: dict[str, int] = {}
     for number, line in enumerate(read_text(check_path(setting, file_list)).splitlines(), 1):
         if line.strip():
             name = PurePosixPath(line.strip().strip('"').replace("\\", "/")).as_posix()
+            name = unicodedata.normalize("NFC", name)
             if name not in rows:
                 raise MissingFileError(
                     f"Line {number} of {file_list} names {name!r}, which is not in {folder}."
@@ -42,7 +75,10 @@ def read_imagenet(
     train_list: str | Path | None = None,
     test_list: str | Path | None = None,
 ) -> Splits:
-    """Read ImageNet from the folders `{train,val}/<wnid>/*`.
+    """Read ImageNet from the folders `{train,val}/<wnid>/*`, or from Kaggle's `ILSVRC/Data/CLS-LOC`.
+
+    `val` can also be flat, as it is downloaded. Its labels then come from `ILSVRC2012_devkit_t12`, packed or
+    not, or from Kaggle's `LOC_val_solution.csv`, in `root`.
 
     `val` is the test split, and `train` may be absent. Labels follow the sorted folder names. Each image is
     resized and then cropped at its centre. EXIF orientation is ignored, as it is in published results.
@@ -79,12 +115,10 @@ def read_imagenet(
         tensor([1])
     """
     root = class_folders.existing_folder(root)
-    if not (root / "val").is_dir():
-        raise MissingFileError(f"{root} has no folder `val`. Unpack ImageNet as {{train,val}}/<wnid>/*.JPEG.")
-    folders = {"train": root / "train", "test": root / "val"}
-    listings = {
-        role: class_folders.list_classes(folder) for role, folder in folders.items() if folder.is_dir()
-    }
+    val = _find_val(root)
+    train = val.with_name("train")
+    listings = {"train": class_folders.list_classes(train)} if train.is_dir() else {}
+    listings["test"] = _list_val(val)
     classes = class_folders.shared_classes(list(listings.values()))
     splits = {}
     for role, listing in listings.items():
@@ -92,5 +126,5 @@ def read_imagenet(
         images = ImageFiles(paths, size=size, resize=resize, interpolation=interpolation, rotate=False)
         splits[role] = Split(images, listing.labels(classes), str(listing.folder))
         if file_list := train_list if role == "train" else test_list:
-            splits[role] = _listed(splits[role], paths, listing.folder, file_list, f"data.{role}_list")
+            splits[role] = _listed(splits[role], listing, file_list, f"data.{role}_list")
     return Splits(classes=classes, notes=class_folders.left_out(list(listings.values())), **splits)

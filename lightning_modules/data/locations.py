@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ra_blocks.errors import InputError
+from ra_blocks.io.files import as_stored
 
 
 def check_path(name: str, value: object) -> Path:
@@ -15,7 +16,7 @@ def check_path(name: str, value: object) -> Path:
     if isinstance(value, bool) or not isinstance(value, str | os.PathLike | int | float):
         raise InputError(f"{name} must be the path of a file or folder, not {value!r}.")
     try:
-        return Path(value if isinstance(value, os.PathLike) else str(value)).expanduser()
+        return as_stored(Path(value if isinstance(value, os.PathLike) else str(value)).expanduser())
     except RuntimeError:
         raise InputError(f"{name}={value} starts with an unknown home folder. Give the full path.") from None
 

@@ -1,5 +1,6 @@
 """The LightningDataModule over any `Splits`."""
 
+import logging
 import os
 import reprlib
 from collections.abc import Sequence
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from lightning_modules.data.augmentation import Augmentation, check_augmentation
 from lightning_modules.data.batches import EvalBatches, Loader, TrainBatches
+from lightning_modules.data.cautions import missing_classes, sliver_warnings
 from lightning_modules.data.generated import GeneratedPool
-from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.image_files import INTERPOLATIONS, ImageFiles
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_bool, check_int, check_list, check_number, check_size
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.errors import InputError
 from ra_blocks.io.limits import MAX_IMAGE_SIDE
 from ra_blocks.sampling import stratified_sample
@@ -36,6 +38,7 @@ class Phase:
         batch_size: The number of images in each update, over all devices and accumulation steps.
         short_side: The length to resize each image's short side to before the crop. `None` crops from the
             image at its original size.
+        interpolation: How to do that: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
 
     Examples:
         >>> from lightning_modules.data import Phase
@@ -51,11 +54,13 @@ class Phase:
     size: int
     batch_size: int
     short_side: int | None = None
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         check_number("A phase's until", self.until, 0, 1)
         check_int("A phase's batch_size", self.batch_size)
         check_size("A phase's size", self.size)
+        check_choice("A phase's interpolation", self.interpolation, INTERPOLATIONS)
         if self.short_side:
             check_int("A phase's short_side", self.short_side, 1, 2 * MAX_IMAGE_SIDE)
 
@@ -156,6 +161,8 @@ class ImageData(LightningDataModule):
         self.classes, self.notes = splits.classes, splits.notes
         self.train_split = train if self.augmentation.resized_crop else train.in_memory()
         self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()
+        self.warnings = sliver_warnings(self.test_split)
+        self.warnings += missing_classes({"train": train, "test": splits.test}, self.classes)
         self._on_gpu: Split | None = None
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
 
@@ -215,6 +222,11 @@ class ImageData(LightningDataModule):
             return 0, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
+    def prepare_data(self) -> None:
+        """Log `warnings`, which name a missing class, or images that use little of their range."""
+        for warning in self.warnings:
+            logging.getLogger("ra_blocks").warning("%s", warning)
+
     def train_dataloader(self) -> Loader:
         self.check_batches(self._micro_batches())
         phase, workers = self._phase(), self._workers_for(self.train_split)
@@ -225,6 +237,7 @@ class ImageData(LightningDataModule):
             batch_size=phase.batch_size if phase else self.batch_size,
             size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
             short_side=phase.short_side if phase else None,
+            interpolation=phase.interpolation if phase else "bilinear",
             augmentation=self.augmentation,
             seed=self.seed,
             drop_last=self.drop_last,

@@ -21,28 +21,58 @@ NAME = "tiny-imagenet-200"
 URL = f"http://cs231n.stanford.edu/{NAME}.zip"
 CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
 _ANNOTATIONS = "val/val_annotations.txt"
+_UNSORTED = re.compile(r"val/images/[^/]+")
 
 
-def _contents(source: Path) -> tuple[str, list[str], bytes]:
-    """The prefix of every path, the visible files below it, and the annotations."""
+def _contents(source: Path) -> tuple[str, list[str], bytes | None]:
+    """The prefix of every path, the visible files below it, and the annotations if there are any."""
     if source.is_dir():
-        prefix, annotations = f"{source}/", (source / _ANNOTATIONS).read_bytes()
+        prefix, file = f"{source}/", source / _ANNOTATIONS
+        annotations = file.read_bytes() if file.is_file() else None
         paths = (path for split in ("train", "val") for path in (source / split).rglob("*"))
-        names = [path.relative_to(source).as_posix() for path in paths]
+        names = [path.relative_to(source).as_posix() + "/" * path.is_dir() for path in paths]
     else:
         try:
             with zipfile.ZipFile(source) as archive:
                 check_expansion(source, sum(i.file_size for i in archive.infolist()), MAX_SMALL_SET_BYTES)
-                entry = next(name for name in archive.namelist() if name.endswith(_ANNOTATIONS))
-                prefix, annotations = entry.removesuffix(_ANNOTATIONS), archive.read(entry)
-                names = [
-                    name.removeprefix(prefix).rstrip("/")
-                    for name in archive.namelist()
-                    if name.startswith(prefix)
-                ]
+                entries = [name for name in archive.namelist() if not any(map(is_hidden, name.split("/")))]
+                prefix = next(m[1] for name in entries if (m := re.match(r"(|.*?/)val/.", name)))
+                names = [name.removeprefix(prefix) for name in entries if name.startswith(prefix)]
+                annotations = archive.read(prefix + _ANNOTATIONS) if _ANNOTATIONS in names else None
         except (*ZIP_ERRORS, StopIteration) as error:
-            raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or f"no {_ANNOTATIONS}") from None
+            raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or "no folder val") from None
     return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
+
+
+def _in_class_folders(names: list[str], split: str) -> dict[str, str]:
+    """The class of each image in `<wnid>/`, `<wnid>/images/` or `images/<wnid>/`, as scripts sort them."""
+    pattern = re.compile(rf"{split}/(?:images/)?(?!images/)([^/]+)/(?:images/)?[^/]+(?<!\.txt)")
+    return {name: match[1] for name in names if (match := pattern.fullmatch(name))}
+
+
+def _annotated(names: list[str], annotations: bytes, classes: list[str], where: str) -> dict[str, str]:
+    val = {}
+    for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
+        if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
+            if len(cells) < 2 or cells[1] not in classes:
+                raise InputError(f"Line {line_number} of {where} names no training class: {line!r}.")
+            val[f"val/images/{cells[0]}"] = cells[1]
+    if unmatched := sorted(val.keys() ^ set(filter(_UNSORTED.fullmatch, names))):
+        raise InputError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
+    return val
+
+
+def _validation_classes(
+    names: list[str], annotations: bytes | None, classes: list[str], source: Path
+) -> dict[str, str]:
+    val, has_unsorted = _in_class_folders(names, "val"), any(map(_UNSORTED.fullmatch, names))
+    if annotations is not None and (has_unsorted or not val):  # Some scripts copy, and leave both.
+        return _annotated(names, annotations, classes, f"{_ANNOTATIONS} of {source}")
+    if has_unsorted or not val:
+        raise MissingFileError(f"{source} has neither {_ANNOTATIONS} nor all of `val` in class folders.")
+    if unknown := sorted(set(val.values()) - set(classes)):
+        raise InputError(f"The class {unknown[0]!r} of `val` in {source} is no training class.")
+    return val
 
 
 @file_errors()
@@ -58,7 +88,7 @@ def read_tiny_imagenet(
     """Read Tiny-ImageNet from its zip file or its folder.
 
     Labels follow the sorted WordNet ids. The published test images have no labels, so the test split comes
-    from the `val` folder.
+    from the `val` folder. That can be as published, or sorted into class folders.
 
     Args:
         root: The zip file, the unpacked folder, or the folder that holds either.
@@ -93,11 +123,11 @@ def read_tiny_imagenet(
     root = check_path("data.root", root)
     check_bool("data.download", download)
     check_bool("data.halve_val", halve_val)
-    source = next((p for p in (root, root / NAME) if (p / _ANNOTATIONS).is_file()), None)
+    source = next((p for p in (root / NAME, root) if (p / "val").is_dir()), None)
     source = source or next((p for p in (root, root / f"{NAME}.zip") if p.is_file()), None)
     if source is None and not download:
         raise MissingFileError(
-            f"{root} holds neither {NAME}.zip nor {_ANNOTATIONS}. Check data.root, or add data.download=true."
+            f"{root} holds neither {NAME}.zip nor a folder `val`. Check data.root, or add data.download=true."
         )
     if source is None:
         source = downloads.download(
@@ -105,23 +135,16 @@ def read_tiny_imagenet(
         )
     prefix, names, annotations = _contents(source)
 
-    train = {name: match[1] for name in names if (match := re.fullmatch(r"train/([^/]+)/images/[^/]+", name))}
+    train = _in_class_folders(names, "train")
     classes = sorted({match[1] for name in names if (match := re.match(r"train/([^/]+)/", name))})
     if empty := sorted(set(classes) - set(train.values())):
         raise InputError(f"The class {empty[0]!r} has no images in {source}. Fetch the data again.")
     number = {name: label for label, name in enumerate(classes)}
-
-    val, where = {}, f"{_ANNOTATIONS} of {source}"
-    for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
-        if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
-            if len(cells) < 2 or cells[1] not in number:
-                raise InputError(f"Line {line_number} of {where} names no training class: {line!r}.")
-            val[f"val/images/{cells[0]}"] = cells[1]
-    if unmatched := sorted(val.keys() ^ {name for name in names if name.startswith("val/images/")}):
-        raise InputError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
+    val = _validation_classes(names, annotations, classes, source)
 
     def split(files: dict[str, str], role: str) -> Split:
-        paths = sorted(files)
+        # In one order for every layout, so that the halves are the same.
+        paths = sorted(files, key=lambda path: path.rpartition("/")[2] if role == "val" else path)
         images = ImageFiles(
             [prefix + p for p in paths], size=64, archive=source if source.is_file() else None
         )

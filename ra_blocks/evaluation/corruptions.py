@@ -1,5 +1,6 @@
 """Accuracy on CIFAR-10-C and CIFAR-100-C (Hendrycks and Dietterich 2019)."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +16,7 @@ from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result, share
 from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
+from ra_blocks.io.files import as_stored
 from ra_blocks.io.tensors import read_array
 
 GROUPS = {
@@ -36,7 +38,8 @@ class CorruptionsSuite(Suite):
     The share of images that are correct under every corruption is the metric `correct_under_all`.
 
     Attributes:
-        root: The folder with `labels.npy` and one `<type>.npy` for each corruption.
+        root: The folder with `labels.npy` and one `<type>.npy` for each corruption, or the folder that it
+            was unpacked in.
         types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
     """
 
@@ -51,6 +54,15 @@ class CorruptionsSuite(Suite):
             raise InputError("The corruptions suite needs root=DIR, the unpacked CIFAR-10-C or CIFAR-100-C.")
         check_choice("types", self.types, ("all", "standard"))
         object.__setattr__(self, "root", str(self.root))
+        self._choose(self._folders()[0])
+
+    def _folders(self) -> list[Path]:
+        root = as_stored(Path(str(self.root)).expanduser())
+        found = [f for f in (root, root / "CIFAR-10-C", root / "CIFAR-100-C") if (f / "labels.npy").is_file()]
+        return found or [root]
+
+    def _choose(self, folder: Path) -> None:
+        vars(self)["_folder"] = folder
         for name in ("labels", *self.names):
             if not self._path(name).is_file():
                 remedy = (
@@ -65,11 +77,36 @@ class CorruptionsSuite(Suite):
         return ALL_TYPES if self.types == "all" else STANDARD_TYPES
 
     def _path(self, name: str) -> Path:
-        return Path(str(self.root)).expanduser() / f"{name}.npy"
+        return Path(vars(self)["_folder"], f"{name}.npy")
+
+    @classmethod
+    def examples(cls, result: Result) -> dict[str, np.ndarray]:
+        """The result's first image at each severity of one type in each group, while the files are there."""
+        with suppress(InputError):
+            suite, row = (
+                cls(root=result.protocol["options"].get("root"), types="standard"),
+                int(result.indices[0]),
+            )
+            for folder in suite._folders():
+                labels = read_array(folder / "labels.npy")
+                rows = [row + level * (len(labels) // 5) for level in range(5)]
+                if result.indices.max() < len(labels) // 5 and np.array_equal(
+                    labels[result.indices.numpy()], result.labels
+                ):
+                    return {
+                        types[0]: read_array(folder / f"{types[0]}.npy")[rows] for types in GROUPS.values()
+                    }
+        return {}
 
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
-        stored = read_array(self._path("labels"))
-        if len(stored) % 5 or not np.array_equal(stored[: len(stored) // 5][: len(labels)], labels.numpy()):
+        for folder in self._folders():  # Where both sets lie side by side, the labels tell which is meant.
+            stored = read_array(folder / "labels.npy")
+            if len(stored) % 5 == 0 and np.array_equal(
+                stored[: len(stored) // 5][: len(labels)], labels.numpy()
+            ):
+                self._choose(folder)
+                break
+        else:
             raise InputError(
                 f"The labels in {self._path('labels')} are not those of the clean images. Evaluate on the "
                 "test set that was corrupted, in its published order, such as data=cifar10 for CIFAR-10-C."

@@ -25,7 +25,7 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.given_attacks import GivenAttacks
-from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings
+from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings, majority_warnings
 from ra_blocks.evaluation.models import as_module, with_backward_pass
 from ra_blocks.evaluation.progress import Progress
 from ra_blocks.evaluation.randomness import is_random
@@ -213,6 +213,7 @@ def evaluate(
         metrics = chosen.metrics(columns)
         seed_globally(seed)
         warnings += chosen.notes(conditions) + _run_warnings(total, draws) + chosen._findings(metrics)
+        warnings += majority_warnings(all_labels[indices], share(columns["clean"]))
         warnings += false_robustness_warnings(
             counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen
         )

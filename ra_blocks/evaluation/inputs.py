@@ -14,6 +14,7 @@ from ra_blocks.attacks.guard import DEVICE_ERRORS
 from ra_blocks.attacks.labels import is_soft
 from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.loaders import SpooledImages
+from ra_blocks.io.limits import MAX_IMAGE_SIDE
 from ra_blocks.sampling import stratified_sample
 
 
@@ -97,6 +98,9 @@ def choose_samples(labels: Tensor, samples: int | None, sampling: str, seed: int
 
 def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Tensor:
     batch = images[indices].detach()
+    if batch.dim() == 4 and max(batch.shape[2:]) > MAX_IMAGE_SIDE:
+        height, width = batch.shape[2:]
+        raise InputError(f"Images of {height}×{width} px are over the limit of {MAX_IMAGE_SIDE:,} px a side.")
     check_pixels(batch)
     return batch.to(device, torch.float32).clamp(0, 1).clone(memory_format=torch.contiguous_format)
 

@@ -1,5 +1,6 @@
 """Signs that a robust accuracy is too good to be true (Athalye et al. 2018; Carlini et al. 2019)."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -102,6 +103,18 @@ def false_robustness_warnings(
             closest = load(by_margin[: effort.black_box_images])
             found.append(_black_box(model, *closest, conditions, effort.queries))
     return [warning for warning in found if warning]
+
+
+def majority_warnings(labels: Tensor, clean_accuracy: float) -> list[str]:
+    """A model that always gives one answer is robust on that class. A standard error is allowed for."""
+    label, count = labels.mode().values.item(), int((labels == labels.mode().values).sum())
+    most = count / len(labels)
+    if len(labels) < 10 or most == 1 or clean_accuracy - most > math.sqrt(most * (1 - most) / len(labels)):
+        return []
+    return [
+        f"Majority class: a clean accuracy of {clean_accuracy:.1%} is no better than always answering "
+        f"class {label}, which holds {most:.1%} of these images."
+    ]
 
 
 def _head(name: str, suite: Suite) -> str | None:

@@ -23,16 +23,22 @@ class PGDSuite(Suite):
     """One PGD attack. `PGD` describes the options."""
 
     allows_stand_in = includes_pgd = True
-    passes_per_image = 25
 
     steps: int = 20
     step_size: float | None = None
     restarts: int = 1
     loss: str = "ce"
 
+    @property
+    def passes_per_image(self) -> int:  # type: ignore[override]
+        return self.steps * self.restarts + 5
+
+    @property
+    def name(self) -> str:
+        return f"pgd-{self.steps}" if self.loss == "ce" else f"pgd-{self.loss}-{self.steps}"
+
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
-        name = f"pgd-{self.steps}" if self.loss == "ce" else f"pgd-{self.loss}-{self.steps}"
-        return {name: PGD(**vars(conditions.threat), **vars(self), early_stop=True)}
+        return {self.name: PGD(**vars(conditions.threat), **vars(self), early_stop=True)}
 
     @classmethod
     def table_metrics(cls, result: Result) -> dict[str, float]:

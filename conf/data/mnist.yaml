@@ -1,0 +1,3 @@
+_target_: lightning_modules.data.read_mnist
+root: data
+download: false
