@@ -2,6 +2,7 @@
 table: null  # cifar10.jsonl, its archive, a folder of runs, or nares for the cached download.
 download: false
 url: null
+within: {}  # Keep to a sub-space of the table, as in +within.D=[5,7,9,11] or +within.W3=[8,10]
 
 space: ra  # For a live search: ra, nares or a YAML file.
 params: null  # The most that a network may have, such as 5M.

@@ -13,6 +13,10 @@ from ra_blocks.records.search_files import COSTS, Analyses, Box, Correlations
 from ra_blocks.search.benchmark import headline_metrics
 from ra_blocks.search.table import Table
 
+_SMOOTHNESS = ("val_pgd20_stable", "val_pgd20_lipschitz", "test_cw40_stable", "test_cw40_lipschitz")
+_CURVES = ("train_loss", "val_loss", "val_clean", "val_pgd20", "val_cw40", "val_robust")
+_BESIDE_CORRUPTIONS = ("test_clean", "test_pgd20", "test_cw40")
+
 
 def pareto_front(costs: Sequence[float], values: Sequence[float]) -> list[int]:
     """The indices, cheapest first, of the points that no other beats at the same cost or less."""
@@ -50,16 +54,50 @@ def _boxes(table: Table, values: np.ndarray) -> dict[str, list[Box]]:
     return {name: entry for name, entry in boxes.items() if len(entry) > 1}
 
 
-def _spearman(columns: Mapping[str, np.ndarray]) -> Correlations:
-    """The rank correlation of each pair of columns, over the networks that have both."""
+def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Spearman's, over the networks that have both values."""
     from scipy.stats import spearmanr
 
+    both = ~np.isnan(first + second)
+    is_defined = both.sum() >= 3 and np.ptp(first[both]) and np.ptp(second[both])
+    return spearmanr(first[both], second[both]).statistic if is_defined else np.nan
+
+
+def _spearman(columns: Mapping[str, np.ndarray]) -> Correlations:
     matrix = np.full((len(columns),) * 2, np.nan)
     for (i, first), (j, second) in itertools.combinations_with_replacement(enumerate(columns.values()), 2):
-        both = ~np.isnan(first + second)
-        if both.sum() >= 3 and np.ptp(first[both]) and np.ptp(second[both]):
-            matrix[i, j] = matrix[j, i] = spearmanr(first[both], second[both]).statistic
+        matrix[i, j] = matrix[j, i] = _rank_correlation(first, second)
     return {"metrics": list(columns), "matrix": _to_lists(matrix)}
+
+
+def _corruption_spearman(table: Table) -> dict[str, dict[str, list[float | None]]]:
+    if (corrupted := table.corruptions.get("accuracy")) is None:
+        return {}
+    found = {}
+    for metric in filter(table.columns.__contains__, _BESIDE_CORRUPTIONS):
+        matrix = np.apply_along_axis(_rank_correlation, 0, corrupted, table.columns[metric])
+        if not np.isnan(matrix).all():
+            found[metric] = dict(zip(ALL_TYPES, _to_lists(matrix), strict=True))
+    return found
+
+
+def _subspaces(table: Table) -> dict[str, list[int]]:
+    """For depths and for widths, the rows in which no stage takes the smallest choice."""
+    found = {}
+    for name in filter(table.families.__contains__, ("D", "W", "depth", "width")):
+        values = {v for entry in table.families[name] for v in table.space.choices[entry] if v is not None}
+        if len(values) > 1 and len(rows := table.rows_within({name: sorted(values)[1:]})) >= 3:
+            found[f"{name} above {min(values)}"] = rows
+    return found
+
+
+def _curves(table: Table) -> dict[str, dict[str, list[float | None]]]:
+    """Those of the networks with the fewest and the most MACs."""
+    rows = dict.fromkeys(np.argsort(table.columns["macs"], kind="stable")[[0, -1]].tolist())
+    shown = [metric for metric in _CURVES if metric in table.curves]
+    return {
+        f"network {table.ids[r]}": {m: _to_lists(table.curves[m][r]) for m in shown} for r in rows if shown
+    }
 
 
 def analyse(table: Table) -> Analyses:
@@ -75,13 +113,19 @@ def analyse(table: Table) -> Analyses:
 
         - `table` and `networks`: the table's name and its number of rows.
         - `missing`: for each metric with gaps, how many networks lack it.
-        - `points`: for `params`, `macs` and each accuracy, a list with a value for each network.
+        - `points`: for `params`, `macs`, each accuracy, and the stable accuracy and Lipschitz constant of
+          `val_pgd20` and `test_cw40`, a list with a value for each network.
         - `boxes`: for each of those metrics and each entry of the vector, a list with the `count`, `mean`,
           `low`, `q1`, `median`, `q3` and `high` at each `value` of that entry.
         - `spearman`: rank correlations as `metrics` and a square `matrix`, for the `accuracies` and, where
           the table has them, for `stability` and `corruptions`.
         - `best_epochs`: [epoch, networks] pairs. Epochs count from 0.
         - `corruptions`: for each type, the mean accuracy at each of the five severities.
+        - `corruption_spearman`: for each of three test accuracies and each type, their rank correlation at
+          each severity.
+        - `subspaces`: the positions in `points` of the networks without the smallest depth, and of those
+          without the smallest width.
+        - `curves`: the learning curves of the networks with the fewest and the most MACs.
 
     Examples:
         >>> import numpy as np
@@ -100,6 +144,7 @@ def analyse(table: Table) -> Analyses:
         )
     accuracies = {metric: table.columns[metric] for metric in headline_metrics(table)}
     shown = {name: table.columns[name] for name in COSTS} | accuracies
+    shown |= {metric: table.columns[metric] for metric in _SMOOTHNESS if metric in table.columns}
     matrices = {"accuracies": _spearman(accuracies)}
     if smoothness := {m: v for m, v in table.columns.items() if m.endswith(("_stable", "_lipschitz"))}:
         attacked = {m: v for m, v in accuracies.items() if m.endswith(("pgd20", "cw40"))}
@@ -128,4 +173,7 @@ def analyse(table: Table) -> Analyses:
             map(list, Counter(epochs[~np.isnan(epochs)].round().astype(int).tolist()).items())
         ),
         "corruptions": by_type,
+        "subspaces": _subspaces(table),
+        "curves": _curves(table),
+        "corruption_spearman": _corruption_spearman(table),
     }

@@ -1,6 +1,5 @@
 """The lines of NARes's `cifar10.jsonl`, turned into arrays."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
+from ra_blocks.io.text import parse_json
 from ra_blocks.models import nares
 from ra_blocks.models.formulas import totals
 from ra_blocks.search.table import is_accuracy, padded
@@ -100,6 +100,8 @@ def _row(record: Mapping[str, Any]) -> dict[str, Any]:
     for key, metric in CURVES.items():
         if train.get(key):
             row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
+            if key == "train_acc" and not (curve > 0.01).any():
+                curve *= 100  # Their trainer logs a fraction, and the table's unit is unconfirmed.
             if not (best or 0) < len(curve) <= MAX_EPOCHS:
                 raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
             row[f"columns/{metric}"] = math.nan if best is None else curve[best]
@@ -125,7 +127,7 @@ def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
         if not line.strip():
             continue
         try:
-            content = json.loads(line)
+            content = parse_json(line)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
         try:

@@ -26,7 +26,7 @@ logger = logging.getLogger("ra_blocks")
 URL = "https://github.com/zhichao-lu/arch-dataset-adv-robustness/releases/download/v1.0/nares.txz"
 MEMBER = "cifar10.jsonl"
 ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 def _lines(file: io.BufferedReader, source: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 MEMBERS, LAYERS, WIDTH, BATCH_SIZE = 5, 20, 32, 32
-LEARNING_RATE, PENALTY = 1e-3, 0.2
+LEARNING_RATE, BETAS, PENALTY = 1e-3, (0.9, 0.99), 0.2
 
 
 class Ensemble:
@@ -28,13 +28,9 @@ class Ensemble:
         self.weights.grad = torch.zeros_like(self.weights)
         self._gradients = self.parts(self.weights.grad)
         self.first, hidden, self.last, biases, self.last_bias = self.parts(self.weights)
-        for matrices in (
-            self.first,
-            hidden,
-            self.last,
-        ):
-            # Without He's initialisation, the output is constant.
-            matrices.normal_(0, math.sqrt(2 / matrices.shape[-2]), generator=generator)
+        for matrices in (self.first, hidden, self.last):
+            bound = math.sqrt(6 / sum(matrices.shape[-2:]))  # Xavier's, as in the authors' code.
+            matrices.uniform_(-bound, bound, generator=generator)
         self._layers = list(zip(biases, [self.first, *hidden], strict=True))
         self._transposed = hidden.mT.unbind()
         self._buffers: dict[int, tuple[Tensor, Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]] = {}
@@ -73,7 +69,7 @@ class Ensemble:
         torch.sum(loss_gradient, 1, keepdim=True, out=last_bias)
 
     def fit(self, features: Tensor, targets: Tensor, epochs: int, generator: torch.Generator) -> None:
-        optimizer = torch.optim.Adam([self.weights], LEARNING_RATE, fused=True)
+        optimizer = torch.optim.Adam([self.weights], LEARNING_RATE, BETAS, fused=True)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # More threads are no faster here, and would change the rounding.
         try:

@@ -131,6 +131,57 @@ class Table:
             raise self._missing_value_error(row, f"the {metric} under {name} at severity {severity}")
         return float(value)
 
+    def subspace(self, **choices: Sequence[Any]) -> "Table":
+        """The part of the table whose networks keep to some choices. It can be searched and analysed.
+
+        Args:
+            **choices: The values that an entry may take, by its name. A name without its number, such as
+                `D`, stands for `D1`, `D2` and so on.
+
+        Examples:
+            >>> import numpy as np
+            >>> from ra_blocks import nares_spec
+            >>> from ra_blocks.search import Space, Table
+            >>> space = Space({"D1": [4, 5], "D2": [4, 5, 7]}, lambda d: nares_spec([d[0], 8, d[1], 8, 4, 8]))
+            >>> columns = {"val_pgd20": np.linspace(0.5, 0.55, 6)}
+            >>> table = Table(name="toy", space=space, ids=range(6), vectors=list(space), columns=columns)
+            >>> table.subspace(D=[5, 7]).vectors
+            [(5, 5), (5, 7)]
+        """
+        rows = self.rows_within(choices)
+        limits = ", ".join(f"{name} in {list(values)}" for name, values in choices.items())
+        if not rows:
+            raise InputError(f"{self.name} has no network with {limits}.")
+        vectors = [self.vectors[row] for row in rows]
+        return Table(
+            name=f"{self.name}, {limits}" if choices else self.name,
+            space=self.space.only(vectors),
+            ids=[self.ids[row] for row in rows],
+            vectors=vectors,
+            columns={key: values[rows] for key, values in self.columns.items()},
+            curves={key: values[rows] for key, values in self.curves.items()},
+            corruptions={key: values[rows] for key, values in self.corruptions.items()},
+        )
+
+    @functools.cached_property
+    def families(self) -> dict[str, list[str]]:
+        """The entries that each name stands for, with or without its number."""
+        found: dict[str, list[str]] = {}
+        for entry in self.space.choices:
+            for name in dict.fromkeys([entry.rstrip("0123456789"), entry]):
+                found.setdefault(name, []).append(entry)
+        return found
+
+    def rows_within(self, choices: Mapping[str, Sequence[Any]]) -> list[int]:
+        allowed = []
+        for name, values in choices.items():
+            entries = self.families[check_choice("entry", name, self.families)]
+            known = list(dict.fromkeys(value for entry in entries for value in self.space.choices[entry]))
+            if not isinstance(kept := frozen(values), tuple) or any(value not in known for value in kept):
+                raise InputError(f"{name} needs a list of values from {known}, not {values!r}.")
+            allowed += [(list(self.space.choices).index(entry), kept) for entry in entries]
+        return [row for row, v in enumerate(self.vectors) if all(v[place] in kept for place, kept in allowed)]
+
     @property
     def usual_objective(self) -> str:
         return next(

@@ -24,6 +24,7 @@ class SearchConfig:
     table: str | None
     download: bool
     url: str | None
+    within: dict[str, Any]
     space: str
     params: float | str | None
     macs: float | str | None
@@ -54,9 +55,9 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
     config = load_config("search", listed, config_dir)
 
     is_live = config["table"] is None
-    if unused := [o for o in own if key_of(o) in (_TABLE_KEYS if is_live else _LIVE_KEYS)] + (
-        [] if is_live else training
-    ):
+    if unused := [
+        o for o in own if is_under(key_of(o), (*_TABLE_KEYS, "within") if is_live else _LIVE_KEYS)
+    ] + ([] if is_live else training):
         raise InputError(f"{unused[0]} is for a search {'with' if is_live else 'without'} table=.")
     names = config["algorithm"] if isinstance(config["algorithm"], list) else [config["algorithm"]]
     names = [
@@ -76,6 +77,6 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
         "seed": check_int("seed", config["seed"], 0),
         **{key: check_int(key, config[key]) for key in ("seeds", "workers")},
         **{key: check_bool(key, config[key]) for key in ("download", "prune")},
-        "options": check_mapping("options", config["options"]),
+        **{key: check_mapping(key, config[key]) for key in ("options", "within")},
     }
     return SearchConfig(**config | checked), training

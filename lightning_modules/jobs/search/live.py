@@ -11,6 +11,7 @@ from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.ablations import with_spec
 from lightning_modules.jobs.config.model import INHERIT, SpecModel, parse_model
 from lightning_modules.jobs.config.overrides import command_line, key_of
+from lightning_modules.jobs.config.scoring import Score
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.search.config import SearchConfig
 from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
@@ -21,6 +22,7 @@ from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.suite import metric_name
+from ra_blocks.evaluation.suites import PGDSuite
 from ra_blocks.models.spec import DATA_FIELDS
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with
@@ -65,11 +67,10 @@ def _without_model(overrides: Sequence[str], config_dir: str | None) -> list[str
     ]
 
 
-def _objective(chosen: str | None, suite: str) -> str:
-    names = [
-        f"val_{metric_name(name)}"
-        for name in dict.fromkeys([suite.replace("pgd", "pgd-20"), "pgd-20", "clean"])
-    ]
+def _objective(chosen: str | None, score: Score) -> str:
+    suite = score.build()
+    attacks = [suite.name] if isinstance(suite, PGDSuite) else [score.suite, "pgd-20"]
+    names = [f"val_{metric_name(name)}" for name in (*attacks, "clean")]
     check_objective(chosen or names[0], names)
     return chosen or names[0]
 
@@ -137,8 +138,11 @@ def run_live_search(
         )
     folder = config.folder
     shared = [*overrides, f"seed={config.seed}", "eval.split=val"]
+    typed, recipe = set(map(key_of, overrides)), load_config("train", shared, config_dir)["recipe"] or {}
+    cheaper = [override for override in recipe.get("in_searches") or () if key_of(override) not in typed]
+    shared = [*cheaper, *shared]
     training = TrainConfig.parse(load_config("train", shared, config_dir))
-    objective = _objective(config.objective, training.eval.suite)
+    objective = _objective(config.objective, training.eval.main)
     parts = Training(Job(training, RunFolder(folder.path)))  # What is wrong here would fail every trial.
     if parts.placement.rank is not None:
         raise InputError(
@@ -179,7 +183,7 @@ def run_live_search(
     console.print()
     show_table(summary.header, summary.rows)
     winner = [
-        *(o for o in kept if key_of(o) != "eval.split"),
+        *(o for o in kept if key_of(o) != "eval.split" and o not in cheaper),
         f"model.path={folder.best}",
     ]
     say(f"\n{summary.caption}\nWrote {folder.best} and {folder.front}")

@@ -67,6 +67,7 @@ def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, flo
 
 def run_table_search(config: SearchConfig, command: str) -> None:
     table = open_table(str(config.table), download=config.download, url=config.url)
+    table = table.subspace(**config.within) if config.within else table
     objective, folder = str(config.objective or table.usual_objective), config.folder
     scores = table.scores(objective)
     for name in config.algorithm:
