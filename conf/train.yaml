@@ -54,6 +54,10 @@ eval:  # What result.json measures.
   split: test  # Or val, for runs that you will choose among.
   samples: null
   batch_size: 128
+  options: null  # A suite's own, under its name, as in eval.options.pgd.steps=10
+  # Further evaluations, which go into evaluations/ under their names. Each can set suite, eps, norm, samples
+  # and the suite's options, as in eval.also.half.eps=4/255. None takes more images than eval.samples.
+  also: null
 
 saving:  # last.ckpt is also written after each epoch.
   every_minutes: 10
@@ -64,7 +68,7 @@ saving:  # last.ckpt is also written after each epoch.
 #     stop: {_target_: lightning.pytorch.callbacks.EarlyStopping, monitor: val_robust_accuracy, mode: max}
 callbacks: null
 
-recipe: null  # An experiment's source, published figures and assumptions.
+recipe: null  # An experiment's source, published figures and assumptions. docs/recipes.md has its keys.
 
 hydra:
   output_subdir: null

@@ -1,7 +1,8 @@
 name: activations
-source: Peng et al. 2023, Table 4. The last six leave out some of a bottleneck's three activations.
+source: Peng et al. 2023, Table 4, the residual block. The last six leave out some of a bottleneck's three activations.
 variants:
   baseline: {activation: relu}
+  se_r4: {activation: relu, se_ratio: 4}
   gelu: {activation: gelu}
   silu: {activation: silu}
   prelu: {activation: prelu}

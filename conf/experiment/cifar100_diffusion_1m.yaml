@@ -14,5 +14,9 @@ recipe:
     ra_wrn34_12: {clean: 69.75, autoattack: 37.73, pgd20: 42.16}
     wrn70_16: {clean: 70.10, autoattack: 37.77, pgd20: 41.95}
     ra_wrn70_16: {clean: 70.25, autoattack: 38.73, pgd20: 42.61}
+  statistics: {mean: [0.5071, 0.4865, 0.4409], std: [0.2673, 0.2564, 0.2762]}
   assumed: >-
-    The settings and assumptions of cifar10_diffusion_1m, unchanged.
+    Those of cifar10_diffusion_1m. The rotation and the statistics are Wang et al.'s for CIFAR-100.
+
+data:
+  rotation: 15

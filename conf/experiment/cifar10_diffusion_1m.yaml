@@ -15,6 +15,8 @@ recipe:
     ra_wrn34_12: {clean: 91.75, autoattack: 65.71, pgd20: 69.67}
     wrn70_16: {clean: 91.82, autoattack: 65.02, pgd20: 69.10}
     ra_wrn70_16: {clean: 92.16, autoattack: 66.33, pgd20: 70.37}
+  eps: 8/255
+  in_searches: [eval.suite=fast]
   assumed: >-
     The paper's CIFAR code was not released. It states 400 epochs at batch 512; the rest is Wang et al.'s
     example for 1M images. We hold out a stratified 1,024 images, not the first, and leave BatchNorm
@@ -53,3 +55,5 @@ validation:
   step_ratio: 0.25
 trainer:
   max_epochs: 400
+eval:
+  suite: autoattack

@@ -14,10 +14,12 @@ recipe:
     ra_wrn34_12: null
   assumed: >-
     Only the epochs are confirmed. The batch size and learning rate are the defaults of Wang et al.'s
-    parser, and the rest is cifar10_diffusion_1m.
+    parser. The share of generated images, 0.8, is from second-hand accounts of their paper; their
+    repository shows only the 0.7 of its example for 1M images. The rest is cifar10_diffusion_1m.
 
 data:
   batch_size: 1024
+  generated_share: 0.8
 optimizer:
   lr: 0.4
 trainer:

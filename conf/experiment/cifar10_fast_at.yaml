@@ -8,7 +8,9 @@ recipe:
   source: >-
     Wong et al. 2020 (locuslab/fast_adversarial).
   published:  # Per cent. These are the authors' figures, not ours.
-    preact_resnet18: {clean: 83.34, autoattack: 43.21}  # The released model, on RobustBench.
+    preact_resnet18_wong: {clean: 83.34, autoattack: 43.21}  # The released model, on RobustBench.
+  eps: 8/255
+  in_searches: [eval.suite=fast]
   assumed: >-
     The released model probably had 30 epochs, where the authors' script has 15; we take 30. They train in
     half precision, which on a GPU is trainer.precision=16-mixed. We hold out 1,000 training images, and
@@ -21,3 +23,5 @@ optimizer:
   decay_on: all
 trainer:
   max_epochs: 30
+eval:
+  suite: autoattack

@@ -12,6 +12,8 @@ recipe:
     ra_resnet50_cifar: {clean: 79.60, autoattack: 49.19, pgd20: 56.47}
     wrn28_10: {clean: 82.83, autoattack: 50.30, pgd20: 57.00}
     ra_wrn28_10: {clean: 82.85, autoattack: 50.81, pgd20: 57.35}
+  eps: 8/255
+  in_searches: [eval.suite=fast]
   assumed: >-
     The paper's CIFAR code was not released. We use MART's WRN settings for every network, train at 8/255
     where MART has 0.031, spare norms and biases from weight decay, and hold out 1,000 training images.
@@ -28,3 +30,5 @@ schedule:
   milestones: [0.822222, 0.988889]  # After 74 and 89 of 90 epochs.
 trainer:
   max_epochs: 90
+eval:
+  suite: autoattack

@@ -8,10 +8,11 @@ recipe:
   source: >-
     NARes (Zheng et al.), appendix B.1 and Table 3, with the settings in ZaberKo/NARes-Train.
   published:  # Per cent. These are the authors' figures, not ours.
-    wrn28_10: {clean: 87.12, pgd20: 54.58, pgd_cw40: 52.98, aa_compact: 50.09}
-    wrn34_10: {clean: 86.54, pgd20: 54.84, pgd_cw40: 52.98, aa_compact: 50.22}
-    wrn34_12: {clean: 86.85, pgd20: 55.17, pgd_cw40: 53.45, aa_compact: 50.52}
-    wrn70_16: {clean: 87.22, pgd20: 56.29, pgd_cw40: 54.86, aa_compact: 52.25}
+    wrn28_10: {clean: 87.12, pgd20: 54.58, cw40: 52.98, aa_compact: 50.09}
+    wrn34_10: {clean: 86.54, pgd20: 54.84, cw40: 52.98, aa_compact: 50.22}
+    wrn34_12: {clean: 86.85, pgd20: 55.17, cw40: 53.45, aa_compact: 50.52}
+    wrn70_16: {clean: 87.22, pgd20: 56.29, cw40: 54.86, aa_compact: 52.25}
+  eps: 8/255
   assumed: >-
     NARes does not normalise its input, which is model.mean=[0] model.std=[1], and trains in mixed
     precision. We clip the Gaussian start to the budget, and spare the last BatchNorm from weight decay too.

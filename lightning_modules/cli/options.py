@@ -31,6 +31,7 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
 
     from ra_blocks.arguments import check_choice
     from ra_blocks.errors import InputError
+    from ra_blocks.io.yaml_files import parse_value
     from ra_blocks.models.spec import FIELDS
 
     settings, fields = dict[str, str](), dict[str, Any]()
@@ -46,9 +47,9 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
         field, _, option = key.removeprefix("model.").partition(".")
         try:
             if option and field in ("block_args", "stem_args"):
-                fields[field] = fields.get(field, {}) | {option: yaml.safe_load(value)}
+                fields[field] = fields.get(field, {}) | {option: parse_value(value)}
             else:
-                fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = yaml.safe_load(value)
+                fields[check_choice("spec field", key.removeprefix("model."), FIELDS)] = parse_value(value)
         except yaml.YAMLError:
             raise InputError(f"Cannot read the value in {override!r}.") from None
     return settings, fields

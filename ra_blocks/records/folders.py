@@ -54,6 +54,10 @@ class RunFolder(Folder):
     spec = _Entry("spec.json")
     """The network of a search's trial."""
 
+    def evaluation(self, name: str) -> Path:
+        """The result of one entry of `eval.also`."""
+        return self.evaluations / f"{name}.json"
+
     @property
     def has_work(self) -> bool:
         return self.result.exists() or any(self.checkpoints.glob("*.ckpt"))

@@ -34,7 +34,7 @@ class Role(Flag):
 
 _TRAINING_ONLY = (
     "batch_size drop_last train_size generated_share phases "
-    "crop_padding pad_mode flip resized_crop color_jitter lighting"
+    "crop_padding pad_mode flip rotation resized_crop color_jitter lighting"
 )
 
 ROLES: dict[str, Role] = {
@@ -92,8 +92,11 @@ ADDED_KEYS: dict[str, Any] = {
     "callbacks": None,
     "optimizer.layer_decay": None,
     "optimizer.args": None,
+    "data.rotation": 0,
+    "eval.options": None,
+    "eval.also": None,
     **{f"model.{key}": None for key in ("block_args", "stem_args", "norm_layer", "first_stride")},
-    **{f"model.{key}": None for key in ("params", "macs", "multiple", "retrofit")},
+    **{f"model.{key}": None for key in ("params", "macs", "multiple", "retrofit", "final_norm")},
 }
 """Keys that some runs are older than, with the values that describe those runs."""
 
@@ -128,8 +131,12 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str] = ()) -> list[str]:
+    before, now = flatten(before), flatten(now)
+    return [key for key in now | before if before.get(key) != now.get(key) and not is_under(key, free)]
+
+
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str] = ()) -> list[str]:
     """Each key outside `free` that differs, as `key (before → now)`."""
     before, now = flatten(before), flatten(now)
-    changed = [key for key in now | before if before.get(key) != now.get(key) and not is_under(key, free)]
-    return [f"{key} ({before.get(key)!r} → {now.get(key)!r})" for key in changed]
+    return [f"{key} ({before.get(key)!r} → {now.get(key)!r})" for key in changed_keys(before, now, free)]

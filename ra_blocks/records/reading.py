@@ -33,7 +33,7 @@ from ra_blocks.records.result_files import (
 
 def read_record(path: Path) -> dict[str, Any]:
     """The content of a YAML or JSON file of ours, once its format version is known to be readable."""
-    content = read_yaml(path) if path.suffix == ".yaml" else read_json(path)
+    content = read_yaml(path, is_typed=False) if path.suffix == ".yaml" else read_json(path)
     check_format(path, content, FORMAT_VERSION)
     return {key: value for key, value in content.items() if key != "format_version"}
 

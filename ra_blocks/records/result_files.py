@@ -29,6 +29,7 @@ from ra_blocks.evaluation.result_parts import (
 )
 from ra_blocks.io.files import check_format, read_bytes
 from ra_blocks.io.tensors import read_tensors
+from ra_blocks.io.text import parse_json
 from ra_blocks.records.checking import checked, damaged, has_type
 
 _RESULT_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"suite":[^{\[]*"clean_accuracy":')
@@ -162,7 +163,7 @@ def begins_as_result(path: Path) -> bool:
 def is_other_json(path: Path) -> bool:
     """Whether this is sound JSON about something else, and so neither a result nor the remains of one."""
     try:
-        content = json.loads(read_bytes(path))
+        content = parse_json(read_bytes(path))
     except (ValueError, RecursionError):
         return False
     return bool(content) and not (isinstance(content, dict) and len(content.keys() & _RESULT_KEYS) >= 3)

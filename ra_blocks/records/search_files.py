@@ -118,6 +118,9 @@ class Correlations(TypedDict):
     matrix: list[list[Finite | None]]
 
 
+BySeverity = Annotated[list[Finite | None], Len(len(SEVERITIES), len(SEVERITIES))]
+
+
 class Analyses(TypedDict):
     """What `ra_blocks.search.analyse` returns. Its docstring describes each key."""
 
@@ -128,7 +131,11 @@ class Analyses(TypedDict):
     boxes: dict[str, dict[str, Annotated[list[Box], MinLen(1)]]]
     spearman: dict[str, Correlations]
     best_epochs: list[Annotated[list[Count], Len(2, 2)]]
-    corruptions: dict[str, Annotated[list[Finite | None], Len(len(SEVERITIES), len(SEVERITIES))]]
+    corruptions: dict[str, BySeverity]
+    # Release 0.1 wrote none of these.
+    subspaces: NotRequired[dict[str, list[Count]]]
+    curves: NotRequired[dict[str, dict[str, list[Finite | None]]]]
+    corruption_spearman: NotRequired[dict[str, Annotated[dict[str, BySeverity], MinLen(1)]]]
 
 
 def _check_table_search(log: TableSearchLog, path: Path) -> TableSearchLog:
@@ -172,4 +179,7 @@ def read_analyses(path: Path) -> Analyses:
         size = len(correlations["metrics"])
         if [len(row) for row in correlations["matrix"]] != [size] * size:
             raise damaged(path, f"spearman.{name}.matrix does not have a row and a column for each metric")
+    for name, rows in analyses.get("subspaces", {}).items():
+        if max(rows, default=0) >= analyses["networks"]:
+            raise damaged(path, f"subspaces.{name} names a network that the table lacks")
     return analyses

@@ -7,7 +7,7 @@ from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.tables import TextTable
 
-MAIN_TABLES = ("results", "differences", "benchmark", "trials")
+MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")
 """The tables that are shown outside the page."""
 
 

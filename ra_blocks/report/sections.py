@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
+from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder, adversarial_folder
+from ra_blocks.records.keys import is_under
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.records.result_files import read_adversarial_images
 from ra_blocks.records.search_files import (
@@ -20,10 +22,13 @@ from ra_blocks.records.search_files import (
     read_search_log,
 )
 from ra_blocks.report import answer, search_figures, study_figures, study_tables
+from ra_blocks.report.analysis_figures import analysis_figures
 from ra_blocks.report.drawing import Picture
+from ra_blocks.report.published import published_table
 from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
 from ra_blocks.report.settings import Study
-from ra_blocks.report.tables import TextTable
+from ra_blocks.report.tables import Number, TextTable
+from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.run_table import table_of_runs
@@ -119,6 +124,8 @@ def _study_section(study: Study, records: Records, *, with_figures: bool) -> Sec
         study_figures.against_cost(study, "params", "parameters"),
         study_figures.against_cost(study, "macs", "MACs"),
         study_figures.training_curves(study),
+        study_figures.training_loss(study),
+        study_figures.corruption_examples(study),
         study_figures.budgets(study),
         study_figures.per_class(study),
         _attacked_images(study, records),
@@ -127,13 +134,43 @@ def _study_section(study: Study, records: Records, *, with_figures: bool) -> Sec
     return section
 
 
+def _published_sections(studies: Sequence[Study]) -> list[Section]:
+    table, title = published_table(studies), "Beside the published figures"
+    return [Section(title, title, tables=[table])] if table.rows else []
+
+
+def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
+    """For a sweep over networks alone. Each protocol that all of them were attacked under is a budget."""
+    attacked = [study for study in studies if study.protocol.eps is not None]
+    if not attacked or not all(is_under(key, ["model", "variant", "network"]) for key in attacked[0].keys):
+        return []
+    ratios = {s.name: ratio for s in attacked[0].settings if (ratio := s.model.get("wd_ratio"))}
+    if len(set(ratios.values())) < FEWEST_NETWORKS:
+        return []
+    accuracies, footnote = {}, ""
+    for study in attacked:
+        means = {setting.name: setting.mean for setting in study.settings}
+        if means.keys() >= ratios.keys() and study.protocol.split == attacked[0].protocol.split:
+            accuracies[study.title], footnote = [means[name] for name in ratios], footnote or study.footnote
+    found = best_wd_range(list(ratios.values()), accuracies)
+    spans = found.by_budget | ({"all of them": found.span} if found.span else {})
+    table = TextTable(
+        "wd-range",
+        f"The WD ratios of the {found.top} most accurate of {found.networks} networks.{footnote}",
+        ["under", "lowest", "highest"],
+        [[name, *(Number(f"{end:.1f}", end) for end in span)] for name, span in spans.items()],
+    )
+    paper = "Robust Principles found {} to {} on ImageNet, over three budgets.".format(*WD_RANGE)
+    return [Section("The best WD range", "The best WD range", [str(found), paper], tables=[table])]
+
+
 def _analysis_section(analyses: Analyses) -> Section:
     gaps = [
         printable(f"{metric} is missing for {count:,} networks, which are left out of its figures.")
         for metric, count in analyses["missing"].items()
     ]
     title = printable(f"Analyses of {analyses['table']}, {analyses['networks']:,} networks")
-    return Section(title, warnings=gaps, pictures=search_figures.analysis_figures(analyses))
+    return Section(title, warnings=gaps, pictures=analysis_figures(analyses))
 
 
 def _table_search_section(log: TableSearchLog) -> Section:
@@ -211,5 +248,7 @@ def build_sections(records: Records, table_files: Sequence[Path], studies: Seque
             _study_section(study, records, with_figures=index < STUDIES_WITH_FIGURES)
             for index, study in enumerate(studies)
         ),
+        *_published_sections(studies),
+        *_wd_range_sections(studies),
         *map(_analysis_section, analyses),
     ]

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ra_blocks.design.allocator import WD_RANGE
+from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.plots import draw_curves
 from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
+from ra_blocks.records.reading import Run
 from ra_blocks.records.result_files import AdversarialImages
 from ra_blocks.report.drawing import (
     BLUE,
@@ -193,6 +195,45 @@ def training_curves(study: Study) -> Picture | None:
 
     caption = "One line for each seed, under the run's own validation attack. A dot marks the chosen epoch."
     return _picture(study, "training", caption + note, draw, 3.8) if settings else None
+
+
+def training_loss(study: Study) -> Picture | None:
+    def losses(run: Run) -> dict[float, float]:
+        return {row["epoch"] + 1: row["train_loss"] for row in run.history if "train_loss" in row}
+
+    trained = [s for s in study.settings if any(len(losses(run)) > 1 for run in s.runs)]
+    settings, note = _best_settings(study, trained, _MAX_IN_LEGEND)
+
+    def draw(figure: "Figure") -> None:
+        axes, lines = figure.subplots(), []
+        for index, setting in enumerate(settings):
+            for curve in map(losses, setting.runs[:_MAX_IN_LEGEND]):
+                (line,) = axes.plot(list(curve), list(curve.values()), color=f"C{index}", linewidth=1)
+            lines.append(line)
+        axes.set(xlabel="Epoch", ylabel="Training loss")
+        whole_number_ticks(axes.xaxis)
+        legend_below(figure, lines, [setting.name for setting in settings])
+
+    caption = "Each epoch's mean loss, with one line for each seed. Different methods have different losses."
+    return picture("training-loss", caption + note, draw, 3.8) if settings else None
+
+
+def corruption_examples(study: Study) -> Picture | None:
+    result = study.settings[0].measurements[0].result
+    examples = CorruptionsSuite.examples(result) if result.suite == "corruptions" else {}
+
+    def draw(figure: "Figure") -> None:
+        grid = figure.subplots(len(examples), 5, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+        for row, (name, images) in zip(grid, examples.items(), strict=True):
+            for axes, image in zip(row, images, strict=True):
+                axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+                axes.spines[:].set_visible(False)
+            row[0].set_ylabel(name.replace("_", "\n"), fontsize="small")
+        for severity, axes in enumerate(grid[0], 1):
+            axes.set_title(f"Severity {severity}", fontsize="small")
+
+    caption = "One test image under a corruption of each group."
+    return picture("corruption-examples", caption, draw, 0.3 + 0.95 * len(examples)) if examples else None
 
 
 def budgets(study: Study) -> Picture | None:

@@ -1,6 +1,6 @@
 """Composing configs with Hydra, with errors that say what to type instead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
 from typing import Any, cast
@@ -24,7 +24,7 @@ from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.io.yaml_files import read_yaml
-from ra_blocks.models.presets import REGISTERED
+from ra_blocks.models.presets import CIFAR_STATISTICS, REGISTERED
 from ra_blocks.records.keys import flatten, is_under
 
 Values = dict[str, Any]
@@ -148,10 +148,27 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
         raise InputError(" ".join(str(error).split()) + cause) from None
 
 
-def resolved(config: DictConfig) -> Values:
+def _fit_resize(data: Values, typed: Collection[str]) -> None:
+    """ImageNet's resizing goes with its crop. With a size of the user's, it would leave a sliver."""
+    if "data.size" in typed and "data.resize" not in typed and data.get("resize") == _IMAGENET_RESIZE:
+        data["resize"] = None
+
+
+def _fit_statistics(model: Values, statistics: Values, typed: Collection[str]) -> None:
+    """A recipe's statistics replace CIFAR-10's in a preset. Any other network keeps its own."""
+    for key, usual in CIFAR_STATISTICS.items():
+        if model.get("kind") == "preset" and model.get(key) == list(usual) and f"model.{key}" not in typed:
+            model[key] = statistics.get(key, model[key])
+
+
+def resolved(config: DictConfig, overrides: Sequence[str]) -> Values:
     values = cast(Values, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    typed = set(map(key_of, overrides))
+    if isinstance(values.get("data"), dict):
+        _fit_resize(values["data"], typed)
     if isinstance(values.get("model"), dict):
         check_model_name(values["model"])
+        _fit_statistics(values["model"], (values.get("recipe") or {}).get("statistics") or {}, typed)
     is_unchosen = isinstance(values.get("schedule"), dict) and values["schedule"].pop(_USUAL, False)
     is_foreign = "_target_" in (values.get("optimizer") or {})
     if (
@@ -182,14 +199,6 @@ def sweeper_config(overrides: Sequence[str], config_dir: str | None) -> DictConf
         return _compose("train", overrides, with_hydra=True).hydra.sweeper
 
 
-def _with_fitting_resize(values: Values, typed: Sequence[str]) -> Values:
-    """ImageNet's resizing goes with its crop. With a size of the user's, it would leave a sliver."""
-    keys, data = set(map(key_of, typed)), values.get("data") or {}
-    if "data.size" in keys and "data.resize" not in keys and data.get("resize") == _IMAGENET_RESIZE:
-        data["resize"] = None
-    return values
-
-
 def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:
     """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`."""
     typed = quote_paths(overrides)
@@ -197,9 +206,9 @@ def load_config(name: str, overrides: Sequence[str], config_dir: str | None = No
     overrides = [*typed, *search_path(config_dir)]
     with clear_errors(name, overrides):
         try:
-            return _with_fitting_resize(resolved(_compose(name, overrides)), typed)
+            return resolved(_compose(name, overrides), typed)
         except MissingConfigException as error:
             if not str(error.missing_cfg_file).startswith("model/"):
                 raise
         import_parts(name, typed, config_dir)
-        return _with_fitting_resize(resolved(_compose(name, overrides)), typed)
+        return resolved(_compose(name, overrides), typed)

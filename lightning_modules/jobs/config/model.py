@@ -22,7 +22,7 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.part_args import plain
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
 from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec
-from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.models.timm_classifier import TimmClassifier, any_size_arguments
 from ra_blocks.registries import cached_until_registration
 
 logger = logging.getLogger("ra_blocks")
@@ -149,7 +149,7 @@ class TimmModel:
     def source(self) -> dict[str, str]:
         return {}
 
-    def build(self, *, pretrained: bool, **data: object) -> TimmClassifier:
+    def build(self, *, pretrained: bool, any_size: bool = False, **data: object) -> TimmClassifier:
         """`pretrained` holds where the config does not say. `data` has the channels, classes and size."""
         if self.name is None:
             raise InputError("model=timm needs model.name=NAME.")
@@ -157,7 +157,7 @@ class TimmModel:
         pretrained = (
             pretrained if self.pretrained is None else check_bool("model.pretrained", self.pretrained)
         )
-        args = check_mapping("model.args", self.args) | data
+        args = (any_size_arguments(name) if any_size else {}) | check_mapping("model.args", self.args) | data
         return call(
             TimmClassifier, "model.args", args, name, pretrained=pretrained, mean=self.mean, std=self.std
         )

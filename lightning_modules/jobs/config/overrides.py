@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ra_blocks.records.keys import Role, keys_with
 
-_OPEN_SECTIONS = ("model.block_args.", "model.stem_args.", "model.retrofit.")
+_OPEN_SECTIONS = ("model.block_args.", "model.stem_args.", "model.retrofit.", "eval.options.", "eval.also.")
 """No config can list the keys under these, so they need no `+`. What takes them checks them."""
 
 

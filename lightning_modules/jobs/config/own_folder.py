@@ -9,7 +9,7 @@ from lightning_modules.jobs.config.overrides import quoted
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.io.files import read_bytes
 from ra_blocks.io.limits import MAX_YAML_BYTES
-from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.io.yaml_files import octal_number, read_yaml
 from ra_blocks.models.presets import PRESETS
 
 GROUPS = (
@@ -43,6 +43,8 @@ def _check_own_config(path: Path, _modified: int) -> None:
         raise InputError(
             f"{path} has the name of a built-in config, which Hydra would take instead. Rename it."
         )
+    if number := octal_number(data):
+        raise InputError(f"Hydra would read {number} in {path} as {int(number, 8)}. Write {int(number)}.")
     if path.suffix != ".yaml":
         raise InputError(f"Hydra finds only .yaml files. Rename {path}.")
     if has_header and not re.match(r"\s*#\s*@", text):

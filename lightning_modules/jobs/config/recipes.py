@@ -6,6 +6,7 @@ from contextlib import suppress
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.own_folder import GROUPS
+from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.records.keys import Role, is_under, keys_with
 
@@ -39,7 +40,7 @@ def _warnings_for(typed: Mapping[str, str], config_dir: str | None) -> list[str]
     if published and not any(key.partition(".")[0] in ("model", "ablation") for key in typed):
         found.append(
             f"{named} names no network, so this trains {recipe['model']['name']}. "
-            f"Its published figures are for model={' or '.join(published)}."
+            f"Its published figures are for model={some_of(list(published), 8)}."
         )
     for group in sorted(typed.keys() & _TUNED_GROUPS):
         alone, mixed = (load_config("train", [*o, typed[group]], config_dir)[group] for o in ([], [named]))

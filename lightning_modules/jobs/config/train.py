@@ -16,6 +16,7 @@ from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
 from lightning_modules.jobs.config.optimizing import build_optimizer, build_schedule
+from lightning_modules.jobs.config.scoring import ScoringConfig
 from lightning_modules.jobs.config.targets import Target, call, import_modules, parse_targets
 from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.methods import Method
@@ -24,29 +25,9 @@ from ra_blocks.attacks import PGD
 from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.registry import SUITES
 from ra_blocks.models.loading import weights_file
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.keys import Role, keys_with
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoringConfig:
-    """The `eval` keys: what the run's result measures."""
-
-    suite: str
-    eps: float | str
-    norm: str
-    split: str
-    samples: int | None
-    batch_size: int
-
-    def __post_init__(self) -> None:
-        check_choice("eval.split", self.split, ("test", "val"))
-        parse_eps(self.eps, self.norm, "eval.eps")
-        check_choice("eval.suite", self.suite, [name for name, suite in SUITES.items() if suite.has_budget])
-        check_int("eval.batch_size", self.batch_size)
-        check_int("eval.samples", 1 if self.samples is None else self.samples)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,11 +122,14 @@ class TrainConfig:
         networks = variants(self.ablation, spec)
         return model.within_budget(networks[check_choice("variant", self.variant, networks)])
 
-    def build_model(self, image_shape: Sequence[int], classes: int) -> nn.Module:
+    def build_model(self, image_shape: Sequence[int], classes: int, *, any_size: bool = False) -> nn.Module:
+        """`any_size` says that training shows it images of other sizes too."""
         if isinstance(self.model, SpecModel) or not (self.variant is None or retrofits_only(self.ablation)):
             return with_spec(self.model).build(self.network_spec(image_shape, classes))
         channels, *size = image_shape
-        return self.model.build(pretrained=False, in_chans=channels, num_classes=classes, input_size=size)
+        return self.model.build(
+            pretrained=False, any_size=any_size, in_chans=channels, num_classes=classes, input_size=size
+        )
 
     def build_method(self, model: nn.Module) -> Method:
         if not self.method.is_subclass_of(Method):

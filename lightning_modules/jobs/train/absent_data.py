@@ -21,11 +21,14 @@ class _Published(NamedTuple):
     classes: int
     train: int
     test: int
+    channels: int = 3
 
 
 _PUBLISHED = {
     "cifar10": _Published(32, 10, 50_000, 10_000),
     "cifar100": _Published(32, 100, 50_000, 10_000),
+    "mnist": _Published(28, 10, 60_000, 10_000, channels=1),
+    "svhn": _Published(32, 10, 73_257, 26_032),
     "tiny_imagenet": _Published(64, 200, 100_000, 10_000),
     "imagenet": _Published(224, 1000, 1_281_167, 50_000),
 }
@@ -39,7 +42,7 @@ class _BlankFiles(ImageFiles):
 def _blank_splits(config: DataConfig) -> Splits:
     published, options = _PUBLISHED[config.name], config.reader.options
     check_options("data", config.reader.locate(), config.reader_options(), are_keys=True)
-    decoding = {"size": published.side} | {
+    decoding = {"size": published.side, "channels": published.channels} | {
         k: options[k] for k in ("size", "resize", "interpolation") if k in options
     }
 

@@ -89,11 +89,10 @@ def _passes(training: Training) -> float:
     if trainer.max_steps > 0:
         epochs = min(epochs, trainer.max_steps * data.batch_size / images)
     validated = epochs / trainer.check_val_every_n_epoch * len(data.val_split)
-    scored = min(config.eval.samples or math.inf, len(data.splits[config.eval.split]))
     return (
         epochs * images * _method_passes(training) * (area + 1 - done)
         + validated * (2 + config.validation.get("steps", 20))
-        + scored * training.suite.passes_per_image
+        + training.scoring.passes()
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.train.restoring import restoring_command
 from lightning_modules.runtime.locks import exclusive
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
@@ -31,7 +32,7 @@ def check_writable(path: Path) -> None:
         raise ForbiddenFileError(f"You may not write to {nearest}. Choose another output_dir.")
 
 
-def check_folder(folder: RunFolder, record: Values) -> None:
+def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
     """Refuse to write over anything but this same run, or an attempt that saved nothing."""
     check_writable(folder.path)
     if not folder.config.is_file():
@@ -44,10 +45,13 @@ def check_folder(folder: RunFolder, record: Values) -> None:
     free = Role.NEUTRAL | Role.LOCATION | Role.LISTING
     if not folder.result.exists():  # Test images choose nothing, so they may change until they are scored.
         free |= Role.SCORING
-    if (changed := changes(read_config(folder.config), record, keys_with(free))) and folder.has_work:
+    before = read_config(folder.config)
+    if (changed := changes(before, record, keys_with(free))) and folder.has_work:
+        restoring = restoring_command(command, folder.path, before, record, keys_with(free))
         raise InputError(
             f"{folder.path} holds a run with another config: {some_of(changed, 8)}. "
-            "Choose another output_dir, or restore those keys."
+            "Choose another output_dir, or restore those keys"
+            + (f". This goes on with the run as it was begun:\n{restoring}" if restoring else ".")
         )
 
 

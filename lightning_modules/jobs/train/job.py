@@ -14,7 +14,6 @@ import torch
 from lightning import Callback
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch import nn
 
 from lightning_modules.callbacks import (
     BestAndLast,
@@ -30,30 +29,24 @@ from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import Values
-from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.targets import call, import_modules
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.jobs.train.folder import check_folder, claim_folder
+from lightning_modules.jobs.train.scoring import Scoring
 from lightning_modules.jobs.train.starting import starting_network
 from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.single_step import SingleStep
 from lightning_modules.runtime import processes
 from lightning_modules.runtime.console import console, say, warn
-from lightning_modules.runtime.progress_line import ProgressLine, format_duration
-from ra_blocks import RaNet, Result, cost, evaluate, load_model
+from lightning_modules.runtime.progress_line import format_duration
+from ra_blocks import RaNet, Result, cost, load_model
 from ra_blocks.arguments import check_choice
-from ra_blocks.attacks.guard import untouched
-from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
+from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.fast_suite import progress_suffix
-from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.provenance import hardware, weights_hash
-from ra_blocks.evaluation.registry import create_suite
-from ra_blocks.evaluation.result import to_digits
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
-from ra_blocks.evaluation.suite import COMPARISON, Conditions
 from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
 from ra_blocks.records.folders import RunFolder
 
@@ -85,7 +78,7 @@ def run_job(job: Job, *, brief: bool = False) -> None:
     """Train, or go on from the last checkpoint, or show the result that is there already."""
     training, folder = Training(job), job.folder
     placement = training.placement
-    check_folder(folder, training.record)
+    check_folder(folder, training.record, job.command)
     with nullcontext() if placement.rank else claim_folder(folder, training.record):
         if not (brief or folder.result.exists()):
             training.announce()
@@ -100,7 +93,9 @@ def run_job(job: Job, *, brief: bool = False) -> None:
         else:
             training.run()
     if not (brief or placement.rank):
-        show_result(Result.load(folder.result), job.config.eval.split)
+        for path in (folder.result, *map(folder.evaluation, job.config.eval.further)):
+            if path.exists():
+                show_result(Result.load(path), job.config.eval.split)
         files = (RunFolder.result, RunFolder.metrics, RunFolder.config, RunFolder.best, RunFolder.last)
         say(f"Run: {folder.path}\n  {', '.join(files)}")
 
@@ -129,28 +124,23 @@ class Training:
         self.data.check_batches(self.placement.world_size * config.trainer.accumulate_grad_batches)
         config.trainer.check_limits(self.data)
 
-        self.model = self._build_model()
+        torch.manual_seed(config.seed)
+        self.model = starting_network(config, job.folder, self.data)
         self.method = config.build_method(self.model.train())
-        self.suite = create_suite(config.eval.suite, {})
-        self._check_suite()
         callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
         self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
         self._check_monitors()
         self.record = self._record()
-
-    def _build_model(self) -> nn.Module:
-        torch.manual_seed(self.config.seed)
-        classes = len(self.data.classes)
-        model = starting_network(self.config, self.job.folder, self.data.test_split.image_shape, classes)
-        with untouched(model):
-            count_classes(model, self.data.val_split[torch.tensor([0])], torch.arange(classes))
-        return model
-
-    def _check_suite(self) -> None:
-        scoring, images = self.config.eval, self.data.splits[self.config.eval.split]
-        threat = Threat(parse_eps(scoring.eps, scoring.norm), scoring.norm)
-        self.suite.prepare(images.labels, torch.Size(images.image_shape))
-        self.suite.attacks(Conditions(threat, len(self.data.classes), scoring.batch_size, self.config.seed))
+        self.scoring = Scoring(
+            config.eval,
+            self.data.splits[config.eval.split],
+            self.record["found"]["data"][config.eval.split],
+            config.seed,
+            job.folder,
+            self.placement.world_size > 1,
+            job.suite_options or {},
+        )
+        self.scoring.check(len(self.data.classes))
 
     def _build_callbacks(self) -> list[Callback]:
         """In the order that they must run."""
@@ -235,12 +225,18 @@ class Training:
                 raise InputError(f"Lightning refused to go on: {error}") from error
 
             load_model(folder.path, into=self.model).to(self.placement.device)
-            result = self._score()
+            result, further = self.scoring.result(self.model), self.scoring.further(self.model)
             if is_first:
+                context = self._context()
+                for name, other in further.items():
+                    shared = cast(
+                        Context, {key: value for key, value in context.items() if key != "training"}
+                    )
+                    shared["subject"] = self.config.model.label
+                    dataclasses.replace(other, context=shared).save(folder.evaluation(name))
                 collapse = [self.guard.message] if self.guard and self.guard.message else []
-                result = dataclasses.replace(
-                    result, context=self._context(), warnings=collapse + result.warnings
-                )
+                warnings = [*collapse, *self.data.warnings, *result.warnings]
+                result = dataclasses.replace(result, context=context, warnings=warnings)
                 result.save(folder.result)
                 shutil.rmtree(folder.progress, ignore_errors=True)
                 tracker.log_result(
@@ -251,38 +247,6 @@ class Training:
                     f"Epoch {self.checkpoints.best_epoch + 1} was best by {self.method.monitor}."
                 )
             self.trainer.strategy.barrier()
-
-    def _score(self) -> Result:
-        """The configured suite on its split, with PGD-20 beside it."""
-        result = self._evaluate(self.config.eval.suite, checks="quick", **self.job.suite_options or {})
-        if self.suite.includes_pgd:
-            return result
-        pgd = self._evaluate("pgd", checks="none")
-        comparison = {
-            "robust_accuracy": pgd.robust_accuracy,
-            "robust": to_digits(pgd.robust),
-            "settings": pgd.attacks[0]["settings"],
-        }
-        return dataclasses.replace(result, metrics=result.metrics | {COMPARISON: comparison})
-
-    def _evaluate(self, suite: str, *, checks: str, **own: object) -> Result:
-        options: Values = dataclasses.asdict(self.config.eval) | {"seed": self.config.seed} | own
-        images = self.data.splits[split := options.pop("split")]
-        options["samples"] = options["samples"] and min(options["samples"], len(images))
-        # These may change until the run is scored, so each choice of them has its own finished chunks.
-        choice = digest(options | {"distributed": None}, self.record["found"]["data"][split])
-        options["suite"] = suite
-        with ProgressLine(console) as line:
-            return evaluate(
-                self.model,
-                images,
-                images.labels,
-                **options,
-                checks=checks,
-                distributed=self.placement.world_size > 1,
-                progress_dir=self.job.folder.progress / f"{suite}-{choice}{progress_suffix(suite)}",
-                on_progress=functools.partial(line.update, f"scoring with {suite}"),
-            )
 
     def _context(self) -> Context:
         config, model, rows, best = self.config, self.model, self.history.rows, self.checkpoints.best_epoch

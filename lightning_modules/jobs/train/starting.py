@@ -4,11 +4,16 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.ablations import with_spec
 from lightning_modules.jobs.config.train import TrainConfig
-from ra_blocks.errors import InputError
+from ra_blocks.arguments import check_size
+from ra_blocks.attacks.guard import untouched
+from ra_blocks.errors import InputError, first_line
+from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.models.loading import SavedModel, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import STEMS
@@ -19,10 +24,30 @@ from ra_blocks.records.folders import RunFolder
 logger = logging.getLogger("ra_blocks")
 
 
-def starting_network(
-    config: TrainConfig, folder: RunFolder, image_shape: Sequence[int], classes: int
+def starting_network(config: TrainConfig, folder: RunFolder, data: ImageData) -> nn.Module:
+    """The network, once it has shown that it takes the data's images at every size."""
+    shape, classes = data.test_split.image_shape, len(data.classes)
+    sizes = [size for phase in data.phases if (size := check_size("size", phase.size)) != tuple(shape[1:])]
+    model = _with_initial_weights(
+        config, folder, config.build_model(shape, classes, any_size=bool(sizes)), shape
+    )
+    with untouched(model):
+        count_classes(model, data.val_split[torch.tensor([0])], torch.arange(classes))
+        for size in sizes:
+            try:
+                model(torch.zeros(1, shape[0], *size))
+            except (AssertionError, RuntimeError, ValueError) as error:
+                raise InputError(
+                    f"{config.model.label} cannot take the {size[0]}×{size[1]} px images of data.phases "
+                    f"({first_line(error)}). Give that phase another size, or set 'data.phases=[]'."
+                ) from error
+    return model
+
+
+def _with_initial_weights(
+    config: TrainConfig, folder: RunFolder, model: nn.Module, image_shape: Sequence[int]
 ) -> nn.Module:
-    model, retrofit = config.build_model(image_shape, classes), config.model.retrofit
+    retrofit = config.model.retrofit
     if type(model) is RaNet and model.spec.stem not in STEMS.built_in and folder.last.is_file():
         model = _as_begun(config, model, folder)
     saved = None if config.init_from is None else read_saved_model(config.init_from, infer=False)

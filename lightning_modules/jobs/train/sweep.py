@@ -120,7 +120,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     values: Values = {}
     try:
         with composing.clear_errors("train", overrides):
-            values = composing.resolved(composed) | {"output_dir": str(folder.path)}
+            values = composing.resolved(composed, overrides) | {"output_dir": str(folder.path)}
         command = command_line("train", [*typed, f"output_dir={folder.path}"], config_dir)
         job = Job(TrainConfig.parse(values), folder, command, sweep)
         placement = job.config.trainer.place()

@@ -1,0 +1,146 @@
+"""The best range of the WD ratio, derived from a sweep as in section 4.1 of Robust Principles."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ra_blocks.arguments import check_int, check_mapping, check_number
+from ra_blocks.errors import InputError
+
+Span = tuple[float, float]
+
+FEWEST_NETWORKS = 10
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class WDRange:
+    """What `best_wd_range` found. Printing it gives that in a few sentences.
+
+    Attributes:
+        span: The lowest and the highest ratio that the budgets' best networks share. It is `None` if they
+            share none, or if the ratio has no effect that could be told from noise.
+        low_interval, high_interval: The 95% interval of each end, or `None` without a `span`.
+        by_budget: The lowest and the highest ratio among each budget's best networks.
+        p_value: How often shuffled ratios give a range that stands out as much.
+        networks: How many networks there were.
+        top: How many of them counted as the best.
+
+    Examples:
+        >>> from ra_blocks.report import best_wd_range
+        >>> found = best_wd_range(range(1, 21), {"4/255": [0.3, 0.4] * 10})
+        >>> found.has_effect, found.span
+        (False, None)
+    """
+
+    span: Span | None
+    low_interval: Span | None
+    high_interval: Span | None
+    by_budget: dict[str, Span]
+    p_value: float
+    networks: int
+    top: int
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether `p_value` is below 0.05."""
+        return self.p_value < 0.05
+
+    def __str__(self) -> str:
+        evidence = f"(p = {self.p_value:.2g}, {self.networks} networks)"
+        if not self.has_effect:
+            return f"The WD ratio has no effect that can be told from noise {evidence}, so no range is best."
+        if not (self.span and self.low_interval and self.high_interval):
+            return f"The WD ratio has an effect {evidence}, but the budgets' best networks share no range."
+        return (
+            f"The best WD range is {_text(self.span)} {evidence}. The 95% interval of its lower end is "
+            f"{_text(self.low_interval)}, and that of its upper end {_text(self.high_interval)}."
+        )
+
+
+def _text(span: Span) -> str:
+    return f"{span[0]:.1f} to {span[1]:.1f}"
+
+
+def _spans(ratios: np.ndarray, accuracies: np.ndarray, top: int) -> np.ndarray:
+    """A row of (lowest, highest) for each budget. Networks that tie with the last of the best count too."""
+    best = accuracies >= np.sort(accuracies, axis=1)[:, [-top]]
+    return np.array([(ratios[kept].min(), ratios[kept].max()) for kept in best])
+
+
+def _p_value(ratios: np.ndarray, accuracies: np.ndarray, rng: np.random.Generator) -> float:
+    """A permutation test of the range whose networks rank highest, over all ranges that could be chosen."""
+    from scipy.stats import rankdata
+
+    order, count = ratios.argsort(), len(ratios)
+    scores = rankdata(accuracies, axis=1).mean(0)[order]
+    shuffles = rng.permuted(np.tile(scores, (_RESAMPLES, 1)), axis=1)
+    sums = np.pad((np.vstack([scores, shuffles]) - scores.mean()).cumsum(1), ((0, 0), (1, 0)))
+    cuts = np.array([0, *np.flatnonzero(np.diff(ratios[order])) + 1, count])  # Never between equal ratios.
+    highest = np.zeros(len(sums))
+    for place, start in enumerate(cuts[:-1]):
+        ends = cuts[place + 1 :]
+        sizes = ends - start
+        gains = (sums[:, ends] - sums[:, [start]]) / np.sqrt(np.maximum(sizes * (count - sizes), 1))
+        highest = np.maximum(highest, gains.max(1))
+    return float(np.mean(highest >= highest[0] - 1e-9))
+
+
+def _numbers(name: str, values: Sequence[float]) -> list[float]:
+    try:
+        return [check_number(name, float(value)) for value in values]
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a list of finite numbers, none below 0.") from None
+
+
+def best_wd_range(
+    ratios: Sequence[float], accuracies: Mapping[str, Sequence[float]], *, share: float = 0.1, seed: int = 0
+) -> WDRange:
+    """Find the WD ratios that the most accurate networks have under every attack budget.
+
+    Robust Principles takes the top 10% at each budget, and intersects their ranges of the ratio. That gives
+    a range even for pure noise, so a permutation test first asks whether any range ranks higher than chance
+    would have it. The intervals come from resampling the networks. `ra report` calls this for a sweep over
+    ten or more networks.
+
+    Args:
+        ratios: The WD ratio of each network. There must be ten or more.
+        accuracies: For each budget's name, the robust accuracy of each network.
+        share: The part of the networks that counts as the best. At least two do.
+        seed: Decides the shuffles and the resamples.
+
+    Returns:
+        A `WDRange`.
+
+    Examples:
+        >>> from ra_blocks.report import best_wd_range
+        >>> ratios = range(1, 51)
+        >>> accuracies = {"4/255": [0.4 - abs(ratio - 10) / 200 for ratio in ratios]}
+        >>> accuracies["8/255"] = [0.2 - abs(ratio - 11) / 400 for ratio in ratios]
+        >>> best_wd_range(ratios, accuracies).span
+        (9.0, 12.0)
+    """
+    xs, names = np.array(_numbers("ratios", ratios)), list(check_mapping("accuracies", accuracies))
+    rows = [_numbers(f"The accuracies at {name}", values) for name, values in accuracies.items()]
+    if len(xs) < FEWEST_NETWORKS or {len(row) for row in rows} != {len(xs)}:
+        raise InputError(
+            f"A WD range needs {FEWEST_NETWORKS} or more ratios, and an accuracy for each at one budget or "
+            f"more. There are {len(xs)} ratios, and {[len(row) for row in rows]} accuracies."
+        )
+    ys, rng = np.array(rows), np.random.default_rng(check_int("seed", seed, 0))
+    top = max(2, math.ceil(round(check_number("share", share, 0, 1) * len(xs), 9)))
+    spans, p_value = _spans(xs, ys, top), _p_value(xs, ys, rng)
+    by_budget = {name: (low, high) for name, (low, high) in zip(names, spans.tolist(), strict=True)}
+    low, high = float(spans[:, 0].max()), float(spans[:, 1].min())
+    found = WDRange(None, None, None, by_budget, p_value, len(xs), top)
+    if not found.has_effect or low > high:
+        return found
+    drawn = np.array(
+        [_spans(xs[i], ys[:, i], top) for i in rng.integers(len(xs), size=(_RESAMPLES, len(xs)))]
+    )
+    lows, highs = (
+        np.quantile(e, [0.025, 0.975]).tolist() for e in (drawn[..., 0].max(1), drawn[..., 1].min(1))
+    )
+    return WDRange((low, high), (lows[0], lows[1]), (highs[0], highs[1]), by_budget, p_value, len(xs), top)
