@@ -9,11 +9,13 @@ from ra_blocks import cost, get_spec, load_model
 from ra_blocks.design.variants import across_wd_ratios
 
 NETWORKS = {
-    "activations": 12,
+    "activations": 13,
     "depth_width": 49,
     "methods": 6,
     "nares_last_stage": 25,
-    "roadmap": 7,
+    "nares_split": 64,
+    "networks": 22,
+    "roadmap": 21,
     "se_ratio": 7,
     "stems": 9,
 }
@@ -39,11 +41,8 @@ def test_sampled_networks_share_a_budget_and_span_the_range(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_named_sweep_runs_and_reports(ra, name):
-    fewer = (
-        ["model.vector=[7,12,7,12,4,8],[7,12,7,12,11,8],[7,12,7,12,4,16]"]
-        if name == "nares_last_stage"
-        else []
-    )
+    vectors = "model.vector=[7,12,7,12,4,8],[7,12,7,12,11,8],[7,12,7,12,4,16]"
+    fewer = [vectors] if name.startswith("nares") else []
     ra("train", "-m", f"ablation={name}", *BRIEF, *fewer, "output_dir=s")
     jobs = json.loads(Path("s/sweep.json").read_text())["jobs"]
     assert sorted(jobs) == sorted(path.parent.name for path in Path("s").glob("*/result.json"))

@@ -21,12 +21,13 @@ def small_files(name, root):
         return overrides + ([phases] if "fast_at" in name else [])
     if name.startswith("tiny_imagenet"):
         support.write_tiny_imagenet(root)
-    elif name.endswith("laptop"):
+    elif name.endswith(("laptop", "finetune")):
         support.class_folders(root)
     else:
         classes = 100 if name.startswith("cifar100") else 10
         support.write_files(root, support.cifar_files(classes, "python"))
         support.write_cifar10_1(root)
+        overrides += ["data.val_size=4"] if name.endswith("split") else []
         if "diffusion" in name:
             overrides += [
                 f"data.generated={support.write_pool(root / 'pool.npz', classes=classes)}",
@@ -38,20 +39,15 @@ def small_files(name, root):
 @pytest.mark.parametrize("name", EXPERIMENTS)
 @pytest.mark.slow
 def test_every_experiment_runs_two_steps(ra, tmp_path, name):
-    short = [
-        "trainer.max_steps=2",
-        "eval.samples=2",
-        "model.depths=[1,1]",
-        "model.widths=[4,4]",
-        "output_dir=run",
-    ]
+    small = ["model.pretrained=false"] if "finetune" in name else ["model.depths=[1,1]", "model.widths=[4,4]"]
+    short = ["trainer.max_steps=2", "eval.samples=2", *small, "output_dir=run"]
     ra("train", f"experiment={name}", *small_files(name, tmp_path / "data"), *short)
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["context"]["training"]["best_row"]["step"] in (1, 2) and result["samples"] == 2
     assert (tmp_path / "run/metrics.csv").read_text().splitlines()[-1].split(",")[1] == "2"
 
 
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if "laptop" not in name])
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune"))])
 def test_recipes_state_their_source_and_leave_the_model_open(name):
     config = load_config("train", [f"experiment={name}", "data.generated=x"])
     assert (
@@ -60,7 +56,7 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
         and config["model"]["name"] == "ra_wrn_tiny"
     )
     assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
-    assert config["recipe"]["published"] or name == "tiny_imagenet_nares"
+    assert config["recipe"]["published"] or name in ("tiny_imagenet_nares", "cifar10_nares_split")
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,14 @@ def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(ra, small_table_
     assert figures >= {"search", "accuracy-by-cost", "boxes-params", "spearman-stability", "best-epochs"}
 
 
+@pytest.mark.slow
+def test_the_authors_local_search_within_a_subspace(ra, small_table_file):
+    options = ["algorithm=local", "+options.accept=different", "+within.D=[5,7,9,11]", "queries=20"]
+    ra("search", f"table={small_table_file}", *options, "output_dir=s")
+    assert 4 not in log()["runs"][0]["best"]["vector"][::2]
+    ra("search", f"table={small_table_file}", *options[:2], "queries=20", "output_dir=s", fails="another")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

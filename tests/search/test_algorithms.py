@@ -87,6 +87,16 @@ def test_local_search_moves_only_upwards_and_then_restarts():
     assert not set(asked[peak_at + 1 : peak_at + 26]) <= set(SPACE.neighbours(PEAK))
 
 
+def test_the_authors_local_search_also_moves_downwards():
+    asked = questions(LocalSearch(SPACE, queries=100, accept="different"), BOWL.get)
+    current, falls = max(asked[:10], key=BOWL.get), 0
+    for vector in asked[10:]:
+        assert vector in SPACE.neighbours(current)
+        falls += BOWL[vector] < BOWL[current]
+        current = vector if BOWL[vector] != BOWL[current] else current
+    assert falls > 30
+
+
 def test_evolution_drops_the_oldest_even_if_it_is_the_best():
     algorithm = RegularizedEvolution(SPACE, queries=60, population=3, tournament=3)
     asked = questions(algorithm, lambda vector: -len(algorithm.values))

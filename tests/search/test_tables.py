@@ -177,3 +177,28 @@ def test_arguments_of_the_wrong_kind(records):
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_a_subspace_keeps_its_rows_and_their_values(small_table_file):
+    table = open_table(small_table_file)
+    part = table.subspace(D=[5, 7, 9, 11], W3=[8, 10])
+    assert part.vectors == [v for v in table.vectors if 4 not in v[::2] and v[5] <= 10] != []
+    assert all(part.query(v, "test_cw40") == table.query(v, "test_cw40") for v in part.vectors)
+    assert search_table(part, RandomSearch(part.space), "val_pgd20") in part.vectors
+    for choices, message in [({"D": [6]}, "needs a list of values"), ({"E": [4]}, "Unknown entry")]:
+        with pytest.raises(InputError, match=message):
+            table.subspace(**choices)
+
+
+@pytest.mark.parametrize("logged", [[0.2, 0.45, 0.5], [20, 45, 50]])
+def test_training_accuracy_in_either_unit(records, logged):
+    for each in records:
+        each["train"][0]["train_acc"] = logged
+    assert open_table(write(records)).query(100, "train_accuracy") == pytest.approx(0.45)
+
+
+def test_corruptions_are_correlated_with_the_test_accuracies(records):
+    for number, each in enumerate(records):
+        each["test_best"][0]["test_clean_acc"] = 90.0 - number
+    found = analyse(open_table(write(records)))["corruption_spearman"]
+    assert list(found) == ["test_clean"] and found["test_clean"]["fog"] == pytest.approx([-1] * 5)

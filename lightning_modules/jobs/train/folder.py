@@ -51,7 +51,7 @@ def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
         raise InputError(
             f"{folder.path} holds a run with another config: {some_of(changed, 8)}. "
             "Choose another output_dir, or restore those keys"
-            + (f". This goes on with the run as it was begun:\n{restoring}" if restoring else ".")
+            + (f". This goes on with the run as it was begun: {restoring}" if restoring else ".")
         )
 
 
