@@ -32,6 +32,7 @@ nav:
       - api.md
       - files.md
       - recipes.md
+      - papers.md
       - departures.md
   - contributing.md
 
