@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import tarfile
@@ -239,3 +240,13 @@ def write_tiny_imagenet(root):
 def write_pool(path, count=50, shape=(32, 32, 3), classes=10, seed=0):
     np.savez(path, image=pixels(count, *shape, seed=seed), label=np.sort(np.arange(count) % classes))
     return path
+
+
+PAPERS = re.findall(r"^\| (?:Figure|Table) \d.*", (ROOT / "docs/papers.md").read_text(), re.MULTILINE)
+"""The manual's row for each table and figure of the papers."""
+
+
+def missing_files(row, report):
+    names = re.findall(r"`((?:figures|tables)/[^`]+)`", row)
+    assert names
+    return [name for name in names if not list(Path(report).glob(f"{name}.*"))]

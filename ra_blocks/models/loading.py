@@ -26,7 +26,7 @@ from ra_blocks.models.edits import edits_of
 from ra_blocks.models.part_args import plain
 from ra_blocks.models.sameness import weightless_layers
 from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
-from ra_blocks.models.weights import check_fit, load_weights, named_as, uncompiled_name
+from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
@@ -50,11 +50,11 @@ def header(model: nn.Module, **extra: object) -> dict[str, Any]:
 
 
 @contextmanager
-def _naming(path: Path, *, keep_cause: bool = False) -> Iterator[None]:
-    """Put the file's name into an `InputError`. Set `keep_cause` where the user's own code can raise it."""
+def _naming(path: Path, kind: type[InputError] = InputError, *, keep_cause: bool = False) -> Iterator[None]:
+    """Put the file's name into an error of that kind. Set `keep_cause` where the user's own code can raise it."""
     try:
         yield
-    except InputError as error:
+    except kind as error:
         raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error if keep_cause else None
 
 
@@ -305,7 +305,9 @@ def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
             raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )
-        load_weights(uncompiled(into), named_as(uncompiled(into), saved.for_network(into)))
+        weights = named_as(uncompiled(into), saved.for_network(into))
+    with _naming(saved.path, MisfitError):
+        load_weights(uncompiled(into), weights)
     layers, own = saved.header.get("model", {}).get("layers"), weightless_layers(into)
     if layers is not None and layers != own:
         logger.warning(

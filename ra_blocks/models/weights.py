@@ -11,6 +11,10 @@ from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 
 
+class MisfitError(InputError):
+    """The weights are not those of this network."""
+
+
 def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Raise unless `weights` holds exactly the tensors of `model`, which may be on the meta device."""
     expected = model.state_dict()
@@ -27,7 +31,7 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         ],
     }
     if found := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
-        raise InputError(f"the weights do not fit the network ({'; '.join(found)})")
+        raise MisfitError(f"the weights do not fit the network ({'; '.join(found)})")
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -35,7 +39,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     before = model.state_dict()
     try:
         check_fit(model, weights)
-    except InputError as misfit:
+    except MisfitError as misfit:
         # Layers can convert what their older versions saved, and only trying tells.
         before.update({n: t.clone() for n, t in before.items() if isinstance(t, Tensor) and not is_lazy(t)})
         try:

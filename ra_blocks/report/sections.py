@@ -1,7 +1,9 @@
 """The parts of a report: one section for each study, search and table."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -31,7 +33,7 @@ from ra_blocks.report.tables import Number, TextTable
 from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
-from ra_blocks.search.run_table import table_of_runs
+from ra_blocks.search.run_table import table_of_runs, training_keys
 
 STUDIES_WITH_FIGURES = 4
 
@@ -217,12 +219,15 @@ def _search_section(folder: Path, log: TableSearchLog | LiveSearchLog) -> Sectio
 
 
 def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
-    """The analyses of the runs as a table, if they are three or more networks that were trained alike."""
-    try:
-        table = table_of_runs(runs, "these runs")
-    except InputError:
-        return []
-    return [analyse(table)] if len(table) >= 3 else []
+    """The analyses of each three or more networks that were trained alike."""
+    keys, alike, analyses = training_keys(runs), defaultdict(list), []
+    for run in runs:
+        alike[", ".join(f"{key}={run.config.get(key)}" for key in keys)].append(run)
+    for training, group in alike.items():
+        with suppress(InputError):
+            table = table_of_runs(group, f"the runs with {training}" if training else "these runs")
+            analyses += [analyse(table)] if len(table) >= 3 else []
+    return analyses
 
 
 def build_sections(records: Records, table_files: Sequence[Path], studies: Sequence[Study]) -> list[Section]:

@@ -96,11 +96,11 @@ class RegularizedEvolution(Algorithm):
 
     Examples:
         >>> from ra_blocks.search import RegularizedEvolution, nares_space
-        >>> algorithm = RegularizedEvolution(nares_space(), queries=150)
+        >>> algorithm = RegularizedEvolution(nares_space(), queries=250)
         >>> while (vector := algorithm.ask()) is not None:
         ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
         >>> len(algorithm.values), sum(algorithm.best)
-        (150, 81)
+        (250, 81)
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Searches against a table, and their summary over seeds in the form of NARes's Table 6."""
 
+import inspect
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,16 @@ def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **opti
     kind = ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)]
     check_options(name, kind, options, supplied=("space", "queries", "seed"))
     return kind(space, queries=queries, seed=seed, **options)
+
+
+def share_options(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Give each algorithm the options that it takes. One that none takes goes to all, and they refuse it."""
+    kinds = {name: ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)] for name in names}
+    shares: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for option, value in options.items():
+        for name in [n for n in names if option in inspect.signature(kinds[n]).parameters] or names:
+            shares[name][option] = value
+    return shares
 
 
 def drive(algorithm: Algorithm, scores: Mapping[Vector, float]) -> Algorithm:

@@ -78,6 +78,15 @@ def _mean(values: Sequence[ArrayLike] | np.ndarray) -> np.ndarray:
         return np.nanmean(np.asarray(values, dtype=float), axis=0)
 
 
+def training_keys(runs: Sequence[Run]) -> list[str]:
+    """The config keys in which the runs differ, apart from those that choose the network."""
+    return [
+        key
+        for key in varied_keys(runs)
+        if key.partition(".")[0] not in ("model", "variant", "ablation") or key.startswith("model.drop_")
+    ]
+
+
 def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
 
@@ -89,11 +98,7 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         raise InputError(
             f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
         )
-    others = [
-        k
-        for k in varied_keys(runs)
-        if k.partition(".")[0] not in ("model", "variant", "ablation") or k.startswith("model.drop_")
-    ]
+    others = training_keys(runs)
     older = [run.result for run in runs if is_first_protocol(run.result)]
     newer = [run.result for run in runs if not is_first_protocol(run.result)]
     columns = [older, newer, [r for run in runs if (r := _corruption_result(run)) is not None]]

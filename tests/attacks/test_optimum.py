@@ -97,16 +97,19 @@ def test_the_margin_loss_stops_one_step_past_the_boundary():
         (FGSM(0.15), lambda model: torchattacks.FGSM(model, 0.15)),
         (
             PGD(0.15, steps=10),
-            lambda model: lambda x, y: TorchAttack(0.15, name="PGD")(model, x, y, generator=seeded()),
+            lambda model: lambda x, y: TorchAttack(0.15, name="PGD")(model, x, y),
         ),
     ],
 )
 def test_agreement_with_torchattacks(trained, digit_batch, ours, theirs):
+    """Random starts move a count by a few images, so both sides are means of ten."""
     x, y = digit_batch
     torch.manual_seed(0)
-    expected = accuracy(trained, theirs(trained)(x, y), y)
+    expected = sum(accuracy(trained, theirs(trained)(x, y), y) for _ in range(10)) / 10
     assert 0.2 < expected < 0.85
-    assert accuracy(trained, ours(trained, x, y, generator=seeded()), y) == pytest.approx(expected, abs=0.01)
+    generator = seeded()
+    found = sum(accuracy(trained, ours(trained, x, y, generator=generator), y) for _ in range(10)) / 10
+    assert found == pytest.approx(expected, abs=0.01)
 
 
 def test_apgd_judges_progress_at_the_published_steps():

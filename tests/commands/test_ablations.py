@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import cifar_files, write_files
+from support import PAPERS, cifar_files, missing_files, write_files
 
 from lightning_modules.jobs.train.sweep import plan_sweep
 from ra_blocks import cost, get_spec, load_model
@@ -43,12 +43,16 @@ def test_sampled_networks_share_a_budget_and_span_the_range(name):
 def test_a_named_sweep_runs_and_reports(ra, name):
     vectors = "model.vector=[7,12,7,12,4,8],[7,12,7,12,11,8],[7,12,7,12,4,16]"
     fewer = [vectors] if name.startswith("nares") else []
-    ra("train", "-m", f"ablation={name}", *BRIEF, *fewer, "output_dir=s")
+    brief = [word for word in BRIEF if name != "nares_split" or "val_size" not in word]
+    ra("train", "-m", f"ablation={name}", *brief, *fewer, "output_dir=s")
     jobs = json.loads(Path("s/sweep.json").read_text())["jobs"]
     assert sorted(jobs) == sorted(path.parent.name for path in Path("s").glob("*/result.json"))
     out = ra("report", "s").out
     assert f"over {len(jobs)} settings" in out and "Left out" not in out
     assert Path("s/report/figures/boxes-params.pdf").exists() == bool(fewer)
+    if name.startswith("nares"):
+        (row,) = [row for row in PAPERS if f"ablation={name}" in row]
+        assert missing_files(row, "s/report") == []
 
 
 @pytest.mark.slow

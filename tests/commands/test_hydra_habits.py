@@ -203,7 +203,8 @@ def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(ra):
 def test_train_from_python_is_the_command(ra, capsys):
     handlers = logging.getLogger("ra_blocks").handlers[:]
     result = lightning_modules.train(*SHORT, "output_dir=python", quiet=True)
-    assert capsys.readouterr() == ("", "") and logging.getLogger("ra_blocks").handlers == handlers
+    warnings = "".join(f"warning: {result.suite}: {warning}\n" for warning in result.warnings)
+    assert capsys.readouterr() == ("", warnings) and logging.getLogger("ra_blocks").handlers == handlers
     ra("train", *SHORT, "output_dir=command")
     assert same_tensors(load_model("python").state_dict(), load_model("command").state_dict())
     assert torch.equal(result.robust, Result.load("command/result.json").robust)

@@ -79,7 +79,7 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("+eval.step=3", "Unknown key 'eval.step'"),
         ("+seeed=1", "Did you mean 'seed'?"),
         ("model.name=ra_wrn_small", "Write model=ra_wrn_small."),
-        ("model=wrn10_1 model.name=resnet18", "model=timm model.name=resnet18"),
+        ("model=wrn10_1 model.name=resnet26d", "model=timm model.name=resnet26d"),
         ("model=nares model.name=wrn10_1", "Write model=wrn10_1."),
         ("+model.path=mine.json", "Unknown model key 'path'"),
         ("+method.eps=0.1", "Unknown key 'method.eps'"),

@@ -27,7 +27,8 @@ def test_one_bf16_step_changes_every_parameter(method, awp_gamma, digit_batch):
     model = RaNet(TINY.replace(activation="psilu", se_ratio=1))
     before = copy.deepcopy(model)
     steps = {"steps": 2} if method in (SAT, TRADES, MART) else {}
-    module = method(model, eps=0.1, awp_gamma=awp_gamma, optimizer=Optimizer(lr=10, weight_decay=0), **steps)
+    optimizer = Optimizer(lr=10, weight_decay=0)
+    module = method(model, eps=0.1, awp_gamma=awp_gamma, optimizer=optimizer, schedule=CONSTANT, **steps)
     fit(module, loader(digit_batch), precision="bf16-mixed")
     assert [name for name, p in model.named_parameters() if torch.equal(p, before.get_parameter(name))] == []
 

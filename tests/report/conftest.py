@@ -23,6 +23,8 @@ def measure():
     def result(robust=None, images=images, **options):
         options = {"eps": 0.01, "suite": "pgd", "checks": "none"} | options
         found = evaluate(linear_model(16, 2, next(seeds)), images, torch.arange(100) % 2, **options)
+        # These weights are random, so they are no better than the majority's share.
+        found = dataclasses.replace(found, warnings=[w for w in found.warnings if "Majority" not in w])
         if robust is None:
             return found
         standing = torch.arange(100) < robust if isinstance(robust, int) else torch.as_tensor(robust)

@@ -35,7 +35,7 @@ def test_means_spreads_and_verdicts(measure):
         "bad": (-0.4, "worse"),
     }
     assert comparison.headline == "“good” did best, and beats “baseline” by more than the noise"
-    assert "good 80.00 ± 2.00 100.00 ± 0.00 3" in " ".join(str(comparison).split())
+    assert "good 80.00 ± 2.00 100.00 ± 0.00 80.00 ± 2.00 3" in " ".join(str(comparison).split())
 
 
 def test_single_seeds_get_the_paired_t_interval_and_bonferronis(measure):

@@ -44,7 +44,7 @@ def save_changed(**changes):
         (sections, "trials_table", "search"),
         (sections, "table_of_runs", "search"),
         (search_figures, "search_curves", "table-search"),
-        (search_figures, "analysis_figures", "table-search"),
+        (sections, "analysis_figures", "table-search"),
     ],
 )
 def test_a_bug_in_report_code_is_raised(module, function, folder, kind, monkeypatch):

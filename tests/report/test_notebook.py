@@ -45,9 +45,9 @@ def test_a_comparison_and_a_report(measure, no_figures, function):
     settings = {NAME: [measure(10), measure(20)], "b": [measure(70), "cut.json"], "c": measure(30, eps=0.2)}
     page, (results, differences, other) = shown(function(settings))
     assert results == [
-        ["setting", "pgd-20 %", "clean %", "seeds"],
-        [NAME, "15.00 ± 7.07", "100.00 ± 0.00", "2"],
-        ["b", "70.00", "100.00", "1"],
+        ["setting", "pgd-20 %", "clean %", "worst class %", "seeds"],
+        [NAME, "15.00 ± 7.07", "100.00 ± 0.00", "15.00 ± 7.07", "2"],
+        ["b", "70.00", "100.00", "70.00", "1"],
     ]
     assert differences[1][:2] == ["b", "+55.00"] and other[1][:2] == ["c", "30.00"]
     assert page.p.text == "“b” did best, but training noise is unknown."

@@ -42,9 +42,10 @@ def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, flo
         seeds = [s for s in range(config.seed, config.seed + config.seeds) if (name, s) not in done]
         size = 1 if name in ("bananas", "gp") else 50
         tasks += [(name, seeds[start : start + size]) for start in range(0, len(seeds), size)]
+    options = benchmark.share_options(config.algorithm, config.options)
     outcomes = joblib.Parallel(config.workers, return_as="generator")(
         joblib.delayed(benchmark.timed_runs)(
-            name, table.space, scores, seeds, queries=config.queries, **config.options
+            name, table.space, scores, seeds, queries=config.queries, **options[name]
         )
         for name, seeds in tasks
     )
@@ -70,8 +71,8 @@ def run_table_search(config: SearchConfig, command: str) -> None:
     table = table.subspace(**config.within) if config.within else table
     objective, folder = str(config.objective or table.usual_objective), config.folder
     scores = table.scores(objective)
-    for name in config.algorithm:
-        benchmark.create_algorithm(name, table.space, queries=config.queries, seed=0, **config.options)
+    for name, options in benchmark.share_options(config.algorithm, config.options).items():
+        benchmark.create_algorithm(name, table.space, queries=config.queries, seed=0, **options)
     say(f"Table: {table.name}, {len(table):,} networks")
     settings = {
         "kind": "table",
