@@ -214,7 +214,8 @@ class _Approximation(TorchFunctionMode):
         """A mask that depends on the image passes gradients straight through, or else is made soft."""
         if name in ("mul", "rmul") and len(args) == 2:
             x, mask = args if _is_live(args[0]) and id(args[0]) not in self._soft_masks else args[::-1]
-            kept, other = x, 0.0
+            kept = x
+            other: Any = 0.0
         elif name == "where" and len(args) == 3:
             mask, kept, other = args if args[0].dtype == torch.bool else (args[1], args[0], args[2])
         elif name in ("masked_fill", "setitem") and len(args) == 3:
@@ -232,7 +233,7 @@ class _Approximation(TorchFunctionMode):
             other.data[mask] = kept.detach() if isinstance(kept, Tensor) else kept
             return other
         if soft is None or self.widths is None:
-            return _with_gradient_of(exact(), sum(live) / len(live))
+            return _with_gradient_of(exact(), sum(live[1:], live[0]) / len(live))
         return _with_gradient_of(exact(), soft * kept + (1 - soft) * other)
 
     def _changed_mask(self, name: str, args: list[Any], exact: Callable[[], Any]) -> Tensor | None:

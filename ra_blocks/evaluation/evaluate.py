@@ -253,7 +253,7 @@ def evaluate(
             **request,
             "images_sha256": _digest(columns["fingerprint"]),
             "checks": checks,
-            **{key: value for key, value in departures.items() if value},  # type: ignore[typeddict-item]
+            **{key: value for key, value in departures.items() if value},
             "chunk_size": progress.chunk_size,
             "processes": world_size,
             "hardware": provenance.hardware(device),

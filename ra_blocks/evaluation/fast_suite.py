@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -92,7 +92,7 @@ class FastSuite(Suite):
         attack = _LoggedFast(**self._fast_options(conditions), clean_outputs=referee.logits[attacked])
         referee.challenge("fast", attack)
         referee.left_out |= attack.log.failed
-        columns = {}
+        columns: Columns = {}
         for stage in (*STAGES, "square"):
             passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
             if stage in attack.log.passes:
@@ -113,9 +113,9 @@ class FastSuite(Suite):
             with referee.if_it_runs("square"):
                 for batch in rows.split(conditions.batch_size):
                     attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
-                    before = referee.model.passes
+                    before = cast(int, referee.model.passes)
                     referee.attack_rows("square", attack, batch)
-                    passes[batch] = max((referee.model.passes - before) // len(batch), 1)  # type: ignore[operator]
+                    passes[batch] = max((cast(int, referee.model.passes) - before) // len(batch), 1)
             broken[rows] = ~referee.standing[rows]
 
     def metrics(self, columns: Columns) -> dict[str, Any]:

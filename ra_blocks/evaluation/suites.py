@@ -78,9 +78,9 @@ class AutoAttackSuite(Suite):
             "targets": min(conditions.classes - 1, 9),
             "draws": conditions.draws,
         }
-        stages = RAND_STAGES if conditions.draws else AUTOATTACK_STAGES
+        version = RAND_STAGES if conditions.draws else AUTOATTACK_STAGES
         fewest_classes = {"apgd-t": 4, "apgd-dlr": 3}
-        stages = tuple(stage for stage in stages if conditions.classes >= fewest_classes.get(stage, 2))
+        stages = [stage for stage in version if conditions.classes >= fewest_classes.get(stage, 2)]
         return {stage: AutoAttackStage(**vars(conditions.threat), stage=stage, **options) for stage in stages}
 
     def notes(self, conditions: Conditions) -> list[str]:

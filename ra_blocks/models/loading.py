@@ -51,7 +51,7 @@ def header(model: nn.Module, **extra: object) -> dict[str, Any]:
 
 @contextmanager
 def _naming(path: Path, kind: type[InputError] = InputError, *, keep_cause: bool = False) -> Iterator[None]:
-    """Put the file's name into an error of that kind. Set `keep_cause` where the user's own code can raise it."""
+    """Name the file in an error of that kind. Set `keep_cause` where the user's own code can raise it."""
     try:
         yield
     except kind as error:

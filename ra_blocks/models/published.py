@@ -172,7 +172,8 @@ def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str,
     except (KeyError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"a tensor is missing or misshapen ({error})") from None
     if spec.mean == PRESETS["wrn28_10"].mean:  # Those who normalise CIFAR-10 do so for their other data too.
-        spec = spec.replace(**{100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}.get(spec.num_classes, {}))
+        statistics: dict[int, dict[str, Any]] = {100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}
+        spec = spec.replace(**statistics.get(spec.num_classes, {}))
     spec = spec.replace(**robustbench.stated_fields(name, spec) | stored)
     return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
 

@@ -41,7 +41,7 @@ def _named_figures(result: Result, run: Run) -> dict[str, float]:
     if result.context.get("split") != "test":
         return {}
     clean = {"clean": result.clean_accuracy}
-    if result.eps is None or result.norm != run.config.get("recipe.norm", "Linf"):
+    if result.eps is None or result.norm is None or result.norm != run.config.get("recipe.norm", "Linf"):
         return clean
     suffix = f"_eps{255 * result.eps:.4g}"
     with suppress(InputError):

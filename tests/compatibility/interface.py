@@ -96,7 +96,8 @@ def _python():
                     and f"{name}:{member}" not in _INTERNAL
                 ):
                     attribute = getattr(value, member, None)
-                    found[f"{key}:{member}"] = _arguments(attribute) if inspect.isroutine(attribute) else None
+                    is_method = inspect.isroutine(attribute) and callable(attribute)  # No cached property.
+                    found[f"{key}:{member}"] = _arguments(attribute) if is_method else None
     return found
 
 
