@@ -77,6 +77,8 @@ def expand(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) 
     scale = check_choice("scale", chosen["scale"] or "paper", SCALES)
     taken = {*typed, *(("data", "trainer") if "experiment" in typed else ())} - {"ablation"}
     supplied = [o for o in map(str, chosen["ablation"].get(scale) or ()) if not is_under(key_of(o), taken)]
+    if "variant" in typed and not multirun:  # One row, run by itself, takes the sweep's first seed.
+        supplied = [first_job([o])[0] if key_of(o) == "seed" else o for o in supplied]
     merged = [*supplied, *overrides]
     if "variant" not in typed and chosen["ablation"].get("variants"):
         first = load_config("train", first_job(merged), config_dir)
