@@ -18,4 +18,5 @@ laptop:
   - model=nares
   - model.base_width=1
   - trainer.max_epochs=3
+  - eval.suite=pgd  # On networks this deep, fast would take many times as long as the training.
   - *vectors
