@@ -173,6 +173,7 @@ class Table:
         return found
 
     def rows_within(self, choices: Mapping[str, Sequence[Any]]) -> list[int]:
+        """The rows whose entries have only the values in `choices`, such as `{"depth": [4, 5]}`."""
         allowed = []
         for name, values in choices.items():
             entries = self.families[check_choice("entry", name, self.families)]

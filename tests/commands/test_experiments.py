@@ -5,6 +5,7 @@ import support
 
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.recipes import recipe_warnings
+from lightning_modules.jobs.train.sweep import plan_sweep
 
 EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
 
@@ -92,3 +93,9 @@ def test_a_dry_run_says_so_once(ra):
 def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
     short = [*small_files("cifar10_laptop", tmp_path / "data"), *support.TINY_MODEL, "trainer.max_steps=1"]
     assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1
+
+
+def test_a_swept_size_drops_imagenets_resize():
+    jobs = plan_sweep(["data=imagenet", "data.root=images", "data.size=32,64"], None).jobs
+    chosen = [load_config("train", overrides)["data"] for overrides in jobs.values()]
+    assert [(data["size"], data["resize"]) for data in chosen] == [(32, None), (64, None)]
