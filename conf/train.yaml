@@ -20,6 +20,7 @@ norm: Linf
 seed: 0
 output_dir: null  # By default, runs/ and a name made from the overrides.
 init_from: null  # Start from the weights of this run, checkpoint, export or published file.
+extend_from: null  # Go on from the end of this run, whose config differs only in its length.
 imports: []  # Modules to import first, such as one that registers an activation.
 
 scale: null  # For ablation=NAME: paper, which is the default, or laptop.

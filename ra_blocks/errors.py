@@ -1,6 +1,6 @@
 """The errors that a user can mend. `ra` shows these as one line, and all others with their traceback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -41,6 +41,42 @@ class DivergenceError(InputError, FloatingPointError):
 
 class ProcessDiedError(ChildProcessError, InputError):
     """A process of the job was killed from outside, so there is no traceback to show."""
+
+
+class UnreadableImageError(InputError):
+    """Image files cannot be decoded. `files` has the message for each path, and the error shows the first."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        super().__init__(dict(files))
+        self.files = dict(files)
+
+    def __str__(self) -> str:
+        others = f" So it is with {len(self.files) - 1} more." if len(self.files) > 1 else ""
+        return next(iter(self.files.values())) + others
+
+
+class TooLargeToFitError(InputError, MemoryError):
+    """The work does not fit into the device's memory."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has a class for it on CUDA only."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+@contextmanager
+def memory_errors(remedy: str) -> Iterator[None]:
+    """Raise a failed allocation as an `InputError` that ends in `remedy`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, InputError) or not is_out_of_memory(error):
+            raise
+        cause = ". ".join(first_line(error).rpartition("] ")[2].split(". ")[:2])
+        raise TooLargeToFitError(f"Out of memory ({cause}). {remedy}") from None
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import torch
 from benchmarks.speed import attacks, ours, plain
 from benchmarks.speed.race import race, ratio
 from lightning_modules.data import Split, read_digits, read_folder
+from lightning_modules.runtime.placement import Placement
 from ra_blocks import Result, evaluate, load_model
 from ra_blocks.sampling import stratified_sample
 
@@ -29,6 +30,7 @@ _DIGITS = [
     "model.widths=[16,32]",
     "model.depths=[1,1]",
 ]
+_REAL_SIZE = ["model=preact_resnet18", "data.size=32", *_DIGITS[:4], "eval.samples=10"]
 # Wide enough, at this batch size, for channels-last and the frozen pass to be taken.
 _PARITY = ["model.depths=[1,1,1]", "model.widths=[64,32,64]", "model.stem_width=32", "data.batch_size=128"]
 _PARITY += ["method=sat", "method.steps=2", "eps=0.1", "trainer.max_epochs=6", "validation.steps=2"]
@@ -38,6 +40,7 @@ class Comparisons:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder, self.device = options, folder, options.device
         self.on_gpu = self.device == "cuda"
+        self.has_bf16 = Placement(self.device, 1, 1, None).has_bf16
 
     def named(self) -> dict[str, Callable[[], dict[str, Any]]]:
         """The targets come first, so that a time limit cuts the rest."""
@@ -45,8 +48,9 @@ class Comparisons:
             {f"train/{n}/{m}": partial(self.training, n, m) for m in METHODS} for n in NETWORKS
         )
         return {
-            **small,
             **large,
+            **({"evaluate/real/fast": partial(self.evaluation, "real", "fast")} if self.on_gpu else {}),
+            **small,
             "loader": self.loading,
             **{
                 f"evaluate/{data}/{suite}": partial(self.evaluation, data, suite)
@@ -54,6 +58,7 @@ class Comparisons:
                 for suite in ("fast", "aa-compact")
             },
             **({"recipe": self.recipe} if self.on_gpu and self.options.data else {}),
+            **({"bf16": self.mixed_precision} if self.has_bf16 else {}),
             "parity": self.parity,
             "scaling": self.scaling,
             "start": self.start,
@@ -90,6 +95,15 @@ class Comparisons:
         ratios = {name: ratio(timed, name, "ours") for name in sides if name != "ours"}
         return work | {"overrides": more, "sides": timed, "ratios": ratios}
 
+    def mixed_precision(self) -> dict[str, Any]:
+        work = {"network": NETWORKS[1], "method": "sat", "batch_size": 64, "steps": 10 if self.on_gpu else 1}
+        precisions = {"plain": "32-true", "ours": "bf16-mixed"}
+        sides = {
+            n: partial(ours.train, **work, more=[f"trainer.precision={p}"]) for n, p in precisions.items()
+        }
+        timed = race(sides, self.device, 5)
+        return work | {"sides": timed, "ratios": {"plain": ratio(timed, "plain", "ours")}}
+
     def loading(self) -> dict[str, Any]:
         """Against the faster of a loader without workers and one with a worker for each core."""
         images, counts = 50_000 if self.on_gpu else 12_800, (0, torch.get_num_threads())
@@ -113,6 +127,9 @@ class Comparisons:
         if data == "cifar":
             model = self.options.checkpoint
             task = self._save_task(data, model, read_folder(self.options.data).test, 8 / 255)
+        elif data == "real":
+            self._ra_train((model := self.folder / data).name, *_REAL_SIZE)
+            task = self._save_task(data, model, read_digits(size=32).test, 0.15)
         else:
             model = self.folder / "digits"
             self._ra_train(model.name, *_DIGITS, "seed=0")  # The second suite finds it finished.
@@ -121,7 +138,7 @@ class Comparisons:
             "plain": partial(attacks.reference, task=task, compact=suite == "aa-compact"),
             "ours": partial(attacks.ours, task=task, suite=suite),
         }
-        timed = race(sides, self.device, 2)
+        timed = race(sides, self.device, 1 if data == "real" else 2)
         return {
             "parameters": sum(p.numel() for p in load_model(model).parameters()),
             "images": self.options.samples,
@@ -135,7 +152,7 @@ class Comparisons:
             "plain": ["speed.channels_last=false"],
             "default": [],
             "compiled": ["speed.compile=true"],
-        } | ({"bf16": ["trainer.precision=bf16-mixed"]} if self.on_gpu else {})
+        } | ({"bf16": ["trainer.precision=bf16-mixed"]} if self.has_bf16 else {})
         found = {}
         for name, path in paths.items():
             sweep = [

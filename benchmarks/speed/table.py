@@ -77,6 +77,13 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
             )
             for m, name in _METHODS.items()
         ),
+        ("PGD-10, `ra_wrn_small`, our bf16 against our float32", "", "bf16", _speed),
+        (
+            "`fast` against AutoAttack, PreActResNet-18 on 32 px digits",
+            "GPU 100×",
+            "evaluate/real/fast",
+            _attack,
+        ),
         ("Augmented CIFAR batches", "10×", "loader", _speed),
         *(
             (f"{work}, on {name}", target, f"evaluate/{data}/{suite}", _attack)

@@ -54,6 +54,7 @@ validation:
   loss: cw
   step_ratio: 0.25
 trainer:
+  precision: auto
   max_epochs: 400
 eval:
   suite: autoattack

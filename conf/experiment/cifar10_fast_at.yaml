@@ -13,7 +13,7 @@ recipe:
   in_searches: [eval.suite=fast]
   assumed: >-
     The released model probably had 30 epochs, where the authors' script has 15; we take 30. They train in
-    half precision, which on a GPU is trainer.precision=16-mixed. We hold out 1,000 training images, and
+    float16, and we in bfloat16 where the device has it. We hold out 1,000 training images, and
     guard against collapse on those.
 
 eps: 8/255
@@ -22,6 +22,7 @@ optimizer:
   weight_decay: 5.0e-4
   decay_on: all
 trainer:
+  precision: auto
   max_epochs: 30
 eval:
   suite: autoattack

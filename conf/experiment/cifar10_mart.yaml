@@ -29,6 +29,7 @@ optimizer:
 schedule:
   milestones: [0.822222, 0.988889]  # After 74 and 89 of 90 epochs.
 trainer:
+  precision: auto
   max_epochs: 90
 eval:
   suite: autoattack

@@ -14,8 +14,9 @@ recipe:
     wrn70_16: {clean: 87.22, pgd20: 56.29, cw40: 54.86, aa_compact: 52.25}
   eps: 8/255
   assumed: >-
-    NARes does not normalise its input, which is model.mean=[0] model.std=[1], and trains in mixed
-    precision. We clip the Gaussian start to the budget, and spare the last BatchNorm from weight decay too.
+    NARes does not normalise its input, which is model.mean=[0] model.std=[1]. It trains in mixed
+    precision, as we do where the device has bfloat16.
+    We clip the Gaussian start to the budget, and spare the last BatchNorm from weight decay too.
 
 eps: 8/255
 method:
@@ -37,6 +38,7 @@ validation:
   loss: cw
   step_ratio: 0.1
 trainer:
+  precision: auto
   max_epochs: 100
   gradient_clip_val: 5.0
 eval:

@@ -47,6 +47,7 @@ optimizer:
 schedule:
   milestones: [0.5, 0.75]
 trainer:
+  precision: auto
   max_epochs: 200
 eval:
   suite: autoattack

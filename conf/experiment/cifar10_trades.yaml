@@ -32,6 +32,7 @@ optimizer:
 schedule:
   milestones: [0.973684]  # After 74 of 76 epochs.
 trainer:
+  precision: auto
   max_epochs: 76
 eval:
   suite: autoattack

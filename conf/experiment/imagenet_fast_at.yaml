@@ -68,8 +68,8 @@ recipe:
   peaks: {ra_wrn101_2: 0.625}  # Its rate peaks at 0.25, and is then the others'.
   in_searches: [eval.suite=fast, eval.samples=5000, eval.options=null, eval.also=null]
   assumed: >-
-    The authors train in mixed precision, which on a GPU is trainer.precision=16-mixed. We shrink images as
-    they are read, not in a stored copy, keep attacked images in [0, 1] where the paper's code does not, and
+    The authors train in float16, and we in bfloat16 where the device has it. They shrink images into a stored
+    copy, as data.cache does. We keep attacked images in [0, 1] where the paper's code does not, and
     choose the checkpoint on held-out training images. Their code decays the parameters of PSiLU and PSSiLU,
     and we spare them as it does PReLU's. Table 8's other networks are torchvision's, and ours are timm's.
 
@@ -96,6 +96,7 @@ schedule:
     - [1, 0.001]
   momentum_dip: 0.0
 trainer:
+  precision: auto
   max_epochs: 15
 eval:
   suite: pgd

@@ -33,6 +33,7 @@ optimizer:
 schedule:
   milestones: [0.3, 0.6, 0.9]
 trainer:
+  precision: auto
   max_epochs: 100
 eval:
   suite: pgd

@@ -3,6 +3,7 @@
 batch_size: 128  # Global: over all devices and accumulation steps.
 workers: null
 drop_last: false
+skip_unreadable: false  # Go on without an image file that cannot be decoded.
 val_size: null
 train_size: null
 split_seed: 0
@@ -16,6 +17,8 @@ resized_crop: false
 color_jitter: 0.0
 lighting: 0.0
 phases: []
+short_side: null  # Shrink each file to this before its resized crop. A phase has its own.
+cache: null  # Keep the shrunk files in this folder.
 
 generated: null  # .npz files: a file, folder or pattern, or a list of them.
 generated_share: 0.7

@@ -4,7 +4,7 @@ max_steps: -1
 accelerator: auto
 devices: 1
 num_nodes: 1
-precision: 32-true  # Or bf16-mixed, or 16-mixed.
+precision: 32-true  # Or bf16-mixed, 16-mixed, or auto, which is bf16-mixed where the device has bf16.
 accumulate_grad_batches: 1  # Divides the global batch; it does not multiply it.
 gradient_clip_val: null
 sync_batchnorm: false

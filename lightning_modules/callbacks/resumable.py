@@ -1,5 +1,6 @@
 """What a run needs to stop anywhere and go on as if it had not."""
 
+import math
 import signal
 import threading
 import time
@@ -10,35 +11,60 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
+from lightning_modules.data import ImageData
+from lightning_modules.data.unreadable import Failures
 from lightning_modules.methods import Method
 from lightning_modules.methods.method import TRAIN_METRICS
-from lightning_modules.runtime.signals import STOP_SIGNALS, Interrupted, is_preemption
+from lightning_modules.runtime.signals import Interrupted, is_preemption, stop_signals
 from ra_blocks.arguments import check_int, check_number
+from ra_blocks.errors import InputError, UnreadableImageError
+from ra_blocks.evaluation.sharing import gathered
 from ra_blocks.records.folders import LAST_CHECKPOINT
 from ra_blocks.seeds import derive_seed
 
+SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100
+
 
 class Resumable(Checkpoint):
-    """Seed every step, save within epochs, and save and stop on SIGTERM or Ctrl-C.
+    """Seed every step, save within epochs, and save and stop on SIGTERM, Ctrl-C or an unreadable image.
 
     List it after `checkpoints`. A second Ctrl-C stops without waiting for the step to end.
+
+    Args:
+        accumulated: The accumulation steps of a checkpoint that does not state them.
     """
 
     def __init__(
-        self, checkpoints: BestAndLast, *, every_steps: int | None = None, every_minutes: float | None = None
+        self,
+        checkpoints: BestAndLast,
+        accumulated: int | None = None,
+        /,
+        *,
+        every_steps: int | None = None,
+        every_minutes: float | None = None,
     ) -> None:
-        self.checkpoints = checkpoints
+        self.checkpoints, self.accumulated = checkpoints, accumulated
         self.every_steps = every_steps and check_int("saving.every_steps", every_steps)
         self.every_minutes = every_minutes and check_number("saving.every_minutes", every_minutes)
         self._signal, self._signalled_at, self._saved_at = 0, 0.0, time.monotonic()
         self._partial_sums: dict[str, list[float]] = {}
+        self._unreadable: Failures = {}
+        self._next_vote, self._last_vote = 0, (0, 0.0)
+        self.skipped: set[str] = set()
+        """The image files that any process had gone on without by the last save."""
+
+    def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
+        if isinstance(data := trainer.datamodule, ImageData):  # type: ignore[attr-defined]
+            data._on_unreadable = self._unreadable.update  # A save needs all processes between two updates.
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         # These replace Lightning's handler, which calls a collective at whatever moment it fires.
         # Lightning puts the earlier ones back when it is done.
         if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
+            for number in stop_signals():
                 signal.signal(number, self._note_signal)
+        # Lightning asks after its handler in each step, with a collective that makes the host wait.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         for name, (total, count) in self._partial_sums.items() if trainer.is_global_zero else ():
             pl_module.running_mean(name).mean_value += total
             pl_module.running_mean(name).weight += count
@@ -57,6 +83,8 @@ class Resumable(Checkpoint):
         torch.default_generator.manual_seed(seed)
         if pl_module.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        elif pl_module.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Method, outputs: object, batch: object, batch_idx: int
@@ -65,23 +93,37 @@ class Resumable(Checkpoint):
         ends_epoch = done == trainer.num_training_batches or trainer.global_step == trainer.max_steps
         if ends_epoch or done % trainer.accumulate_grad_batches:
             return
-        overdue = bool(self.every_minutes and time.monotonic() - self._saved_at > 60 * self.every_minutes)
-        stop, save = self._agree(trainer, overdue)
-        if stop or save or (self.every_steps and trainer.global_step % self.every_steps == 0):
+        stop, save, unreadable = 0, False, Failures()
+        if trainer.world_size == 1 or trainer.global_step >= self._next_vote:
+            stop, save, unreadable = self._agree(trainer)
+        if stop or save or unreadable or (self.every_steps and trainer.global_step % self.every_steps == 0):
             self.checkpoints.save(trainer, LAST_CHECKPOINT)
-        self._stop_on(stop)
+        self._stop_on(stop, unreadable)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
-        self._stop_on(self._agree(trainer, False)[0])
+        stop, _, unreadable = self._agree(trainer)
+        self._stop_on(stop, unreadable)
 
-    def _agree(self, trainer: Trainer, overdue: bool) -> list[int]:
-        """Every process must save and stop at the same step."""
+    def _agree(self, trainer: Trainer) -> tuple[int, bool, Failures]:
+        """Every process must save and stop at the same step. They vote every few seconds, off the device."""
+        now, step = time.monotonic(), trainer.global_step
+        overdue = bool(self.every_minutes and now - self._saved_at > 60 * self.every_minutes)
         if trainer.world_size == 1:
-            return [self._signal, overdue]
-        votes = torch.tensor([self._signal, overdue], device=trainer.strategy.root_device)
-        return trainer.strategy.reduce(votes, reduce_op="max").tolist()
+            return self._signal, overdue, self._unreadable
+        rate = (step - self._last_vote[0]) / (now - self._last_vote[1]) if self._next_vote else 0
+        signals, overdues, failures, rates = zip(
+            *gathered((self._signal, overdue, self._unreadable, rate)), strict=True
+        )
+        steps = min(int(min(rates) * SECONDS_BETWEEN_VOTES), MOST_STEPS_BETWEEN_VOTES)
+        self._next_vote, self._last_vote = step + max(steps, 1), (step, now)
+        return max(signals), any(overdues), {path: why for part in failures for path, why in part.items()}
 
-    def _stop_on(self, number: int) -> None:
+    def _stop_on(self, number: int, unreadable: Failures) -> None:
+        if unreadable:
+            raise InputError(
+                f"{UnreadableImageError(unreadable)} Or set data.skip_unreadable=true. The run is saved, "
+                "and the same command then goes on."
+            )
         if is_preemption(number):
             self._signal = 0
         elif number:
@@ -96,10 +138,21 @@ class Resumable(Checkpoint):
             for counts in epochs.values():
                 counts["completed"] = counts["processed"]
             batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
+        own: set[str] = getattr(trainer.datamodule, "skipped", set())  # type: ignore[attr-defined]
+        self.skipped = self.skipped.union(*(gathered(own) if trainer.world_size > 1 else [own]))
+        checkpoint |= {"accumulated": trainer.accumulate_grad_batches, "skipped_files": sorted(self.skipped)}
         checkpoint["partial_sums"] = {}
         for name in TRAIN_METRICS:
             sums = torch.stack([pl_module.running_mean(name).mean_value, pl_module.running_mean(name).weight])
             checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        self._partial_sums = checkpoint["partial_sums"]
+        self._partial_sums, self.skipped = (
+            checkpoint["partial_sums"],
+            set(checkpoint.get("skipped_files", ())),
+        )
+        now = trainer.accumulate_grad_batches
+        if (before := checkpoint.get("accumulated") or self.accumulated or now) != now:
+            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+            shift = math.ceil(counts["ready"] / before) * now - counts["ready"]
+            counts |= {name: count + shift for name, count in counts.items()}

@@ -61,8 +61,13 @@ class Speed(Callback):
         self.compile = check_compile("speed.compile", compile)
         self._is_converted = False
 
-    def check(self, method: Method, device: torch.device) -> bool:
-        """Whether the network will be channels-last. It refuses that layout where it would crash."""
+    def check(self, method: Method, device: torch.device, accumulate: int = 1) -> bool:
+        """Whether the network will be channels-last. It refuses the settings that would crash."""
+        if self.compile == "cuda_graphs" and device.type == "cuda" and accumulate > 1:
+            raise InputError(
+                "A CUDA graph overwrites the gradients that accumulation would keep. Set speed.compile=true, "
+                "or trainer.accumulate_grad_batches=1."
+            )
         if self.channels_last is True and not allows_channels_last(method.model, device):
             raise InputError(
                 "On a CPU, channels-last crashes PyTorch where a strided 1×1 convolution has under "
@@ -78,7 +83,9 @@ class Speed(Callback):
         if stage != "fit":
             return
         keep_freed_memory()
-        self._is_converted = self.check(pl_module, trainer.strategy.root_device)
+        self._is_converted = self.check(
+            pl_module, trainer.strategy.root_device, trainer.accumulate_grad_batches
+        )
         if self._is_converted:
             pl_module.model.to(memory_format=torch.channels_last)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from lightning_modules.runtime.console import report_error, set_up_output
         from lightning_modules.runtime.signals import Interrupted, interrupt, on_stop_signals
+        from ra_blocks.errors import memory_errors
         from ra_blocks.speed.memory import keep_freed_memory
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -70,12 +72,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     keep_freed_memory()
     set_up_output()
     try:
-        with on_stop_signals(interrupt):
+        with on_stop_signals(interrupt), memory_errors("Choose a smaller model, or less data."):
             options.command.run(options)
     except Interrupted as stop:
         print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
         return 128 + stop.signal_number
     except Exception as error:
         report_error(error)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_WORLD_SIZE" in os.environ:
+            from lightning_modules.runtime.peers import leave_at_once
+
+            leave_at_once()
         return 1
     return 0

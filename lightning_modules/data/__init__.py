@@ -8,7 +8,8 @@ from lightning_modules.data.generated import GeneratedPool
 from lightning_modules.data.image_list import read_image_list
 from lightning_modules.data.imagenet import read_imagenet
 from lightning_modules.data.mnist_and_svhn import read_mnist, read_svhn
-from lightning_modules.data.module import ImageData, Phase
+from lightning_modules.data.module import ImageData
+from lightning_modules.data.phases import Phase
 from lightning_modules.data.splits import Split, Splits
 from lightning_modules.data.tiny_imagenet import read_tiny_imagenet
 

@@ -1,24 +1,59 @@
-"""Training augmentation. Small images are cropped and flipped a batch at a time, as uint8."""
+"""Training augmentation. All but the resized crop is done a batch at a time, on the batch's device."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision import transforms
-from torchvision.transforms import functional as transform
+from torchvision.transforms.functional import rgb_to_grayscale
 
-from lightning_modules.data.image_files import INTERPOLATIONS
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
-from ra_blocks.attacks.noise import draw_seed
 from ra_blocks.errors import InputError
 
 # The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
 _COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
 _COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
+_AREAS, _RATIOS, _TRIES = (0.08, 1.0), (3 / 4, 4 / 3), 10  # Those of Szegedy et al. 2015, and torchvision.
+
+
+def _crop_box(width: int, height: int, draws: Sequence[Sequence[float]]) -> tuple[int, int, int, int]:
+    """The first of the drawn boxes that fits, or else the largest central one of an allowed ratio."""
+    for area, ratio, left, top in draws:
+        area = width * height * (_AREAS[0] + area * (_AREAS[1] - _AREAS[0]))
+        ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** ratio
+        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < wide <= width and 0 < high <= height:
+            x, y = int(left * (width - wide + 1)), int(top * (height - high + 1))
+            return x, y, x + wide, y + high
+    wide, high = min(width, round(height * _RATIOS[1])), min(height, round(width / _RATIOS[0]))
+    x, y = (width - wide) // 2, (height - high) // 2
+    return x, y, x + wide, y + high
+
+
+def resized_crops(
+    count: int, size: tuple[int, int], generator: torch.Generator
+) -> Callable[[int, Image.Image], Image.Image]:
+    """The crop for each place of a batch. All is drawn here, so the images can come in any order."""
+    draws = torch.rand(count, _TRIES, 4, generator=generator).tolist()
+
+    def crop(place: int, image: Image.Image) -> Image.Image:
+        return image.crop(_crop_box(*image.size, draws[place])).resize(size[::-1], Image.Resampling.BILINEAR)
+
+    return crop
+
+
+def jittered(pixels: Tensor, factors: Tensor, order: Tensor) -> Tensor:
+    """Scale each image's brightness, contrast and saturation by its three `factors`, in its own `order`."""
+    for kind in order.T:
+        grey = rgb_to_grayscale(pixels)
+        is_contrast, is_saturation = ((kind == number).view(-1, 1, 1, 1) for number in (1, 2))
+        neutral = torch.where(is_contrast, grey.mean((2, 3), keepdim=True), grey * is_saturation)
+        pixels = torch.lerp(neutral, pixels, factors.gather(1, kind[:, None]).view(-1, 1, 1, 1)).clamp_(0, 1)
+    return pixels
 
 
 def rotated(pixels: Tensor, degrees: Tensor) -> Tensor:
@@ -77,10 +112,12 @@ class Augmentation:
             check_number(f"data.{name}", getattr(self, name), 0, 1)
         check_number("data.rotation", self.rotation, 0, 180)
         if self.color_jitter and not self.resized_crop:
-            raise InputError("data.color_jitter works on each file, so it needs data.resized_crop=true.")
+            raise InputError(
+                "data.color_jitter goes with ImageNet's crop, so it needs data.resized_crop=true."
+            )
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Apply the padded crop, the flip, the rotation and the lighting noise to a batch.
+        """Apply the padded crop, the flip, the jitter, the rotation and the lighting noise to a batch.
 
         Args:
             images: uint8 images (N, C, H, W) on any device.
@@ -89,7 +126,7 @@ class Augmentation:
         Returns:
             Float pixels in [0, 1], of the same shape and on the same device.
         """
-        to_device = functools.partial(Tensor.to, device=images.device, non_blocking=True)
+        to_device = functools.partial(Tensor.to, device=images.device, non_blocking=images.is_cuda)
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
@@ -103,6 +140,10 @@ class Augmentation:
             mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
         pixels = images.float().div_(255)
+        if self.color_jitter:
+            amounts, turns = torch.rand(2, count, 3, generator=generator)
+            factors = 1 + self.color_jitter * (2 * amounts - 1)
+            pixels = jittered(pixels, to_device(factors), to_device(turns.argsort(1)))
         if self.rotation:
             pixels = rotated(
                 pixels, to_device((2 * torch.rand(count, generator=generator) - 1) * self.rotation)
@@ -113,24 +154,6 @@ class Augmentation:
             )
             pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
         return pixels
-
-    def crop_files(
-        self,
-        originals: Iterable[Image.Image],
-        size: tuple[int, int],
-        short_side: int | None,
-        generator: torch.Generator,
-        interpolation: str = "bilinear",
-    ) -> Tensor:
-        """A uint8 batch of random resized crops, after shrinking each image to `short_side` if given."""
-        steps = [transforms.Resize(short_side, INTERPOLATIONS[interpolation])] if short_side else []
-        steps.append(transforms.RandomResizedCrop(size))
-        if self.color_jitter:
-            steps.append(transforms.ColorJitter(*[self.color_jitter] * 3))
-        crop = transforms.Compose([*steps, transform.pil_to_tensor])
-        with torch.random.fork_rng(devices=[]):  # torchvision only draws from the global state.
-            torch.default_generator.manual_seed(draw_seed(generator))
-            return torch.stack([crop(image) for image in originals])
 
 
 def check_augmentation(augmentation: Augmentation, image_shape: Sequence[int]) -> None:

@@ -99,6 +99,12 @@ def list_classes(folder: Path) -> Listing:
     return listing
 
 
+@file_errors()
+def name_classes(folder: Path) -> Listing:
+    """The classes alone, for a split whose images are not needed."""
+    return Listing(folder, {unicodedata.normalize("NFC", each.name): [] for each in subfolders(folder)})
+
+
 def _raise(error: OSError) -> None:
     raise error
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import ExifTags
@@ -10,7 +11,7 @@ from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.errors import InputError, UnreadableImageError, file_errors
 
 MAX_DEFAULT_SIDE = 224
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -38,11 +39,11 @@ def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
     return found, [folder.name for folder in unused] if found else []
 
 
-def _default_size_and_channels(paths: list[str]) -> tuple[tuple[int, int], int]:
+def _default_size_and_channels(paths: list[str], skips: bool) -> tuple[tuple[int, int], int]:
     """The (height, width) and the number of channels that suit these images, read from their headers."""
     sizes, grey = [], True
     for path in paths:
-        with open_image(path, path) as image:
+        with suppress(*[UnreadableImageError] * skips), open_image(path, path) as image:
             is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (
                 5,
                 6,
@@ -51,6 +52,8 @@ def _default_size_and_channels(paths: list[str]) -> tuple[tuple[int, int], int]:
             )
             sizes.append(image.size if is_rotated else image.size[::-1])
             grey = grey and image.mode in GREY_MODES
+    if not sizes:
+        return _default_size_and_channels(paths, skips=False)
     size = sizes[0]
     if len(set(sizes)) > 1 or max(size) > MAX_DEFAULT_SIDE:
         side = min(statistics.median_low(map(min, sizes)), MAX_DEFAULT_SIDE)
@@ -81,6 +84,8 @@ def read_folder(
     interpolation: str = "bilinear",
     test_share: float | None = 0.2,
     split_seed: int = 0,
+    test_only: bool = False,
+    skip_unreadable: bool = False,
 ) -> Splits:
     """Read a folder of images that is laid out as `{train,val,test}/<class>/*`, or as `<class>/*` alone.
 
@@ -99,6 +104,9 @@ def read_folder(
         test_share: The fraction of the images to hold out if there is no `test` or `val` folder. With 1,
             all are test images. With `None`, such a folder is refused.
         split_seed: The seed that chooses those images, in proportion to the classes.
+        test_only: Leave the other splits out. If `size` and `channels` are given too, no file is opened, and
+            only the test images are listed.
+        skip_unreadable: Keep files that cannot be opened, for `ImageData` to skip.
 
     Returns:
         `Splits` whose images (N, channels, height, width) are decoded on demand. Its notes name what was
@@ -121,12 +129,22 @@ def read_folder(
     """
     root = class_folders.existing_folder(root)
     folders, unused = _split_folders(root)
-    listings = {role: class_folders.list_classes(path) for role, path in (folders or {"train": root}).items()}
+    folders = folders or {"train": root}
+    is_lazy = bool(test_only and size and channels)
+    unlisted = folders.keys() - {"test"} if is_lazy and "test" in folders else ()
+    listings = {
+        role: (class_folders.name_classes if role in unlisted else class_folders.list_classes)(path)
+        for role, path in folders.items()
+    }
     classes = class_folders.shared_classes(list(listings.values()))
     # Reading every header also finds a file that is no image now, and not after days of training.
-    defaults = {role: _default_size_and_channels(listing.paths()) for role, listing in listings.items()}
-    found_size, found_channels = defaults.get("train") or defaults["test"]
-    size, channels = size or found_size, channels or found_channels
+    defaults = {
+        role: _default_size_and_channels(listing.paths(), skip_unreadable)
+        for role, listing in listings.items()
+        if not is_lazy
+    }
+    deciding = "train" if "train" in defaults else "test"
+    size, channels = size or defaults[deciding][0], channels or defaults[deciding][1]
 
     splits = {
         role: Split(
@@ -137,9 +155,11 @@ def read_folder(
             str(listing.folder),
         )
         for role, listing in listings.items()
+        if role not in unlisted
     }
     if "test" not in splits:
         splits = _held_out(splits["train"], test_share, split_seed)
+    splits = {"test": splits["test"]} if test_only else splits
     notes = class_folders.left_out(list(listings.values())) + class_folders.order_notes(classes)
     if unused:
         notes += (f"Left out the folder(s) beside the splits in {root}: {', '.join(unused[:5])}",)

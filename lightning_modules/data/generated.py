@@ -1,4 +1,4 @@
-"""A pool of generated images (Wang et al. 2023), read from disk one image at a time."""
+"""A pool of generated images (Wang et al. 2023), which stays on disk."""
 
 import glob
 import logging
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from lightning_modules.data.locations import check_path
@@ -40,14 +41,24 @@ class _DiskArray:
     dtype: np.dtype
 
     @file_errors()
-    def read(self, starts: Sequence[int], length: int = 1) -> np.ndarray:
+    def read(self, starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         blocks = []
         with self.path.open("rb", buffering=0) as file:
-            for start in starts:
+            for start, length in zip(starts, lengths, strict=True):
                 file.seek(self.offset + start * row_bytes)
                 blocks.append(file.read(length * row_bytes))
-        return np.frombuffer(b"".join(blocks), self.dtype).reshape(len(starts) * length, *self.shape[1:])
+        return np.frombuffer(b"".join(blocks), self.dtype).reshape(sum(lengths), *self.shape[1:])
+
+
+@file_errors()
+def _unpack(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> None:
+    """Of the processes that share a cache, one does it and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(".unpacking.lock")):
+        if not path.is_file():
+            with archive.open(entry) as packed, atomic_write(path) as unpacked:
+                shutil.copyfileobj(packed, unpacked, 2**20)
 
 
 def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
@@ -60,8 +71,7 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
         check_expansion(path, entry.file_size, MAX_POOL_BYTES)
         path, start = cache_folder() / f"{key}-{entry.CRC:08x}-{entry.file_size}.npy", 0
         if not path.is_file():
-            with archive.open(entry) as packed, atomic_write(path) as unpacked:
-                shutil.copyfileobj(packed, unpacked, 2**20)
+            _unpack(archive, entry, path)
     with path.open("rb") as file:
         file.seek(start)
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
@@ -94,8 +104,8 @@ class GeneratedPool:
     """Generated training images in `.npz` files, for `ImageData` to mix into each batch.
 
     Each file holds the arrays `image`, uint8 of shape (N, H, W, C), and `label`, N integers.
-    Images are read from disk one at a time, so the pool can be larger than memory. A compressed file is
-    first unpacked into `$RA_BLOCKS_CACHE`, which is `~/.cache/ra-blocks` by default.
+    Images are read from disk shortly before they are needed, so the pool can be larger than memory.
+    A compressed file is first unpacked into `$RA_BLOCKS_CACHE`, which is `~/.cache/ra-blocks` by default.
 
     Args:
         sources: A file, a folder of `.npz` files, a glob pattern, or a list of these.
@@ -155,6 +165,9 @@ class GeneratedPool:
             )
         return images, labels
 
+    def __reduce__(self) -> tuple[type, tuple[list[Path]]]:
+        return type(self), (self.paths,)  # Another machine has a cache of its own.
+
     def __len__(self) -> int:
         return int(self._ends[-1])
 
@@ -167,9 +180,9 @@ class GeneratedPool:
                 raise InputError(
                     f"{path} has (C, H, W) = {channels, height, width}, and the data {image_shape}."
                 )
-            checksum = zlib.crc32(images.read([0]).tobytes(), checksum)
+            checksum = zlib.crc32(images.read([0], [1]).tobytes(), checksum)
             for start in range(0, count, _LABELS_AT_ONCE):
-                block = labels.read([start], min(_LABELS_AT_ONCE, count - start))
+                block = labels.read([start], [min(_LABELS_AT_ONCE, count - start)])
                 if block.min() < 0 or block.max() >= classes:
                     raise InputError(
                         f"{path} has labels {block.min()} to {block.max()} for {classes} classes."
@@ -184,13 +197,18 @@ class GeneratedPool:
         return f"{checksum:08x}"
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 images (N, C, H, W) and their labels."""
-        wanted = indices.numpy()
+        """uint8 images (N, C, H, W) and their labels. Neighbours in a file are read together."""
+        wanted, places = np.unique(indices.numpy(), return_inverse=True)
         files = np.searchsorted(self._ends, wanted, side="right")
         images = np.empty((len(wanted), *self._arrays[0][0].shape[1:]), np.uint8)
         labels = np.empty(len(wanted), np.int64)
         for file in np.unique(files):
             stored_images, stored_labels = self._arrays[file]
-            rows = (wanted[files == file] - self._ends[file] + stored_images.shape[0]).tolist()
-            images[files == file], labels[files == file] = stored_images.read(rows), stored_labels.read(rows)
-        return from_channels_last(images), torch.from_numpy(labels)
+            rows = wanted[files == file] - self._ends[file] + stored_images.shape[0]
+            firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+            runs = rows[firsts].tolist(), np.diff(firsts, append=len(rows)).tolist()
+            images[files == file], labels[files == file] = (
+                stored_images.read(*runs),
+                stored_labels.read(*runs),
+            )
+        return from_channels_last(images[places]), torch.from_numpy(labels[places])

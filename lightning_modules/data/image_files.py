@@ -1,32 +1,38 @@
 """Image files as people keep them, decoded by content into one size."""
 
+import copy
+import functools
 import io
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.utils.data import get_worker_info
 from torchvision.transforms import functional as transform
 
+from lightning_modules.data.shrinking import INTERPOLATIONS, Shrinking
+from lightning_modules.runtime.placement import allotted_cores
 from ra_blocks.arguments import check_choice, check_int, check_size
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.errors import InputError, UnreadableImageError, file_errors
 from ra_blocks.io.files import ZIP_ERRORS, unreadable
 from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
-INTERPOLATIONS = {
-    "bilinear": transform.InterpolationMode.BILINEAR,
-    "bicubic": transform.InterpolationMode.BICUBIC,
-    "lanczos": transform.InterpolationMode.LANCZOS,
-    "nearest": transform.InterpolationMode.NEAREST,
-}
+SIDE_FOR_THREADS = 96
+_AT_ONCE = 1024
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+
+
+def _unreadable(name: object, cause: object, remedy: str) -> UnreadableImageError:
+    return UnreadableImageError({str(name): f"Cannot read the image {name} ({cause}). {remedy}"})
 
 
 @contextmanager
@@ -39,12 +45,10 @@ def open_image(source: str | Path | IO[bytes], name: object) -> Iterator[Image.I
             with Image.open(source) as image:
                 yield image
     except Image.DecompressionBombError as error:
-        raise InputError(
-            f"Cannot read the image {name} ({error}). Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS."
-        ) from None
+        raise _unreadable(name, error, "Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = "not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from None
+        raise _unreadable(name, cause, "Replace or remove it.") from None
 
 
 def flatten(image: Image.Image, channels: int) -> Image.Image:
@@ -55,7 +59,9 @@ def flatten(image: Image.Image, channels: int) -> Image.Image:
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if channels == 1 else "RGB")
+    mode = "L" if channels == 1 else "RGB"
+    image.load()
+    return image if image.mode == mode else image.convert(mode)
 
 
 @file_errors()
@@ -104,33 +110,74 @@ class ImageFiles:
         self.interpolation = INTERPOLATIONS[check_choice("data.interpolation", interpolation, INTERPOLATIONS)]
         self.rotate, self.archive = rotate, archive
 
-    def originals(self, rows: Tensor) -> Iterator[Image.Image]:
-        """These images at their own size."""
-        with ExitStack() as stack:
+    def paths(self, rows: Tensor) -> list[str]:
+        return [os.fsdecode(path) for path in self._paths[rows.numpy()]]
+
+    def with_paths(self, paths: Sequence[str]) -> Self:
+        """Other files, which are read in the same way."""
+        other = copy.copy(self)
+        other._paths, other.shape = np.array(list(map(os.fsencode, paths))), (len(paths), *self.shape[1:])
+        return other
+
+    def _original(self, path: str, archive: zipfile.ZipFile | None) -> Image.Image:
+        name = f"{path} in {self.archive}" if archive else path
+        try:
+            source = io.BytesIO(archive.read(path)) if archive else None
+        except (*ZIP_ERRORS, KeyError) as error:
+            raise _unreadable(name, error, "Fetch the archive again.") from None
+        with open_image(source or path, name) as image:
+            if max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2 > MAX_IMAGE_PIXELS:
+                raise InputError(f"at {image.width}×{image.height} px, it is too thin to resize")
+            return flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
+
+    def _each(
+        self, rows: Tensor, make: Callable[[int, str, Callable[[], Image.Image]], Image.Image]
+    ) -> Tensor:
+        """`make` of each place, its path and a function that decodes it. One error names all that fail."""
+        failures: dict[str, str] = {}
+
+        def attempt(place: int, path: str) -> Any:
+            try:
+                image = make(place, path, functools.partial(self._original, path, archive))
+            except UnreadableImageError as error:
+                failures[path] = str(error)
+                return None
+            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+        # Pillow decodes without the GIL, which gains nothing on small images. A worker has its one core.
+        is_alone = get_worker_info() is not None or max(self.size) < SIDE_FOR_THREADS
+        # Threads that leave `open_image` in another order than they entered would keep its filters on.
+        with ExitStack() as stack, warnings.catch_warnings():
             archive = stack.enter_context(_open_archive(self.archive)) if self.archive else None
-            for row in rows.tolist():
-                path = os.fsdecode(self._paths[row])
-                name = f"{path} in {self.archive}" if archive else path
-                try:
-                    source = io.BytesIO(archive.read(path)) if archive else None
-                except (*ZIP_ERRORS, KeyError) as error:
-                    raise InputError(
-                        f"Cannot read the image {name} ({error}). Fetch the archive again."
-                    ) from None
-                with open_image(source or path, name) as image:
-                    if (
-                        max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2
-                        > MAX_IMAGE_PIXELS
-                    ):
-                        raise InputError(f"at {image.width}×{image.height} px, it is too thin to resize")
-                    flat = flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
-                yield flat
+            each = map if is_alone else stack.enter_context(ThreadPoolExecutor(allotted_cores())).map
+            made = list(each(attempt, range(len(rows)), self.paths(rows)))
+        if failures:
+            raise UnreadableImageError(dict(sorted(failures.items())))
+        return torch.from_numpy(np.ascontiguousarray(np.stack(made)))
+
+    def cropped(
+        self, rows: Tensor, shrinking: Shrinking, crop: Callable[[int, Image.Image], Image.Image]
+    ) -> Tensor:
+        """A uint8 batch of what `crop` makes of each image, once shrunk, and of its place in `rows`."""
+
+        def make(place: int, path: str, decode: Callable[[], Image.Image]) -> Image.Image:
+            form = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
+            return crop(place, shrinking(self.archive or path, form, decode))
+
+        return self._each(rows, make)
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        batch = np.empty((len(rows), *self.shape[1:]), dtype=np.uint8)
-        for index, image in enumerate(self.originals(rows)):
-            batch[index] = np.atleast_3d(np.asarray(self._fit(image))).transpose(2, 0, 1)
-        return torch.from_numpy(batch)
+        batch = torch.empty((len(rows), *self.shape[1:]), dtype=torch.uint8)
+        failures: dict[str, str] = {}
+        for start in range(0, len(rows), _AT_ONCE):
+            try:
+                part = slice(start, start + _AT_ONCE)
+                batch[part] = self._each(rows[part], lambda _, __, decode: self._fit(decode()))
+            except UnreadableImageError as error:
+                failures |= error.files
+        if failures:
+            raise UnreadableImageError(failures)
+        return batch
 
     def _fit(self, image: Image.Image) -> Image.Image:
         height, width = self.size

@@ -74,6 +74,7 @@ def read_imagenet(
     interpolation: str = "bilinear",
     train_list: str | Path | None = None,
     test_list: str | Path | None = None,
+    test_only: bool = False,
 ) -> Splits:
     """Read ImageNet from the folders `{train,val}/<wnid>/*`, or from Kaggle's `ILSVRC/Data/CLS-LOC`.
 
@@ -92,6 +93,7 @@ def read_imagenet(
         train_list: A text file that chooses a subset of `train`, with one `<wnid>/<file>` on each line.
             The images keep the order of the lines.
         test_list: The same for `val`, such as the list of RobustBench's 5,000 images.
+        test_only: Leave the training images out, and spare listing them.
 
     Returns:
         `Splits` with `test`, and with `train` if that folder exists. The images (N, 3, height, width) are
@@ -117,11 +119,14 @@ def read_imagenet(
     root = class_folders.existing_folder(root)
     val = _find_val(root)
     train = val.with_name("train")
-    listings = {"train": class_folders.list_classes(train)} if train.is_dir() else {}
+    list_train = class_folders.name_classes if test_only else class_folders.list_classes
+    listings = {"train": list_train(train)} if train.is_dir() else {}
     listings["test"] = _list_val(val)
     classes = class_folders.shared_classes(list(listings.values()))
     splits = {}
     for role, listing in listings.items():
+        if test_only and role != "test":
+            continue
         paths = listing.paths()
         images = ImageFiles(paths, size=size, resize=resize, interpolation=interpolation, rotate=False)
         splits[role] = Split(images, listing.labels(classes), str(listing.folder))

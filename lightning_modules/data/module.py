@@ -1,10 +1,9 @@
 """The LightningDataModule over any `Splits`."""
 
 import logging
-import os
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,57 +11,24 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from lightning_modules.data.augmentation import Augmentation, check_augmentation
-from lightning_modules.data.batches import EvalBatches, Loader, TrainBatches
+from lightning_modules.data.batches import Batches, EvalBatches, TrainBatches
 from lightning_modules.data.cautions import missing_classes, sliver_warnings
 from lightning_modules.data.generated import GeneratedPool
-from lightning_modules.data.image_files import INTERPOLATIONS, ImageFiles
+from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.loader import Loader, refuse
+from lightning_modules.data.locations import check_path
+from lightning_modules.data.phases import Phase
+from lightning_modules.data.shrinking import Shrinking
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
+from lightning_modules.data.unreadable import Failures, Sieve
+from lightning_modules.runtime.placement import allotted_cores
+from ra_blocks.arguments import check_bool, check_int, check_list, check_number, check_size
 from ra_blocks.errors import InputError
 from ra_blocks.io.limits import MAX_IMAGE_SIDE
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
-
-@dataclass(frozen=True, kw_only=True)
-class Phase:
-    """An early part of training that has its own crop size and batch size, for progressive resizing.
-
-    Pass a list of them to `ImageData`. After the last phase, training uses the image size of the data and the
-    batch size of the `ImageData`.
-
-    Attributes:
-        until: The fraction of the epochs after which the phase ends, from 0 to 1. It is rounded to a whole
-            epoch.
-        size: The side of the random resized crops, in pixels.
-        batch_size: The number of images in each update, over all devices and accumulation steps.
-        short_side: The length to resize each image's short side to before the crop. `None` crops from the
-            image at its original size.
-        interpolation: How to do that: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
-
-    Examples:
-        >>> from lightning_modules.data import Phase
-        >>> phases = [
-        ...     Phase(until=0.4, size=128, batch_size=512, short_side=160),
-        ...     Phase(until=0.8, size=224, batch_size=224, short_side=352),
-        ... ]
-        >>> [(phase.size, round(phase.until * 15)) for phase in phases]  # When each ends, of 15 epochs.
-        [(128, 6), (224, 12)]
-    """
-
-    until: float
-    size: int
-    batch_size: int
-    short_side: int | None = None
-    interpolation: str = "bilinear"
-
-    def __post_init__(self) -> None:
-        check_number("A phase's until", self.until, 0, 1)
-        check_int("A phase's batch_size", self.batch_size)
-        check_size("A phase's size", self.size)
-        check_choice("A phase's interpolation", self.interpolation, INTERPOLATIONS)
-        if self.short_side:
-            check_int("A phase's short_side", self.short_side, 1, 2 * MAX_IMAGE_SIDE)
+MOST_WORKERS = 32
 
 
 def _check_type(name: str, value: object, expected: type, example: str) -> None:
@@ -97,7 +63,14 @@ class ImageData(LightningDataModule):
         phases: Early parts of training with their own crop and batch size. They need an augmentation with
             `resized_crop`, and `Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1)`.
         workers: The number of processes that prepare batches for each device. `None` means none for images
-            in memory, and otherwise the CPU cores per device, up to 8.
+            in memory, and otherwise the cores that were allotted for each device, up to 32.
+        short_side: Resize each file's short side to this before its resized crop. A phase has its own.
+        cache: A folder in which to keep the files that `short_side` or a phase has resized, as JPEG files.
+            It fills during the first epoch, and runs can share it.
+        skip_unreadable: Go on without image files that cannot be decoded, and list them in `skipped`. In
+            training, the next image stands in for such a file. The validation and test files are all
+            decoded once at the start, to find theirs.
+        without: The paths of image files to go on without in that way, such as ones that are gone.
 
     Raises:
         InputError: If a setting is invalid, or does not suit these images.
@@ -127,6 +100,10 @@ class ImageData(LightningDataModule):
         generated_share: float = 0.7,
         phases: Sequence[Phase] = (),
         workers: int | None = None,
+        short_side: int | None = None,
+        cache: str | Path | None = None,
+        skip_unreadable: bool = False,
+        without: Collection[str] = (),
     ) -> None:
         super().__init__()
         _check_type("splits", splits, Splits, "a Splits, such as read_folder(DIR) returns")
@@ -145,6 +122,14 @@ class ImageData(LightningDataModule):
         )
         self.phases = sorted(phases, key=lambda phase: phase.until)
         self.workers = None if workers is None else check_int("data.workers", workers, 0)
+        self.short_side = short_side and check_int("data.short_side", short_side, 1, 2 * MAX_IMAGE_SIDE)
+        self.cache = None if cache is None else check_path("data.cache", cache)
+        if self.short_side and not self.augmentation.resized_crop:
+            raise InputError(
+                "data.short_side comes before a resized crop, so it needs data.resized_crop=true."
+            )
+        if self.cache and not (self.short_side or any(phase.short_side for phase in self.phases)):
+            raise InputError("data.cache keeps resized files. Set their size, as in data.short_side=256.")
 
         splits = splits.with_validation(val_size, split_seed)
         train, val = splits.present()["train"], splits.present()["val"]
@@ -159,8 +144,11 @@ class ImageData(LightningDataModule):
             raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
         check_augmentation(self.augmentation, train.image_shape)
         self.classes, self.notes = splits.classes, splits.notes
-        self.train_split = train if self.augmentation.resized_crop else train.in_memory()
-        self.val_split, self.test_split = val.in_memory(), splits.test.in_memory()
+        self._sieve = Sieve(set(without), check_bool("data.skip_unreadable", skip_unreadable))
+        self.train_split = self._sieve.for_training(train, is_streamed=self.augmentation.resized_crop)
+        self.val_split, self.test_split = map(self._sieve.for_scoring, (val, splits.test))
+        self._on_unreadable: Callable[[Failures], None] = refuse
+        self._loaders: dict[str, tuple[object, Loader]] = {}
         self.warnings = sliver_warnings(self.test_split)
         self.warnings += missing_classes({"train": train, "test": splits.test}, self.classes)
         self._on_gpu: Split | None = None
@@ -170,6 +158,11 @@ class ImageData(LightningDataModule):
     def splits(self) -> dict[str, Split]:
         """The splits in use, under the keys `train`, `val` and `test`."""
         return {"train": self.train_split, "val": self.val_split, "test": self.test_split}
+
+    @property
+    def skipped(self) -> set[str]:
+        """The image files that this process has gone on without."""
+        return self._sieve.files
 
     def fingerprints(self) -> dict[str, str | None]:
         """A checksum of each split and of the generated images, which does not depend on their paths."""
@@ -203,8 +196,24 @@ class ImageData(LightningDataModule):
     def _workers_for(self, split: Split) -> int:
         if self.workers is not None:
             return self.workers
-        devices = self.trainer.num_devices if self.trainer else 1
-        return 0 if isinstance(split.images, Tensor) else min(max((os.cpu_count() or 1) // devices, 1), 8)
+        cores = allotted_cores(self.trainer.num_devices if self.trainer else None)
+        return 0 if isinstance(split.images, Tensor) else min(cores, MOST_WORKERS)
+
+    def _note_unreadable(self, failures: Failures) -> None:
+        if not self._sieve.skips:
+            self._on_unreadable(failures)
+        for path in sorted(failures.keys() - self.skipped) if self._sieve.skips else ():
+            logging.getLogger("ra_blocks").warning("Skipped %s, which cannot be read.", path)
+        self.skipped.update(failures)
+
+    def _loader(self, name: str, split: Split, batches: Batches, form: object, **options: Any) -> Loader:
+        """The same loader while its `form` stays, since Lightning asks for one in each epoch."""
+        workers, device = min(self._workers_for(split), len(batches)), self._device()
+        form = (form, self._rank_and_world_size(), self._micro_batches(), workers, device)
+        if name not in self._loaders or self._loaders[name][0] != form:
+            loader = Loader(batches, workers, device=device, on_unreadable=self._note_unreadable, **options)
+            self._loaders[name] = form, loader
+        return self._loaders[name][1]
 
     def _phase(self) -> Phase | None:
         if not self.phases or self.trainer is None:
@@ -236,8 +245,10 @@ class ImageData(LightningDataModule):
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
             size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
-            short_side=phase.short_side if phase else None,
-            interpolation=phase.interpolation if phase else "bilinear",
+            shrinking=Shrinking(
+                *((phase.short_side, phase.interpolation) if phase else (self.short_side, "bilinear")),
+                self.cache,
+            ),
             augmentation=self.augmentation,
             seed=self.seed,
             drop_last=self.drop_last,
@@ -246,24 +257,27 @@ class ImageData(LightningDataModule):
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
             **self._rank_and_world_size(),
         )
-        return Loader(batches, workers, self._epoch_and_batch, pin_memory=self._device().type == "cuda")
+        form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]
+        return self._loader("train", self.train_split, batches, form, position=self._epoch_and_batch)
 
     def teardown(self, stage: str) -> None:
-        self._on_gpu = None
+        for _, loader in self._loaders.values():
+            loader.close()
+        self._on_gpu, self._loaders = None, {}
 
-    def _eval_loader(self, split: Split) -> Loader:
+    def _eval_loader(self, name: str, split: Split, form: object = None) -> Loader:
         batches = EvalBatches(
             split=split,
             batch_size=max(self.batch_size // self._micro_batches(), 1),
             **self._rank_and_world_size(),
         )
-        return Loader(batches, self._workers_for(split), pin_memory=self._device().type == "cuda")
+        return self._loader(name, split, batches, (id(self.splits[name]), batches.batch_size, form))
 
     def val_dataloader(self) -> Loader:
         split, limit = self.val_split, self.trainer.limit_val_batches if self.trainer else 1.0
         if isinstance(limit, int) or limit < 1:  # The first batches of a folder hold only its first classes.
             split = split.subset(torch.randperm(len(split), generator=seeded_generator("val")), split.origin)
-        return self._eval_loader(split)
+        return self._eval_loader("val", split, repr(limit))
 
     def test_dataloader(self) -> Loader:
-        return self._eval_loader(self.test_split)
+        return self._eval_loader("test", self.test_split)

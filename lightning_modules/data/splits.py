@@ -133,14 +133,18 @@ class Split:
             self.subset(held.nonzero()[:, 0], f"held out of {self.origin}"),
         )
 
-    def in_memory(self) -> "Split":
-        """The same split with its images decoded into one tensor, or this split if they are too large."""
+    @property
+    def fits_in_memory(self) -> bool:
+        """Whether the images are small and few enough to be kept decoded."""
         channels, height, width = self.image_shape
-        fits = (
+        return (
             max(height, width) <= MAX_SIDE_IN_MEMORY
             and len(self) * channels * height * width <= MAX_BYTES_IN_MEMORY
         )
-        if isinstance(self.images, Tensor) or not fits:
+
+    def in_memory(self) -> "Split":
+        """The same split with its images decoded into one tensor, or this split if they are too large."""
+        if isinstance(self.images, Tensor) or not self.fits_in_memory:
             return self
         return Split(self.take(torch.arange(len(self))), self.labels, self.origin)
 
@@ -150,11 +154,16 @@ class Split:
             return self
         return dataclasses.replace(self, images=self.images.to(device))
 
+    def sampled(self) -> Tensor:
+        """The indices of at most 31 images, evenly spread."""
+        return torch.arange(len(self))[:: max(len(self) // 16, 1)]
+
     def fingerprint(self) -> str:
         """A checksum of the labels and the images. Of images on disk, it covers a sample of at most 31."""
-        indices = torch.arange(len(self))
-        if not isinstance(self.images, Tensor):
-            indices = indices[:: max(len(self) // 16, 1)]
+        return self.checksum(torch.arange(len(self)) if isinstance(self.images, Tensor) else self.sampled())
+
+    def checksum(self, indices: Tensor) -> str:
+        """A checksum of all labels, and of the images at `indices`."""
         checksum = zlib.crc32(self.labels.numpy().tobytes())
         for part in indices.split(4096):
             checksum = zlib.crc32(self.take(part).numpy().tobytes(), checksum)

@@ -15,6 +15,7 @@ from lightning_modules.methods.awp import Network, perturbed_network
 from lightning_modules.methods.cautions import warn_of_habits
 from lightning_modules.methods.head_check import HeadCheck
 from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
+from lightning_modules.methods.overflows import Overflows
 from lightning_modules.methods.position import position
 from lightning_modules.methods.relaxing import Relax
 from lightning_modules.methods.saving import Saving
@@ -28,6 +29,7 @@ from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
 from ra_blocks.errors import DivergenceError, InputError
 from ra_blocks.evaluation import batches
+from ra_blocks.lanes import has_idle_lanes
 from ra_blocks.layers.relaxing import relaxation
 from ra_blocks.seeds import seeded_generator
 
@@ -119,6 +121,7 @@ class Method(Saving):
         self._scoreboard: Scoreboard | None = None
         self._warned_of: set[str] = set()
         self._head_check = HeadCheck()
+        self._overflows: Overflows | None = None
         self._keep_arguments(drew_seed=seed is None)
 
     def adversary(self, eps: float) -> Attack | None:
@@ -183,6 +186,7 @@ class Method(Saving):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        self._overflows = None
         if not self.model.training:  # As `load_model` returns it. Lightning would train it so.
             self.model.train()
 
@@ -199,9 +203,11 @@ class Method(Saving):
         return pixels, labels
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        may_wait = self.device.type != "cuda" or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
+        may_wait = not has_idle_lanes(self.device) or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
         images, labels = self._training_batch(batch, may_wait=may_wait)
         self._begin_step(batch_index)
+        if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
+            self._overflows = Overflows(self.model, self.device)
         epoch, _ = self.position(batch_index)
         eps = self.eps * min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else self.eps
 
@@ -216,22 +222,26 @@ class Method(Saving):
                 self.awp_gamma,
             )
         loss, logits = self.loss(network, images, adversarial, labels)
-        self._count("train_loss", loss.detach().expand(len(labels)))
+        is_excused = self._overflows.excuse(loss.detach()) if self._overflows else None
+        self._count("train_loss", loss.detach().expand(len(labels)), is_excused)
         if may_wait and not (total := self.running_mean("train_loss").mean_value).isfinite():
             raise DivergenceError(
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
                 "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
             )
-        self._count("train_accuracy", logits.argmax(1) == top_class(labels))
+        self._count("train_accuracy", logits.argmax(1) == top_class(labels), is_excused)
         return loss
 
     def running_mean(self, name: str) -> MeanMetric:
         """One of `TRAIN_METRICS`, over the epoch so far."""
         return cast(MeanMetric, self.metrics[name])
 
-    def _count(self, name: str, values: Tensor) -> None:
+    def _count(self, name: str, values: Tensor, is_excused: Tensor | None = None) -> None:
         """Count one value for each image."""
-        self.running_mean(name).update(values.float(), torch.ones_like(values, dtype=torch.float32))
+        values, weights = values.float(), torch.ones_like(values, dtype=torch.float32)
+        if is_excused is not None:
+            values, weights = values.masked_fill(is_excused, 0), weights.masked_fill(is_excused, 0)
+        self.running_mean(name).update(values, weights)
 
     def on_train_epoch_end(self) -> None:
         self._share_buffers()

@@ -18,7 +18,8 @@ from ra_blocks.attacks.classifier import Statistics, on_pixels
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
 from ra_blocks.evaluation.inputs import check_logits
-from ra_blocks.evaluation.referee import Referee, full_precision
+from ra_blocks.evaluation.precision import full_precision
+from ra_blocks.evaluation.referee import Referee
 
 
 def _own_images(loader: object) -> float:

@@ -18,7 +18,10 @@ from rich.text import Text
 
 from ra_blocks.errors import InputError
 
-_NOTHING_TO_ACT_ON = ("`isinstance(treespec, LeafSpec)` is deprecated",)  # Lightning's own use of PyTorch.
+_NOTHING_TO_ACT_ON = (
+    "`isinstance(treespec, LeafSpec)` is deprecated",  # Lightning's own use of PyTorch.
+    "The `srun` command is available on your system but is not used",
+)
 """How those of Lightning's warnings begin that no setting of the user's could silence."""
 
 _LEVELS = {

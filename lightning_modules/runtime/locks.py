@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,14 +30,19 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def free_slot(folder: Path, slots: int) -> Iterator[int]:
-    """The first device that no other job of the sweep in `folder` holds, waiting for one if need be."""
+def free_slots(folder: Path, slots: int, count: int = 1) -> Iterator[list[int]]:
+    """The first `count` devices that no other job of the sweep in `folder` holds. It waits for them."""
     folder.mkdir(parents=True, exist_ok=True)
-    locks = [FileLock(folder / f".device-{slot}.lock") for slot in range(slots)]
-    for attempt in itertools.count():
-        slot, is_first_round = attempt % slots, attempt < slots
-        with suppress(Timeout):
-            held = locks[slot].acquire(timeout=0 if is_first_round else 1)
-            break
-    with held:
-        yield slot
+    taken: list[int] = []
+    with ExitStack() as held:
+        # Jobs gather their devices in turn, or two could each hold half of what both need.
+        with FileLock(folder / ".devices.lock"):
+            for attempt in itertools.count():
+                if len(taken) == count:
+                    break
+                if (slot := attempt % slots) not in taken:
+                    lock = FileLock(folder / f".device-{slot}.lock", timeout=0 if attempt < slots else 1)
+                    with suppress(Timeout):
+                        held.enter_context(lock)
+                        taken.append(slot)
+        yield sorted(taken)

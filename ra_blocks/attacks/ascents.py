@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ra_blocks.attacks.bpda import Approximated
 from ra_blocks.attacks.margin_search import MarginSearch, Pairs
+from ra_blocks.attacks.restarts import Restart, Restarts
 
 
 class Round(NamedTuple):
@@ -81,7 +82,7 @@ def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
             yield pairs, best_case
 
     def ascend(pairs: Pairs) -> Pairs:
-        progress = torch.fmax(pairs.first, search.ascend(pairs, OPENING.steps))
+        progress = torch.fmax(pairs.first, search.ascend(pairs, [OPENING.steps] * len(pairs)))
         pairs = Pairs(pairs.image, pairs.target, pairs.first, progress)
         _raise_to(nonlinearity, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR))
         return pairs
@@ -103,14 +104,16 @@ def ascend_in_rounds(search: MarginSearch, targets: Tensor, seeds: list[int]) ->
     """The opening and the rounds, with whatever gradients `search.model` has. Returns the nonlinearity."""
     pairs, nonlinearity = _open(search, targets)
     worst = torch.ones_like(pairs.progress)
+    restarts = Restarts(search, seeds, [Restart(attempt, each.steps) for attempt, each in enumerate(ROUNDS)])
     for attempt, round_ in enumerate(ROUNDS):
         stays = search.standing[pairs.image] & round_.admits(pairs.progress, nonlinearity[pairs.image])
         if attempt >= 2:  # Where restarts end alike, another would too.
             stays &= pairs.progress + SPREAD * (pairs.progress - worst) + 0.002 >= 1
-        pairs, worst = pairs[stays], worst[stays]
+        rows = stays.nonzero()[:, 0]
+        pairs, worst = pairs[rows], worst[rows]
         if len(pairs) == 0:
             break
-        reached = search.ascend(search.random_starts(pairs, seeds, attempt), round_.steps)
+        reached = restarts.run(pairs, attempt)
         pairs.progress, worst = torch.fmax(pairs.progress, reached), torch.fmin(worst, reached)
     return nonlinearity
 
@@ -125,7 +128,9 @@ def ascend_smoothed(
 ) -> None:
     """Further restarts for close calls. Smoothing shows the way past ReLUs that are off, and local maxima."""
     before = search.best.clone()
-    for attempt, (steps, width, weight) in enumerate(SMOOTHED_ROUNDS):
+    plan = [Restart(attempt, *each[:2]) for attempt, each in enumerate(SMOOTHED_ROUNDS, len(ROUNDS))]
+    restarts = Restarts(search, seeds, plan, lambda widths: setattr(model, "widths", widths))
+    for attempt, (_, _, weight) in enumerate(SMOOTHED_ROUNDS):
         progress = search.progress.gather(1, targets)
         stays = progress * (1 + weight * nonlinearity[:, None]) + 0.01 >= 1
         if attempt == 0:  # An image without any gradient may have one once its ReLUs are smoothed.
@@ -136,8 +141,4 @@ def ascend_smoothed(
         if len(image) == 0:
             return
         pairs = Pairs(image, targets[image, rank], progress[image, rank], progress[image, rank])
-
-        def fade(done: Tensor, width: float = width) -> None:
-            model.widths = width * (1 - done)
-
-        search.ascend(search.random_starts(pairs, seeds, len(ROUNDS) + attempt), steps, fade)
+        restarts.run(pairs, attempt)

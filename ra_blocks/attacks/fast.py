@@ -16,7 +16,7 @@ from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.margin_search import MarginSearch
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
-from ra_blocks.errors import first_line
+from ra_blocks.errors import first_line, is_out_of_memory
 
 PROTOCOL = 2
 """Release 0.1 had the first stage alone, and recorded no protocol."""
@@ -46,7 +46,7 @@ class StageLog:
             raise
         except Exception as error:
             # The later stages run the user's code in ways that it was not written for.
-            if name == STAGES[0]:
+            if name == STAGES[0] or is_out_of_memory(error):
                 raise
             self.failed[name] = first_line(error)
         search.model = model

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -55,6 +56,7 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
     """Freeze the weights and allow input gradients, even under `no_grad` or inference mode.
 
     Modes, `requires_grad`, buffers and the global random state come back, also after an exception.
+    SyncBatchNorm takes its statistics from this process alone.
 
     Args:
         batchnorm: `"eval"` attacks the model in eval mode. `"batch"` attacks it in train mode and
@@ -65,6 +67,7 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
     trainable = [
         parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)
     ]
+    synced = [(m, m.process_group) for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
     with torch.inference_mode(False), torch.enable_grad(), kept_random_state(device_of(model)):
         buffers = [(b, b.clone()) for b in model.buffers() if not is_lazy(b)] if batchnorm == "batch" else []
         try:
@@ -75,8 +78,13 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
             # This also keeps autocast from caching weight copies that are cut off from the graph.
             for parameter in trainable:
                 parameter.requires_grad_(False)
+            # Each pass would be a collective for each layer, and processes do not make equally many passes.
+            for norm, _ in synced:
+                norm.process_group = dist.GroupMember.NON_GROUP_MEMBER
             yield
         finally:
+            for norm, group in synced:
+                norm.process_group = group
             for parameter in trainable:
                 parameter.requires_grad_(True)
             for module, training in modes:

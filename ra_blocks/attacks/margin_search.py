@@ -1,8 +1,8 @@
 """Short ascents on the margin of many (image, target) pairs, in batches that are kept full."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,20 @@ from torch import Tensor, nn
 from ra_blocks.attacks.noise import per_image
 from ra_blocks.attacks.objectives import input_gradient, is_correct, logits_of, pick, targeted_margin, without
 from ra_blocks.attacks.threat import Threat
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.lanes import has_idle_lanes, sent_to
 
-BeforeStep = Callable[[Tensor], None]
-"""Is told what share of its steps each row of the next batch has taken."""
+BeforeStep = Callable[[Tensor, Tensor], None]
+"""Is told which pairs make up the next batch, and what share of its steps each has taken."""
+
+
+class Findings(NamedTuple):
+    """By row: whether `adversarial` breaks its image, the `progress` against each class, the best `point`."""
+
+    broken: Tensor
+    adversarial: Tensor
+    progress: Tensor
+    point: Tensor
+    passes: Tensor
 
 
 @dataclass
@@ -33,6 +43,8 @@ class Pairs:
         return len(self.image)
 
     def __getitem__(self, rows: Tensor | slice) -> "Pairs":
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            rows = rows.nonzero()[:, 0]  # Once, where each column would make the host wait.
         point = None if self.point is None else self.point[rows]
         return Pairs(self.image[rows], self.target[rows], self.first[rows], self.progress[rows], point)
 
@@ -63,39 +75,54 @@ class MarginSearch:
         self.progress = torch.zeros_like(logits)
         """The most progress of each image against each class, whichever class the search was for."""
         self.passes = torch.zeros_like(labels)
+        self.fills_batches = has_idle_lanes(images.device)
+        """Whether to run work ahead that may turn out not to be needed."""
+
+    def of(self, image: Tensor) -> "MarginSearch":
+        """A new search of these images."""
+        columns = (self.images[image], self.labels[image], self.logits[image])
+        return MarginSearch(self.model, *columns, self.threat, self.batch_size)
+
+    def findings(self) -> Findings:
+        return Findings(~self.standing, self.adversarial, self.progress, self.best_point, self.passes)
 
     def _gap(self, pairs: Pairs) -> Tensor:
         gap = -targeted_margin(self.logits[pairs.image], self.labels[pairs.image], pairs.target)
         return gap.clamp(torch.finfo(gap.dtype).tiny, torch.finfo(gap.dtype).max)
 
-    def _count_pass(self, image: Tensor) -> None:
-        self.passes.index_add_(0, image, torch.ones_like(image))
-
-    def judge_any_target(self, image: Tensor, point: Tensor, logits: Tensor) -> None:
-        """Record the images that `point` breaks, and keep it where it comes closer than any before."""
+    def assess(self, image: Tensor, point: Tensor, logits: Tensor, passes: int = 1) -> Findings:
+        """What `point` has achieved, against any target."""
         labels = self.labels[image]
-        broken = ~is_correct(logits, labels) & self.standing[image]
-        # Two searches can reach one image in the same step; writing both could mix their pixels.
-        for index, row in dict(
-            zip(image[broken].tolist(), broken.nonzero()[:, 0].tolist(), strict=True)
-        ).items():
-            self.adversarial[index], self.standing[index] = point[row], False
-        self._count_pass(image)
         gaps = (pick(self.logits[image], labels)[:, None] - self.logits[image]).clamp_min(
             torch.finfo(logits.dtype).tiny
         )
         by_class = without((1 + (logits - pick(logits, labels)[:, None]) / gaps).nan_to_num(0.0), labels)
-        self.progress.scatter_reduce_(0, image[:, None].expand_as(by_class), by_class, "amax")
-        progress = by_class.amax(1)
+        return Findings(~is_correct(logits, labels), point, by_class, point, torch.full_like(image, passes))
+
+    def record(self, image: Tensor, found: Findings) -> None:
+        """Note the images that are broken, and keep each point that comes closer than any before."""
+        self.passes.index_add_(0, image, found.passes)
+        is_broken = self._keep(
+            self.adversarial, image, found.adversarial, found.broken & self.standing[image]
+        )
+        self.standing[image] &= ~is_broken
+        self.progress.scatter_reduce_(0, image[:, None].expand_as(found.progress), found.progress, "amax")
+        progress = found.progress.amax(1)
         is_gain = progress > self.best[image]
         self.best.scatter_reduce_(0, image, progress, "amax")
-        rows = torch.where(is_gain & (progress == self.best[image]), torch.arange(len(image)).to(image), -1)
-        chosen = torch.full_like(self.labels, -1).scatter_reduce_(0, image, rows, "amax")
-        self.best_point[chosen >= 0] = point[chosen[chosen >= 0]]
+        self._keep(self.best_point, image, found.point, is_gain & (progress == self.best[image]))
 
-    def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor) -> Tensor:
+    def _keep(self, kept: Tensor, image: Tensor, point: Tensor, is_wanted: Tensor) -> Tensor:
+        """Write the last wanted row of each image into `kept`. Returns, by row, whether its image had one."""
+        # Two searches can reach one image in the same step; writing both could mix their pixels.
+        rows = torch.where(is_wanted, torch.arange(len(image), device=image.device), -1)
+        chosen = torch.full_like(self.labels, -1).scatter_reduce_(0, image, rows, "amax")[image]
+        kept[image] = torch.where(per_image(chosen >= 0, point), point[chosen], kept[image])
+        return chosen >= 0
+
+    def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor, passes: int) -> Tensor:
         """Judge `point`, and return its progress against each pair's target."""
-        self.judge_any_target(pairs.image, point, logits)
+        self.record(pairs.image, self.assess(pairs.image, point, logits, passes))
         return 1 + targeted_margin(logits, self.labels[pairs.image], pairs.target) / self._gap(pairs)
 
     def _step(self, point: Tensor, clean: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
@@ -110,20 +137,13 @@ class MarginSearch:
         gradient = input_gradient(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[
             2
         ]
-        self.passes[image] += 2
         point = self._step(clean, clean, gradient, self.threat.geometry.full_step)
         forecast = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
-        progress = self._judge(pairs, point, logits_of(self.model, point))
+        progress = self._judge(pairs, point, logits_of(self.model, point), passes=3)
         return Pairs(pairs.image, pairs.target, progress, progress, point), forecast
 
-    def random_starts(self, pairs: Pairs, seeds: list[int], attempt: int) -> Pairs:
-        clean = self.images[pairs.image]
-        keys = zip(pairs.image.tolist(), pairs.target.tolist(), strict=True)
-        generators = [seeded_generator(seeds[image], target, attempt) for image, target in keys]
-        return dataclasses.replace(pairs, point=self.threat.start_on_edge(clean, generators))
-
-    def ascend(self, pairs: Pairs, steps: int, before_step: BeforeStep | None = None) -> Tensor:
-        """Take `steps` steps from each pair's point, shrinking linearly from 2·eps.
+    def ascend(self, pairs: Pairs, steps: list[int], before_step: BeforeStep | None = None) -> Tensor:
+        """Take each pair's `steps` from its point, shrinking linearly from 2·eps.
 
         Returns the progress of this ascent alone. Each image's most advanced pair goes first, since
         breaking the image spares its others.
@@ -131,38 +151,55 @@ class MarginSearch:
         reached = torch.full_like(pairs.progress, -torch.inf)
         lead = reached.new_full((len(self.images),), -torch.inf)
         leads = pairs.progress >= lead.scatter_reduce(0, pairs.image, pairs.progress, "amax")[pairs.image]
-        for wave in (leads, ~leads):
-            self._ascend(pairs, wave.nonzero()[:, 0], steps, reached, before_step)
+        is_lead, owner = torch.stack([leads.long(), pairs.image]).cpu()
+        order = is_lead.argsort(descending=True, stable=True)
+        for wave in [order] if self.fills_batches else order.tensor_split([int(is_lead.sum())]):
+            self._ascend(pairs, wave, owner, torch.tensor(steps), reached, before_step)
         return reached
 
     def _ascend(
-        self, pairs: Pairs, waiting: Tensor, steps: int, reached: Tensor, before_step: BeforeStep | None
+        self,
+        pairs: Pairs,
+        waiting: Tensor,
+        owner: Tensor,
+        steps: Tensor,
+        reached: Tensor,
+        before_step: BeforeStep | None,
     ) -> None:
-        """A search leaves when its image breaks or its steps run out, and the next takes its place."""
-        starts, queue = pairs.point, dataclasses.replace(pairs, point=None)
+        """A search leaves when its image breaks or its steps run out, and the next takes its place.
+
+        The queue is kept on the host, which asks the device one thing in each step: what still stands.
+        """
+        starts, queue = pairs.point, Pairs(pairs.image, pairs.target, pairs.first, pairs.progress)
         assert starts is not None
         rows, age, point = waiting[:0], waiting[:0], starts[:0]
+        standing = self.standing.cpu()
 
-        def judge(rows: Tensor, point: Tensor, logits: Tensor) -> None:
-            reached[rows] = torch.fmax(reached[rows], self._judge(queue[rows], point, logits))
+        def judge(chosen: Tensor, point: Tensor, logits: Tensor, passes: int) -> None:
+            reached[chosen] = torch.fmax(reached[chosen], self._judge(queue[chosen], point, logits, passes))
 
         while True:
-            waiting = waiting[self.standing[queue.image[waiting]]]
+            waiting = waiting[standing[owner[waiting]]]
             new, waiting = waiting[: self.batch_size - len(rows)], waiting[self.batch_size - len(rows) :]
             rows, age = torch.cat([rows, new]), torch.cat([age, torch.zeros_like(new)])
-            point = torch.cat([point, starts[new]])
             if len(rows) == 0:
                 return
-            image = queue.image[rows]
+            point = torch.cat([point, starts[sent_to(point, new)]])
+            chosen, done = sent_to(point, rows), sent_to(point, age / steps[rows])
+            image = queue.image[chosen]
             if before_step:
-                before_step(age / steps)
-            self._count_pass(image)
+                before_step(chosen, done)
             logits, _, gradient = input_gradient(
-                self.model, point, targeted_margin, self.labels[image], queue.target[rows]
+                self.model, point, targeted_margin, self.labels[image], queue.target[chosen]
             )
-            judge(rows, point, logits)
-            point = self._step(point, self.images[image], gradient, per_image(2 - 2 * age / steps, point))
-            if (last := self.standing[image] & (age + 1 == steps)).any():
-                judge(rows[last], point[last], logits_of(self.model, point[last]))
-            going = self.standing[image] & (age + 1 < steps)
-            rows, age, point = rows[going], age[going] + 1, point[going]
+            judge(chosen, point, logits, passes=2)
+            point = self._step(point, self.images[image], gradient, per_image(2 - 2 * done, point))
+            standing, age = self.standing.cpu(), age + 1
+            # A last point is judged in a call of its own, or else in the next step's beside the others.
+            is_last = standing[owner[rows]] & (age == steps[rows])
+            if is_last.any() and not self.fills_batches:
+                last = sent_to(point, is_last.nonzero()[:, 0])
+                judge(chosen[last], point[last], logits_of(self.model, point[last]), passes=1)
+                standing = self.standing.cpu()
+            going = (standing[owner[rows]] & (age < steps[rows] + self.fills_batches)).nonzero()[:, 0]
+            rows, age, point = rows[going], age[going], point[sent_to(point, going)]

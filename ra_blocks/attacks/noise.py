@@ -59,7 +59,8 @@ def _draw(
 ) -> Tensor:
     if isinstance(generators, torch.Generator):
         return sample(tuple(shape), generator=generators, device=generators.device).to(like)
-    return torch.stack([sample(tuple(shape[1:]), generator=g, device=g.device) for g in generators]).to(like)
+    drawn = torch.stack([sample(tuple(shape[1:]), generator=g, device=g.device) for g in generators])
+    return drawn.to(like, non_blocking=like.is_cuda)
 
 
 def uniform(like: Tensor, generators: Generators) -> Tensor:

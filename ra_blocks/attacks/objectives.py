@@ -77,11 +77,26 @@ def input_gradient(
     logits = forward_logits(model, images).float()
     values = objective(logits, *args)
     gradient = None
-    if values.requires_grad:
-        scale = underflow_scale(images.device)
-        (gradient,) = torch.autograd.grad(values, images, torch.full_like(values, scale), allow_unused=True)
-        gradient = gradient if gradient is None or scale == 1 else gradient / scale
+    if values.requires_grad and underflow_scale(images.device) == 1:
+        (gradient,) = torch.autograd.grad(values, images, torch.ones_like(values), allow_unused=True)
+    elif values.requires_grad:
+        gradient = _half_precision_gradient(values, logits, images, is_apart=not model.training)
     return logits.detach(), values.detach(), torch.zeros_like(images) if gradient is None else gradient
+
+
+def _half_precision_gradient(
+    values: Tensor, logits: Tensor, images: Tensor, *, is_apart: bool
+) -> Tensor | None:
+    """A confident image's gradient is far below float16's range, so it goes through the network scaled up.
+
+    Args:
+        is_apart: Whether each image may have its own scale. Batch statistics would mix them.
+    """
+    (pull,) = torch.autograd.grad(values, logits, torch.ones_like(values), retain_graph=True)
+    largest = pull.abs().amax(1, keepdim=True) if is_apart else pull.abs().amax().expand(len(pull), 1)
+    unit = largest.clamp_min(1e-30) / underflow_scale(images.device)
+    (gradient,) = torch.autograd.grad(logits, images, pull / unit, allow_unused=True)
+    return None if gradient is None else gradient * unit.view(-1, *[1] * (images.dim() - 1))
 
 
 def underflow_scale(device: torch.device) -> float:

@@ -24,6 +24,7 @@ from ra_blocks.attacks.threat import parse_pixels
 from ra_blocks.errors import InputError
 
 LOSSES: dict[str, Objective] = {"ce": cross_entropy, "kl": kl_divergence, "cw": cw_margin}
+_NUDGE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,9 @@ class PGD(Attack):
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         # What the loss compares the logits with.
         reference = logits_of(model, images) if self.loss == "kl" else labels
+        if self.loss == "kl" and torch.is_autocast_enabled(images.device.type):
+            # In 16 bits, the start's logits often round to the clean ones, where the gradient is zero.
+            reference = reference + _NUDGE * noise.gaussian(reference, generator)
 
         def run(_: Tensor, rows: Tensor) -> Outcome:
             return self._run(
@@ -113,8 +117,8 @@ class PGD(Attack):
         outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), rows >= 0)
         for _ in range(self.steps):
             logits, _, gradient = input_gradient(model, point, objective, reference)
-            if self.early_stop and not (standing := is_correct(logits, labels)).all():
-                outcome.images[rows[~standing]] = point[~standing]
+            if self.early_stop and len(standing := is_correct(logits, labels).nonzero()[:, 0]) < len(rows):
+                outcome.images[rows] = point  # Those that go on are written again.
                 rows, point, gradient, clean, labels, reference = (
                     tensor[standing] for tensor in (rows, point, gradient, clean, labels, reference)
                 )

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.ascents import ROUGH
 from ra_blocks.attacks.attack import Attack
-from ra_blocks.attacks.margin_search import MarginSearch
+from ra_blocks.attacks.margin_search import Findings, MarginSearch
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
 from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.lanes import sent_to
 from ra_blocks.seeds import seeded_generator
 
 LARGEST_SHARE = 0.3
@@ -77,20 +78,31 @@ def _proposal(search: MarginSearch, clean: Tensor, point: Tensor, draws: Tensor)
 
 
 def _search(search: MarginSearch, rows: Tensor, queries: int, seeds: list[int], attempt: int) -> None:
-    """Go on from the best point of each of these images, and keep each change that raises its progress."""
+    """Go on from the best point of each of these images, and keep each change that raises its progress.
+
+    Most queries change nothing. So where a batch has room, an image's next few are made at once, and those
+    after the first that gains are thrown away.
+    """
     channels = _as_maps(search.images).shape[1]
     for batch in rows.split(search.batch_size) if len(rows) else ():
         generators = [seeded_generator(seeds[row], "square", attempt) for row in batch.tolist()]
-        draws = torch.stack([torch.rand(queries, 3 + channels, generator=g) for g in generators]).to(
-            batch.device
+        draws = sent_to(
+            batch, torch.stack([torch.rand(queries, 3 + channels, generator=g) for g in generators])
         )
-        for query in range(queries):
-            if not (going := search.standing[batch]).all():
-                batch, draws = batch[going], draws[going]
-                if len(batch) == 0:
-                    break
-            point = _proposal(search, search.images[batch], search.best_point[batch], draws[:, query])
-            search.judge_any_target(batch, point, logits_of(search.model, point))
+        made = torch.zeros_like(batch)
+        while len(going := (search.standing[batch] & (made < queries)).nonzero()[:, 0]):
+            ahead = min(search.batch_size // len(going), queries) if search.fills_batches else 1
+            numbers = (made[going, None] + torch.arange(ahead, device=batch.device)).clamp(max=queries - 1)
+            image = batch[going, None].expand_as(numbers).flatten()
+            drawn = draws[going[:, None], numbers].flatten(0, 1)
+            point = _proposal(search, search.images[image], search.best_point[image], drawn)
+            found = search.assess(image, point, logits_of(search.model, point))
+            ends = (found.broken | (found.progress.amax(1) > search.best[image])).view_as(numbers)
+            last = (ends.cumsum(1) == 0).sum(1).clamp(max=ahead - 1)
+            count = numbers.gather(1, last[:, None])[:, 0] + 1 - made[going]
+            kept = torch.arange(len(going), device=batch.device) * ahead + last
+            search.record(batch[going], Findings(*(column[kept] for column in found))._replace(passes=count))
+            made[going] += count
 
 
 def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int]) -> None:
@@ -101,7 +113,7 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
         if attempt:
             has_failed = search.best > (1 + TELLING_GAIN) * by_gradients + LEAST_GAIN
             # Early queries can miss by chance, so a failure on many images counts for all of them.
-            is_early, is_common = attempt <= 2, has_failed[probed].float().mean() > 0.25
+            is_early, is_common = attempt <= 2, 4 * (has_failed & probed).sum() > probed.sum()
             going = search.best * (1 + weight * nonlinearity) + patience * gain >= 1
             going |= (
                 (has_failed | is_common)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -27,14 +26,16 @@ from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.given_attacks import GivenAttacks
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings, majority_warnings
 from ra_blocks.evaluation.models import as_module, with_backward_pass
+from ra_blocks.evaluation.precision import full_precision
 from ra_blocks.evaluation.progress import Progress
 from ra_blocks.evaluation.randomness import is_random
-from ra_blocks.evaluation.referee import full_precision
 from ra_blocks.evaluation.registry import create_suite, name_of
 from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
 from ra_blocks.evaluation.result_parts import Request
+from ra_blocks.evaluation.sharing import even_chunk_size, gathered, waiting_group
 from ra_blocks.evaluation.suite import Conditions, Suite
 from ra_blocks.io.files import PathLike
+from ra_blocks.lanes import has_idle_lanes
 from ra_blocks.seeds import seeded_generator
 from ra_blocks.speed.compiling import Compiled
 from ra_blocks.speed.proof import agrees
@@ -42,6 +43,8 @@ from ra_blocks.speed.proof import agrees
 logger = logging.getLogger("ra_blocks")
 
 BATCHES_PER_CHUNK = 4
+POOLED_VALUES = 2**24
+"""The pixel values in a chunk of a suite that pools its images. That is 5,461 of CIFAR's."""
 
 
 def evaluate(
@@ -139,6 +142,8 @@ def evaluate(
     model = on_pixels(as_module(model, source[indices[:1]].detach().float()), statistics)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+    if distributed:
+        waiting_group()  # While they are still together.
 
     def load(rows: Tensor) -> tuple[Tensor, Tensor]:
         return inputs.load_batch(source, indices[rows], device), all_labels[indices[rows]].to(device)
@@ -182,7 +187,10 @@ def evaluate(
             "random_draws": draws,
             "full_checks": (chosen.looks_past_masking and checks == "full") or None,
         }
-        chunk_size = min(BATCHES_PER_CHUNK * batch_size, math.ceil(len(indices) / world_size))
+        largest = BATCHES_PER_CHUNK * batch_size
+        if chosen.pools_images and has_idle_lanes(device):
+            largest = max(largest, POOLED_VALUES // first.numel())
+        chunk_size = even_chunk_size(len(indices), largest, world_size)
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
 
         passes_before, done = counted.passes, dict[int, Any]()
@@ -207,7 +215,9 @@ def evaluate(
             elif changed := what_changed(chunk, counted, *batch, indices[rows], conditions):
                 raise progress.refusal(changed)
             done[index] = chunk
-        total = merge([chunk for _, chunk in sorted((_gathered(done) if distributed else done).items())])
+        for part in gathered(done) if distributed else ():
+            done |= part
+        total = merge([chunk for _, chunk in sorted(done.items())])
 
         columns, started, counted.passes = total["columns"], time.perf_counter(), passes_before
         metrics = chosen.metrics(columns)
@@ -289,12 +299,6 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _digest(values: Tensor) -> str:
     return hashlib.sha256(values.numpy().tobytes()).hexdigest()
-
-
-def _gathered(chunks: dict[int, Any]) -> dict[int, Any]:
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, chunks)
-    return {index: chunk for part in parts for index, chunk in part.items()}
 
 
 def _run_warnings(total: Mapping[str, Any], draws: int | None) -> list[str]:

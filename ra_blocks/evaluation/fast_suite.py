@@ -1,7 +1,7 @@
 """The suite of our own attack, and the record of its stages."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -35,10 +35,10 @@ def is_first_protocol(result: Result) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class _LoggedFast(Fast):
-    log: StageLog = field(default_factory=StageLog)
+    log: StageLog | None = None
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        return self._search(model, images, labels, generator, self.log)
+        return self._search(model, images, labels, generator, self.log or StageLog())
 
 
 _LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
@@ -53,7 +53,7 @@ class FastSuite(Suite):
     """
 
     follows_cross_entropy = False
-    allows_stand_in = True
+    allows_stand_in = pools_images = True
     passes_per_image = 80
     metrics_layout = FastMetrics
 
@@ -89,14 +89,17 @@ class FastSuite(Suite):
         if conditions.draws:
             return super().run(referee, conditions, indices)
         attacked = referee.standing.clone()
-        attack = _LoggedFast(**self._fast_options(conditions), clean_outputs=referee.logits[attacked])
+        log = StageLog()
+        attack = _LoggedFast(
+            **self._fast_options(conditions), clean_outputs=referee.logits[attacked], log=log
+        )
         referee.challenge("fast", attack)
-        referee.left_out |= attack.log.failed
+        referee.left_out |= log.failed
         columns: Columns = {}
         for stage in (*STAGES, "square"):
             passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
-            if stage in attack.log.passes:
-                passes[attacked], broken[attacked] = attack.log.passes[stage], attack.log.broken[stage]
+            if stage in log.passes:
+                passes[attacked], broken[attacked] = log.passes[stage], log.broken[stage]
             elif stage == "square" and self.escalate and conditions.checks == "full":
                 self._full_check(referee, conditions, passes, broken)
             columns |= {f"passes/{stage}": passes, f"broken/{stage}": broken}

@@ -28,6 +28,7 @@ from ra_blocks.errors import first_line
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import WEAKENED
 from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.lanes import has_idle_lanes
 from ra_blocks.seeds import seeded_generator
 
 CHECKS = ("quick", "full", "none")
@@ -173,7 +174,7 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
         target = targets[:, step * targets.shape[1] // steps]
         logits, _, gradient = input_gradient(model, point, targeted_margin, labels, target)
         point = (point + threat.eps / 16 * threat.direction(gradient, point)).clamp(0, 1)
-        correct = is_correct(logits, labels)
+        correct = is_correct(logits, labels).nonzero()[:, 0]
         point, labels, targets = point[correct], labels[correct], targets[correct]
         if len(labels) == 0:
             return None
@@ -189,10 +190,11 @@ def _black_box(
 ) -> str | None:
     threat = conditions.threat
     referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
-    if Square.suits(images, threat.norm):
+    is_ours = has_idle_lanes(images.device)  # The reference makes the host wait ten times for each query.
+    if Square.suits(images, threat.norm) and not is_ours:
         with referee.if_it_runs("square"):
             referee.challenge("square", Square(**vars(threat), queries=queries))
-    if referee.left_out:  # Under L2, the reference fails at many sizes of image.
+    if is_ours or referee.left_out:  # Under L2, the reference fails at many sizes of image.
         referee.challenge("square", square_search.Queries(**vars(threat), queries=queries))
     if not (broken := int((~referee.standing).sum())):
         return None

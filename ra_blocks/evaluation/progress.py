@@ -1,16 +1,24 @@
 """The finished chunks of an evaluation, kept on disk so that a killed one can go on."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ra_blocks.errors import InputError
+from ra_blocks.errors import FileError, InputError
 from ra_blocks.io.files import PathLike, check_format
 from ra_blocks.io.tensors import read_tensors, write_tensors
 from ra_blocks.io.text import read_json, write_json
 
 FORMAT_VERSION = 1
+
+
+def _but_batch_size(value: Any) -> Any:
+    """It may change, so that an evaluation that ran out of memory keeps what it has finished."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _but_batch_size(item) for key, item in value.items() if key != "batch_size"}
 
 
 class Progress:
@@ -27,7 +35,8 @@ class Progress:
         if path.is_file():
             saved = read_json(path)
             check_format(path, saved, FORMAT_VERSION)
-            if changed := [key for key in protocol if saved["protocol"].get(key) != protocol[key]]:
+            before, now = _but_batch_size(saved["protocol"]), _but_batch_size(protocol)
+            if changed := [key for key in now if before.get(key) != now[key]]:
                 raise self.refusal(", ".join(changed))
             self.chunk_size = saved["chunk_size"]
         elif write:
@@ -43,7 +52,13 @@ class Progress:
 
     def load(self, index: int) -> dict[str, Any] | None:
         path = self.folder and self.folder / f"chunk-{index:05}.pt"
-        return read_tensors(path) if path and path.is_file() else None
+        try:
+            return read_tensors(path) if path and path.is_file() else None
+        except FileError:
+            raise
+        except InputError as error:
+            logging.getLogger("ra_blocks").warning("A chunk is measured again. %s", error)
+            return None
 
     def save(self, index: int, chunk: Mapping[str, Any]) -> None:
         if self.folder is not None:

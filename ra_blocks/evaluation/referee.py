@@ -2,40 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.attack import Attack, changed
 from ra_blocks.attacks.guard import DEVICE_ERRORS
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
-from ra_blocks.attacks.objectives import is_correct, logits_of
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.attacks.objectives import is_correct, logits_of, margin
+from ra_blocks.errors import InputError, first_line, is_out_of_memory
 from ra_blocks.evaluation.inputs import check_logits
+from ra_blocks.evaluation.precision import attack_precision, attacks_round
 
-
-def _tf32_switches() -> tuple[str, object, list[object]]:
-    """The attribute, its value for full precision, and who has it. PyTorch 2.9 replaced the older one."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    conv = getattr(cudnn, "conv", None)
-    return ("fp32_precision", "ieee", [matmul, conv]) if conv else ("allow_tf32", False, [matmul, cudnn])
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch off autocast and TensorFloat-32."""
-    switch, off, backends = _tf32_switches()
-    backends = backends if device.type == "cuda" else []
-    before = [getattr(backend, switch) for backend in backends]
-    try:
-        for backend in backends:
-            setattr(backend, switch, off)
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            setattr(backend, switch, precision)
+ROUNDING = 0.01
+"""A margin below this share of the logits' spread may have had another sign under TensorFloat-32."""
 
 
 class Referee:
@@ -83,6 +64,8 @@ class Referee:
         except (*DEVICE_ERRORS, InputError):
             raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             self.left_out.setdefault(name, first_line(error))
 
     def restart(self, standing: Tensor) -> None:
@@ -102,11 +85,25 @@ class Referee:
 
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Attack these rows and rule on them. Returns the admitted images and their logits."""
+        admitted, logits = self._attack_rows(name, attack, rows, attack_precision())
+        if attacks_round():
+            # The attack may have stopped at a point that only its rounding misclassified.
+            is_close = -margin(logits, self.labels[rows]) < ROUNDING * (logits.amax(1) - logits.amin(1))
+            has_moved = (admitted != self.images[rows]).flatten(1).any(1)
+            if len(again := (self.standing[rows] & is_close & has_moved).nonzero()[:, 0]):
+                attack = changed(attack, clean_outputs=None, log=None)
+                admitted[again], logits[again] = self._attack_rows(name, attack, rows[again], nullcontext())
+        return admitted, logits
+
+    def _attack_rows(
+        self, name: str, attack: Attack, rows: Tensor, precision: AbstractContextManager[None]
+    ) -> tuple[Tensor, Tensor]:
         clean, labels = self.images[rows], self.labels[rows]
         prints = [self.fingerprints[i] for i in rows.tolist()]
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
         attack, model = self._opponents(attack)
-        found = attack(model, clean.clone(), labels, generator=generators).to(clean.dtype)
+        with precision:
+            found = attack(model, clean.clone(), labels, generator=generators).to(clean.dtype)
         if found.shape != clean.shape:
             raise InputError(f"{name} returned images of shape {list(found.shape)} for {list(clean.shape)}.")
 
@@ -120,9 +117,9 @@ class Referee:
 
     def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         # An image that came back unchanged needs no second pass.
-        logits, changed = self.logits[rows], (admitted != self.images[rows]).flatten(1).any(1)
-        if changed.any():
-            logits[changed] = self.score(admitted[changed])
+        logits, moved = self.logits[rows], (admitted != self.images[rows]).flatten(1).any(1).nonzero()[:, 0]
+        if len(moved):
+            logits[moved] = self.score(admitted[moved])
         self._record(rows, admitted, logits)
         return logits
 
@@ -133,8 +130,8 @@ class Referee:
     def _record(self, rows: Tensor, images: Tensor, logits: Tensor) -> Tensor:
         correct = is_correct(logits, self.labels[rows])
         broken = self.standing[rows] & ~correct
-        self.standing[rows[broken]] = False
-        self.adversarial[rows[broken]] = images[broken]
-        self.predictions[rows[broken]] = logits[broken].argmax(1)
+        self.standing[rows] &= correct
+        self.adversarial[rows] = torch.where(per_image(broken, images), images, self.adversarial[rows])
+        self.predictions[rows] = torch.where(broken, logits.argmax(1), self.predictions[rows])
         self.not_finite[rows] |= ~logits.max(1).values.isfinite()
         return correct

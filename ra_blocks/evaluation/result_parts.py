@@ -137,6 +137,8 @@ class TrainingRecord(TypedDict):
     per_device_batch_size: int
     processes: int
     hardware: str
+    precision: NotRequired[str]
+    events: NotRequired[list[str]]  # What happened to the run, such as going on with other devices.
 
 
 class Context(TypedDict, total=False):

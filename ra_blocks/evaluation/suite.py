@@ -67,6 +67,7 @@ class Suite:
         is_probed: Whether its figure claims to be a worst case, and so is probed for false robustness.
         allows_stand_in: Whether gradients may come from a faster copy of the model.
         looks_past_masking: Whether it has BPDA and a black-box search, so that the probes need not.
+        pools_images: Whether it fills its batches from all of a chunk, which is then larger on a GPU.
         includes_pgd: Whether it runs PGD-20 itself. If not, a training run adds that for comparison.
         passes_per_image: A rough cost for `--dry-run`, where half of the images stand.
 
@@ -90,6 +91,7 @@ class Suite:
     is_probed: ClassVar[bool] = True
     allows_stand_in: ClassVar[bool] = False
     looks_past_masking: ClassVar[bool] = False
+    pools_images: ClassVar[bool] = False
     includes_pgd: ClassVar[bool] = False
     passes_per_image: ClassVar[int] = 0
     metrics_layout: ClassVar[Any] = PlainMetrics

@@ -26,8 +26,8 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError,
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
+def atomic_write(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is whole and, if `durable`, on disk."""
     path = Path(path).expanduser()
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     with file_errors():
@@ -35,8 +35,9 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         try:
             with partial.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
         except OSError as error:
             if error.errno is not None and error.filename in (None, str(partial)):
@@ -92,12 +93,12 @@ def is_web_page(path: Path) -> bool:
         return bool(re.match(rb"(?i)[\s\x80-\xff]*<(!doctype|html|\?xml|head|body|!--)", file.read(512)))
 
 
-def unreadable(path: Path, expected: str, cause: object) -> InputError:
+def unreadable(path: Path, expected: str, cause: object, remedy: str = "Fetch it again.") -> InputError:
     """The error for a file that is not what its name says."""
     if is_web_page(path):
         return InputError(f"{path} is a web page, not {expected}. Download the file itself.")
     reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0].split(". ")[0].rstrip(".")
-    return InputError(f"{path} is cut short, damaged or not {expected} ({reason}). Fetch it again.")
+    return InputError(f"{path} is cut short, damaged or not {expected} ({reason}). {remedy}")
 
 
 def cache_folder() -> Path:

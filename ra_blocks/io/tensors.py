@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.errors import InputError, file_errors, is_out_of_memory
 from ra_blocks.io.files import ZIP_ERRORS, PathLike, atomic_write, existing_file, is_web_page, unreadable
 from ra_blocks.io.limits import MAX_EXPANDED_BYTES, check_expansion
 from ra_blocks.io.plain_objects import plain_objects_allowed
@@ -31,6 +31,33 @@ def write_tensors(path: PathLike, content: Mapping[str, Any]) -> None:
             raise
 
 
+def _damaged(path: Path, cause: object) -> InputError:
+    """A training checkpoint was never fetched, and often has another beside it."""
+    if path.suffix != ".ckpt":
+        return unreadable(path, "a PyTorch file", cause)
+    others = [str(other) for other in sorted(path.parent.glob("*.ckpt")) if other != path]
+    remedy = f"Restore it from a copy{f', or use {others[0]}' if len(others) == 1 else ''}."
+    return unreadable(path, "a PyTorch file", cause, remedy)
+
+
+def _check_archive(path: Path) -> None:
+    """PyTorch loads a tensor whatever its checksum. Where the layout itself is odd, it has the last word."""
+    with suppress(*ZIP_ERRORS), zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        packed = sum(entry.file_size for entry in entries if entry.compress_type != zipfile.ZIP_STORED)
+        check_expansion(path, packed, MAX_EXPANDED_BYTES)
+        for entry in entries:
+            with suppress(*ZIP_ERRORS, ValueError, OverflowError), archive.open(entry) as file:
+                try:
+                    while entry.CRC and file.read(2**22):  # It is 0 where PyTorch was told to compute none.
+                        pass
+                except zipfile.BadZipFile:
+                    break
+        else:
+            return
+        raise _damaged(path, f"the checksum of {entry.filename} fails")
+
+
 def _refused_pickle(path: Path) -> InputError:
     """Why PyTorch's restricted unpickler stopped. Only a zip file's objects can be listed without it."""
     remedy = "Save the state dict alone, as tensors and plain data."
@@ -43,7 +70,7 @@ def _refused_pickle(path: Path) -> InputError:
     with suppress(Exception):  # Damaged pickles fail with nearly every built-in exception.
         objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     if not objects:
-        return unreadable(path, "a PyTorch file", "unknown content")
+        return _damaged(path, "unknown content")
     return InputError(
         f"{path} holds Python objects ({some_of(objects)}), and opening it would run their code. {remedy}"
     )
@@ -64,11 +91,7 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
             return load_file(path)
         except SafetensorError as error:
             raise unreadable(path, "a safetensors file", error) from None
-    entries = []
-    with suppress(*ZIP_ERRORS), zipfile.ZipFile(path) as archive:
-        entries = archive.infolist()
-    packed = sum(entry.file_size for entry in entries if entry.compress_type != zipfile.ZIP_STORED)
-    check_expansion(path, packed, MAX_EXPANDED_BYTES)
+    _check_archive(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -77,7 +100,9 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     except pickle.UnpicklingError:
         raise _refused_pickle(path) from None
     except Exception as error:  # Damaged pickles fail with nearly every built-in exception.
-        raise unreadable(path, "a PyTorch file", error) from None
+        if is_out_of_memory(error):
+            raise
+        raise _damaged(path, error) from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of tensors.")
     return content

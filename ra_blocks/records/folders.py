@@ -43,6 +43,8 @@ class RunFolder(Folder):
     metrics = _Entry("metrics.csv")
     result = _Entry("result.json")
     failure = _Entry("failure.json")
+    files = _Entry("files.json.gz")
+    """The image files of each split. A finished run has it only if it went on without some."""
     checkpoints = _Entry("checkpoints")
     best = _Entry(f"{checkpoints.name}/{BEST_CHECKPOINT}")
     last = _Entry(f"{checkpoints.name}/{LAST_CHECKPOINT}")

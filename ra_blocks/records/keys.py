@@ -14,6 +14,8 @@ class Role(Flag):
     """It decides nothing about a result, so it may change when a run resumes."""
     ROUNDING = auto()
     """It changes only the rounding. A report tells runs apart by it where they differ in nothing else."""
+    ADJUSTABLE = auto()
+    """It bears on a result, and may change when a run resumes all the same. The run records that it did."""
     PATH = auto()
     """Its value is taken as typed, whatever Hydra's grammar makes of it, and is recorded as a whole path."""
     VERBATIM = auto()
@@ -33,9 +35,10 @@ class Role(Flag):
 
 
 _TRAINING_ONLY = (
-    "batch_size drop_last train_size generated_share phases "
+    "batch_size drop_last train_size generated_share phases short_side "
     "crop_padding pad_mode flip rotation resized_crop color_jitter lighting"
 )
+_ADJUSTABLE = "accelerator devices num_nodes accumulate_grad_batches precision"
 
 ROLES: dict[str, Role] = {
     "variant": Role.CHOICE,
@@ -54,6 +57,10 @@ ROLES: dict[str, Role] = {
     "speed": Role.NEUTRAL,
     "speed.channels_last": Role.ROUNDING,
     "speed.compile": Role.ROUNDING,
+    **{f"trainer.{key}": Role.ADJUSTABLE for key in _ADJUSTABLE.split()},
+    "found.cached": Role.ADJUSTABLE,
+    "found.events": Role.NEUTRAL,
+    "found.sampled": Role.NEUTRAL,
     "seed": Role.BOOKKEEPING,
     "scale": Role.BOOKKEEPING,
     "found.network": Role.BOOKKEEPING,
@@ -61,6 +68,9 @@ ROLES: dict[str, Role] = {
     "eval.batch_size": Role.NEUTRAL,
     "found.data.test": Role.SCORING,
     "init_from": Role.LOCATION | Role.PATH,
+    "extend_from": Role.LOCATION | Role.PATH,
+    "data.cache": Role.LOCATION | Role.PATH | Role.TRAINING_ONLY,
+    "data.skip_unreadable": Role.NEUTRAL | Role.TRAINING_ONLY,
     "model.path": Role.LOCATION | Role.PATH,
     "model.file": Role.LOCATION | Role.PATH,
     "data.root": Role.LOCATION | Role.PATH,
@@ -85,6 +95,8 @@ FOUND_AT = {
     "found.data.val": "data.cifar10_1",
     "found.data.generated": "data.generated",
     "found.initial_weights": "init_from",
+    "found.extended_at": "extend_from",
+    "found.cached": "data.cache",
 }
 """Each recorded checksum, with the key that says where its content lay."""
 
@@ -93,6 +105,10 @@ ADDED_KEYS: dict[str, Any] = {
     "optimizer.layer_decay": None,
     "optimizer.args": None,
     "data.rotation": 0,
+    "data.short_side": None,
+    "data.cache": None,
+    "data.skip_unreadable": False,
+    "extend_from": None,
     "eval.options": None,
     "eval.also": None,
     **{f"model.{key}": None for key in ("block_args", "stem_args", "norm_layer", "first_stride")},

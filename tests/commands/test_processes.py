@@ -14,8 +14,8 @@ import torch
 from support import QUICK, RA, TINY, processes_in, run_process, same_tensors
 
 from lightning_modules.jobs.config.trainer import TrainerConfig
-from lightning_modules.runtime.locks import free_slot
-from lightning_modules.runtime.processes import Placement, place
+from lightning_modules.runtime.locks import free_slots
+from lightning_modules.runtime.placement import Placement, place
 from ra_blocks import RaNet, Result, load_model
 from ra_blocks.models.descriptions import structure
 
@@ -156,11 +156,11 @@ def test_synchronised_norms_reach_lightning_as_our_plugin(monkeypatch):
 
 
 def test_jobs_side_by_side_take_different_devices(tmp_path):
-    with free_slot(tmp_path, 2) as first:
-        with free_slot(tmp_path, 2) as second:
-            assert (first, second) == (0, 1)
-        with free_slot(tmp_path, 2) as third:
-            assert third == 1
+    with free_slots(tmp_path, 4, 2) as first:
+        with free_slots(tmp_path, 4) as second:
+            assert (first, second) == ([0, 1], [2])
+        with free_slots(tmp_path, 4, 2) as third:
+            assert third == [2, 3]
 
 
 def test_slurm_tasks_become_ranks(monkeypatch):

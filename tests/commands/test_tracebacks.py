@@ -9,7 +9,7 @@ import torch
 from support import QUICK, RA, run_process
 
 from lightning_modules.cli import main
-from lightning_modules.jobs.train.job import Training
+from lightning_modules.jobs.train.training import Training
 from ra_blocks import InputError, load_model
 
 FAULTY = """import lightning, torch

@@ -34,7 +34,8 @@ _PARTS = ("Saving", "Optimizing")  # Method is written in several files.
 
 _INTERNAL = {
     *("on_checked", "gate", "score_with", "position", "on", "copy_for_attacks", "store_rows", "pgd", "check"),
-    *("check_batches", "crop_files", "step_at", "formula", "attack_loss", "row", "only", "listed", "take"),
+    *("check_batches", "step_at", "formula", "attack_loss", "row", "only", "listed", "take"),
+    *("sampled", "fits_in_memory", "Split:checksum"),
     *("fingerprint", "fingerprints", "present", "with_validation", "in_memory", "apply", "build", "sections"),
     *("init_non_persistent_buffers", "usual_objective"),
     *(f"Suite:{name}" for name in ("run", "metrics", "headline", "beside", "summary", "details", "variant")),

@@ -198,8 +198,8 @@ def test_pillows_pixel_limit_is_left_alone(tmp_path, monkeypatch, limit):
     with open_image("test/cat/0.png", "it"):
         assert limit == Image.MAX_IMAGE_PIXELS
 
-    seen = {"open": set(), "convert": set()}
-    for owner, name in ((Image, "open"), (Image.Image, "convert")):
+    seen = {"open": set(), "load": set()}
+    for owner, name in ((Image, "open"), (Image.Image, "load")):
         original = getattr(owner, name)
 
         def watched(*args, name=name, original=original, **options):
@@ -208,7 +208,7 @@ def test_pillows_pixel_limit_is_left_alone(tmp_path, monkeypatch, limit):
 
         monkeypatch.setattr(owner, name, watched)
     everything(read_folder(tmp_path).test)
-    assert seen == {"open": {limit}, "convert": {limit}} and limit == Image.MAX_IMAGE_PIXELS
+    assert seen == {"open": {limit}, "load": {limit}} and limit == Image.MAX_IMAGE_PIXELS
 
 
 def test_a_users_pixel_limit_is_obeyed(tmp_path, monkeypatch):

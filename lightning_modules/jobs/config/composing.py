@@ -35,6 +35,10 @@ _IMAGENET_RESIZE = 256
 _USUAL = "_usual_"
 """The choice of schedule where none was made, and the key that marks it."""
 
+OmegaConf.register_new_resolver(
+    "unless_set", lambda value, *rivals: None if any(rivals) else value, replace=True
+)
+
 
 def _offer_models() -> None:
     """Make each preset and registered spec a choice of `model=`, so that no YAML file repeats one."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +31,9 @@ class DataConfig:
     phases: Sequence[Mapping[str, Any]] | None
     generated: str | Sequence[str] | None
     generated_share: float
+    short_side: int | None = None
+    cache: str | None = None
+    skip_unreadable: bool = False
 
     @classmethod
     def parse(cls, values: object) -> Self:
@@ -62,13 +65,16 @@ class DataConfig:
         withheld = (_AUGMENTATION_KEYS | _BATCHING_KEYS) - asked
         return {key: value for key, value in self.reader.options.items() if key not in withheld}
 
-    def read(self) -> Splits:
+    def read(self, *, test_only: bool = False) -> Splits:
+        """`test_only` lets a reader that takes it leave the other splits out."""
         reader, options = self.reader.locate(), self.reader_options()
+        if test_only and "test_only" in inspect.signature(reader).parameters:
+            options["test_only"] = True
         if options.get("root", "") is None:
             raise MissingFileError("data.root is not set. Add data.root=DIR.")
         if not isinstance(splits := call(reader, "data", options), Splits):
             raise InputError(f"{self.reader.name} must return Splits, not a {type(splits).__name__}.")
-        if self.cifar10_1 is None:
+        if self.cifar10_1 is None or test_only:
             return splits
         if len(splits.classes) != 10:
             raise InputError(
@@ -77,10 +83,12 @@ class DataConfig:
         val = read_cifar10_1(str(self.cifar10_1), download=options.get("download", False))
         return dataclasses.replace(splits, val=val)
 
-    def build(self, seed: int, splits: Splits | None = None) -> ImageData:
+    def pool(self) -> GeneratedPool | None:
+        return None if self.generated is None else GeneratedPool(self.generated)
+
+    def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = [call(Phase, "data.phases", phase) for phase in check_list("data.phases", self.phases or ())]
-        generated = None if self.generated is None else GeneratedPool(self.generated)
         return ImageData(
             splits or self.read(),
             batch_size=self.batch_size,
@@ -90,10 +98,14 @@ class DataConfig:
             train_size=self.train_size,
             split_seed=self.split_seed,
             drop_last=self.drop_last,
-            generated=generated,
+            generated=self.pool(),
             generated_share=self.generated_share,
             phases=phases,
             workers=self.workers,
+            short_side=self.short_side,
+            cache=self.cache,
+            skip_unreadable=self.skip_unreadable,
+            without=without,
         )
 
 

@@ -44,6 +44,7 @@ class TrainConfig:
     eps: float
     norm: str
     init_from: str | None
+    extend_from: str | None
     data: DataConfig
     model: ModelConfig
     ablation: Mapping[str, Any]
@@ -86,6 +87,7 @@ class TrainConfig:
             eps=parse_eps(eps, norm),
             norm=norm,
             init_from=init_from,
+            extend_from=None if values.get("extend_from") is None else str(values["extend_from"]),
             data=DataConfig.parse(values.get("data")),
             model=with_variant(parse_model(values.get("model")), ablation, variant),
             ablation=ablation,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,14 +19,14 @@ from torch import nn
 from lightning_modules.callbacks.checkpoints import AtomicCheckpointIO
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.targets import call
-from lightning_modules.runtime.processes import Placement, place
+from lightning_modules.runtime.peers import COLLECTIVE_TIMEOUT
+from lightning_modules.runtime.placement import Placement, place
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping, check_number
 from ra_blocks.errors import InputError
 
-# The final evaluation's processes wait for the slowest of them.
-COLLECTIVE_TIMEOUT = timedelta(hours=6)
-
 _TOLERANT_DDP = "ddp_find_unused_parameters_true"
+
+_PRECISIONS = ("auto", "32-true", "32", "bf16-mixed", "16-mixed")
 
 _NEED_A_LOGGER = (LearningRateMonitor, DeviceStatsMonitor)
 
@@ -94,7 +93,7 @@ class TrainerConfig:
         if "fast_dev_run" in self.others:
             raise InputError("trainer.fast_dev_run saves no checkpoint to score. Use trainer.max_steps=2.")
         check_choice("trainer.strategy", self.strategy, ("auto", "ddp", _TOLERANT_DDP))
-        check_choice("trainer.precision", str(self.precision), ("32-true", "32", "bf16-mixed", "16-mixed"))
+        check_choice("trainer.precision", str(self.precision), _PRECISIONS)
         check_bool("trainer.sync_batchnorm", self.sync_batchnorm)
         for key in ("max_epochs", "accumulate_grad_batches", "check_val_every_n_epoch"):
             check_int(f"trainer.{key}", getattr(self, key))
@@ -114,6 +113,27 @@ class TrainerConfig:
                 "trainer.sync_batchnorm needs GPUs: PyTorch does not synchronise BatchNorm on a CPU."
             )
         return placement
+
+    def precision_on(self, placement: Placement, begun_with: str | int | None = None) -> str | int:
+        """Under `auto`, a run keeps the precision that it was begun with wherever the device has that."""
+        if self.precision != "auto":
+            return self.precision
+        usable = ["32-true", "32", *["16-mixed"] * (placement.accelerator != "cpu")]
+        usable += ["bf16-mixed"] * placement.has_bf16
+        if begun_with is not None and str(begun_with) in usable:
+            return begun_with
+        return "bf16-mixed" if placement.has_bf16 else "32-true"
+
+    def smaller_steps(self, data: ImageData, placement: Placement) -> str | None:
+        """The overrides that make the same updates from smaller micro-batches, if there are smaller ones."""
+        each = math.gcd(data.batch_size, *(phase.batch_size for phase in data.phases)) // placement.world_size
+        now = self.accumulate_grad_batches
+        parts = next((count for count in range(2 * now, each + 1, now) if each % count == 0), None)
+        if parts is None:
+            return None
+        counts = {key: getattr(self, key) for key in ("limit_train_batches", "limit_val_batches")}
+        scaled = [f"trainer.{key}={n * parts // now}" for key, n in counts.items() if type(n) is int]
+        return " ".join([f"trainer.accumulate_grad_batches={parts}", *scaled])
 
     def check_limits(self, data: ImageData) -> None:
         """Lightning would refuse a share that comes to no batch, but only once it is training."""
@@ -151,11 +171,14 @@ class TrainerConfig:
             )
             where |= {"strategy": strategy, "plugins": [_SyncNorms()] if self.sync_batchnorm else []}
         where["plugins"].append(AtomicCheckpointIO())
+        usual: dict[str, Any] = {"default_root_dir": folder, "log_every_n_steps": 1}
+        if placement.accelerator == "cuda" and not self.others.get("deterministic"):
+            usual["benchmark"] = True  # Every training batch of a phase has one shape.
         try:
             return call(
                 Trainer,
                 "trainer",
-                {"default_root_dir": folder, "log_every_n_steps": 1, **self.others},
+                usual | dict(self.others),
                 accelerator=placement.accelerator,
                 max_epochs=self.max_epochs,
                 max_steps=self.max_steps,

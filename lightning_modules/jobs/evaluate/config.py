@@ -13,7 +13,7 @@ from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.targets import import_modules
-from lightning_modules.runtime.processes import Placement, place
+from lightning_modules.runtime.placement import Placement, place
 from ra_blocks.arguments import check_bool, check_choice, check_mapping
 from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
@@ -72,7 +72,8 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
     trained = read_config(run.config)
     try:
         data, defaults = trained["data"], {**trained["eval"], "seed": trained["seed"]}
-        is_built_in, found = data["_target_"] in _BUILT_IN_READERS, trained["found"]["data"]
+        is_built_in, found = data["_target_"] in _BUILT_IN_READERS, trained["found"]
+        found = {"data": found["data"], "sampled": found.get("sampled", {})}
     except (KeyError, TypeError) as error:
         raise InputError(f"{run.config} is not a whole run config ({error!r}).") from None
     own_data = not any(key_of(override) == "data" for override in overrides)
@@ -140,7 +141,7 @@ class EvalConfig:
     weights: str | None
     model: Mapping[str, Any]
     run: RunFolder | None
-    found: Mapping[str, str] | None
+    found: Mapping[str, Any] | None
     data: DataConfig
     split: str
     arguments: Mapping[str, Any]

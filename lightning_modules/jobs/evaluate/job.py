@@ -5,12 +5,10 @@ import functools
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
 import torch
-import torch.distributed as dist
 
 from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.targets import import_modules
@@ -21,13 +19,14 @@ from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.runtime import processes
 from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.locks import exclusive
+from lightning_modules.runtime.peers import connect
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks import Result, evaluate, plot_curves
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, memory_errors
 from ra_blocks.evaluation.fast_suite import progress_suffix
-from ra_blocks.evaluation.inputs import count_classes
+from ra_blocks.evaluation.inputs import choose_samples, count_classes
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.models.descriptions import describe
@@ -90,21 +89,35 @@ class Evaluation:
         self.source = load_model(str(config.arguments["source"])) if is_transfer else None
         self.logits = reuse.witness_logits(self.subject.model, self.split)
 
-        request, sources = self._request(), [] if self.source is None else [weights_hash(self.source)]
-        self.identity = digest(
-            request, weights_hash(self.subject.model), self.subject.source, self.split.fingerprint(), *sources
-        )
-        self.record, self.progress = self._paths(request)
+        request = self._request()
+        self.identity = self._identity(request, self._images_checksum())
+        self.record, self.progress = self._paths()
+        if config.output_dir and self.record.exists() and not self._is_on_record():
+            self.identity = self._identity(request, self.split.in_memory().fingerprint())  # As in 0.1.
         self.is_outdated = self.record.exists() and not self._holds(self.record)
         if config.output_dir is None:  # An outdated record stays, and the new one goes beside it.
             self.record = next(p for p in reuse.numbered(self.record) if not p.exists() or self._holds(p))
         self.figure = self.record.with_suffix(".png")
         self.adversarial_dir = adversarial_folder(self.record)
 
+    def _images_checksum(self) -> str:
+        split, arguments = self.split, self.config.arguments
+        if isinstance(split.images, torch.Tensor) or not split.fits_in_memory:
+            return split.fingerprint()
+        keys = ("samples", "sampling", "sampling_seed")
+        return split.checksum(choose_samples(split.labels, *(arguments[key] for key in keys)))
+
+    def _identity(self, request: str, images: str) -> str:
+        sources = [] if self.source is None else [weights_hash(self.source)]
+        return digest(request, weights_hash(self.subject.model), self.subject.source, images, *sources)
+
+    def _is_on_record(self) -> bool:
+        return Result.load(self.record).context.get("identity") == self.identity
+
     def _holds(self, record: Path) -> bool:
         return reuse.still_holds(Result.load(record), self.logits)
 
-    def _request(self) -> str:
+    def _request(self, **instead: object) -> str:
         """A checksum of what was asked for, whatever the weights and images turn out to be."""
         config, reader, ignored = self.config, self.config.data.reader, keys_with(Role.TRAINING_ONLY)
         data = {
@@ -115,9 +128,17 @@ class Evaluation:
         # A key that is newer than a record must not change that record's name.
         model = {k: v for k, v in config.model.items() if v != ADDED_KEYS.get(f"model.{k}", ...)}
         chosen = [] if config.weights is None else [config.weights]
-        return digest(config.arguments, data, config.split, config.save_adversarial, model, weights, *chosen)
+        return digest(
+            {**config.arguments, **instead},
+            data,
+            config.split,
+            config.save_adversarial,
+            model,
+            weights,
+            *chosen,
+        )
 
-    def _paths(self, request: str) -> tuple[Path, Path]:
+    def _paths(self) -> tuple[Path, Path]:
         """The record and the progress folder, which other weights would meet too, and be refused."""
         config, arguments = self.config, self.config.arguments
         if config.output_dir is not None:
@@ -131,16 +152,17 @@ class Evaluation:
         folder, eps = (config.run or RunFolder(Path("runs"))).evaluations, arguments["eps"]
         threat = [] if eps is None else [arguments["norm"], format_eps(eps).replace("/", "over")]
         name = "-".join([arguments["suite"], *threat, self.identity])
+        request = self._request(batch_size=128)  # The chunks serve any batch size, under the default's name.
         return folder / f"{name}.json", folder / f"{PROGRESS}-{request}{progress_suffix(arguments['suite'])}"
 
     def announce(self) -> None:
         show_splits({self.config.split: self.split}, len(self.split.labels.unique()), self.splits.notes)
         say(f"Model: {self.subject.name}, {self.parameters:,} parameters")
-        for warning in self.warnings:
+        for warning in (*self.placement.warnings, *self.warnings):
             warn(warning)
 
     def is_done(self) -> bool:
-        if self.record.exists() and Result.load(self.record).context.get("identity") != self.identity:
+        if self.record.exists() and not self._is_on_record():
             raise InputError(f"{self.record} holds another measurement. Choose another output_dir.")
         return self.record.exists() and self._holds(self.record)
 
@@ -157,13 +179,12 @@ class Evaluation:
     def run(self) -> None:
         """What each process does. The first writes the record."""
         config, placement = self.config, self.placement
-        if placement.world_size > 1 and not dist.is_initialized():
-            # The processes meet only to merge their records, however long their shares took.
-            dist.init_process_group("gloo", timeout=timedelta(days=30))
+        connect(placement, "gloo")  # They meet only to merge their records.
         if placement.device.type == "cuda":  # For a network that names no device of its own.
             torch.cuda.set_device(placement.device)
         source = {} if self.source is None else {"source": self.source.to(placement.device)}
-        with ProgressLine(console) as line:
+        remedy = f"Set batch_size={max(config.arguments['batch_size'] // 2, 1)}. What is finished is kept."
+        with ProgressLine(console) as line, memory_errors(remedy):
             result = evaluate(
                 self.subject.model.to(placement.device),
                 self.split,

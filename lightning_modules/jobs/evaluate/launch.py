@@ -14,6 +14,7 @@ from lightning_modules.jobs.config.overrides import command_line, key_of, quote_
 from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config
 from lightning_modules.jobs.evaluate.job import run_evaluation
 from lightning_modules.runtime.console import report_error, say, warn
+from lightning_modules.runtime.peers import tied_to_peers
 from ra_blocks.errors import InputError
 from ra_blocks.records.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.reading import find_records
@@ -66,6 +67,7 @@ def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[
     return jobs
 
 
+@tied_to_peers()
 def run_evaluations(typed: Sequence[str], config_dir: str | None, *, multirun: bool) -> list[Path]:
     """Returns the records. Of several jobs, one that fails leaves the others to run."""
     jobs, records, failed = plan_evaluations(typed, multirun=multirun), [], []

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,8 +14,10 @@ from torch import nn
 from lightning_modules.data import Split, Splits
 from lightning_modules.data.cautions import missing_classes, sliver_warnings
 from lightning_modules.data.class_folders import order_notes
+from lightning_modules.data.unreadable import Sieve
 from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
 from lightning_modules.jobs.evaluate.config import EvalConfig
+from lightning_modules.jobs.train.file_list import as_begun
 from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.models import as_module
@@ -23,6 +25,7 @@ from ra_blocks.models.loading import load_into, read_saved_model
 from ra_blocks.models.timm_classifier import TimmClassifier
 
 Warn = Callable[[str], None]
+MOST_DECODED_IN_VAIN = 1000
 
 
 @dataclass(frozen=True)
@@ -94,18 +97,29 @@ def _as_timm_would(config: EvalConfig, subject: Subject, warn: Warn) -> dict[str
 
 
 def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split, Splits]:
-    """Where the data's keys leave the images' form open, it is the network's."""
+    """Where the data's keys leave the images' form open, it is the network's.
+
+    Of a large split of files, a sample stays on disk, so that only its own images are ever decoded.
+    """
     data, shape, name = config.data, subject.image_shape, config.split
     wanted: dict[str, object] = {"channels": shape[0], "size": shape[1:]} if shape else {}
     if not subject.is_trained_here:
         wanted["test_share"] = 1  # No run of ours held a part out for these weights.
     data = data.with_options(**_as_timm_would(config, subject, warn))
     data = data.with_options(**{k: v for k, v in wanted.items() if data.reader.options.get(k, 0) is None})
+    listed = config.run.files if config.run and config.found and config.run.files.is_file() else None
+    splits, gone = data.read(test_only=name == "test" and listed is None), set[str]()
+    if listed:
+        splits, _, gone = as_begun(splits, listed)
     if name == "val":
-        splits = data.read().with_validation(data.val_size, data.split_seed)
-    else:
-        splits = dataclasses.replace(data, cifar10_1=None).read()
-    split = splits.present()[name].in_memory()
+        splits = splits.with_validation(data.val_size, data.split_seed)
+    split, sieve = splits.present()[name], Sieve(gone, data.skip_unreadable)
+    samples = config.arguments["samples"]
+    is_sampled = isinstance(samples, int) and max(samples, MOST_DECODED_IN_VAIN) < len(split)
+    if sieve.files or sieve.skips or not is_sampled:
+        split = sieve.for_scoring(split)
+    if sieve.files:
+        warn(f"Left out the files that are gone or unreadable: {some_of(sorted(sieve.files))}.")
     if shape and list(split.image_shape[1:]) != list(shape[1:]):
         sides = *split.image_shape[1:], *shape[1:]
         warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))
@@ -114,9 +128,17 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     # `in_model_order` says how the classes were ordered.
     notes = [note for note in splits.notes if note not in order_notes(splits.classes)]
     splits = dataclasses.replace(splits, notes=(*notes, *missing_classes({name: split}, splits.classes)))
-    if config.found and config.found[name] != split.fingerprint():
+    if config.found and not _is_the_runs(split, config.found, name):
         warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")
     return split, splits
+
+
+def _is_the_runs(split: Split, found: Mapping[str, Any], name: str) -> bool:
+    if found["data"][name] == split.fingerprint():
+        return True
+    if sampled := found.get("sampled", {}).get(name):
+        return not isinstance(split.images, torch.Tensor) and sampled == split.fingerprint()
+    return found["data"][name] == split.in_memory().fingerprint()
 
 
 def in_model_order(

@@ -17,7 +17,7 @@ from lightning_modules.jobs.search.config import SearchConfig
 from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
 from lightning_modules.jobs.search.trials import Trials
 from lightning_modules.jobs.summary import show_splits
-from lightning_modules.jobs.train.job import Job, Training
+from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
 from ra_blocks.errors import InputError, MissingFileError

@@ -11,10 +11,13 @@ from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import write_csv, write_json
 from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
-from ra_blocks.records.keys import changes, with_added_keys
+from ra_blocks.records.keys import Role, changes, keys_with, with_added_keys
 from ra_blocks.records.reading import read_record
 from ra_blocks.records.search_files import read_search_log
 from ra_blocks.search.analysis import pareto_front
+
+# Trials that were trained in different precisions would not be ranked fairly.
+_ADJUSTABLE = [f"training.{key}" for key in keys_with(Role.ADJUSTABLE) if key != "trainer.precision"]
 
 
 class SearchLog:
@@ -44,7 +47,7 @@ def open_log(folder: SearchFolder, settings: Values, entries: str, **details: An
         before = earlier.get("settings") or {}
         if isinstance(before.get("training"), dict):
             before = before | {"training": with_added_keys(before["training"])}
-        changed = changes(before, settings)
+        changed = changes(before, settings, _ADJUSTABLE)
         if changed and (earlier.get("trials") or earlier.get("runs")):
             raise InputError(
                 f"{folder.path} holds a search with another {some_of(changed)}. Choose another output_dir."

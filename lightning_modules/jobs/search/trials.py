@@ -12,7 +12,8 @@ from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.search.log import SearchLog
-from lightning_modules.jobs.train.job import Job, run_job
+from lightning_modules.jobs.train.job import run_job
+from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
 from ra_blocks.evaluation.fast_suite import is_first_protocol

@@ -14,7 +14,8 @@ from lightning_modules.jobs.config.model import SpecModel
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.absent_data import data_for_plan
 from lightning_modules.jobs.train.folder import check_folder, check_writable
-from lightning_modules.jobs.train.job import Job, Training
+from lightning_modules.jobs.train.reading import RunData
+from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.methods import Method
 from lightning_modules.runtime.console import say, show_table
 from lightning_modules.runtime.progress_line import format_duration
@@ -22,7 +23,6 @@ from ra_blocks import Cost, RaNet, cost
 from ra_blocks.arguments import check_size
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.evaluation.provenance import Counted, hardware
-from ra_blocks.io.tensors import read_tensors
 from ra_blocks.models.descriptions import structure
 from ra_blocks.models.formulas import measure
 from ra_blocks.records.folders import RunFolder
@@ -39,15 +39,13 @@ def _checked(jobs: Mapping[str, Values]) -> Iterator[tuple[str, Training]]:
         config, folder = TrainConfig.parse(values), RunFolder(Path(values["output_dir"]))
         if config.data != read_for:
             read_for, (data, is_real) = config.data, data_for_plan(config.data)
-        training = Training(Job(config, folder), data)
+        training = Training(Job(config, folder), RunData(data), is_real=is_real)
         if is_real:
             check_folder(folder, training.record)
         else:  # A stand-in's checksums would differ from those of any run.
             check_writable(folder.path)
         if type(training.method).configure_optimizers is Method.configure_optimizers:
             training.method.configure_optimizers()  # An override may need the trainer.
-        if folder.last.is_file() and not folder.result.exists():
-            read_tensors(folder.last)
         yield name, training
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import yaml
 
+from lightning_modules.callbacks.staying import FolderGoneError
 from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.train.continuity import comparable
 from lightning_modules.jobs.train.restoring import restoring_command
 from lightning_modules.runtime.locks import exclusive
 from ra_blocks.arguments import some_of
@@ -44,8 +46,9 @@ def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
         return
     free = Role.NEUTRAL | Role.LOCATION | Role.LISTING
     if not folder.result.exists():  # Test images choose nothing, so they may change until they are scored.
-        free |= Role.SCORING
+        free |= Role.SCORING | Role.ADJUSTABLE
     before = read_config(folder.config)
+    record = comparable(record, before)
     if (changed := changes(before, record, keys_with(free))) and folder.has_work:
         restoring = restoring_command(command, folder.path, before, record, keys_with(free))
         raise InputError(
@@ -75,6 +78,8 @@ def claim_folder(folder: RunFolder, record: Values) -> Iterator[None]:
 
 
 def mark_failed(folder: RunFolder, error: Exception) -> None:
+    if isinstance(error, FolderGoneError):
+        return
     failure = {"format_version": FORMAT_VERSION, "error": type(error).__name__, "message": str(error)}
     with suppress(OSError):  # The disk may be what failed.
         write_json(folder.failure, failure)

@@ -1,77 +1,19 @@
 """One training job, from its config to its result. Sweeps, searches and dry runs all come through here."""
 
-import dataclasses
 import functools
 import gc
-import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
+import pickle
+from contextlib import nullcontext
 
-import torch
-from lightning import Callback
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-
-from lightning_modules.callbacks import (
-    BestAndLast,
-    CollapseGuard,
-    Relax,
-    RobustValidation,
-    Speed,
-    WeightAveraging,
-)
-from lightning_modules.callbacks.history import History
-from lightning_modules.callbacks.progress import TrainingProgress
-from lightning_modules.callbacks.pruning import StopIfBehind
-from lightning_modules.callbacks.resumable import Resumable
-from lightning_modules.data import ImageData
-from lightning_modules.jobs.config import Values
-from lightning_modules.jobs.config.targets import call, import_modules
-from lightning_modules.jobs.config.train import TrainConfig
-from lightning_modules.jobs.summary import show_result, show_splits
+from lightning_modules.jobs.config.targets import import_modules
+from lightning_modules.jobs.summary import show_result
 from lightning_modules.jobs.train.folder import check_folder, claim_folder
-from lightning_modules.jobs.train.scoring import Scoring
-from lightning_modules.jobs.train.starting import starting_network
-from lightning_modules.jobs.train.tracking import tracking
-from lightning_modules.methods.method import LOGGED
-from lightning_modules.methods.single_step import SingleStep
+from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.runtime import processes
-from lightning_modules.runtime.console import console, say, warn
-from lightning_modules.runtime.progress_line import format_duration
-from ra_blocks import RaNet, Result, cost, load_model
-from ra_blocks.arguments import check_choice
-from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError
-from ra_blocks.evaluation.provenance import hardware, weights_hash
-from ra_blocks.evaluation.result_parts import Context, ModelRecord
-from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
+from lightning_modules.runtime.console import say, warn
+from lightning_modules.runtime.peers import from_first
+from ra_blocks import Result
 from ra_blocks.records.folders import RunFolder
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to train, and where.
-
-    Attributes:
-        command: What the user typed, for the record.
-        sweep: The folder of the sweep or search that the job belongs to.
-        gpu: The device that a sweep has set aside for it.
-        floors: For a search's trial, the validation accuracy that it must have reached by each epoch.
-        warnings: To show before it starts.
-        suite_options: For the suite that scores it.
-    """
-
-    config: TrainConfig
-    folder: RunFolder
-    command: str = ""
-    sweep: Path | None = None
-    gpu: int | None = None
-    floors: Mapping[int, float] | None = None
-    warnings: Sequence[str] = ()
-    suite_options: Mapping[str, object] | None = None
 
 
 def run_job(job: Job, *, brief: bool = False) -> None:
@@ -80,17 +22,22 @@ def run_job(job: Job, *, brief: bool = False) -> None:
     placement = training.placement
     check_folder(folder, training.record, job.command)
     with nullcontext() if placement.rank else claim_folder(folder, training.record):
-        if not (brief or folder.result.exists()):
+        is_finished = from_first(placement, folder.result.exists)
+        if not (brief or is_finished):
             training.announce()
-        if folder.result.exists():
+        if is_finished:
             say(f"{folder.path} is finished already.")
             for warning in Result.load(folder.result).warnings:
                 warn(warning)
         elif placement.must_spawn:
+            training.prepare_folder()
+            # As bytes, since tensors would be sent through /dev/shm, which containers keep small.
+            sent = pickle.dumps(training.run_data) if training.run_data.files else None
             del training  # Each process builds its own.
             gc.collect()
-            processes.spawn(functools.partial(_run_in_process, job), placement.world_size)
+            processes.spawn(functools.partial(_run_in_process, job, sent), placement.world_size)
         else:
+            from_first(placement, training.prepare_folder)
             training.run()
     if not (brief or placement.rank):
         for path in (folder.result, *map(folder.evaluation, job.config.eval.further)):
@@ -100,185 +47,6 @@ def run_job(job: Job, *, brief: bool = False) -> None:
         say(f"Run: {folder.path}\n  {', '.join(files)}")
 
 
-def _run_in_process(job: Job) -> None:
+def _run_in_process(job: Job, data: bytes | None) -> None:
     import_modules(job.config.imports)
-    Training(job).run()
-
-
-class Training:
-    """The parts of a job. Building them refuses all that can be refused, and writes nothing.
-
-    Args:
-        data: In place of reading the config's, for a dry run.
-    """
-
-    def __init__(self, job: Job, data: ImageData | None = None) -> None:
-        self.job, self.config = job, job.config
-        config = job.config
-
-        self.placement = config.trainer.place()
-        if job.gpu is not None:
-            self.placement = dataclasses.replace(self.placement, devices=[job.gpu])
-
-        self.data = data or config.data.build(config.seed)
-        self.data.check_batches(self.placement.world_size * config.trainer.accumulate_grad_batches)
-        config.trainer.check_limits(self.data)
-
-        torch.manual_seed(config.seed)
-        self.model = starting_network(config, job.folder, self.data)
-        self.method = config.build_method(self.model.train())
-        callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
-        self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
-        self._check_monitors()
-        self.record = self._record()
-        self.scoring = Scoring(
-            config.eval,
-            self.data.splits[config.eval.split],
-            self.record["found"]["data"][config.eval.split],
-            config.seed,
-            job.folder,
-            self.placement.world_size > 1,
-            job.suite_options or {},
-        )
-        self.scoring.check(len(self.data.classes))
-
-    def _build_callbacks(self) -> list[Callback]:
-        """In the order that they must run."""
-        config, folder, floors = self.config, self.job.folder, self.job.floors
-        speed = call(Speed, "speed", config.speed)
-        speed.check(self.method, self.placement.device)
-        is_averaged = config.averaging.get("decay") is not None
-        is_guarded = isinstance(self.method, SingleStep) and config.collapse.get("drop") is not None
-        averaging = call(WeightAveraging, "averaging", config.averaging) if is_averaged else None
-        self.guard = call(CollapseGuard, "collapse", config.collapse) if is_guarded else None
-        progress = TrainingProgress(console)
-        self.history = History(folder.metrics, [progress.show_epoch])
-        self.pruning = StopIfBehind(self.history, floors) if floors else None
-        header = {"classes": self.data.classes, "image_shape": list(self.data.test_split.image_shape)}
-        self.checkpoints = BestAndLast(folder.checkpoints, header)
-        resumable = call(Resumable, "saving", config.saving, self.checkpoints)
-        relax = Relax(config.model.retrofit.relax_over) if config.model.retrofit else None
-        early = [speed, relax, averaging, self.guard, progress, *config.build_callbacks()]
-        late = [self.history, self.pruning, self.checkpoints, resumable]
-        return [callback for callback in (*early, *late) if callback is not None]
-
-    def _check_monitors(self) -> None:
-        """What is logged is known beforehand, unless the method or a callback is the user's own."""
-        callbacks, schedule = self.trainer.callbacks, self.config.schedule  # type: ignore[attr-defined]
-        parts = (self.method, *callbacks)
-        if all(type(p).__module__.startswith("lightning") and type(p) is not RobustValidation for p in parts):
-            watched = [c.monitor for c in callbacks if isinstance(c, EarlyStopping | ModelCheckpoint)]
-            for monitor in filter(None, [*watched, schedule and schedule.options.get("monitor")]):
-                check_choice("monitor", monitor, (*LOGGED, "epoch", "step"))
-
-    def _record(self) -> Values:
-        """The config as the folder keeps it, with checksums of what was found at its paths."""
-        config, record = self.config, self.config.recorded()
-        record["trainer"] |= {"devices": self.placement.local_size, "num_nodes": self.placement.num_nodes}
-        is_in_config = record["model"]["kind"] == "preset" and not config.variant
-        network = claim(self.model)
-        network.pop("retrofit", None)  # The config decides these two, and older runs lack them.
-        network.get("spec", {}).pop("first_stride", None)
-        record["found"] = {
-            "data": self.data.fingerprints(),
-            "network": None if is_in_config else network | config.model.source(),
-            "initial_weights": None if config.init_from is None else weights_hash(self.model),
-        }
-        return record
-
-    @property
-    def parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
-
-    def announce(self) -> None:
-        data, method, folder = self.data, self.method, self.job.folder
-        for warning in self.job.warnings:
-            warn(warning)
-        show_splits(data.splits, len(data.classes), data.notes)
-        if len(data.val_split) < 20:
-            say("  On so few validation images, the best epoch is close to a guess. Raise data.val_size.")
-        if pool := data.generated:
-            say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
-        say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
-        if report := getattr(self.model, "retrofit_report", None):
-            say(str(report))
-        say(
-            f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
-            f"batch {data.batch_size} on {self.placement.world_size} × {self.placement.accelerator}"
-        )
-        if self.config.logger.name == "wandb":
-            say(f"wandb: {folder.wandb}")
-        if folder.last.is_file():
-            say(f"Going on from {folder.last}")
-
-    def run(self) -> None:
-        """What each process does: fit, score the best checkpoint, and let the first write the result."""
-        folder, is_first = self.job.folder, not self.placement.rank
-        with tracking(self.config.logger, self.record, folder, self.job.sweep, enabled=is_first) as tracker:
-            self.history.listeners.append(tracker.log_epoch)
-            tracker.also_to(self.trainer.loggers, self.record)
-            try:
-                self.trainer.fit(
-                    self.method, self.data, ckpt_path=folder.last if folder.last.is_file() else None
-                )
-            except MisconfigurationException as error:
-                raise InputError(f"Lightning refused to go on: {error}") from error
-
-            load_model(folder.path, into=self.model).to(self.placement.device)
-            result, further = self.scoring.result(self.model), self.scoring.further(self.model)
-            if is_first:
-                context = self._context()
-                for name, other in further.items():
-                    shared = cast(
-                        Context, {key: value for key, value in context.items() if key != "training"}
-                    )
-                    shared["subject"] = self.config.model.label
-                    dataclasses.replace(other, context=shared).save(folder.evaluation(name))
-                collapse = [self.guard.message] if self.guard and self.guard.message else []
-                warnings = [*collapse, *self.data.warnings, *result.warnings]
-                result = dataclasses.replace(result, context=context, warnings=warnings)
-                result.save(folder.result)
-                shutil.rmtree(folder.progress, ignore_errors=True)
-                tracker.log_result(
-                    result, self.model, self.data.splits[self.config.eval.split], self.data.classes
-                )
-                say(
-                    f"Trained in {format_duration(self.history.rows[-1]['seconds'])}. "
-                    f"Epoch {self.checkpoints.best_epoch + 1} was best by {self.method.monitor}."
-                )
-            self.trainer.strategy.barrier()
-
-    def _context(self) -> Context:
-        config, model, rows, best = self.config, self.model, self.history.rows, self.checkpoints.best_epoch
-        network = {"name": config.model.label, "params": self.parameters}
-        described = describe(model)
-        if isinstance(model, RaNet):
-            network["structure"] = structure(model)
-        if isinstance(model, RaNet) and is_plain_spec(described):
-            network |= dataclasses.asdict(cost(model.spec))
-        else:
-            with suppress(InputError):  # A TorchScript module hides its layers.
-                network |= dataclasses.asdict(cost(model, input_size=self.data.test_split.image_shape))
-        parts = self.placement.world_size * config.trainer.accumulate_grad_batches
-        return {
-            "command": self.job.command,
-            "split": config.eval.split,
-            "data": config.data.record(self.data.splits[config.eval.split], self.data.classes),
-            "model": cast(ModelRecord, network | described | config.model.source()),
-            "training": {
-                "method": type(self.method).__name__,
-                "eps": self.method.eps,
-                "norm": self.method.norm,
-                "seed": config.seed,
-                "epochs": len(rows),
-                "stopped_early": self.pruning is not None and self.pruning.is_behind(self.method.monitor),
-                "monitor": self.method.monitor,
-                "best_epoch": best,
-                "best_row": next(row for row in rows if row["epoch"] == best),
-                "seconds": rows[-1]["seconds"],
-                "batch_size": self.data.batch_size,
-                "per_device_batch_size": self.data.batch_size // parts,
-                "processes": self.placement.world_size,
-                "hardware": hardware(self.placement.device),
-            },
-        }
+    Training(job, None if data is None else pickle.loads(data), is_prepared=True).run()

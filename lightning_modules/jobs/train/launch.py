@@ -57,14 +57,22 @@ class Request:
 
     def run(self) -> Path:
         """Returns the folder of the run or sweep."""
-        if self.multirun:
-            from lightning_modules.jobs.train.sweep import run_sweep
+        values = None if self.multirun else self._single()
 
-            return run_sweep(self.typed, self.config_dir)
-        values = self._single()
+        from lightning_modules.runtime.peers import tied_to_peers
 
+        with tied_to_peers():
+            return self._run_sweep() if values is None else self._run_single(values)
+
+    def _run_sweep(self) -> Path:
+        from lightning_modules.jobs.train.sweep import run_sweep
+
+        return run_sweep(self.typed, self.config_dir)
+
+    def _run_single(self, values: Values) -> Path:
         from lightning_modules.jobs.config.train import TrainConfig
-        from lightning_modules.jobs.train.job import Job, run_job
+        from lightning_modules.jobs.train.job import run_job
+        from lightning_modules.jobs.train.training import Job
 
         folder, command = (
             RunFolder(Path(values["output_dir"])),

@@ -16,6 +16,7 @@ from lightning_modules.runtime.console import console
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks import Result, evaluate
 from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.errors import memory_errors
 from ra_blocks.evaluation.fast_suite import progress_suffix
 from ra_blocks.evaluation.result import to_digits
 from ra_blocks.evaluation.suite import COMPARISON, Conditions
@@ -83,8 +84,10 @@ class Scoring:
             **score.options,
         }
         # These may change until the run is scored, so each choice of them has its own finished chunks.
-        choice = digest(arguments | {"distributed": None}, self.checksum)
-        with ProgressLine(console) as line:
+        # The batch size is no such choice, and the others are named as they were when it was.
+        choice = digest(arguments | {"distributed": None, "batch_size": 128}, self.checksum)
+        remedy = f"The training is saved. Set eval.batch_size={max(self.config.batch_size // 2, 1)} to go on."
+        with ProgressLine(console) as line, memory_errors(remedy):
             return evaluate(
                 model,
                 self.images,

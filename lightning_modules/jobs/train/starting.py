@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,17 +20,19 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import STEMS
 from ra_blocks.models.spec import as_saved
 from ra_blocks.models.weights import load_weights
-from ra_blocks.records.folders import RunFolder
 
 logger = logging.getLogger("ra_blocks")
 
 
-def starting_network(config: TrainConfig, folder: RunFolder, data: ImageData) -> nn.Module:
-    """The network, once it has shown that it takes the data's images at every size."""
+def starting_network(config: TrainConfig, checkpoint: Path | None, data: ImageData) -> nn.Module:
+    """The network, once it has shown that it takes the data's images at every size.
+
+    `checkpoint` is the one that the run goes on from.
+    """
     shape, classes = data.test_split.image_shape, len(data.classes)
     sizes = [size for phase in data.phases if (size := check_size("size", phase.size)) != tuple(shape[1:])]
     model = _with_initial_weights(
-        config, folder, config.build_model(shape, classes, any_size=bool(sizes)), shape
+        config, checkpoint, config.build_model(shape, classes, any_size=bool(sizes)), shape
     )
     with untouched(model):
         count_classes(model, data.val_split[torch.tensor([0])], torch.arange(classes))
@@ -45,11 +48,11 @@ def starting_network(config: TrainConfig, folder: RunFolder, data: ImageData) ->
 
 
 def _with_initial_weights(
-    config: TrainConfig, folder: RunFolder, model: nn.Module, image_shape: Sequence[int]
+    config: TrainConfig, checkpoint: Path | None, model: nn.Module, image_shape: Sequence[int]
 ) -> nn.Module:
     retrofit = config.model.retrofit
-    if type(model) is RaNet and model.spec.stem not in STEMS.built_in and folder.last.is_file():
-        model = _as_begun(config, model, folder)
+    if type(model) is RaNet and model.spec.stem not in STEMS.built_in and checkpoint is not None:
+        model = _as_begun(config, model, checkpoint)
     saved = None if config.init_from is None else read_saved_model(config.init_from, infer=False)
     # Weights go into the network that they were trained in: before the retrofit, unless they have had one.
     is_retrofitted = saved is not None and saved.header.get("retrofitted", False)
@@ -62,9 +65,9 @@ def _with_initial_weights(
     return model
 
 
-def _as_begun(config: TrainConfig, model: RaNet, folder: RunFolder) -> RaNet:
+def _as_begun(config: TrainConfig, model: RaNet, checkpoint: Path) -> RaNet:
     """A run that release 0.1 began keeps that release's first stride after a registered stem."""
-    stated = read_saved_model(folder.last, infer=False).header["model"].get("spec")
+    stated = read_saved_model(checkpoint, infer=False).header["model"].get("spec")
     if stated is None or model.spec.first_stride is not None:
         return model
     stride = stated["first_stride"] if "first_stride" in stated else as_saved(model.spec, {}).first_stride

@@ -24,10 +24,13 @@ from lightning_modules.jobs.config.own_folder import search_path
 from lightning_modules.jobs.config.recipes import recipe_warnings
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.folder import check_writable, mark_failed
-from lightning_modules.jobs.train.job import Job, run_job
+from lightning_modules.jobs.train.job import run_job
 from lightning_modules.jobs.train.tracking import tracking
+from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output, warn
-from lightning_modules.runtime.locks import free_slot
+from lightning_modules.runtime.locks import free_slots
+from lightning_modules.runtime.peers import leave_at_once, tied_to_peers
+from lightning_modules.runtime.signals import requeueing_once_saved
 from ra_blocks import Result
 from ra_blocks.errors import InputError
 from ra_blocks.io.text import write_json
@@ -125,9 +128,9 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
         job = Job(TrainConfig.parse(values), folder, command, sweep)
         placement = job.config.trainer.place()
         side_by_side = "joblib" in state.launcher._target_.lower()
-        if side_by_side and placement.accelerator == "cuda" and placement.devices == 1:
-            with free_slot(sweep, torch.cuda.device_count()) as gpu:
-                run_job(dataclasses.replace(job, gpu=gpu))
+        if side_by_side and placement.accelerator == "cuda" and isinstance(placement.devices, int):
+            with free_slots(sweep, torch.cuda.device_count(), placement.devices) as gpus:
+                run_job(dataclasses.replace(job, gpus=gpus))
         else:
             run_job(job)
     except Exception as error:
@@ -137,7 +140,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
                 raise
         report_error(error, f"error in {folder.path.name}")
         if dist.is_initialized() and folder.config.exists():
-            sys.exit(1)  # The other ranks are still inside this job, and only their launcher can end them.
+            leave_at_once()  # The other ranks may still be inside this job.
     else:
         return None if placement.rank else Result.load(folder.result).validation_accuracy
     # Out here, the error no longer holds the failed step's tensors, which the next job may need room for.
@@ -171,7 +174,8 @@ def run_sweep(typed: Sequence[str], config_dir: str | None) -> Path:
     ]
 
     def task(composed: DictConfig) -> float | None:
-        return _run_one(composed, sweep, fixed, config_dir)
+        with requeueing_once_saved(), tied_to_peers():  # Under submitit, the processes begin here.
+            return _run_one(composed, sweep, fixed, config_dir)
 
     arguments, sys.argv = sys.argv, [sys.argv[0], "--multirun", *overrides]
     usual = os.environ.get("HYDRA_FULL_ERROR", "0")

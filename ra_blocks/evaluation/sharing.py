@@ -1,0 +1,36 @@
+"""Sharing an evaluation out among processes, which may then wait for each other for days."""
+
+import math
+import weakref
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+Part = TypeVar("Part")
+
+
+def waiting_group() -> Any:
+    """All processes, over gloo and without a limit to speak of. NCCL would end a job that waits that long.
+
+    All processes must make the first call at about the same time.
+    """
+    if dist.group.WORLD not in _groups:
+        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    return _groups[dist.group.WORLD]
+
+
+def gathered(part: Part) -> list[Part]:
+    """Each process's `part`, by rank. It makes no GPU wait."""
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, part, waiting_group())
+    return parts
+
+
+def even_chunk_size(images: int, largest: int, processes: int) -> int:
+    """At most `largest`, and such that every process gets as many chunks, and about as many images."""
+    if processes == 1:
+        return min(images, largest)
+    return math.ceil(images / (processes * math.ceil(images / (processes * largest))))

@@ -1,0 +1,89 @@
+"""Jobs on a real Slurm, and under torchrun, with CPU processes."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from local_slurm import is_possible, local_slurm, wait_for
+from support import QUICK, RA, class_folders, processes_in, run_process
+
+from ra_blocks import Result
+
+pytestmark = pytest.mark.slow
+
+SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
+ON_SLURM = ["-m", "cluster=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=2"]
+FAILING = '''
+import time, lightning
+
+class Fail(lightning.Callback):
+    """The first process is stuck, as it would be in a collective of NCCL's."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_rank == 1:
+            raise RuntimeError("rank 1 gave up")
+        time.sleep(3600)
+'''
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if not is_possible():
+        pytest.skip("needs slurmctld, slurmd and slurm-client, and root to start them")
+    with local_slurm(tmp_path_factory.mktemp("slurm")) as env:
+        yield {"SLURM_CONF": env["SLURM_CONF"]}
+
+
+def test_srun_trains_and_evaluates_on_two_tasks(slurm, tmp_path):
+    class_folders(tmp_path / "images", count=20)
+    data = ["data=folder", "data.root=images", "data.train_size=16", "data.val_size=4", "data.batch_size=8"]
+    done = run_process("srun", "-n2", RA, "train", *SHORT, *data, "output_dir=run", cwd=tmp_path, env=slurm)
+    assert Result.load("run/result.json").context["training"]["processes"] == 2
+    assert done.stdout.count("Trained in") == 1
+    command = ["eval", "checkpoint=run", "suite=pgd", "trainer.accelerator=cpu", "output_dir=out"]
+    run_process("srun", "-n2", RA, *command, cwd=tmp_path, env=slurm)
+    assert Result.load("out/result.json").protocol["processes"] == 2
+
+
+def test_a_submitted_job_has_two_tasks_and_asks_for_memory(slurm, tmp_path):
+    pytest.importorskip("submitit")
+    command = [*ON_SLURM, "hydra.launcher.tasks_per_node=2", *SHORT, "output_dir=sweep"]
+    run_process(RA, "train", *command, cwd=tmp_path, env=slurm)
+    assert Result.load("sweep/job/result.json").context["training"]["processes"] == 2
+    assert "--mem-per-cpu=3G" in next(tmp_path.rglob("*_submission.sh")).read_text()
+
+
+def failing_job():
+    Path("failing.py").write_text(FAILING)
+    return ["train", *SHORT, "+callbacks.fail._target_=failing.Fail", "output_dir=run"]
+
+
+def test_a_failed_task_ends_the_others(slurm, tmp_path):
+    done = run_process("srun", "-n2", RA, *failing_job(), cwd=tmp_path, env=slurm, check=False)
+    assert done.returncode == 1 and "rank 1 gave up" in done.stderr
+    assert "Another process of this job has failed" in done.stderr
+    wait_for(lambda: not processes_in(tmp_path), 5)
+
+
+def test_a_failed_node_of_torchrun_ends_the_other(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    torchrun, job = [sys.executable, "-m", "torch.distributed.run", *meeting], ["-m", "lightning_modules"]
+    job += failing_job()
+    with subprocess.Popen([*torchrun, "--node-rank=0", *job], cwd=tmp_path) as first:
+        try:
+            assert run_process(*torchrun, "--node-rank=1", *job, cwd=tmp_path, check=False).returncode
+            assert first.wait(60)
+        finally:
+            first.terminate()
+
+
+def test_a_requeued_job_saves_on_the_signal_and_ends_as_an_unbroken_one(slurm, tmp_path):
+    """The short form of the benchmark, which sends the time limit's signal itself."""
+    pytest.importorskip("submitit")
+    script = Path(__file__).parents[2] / "benchmarks/requeue.py"
+    done = run_process(sys.executable, script, "--signal-now", cwd=tmp_path)
+    assert '"identical": true' in done.stdout

@@ -1,0 +1,78 @@
+"""A real Slurm on this machine's loopback address. It has no authentication, so it is for tests alone."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+PROGRAMS = ("slurmctld", "slurmd", "srun", "sbatch", "scontrol", "scancel", "sinfo", "squeue")
+
+
+def is_possible():
+    return all(map(shutil.which, PROGRAMS)) and os.geteuid() == 0
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.1)
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def local_slurm(folder):
+    """Gives the environment in which Slurm's commands reach it."""
+    settings = {
+        "ClusterName": "local",
+        "SlurmctldHost": "localhost(127.0.0.1)",
+        "SlurmctldPort": _free_port(),
+        "SlurmdPort": _free_port(),
+        "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+        "SlurmUser": getpass.getuser(),
+        "AuthType": "auth/none",
+        "CredType": "cred/none",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "MpiDefault": "none",
+        "SelectType": "select/cons_tres",
+        "SlurmdParameters": "config_overrides",
+        "ReturnToService": 2,
+        "StateSaveLocation": folder / "state",
+        "SlurmdSpoolDir": folder / "spool",
+        "SlurmctldPidFile": folder / "controller.pid",
+        "SlurmdPidFile": folder / "node.pid",
+        "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000",
+        "PartitionName": "main Nodes=localhost Default=YES MaxTime=INFINITE State=UP",
+    }
+    for name in ("state", "spool"):
+        (folder / name).mkdir(parents=True)
+    (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def ask(*command):
+        return subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
+
+    with (folder / "log").open("w") as log:
+        daemons = [
+            subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=folder)
+            for command in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"])
+        ]
+        try:
+            wait_for(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", 60)
+            yield env
+        finally:
+            ask("scancel", "--partition=main")
+            with contextlib.suppress(AssertionError):
+                wait_for(lambda: not ask("squeue", "--noheader"), 40)
+            for daemon in daemons:
+                daemon.terminate()
+                daemon.wait(30)
