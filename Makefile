@@ -19,10 +19,8 @@ test-floors: .venv-floors/.installed
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-# With CIFAR-10 as {train,test}/<class>/*, add ARGS="--data DIR" to train the Fast-AT recipe too.
 bench-gpu: .venv/.installed
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.speed --device cuda --minutes 6 $(ARGS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
