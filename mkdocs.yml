@@ -24,6 +24,7 @@ nav:
       - python.md
       - evaluation.md
       - sweeps.md
+      - clusters.md
       - reports.md
       - search.md
       - speed.md
