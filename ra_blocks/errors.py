@@ -43,7 +43,11 @@ class ProcessDiedError(ChildProcessError, InputError):
     """A process of the job was killed from outside, so there is no traceback to show."""
 
 
-class UnreadableImageError(InputError):
+class SetbackError(InputError):
+    """The work is kept, and goes on once the cause is mended. So a search stops, and spends no trial."""
+
+
+class UnreadableImageError(SetbackError):
     """Image files cannot be decoded. `files` has the message for each path, and the error shows the first."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
@@ -59,6 +63,10 @@ class TooLargeToFitError(InputError, MemoryError):
     """The work does not fit into the device's memory."""
 
 
+class TooMuchAtOnceError(TooLargeToFitError, SetbackError):
+    """It may fit in smaller parts."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch has a class for it on CUDA only."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
@@ -68,7 +76,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def memory_errors(remedy: str) -> Iterator[None]:
+def memory_errors(remedy: str, *, can_divide: bool = True) -> Iterator[None]:
     """Raise a failed allocation as an `InputError` that ends in `remedy`."""
     try:
         yield
@@ -76,7 +84,8 @@ def memory_errors(remedy: str) -> Iterator[None]:
         if isinstance(error, InputError) or not is_out_of_memory(error):
             raise
         cause = ". ".join(first_line(error).rpartition("] ")[2].split(". ")[:2])
-        raise TooLargeToFitError(f"Out of memory ({cause}). {remedy}") from None
+        kind = TooMuchAtOnceError if can_divide else TooLargeToFitError
+        raise kind(f"Out of memory ({cause}). {remedy}") from None
 
 
 @contextmanager

@@ -33,6 +33,9 @@ class History(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         self._started = time.monotonic()
+        # For `position`. Under phases, the steps do not tell how far the epochs went.
+        if self.rows and not getattr(trainer.datamodule, "phases", None):  # type: ignore[attr-defined]
+            pl_module._resumed_after = (len(self.rows), self.rows[-1]["step"])  # type: ignore[assignment]
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.callback_metrics.clear()  # Or an epoch without validation would show the last one's.

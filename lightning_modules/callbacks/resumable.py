@@ -15,14 +15,16 @@ from lightning_modules.data import ImageData
 from lightning_modules.data.unreadable import Failures
 from lightning_modules.methods import Method
 from lightning_modules.methods.method import TRAIN_METRICS
-from lightning_modules.runtime.signals import Interrupted, is_preemption, stop_signals
+from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals
 from ra_blocks.arguments import check_int, check_number
-from ra_blocks.errors import InputError, UnreadableImageError
+from ra_blocks.errors import SetbackError, UnreadableImageError
 from ra_blocks.evaluation.sharing import gathered
 from ra_blocks.records.folders import LAST_CHECKPOINT
 from ra_blocks.seeds import derive_seed
 
 SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100
+SECONDS_TO_END_VALIDATION = 60
+"""Half of the notice that submitit asks Slurm for."""
 
 
 class Resumable(Checkpoint):
@@ -47,6 +49,7 @@ class Resumable(Checkpoint):
         self.every_steps = every_steps and check_int("saving.every_steps", every_steps)
         self.every_minutes = every_minutes and check_number("saving.every_minutes", every_minutes)
         self._signal, self._signalled_at, self._saved_at = 0, 0.0, time.monotonic()
+        self._is_warned = False
         self._partial_sums: dict[str, list[float]] = {}
         self._unreadable: Failures = {}
         self._next_vote, self._last_vote = 0, (0, 0.0)
@@ -73,7 +76,10 @@ class Resumable(Checkpoint):
         # A launcher passes on the Ctrl-C that the terminal has just sent; that is not a second one.
         if number == signal.SIGINT and self._signal and time.monotonic() - self._signalled_at > 1:
             raise Interrupted(number)
-        self._signal, self._signalled_at = number, time.monotonic()
+        if is_preemption(number):  # It asks for a save, and must not hide the signal to requeue.
+            self._is_warned = True
+        else:
+            self._signal, self._signalled_at = number, time.monotonic()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
@@ -100,6 +106,12 @@ class Resumable(Checkpoint):
             self.checkpoints.save(trainer, LAST_CHECKPOINT)
         self._stop_on(stop, unreadable)
 
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        """A job that meets its time limit is not requeued, which costs more than the steps since a save."""
+        is_late = time.monotonic() - self._signalled_at > SECONDS_TO_END_VALIDATION
+        if is_late and self._signal in requeue_signals():
+            raise Interrupted(self._signal)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         stop, _, unreadable = self._agree(trainer)
         self._stop_on(stop, unreadable)
@@ -107,7 +119,7 @@ class Resumable(Checkpoint):
     def _agree(self, trainer: Trainer) -> tuple[int, bool, Failures]:
         """Every process must save and stop at the same step. They vote every few seconds, off the device."""
         now, step = time.monotonic(), trainer.global_step
-        overdue = bool(self.every_minutes and now - self._saved_at > 60 * self.every_minutes)
+        overdue = self._is_warned or now - self._saved_at > 60 * (self.every_minutes or math.inf)
         if trainer.world_size == 1:
             return self._signal, overdue, self._unreadable
         rate = (step - self._last_vote[0]) / (now - self._last_vote[1]) if self._next_vote else 0
@@ -120,17 +132,15 @@ class Resumable(Checkpoint):
 
     def _stop_on(self, number: int, unreadable: Failures) -> None:
         if unreadable:
-            raise InputError(
+            raise SetbackError(
                 f"{UnreadableImageError(unreadable)} Or set data.skip_unreadable=true. The run is saved, "
                 "and the same command then goes on."
             )
-        if is_preemption(number):
-            self._signal = 0
-        elif number:
+        if number:
             raise Interrupted(number)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, self._is_warned = time.monotonic(), False
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         if trainer.max_steps > 0 and epochs["current"]["processed"] == epochs["current"]["started"]:

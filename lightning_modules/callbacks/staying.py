@@ -4,11 +4,11 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from ra_blocks.errors import InputError
+from ra_blocks.errors import SetbackError
 from ra_blocks.records.folders import RunFolder
 
 
-class FolderGoneError(InputError):
+class FolderGoneError(SetbackError):
     """Nothing may be written to the folder, not even that the run failed."""
 
 

@@ -89,7 +89,10 @@ def read_image_list(
         if not label.removesuffix(".0").isdecimal() or float(label) > MAX_LABEL:
             raise InputError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")
         if not path.is_file():
-            raise MissingFileError(f"Line {line} of {table} names {name!r}, which is not a file in {root}.")
+            raise MissingFileError(
+                f"Line {line} of {table} names {name!r}, which is not a file in {root}. "
+                "If you removed the file, remove the line too."
+            )
         if path in found:
             raise InputError(f"Line {line} of {table} repeats {name!r}.")
         found[path] = int(float(label))

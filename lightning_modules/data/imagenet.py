@@ -55,7 +55,8 @@ def _listed(split: Split, listing: class_folders.Listing, file_list: str | Path,
             name = unicodedata.normalize("NFC", name)
             if name not in rows:
                 raise MissingFileError(
-                    f"Line {number} of {file_list} names {name!r}, which is not in {folder}."
+                    f"Line {number} of {file_list} names {name!r}, which is not in {folder}. "
+                    "If you removed the file, remove the line too."
                 )
             if name in chosen:
                 raise InputError(f"Line {number} of {file_list} repeats {name!r}.")

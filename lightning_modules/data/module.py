@@ -154,6 +154,10 @@ class ImageData(LightningDataModule):
         self._on_gpu: Split | None = None
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts workers of its own."""
+        return vars(self) | {"_loaders": {}, "_on_gpu": None}
+
     @property
     def splits(self) -> dict[str, Split]:
         """The splits in use, under the keys `train`, `val` and `test`."""

@@ -29,7 +29,9 @@ class ReadAhead:
             torch.arange(BLOCKS) + torch.rand(BLOCKS, generator=generator, dtype=torch.float64)
         ) / BLOCKS
         runs = (places * len(self.pool)).long()[:, None] + torch.arange(math.ceil(count / BLOCKS))
-        return runs.flatten()[torch.randperm(runs.numel(), generator=generator)[:count]] % len(self.pool)
+        # The rows that are too many come off the ends of runs, since a gap would cost a read.
+        rows = runs[torch.randperm(BLOCKS, generator=generator)].T.flatten()[:count]
+        return rows[torch.randperm(count, generator=generator)] % len(self.pool)
 
     def _begin(self, window: int) -> Future[tuple[Tensor, Tensor]]:
         reader = ThreadPoolExecutor(1)

@@ -65,6 +65,10 @@ class Sieve:
     files: set[str] = field(default_factory=set)
     skips: bool = False
 
+    def among(self, split: Split) -> list[str]:
+        assert isinstance(split.images, ImageFiles)
+        return sorted(self.files.intersection(split.images.paths(split.store_rows(torch.arange(len(split))))))
+
     def for_scoring(self, split: Split) -> Split:
         """The split without those files, in memory if it fits."""
         if not isinstance(split.images, ImageFiles) or not (self.files or self.skips):

@@ -22,4 +22,8 @@ def position(trainer: Trainer, batch_index: int) -> tuple[float, float]:
         1 if is_over else batch_index // trainer.accumulate_grad_batches / updates
     )
     limits = [max_epochs, trainer.max_steps > 0 and trainer.max_steps / updates]
-    return done, min((limit for limit in limits if limit), default=math.inf)
+    epochs = min((limit for limit in limits if limit), default=math.inf)
+    if epochs == limits[1]:
+        ended, steps = getattr(trainer.lightning_module, "_resumed_after", (0, 0))
+        done -= max(ended - steps / updates, 0)  # In an extended run, max_steps has cut an epoch short.
+    return done, epochs

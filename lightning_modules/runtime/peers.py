@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning_modules.runtime.console import is_one_line
 from lightning_modules.runtime.placement import Placement, launched_size
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.sharing import waiting_group
+from ra_blocks.evaluation.sharing import wait_for_all, waiting_group
 
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 """Of the training group, on which no process waits for more than a validation or a checkpoint's write."""
@@ -43,6 +43,11 @@ def connect(placement: Placement, backend: str | None = None) -> None:
     waiting_group()
 
 
+def _broadcast(values: list[Any]) -> None:
+    wait_for_all()
+    dist.broadcast_object_list(values, 0, waiting_group())
+
+
 def from_first(placement: Placement, compute: Callable[[], Shared]) -> Shared:
     """What `compute` returns in the first process. The others wait, and get that or its `InputError`."""
     if placement.rank is None or placement.world_size == 1:
@@ -53,10 +58,10 @@ def from_first(placement: Placement, compute: Callable[[], Shared]) -> Shared:
             outcome[0] = compute()
         except InputError as error:
             outcome[1] = error if is_one_line(error) else InputError(str(error))
-            dist.broadcast_object_list(outcome, 0, waiting_group())
+            _broadcast(outcome)
             raise
     found = outcome[0]
-    dist.broadcast_object_list(outcome, 0, waiting_group())
+    _broadcast(outcome)
     if outcome[1] is not None:
         raise outcome[1]
     return found if placement.rank == 0 else outcome[0]

@@ -1,6 +1,7 @@
 """Sharing an evaluation out among processes, which may then wait for each other for days."""
 
 import math
+import time
 import weakref
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -22,9 +23,18 @@ def waiting_group() -> Any:
     return _groups[dist.group.WORLD]
 
 
+def wait_for_all() -> None:
+    """A barrier in which signal handlers still run, as the one that requeues a job must."""
+    arrived, started = dist.barrier(waiting_group(), async_op=True), time.monotonic()
+    while not arrived.is_completed():
+        time.sleep(min((time.monotonic() - started) / 10, 0.1))
+    arrived.wait()
+
+
 def gathered(part: Part) -> list[Part]:
     """Each process's `part`, by rank. It makes no GPU wait."""
     parts: list[Any] = [None] * dist.get_world_size()
+    wait_for_all()
     dist.all_gather_object(parts, part, waiting_group())
     return parts
 

@@ -89,6 +89,7 @@ class SearchFolder(Folder):
     log = _Entry("search.json")
     best = _Entry("best.json")
     front = _Entry("front.csv")
+    files = _Entry("files.json.gz")
     trials = _Entry("trials")
     analyses = _Entry("analyses.json")
     benchmark = _Entry("benchmark.csv")

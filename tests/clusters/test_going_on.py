@@ -1,75 +1,30 @@
 """Each error of a running job says what to do. Doing it reaches a result, with the earlier work kept."""
 
-import os
 import re
 import shutil
-import signal
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, class_folders, same_tensors
+from setbacks import (
+    FILES,
+    RUN,
+    STREAMED,
+    allocate_too_much,
+    cut_after,
+    cut_short,
+    events,
+    weights,
+    zero_a_tensor,
+)
+from support import same_tensors
 
-from lightning_modules.cli import main
 from lightning_modules.data import read_folder
 from lightning_modules.methods import Method
 from ra_blocks import RaNet, Result
 from ra_blocks.evaluation.chunks import run_chunk
 from ra_blocks.records.reading import read_config
-
-RUN = ["train", *QUICK, "method=fast_at", "eps=0.05", "data.batch_size=32", "trainer.max_epochs=3"]
-RUN += ["trainer.accelerator=cpu", "output_dir=run"]
-FILES = [
-    *RUN,
-    "data=folder",
-    "data.root=images",
-    "data.train_size=null",
-    "data.val_size=4",
-    "data.batch_size=4",
-]
-FILES += ["data.workers=0", "eval.samples=4"]
-STREAMED = [*FILES, "data.resized_crop=true"]
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """Lists the training steps that are made, and calls `steps.at[N]` once, in step N."""
-
-    class Steps(list):
-        at = {}  # noqa: RUF012
-
-    made, training_step = Steps(), Method.training_step
-
-    def step(self, *arguments):
-        made.at.pop(self.global_step, lambda: None)()
-        made.append(self.global_step)
-        return training_step(self, *arguments)
-
-    monkeypatch.setattr(Method, "training_step", step)
-    return made
-
-
-def cut_after(steps, step, command=RUN):
-    steps.at[step] = lambda: os.kill(os.getpid(), signal.SIGTERM)
-    assert main(command) == 143
-    steps.clear()
-
-
-def events(run="run"):
-    return " ".join(Result.load(f"{run}/result.json").context["training"]["events"])
-
-
-def weights(run="run", name="last"):
-    return torch.load(f"{run}/checkpoints/{name}.ckpt", weights_only=True)["state_dict"]
-
-
-def zero_a_tensor(path):
-    with zipfile.ZipFile(path) as archive:
-        tensor = archive.read(max(archive.infolist(), key=lambda i: i.file_size * ("/data/" in i.filename)))
-    path.write_bytes(path.read_bytes().replace(tensor, bytes(len(tensor)), 1))
-
 
 DAMAGE = [zero_a_tensor, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 
@@ -125,6 +80,23 @@ def test_an_extended_run_is_the_longer_run_where_the_rate_is_constant(ra, steps)
     assert events() == "After step 8: It extends short with trainer.max_epochs (2 → 3)."
 
 
+def test_extending_a_run_that_ended_within_an_epoch_gives_the_longer_runs_rates(ra, monkeypatch):
+    rates, begin = [], Method._begin_step
+    monkeypatch.setattr(Method, "_begin_step", lambda self, i: (begin(self, i), rates.append(self._rate)))
+    command = [*RUN, "trainer.max_epochs=20", "trainer.max_steps=12"]
+    ra(*command, "output_dir=long")
+    ra(*command, "trainer.max_steps=5", "output_dir=short")
+    ra(*command, "extend_from=short")
+    assert len(rates) == 24 and rates[17:] == pytest.approx(rates[5:12])
+
+
+def test_a_scheduler_with_an_end_of_its_own_is_not_extended(ra):
+    command = [*RUN, "~schedule", "+schedule._target_=torch.optim.lr_scheduler.CosineAnnealingLR"]
+    ra(*command, "+schedule.T_max=1", "trainer.max_epochs=1", "output_dir=short")
+    ra(*command, "+schedule.T_max=3", "extend_from=short", fails="Use init_from")
+    ra(*command, "+schedule.T_max=3", "init_from=short")
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_without_its_last_checkpoint_a_run_goes_on_from_its_best(ra, steps, damage):
     ra(*RUN, "output_dir=unbroken")
@@ -156,15 +128,6 @@ def test_damaged_checkpoints_are_refused_by_name(ra, steps):
         path.unlink()
     ra(*RUN)
     assert steps[0] == 0
-
-
-def cut_short(path):
-    path.write_bytes(path.read_bytes()[:-300])
-
-
-@pytest.fixture
-def images(tmp_path):
-    return class_folders(tmp_path / "images", count=34, size=(24, 24), suffix="jpg")
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
@@ -230,10 +193,6 @@ def test_a_file_that_is_no_image_can_be_skipped_from_the_start(ra, images):
     ra(*FILES, fails="Replace or remove it")
     ra(*FILES, "trainer.max_epochs=1", "eval.samples=null", "data.skip_unreadable=true")
     assert "cat/3.jpg" in events() and Result.load("run/result.json").samples == 67
-
-
-def allocate_too_much():
-    torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize("limit", [[], ["trainer.limit_train_batches=4"]])

@@ -26,6 +26,18 @@ class Fail(lightning.Callback):
             raise RuntimeError("rank 1 gave up")
         time.sleep(3600)
 '''
+WAITING = """
+import os, signal, time, torch.distributed as dist
+from ra_blocks.evaluation.sharing import gathered, waiting_group
+
+dist.init_process_group("gloo"), waiting_group()
+if dist.get_rank() == 0:
+    signal.signal(signal.SIGALRM, lambda *_: os.mkdir("handled"))
+    signal.alarm(1)
+is_on_time = dist.get_rank() == 0 or any(time.sleep(0.1) or os.path.exists("handled") for _ in range(300))
+print(gathered(is_on_time))
+dist.destroy_process_group()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -87,3 +99,10 @@ def test_a_requeued_job_saves_on_the_signal_and_ends_as_an_unbroken_one(slurm, t
     script = Path(__file__).parents[2] / "benchmarks/requeue.py"
     done = run_process(sys.executable, script, "--signal-now", cwd=tmp_path)
     assert '"identical": true' in done.stdout
+
+
+def test_a_process_that_waits_for_another_still_handles_signals(tmp_path):
+    """The second process arrives only once the first has handled its alarm."""
+    Path("waiting.py").write_text(WAITING)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    assert "[True, True]" in run_process(*torchrun, "waiting.py", cwd=tmp_path).stdout

@@ -1,6 +1,7 @@
 """Workers, the cache, the resized crop, generated images, and reading no more than is needed."""
 
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,7 @@ def test_generated_images_come_evenly_and_in_few_reads(tmp_path, monkeypatch):
     monkeypatch.setattr(_DiskArray, "read", lambda *a: reads.append(len(a[1])) or read(*a))
     ahead = ReadAhead(pool, 358, seed=0)
     images, labels = map(torch.cat, zip(*map(ahead.batch, range(UPDATES)), strict=True))
+    ahead._windows[1].result()
     assert sum(reads) <= 2 * 9 * UPDATES  # Of this window and the next.
     assert (labels.bincount() / len(labels) - 0.1).abs().max() < 0.01 and len(labels[:358].unique()) == 10
     stored = np.load(tmp_path / "pool.npz")
@@ -140,3 +142,8 @@ def test_ra_eval_opens_its_sample_and_lists_its_split_alone(ra, tmp_path, opened
     assert 10 <= len(set(opened)) < 70 and not any("/train/" in path for path in opened + walked)
     Image.new("RGB", (8, 8)).save("images/test/cat/0.png")
     assert "not those that the run had" in ra("eval", "checkpoint=run", "suite=pgd", "samples=10").err
+
+
+def test_data_that_has_been_looked_at_can_be_pickled(digits):
+    images, _ = next(iter((data := ImageData(digits, workers=1)).train_dataloader()))
+    assert torch.equal(next(iter(pickle.loads(pickle.dumps(data)).train_dataloader()))[0], images)

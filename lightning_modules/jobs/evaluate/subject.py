@@ -116,10 +116,11 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     split, sieve = splits.present()[name], Sieve(gone, data.skip_unreadable)
     samples = config.arguments["samples"]
     is_sampled = isinstance(samples, int) and max(samples, MOST_DECODED_IN_VAIN) < len(split)
+    whole = split
     if sieve.files or sieve.skips or not is_sampled:
         split = sieve.for_scoring(split)
-    if sieve.files:
-        warn(f"Left out the files that are gone or unreadable: {some_of(sorted(sieve.files))}.")
+    if len(split) < len(whole):
+        warn(f"Left out the files that are gone or unreadable: {some_of(sieve.among(whole))}.")
     if shape and list(split.image_shape[1:]) != list(shape[1:]):
         sides = *split.image_shape[1:], *shape[1:]
         warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))

@@ -14,7 +14,7 @@ from lightning_modules.jobs.config.overrides import command_line, key_of
 from lightning_modules.jobs.config.scoring import Score
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.search.config import SearchConfig
-from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
+from lightning_modules.jobs.search.log import SearchLog, open_log, training_so_far, write_fronts
 from lightning_modules.jobs.search.trials import Trials
 from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.train.training import Job, Training
@@ -139,11 +139,18 @@ def run_live_search(
     folder = config.folder
     shared = [*overrides, f"seed={config.seed}", "eval.split=val"]
     typed, recipe = set(map(key_of, overrides)), load_config("train", shared, config_dir)["recipe"] or {}
-    cheaper = [override for override in recipe.get("in_searches") or () if key_of(override) not in typed]
-    shared = [*cheaper, *shared]
+    own = [override for override in recipe.get("in_searches") or () if key_of(override) not in typed]
+    shared = [*own, *shared]
+    trainer = TrainConfig.parse(load_config("train", shared, config_dir)).trainer
+    begun = training_so_far(folder)
+    if trainer.precision == "auto":  # Chosen once, for all trials.
+        precision = trainer.precision_on(trainer.place(), begun.get("trainer.precision"))
+        own.append(f"trainer.precision={precision}")
+        shared.append(own[-1])
     training = TrainConfig.parse(load_config("train", shared, config_dir))
     objective = _objective(config.objective, training.eval.main)
-    parts = Training(Job(training, RunFolder(folder.path)))  # What is wrong here would fail every trial.
+    # What is wrong here would fail every trial.
+    parts = Training(Job(training, RunFolder(folder.path), files=folder.files))
     if parts.placement.rank is not None:
         raise InputError(
             "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
@@ -161,11 +168,14 @@ def run_live_search(
     )
 
     free = (*keys_with(Role.NEUTRAL | Role.LOCATION), "found.data.test")
+    recorded = {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)}
+    if parts.run_data.lacks_files:
+        recorded |= {key: begun[key] for key in ("found.data.train", "found.data.val") if key in begun}
     settings = {
         "kind": "live",
         "objective": objective,
         "space": {"choices": space.choices, "example": first and space.spec(first).to_dict()},
-        "training": {key: value for key, value in flatten(parts.record).items() if not is_under(key, free)},
+        "training": recorded,
         **{key: getattr(config, key) for key in ("algorithm", "options", "seed", "params", "macs", "prune")},
     }
     kept = _without_model(shared, config_dir)
@@ -176,14 +186,15 @@ def run_live_search(
         else epochs
     )
     monitor = parts.method.monitor
-    del parts
     with open_log(folder, settings, "trials", command=command, queries=config.queries) as log:
+        parts.run_data.save_files(folder.files)
+        del parts
         _search(config, Trials(log, space, kept, config_dir, monitor, epochs))
     summary = trials_table(cast(LiveSearchLog, log.content))
     console.print()
     show_table(summary.header, summary.rows)
     winner = [
-        *(o for o in kept if key_of(o) != "eval.split" and o not in cheaper),
+        *(o for o in kept if key_of(o) != "eval.split" and o not in own),
         f"model.path={folder.best}",
     ]
     say(f"\n{summary.caption}\nWrote {folder.best} and {folder.front}")

@@ -16,8 +16,11 @@ from ra_blocks.records.reading import read_record
 from ra_blocks.records.search_files import read_search_log
 from ra_blocks.search.analysis import pareto_front
 
-# Trials that were trained in different precisions would not be ranked fairly.
-_ADJUSTABLE = [f"training.{key}" for key in keys_with(Role.ADJUSTABLE) if key != "trainer.precision"]
+_FREE = [
+    f"training.{key}"
+    for key in keys_with(Role.NEUTRAL | Role.LOCATION | Role.ADJUSTABLE)
+    if key != "trainer.precision"  # Trials in different precisions would not be ranked fairly.
+]
 
 
 class SearchLog:
@@ -28,6 +31,15 @@ class SearchLog:
 
     def save(self) -> None:
         write_json(self.folder.log, {"format_version": FORMAT_VERSION, **self.content})
+
+
+def training_so_far(folder: SearchFolder) -> Values:
+    """The flat training config of the trials that a search has run, if it has run any."""
+    if not folder.log.is_file():
+        return {}
+    read_search_log(folder.log)  # It refuses a damaged one.
+    content = read_record(folder.log)
+    return content["settings"].get("training", {}) if content.get("trials") else {}
 
 
 @contextmanager
@@ -47,7 +59,7 @@ def open_log(folder: SearchFolder, settings: Values, entries: str, **details: An
         before = earlier.get("settings") or {}
         if isinstance(before.get("training"), dict):
             before = before | {"training": with_added_keys(before["training"])}
-        changed = changes(before, settings, _ADJUSTABLE)
+        changed = changes(before, settings, _FREE)
         if changed and (earlier.get("trials") or earlier.get("runs")):
             raise InputError(
                 f"{folder.path} holds a search with another {some_of(changed)}. Choose another output_dir."

@@ -16,6 +16,7 @@ from lightning_modules.jobs.train.job import run_job
 from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
+from ra_blocks.errors import SetbackError
 from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.reading import read_history
@@ -70,6 +71,7 @@ class Trials:
             sweep=self.log.folder.path,
             floors=self._floors() if self.log.content["settings"]["prune"] else None,
             suite_options=self._suite_options(),
+            files=self.log.folder.files,
         )
         run_job(job, brief=True)
         return Result.load(folder.result)
@@ -96,8 +98,8 @@ class Trials:
         try:
             result = self._train(spec, RunFolder(self.log.folder.path / folder))
         except Exception as error:
-            if isinstance(error, OSError) and not isinstance(error, ChildProcessError):
-                raise  # A full disk is no fault of this network, whose trial goes on next time.
+            if isinstance(error, OSError | SetbackError) and not isinstance(error, ChildProcessError):
+                raise  # A full disk or a cut file is no fault of this network, whose trial goes on next time.
             report_error(error, f"error in trial {number}")
             trial |= {"status": "failed", "value": None, "error": str(error)}
         else:

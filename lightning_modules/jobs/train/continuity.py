@@ -13,6 +13,8 @@ from ra_blocks.records.keys import Role, changes, flatten, is_under, keys_with
 from ra_blocks.records.reading import read_config
 
 _LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
+_HORIZONS = ("total_steps", "total_iters", "T_max", "epochs", "t_initial")
+"""The arguments that tell a scheduler of torch's or timm's where it ends."""
 _LIMITS = ("limit_train_batches", "limit_val_batches")
 
 
@@ -25,6 +27,10 @@ def comparable(record: Values, other: Values) -> Values:
             is_alike = ours[key] * their_parts == theirs[key] * parts
             ours[key] = theirs[key] if is_alike else f"{ours[key]} for {parts} accumulation step(s)"
     return record | {"trainer": ours}
+
+
+def listed(adjustments: Values) -> str:
+    return ", ".join(f"{key} ({old!r} → {new!r})" for key, (old, new) in adjustments.items())
 
 
 @dataclass(frozen=True)
@@ -43,31 +49,42 @@ class Earlier:
         now = self.record.get("trainer", {}).get("accumulate_grad_batches", 1)
         return next((change[0] for change in changed if change), now)
 
-    def events(self, record: Values) -> list[Values]:
-        """What is new as `record` goes on from this work."""
-        if self.resumption is None:
-            return []
+    def adjustments(self, record: Values) -> Values:
+        """The old and the new value of each key that may change, and has."""
         before, now, adjustable = flatten(self.record), flatten(record), keys_with(Role.ADJUSTABLE)
         keys = [key for key in now | before if is_under(key, [*adjustable, *_LENGTHS])]
         changed = {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
         if "auto" in changed.get("trainer.accelerator", ()):  # It may well stand for the other.
             del changed["trainer.accelerator"]
-        listed = ", ".join(f"{key} ({old!r} → {new!r})" for key, (old, new) in changed.items())
+        return changed
+
+    def events(self, record: Values) -> list[Values]:
+        """What is new as `record` goes on from this work."""
+        if self.resumption is None:
+            return []
+        changed = self.adjustments(record)
         action = f"It extends {self.folder.path.absolute().name}" if self.is_extended else "It goes on"
         found: list[Values] = [{"note": self.resumption.note}] if self.resumption.note else []
-        found += [{"note": f"{action} with {listed}.", "changes": changed}] if changed else []
+        found += [{"note": f"{action} with {listed(changed)}.", "changes": changed}] if changed else []
         return [{"step": self.resumption.step, **event} for event in found]
 
-    def handed_on(self, news: list[Values], *, with_data: bool) -> Values:
-        """What the new record keeps under `found`. `with_data` is for data that only lacks some files."""
+    def handed_on(self, news: list[Values], record: Values, *, with_data: bool) -> Values:
+        """What `record` keeps under `found`. `with_data` is for data that only lacks some files."""
         found = self.record.get("found", {})
-        kept = {key: found.get(key) for key in ("extended_at", *["data"] * with_data)}
+        kept = {"extended_at": found.get("extended_at")}
+        if with_data:
+            kept["data"] = found["data"] | {"generated": record["found"]["data"]["generated"]}
         if self.is_extended and self.resumption:
             kept["extended_at"] = self.resumption.step
         kept["events"] = [*found.get("events", ()), *news]
         return {key: value for key, value in kept.items() if value}
 
     def check_extension(self, record: Values) -> None:
+        if horizon := next((key for key in _HORIZONS if key in (self.record.get("schedule") or ())), None):
+            raise InputError(
+                f"extend_from={self.folder.path} had a scheduler that ends at schedule.{horizon}, which its "
+                "checkpoint holds. Use init_from, to train its weights under a new one."
+            )
         free = keys_with(Role.NEUTRAL | Role.LOCATION | Role.LISTING | Role.SCORING | Role.ADJUSTABLE)
         free += [*_LENGTHS, "found.extended_at"]
         if changed := changes(self.record, comparable(record, self.record), free):

@@ -32,7 +32,7 @@ from ra_blocks.records.twins import Candidate, twin_warnings
 _TIMING_SECONDS = 15
 
 
-def _checked(jobs: Mapping[str, Values]) -> Iterator[tuple[str, Training]]:
+def _checked(jobs: Mapping[str, Values], in_sweep: bool) -> Iterator[tuple[str, Training]]:
     """Each job as its run would build it, so that what would stop the run stops here."""
     read_for = None
     for name, values in jobs.items():
@@ -41,7 +41,7 @@ def _checked(jobs: Mapping[str, Values]) -> Iterator[tuple[str, Training]]:
             read_for, (data, is_real) = config.data, data_for_plan(config.data)
         training = Training(Job(config, folder), RunData(data), is_real=is_real)
         if is_real:
-            check_folder(folder, training.record)
+            check_folder(folder, training.record, in_sweep=in_sweep)
         else:  # A stand-in's checksums would differ from those of any run.
             check_writable(folder.path)
         if type(training.method).configure_optimizers is Method.configure_optimizers:
@@ -117,10 +117,10 @@ class _Stopwatch:
         return self._timed[nearest] * macs / nearest
 
 
-def show_plan(jobs: Mapping[str, Values]) -> None:
+def show_plan(jobs: Mapping[str, Values], *, in_sweep: bool = False) -> None:
     """Nothing is written."""
     rows, total, stopwatch, candidates = [], 0.0, _Stopwatch(), []
-    for name, training in _checked(jobs):
+    for name, training in _checked(jobs, in_sweep):
         size, placement = _size(training), training.placement
         if isinstance(training.model, RaNet):
             candidates.append(Candidate(name, structure(training.model), flatten(training.config.values)))

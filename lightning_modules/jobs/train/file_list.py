@@ -45,12 +45,16 @@ class FileList:
     Attributes:
         files: The label of each file in each split, in order.
         checksums: Those of a few files.
+        shape: That of an image, which a reader may have chosen by the files that it found.
+        skipped: The files that the run has begun or resumed without. It keeps to that if they are mended.
         is_saved: Whether it comes from a run's folder.
     """
 
     root: str
     files: dict[str, list[tuple[str, int]]]
     checksums: dict[str, int | None]
+    shape: tuple[int, ...]
+    skipped: tuple[str, ...] = ()
     is_saved: bool = False
 
     @classmethod
@@ -64,10 +68,11 @@ class FileList:
         for name, split in splits.present().items():
             files[name] = list(zip((p[len(root) :] for p in paths[name]), split.labels.tolist(), strict=True))
             checksums |= {files[name][i][0]: _checksum(paths[name][i]) for i in split.sampled().tolist()}
-        return cls(root, files, checksums)
+        return cls(root, files, checksums, tuple(splits.test.image_shape))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, skipped: Collection[str]) -> None:
         content = {"format_version": FORMAT_VERSION, "files": self.files, "checksums": self.checksums}
+        content |= {"shape": self.shape, "skipped": sorted(file.removeprefix(self.root) for file in skipped)}
         with atomic_write(path) as file:
             file.write(gzip.compress(json.dumps(content).encode(), compresslevel=3))
 
@@ -80,7 +85,8 @@ class FileList:
             raise unreadable(path, "a list of files", error, "Remove it.") from None
         check_format(path, content, FORMAT_VERSION)
         files = {name: [(file, label) for file, label in listed] for name, listed in content["files"].items()}
-        return type(self)(self.root, files, content["checksums"], is_saved=True)
+        shape, skipped = tuple(content["shape"]), tuple(content["skipped"])
+        return type(self)(self.root, files, content["checksums"], shape, skipped, is_saved=True)
 
     def gone_from(self, now: "FileList") -> set[str]:
         """The paths that `now` lacks, if that is all that sets the two apart, and they are few."""
@@ -112,8 +118,9 @@ def as_begun(splits: Splits, saved: Path | None) -> tuple[Splits, FileList | Non
     now = FileList.of(splits)
     if now is not None and saved is not None and saved.is_file():
         begun = now.as_saved_in(saved)
+        skipped = {begun.root + file for file in begun.skipped}
         if gone := begun.gone_from(now):
-            return begun.splits_like(splits), begun, gone
+            return begun.splits_like(splits), begun, gone | skipped
         if begun.files == now.files:
-            return splits, begun, set()
+            return splits, begun, skipped
     return splits, now, set()

@@ -34,8 +34,11 @@ def check_writable(path: Path) -> None:
         raise ForbiddenFileError(f"You may not write to {nearest}. Choose another output_dir.")
 
 
-def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
-    """Refuse to write over anything but this same run, or an attempt that saved nothing."""
+def check_folder(folder: RunFolder, record: Values, command: str = "", *, in_sweep: bool = False) -> None:
+    """Refuse to write over anything but this same run, or an attempt that saved nothing.
+
+    The finished jobs of a sweep stay as they are when the others go on with other devices.
+    """
     check_writable(folder.path)
     if not folder.config.is_file():
         others = (folder.metrics, SweepFolder(folder.path).jobs, SearchFolder(folder.path).log)
@@ -47,6 +50,8 @@ def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
     free = Role.NEUTRAL | Role.LOCATION | Role.LISTING
     if not folder.result.exists():  # Test images choose nothing, so they may change until they are scored.
         free |= Role.SCORING | Role.ADJUSTABLE
+    elif in_sweep:
+        free |= Role.ADJUSTABLE
     before = read_config(folder.config)
     record = comparable(record, before)
     if (changed := changes(before, record, keys_with(free))) and folder.has_work:
@@ -59,10 +64,10 @@ def check_folder(folder: RunFolder, record: Values, command: str = "") -> None:
 
 
 @contextmanager
-def claim_folder(folder: RunFolder, record: Values) -> Iterator[None]:
+def claim_folder(folder: RunFolder, record: Values, *, in_sweep: bool) -> Iterator[None]:
     """Hold the folder for this run, and leave a mark in it if the run fails."""
     with exclusive(folder.path):
-        check_folder(folder, record)  # Another job may have written to it while we waited.
+        check_folder(folder, record, in_sweep=in_sweep)  # Another job may have written while we waited.
         if not folder.result.exists():
             for place in (folder.path, folder.checkpoints):
                 for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):

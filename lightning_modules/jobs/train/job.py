@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.jobs.summary import show_result
+from lightning_modules.jobs.train.continuity import listed
 from lightning_modules.jobs.train.folder import check_folder, claim_folder
 from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.runtime import processes
@@ -19,14 +20,16 @@ from ra_blocks.records.folders import RunFolder
 def run_job(job: Job, *, brief: bool = False) -> None:
     """Train, or go on from the last checkpoint, or show the result that is there already."""
     training, folder = Training(job), job.folder
-    placement = training.placement
-    check_folder(folder, training.record, job.command)
-    with nullcontext() if placement.rank else claim_folder(folder, training.record):
+    placement, in_sweep = training.placement, job.sweep is not None
+    check_folder(folder, training.record, job.command, in_sweep=in_sweep)
+    with nullcontext() if placement.rank else claim_folder(folder, training.record, in_sweep=in_sweep):
         is_finished = from_first(placement, folder.result.exists)
         if not (brief or is_finished):
             training.announce()
         if is_finished:
             say(f"{folder.path} is finished already.")
+            if training.earlier and (changed := training.earlier.adjustments(training.record)):
+                warn(f"It stays as it was trained, whatever has changed since: {listed(changed)}.")
             for warning in Result.load(folder.result).warnings:
                 warn(warning)
         elif placement.must_spawn:

@@ -48,7 +48,8 @@ class Request:
                 {
                     name: load_config("train", job, self.config_dir) | {"output_dir": str(plan.folder / name)}
                     for name, job in jobs.items()
-                }
+                },
+                in_sweep=True,
             )
         else:
             raise InputError("This sweeper chooses its jobs as it goes, so they cannot be listed.")

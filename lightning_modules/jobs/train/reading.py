@@ -1,13 +1,14 @@
 """A run's data, which one process reads for all."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.file_list import FileList, as_begun
 from lightning_modules.runtime.peers import from_first
 from lightning_modules.runtime.placement import Placement
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.errors import SetbackError, UnreadableImageError
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,38 @@ class RunData:
     files: FileList | None = None
     lacks_files: bool = False
 
+    def save_files(self, path: Path) -> None:
+        if self.files:
+            self.files.save(path, self.data.skipped)
 
-def _read(config: TrainConfig, earlier: RunFolder | None) -> RunData:
+
+def _read(config: TrainConfig, saved: Path | None) -> RunData:
     config.data.pool()  # A wrong path should not have to wait for a long read.
-    splits, files, gone = as_begun(config.data.read(), earlier.files if earlier else None)
+    splits, files, gone = as_begun(config.data.read(), saved)
+    if files and gone and files.shape != tuple(splits.test.image_shape):
+        begun = {"channels": files.shape[0], "size": list(files.shape[1:])}
+        unset = {key: value for key, value in begun.items() if config.data.reader.options.get(key, 0) is None}
+        splits, files, gone = as_begun(config.data.with_options(**unset).read(), saved)
     data = config.data.build(config.seed, splits, gone)
     lacks_files = files and files.is_saved and data.skipped and files.holds_but_for(data.skipped)
     return RunData(data, files, bool(lacks_files))
 
 
-def read_data(config: TrainConfig, earlier: RunFolder | None, placement: Placement) -> RunData:
-    """`earlier` has the work that the run goes on from."""
+def read_data(config: TrainConfig, saved: Path | None, placement: Placement) -> RunData:
+    """`saved` is where the work that the run goes on from would have its list of files."""
     own: list[RunData] = []
 
     def for_all() -> RunData | None:
-        own.append(_read(config, earlier))
+        own.append(_read(config, saved))
         return own[0] if own[0].files else None
 
-    shared = from_first(placement, for_all)
-    return own[0] if own else shared or _read(config, earlier)
+    try:
+        shared = from_first(placement, for_all)
+    except UnreadableImageError as error:
+        if saved is None or not saved.is_file():
+            raise
+        raise SetbackError(
+            f"{error} Or set data.skip_unreadable=true. Now that work has begun, only the original can "
+            "replace it."
+        ) from None
+    return own[0] if own else shared or _read(config, saved)

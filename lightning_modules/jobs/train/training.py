@@ -4,7 +4,7 @@ import dataclasses
 import shlex
 import shutil
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -62,6 +62,7 @@ class Job:
         floors: For a search's trial, the validation accuracy that it must have reached by each epoch.
         warnings: To show before it starts.
         suite_options: For the suite that scores it.
+        files: The list of image files that its search began with.
     """
 
     config: TrainConfig
@@ -72,6 +73,7 @@ class Job:
     floors: Mapping[int, float] | None = None
     warnings: Sequence[str] = ()
     suite_options: Mapping[str, object] | None = None
+    files: Path | None = None
 
 
 def _without(files: Collection[str], shown: int = 3) -> str:
@@ -106,7 +108,9 @@ class Training:
             job.config, trainer=dataclasses.replace(job.config.trainer, precision=precision)
         )
 
-        self.run_data = data or read_data(config, earlier.folder if earlier else None, self.placement)
+        self.run_data = data or read_data(
+            config, earlier.folder.files if earlier else job.files, self.placement
+        )
         self.data = self.run_data.data
         self.data.check_batches(self.placement.world_size * config.trainer.accumulate_grad_batches)
         config.trainer.check_limits(self.data)
@@ -124,7 +128,9 @@ class Training:
         self.record = self._record()
         self.news = [] if earlier is None or is_prepared else earlier.events(self.record)
         if earlier is not None:
-            self.record["found"] |= earlier.handed_on(self.news, with_data=self.run_data.lacks_files)
+            self.record["found"] |= earlier.handed_on(
+                self.news, self.record, with_data=self.run_data.lacks_files
+            )
             if earlier.is_extended and is_real:
                 earlier.check_extension(self.record)
         self.scoring = Scoring(
@@ -192,11 +198,9 @@ class Training:
         return record
 
     def prepare_folder(self) -> None:
-        folder, files = self.job.folder, self.run_data.files
-        if files:
-            files.save(folder.files)
+        self.run_data.save_files(self.job.folder.files)
         if self.resumption:
-            self.resumption.put_into(folder)
+            self.resumption.put_into(self.job.folder)
 
     @property
     def parameters(self) -> int:
@@ -230,13 +234,14 @@ class Training:
         if self.resumption:
             say(f"Going on from {self.resumption.checkpoint}")
 
-    def _memory_remedy(self) -> str:
+    def _memory_errors(self) -> AbstractContextManager[None]:
         if (overrides := self.config.trainer.smaller_steps(self.data, self.placement)) is None:
-            return "Even the smallest step does not fit. Use a device with more memory, or a smaller model."
+            remedy = "Even the smallest step does not fit. Use a device with more memory, or a smaller model."
+            return memory_errors(remedy, can_divide=False)
         if self.config.speed.get("compile") == "cuda_graphs":
             overrides += " speed.compile=true"
         kept = shlex.join([f"output_dir={self.job.sweep or self.job.folder.path}"])
-        return f"Add {overrides} {kept} to go on with the same updates in smaller parts."
+        return memory_errors(f"Add {overrides} {kept} to go on with the same updates in smaller parts.")
 
     def run(self) -> None:
         """What each process does: fit, score the best checkpoint, and let the first write the result."""
@@ -245,7 +250,7 @@ class Training:
             self.history.listeners.append(tracker.log_epoch)
             tracker.also_to(self.trainer.loggers, self.record)
             try:
-                with memory_errors(self._memory_remedy()):
+                with self._memory_errors():
                     self.trainer.fit(
                         self.method, self.data, ckpt_path=folder.last if folder.last.is_file() else None
                     )
