@@ -53,7 +53,10 @@ def test_contract_on_real_tensors(name):
     logits, (final, taps) = model(x), model.forward_intermediates(x)
     assert logits.shape == (2, 5) and torch.equal(final, model.forward_features(x))
     logits.sum().backward()
-    assert all(p.grad is not None for p in model.parameters())
+    # RobustResNet's published sizes count a BatchNorm that only a projecting block uses. It is frozen.
+    unused = [f"stages.{stage}.1.norm1.{kind}" for stage in range(3) for kind in ("weight", "bias")]
+    idle = {key: p.requires_grad for key, p in model.named_parameters() if p.grad is None}
+    assert idle == (dict.fromkeys(unused, False) if name.startswith("robust_resnet") else {})
 
     backbone = narrowed(name, in_chans=2, features_only=True)
     backbone.load_state_dict(

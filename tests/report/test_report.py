@@ -208,7 +208,15 @@ def test_names_stay_text_in_the_files(awkward):
     assert "<" not in markdown and r"| a\_b &#38; 5% |" in markdown
     assert r"a\_b \& 5\% &" in latex and r"\$x\$ &" in latex
     drawn = {picture.name for picture in awkward.sections[0].pictures}
-    assert drawn == {"differences", "wd-ratio", "error-distributions", "params", "training", "classes"}
+    assert drawn == {
+        "differences",
+        "wd-ratio",
+        "error-distributions",
+        "params",
+        "training",
+        "training-loss",
+        "classes",
+    }
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         pytest.skip("typesetting the table needs pdflatex and pdftotext")
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}%s\end{document}"

@@ -87,7 +87,8 @@ def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     deciding = [o for o in overrides if key_of(o) in ("imports", "experiment") and "glob(" not in o]
     for job in composing.combinations(deciding) or [[]]:
         composing.import_parts("train", job, config_dir)
-    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
+    last = {override.key_or_group: override for override in parsed}  # Of a repeated key, it decides.
+    fixed = {key for key, override in last.items() if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
     if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
         given = list(filter(None, [_experiments_folder(composing.first_job(overrides), config_dir)]))
