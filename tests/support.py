@@ -33,6 +33,9 @@ QUICK = [
     "eval.samples=11",
     "eval.suite=pgd",
 ]
+LEARNS = [*QUICK, "data.train_size=null", "trainer.max_epochs=4", "method.steps=1", "eps=0.01"]
+LEARNS += ["data.batch_size=32", "eval.samples=50"]
+"""Enough to beat the majority class, so that the run has nothing to warn of."""
 
 
 def quiet_trainer(*, callbacks=(), **options):

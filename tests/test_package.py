@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support import QUICK, ROOT, run_process
+from support import LEARNS, QUICK, ROOT, run_process
 
 WATCH_IMPORT = """import logging, os, random, sys, warnings
 import numpy, PIL.Image, timm, torch, torchvision, yaml
@@ -73,7 +73,7 @@ def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
 
     script = f"""import sys, lightning_modules.cli as cli, lightning_modules.conf as conf
 assert "site" in cli.__file__ and "site" in conf.__file__
-sys.exit(cli.main(["train", *{QUICK}]))"""
+sys.exit(cli.main(["train", *{LEARNS}]))"""
     done = run_process(sys.executable, "-c", script, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
     assert done.stderr == "" and len(list(tmp_path.glob("runs/*/result.json"))) == 1
 

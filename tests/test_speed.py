@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import QUICK, RA, TINY, fit, run_process
+from support import LEARNS, QUICK, RA, TINY, fit, run_process
 from timm.layers import StdConv2d
 
 from benchmarks.speed import table
@@ -198,7 +198,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
     done = run_process(
         RA,
         "train",
-        *QUICK,
+        *LEARNS,
         "speed.compile=true",
         "trainer.accelerator=cpu",
         "output_dir=r",
