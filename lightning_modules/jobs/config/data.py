@@ -89,6 +89,7 @@ class DataConfig:
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = [call(Phase, "data.phases", phase) for phase in check_list("data.phases", self.phases or ())]
+        generated = self.pool()
         return ImageData(
             splits or self.read(),
             batch_size=self.batch_size,
@@ -98,7 +99,7 @@ class DataConfig:
             train_size=self.train_size,
             split_seed=self.split_seed,
             drop_last=self.drop_last,
-            generated=self.pool(),
+            generated=generated,
             generated_share=self.generated_share,
             phases=phases,
             workers=self.workers,
