@@ -13,6 +13,7 @@ from torchvision.transforms.functional import rgb_to_grayscale
 
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
 from ra_blocks.errors import InputError
+from ra_blocks.lanes import sent_to
 
 # The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
 _COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
@@ -126,7 +127,7 @@ class Augmentation:
         Returns:
             Float pixels in [0, 1], of the same shape and on the same device.
         """
-        to_device = functools.partial(Tensor.to, device=images.device, non_blocking=images.is_cuda)
+        to_device = functools.partial(sent_to, images)
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding

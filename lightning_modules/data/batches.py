@@ -15,6 +15,7 @@ from lightning_modules.data.read_ahead import ReadAhead
 from lightning_modules.data.shrinking import Shrinking
 from lightning_modules.data.splits import Split
 from lightning_modules.data.unreadable import Failures, read_the_rest, read_with_stand_ins
+from ra_blocks.lanes import sent_to
 from ra_blocks.seeds import seeded_generator
 
 Batch = tuple[Tensor, Tensor]
@@ -103,7 +104,7 @@ class TrainBatches(Batches):
             self._generated = self._generated or ReadAhead(self.pool, generated, self.seed)
             drawn = self._generated.batch(epoch * (len(self) // self.accumulate) + update)
             more_images, more_labels = (column[slots[slots >= real] - real] for column in drawn)
-            images = torch.cat([images, more_images.to(images.device, non_blocking=images.is_cuda)])
+            images = torch.cat([images, sent_to(images, more_images)])
             labels = torch.cat([labels, more_labels])
         return Read(images, labels, failures)
 

@@ -17,10 +17,14 @@ Failures = dict[str, str]
 """The error of each file, by its path."""
 
 
-def _is_among(split: Split, indices: Tensor, files: Collection[str]) -> Tensor:
+def paths_of(split: Split, indices: Tensor | None = None) -> list[str]:
+    """The files at `indices`, or all, of a split whose images are files."""
     assert isinstance(split.images, ImageFiles)
-    paths = split.images.paths(split.store_rows(indices))
-    return torch.tensor([path in files for path in paths], dtype=torch.bool)
+    return split.images.paths(split.store_rows(torch.arange(len(split)) if indices is None else indices))
+
+
+def _is_among(split: Split, indices: Tensor, files: Collection[str]) -> Tensor:
+    return torch.tensor([path in files for path in paths_of(split, indices)], dtype=torch.bool)
 
 
 def read_with_stand_ins(
@@ -66,8 +70,7 @@ class Sieve:
     skips: bool = False
 
     def among(self, split: Split) -> list[str]:
-        assert isinstance(split.images, ImageFiles)
-        return sorted(self.files.intersection(split.images.paths(split.store_rows(torch.arange(len(split))))))
+        return sorted(self.files.intersection(paths_of(split)))
 
     def for_scoring(self, split: Split) -> Split:
         """The split without those files, in memory if it fits."""

@@ -83,6 +83,12 @@ class DataConfig:
         val = read_cifar10_1(str(self.cifar10_1), download=options.get("download", False))
         return dataclasses.replace(splits, val=val)
 
+    def with_defaults(self, **options: object) -> Self:
+        """With those of `options` that the reader's config has and leaves at null."""
+        return self.with_options(
+            **{k: v for k, v in options.items() if self.reader.options.get(k, 0) is None}
+        )
+
     def pool(self) -> GeneratedPool | None:
         return None if self.generated is None else GeneratedPool(self.generated)
 

@@ -106,7 +106,7 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     if not subject.is_trained_here:
         wanted["test_share"] = 1  # No run of ours held a part out for these weights.
     data = data.with_options(**_as_timm_would(config, subject, warn))
-    data = data.with_options(**{k: v for k, v in wanted.items() if data.reader.options.get(k, 0) is None})
+    data = data.with_defaults(**wanted)
     listed = config.run.files if config.run and config.found and config.run.files.is_file() else None
     splits, gone = data.read(test_only=name == "test" and listed is None), set[str]()
     if listed:

@@ -33,12 +33,17 @@ class SearchLog:
         write_json(self.folder.log, {"format_version": FORMAT_VERSION, **self.content})
 
 
-def training_so_far(folder: SearchFolder) -> Values:
-    """The flat training config of the trials that a search has run, if it has run any."""
-    if not folder.log.is_file():
+def _read(folder: SearchFolder) -> Values:
+    """The log as it was written, which is empty for a new search."""
+    if not folder.log.exists():
         return {}
     read_search_log(folder.log)  # It refuses a damaged one.
-    content = read_record(folder.log)
+    return read_record(folder.log)
+
+
+def training_so_far(folder: SearchFolder) -> Values:
+    """The flat training config of the trials that a search has run, if it has run any."""
+    content = _read(folder)
     return content["settings"].get("training", {}) if content.get("trials") else {}
 
 
@@ -53,9 +58,7 @@ def open_log(folder: SearchFolder, settings: Values, entries: str, **details: An
     ):
         raise InputError(f"{folder.path} holds other files. Choose another output_dir for the search.")
     with exclusive(folder.path):
-        if path.exists():
-            read_search_log(path)  # It refuses a damaged one.
-        earlier = read_record(path) if path.exists() else {"settings": settings, entries: []}
+        earlier = _read(folder)
         before = earlier.get("settings") or {}
         if isinstance(before.get("training"), dict):
             before = before | {"training": with_added_keys(before["training"])}

@@ -14,6 +14,7 @@ import torch
 
 from lightning_modules.data import Split, Splits
 from lightning_modules.data.image_files import ImageFiles
+from lightning_modules.data.unreadable import paths_of
 from ra_blocks.errors import file_errors
 from ra_blocks.io.files import atomic_write, check_format, unreadable
 from ra_blocks.records.folders import FORMAT_VERSION
@@ -27,7 +28,7 @@ def _paths(splits: Splits) -> dict[str, list[str]] | None:
     for name, split in splits.present().items():
         if not isinstance(split.images, ImageFiles):
             return None
-        paths[name] = split.images.paths(split.store_rows(torch.arange(len(split))))
+        paths[name] = paths_of(split)
     return paths
 
 

@@ -34,9 +34,8 @@ def _read(config: TrainConfig, saved: Path | None) -> RunData:
     config.data.pool()  # A wrong path should not have to wait for a long read.
     splits, files, gone = as_begun(config.data.read(), saved)
     if files and gone and files.shape != tuple(splits.test.image_shape):
-        begun = {"channels": files.shape[0], "size": list(files.shape[1:])}
-        unset = {key: value for key, value in begun.items() if config.data.reader.options.get(key, 0) is None}
-        splits, files, gone = as_begun(config.data.with_options(**unset).read(), saved)
+        begun = config.data.with_defaults(channels=files.shape[0], size=list(files.shape[1:]))
+        splits, files, gone = as_begun(begun.read(), saved)
     data = config.data.build(config.seed, splits, gone)
     lacks_files = files and files.is_saved and data.skipped and files.holds_but_for(data.skipped)
     return RunData(data, files, bool(lacks_files))
