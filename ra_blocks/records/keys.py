@@ -32,6 +32,8 @@ class Role(Flag):
     """A data key that has no bearing on an evaluation."""
     CHOICE = auto()
     """It tells the choices of a config group apart. Reports prefer these for names, in the order below."""
+    LENGTH = auto()
+    """It says how long a run trains. A figure joins the settings that differ only in it by one line."""
 
 
 _TRAINING_ONLY = (
@@ -59,6 +61,10 @@ ROLES: dict[str, Role] = {
     "speed.compile": Role.ROUNDING,
     **{f"trainer.{key}": Role.ADJUSTABLE for key in _ADJUSTABLE.split()},
     "found.cached": Role.ADJUSTABLE,
+    "trainer.max_steps": Role.LENGTH,
+    "trainer.max_epochs": Role.LENGTH,
+    "trainer.check_val_every_n_epoch": Role.LENGTH,
+    "found.extended_at": Role.LENGTH,
     "found.events": Role.NEUTRAL,
     "found.sampled": Role.NEUTRAL,
     "seed": Role.BOOKKEEPING,

@@ -77,6 +77,7 @@ class _TrainingBounds(TypedDict):
     best_epoch: Count
     best_row: ValidationAccuracies
     seconds: Finite
+    passes: NotRequired[Count | None]
 
 
 class _RunContext(TypedDict):

@@ -7,8 +7,9 @@ from ra_blocks.arguments import some_of
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.report.difference import estimate_difference
-from ra_blocks.report.settings import Setting, Study, shown_key
+from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import interval_cell
+from ra_blocks.report.varied import shown_key
 
 _first_six = functools.partial(some_of, limit=6)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from ra_blocks.errors import InputError
 from ra_blocks.io.html_text import html_output
 from ra_blocks.report import answer
+from ra_blocks.report.arranging import Arrangement
 from ra_blocks.report.named_settings import absences
 from ra_blocks.report.outcome import outcome_html, outcome_text, problem_lines
 from ra_blocks.report.settings import Setting, Study
-from ra_blocks.report.sources import Source, read_named
+from ra_blocks.report.sources import Source, read_sources
 from ra_blocks.report.study_tables import differences_table, results_table, verdict
 from ra_blocks.report.tables import TextTable
 
@@ -168,7 +169,7 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
             f"compare needs a name for each setting, and got a {type(settings).__name__}. "
             'Pass a dictionary such as {"relu": [first, second], "silu": [third, fourth]}.'
         )
-    sources = read_named(settings, baseline)
+    sources = read_sources(settings, Arrangement(baseline))
     studies, left_out = sources.studies, problem_lines(sources.records.problems)
     present = {setting.name for study in studies for setting in study.settings}
     if missing := [name for name in settings if name not in present]:

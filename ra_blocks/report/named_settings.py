@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ra_blocks.arguments import some_of
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
-from ra_blocks.report.settings import Measurement, Setting, Study, distinguishing_keys, shown_key
+from ra_blocks.report.settings import Measurement, Setting, Study
+from ra_blocks.report.varied import distinguishing_keys, labels_of, shown_key
 
 Listed = Sequence[Sequence[Measurement]]
 """The measurements of one name, with an inner list for each result or path that was listed under it."""
@@ -70,15 +71,16 @@ def _by_protocol(named: Mapping[str, Listed]) -> dict[Protocol, dict[str, list[t
     return grouped
 
 
-def _setting(name: str, measurements: Sequence[Measurement]) -> Setting:
+def _setting(name: str, measurements: Sequence[Measurement], keys: Sequence[str]) -> Setting:
     """A measurement is a repeat if an earlier one has its weights, or was trained with its seed."""
-    setting, seen = Setting(name), set[str | int]()
+    setting, seen = Setting(name, name), set[str | int]()
     for measurement in measurements:
         marks: set[str | int] = {measurement.weights}
         if training := measurement.training:
             marks.add(training["seed"])
         (setting.repeats if marks & seen else setting.measurements).append(measurement)
         seen |= marks
+    setting.labels = labels_of(setting.runs[0], keys) if setting.runs else {}
     return setting
 
 
@@ -132,19 +134,14 @@ def absences(study: Study, studies: Sequence[Study]) -> list[str]:
     ]
 
 
-def named_studies(named: Mapping[str, Listed], baseline: str | None) -> list[Study]:
-    """One study for each protocol, the largest first. A study that lacks the baseline uses its first."""
+def named_studies(named: Mapping[str, Listed]) -> list[Study]:
+    """One study for each protocol."""
     measurements = [m for listed in named.values() for item in listed for m in item]
     keys, confounded = distinguishing_keys(list(dict.fromkeys(m.run for m in measurements if m.run)))
     if not all(any(m.run for item in listed for m in item) for listed in named.values()):
         keys, confounded = [], keys + confounded  # The configs describe only some of the settings.
     studies = []
     for protocol, members in _by_protocol(named).items():
-        settings = {name: _setting(name, [m for _, m in entries]) for name, entries in members.items()}
-        base = settings.get(baseline or "baseline") or next(iter(settings.values()))
-        notes = list(_listing_notes(members))
-        studies.append(Study(protocol, list(settings.values()), base, keys, confounded, notes))
-    studies.sort(key=lambda study: -len(study.settings))
-    for study in studies:
-        study.notes += absences(study, studies)
+        settings = [_setting(name, [m for _, m in entries], keys) for name, entries in members.items()]
+        studies.append(Study(protocol, settings, keys, confounded, list(_listing_notes(members))))
     return studies

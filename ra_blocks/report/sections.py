@@ -23,7 +23,7 @@ from ra_blocks.records.search_files import (
     read_analyses,
     read_search_log,
 )
-from ra_blocks.report import answer, search_figures, study_figures, study_tables
+from ra_blocks.report import answer, search_figures, study_figures, study_tables, sweep_figures
 from ra_blocks.report.analysis_figures import analysis_figures
 from ra_blocks.report.drawing import Picture
 from ra_blocks.report.published import published_table
@@ -120,6 +120,7 @@ def _study_section(study: Study, records: Records, *, with_figures: bool) -> Sec
         )
         return section
     pictures = [
+        sweep_figures.against_passes(study),
         study_figures.differences(study),
         study_figures.wd_ratio(study),
         study_figures.error_distributions(study),

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ra_blocks.arguments import suggestion
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
@@ -22,15 +21,11 @@ from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records.folders import RunFolder, SearchFolder
-from ra_blocks.records.keys import FOUND_AT, Role, keys_with
-from ra_blocks.records.reading import Records, Run, varied_keys
+from ra_blocks.records.folders import RunFolder
+from ra_blocks.records.reading import Records, Run
 from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.difference import Difference, estimate_difference
-
-_CHOICE_KEYS = keys_with(Role.CHOICE)
-_NETWORK = "network"
-"""A stand-in key for the network itself, which can differ where the configs do not."""
+from ra_blocks.report.varied import comparable_value, distinguishing_keys, labels_of, plain_name
 
 
 class Measurement(NamedTuple):
@@ -55,18 +50,38 @@ class Measurement(NamedTuple):
         return (self.run.result if self.run else self.result).context.get("training")
 
 
+def joined(labels: Mapping[str, str]) -> str:
+    """A name, from its part for each key."""
+    return ", ".join(filter(None, labels.values()))
+
+
 @dataclass(eq=False)
 class Setting:
     """The results of runs that differ only in their seed.
 
     Attributes:
+        identity: What it shares with the same setting under another protocol.
         measurements: The first result of each training seed. Only these count in means and intervals.
         repeats: Any further results of those seeds.
+        labels: For each key that tells the settings apart, its part of the name.
+        line: The same for its line, which joins the settings that differ only in how long they trained.
+        given_name: Its name before any renaming.
+        place: Its position among the settings that the user chose.
+        is_baseline: Whether the user chose it as the baseline, or called it so.
     """
 
     name: str
+    identity: Hashable
     measurements: list[Measurement] = field(default_factory=list)
     repeats: list[Measurement] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    line: dict[str, str] = field(default_factory=dict)
+    given_name: str = field(init=False)
+    place: int = 0
+    is_baseline: bool = False
+
+    def __post_init__(self) -> None:
+        self.given_name = self.name
 
     @property
     def runs(self) -> list[Run]:
@@ -75,6 +90,12 @@ class Setting:
     @property
     def trainings(self) -> list[TrainingRecord]:
         return [m.training for m in self.measurements if m.training]
+
+    @property
+    def passes(self) -> float | None:
+        """The mean training passes of the seeds that recorded theirs."""
+        known = [n for training in self.trainings if isinstance(n := training.get("passes"), int)]
+        return sum(known) / len(known) if known else None
 
     @functools.cached_property
     def model(self) -> ModelRecord:
@@ -115,14 +136,19 @@ class Study:
         keys: The config keys that tell the settings apart.
         confounded: Other keys that changed together with those.
         notes: Warnings about how the user grouped the results.
+        key_names: What the user calls some of the keys.
     """
 
     protocol: Protocol
     settings: list[Setting]
-    baseline: Setting
     keys: list[str]
     confounded: list[str]
     notes: list[str] = field(default_factory=list)
+    key_names: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def baseline(self) -> Setting:
+        return next((setting for setting in self.settings if setting.is_baseline), self.settings[0])
 
     @property
     def attack(self) -> str:
@@ -158,65 +184,6 @@ class Study:
             if setting.runs and "structure" in setting.model
         ]
         return twin_warnings(candidates, (*self.keys, *self.confounded))
-
-
-def _comparable_value(run: Run, key: str) -> str:
-    if key == _NETWORK:
-        described = {
-            k: v
-            for k, v in run.result.context["model"].items()
-            if k in ("spec", "args", "class", "file_sha256", "retrofit")
-        }
-        return json.dumps(described, sort_keys=True)
-    return repr(run.config.get(key))
-
-
-def distinguishing_keys(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
-    """The keys that tell the settings apart, and the other keys that changed together with them.
-
-    Each key is tried in turn, and is kept if it splits a group of runs that the earlier keys left together.
-    Keys that only follow from choosing a config group, such as a method's defaults, are in neither list.
-    """
-    varied = sorted(
-        varied_keys(runs), key=lambda k: _CHOICE_KEYS.index(k) if k in _CHOICE_KEYS else len(_CHOICE_KEYS)
-    )
-    distinguishing, confounded, groups = list[str](), list[str](), [0] * len(runs)
-    for key in (*varied, _NETWORK):
-        numbers: dict[tuple[int, str], int] = {}
-        finer = [
-            numbers.setdefault((g, _comparable_value(run, key)), len(numbers))
-            for g, run in zip(groups, runs, strict=True)
-        ]
-        chosen_groups = {k.partition(".")[0] for k in distinguishing if k in _CHOICE_KEYS}
-        if len(numbers) > len(set(groups)):
-            distinguishing.append(key)
-        elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
-            confounded.append(key)
-        groups = finer
-    # A key that only changes rounding counts where two runs differ in nothing else.
-    cells = [(group, repr(run.config.get("seed"))) for group, run in zip(groups, runs, strict=True)]
-    for key in keys_with(Role.ROUNDING):
-        if len({(cell, _comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)}) > len(
-            set(cells)
-        ):
-            distinguishing.append(key)
-    return distinguishing, confounded
-
-
-def shown_key(key: str) -> str:
-    return FOUND_AT.get(key, key.removesuffix("._target_").removesuffix(".name"))
-
-
-def _label(run: Run, key: str) -> str:
-    if key == _NETWORK:
-        path = Path(str(run.config.get("model.path") or run.config.get("model.file") or run.folder))
-        return f"trial {path.parent.name}" if path.parent.parent.name == SearchFolder.trials else path.name
-    value = run.config.get(FOUND_AT.get(key, key))
-    if key in _CHOICE_KEYS:
-        return str(value).rpartition(".")[2] if key.endswith("_target_") else str(value or "no variant")
-    text = Path(value).name if key in FOUND_AT and isinstance(value, str) else value
-    text = text if isinstance(text, str) else json.dumps(text, separators=(",", ":"), default=str)
-    return f"{shown_key(key).removeprefix('model.')}={text}"
 
 
 def _fingerprint(result: Result) -> Hashable:
@@ -256,18 +223,24 @@ def _evaluation_name(path: Path, result: Result) -> str:
     return path.parent.name if path.name == RunFolder.result else path.stem
 
 
-def _run_name(run: Run, keys: Sequence[str]) -> str:
-    alone = run.config.get("variant") or Path(str(run.result.context["model"].get("name"))).name
-    return ", ".join(_label(run, key) for key in keys) or str(alone)
+def _identity(measurement: Measurement, keys: Sequence[str]) -> Hashable:
+    """What one setting's results share under every protocol: its config, or else the network evaluated."""
+    if run := measurement.run:
+        return tuple(comparable_value(run, key) for key in keys)
+    spec = measurement.result.context.get("model", {}).get("spec")
+    return measurement.weights + json.dumps(spec, sort_keys=True, default=str)
 
 
 def _group_by_setting(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
     settings, seen = dict[Hashable, Setting](), set[Hashable]()
     for measurement in measurements:
-        run = measurement.run
-        identity = tuple(_comparable_value(run, key) for key in keys) if run else measurement.result
+        run, identity = measurement.run, _identity(measurement, keys)
+        while not run and identity in settings:  # Each result without a run is a setting of its own.
+            identity = (identity, measurement.name)
         if identity not in settings:
-            settings[identity] = Setting(printable(_run_name(run, keys) if run else measurement.name))
+            labels = labels_of(run, keys) if run else {}
+            name = (joined(labels) or plain_name(run)) if run else printable(measurement.name)
+            settings[identity] = Setting(name, identity, labels=labels)
         source = (identity, repr(run.config.get("seed")) if run else None)
         (settings[identity].repeats if source in seen else settings[identity].measurements).append(
             measurement
@@ -277,28 +250,17 @@ def _group_by_setting(measurements: Sequence[Measurement], keys: Sequence[str]) 
     for setting in settings.values():
         if names[setting.name] > 1:
             numbers[setting.name] += 1
-            setting.name += f" ({numbers[setting.name]})"
+            setting.name = setting.given_name = f"{setting.name} ({numbers[setting.name]})"
     return list(settings.values())
 
 
-def _find_setting(settings: Sequence[Setting], name: str) -> Setting | None:
-    """The one setting with this name, value or run folder. `None` if there are none or several."""
-
-    def aliases(setting: Setting) -> list[str]:
-        return [
-            setting.name.rpartition("=")[2],
-            f"model.{setting.name}",
-            *(r.folder.name for r in setting.runs),
-        ]
-
-    found = [s for s in settings if s.name == name] or [s for s in settings if name in aliases(s)]
-    return found[0] if len(found) == 1 else None
+def in_order(studies: Iterable[Study]) -> list[Study]:
+    """The study with the most settings first."""
+    return sorted(studies, key=lambda study: -len(study.settings))
 
 
-def studies_of(
-    records: Records, baseline: str | None = None, leading: Collection[Result] = ()
-) -> list[Study]:
-    """One study for each protocol, the largest first. The baseline is the first setting, unless named.
+def studies_of(records: Records, leading: Collection[Result] = ()) -> list[Study]:
+    """One study for each protocol.
 
     Args:
         leading: Results of `records.saved` whose settings come before those of the runs.
@@ -307,18 +269,7 @@ def studies_of(
     by_protocol = defaultdict(list)
     for measurement in sorted(measurements_of(records), key=lambda m: m.result not in leading):
         by_protocol[protocol_of(measurement.result)].append(measurement)
-    grouped = {protocol: _group_by_setting(group, keys) for protocol, group in by_protocol.items()}
-    if baseline is not None and not any(_find_setting(settings, baseline) for settings in grouped.values()):
-        names = {setting.name: None for settings in grouped.values() for setting in settings}
-        raise InputError(f"baseline={baseline} names no one setting. {suggestion(baseline, names)}")
-    studies = [
-        Study(
-            protocol,
-            settings,
-            _find_setting(settings, baseline or "baseline") or settings[0],
-            keys,
-            confounded,
-        )
-        for protocol, settings in grouped.items()
+    return [
+        Study(protocol, _group_by_setting(group, keys), keys, confounded)
+        for protocol, group in by_protocol.items()
     ]
-    return sorted(studies, key=lambda study: -len(study.settings))

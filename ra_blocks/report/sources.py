@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from ra_blocks.io.files import PathLike
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import NamedResult, Records, find_records
 from ra_blocks.records.result_files import read_saved_result, with_usable_context
-from ra_blocks.report.named_settings import named_studies
+from ra_blocks.report.arranging import Arrangement, arranged, check_name
+from ra_blocks.report.named_settings import absences, named_studies
 from ra_blocks.report.settings import Measurement, Study, measurements_of, studies_of
 
 Source = Result | PathLike
+Given = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Sources:
 
     Attributes:
         names: What was given, for the page's title.
+        other_names: The entries of the user's `names` that name no setting, line or key.
         table_files: Files of NARes's table.
         only_path: The path that was given, if nothing else was.
     """
@@ -35,6 +38,7 @@ class Sources:
     names: list[str]
     records: Records
     studies: list[Study]
+    other_names: dict[str, str]
     table_files: list[Path] = field(default_factory=list)
     only_path: Path | None = None
 
@@ -63,7 +67,7 @@ def _result_name(result: Result, place: int) -> str:
     return context.get("subject", f"result {place}")
 
 
-def read_listed(given: Source | Iterable[Source], baseline: str | None) -> Sources:
+def _read_listed(given: Source | Iterable[Source], asked: Arrangement) -> Sources:
     """Read results and paths without names. The runs' configs say which of them form a setting."""
     from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES  # The searches would slow every import.
 
@@ -77,11 +81,12 @@ def read_listed(given: Source | Iterable[Source], baseline: str | None) -> Sourc
     in_memory = [NamedResult(_result_name(result, i), None, result) for i, result in usable.items()]
     records.saved += in_memory
     leading = [usable[i] for i in itertools.takewhile(usable.__contains__, itertools.count(1))]
-    studies = studies_of(records, baseline, leading)
+    studies, other_names = arranged(studies_of(records, leading), asked)
     if not (studies or tables or records.searches or records.problems):
         raise InputError(f"There is no run, evaluation or search in {', '.join(map(str, paths))}.")
     names = [*(path.resolve().name for path in paths), *(result.name for result in in_memory)]
-    return Sources(names, records, studies, tables, paths[0] if paths and len(items) == 1 else None)
+    only_path = paths[0] if paths and len(items) == 1 else None
+    return Sources(names, records, studies, other_names, tables, only_path)
 
 
 def _lies_in_run(path: Path, records: Records) -> bool:
@@ -113,7 +118,7 @@ def _measurements_in(item: Result | Path, records: Records) -> list[Measurement]
     return [m for m in measurements if m.run or not (m.path and _lies_in_run(m.path, found))]
 
 
-def read_named(given: Mapping[Any, Any], baseline: str | None) -> Sources:
+def _read_named(given: Mapping[Any, Any], asked: Arrangement) -> Sources:
     """Read a mapping from each setting's name to the results of its seeds."""
     if not given:
         raise InputError(
@@ -121,15 +126,23 @@ def read_named(given: Mapping[Any, Any], baseline: str | None) -> Sources:
         )
     listed = {}
     for name, value in given.items():
-        if not (isinstance(name, str) and name.strip() and name.isprintable()):
-            raise InputError(f"A setting's name must be one line of text, unlike {name!r:.80}. Rename it.")
-        listed[name] = _as_list(value, f"The results of {name!r}")
+        listed[check_name(name)] = _as_list(value, f"The results of {name!r}")
         if not listed[name]:
             raise InputError(
                 f"The setting {name!r} has no results. Give it one for each seed, or leave it out."
             )
-    if baseline is not None:
-        check_choice("baseline", baseline, listed)
+    if asked.baseline is not None:
+        check_choice("baseline", asked.baseline, [*listed, *asked.names.values()])
     records = Records()
     named = {name: [_measurements_in(item, records) for item in items] for name, items in listed.items()}
-    return Sources(list(named), records, named_studies(named, baseline))
+    if asked.baseline in named and not any(named[asked.baseline]):  # Its files are listed as left out.
+        asked = replace(asked, baseline=None)
+    studies, other_names = arranged(named_studies(named), asked)
+    for study in studies:
+        study.notes += absences(study, studies)
+    return Sources(list(named), records, studies, other_names)
+
+
+def read_sources(given: Given, asked: Arrangement) -> Sources:
+    """Read what `write_report` takes as `paths`."""
+    return _read_named(given, asked) if isinstance(given, Mapping) else _read_listed(given, asked)

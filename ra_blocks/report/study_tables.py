@@ -32,6 +32,7 @@ def results_table(study: Study) -> TextTable:
     all_beside = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
     shared = [name for name in all_beside[0] if all(name in figures for figures in all_beside)]
     accuracies = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
+    has_passes = any(setting.passes is not None for setting in study.settings)
 
     def row(setting: Setting) -> list[str]:
         ratio = setting.model.get("wd_ratio")
@@ -49,6 +50,7 @@ def results_table(study: Study) -> TextTable:
             count(setting.model.get("macs")),
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
             _training_seconds(setting),
+            *[count(setting.passes)] * has_passes,
             *_suspect_cell(study, setting.mark),
         ]
 
@@ -65,6 +67,7 @@ def results_table(study: Study) -> TextTable:
             "MACs",
             "WD ratio",
             "training s",
+            *["training passes"] * has_passes,
             *_suspect_header(study),
         ],
         [row(setting) for setting in study.settings],

@@ -3,20 +3,21 @@
 import base64
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ra_blocks.arguments import some_of
+from ra_blocks.arguments import some_of, suggestion
 from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
 from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.io.html_text import html_output, html_paragraph
 from ra_blocks.io.text import printable, read_text, write_csv, write_text
 from ra_blocks.records.reading import Problem
+from ra_blocks.report.arranging import Arrangement, known_names
 from ra_blocks.report.outcome import MAIN_TABLES, outcome_html, problem_lines
-from ra_blocks.report.sources import Source, read_listed, read_named
+from ra_blocks.report.sources import Given, read_sources
 from ra_blocks.report.study_tables import problems_table
 from ra_blocks.report.tables import Number, TextTable
 
@@ -132,10 +133,12 @@ def _report_folder(only_path: Path | None, output_dir: PathLike | None) -> Path:
 
 
 def write_report(
-    paths: Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]],
+    paths: Given,
     output_dir: PathLike | None = None,
     *,
     baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+    settings: Sequence[str] | None = None,
 ) -> Report:
     """Compare results, runs, evaluations and searches in tables, figures and one page, as `ra report` does.
 
@@ -152,6 +155,9 @@ def write_report(
             An earlier report there is replaced.
         baseline: The name of the setting that the others are compared with. By default it is the setting
             named `baseline`, or else the first.
+        names: New names, each under the present one. That can be a setting's name, a part that several names
+            share such as `TRADES`, a sweep's folder, or a swept key such as `method.beta`.
+        settings: The settings to show, in order. An entry can also be a shared part or a folder.
 
     Returns:
         A `Report`, with the path of the page and the records that were left out.
@@ -186,7 +192,11 @@ def write_report(
     """
     from ra_blocks.report.sections import build_sections  # With the searches, it would slow every import.
 
-    sources = read_named(paths, baseline) if isinstance(paths, Mapping) else read_listed(paths, baseline)
+    sources = read_sources(paths, Arrangement.parse(baseline, names, settings))
+    for name in sources.other_names:
+        raise InputError(
+            f"names has {name!r}, which names nothing. {suggestion(name, known_names(sources.studies))}"
+        )
     records = sources.records
     folder = _report_folder(sources.only_path, output_dir)
     sections = build_sections(records, sources.table_files, sources.studies)

@@ -1,8 +1,14 @@
 import dataclasses
 import itertools
+import json
+import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import yaml
+from report_support import NAMES
 from support import linear_model
 
 from ra_blocks import evaluate
@@ -12,6 +18,38 @@ from ra_blocks.report import sections
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
+
+
+@pytest.fixture
+def stage(finished_run):
+    """Copy a real run's records, with another setting, seed and verdicts."""
+    rng = np.random.default_rng(0)
+
+    def copy(variant=None, seed=0, accuracy=0.5, eps=0.05, under="sweep", passes=None, **changes):
+        folder = Path(under, f"{len(list(Path(under).glob('*'))):02}")
+        folder.mkdir(parents=True)
+        shutil.copy(finished_run / "metrics.csv", folder)
+        config = yaml.safe_load((finished_run / "config.yaml").read_text())
+        for key, value in ({"variant": variant, "seed": seed} | changes).items():
+            group, _, name = key.rpartition("__")  # As in trainer__max_steps.
+            (config[group] if group else config)[name] = value
+        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+        result = json.loads((finished_run / "result.json").read_text()) | {"eps": eps}
+        standing = rng.permutation(result["samples"]) < round(accuracy * result["samples"])
+        result["images"] |= {"clean": "1" * len(standing), "robust": "".join(map(str, standing * 1))}
+        result["protocol"]["weights_sha256"] = str(folder)
+        result["context"]["data"]["classes"][:5] = NAMES
+        result["context"]["training"]["passes"] = passes
+        result["context"]["command"] = f"ra train variant={variant}"
+        result["context"]["model"] |= {
+            "params": int(1e4 * accuracy),
+            "wd_ratio": 20 * accuracy,
+            "structure": str(variant),
+        }
+        (folder / "result.json").write_text(json.dumps(result))
+        return folder
+
+    return copy
 
 
 @pytest.fixture

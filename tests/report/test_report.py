@@ -1,54 +1,15 @@
-import csv
 import errno
-import json
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
-import yaml
+from report_support import NAMES, rows
 from support import QUICK
 
 from ra_blocks import InputError, Result
 from ra_blocks.report import write_report
-
-NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "$x$", r"_[1] $\nope{$ |~^#"]
-
-
-@pytest.fixture
-def stage(finished_run):
-    """Copy a real run's records, with another setting, seed and verdicts."""
-    rng = np.random.default_rng(0)
-
-    def copy(variant, seed=0, accuracy=0.5, eps=0.05, **changes):
-        folder = Path("sweep", f"{len(list(Path().glob('sweep/*'))):02}")
-        folder.mkdir(parents=True)
-        shutil.copy(finished_run / "metrics.csv", folder)
-        config = yaml.safe_load((finished_run / "config.yaml").read_text())
-        (folder / "config.yaml").write_text(
-            yaml.safe_dump(config | {"variant": variant, "seed": seed} | changes)
-        )
-        result = json.loads((finished_run / "result.json").read_text()) | {"eps": eps}
-        standing = rng.permutation(result["samples"]) < round(accuracy * result["samples"])
-        result["images"] |= {"clean": "1" * len(standing), "robust": "".join(map(str, standing * 1))}
-        result["protocol"]["weights_sha256"] = folder.name
-        result["context"]["data"]["classes"][:5] = NAMES
-        result["context"]["command"] = f"ra train variant={variant}"
-        result["context"]["model"] |= {
-            "params": int(1e4 * accuracy),
-            "wd_ratio": 20 * accuracy,
-            "structure": variant,
-        }
-        (folder / "result.json").write_text(json.dumps(result))
-        return folder
-
-    return copy
-
-
-def rows(name, folder="sweep/report"):
-    return list(csv.DictReader(Path(folder, f"tables/{name}.csv").read_text().splitlines()))
 
 
 def test_the_answer_and_its_tables(ra, stage, no_figures):

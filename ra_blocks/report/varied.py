@@ -1,0 +1,95 @@
+"""Which config keys tell runs apart, and what reports call those keys and their values."""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ra_blocks.io.text import printable
+from ra_blocks.records.folders import SearchFolder
+from ra_blocks.records.keys import FOUND_AT, Role, keys_with
+from ra_blocks.records.reading import Run, varied_keys
+
+_CHOICE_KEYS = keys_with(Role.CHOICE)
+_NETWORK = "network"
+"""A stand-in key for the network itself, which can differ where the configs do not."""
+
+
+def comparable_value(run: Run, key: str) -> str:
+    if key == _NETWORK:
+        described = {
+            k: v
+            for k, v in run.result.context["model"].items()
+            if k in ("spec", "args", "class", "file_sha256", "retrofit")
+        }
+        return json.dumps(described, sort_keys=True)
+    return repr(run.config.get(key))
+
+
+def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """The keys that tell the settings apart, and the other keys that changed together with them.
+
+    Each key is tried in turn, and is kept if it splits a group of runs that the earlier keys left together.
+    Keys that only follow from choosing a config group, such as a method's defaults, are in neither list.
+
+    Args:
+        ignoring: Keys to pass over.
+    """
+    varied = sorted(
+        (key for key in varied_keys(runs) if key not in ignoring),
+        key=lambda k: _CHOICE_KEYS.index(k) if k in _CHOICE_KEYS else len(_CHOICE_KEYS),
+    )
+    distinguishing, confounded, groups = list[str](), list[str](), [0] * len(runs)
+    for key in (*varied, _NETWORK):
+        numbers: dict[tuple[int, str], int] = {}
+        finer = [
+            numbers.setdefault((g, comparable_value(run, key)), len(numbers))
+            for g, run in zip(groups, runs, strict=True)
+        ]
+        chosen_groups = {k.partition(".")[0] for k in distinguishing if k in _CHOICE_KEYS}
+        if len(numbers) > len(set(groups)):
+            distinguishing.append(key)
+        elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
+            confounded.append(key)
+        groups = finer
+    # A key that only changes rounding counts where two runs differ in nothing else.
+    cells = [
+        (group, *(comparable_value(run, key) for key in ("seed", *ignoring)))
+        for group, run in zip(groups, runs, strict=True)
+    ]
+    for key in keys_with(Role.ROUNDING):
+        split = {(cell, comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)}
+        if len(split) > len(set(cells)):
+            distinguishing.append(key)
+    return distinguishing, confounded
+
+
+def shown_key(key: str) -> str:
+    return printable(FOUND_AT.get(key, key.removesuffix("._target_").removesuffix(".name")))
+
+
+def shown_value(run: Run, key: str) -> str:
+    """The run's value of `key`, as short text."""
+    value = run.config.get(FOUND_AT.get(key, key))
+    if key == _NETWORK:
+        path = Path(str(run.config.get("model.path") or run.config.get("model.file") or run.folder))
+        value = f"trial {path.parent.name}" if path.parent.parent.name == SearchFolder.trials else path.name
+    elif key in _CHOICE_KEYS:
+        value = str(value).rpartition(".")[2] if key.endswith("_target_") else str(value or "no variant")
+    elif key in FOUND_AT and isinstance(value, str):
+        value = Path(value).name
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+    return printable(text)
+
+
+def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
+    """For each key, its part of a setting's name, such as `TRADES` or `method.beta=6`."""
+
+    def prefix(key: str) -> str:
+        return "" if key in (_NETWORK, *_CHOICE_KEYS) else f"{shown_key(key).removeprefix('model.')}="
+
+    return {key: prefix(key) + shown_value(run, key) for key in keys}
+
+
+def plain_name(run: Run) -> str:
+    """What to call a run that no key tells from the others."""
+    return printable(run.config.get("variant") or Path(str(run.result.context["model"].get("name"))).name)
