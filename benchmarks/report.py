@@ -1,6 +1,7 @@
 """The time that `ra report` takes for many copies of one real run, each with 10,000 invented verdicts."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,14 +14,19 @@ import numpy as np
 IMAGES, EPOCHS = 10_000, 100
 
 
-def ra(*arguments: object) -> float:
-    started = time.perf_counter()
+def processor_seconds() -> float:
+    """What all finished child processes have used. Other work on the machine hardly changes it."""
+    return os.times().children_user + os.times().children_system
+
+
+def ra(*arguments: object) -> str:
+    started, used = time.perf_counter(), processor_seconds()
     subprocess.run(
         [sys.executable, "-m", "lightning_modules", *map(str, arguments)],
         check=True,
         stdout=subprocess.DEVNULL,
     )
-    return time.perf_counter() - started
+    return f"{time.perf_counter() - started:.1f} s, with {processor_seconds() - used:.1f} s of processor time"
 
 
 def stage(run: Path, sweep: Path, runs: int, seeds: int) -> None:
@@ -64,7 +70,7 @@ def main() -> None:
         )
         for runs, seeds in ((100, 1), (1000, 1), (1000, 5)):
             stage(run, sweep, runs, seeds)
-            print(f"{runs} runs in {runs // seeds} settings: {ra('report', sweep):.1f} s")
+            print(f"{runs} runs in {runs // seeds} settings: {ra('report', sweep)}", flush=True)
             shutil.rmtree(sweep)
 
 

@@ -8,7 +8,10 @@ from ra_blocks.design.allocator import allocate
 from ra_blocks.design.principles import roadmap, robustify
 from ra_blocks.design.retrofit import RetrofitReport, retrofit
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.canvas import Plot
 from ra_blocks.evaluation.evaluate import evaluate
+from ra_blocks.evaluation.latency import Latency, measure_latency
+from ra_blocks.evaluation.pictures import plot_attack, plot_gradients, plot_loss_surface
 from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.registry import register_suite
 from ra_blocks.evaluation.result import Result
@@ -32,7 +35,7 @@ from ra_blocks.models.registry import register_spec
 from ra_blocks.models.spec import NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.export import export_model
-from ra_blocks.report import Comparison, compare, write_report
+from ra_blocks.report import Comparison, compare, paper_table, report_figures, write_report
 from ra_blocks.speed.memory import keep_freed_memory
 
 __all__ = [
@@ -43,11 +46,13 @@ __all__ = [
     "ConvStem",
     "Cost",
     "InputError",
+    "Latency",
     "NetworkSpec",
     "Normalize",
     "PSSiLU",
     "PSiLU",
     "PatchifyStem",
+    "Plot",
     "PostActivationBlock",
     "PostponedStem",
     "RaNet",
@@ -65,8 +70,13 @@ __all__ = [
     "get_spec",
     "keep_freed_memory",
     "load_model",
+    "measure_latency",
     "nares_spec",
+    "paper_table",
+    "plot_attack",
     "plot_curves",
+    "plot_gradients",
+    "plot_loss_surface",
     "register_activation",
     "register_block",
     "register_norm_layer",
@@ -74,6 +84,7 @@ __all__ = [
     "register_stem",
     "register_suite",
     "relax",
+    "report_figures",
     "retrofit",
     "roadmap",
     "robustify",

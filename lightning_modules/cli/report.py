@@ -4,6 +4,11 @@ Keys:
   baseline    the setting to compare with; by default the first
   names       new names, as in 'names={TRADES: Ours, method.beta: β}'
   settings    the settings to show, in order, as in 'settings=[silu,relu]'
+  columns     the columns of tables/paper, in order, as in 'columns=[Clean,PGD-20 L2 0.5]'
+  latency     a batch size, to time each run's network with
+  gradients   true, to draw input gradients and loss surfaces; it needs `ra eval save_adversarial=true`
+  device      where those networks run; by default cpu
+  imports     modules that register the networks' own parts, separated by commas
   output_dir  by default PATH/report, or runs/report for several paths"""
 
 import argparse
@@ -16,7 +21,20 @@ ARGUMENTS = "PATH | key=value"
 EXAMPLES = """examples:
   ra report SWEEP
   ra report SWEEP baseline=relu output_dir=paper/activations
+  ra report SWEEP 'names={relu: ReLU, silu: SiLU}' 'settings=[silu,relu]' latency=64
   ra report RUN OTHER_RUN SEARCH cifar10.jsonl"""
+
+_KEYS = (
+    "baseline",
+    "names",
+    "settings",
+    "columns",
+    "latency",
+    "gradients",
+    "device",
+    "imports",
+    "output_dir",
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +53,7 @@ def _collection(settings: dict[str, str], key: str, kind: type, example: str) ->
         value = yaml.load(settings[key], yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
         value = None
-    if not isinstance(value, kind) or (kind is dict and "" in value.values()):
+    if not isinstance(value, kind) or (isinstance(value, dict) and "" in value.values()):
         raise InputError(
             f"Cannot read {key}={settings[key]}. Write '{key}={example}', "
             "with double quotes around a name that has a comma, colon or bracket."
@@ -43,11 +61,20 @@ def _collection(settings: dict[str, str], key: str, kind: type, example: str) ->
     return value
 
 
+def _scalar(text: str | None) -> Any:
+    """A whole number or a switch. Anything else stays text, for `write_report` to refuse by name."""
+    if text is None:
+        return None
+    return int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
+
+
 def run(options: argparse.Namespace) -> None:
+    from lightning_modules.jobs.config.targets import import_modules
     from lightning_modules.runtime.console import say, show_table
     from ra_blocks.errors import InputError
     from ra_blocks.report import write_report
     from ra_blocks.report.outcome import MAIN_TABLES, problem_lines
+    from ra_blocks.report.writing import overview
 
     # The folders of runs have "=" in their names too.
     keys = [
@@ -55,15 +82,20 @@ def run(options: argparse.Namespace) -> None:
         for a in options.overrides
         if a.partition("=")[0].isidentifier() and "=" in a and not Path(a).exists()
     ]
-    settings, fields = parse_settings(keys, ("baseline", "names", "settings", "output_dir"))
+    settings, fields = parse_settings(keys, _KEYS)
     if fields or not (paths := [argument for argument in options.overrides if argument not in keys]):
         raise InputError("Name what to report, as in `ra report SWEEP`.")
+    import_modules(settings.get("imports", ()))
     report = write_report(
         paths,
         settings.get("output_dir"),
         baseline=settings.get("baseline"),
         names=_collection(settings, "names", dict, "{old: new, other: newer}"),
         settings=_collection(settings, "settings", list, "[first,second]"),
+        columns=_collection(settings, "columns", list, "[Clean,MACs]"),
+        latency=_scalar(settings.get("latency")),
+        gradients=_scalar(settings.get("gradients", "false")),
+        device=settings.get("device", "cpu"),
     )
     for section in (section for section in report.sections if section.headline):
         say("\n".join([f"{section.headline}.", *section.sentences, ""]))
@@ -72,6 +104,10 @@ def run(options: argparse.Namespace) -> None:
             say(f"{table.caption}\n")
         for warning in section.warnings:
             say(f"Warning: {warning}")
+    if paper := overview(report):
+        say("\nAll protocols side by side, as in tables/paper:\n")
+        show_table(paper.header, paper.rows)
+        say(f"{paper.caption}\n")
     for line in problem_lines(report.problems):
         say(line)
     say(f"Wrote {report.page}, with tables/ and figures/ beside it.")

@@ -21,6 +21,8 @@ from ra_blocks.io.tensors import write_tensors
 from ra_blocks.seeds import derive_seed
 
 ADVERSARIAL_FORMAT_VERSION = 1
+_EXAMPLES = 4
+"""How many clean images are saved with a chunk's attacked ones. All of them would double the file."""
 
 
 def _referee(
@@ -50,6 +52,13 @@ def what_changed(
     return "model outputs" if differ(saved["margin"], now, 0.5 if conditions.draws else 1e-3) else None
 
 
+def _example_rows(referee: Referee) -> Tensor:
+    """Broken images from all over the chunk, and then others if there are too few."""
+    is_broken = (referee.clean & ~referee.standing).cpu()
+    broken, others = is_broken.nonzero()[:, 0], (~is_broken).nonzero()[:, 0]
+    return torch.cat([broken[:: max(len(broken) // _EXAMPLES, 1)], others])[:_EXAMPLES]
+
+
 def run_chunk(
     model: Counted,
     images: Tensor,
@@ -70,11 +79,14 @@ def run_chunk(
         "margin": margin(referee.logits, labels),
     }
     if adversarial_file is not None:
+        examples = _example_rows(referee)
         saved = {
             "indices": indices,
             "labels": labels,
             "images": referee.adversarial,
             "predictions": referee.predictions,
+            "example_rows": examples,
+            "clean_examples": images[examples.to(images.device)],
         }
         write_tensors(
             adversarial_file,

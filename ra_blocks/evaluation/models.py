@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import as_logits, forward_logits
+from ra_blocks.attacks.classifier import as_logits, forward_logits, on_pixels
 from ra_blocks.attacks.guard import DEVICE_ERRORS, untouched
 from ra_blocks.attacks.watching import is_watched
 from ra_blocks.errors import InputError, first_line
@@ -89,6 +89,12 @@ def as_module(model: Any, image: Tensor | None = None) -> nn.Module:
         with torch.inference_mode(False):  # No gradient can pass such weights, but one can pass their copies.
             return copy.deepcopy(model)
     return model
+
+
+def pixel_module(model: Any, image: Tensor) -> nn.Module:
+    """As `as_module`. Of a training module, it takes the network that is scored, with its normalisation."""
+    model, statistics = model.for_evaluation() if hasattr(type(model), "for_evaluation") else (model, None)
+    return on_pixels(as_module(model, image), statistics)
 
 
 class _SavingCopies(nn.Module):

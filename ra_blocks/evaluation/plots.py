@@ -1,48 +1,47 @@
-"""Figures of results."""
+"""Accuracy against the attack's budget."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.canvas import HEIGHT, ROBUST_LABEL, Plot, height_with_legend, legend_below, series
 from ra_blocks.evaluation.fast_suite import is_first_protocol
+from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, wilson_interval
-from ra_blocks.io.files import PathLike, atomic_write
+from ra_blocks.io.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.lines import Line2D
+
+_COLUMNS = ("eps", "robust %", "95% interval low", "95% interval high")
 
 
-def draw_curves(axes: "Axes", results: Sequence[Result]) -> list["Line2D"]:
-    """One line for each result, on matplotlib axes."""
-    lines, ticks = [], set()
-    for result in results:
-        points = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
-        intervals = [
-            wilson_interval(round(value * result.samples), result.samples) for value in points.values()
-        ]
-        (line,) = axes.plot(list(points), [100 * value for value in points.values()], marker="o")
-        low, high = ([100 * bound for bound in side] for side in zip(*intervals, strict=True))
-        axes.fill_between(list(points), low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-        lines.append(line)
-        ticks |= set(points)
-    if len(ticks) <= 8:
-        axes.set_xticks(sorted(ticks), [format_eps(eps) for eps in sorted(ticks)])
-    axes.set(
-        xlabel=f"{results[0].norm} budget", ylabel=f"Accuracy under {results[0].suite} (%)", ylim=(0, 101)
-    )
-    axes.grid(alpha=0.3)
-    return lines
+class _Point(NamedTuple):
+    eps: float
+    accuracy: float
+    low: float
+    high: float
 
 
-def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
+def _points(result: Result) -> list[_Point]:
+    """In per cent. The budget 0 has the clean accuracy."""
+    accuracies = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
+    return [
+        _Point(eps, *(100 * v for v in (a, *wilson_interval(round(a * result.samples), result.samples))))
+        for eps, a in accuracies.items()
+    ]
+
+
+def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> Plot:
     """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`.
 
     Args:
         results: Each line's result, under its name in the legend. They must share a suite and a norm.
-        path: The figure's file. Its suffix decides the format.
+        path: A file to save the figure in. Its suffix decides the format.
+
+    Returns:
+        The `Plot`, which can also be drawn on axes of your own.
 
     Examples:
         >>> import pathlib, torch
@@ -51,23 +50,44 @@ def plot_curves(results: Mapping[str, Result], path: PathLike) -> None:
         >>> images = torch.rand(16, 1, 8, 8)
         >>> labels = model(images).argmax(1)
         >>> result = evaluate(model, images, labels, eps="8/255", budgets=["2/255", "4/255"])
-        >>> plot_curves({"linear": result}, "curve.png")
-        >>> pathlib.Path("curve.png").is_file()
-        True
+        >>> plot = plot_curves({"linear": result}, "curve.png")
+        >>> pathlib.Path("curve.png").is_file(), len(plot.data)
+        (True, 4)
     """
-    from matplotlib.figure import Figure
-
     if not results or not all(result.curve for result in results.values()):
         raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
     protocols = {(r.suite + " 0.1" * is_first_protocol(r), r.norm) for r in results.values()}
     if len(protocols) > 1:
         raise InputError(f"These results have different suites or norms, so they share no axis: {protocols}.")
-    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
-    axes = figure.subplots()
-    lines = draw_curves(axes, list(results.values()))
-    names = [name.replace("$", r"\$") + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
-    axes.legend(lines, names, frameon=False)
-    if any(result.is_suspect for result in results.values()):
-        axes.set_title(SUSPECT_NOTE, fontsize="small")
-    with atomic_write(path) as file:
-        figure.savefig(file, format=Path(path).suffix.lstrip(".") or "png", dpi=150)
+    curves, first = {name: _points(result) for name, result in results.items()}, next(iter(results.values()))
+    names = [name + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
+
+    def paint(axes: "Axes") -> None:
+        lines = []
+        for index, points in enumerate(curves.values()):
+            budgets, accuracies, lows, highs = zip(*points, strict=True)
+            lines += axes.plot(budgets, accuracies, **series(index))
+            axes.fill_between(budgets, lows, highs, color=lines[-1].get_color(), alpha=0.12, linewidth=0)
+        if len(ticks := sorted({point.eps for points in curves.values() for point in points})) <= 6:
+            axes.set_xticks(ticks, list(map(format_eps, ticks)))
+        axes.set(xlabel=f"{first.norm} budget", ylabel=ROBUST_LABEL, ylim=(0, 101))
+        axes.grid(alpha=0.25)
+        legend_below(axes, lines, names)
+
+    attacks = " or ".join(dict.fromkeys(suite_of(result).headline(result) for result in results.values()))
+    sizes = " or ".join(dict.fromkeys(f"{result.samples:,}" for result in results.values()))
+    doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
+    caption = (
+        f"Robust accuracy under {attacks} against the {first.norm} budget, on {sizes} images. "
+        f"Bands are 95% intervals over the images. {doubt}"
+    )
+    data = [
+        {"setting": name, **dict(zip(_COLUMNS, point, strict=True))}
+        for name, points in curves.items()
+        for point in points
+    ]
+    height = height_with_legend(names) if len(names) > 1 else HEIGHT
+    plot = Plot("budgets", caption.strip(), data, paint, height, doubt)
+    if path is not None:
+        plot.save(path)
+    return plot

@@ -1,7 +1,7 @@
 """Pieces of HTML for a notebook's cell. All text is escaped, and the notebook's theme gives the colours."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ra_blocks.io.text import printable
 
@@ -19,13 +19,20 @@ def html_warning(text: str) -> str:
 
 
 def html_table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], is_numeric: Sequence[bool], caption: str = ""
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    is_numeric: Sequence[bool],
+    caption: str = "",
+    is_bold: Callable[[str], bool] = lambda _: False,
 ) -> str:
     """A table whose numeric columns are aligned to the right."""
     styles = ["text-align: right; white-space: nowrap" if n else "text-align: left" for n in is_numeric]
 
     def line(tag: str, cells: Sequence[str]) -> str:
-        elements = (_element(tag, cell, style) for cell, style in zip(cells, styles, strict=True))
+        elements = (
+            _element(tag, cell, style + "; font-weight: bold" * is_bold(cell))
+            for cell, style in zip(cells, styles, strict=True)
+        )
         return f"<tr>{''.join(elements)}</tr>"
 
     below = _element("caption", caption, "caption-side: bottom; text-align: left") if caption else ""

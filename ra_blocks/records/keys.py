@@ -32,6 +32,8 @@ class Role(Flag):
     """A data key that has no bearing on an evaluation."""
     CHOICE = auto()
     """It tells the choices of a config group apart. Reports prefer these for names, in the order below."""
+    PLACEMENT = auto()
+    """It says how a batch is shared out. A report tells runs apart by it only as it does for `ROUNDING`."""
     LENGTH = auto()
     """It says how long a run trains. A figure joins the settings that differ only in it by one line."""
 
@@ -40,7 +42,7 @@ _TRAINING_ONLY = (
     "batch_size drop_last train_size generated_share phases short_side "
     "crop_padding pad_mode flip rotation resized_crop color_jitter lighting"
 )
-_ADJUSTABLE = "accelerator devices num_nodes accumulate_grad_batches precision"
+_PLACEMENT = "accelerator devices num_nodes accumulate_grad_batches"
 
 ROLES: dict[str, Role] = {
     "variant": Role.CHOICE,
@@ -59,7 +61,8 @@ ROLES: dict[str, Role] = {
     "speed": Role.NEUTRAL,
     "speed.channels_last": Role.ROUNDING,
     "speed.compile": Role.ROUNDING,
-    **{f"trainer.{key}": Role.ADJUSTABLE for key in _ADJUSTABLE.split()},
+    **{f"trainer.{key}": Role.ADJUSTABLE | Role.PLACEMENT for key in _PLACEMENT.split()},
+    "trainer.precision": Role.ADJUSTABLE,
     "found.cached": Role.ADJUSTABLE,
     "trainer.max_steps": Role.LENGTH,
     "trainer.max_epochs": Role.LENGTH,

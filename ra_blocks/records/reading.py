@@ -106,7 +106,7 @@ class Records:
 
 def varied_keys(runs: Sequence[Run]) -> list[str]:
     """The config keys, other than seeds and evaluation, that can have changed what these runs learned."""
-    ignored = keys_with(Role.NEUTRAL | Role.LOCATION | Role.SCORING | Role.BOOKKEEPING)
+    ignored = keys_with(Role.NEUTRAL | Role.LOCATION | Role.SCORING | Role.BOOKKEEPING | Role.PLACEMENT)
     keys = [key for key in {key: None for run in runs for key in run.config} if not is_under(key, ignored)]
     return [key for key in keys if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
 

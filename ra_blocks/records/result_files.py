@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, cast
@@ -171,12 +171,37 @@ def is_other_json(path: Path) -> bool:
 
 
 class AdversarialImages(NamedTuple):
-    """One file of an evaluation's attacked images. `images` is (N, C, H, W), and the others are (N,)."""
+    """One file of an evaluation's attacked images. `images` is (N, C, H, W), and the next three are (N,).
+
+    Attributes:
+        examples: The clean form of a few of the images, by row. Release 0.1 saved none.
+    """
 
     images: Tensor
     indices: Tensor
     labels: Tensor
     predictions: Tensor
+    examples: dict[int, Tensor]
+
+    def clean(self, rows: Sequence[int]) -> Tensor:
+        return torch.stack([self.examples[row] for row in rows]).float()
+
+
+def _clean_examples(path: Path, content: Mapping[str, Any], images: Tensor) -> dict[int, Tensor]:
+    rows, clean = content.get("example_rows"), content.get("clean_examples")
+    if rows is None and clean is None:
+        return {}
+    if not (
+        isinstance(rows, Tensor)
+        and isinstance(clean, Tensor)
+        and rows.dtype == torch.long
+        and clean.is_floating_point()
+        and rows.ndim == 1
+        and clean.shape == (len(rows), *images.shape[1:])
+        and all(0 <= row < len(images) for row in rows.tolist())
+    ):
+        raise damaged(path, "clean_examples does not have an image for each of example_rows")
+    return dict(zip(rows.tolist(), clean.detach(), strict=True))
 
 
 def read_adversarial_images(path: Path) -> AdversarialImages:
@@ -186,11 +211,14 @@ def read_adversarial_images(path: Path) -> AdversarialImages:
         isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()
     ):
         raise damaged(path, "images is not a batch of images")
-    names = AdversarialImages._fields[1:]
+    names = ("indices", "labels", "predictions")
     for name in names:
         column = content.get(name)
         if not (
             isinstance(column, Tensor) and column.dtype == torch.long and column.shape == images.shape[:1]
         ):
             raise damaged(path, f"{name} does not have a whole number for each image")
-    return AdversarialImages(images.detach(), *(content[name] for name in names))
+    indices, labels, predictions = (content[name] for name in names)
+    return AdversarialImages(
+        images.detach(), indices, labels, predictions, _clean_examples(path, content, images)
+    )

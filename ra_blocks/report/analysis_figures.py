@@ -1,38 +1,49 @@
 """The figures of a table's analyses, after NARes's appendix."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ra_blocks.evaluation.canvas import BLUE, HEIGHT, ORANGE, Plot, legend_below, panels, series, shorten
 from ra_blocks.records.search_files import Analyses, Box
-from ra_blocks.report.drawing import (
-    BLUE,
-    ORANGE,
-    Picture,
-    cost_axis,
-    heat_map,
-    legend_below,
-    picture,
-    shorten,
-    whole_number_ticks,
-)
-from ra_blocks.report.search_figures import COST_NAMES, scale_and_label
+from ra_blocks.report.drawing import cost_axis, count_ticks, heat_map, heat_map_height, whole_number_ticks
+from ra_blocks.report.metric_names import COST_NAMES, metric_parts, scale_and_label, short_label
 from ra_blocks.search.table import is_accuracy
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
 
-_MAX_BOX_PLOTS = 12
+_MAX_BOX_PLOTS, _MAX_BOX_LABELS = 12, 6
+_CORRELATION: dict[str, Any] = {"label": "Rank correlation", "digits": 2, "vmin": -1, "vmax": 1}
+
+
+def _plot(
+    analyses: Analyses,
+    name: str,
+    caption: str,
+    data: Sequence[Mapping[str, object]],
+    paint: Callable[["Axes"], None],
+    height: float = HEIGHT,
+) -> Plot:
+    """The table's name is written on the figure, so that a copy still shows where it is from."""
+    return Plot(name, f"{caption} From {analyses['table']}.", data, paint, height + 0.15, analyses["table"])
 
 
 def _points(analyses: Analyses, rows: Sequence[int] | slice = slice(None)) -> dict[str, np.ndarray]:
     return {name: np.array(values, dtype=float)[rows] for name, values in analyses["points"].items()}
 
 
+def _rows(points: Mapping[str, np.ndarray], metrics: Sequence[str]) -> list[dict[str, object]]:
+    """A row for each network, in the table's own names and units."""
+    columns = [np.ma.masked_invalid(points[metric]).tolist() for metric in metrics]
+    return [dict(zip(metrics, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def _dots(analyses: Analyses) -> dict[str, Any]:
-    style = {"s": 1.5, "alpha": 0.25, "rasterized": True} if analyses["networks"] > 1000 else {"s": 14}
+    size = min(max(3000 / analyses["networks"], 1), 8)
+    style = {"s": size, "alpha": min(size / 4, 1), "rasterized": analyses["networks"] > 1000}
     return {"color": BLUE, "linewidths": 0, **style}
 
 
@@ -44,94 +55,102 @@ def _by_cost(
     points: Mapping[str, np.ndarray],
     *,
     ranked: bool = False,
-) -> Picture:
+) -> Plot:
     """A row for each metric, against parameters and against MACs, or against their ranks."""
 
-    def draw(figure: "Figure") -> None:
+    def paint(whole: "Axes") -> None:
         from scipy.stats import rankdata
 
-        grid = figure.subplots(len(metrics), 2, sharex="col", sharey="row", squeeze=False)
+        grid = panels(whole, len(metrics), 2, sharex="col", sharey="row")
         for row, metric in zip(grid, metrics, strict=True):
-            scale, label = scale_and_label(metric)
+            scale, label = scale_and_label(metric, "\n")
             for axes, (cost, title) in zip(row, COST_NAMES.items(), strict=True):
                 xs = rankdata(points[cost]) if ranked else points[cost]
+                span = [0, len(xs)] if ranked else xs.tolist()  # Ranks stay on a linear axis.
                 axes.scatter(xs, scale * points[metric], **_dots(analyses))
-                if ranked:
-                    axes.set_xlabel(f"{title}, by rank" * (metric == metrics[-1]))
-                else:
-                    cost_axis(axes, title * (metric == metrics[-1]), xs.tolist())
-            row[0].set_ylabel(label.replace("_s", "\ns").replace("_l", "\nl"), fontsize="small")
+                cost_axis(axes, (title + ", by rank" * ranked) * (metric == metrics[-1]), span, 3)
+                whole_number_ticks(axes.xaxis)
+            row[0].set_ylabel(label, fontsize="small")
 
-    return picture(
-        name, f"{caption} Each dot is a network.", draw, 0.8 + 1.3 * len(metrics), analyses["table"]
-    )
+    data = _rows(points, [*COST_NAMES, *metrics])
+    return _plot(analyses, name, f"{caption} Each dot is a network.", data, paint, 0.45 + 1.15 * len(metrics))
 
 
-def _scatters(analyses: Analyses, shown: Sequence[str]) -> list[Picture]:
+def _scatters(analyses: Analyses, shown: Sequence[str]) -> list[Plot]:
     points, costs = _points(analyses), "against parameters and MACs"
     validated = [metric for metric in points if metric.startswith("val_")]
     attacked = [m for m in validated if is_accuracy(m) and not m.endswith(("_clean", "_stable"))]
-    pictures = [_by_cost(analyses, "accuracy-by-cost", f"Accuracy {costs}.", shown, points)] if shown else []
+    plots = [_by_cost(analyses, "accuracy-by-cost", f"Accuracy {costs}.", shown, points)] if shown else []
     if validated and validated != shown:
-        pictures.append(_by_cost(analyses, "validation-by-cost", f"Validation {costs}.", validated, points))
+        plots.append(_by_cost(analyses, "validation-by-cost", f"Validation {costs}.", validated, points))
     if attacked:
         caption = "Robust validation accuracy against the ranks of parameters and MACs."
-        pictures.append(_by_cost(analyses, "validation-by-rank", caption, attacked, points, ranked=True))
+        plots.append(_by_cost(analyses, "validation-by-rank", caption, attacked, points, ranked=True))
     for name, rows in analyses.get("subspaces", {}).items() if shown else ():
         caption = f"Accuracy {costs}, in the sub-space with every {name}."
-        pictures.append(
+        plots.append(
             _by_cost(analyses, f"subspace-{name.split()[0]}", caption, shown, _points(analyses, rows))
         )
-    return pictures
+    return plots
 
 
-def _sizes(analyses: Analyses) -> Picture:
-    def draw(figure: "Figure") -> None:
-        from matplotlib.ticker import EngFormatter
+def _sizes(analyses: Analyses) -> Plot:
+    points = _points(analyses)
 
-        axes, points = figure.subplots(), _points(analyses)
+    def paint(axes: "Axes") -> None:
         axes.scatter(points["params"], points["macs"], **_dots(analyses))
         cost_axis(axes, "Parameters", points["params"].tolist())
         axes.set_ylabel("MACs")
-        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        count_ticks(axes.yaxis)
 
-    return picture("sizes", "The MACs and parameters of each network.", draw, 3, analyses["table"])
+    caption = "The MACs and parameters of each network."
+    return _plot(analyses, "sizes", caption, _rows(points, list(COST_NAMES)), paint)
 
 
-def _validation_against_test(analyses: Analyses) -> list[Picture]:
+def _validation_against_test(analyses: Analyses) -> list[Plot]:
     points = _points(analyses)
     pairs = {m: test for m in points if m.startswith("val_") and (test := f"test_{m[4:]}") in points}
 
-    def draw(figure: "Figure") -> None:
-        for axes, pair in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs.items(), strict=True):
-            axes.scatter(*(100 * points[metric] for metric in pair), **_dots(analyses))
-            axes.set(xlabel=scale_and_label(pair[0])[1], ylabel=scale_and_label(pair[1])[1])
+    def paint(whole: "Axes") -> None:
+        for axes, pair in zip(panels(whole, len(pairs), 1).flat, pairs.items(), strict=True):
+            (scale, across), (_, up) = scale_and_label(pair[0]), scale_and_label(pair[1], "\n")
+            axes.scatter(*(scale * points[metric] for metric in pair), **_dots(analyses))
+            axes.set(xlabel=across, ylabel=up)
 
     caption = "Test accuracy against validation accuracy. Each dot is a network."
-    return [picture("validation-and-test", caption, draw, 2.3, analyses["table"])] if pairs else []
+    data = _rows(points, [*pairs, *pairs.values()])
+    return [_plot(analyses, "validation-and-test", caption, data, paint, 1.5 * len(pairs))] if pairs else []
 
 
-def _learning_curves(analyses: Analyses) -> list[Picture]:
+def _learning_curves(analyses: Analyses) -> list[Plot]:
     networks = analyses.get("curves", {})
+    metrics = list({metric: None for curves in networks.values() for metric in curves})
 
-    def draw(figure: "Figure") -> None:
-        grid, lines = figure.subplots(2, len(networks), sharex=True, sharey="row", squeeze=False), {}
+    def paint(whole: "Axes") -> None:
+        grid, lines = panels(whole, 2, len(networks), sharex=True, sharey="row"), {}
         for (losses, accuracies), (name, curves) in zip(grid.T, networks.items(), strict=True):
-            for index, (metric, values) in enumerate(curves.items()):
+            for metric, values in curves.items():
                 axes, ys = accuracies if is_accuracy(metric) else losses, np.array(values, dtype=float)
-                epochs, scale = np.arange(1, len(ys) + 1), scale_and_label(metric)[0]
-                (lines[metric],) = axes.plot(epochs, scale * ys, ".-", color=f"C{index}", markersize=3)
-            losses.set_title(shorten(name))
+                style = series(metrics.index(metric)) | {"markersize": 3, "markevery": max(len(ys) // 5, 1)}
+                (lines[metric],) = axes.plot(np.arange(len(ys)) + 1, scale_and_label(metric)[0] * ys, **style)
+            losses.set_title(shorten(name, 22))
             accuracies.set_xlabel("Epoch")
-            whole_number_ticks(accuracies.xaxis, min_ticks=1)
+            whole_number_ticks(accuracies.xaxis)
         grid[0, 0].set_ylabel("Loss")
         grid[1, 0].set_ylabel("Accuracy (%)")
-        legend_below(figure, list(lines.values()), list(lines))
+        for column, axes in enumerate(grid[1]):
+            if own := list(lines)[column :: len(networks)]:
+                legend_below(axes, [lines[m] for m in own], list(map(short_label, own)), columns=1)
 
+    data = [
+        {"network": name, "metric": metric, "epoch": epoch, "value": value}
+        for name, curves in networks.items()
+        for metric, values in curves.items()
+        for epoch, value in enumerate(values, 1)
+    ]
     caption = "The learning curves of the networks with the fewest and the most MACs."
-    return (
-        [picture("learning-curves", caption, draw, 4.2, analyses["table"])] if any(networks.values()) else []
-    )
+    has_curve = any(len(values) > 1 for curves in networks.values() for values in curves.values())
+    return [_plot(analyses, "learning-curves", caption, data, paint, 3.4)] if has_curve else []
 
 
 def _by_corruption(
@@ -140,20 +159,25 @@ def _by_corruption(
     caption: str,
     values: Mapping[str, Sequence[float | None]],
     scale: int,
-    **colours: Any,
-) -> Picture:
-    def draw(figure: "Figure") -> None:
-        cells = scale * np.array(list(values.values()), dtype=float)
-        heat_map(figure, cells, list(values), range(1, 6), 1 if scale > 1 else 2, **colours)
-        figure.axes[0].set_xlabel("Severity")
+    **style: Any,
+) -> Plot:
+    labels = [kind.replace("_", " ") for kind in values], range(1, 6)
 
-    return picture(name, caption, draw, 4.8, analyses["table"])
+    def paint(axes: "Axes") -> None:
+        heat_map(axes, scale * np.array(list(values.values()), dtype=float), *labels, **style)
+        axes.set_xlabel("Severity")
+
+    data = [
+        {"corruption": kind, "severity": severity, style["label"].lower(): value and scale * value}
+        for kind, row in values.items()
+        for severity, value in enumerate(row, 1)
+    ]
+    return _plot(analyses, name, caption, data, paint, heat_map_height(*labels))
 
 
-def _box_statistics(box: Box, scale: float) -> dict[str, str | float]:
+def _box_statistics(box: Box, scale: float) -> dict[str, float]:
     """A box under the names that matplotlib's `bxp` takes."""
     return {
-        "label": shorten(box["value"], 9),
         "whislo": scale * box["low"],
         "q1": scale * box["q1"],
         "med": scale * box["median"],
@@ -163,18 +187,16 @@ def _box_statistics(box: Box, scale: float) -> dict[str, str | float]:
     }
 
 
-def _boxes(analyses: Analyses, metric: str) -> Picture:
-    entries, (scale, label) = (
-        dict(list(analyses["boxes"][metric].items())[:_MAX_BOX_PLOTS]),
-        scale_and_label(metric),
-    )
+def _boxes(analyses: Analyses, metric: str) -> Plot:
+    entries = dict(list(analyses["boxes"][metric].items())[:_MAX_BOX_PLOTS])
     rows = math.ceil(len(entries) / 2)
 
-    def draw(figure: "Figure") -> None:
-        from matplotlib.ticker import EngFormatter
-
-        for place, (entry, boxes) in enumerate(entries.items(), 1):
-            axes = figure.add_subplot(rows, min(len(entries), 2), place, sharey=next(iter(figure.axes), None))
+    def paint(whole: "Axes") -> None:
+        grid, (scale, label) = (
+            panels(whole, rows, min(len(entries), 2), sharey=True),
+            scale_and_label(metric, "\n"),
+        )
+        for axes, (entry, boxes) in zip(grid.flat, entries.items(), strict=False):
             axes.bxp(
                 [_box_statistics(box, scale) for box in boxes],
                 showfliers=False,
@@ -182,62 +204,74 @@ def _boxes(analyses: Analyses, metric: str) -> Picture:
                 meanprops={"marker": "+", "markeredgecolor": ORANGE},
                 medianprops={"color": BLUE},
             )
-            axes.set_xlabel(shorten(entry))
-            axes.tick_params(labelsize="small" if len(boxes) < 7 else "xx-small")
+            places = range(0, len(boxes), math.ceil(len(boxes) / _MAX_BOX_LABELS))
+            values = [shorten(boxes[place]["value"], 9) for place in places]
+            is_crowded = sum(len(value) + 1 for value in values) > 20
+            axes.set_xticks([place + 1 for place in places], values, rotation=45 * is_crowded)
+            axes.set_xlabel(shorten(entry, 22))
             if metric in COST_NAMES:
-                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        figure.supylabel(label, fontsize="medium")
+                count_ticks(axes.yaxis)
+        for axes in grid.flat[len(entries) :]:
+            axes.set_axis_off()
+        for axes in grid[:, 0]:
+            axes.set_ylabel(label, fontsize="small")
 
-    caption = f"{label} at each value of each entry: the range, quartiles and mean (+)."
-    return picture(f"boxes-{metric}", caption, draw, 0.7 + 1.45 * rows, analyses["table"])
+    caption = f"{scale_and_label(metric)[1]} at each value of each entry: the range, quartiles and mean (+)."
+    data = [{"entry": entry, **box} for entry, boxes in entries.items() for box in boxes]
+    return _plot(analyses, f"boxes-{metric}", caption, data, paint, 0.1 + 1.45 * rows)
 
 
-def _spearman(analyses: Analyses, name: str) -> Picture:
-    correlations = analyses["spearman"][name]
-    metrics, matrix = correlations["metrics"], np.array(correlations["matrix"], dtype=float)
+def _spearman(analyses: Analyses, name: str) -> Plot:
+    metrics, matrix = analyses["spearman"][name]["metrics"], analyses["spearman"][name]["matrix"]
+    labels = list(map(short_label, metrics))
 
-    def draw(figure: "Figure") -> None:
-        heat_map(figure, matrix, metrics, metrics, 2, cmap="RdBu", vmin=-1, vmax=1)
+    def paint(axes: "Axes") -> None:
+        heat_map(axes, np.array(matrix, dtype=float), labels, labels, **_CORRELATION)
 
     caption = f"Spearman's rank correlations over the networks: {name}."
-    return picture(f"spearman-{name}", caption, draw, 1.6 + 0.25 * len(metrics), analyses["table"])
+    data = [
+        {"metric": m, **dict(zip(metrics, row, strict=True))} for m, row in zip(metrics, matrix, strict=True)
+    ]
+    return _plot(analyses, f"spearman-{name}", caption, data, paint, heat_map_height(labels, labels))
 
 
-def analysis_figures(analyses: Analyses) -> list[Picture]:
-    source = analyses["table"]
+def _best_epochs(analyses: Analyses) -> list[Plot]:
+    counts = {epoch + 1: networks for epoch, networks in analyses["best_epochs"]}
+
+    def paint(axes: "Axes") -> None:
+        axes.bar(list(counts), list(counts.values()), color=BLUE)
+        axes.set(xlabel="Best epoch, counted from 1", ylabel="Networks")
+        whole_number_ticks(axes.xaxis)
+        whole_number_ticks(axes.yaxis)
+
+    data = [{"best epoch": epoch, "networks": networks} for epoch, networks in counts.items()]
+    caption = "When the networks were at their best."
+    return [_plot(analyses, "best-epochs", caption, data, paint)] if counts.keys() - {1} else []
+
+
+def analysis_figures(analyses: Analyses) -> list[Plot]:
     smoothness = [m for m in analyses["points"] if m.endswith(("_stable", "_lipschitz"))]
     accuracies = [m for m in analyses["points"] if m not in (*COST_NAMES, *smoothness)]
     shown = [m for m in accuracies if m.startswith("test_")] or accuracies
-    pictures = [_sizes(analyses), *_scatters(analyses, shown), *_validation_against_test(analyses)]
-    pictures += _learning_curves(analyses)
+    plots = [_sizes(analyses), *_scatters(analyses, shown), *_validation_against_test(analyses)]
+    plots += _learning_curves(analyses)
     if tested := [m for m in smoothness if m.startswith("test_")]:
         caption = "Stable accuracy and the empirical Lipschitz constant against parameters and MACs."
-        pictures.append(_by_cost(analyses, "stability-by-cost", caption, tested, _points(analyses)))
+        plots.append(_by_cost(analyses, "stability-by-cost", caption, tested, _points(analyses)))
     boxed = dict.fromkeys(
         [*shown[:1], *[m for m in shown if m != "test_corruption"][-1:], *tested, *COST_NAMES]
     )
-    pictures += [_boxes(analyses, metric) for metric in boxed if analyses["boxes"][metric]]
-    pictures += [
-        _spearman(analyses, name) for name, m in analyses["spearman"].items() if len(m["metrics"]) > 1
-    ]
-
-    def best_epochs(figure: "Figure") -> None:
-        axes = figure.subplots()
-        epochs, networks = zip(*analyses["best_epochs"], strict=True)
-        axes.bar([epoch + 1 for epoch in epochs], networks, color=BLUE)
-        axes.set(xlabel="Best epoch, counted from 1", ylabel="Networks")
-        for axis in (axes.xaxis, axes.yaxis):
-            whole_number_ticks(axis, min_ticks=1)
-
-    if analyses["best_epochs"]:
-        pictures.append(
-            picture("best-epochs", "When the networks were at their best.", best_epochs, 2.8, source)
-        )
+    plots += [_boxes(analyses, metric) for metric in boxed if analyses["boxes"][metric]]
+    plots += [_spearman(analyses, name) for name, m in analyses["spearman"].items() if len(m["metrics"]) > 1]
+    plots += _best_epochs(analyses)
     if means := analyses["corruptions"]:
-        caption = "Mean accuracy (%) under each corruption."
-        pictures.append(_by_corruption(analyses, "corruptions", caption, means, 100, cmap="Blues"))
+        caption = "Mean accuracy under each corruption."
+        style = {"label": "Accuracy (%)", "digits": 1, "cmap": "Blues"}
+        plots.append(_by_corruption(analyses, "corruptions", caption, means, 100, **style))
     for metric, values in analyses.get("corruption_spearman", {}).items():
-        caption = f"Spearman's rank correlation of {metric} with the accuracy under each corruption."
-        name = f"corruptions-and-{metric}"
-        pictures.append(_by_corruption(analyses, name, caption, values, 1, cmap="RdBu", vmin=-1, vmax=1))
-    return pictures
+        what = " ".join(metric_parts(metric))
+        caption = f"{what}: Spearman's rank correlation with the accuracy under each corruption."
+        plots.append(
+            _by_corruption(analyses, f"corruptions-and-{metric}", caption, values, 1, **_CORRELATION)
+        )
+    return plots

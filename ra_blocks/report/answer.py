@@ -6,10 +6,10 @@ from collections import defaultdict
 from ra_blocks.arguments import some_of
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
+from ra_blocks.records.keys import Role, keys_with
 from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import interval_cell
-from ra_blocks.report.varied import shown_key
 
 _first_six = functools.partial(some_of, limit=6)
 
@@ -53,11 +53,11 @@ def explanation(study: Study) -> list[str]:
     seed_counts = f"{min(seeds)}" if min(seeds) == max(seeds) else f"{min(seeds)} to {max(seeds)}"
     sentences = []
     if total > 1:
-        what = _first_six([shown_key(key) for key in study.keys]) or "the weights evaluated"
+        what = _first_six(list(map(study.key_name, study.keys))) or "the weights evaluated"
         sentences.append(f"What varied: {what}, over {total} settings with {seed_counts} seed(s) each.")
         if study.confounded:
             sentences.append(
-                f"These changed along with it: {_first_six([shown_key(key) for key in study.confounded])}."
+                f"These changed along with it: {_first_six(list(map(study.key_name, study.confounded)))}."
             )
     clean = sum(best.accuracies("clean")) / len(best.measurements)
     sentences.append(
@@ -83,6 +83,12 @@ def warnings_of(study: Study) -> list[str]:
             stopped = m.training and m.training.get("stopped_early")
             for warning in (*m.result.warnings, *(["Training was stopped early."] if stopped else [])):
                 concerned[warning][setting.name] = None
+        if shared := [
+            k for k in keys_with(Role.PLACEMENT) if len({repr(r.config.get(k)) for r in setting.runs}) > 1
+        ]:
+            concerned[f"The seeds differ in {_first_six(shared)}, and are pooled all the same."][
+                setting.name
+            ] = None
         counted = {m.weights for m in setting.measurements}
         if any(m.weights not in counted for m in setting.repeats):
             concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None

@@ -9,8 +9,16 @@ from typing import Self
 from ra_blocks.arguments import check_list, check_mapping, suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.records.keys import Role, keys_with
-from ra_blocks.report.settings import Setting, Study, in_order, joined
-from ra_blocks.report.varied import comparable_value, distinguishing_keys, labels_of, plain_name, shown_key
+from ra_blocks.report.grouping import in_order
+from ra_blocks.report.settings import Setting, Study, joined
+from ra_blocks.report.varied import (
+    SPEC_SUFFIX,
+    comparable_value,
+    distinguishing_keys,
+    labels_of,
+    plain_name,
+    shown_key,
+)
 
 _LENGTH_KEYS = keys_with(Role.LENGTH)
 
@@ -71,6 +79,7 @@ def _one_setting(studies: Sequence[Study], name: str) -> list[Setting]:
         lambda setting: name == setting.name,
         lambda setting: name == setting.given_name,
         lambda setting: name in _aliases(setting),
+        lambda setting: name.replace(SPEC_SUFFIX, "") == setting.given_name,  # As release 0.1 called it.
     ]
     for test in tests:
         found = [list(filter(test, study.settings)) for study in studies]

@@ -1,154 +1,119 @@
-"""The size, style and parts that all figures share. Names are drawn as plain text, never as mathematics."""
+"""Axes, fronts and heat maps that several of a report's figures use."""
 
-import io
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ra_blocks.io.text import printable
+from ra_blocks.evaluation.canvas import GREY, short_names
 from ra_blocks.search.analysis import pareto_front
 
 if TYPE_CHECKING:
-    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-WIDTH = 5.0
-BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"
-
-_STYLE = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "pdf.fonttype": 42,
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-    "axes.titlesize": "medium",
-    "legend.frameon": False,
-    "legend.fontsize": "small",
-}
+_SAME_BUDGET = 1.1
+"""Networks that were allocated one budget miss it by a few per cent each way."""
 
 
-@dataclass(frozen=True)
-class Picture:
-    """A finished figure in both of its formats. `name` is the stem of its files."""
-
-    name: str
-    caption: str
-    png: bytes
-    pdf: bytes
+def differ_in_cost(values: Collection[float]) -> bool:
+    """Whether these costs lie far enough apart to be worth an axis."""
+    return bool(values) and max(values) > _SAME_BUDGET * min(values)
 
 
-def picture(
-    name: str, caption: str, draw: Callable[["Figure"], None], height: float = 3.4, source: str = ""
-) -> Picture:
-    """Call `draw` on a new matplotlib figure, and render it.
+def count_ticks(axis: "Axis") -> None:
+    """Write ticks as counts such as 20M."""
+    from matplotlib.ticker import EngFormatter, NullFormatter
 
-    Args:
-        height: In inches.
-        source: Where the numbers are from. It is written on the figure, so that a copy still shows it.
-    """
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    png, pdf = io.BytesIO(), io.BytesIO()
-    # A glyph that the font lacks is drawn as a box, and the page has the name itself.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):  # type: ignore[arg-type]
-        figure = Figure(figsize=(WIDTH, height), layout="constrained")
-        if source:
-            figure.suptitle(shorten(source, 72), fontsize="small", color=GREY)
-        draw(figure)
-        figure.savefig(png, format="png", dpi=180)
-        figure.set_layout_engine("none")
-        figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
-    return Picture(printable(name), printable(caption), png.getvalue(), pdf.getvalue())
+    axis.set_major_formatter(EngFormatter(sep=""))
+    axis.set_minor_formatter(NullFormatter())
 
 
-def shorten(name: object, limit: int = 30) -> str:
-    """Cut a name to `limit` characters. The middle is removed, since names tend to differ at their ends."""
-    text = printable(name)
-    return text if len(text) <= limit else f"{text[: limit // 3]}…{text[limit // 3 - limit + 1 :]}"
+def log_axis(axes: "Axes", values: Collection[float]) -> None:
+    """Make the x axis logarithmic. It spans a factor of 4 at least, so that small gaps look small."""
+    from matplotlib.ticker import LogLocator
+
+    span = max(values) / min(values)
+    room = max(math.sqrt(4 / span), span**0.06)
+    axes.set(xscale="log", xlim=(min(values) / room, max(values) * room))
+    steps = (1, 2, 5) if span <= 50 else (1, 3) if span <= 500 else (1,)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=12 if span <= 500 else 6))
 
 
-def legend_below(figure: "Figure", handles: Sequence["Artist"], names: Sequence[object]) -> None:
-    labels = [shorten(name) for name in names]
-    columns = max(min(64 // (max(map(len, labels)) + 6), len(labels)), 1)
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-
-
-def cost_axis(axes: "Axes", label: str, values: Sequence[float]) -> None:
-    """Label the x axis with counts such as 20M. It is logarithmic if they span over a factor of 30."""
-    from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+def cost_axis(axes: "Axes", label: str, values: Collection[float], ticks: int = 5) -> None:
+    """Label the x axis with counts. It is logarithmic if they span over a factor of 30."""
+    from matplotlib.ticker import LogLocator, MaxNLocator
 
     if max(values) > 30 * min(values) > 0:
         axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(numticks=ticks + 1))
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_major_locator(MaxNLocator(ticks))
+    count_ticks(axes.xaxis)
     axes.set_xlabel(label)
 
 
-def whole_number_ticks(axis: "Axis", min_ticks: int = 2) -> None:
-    """Keep the ticks of a linear axis to whole numbers."""
+def whole_number_ticks(axis: "Axis") -> None:
+    """Keep the ticks of a linear axis to whole numbers, even where that leaves only one."""
     from matplotlib.ticker import MaxNLocator
 
     if isinstance(locator := axis.get_major_locator(), MaxNLocator):
-        locator.set_params(integer=True, min_n_ticks=min_ticks)
+        locator.set_params(integer=True, min_n_ticks=1)
 
 
 def draw_front(axes: "Axes", costs: Sequence[float], values: Sequence[float]) -> "Line2D":
     """Draw the Pareto front as steps: the best value at each cost or less."""
     front = pareto_front(costs, values)
     steps = [*(costs[i] for i in front), max(costs)], [values[i] for i in (*front, front[-1])]
-    return axes.step(*steps, where="post", color=GREY, linewidth=1, zorder=1)[0]
+    return axes.step(*steps, where="post", color=GREY, linewidth=0.8, zorder=1)[0]
+
+
+def _is_crowded(columns: Sequence[object]) -> bool:
+    return len(columns) * (max(map(len, short_names(columns))) + 1) > 30
+
+
+def heat_map_height(rows: Sequence[object], columns: Sequence[object]) -> float:
+    labels = 0.055 * max(map(len, short_names(columns))) * _is_crowded(columns)
+    return max(0.6 + 0.16 * len(rows), 1.7) + labels
+
+
+def _cell_text(value: float, digits: int) -> str:
+    """A correlation, which has two digits, is written without its leading zero."""
+    text = f"{value:.{digits}f}".replace("-", "−")
+    return text.replace("1.00", "1").replace("0.", ".") if digits == 2 else text
 
 
 def heat_map(
-    figure: "Figure",
+    axes: "Axes",
     values: ArrayLike,
     rows: Sequence[object],
     columns: Sequence[object],
-    digits: int,
+    label: str,
     *,
-    cmap: str,
-    vmin: float | None = None,
-    vmax: float | None = None,
+    digits: int,
+    cmap: str = "cividis",
+    **limits: Any,
 ) -> None:
-    """Draw a matrix. Missing cells stay blank. Up to 12 columns show numbers, and more get a colour bar."""
-    axes, cells = figure.subplots(), np.array(values, dtype=float)
-    image = axes.imshow(cells, aspect="auto", interpolation="nearest", cmap=cmap, vmin=vmin, vmax=vmax)
-    axes.set_yticks(range(len(rows)), [shorten(row, 24) for row in rows], fontsize="small")
-    tilt: dict[str, Any] = (
-        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        if max(len(str(c)) for c in columns) > 3
-        else {}
-    )
-    axes.set_xticks(
-        range(len(columns)), [shorten(column, 24) for column in columns], fontsize="small", **tilt
-    )
+    """Draw a matrix with a colour bar, and with its numbers where they fit. Missing cells stay blank."""
+    cells = np.array(values, dtype=float)
+    image = axes.imshow(cells, aspect="auto", interpolation="nearest", cmap=cmap, **limits)
+    names = short_names(rows)
+    axes.set_yticks(range(len(rows)), names)
+    axes.set_xticks(range(len(columns)), short_names(columns), rotation=90 * _is_crowded(columns))
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
-    if len(columns) > 12:
-        figure.colorbar(image, ax=axes)
+    axes.figure.colorbar(image, ax=axes, label=label, aspect=30)
+    texts = {
+        place: _cell_text(value, digits) for place, value in np.ndenumerate(cells) if not np.isnan(value)
+    }
+    if len(columns) * (max(map(len, texts.values()), default=0) + 0.7) + max(map(len, names)) > 50:
         return
-    for (row, column), value in np.ndenumerate(cells):
-        if not np.isnan(value):
-            is_dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
-            axes.text(
-                column,
-                row,
-                f"{value:.{digits}f}",
-                ha="center",
-                va="center",
-                color="white" if is_dark else "black",
-                fontsize="x-small",
-                in_layout=False,
-            )
+    for (row, column), text in texts.items():
+        is_dark = np.dot(image.to_rgba(cells[row, column])[:3], (0.3, 0.59, 0.11)) < 0.5
+        colour = "white" if is_dark else "black"
+        axes.text(
+            column, row, text, ha="center", va="center", color=colour, fontsize="small", in_layout=False
+        )

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import cast
 
 from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.canvas import Plot
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder, adversarial_folder
 from ra_blocks.records.keys import is_under
 from ra_blocks.records.reading import Records, Run
-from ra_blocks.records.result_files import read_adversarial_images
 from ra_blocks.records.search_files import (
     Analyses,
     LiveSearchLog,
@@ -23,9 +23,8 @@ from ra_blocks.records.search_files import (
     read_analyses,
     read_search_log,
 )
-from ra_blocks.report import answer, search_figures, study_figures, study_tables, sweep_figures
+from ra_blocks.report import answer, image_figures, search_figures, study_figures, study_tables, sweep_figures
 from ra_blocks.report.analysis_figures import analysis_figures
-from ra_blocks.report.drawing import Picture
 from ra_blocks.report.published import published_table
 from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
 from ra_blocks.report.settings import Study
@@ -53,7 +52,7 @@ class Section:
     sentences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tables: list[TextTable] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
+    pictures: list[Plot] = field(default_factory=list)
     protocol: dict[str, str] = field(default_factory=dict)
     provenance: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -86,20 +85,7 @@ def _protocol(study: Study) -> dict[str, str]:
     return {printable(name): printable(value) for name, value in entries.items()}
 
 
-def _attacked_images(study: Study, records: Records) -> Picture | None:
-    """The figure for the best setting that saved its adversarial images and has a broken one."""
-    for setting in study.ranked:
-        for path, result, *_ in (*setting.measurements, *setting.repeats):
-            saved = None
-            if path and (file := min(adversarial_folder(path).glob("*.pt"), default=None)):
-                with records.reading(file):
-                    saved = read_adversarial_images(file)
-            if saved and (picture := study_figures.attacked_images(setting.name, result, saved)):
-                return picture
-    return None
-
-
-def _study_section(study: Study, records: Records, *, with_figures: bool) -> Section:
+def _study_section(study: Study, records: Records, further: Sequence[Plot], *, with_figures: bool) -> Section:
     tables = [
         study_tables.results_table(study),
         study_tables.differences_table(study),
@@ -111,6 +97,7 @@ def _study_section(study: Study, records: Records, *, with_figures: bool) -> Sec
         answer.explanation(study),
         answer.warnings_of(study),
         [table for table in tables if table.rows],
+        list(further),
         protocol=_protocol(study),
         provenance=_provenance(study),
     )
@@ -121,20 +108,27 @@ def _study_section(study: Study, records: Records, *, with_figures: bool) -> Sec
         return section
     pictures = [
         sweep_figures.against_passes(study),
+        sweep_figures.against_swept(study),
         study_figures.differences(study),
+        sweep_figures.against_clean(study),
         study_figures.wd_ratio(study),
         study_figures.error_distributions(study),
-        study_figures.against_cost(study, "params", "parameters"),
-        study_figures.against_cost(study, "macs", "MACs"),
+        *study_figures.against_costs(study),
         study_figures.training_curves(study),
         study_figures.training_loss(study),
-        study_figures.corruption_examples(study),
+        image_figures.corruption_examples(study),
         study_figures.budgets(study),
         study_figures.per_class(study),
-        _attacked_images(study, records),
+        image_figures.attacked_images(study, records),
     ]
-    section.pictures = [picture for picture in pictures if picture]
+    section.pictures = [picture for picture in pictures if picture] + section.pictures
     return section
+
+
+def _has_extras(study: Study) -> bool:
+    """Whether an evaluation was given `budgets` or `save_adversarial`."""
+    measurements = (m for setting in study.settings for m in (*setting.measurements, *setting.repeats))
+    return any(m.result.curve or (m.path and adversarial_folder(m.path).is_dir()) for m in measurements)
 
 
 def _published_sections(studies: Sequence[Study]) -> list[Section]:
@@ -231,10 +225,18 @@ def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
     return analyses
 
 
-def build_sections(records: Records, table_files: Sequence[Path], studies: Sequence[Study]) -> list[Section]:
+def build_sections(
+    records: Records,
+    table_files: Sequence[Path],
+    studies: Sequence[Study],
+    further: Mapping[Study, Sequence[Plot]],
+) -> list[Section]:
     """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
 
     Only reading is guarded. What was read has been checked, so an error in using it is a bug.
+
+    Args:
+        further: Figures that the user asked for, which a study gets even where it gets no others.
     """
     logs, analyses, tables = {}, [], []
     for search in map(SearchFolder, records.searches):
@@ -248,12 +250,19 @@ def build_sections(records: Records, table_files: Sequence[Path], studies: Seque
     analyses += map(analyse, tables)
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
         analyses += _analyses_of_runs(records.runs)
+    # A protocol that has images or a curve of its own is drawn wherever it stands.
+    drawn = {*studies[:STUDIES_WITH_FIGURES], *list(filter(_has_extras, studies))[:STUDIES_WITH_FIGURES]}
+    of_studies = [
+        _study_section(study, records, further.get(study, ()), with_figures=study in drawn)
+        for study in studies
+    ]
+    shown = list[Plot]()
+    for section in of_studies:  # The training curves are the same under every protocol.
+        section.pictures = [plot for plot in section.pictures if plot not in shown]
+        shown += section.pictures
     return [
         *(_search_section(folder, log) for folder, log in logs.items()),
-        *(
-            _study_section(study, records, with_figures=index < STUDIES_WITH_FIGURES)
-            for index, study in enumerate(studies)
-        ),
+        *of_studies,
         *_published_sections(studies),
         *_wd_range_sections(studies),
         *map(_analysis_section, analyses),

@@ -1,9 +1,7 @@
 """Runs that differ only in their seed form a setting, and settings with one protocol form a study."""
 
 import functools
-import json
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +11,8 @@ import numpy as np
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.protocol import Protocol, protocol_of
+from ra_blocks.evaluation.latency import Latency
+from ra_blocks.evaluation.protocol import Protocol
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
 from ra_blocks.evaluation.result_parts import ModelRecord, TrainingRecord
@@ -21,11 +20,14 @@ from ra_blocks.io.text import printable
 from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records.folders import RunFolder
-from ra_blocks.records.reading import Records, Run
+from ra_blocks.records.reading import Run
 from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.difference import Difference, estimate_difference
-from ra_blocks.report.varied import comparable_value, distinguishing_keys, labels_of, plain_name
+from ra_blocks.report.varied import (
+    numeric_value,
+    shown_key,
+    shown_value,
+)
 
 
 class Measurement(NamedTuple):
@@ -68,6 +70,7 @@ class Setting:
         given_name: Its name before any renaming.
         place: Its position among the settings that the user chose.
         is_baseline: Whether the user chose it as the baseline, or called it so.
+        latency: That of its network, if the user asked for it.
     """
 
     name: str
@@ -79,6 +82,7 @@ class Setting:
     given_name: str = field(init=False)
     place: int = 0
     is_baseline: bool = False
+    latency: Latency | None = None
 
     def __post_init__(self) -> None:
         self.given_name = self.name
@@ -90,6 +94,17 @@ class Setting:
     @property
     def trainings(self) -> list[TrainingRecord]:
         return [m.training for m in self.measurements if m.training]
+
+    def values(self, keys: Iterable[str]) -> dict[str, object]:
+        """Its value of each key, under the key's name. It has none where its runs disagree."""
+
+        def value(key: str) -> object:
+            if len({shown_value(run, key) for run in self.runs}) != 1:
+                return None
+            number = numeric_value(self.runs[0], key)
+            return shown_value(self.runs[0], key) if number is None else number
+
+        return {shown_key(key): value(key) for key in keys}
 
     @property
     def passes(self) -> float | None:
@@ -150,6 +165,9 @@ class Study:
     def baseline(self) -> Setting:
         return next((setting for setting in self.settings if setting.is_baseline), self.settings[0])
 
+    def key_name(self, key: str) -> str:
+        return self.key_names.get(key, shown_key(key))
+
     @property
     def attack(self) -> str:
         result = self.settings[0].measurements[0].result
@@ -186,90 +204,18 @@ class Study:
         return twin_warnings(candidates, (*self.keys, *self.confounded))
 
 
-def _fingerprint(result: Result) -> Hashable:
-    """What copies of one evaluation share, whatever context each was given."""
-    verdicts = result.robust.numpy().tobytes()
-    return result.protocol["weights_sha256"], protocol_of(result)._replace(split=""), verdicts, result.seconds
+def class_names(result: Result, labels: Iterable[int]) -> list[str]:
+    """The names of these classes, or their numbers if the result has no names."""
+    names = result.context["data"]["classes"] if "data" in result.context else []
+    is_named = len(names) == result.protocol["classes"]
+    return [printable(names[label] if is_named and 0 <= label < len(names) else label) for label in labels]
 
 
-def measurements_of(records: Records) -> list[Measurement]:
-    """Every result. An evaluation counts for the run whose best checkpoint it scored, wherever it is.
-
-    A result of `records.saved` is dropped if it is a copy of an earlier one.
-    """
-    owners = {run.result.protocol["weights_sha256"]: run for run in reversed(records.runs)}
-
-    def later(path: Path | None, result: Result, name: str, run: Run | None = None) -> Measurement:
-        run = run or owners.get(result.protocol["weights_sha256"])
-        return Measurement(path, result, run if run and run.is_best_checkpoint(result) else None, name)
-
-    found = [Measurement(RunFolder(run.folder).result, run.result, run) for run in records.runs]
-    for run in records.runs:
-        found += [later(path, r, _evaluation_name(path, r), run) for path, r in run.evaluations]
-    found += [later(path, r, _evaluation_name(path, r)) for path, r in records.evaluations]
-    known = {_fingerprint(m.result) for m in found} if records.saved else set()
-    for name, path, result in records.saved:
-        if (fingerprint := _fingerprint(result)) not in known:
-            known.add(fingerprint)
-            found.append(later(path, result, name))
-    return found
-
-
-def _evaluation_name(path: Path, result: Result) -> str:
-    """The name of an evaluation without a run: the folder that the user chose, or what was evaluated."""
-    path = path.absolute()
-    if path.parent.name == RunFolder.evaluations and "subject" in result.context:
-        return str(result.context["subject"])
-    return path.parent.name if path.name == RunFolder.result else path.stem
-
-
-def _identity(measurement: Measurement, keys: Sequence[str]) -> Hashable:
-    """What one setting's results share under every protocol: its config, or else the network evaluated."""
-    if run := measurement.run:
-        return tuple(comparable_value(run, key) for key in keys)
-    spec = measurement.result.context.get("model", {}).get("spec")
-    return measurement.weights + json.dumps(spec, sort_keys=True, default=str)
-
-
-def _group_by_setting(measurements: Sequence[Measurement], keys: Sequence[str]) -> list[Setting]:
-    settings, seen = dict[Hashable, Setting](), set[Hashable]()
-    for measurement in measurements:
-        run, identity = measurement.run, _identity(measurement, keys)
-        while not run and identity in settings:  # Each result without a run is a setting of its own.
-            identity = (identity, measurement.name)
-        if identity not in settings:
-            labels = labels_of(run, keys) if run else {}
-            name = (joined(labels) or plain_name(run)) if run else printable(measurement.name)
-            settings[identity] = Setting(name, identity, labels=labels)
-        source = (identity, repr(run.config.get("seed")) if run else None)
-        (settings[identity].repeats if source in seen else settings[identity].measurements).append(
-            measurement
+def latency_note(settings: Iterable[Setting]) -> str:
+    """For the end of a caption, what the latencies were measured under. It is empty without any."""
+    for latency in filter(None, (setting.latency for setting in settings)):
+        return (
+            f" Latency is the median time of a float32 forward pass for a batch of {latency.batch_size}, "
+            f"on {latency.hardware}."
         )
-        seen.add(source)
-    names, numbers = Counter(setting.name for setting in settings.values()), Counter[str]()
-    for setting in settings.values():
-        if names[setting.name] > 1:
-            numbers[setting.name] += 1
-            setting.name = setting.given_name = f"{setting.name} ({numbers[setting.name]})"
-    return list(settings.values())
-
-
-def in_order(studies: Iterable[Study]) -> list[Study]:
-    """The study with the most settings first."""
-    return sorted(studies, key=lambda study: -len(study.settings))
-
-
-def studies_of(records: Records, leading: Collection[Result] = ()) -> list[Study]:
-    """One study for each protocol.
-
-    Args:
-        leading: Results of `records.saved` whose settings come before those of the runs.
-    """
-    keys, confounded = distinguishing_keys(records.runs)
-    by_protocol = defaultdict(list)
-    for measurement in sorted(measurements_of(records), key=lambda m: m.result not in leading):
-        by_protocol[protocol_of(measurement.result)].append(measurement)
-    return [
-        Study(protocol, _group_by_setting(group, keys), keys, confounded)
-        for protocol, group in by_protocol.items()
-    ]
+    return ""

@@ -17,8 +17,9 @@ from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import NamedResult, Records, find_records
 from ra_blocks.records.result_files import read_saved_result, with_usable_context
 from ra_blocks.report.arranging import Arrangement, arranged, check_name
+from ra_blocks.report.grouping import measurements_of, studies_of
 from ra_blocks.report.named_settings import absences, named_studies
-from ra_blocks.report.settings import Measurement, Study, measurements_of, studies_of
+from ra_blocks.report.settings import Measurement, Study
 
 Source = Result | PathLike
 Given = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]]

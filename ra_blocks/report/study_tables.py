@@ -4,11 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ra_blocks.evaluation.latency import format_milliseconds
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem, Run
 from ra_blocks.report.difference import Difference
-from ra_blocks.report.settings import Setting, Study
+from ra_blocks.report.settings import Setting, Study, latency_note
 from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
 
 _MEAN_AND_SD = ("mean", "sd")
@@ -17,6 +18,11 @@ _MEAN_AND_SD = ("mean", "sd")
 def _training_seconds(setting: Setting) -> Number:
     seconds = [training["seconds"] for training in setting.trainings]
     return count(statistics.fmean(seconds)) if seconds else MISSING
+
+
+def latency_cell(setting: Setting) -> Number:
+    time = setting.latency.milliseconds if setting.latency else None
+    return MISSING if time is None else Number(format_milliseconds(time), time)
 
 
 def _suspect_header(study: Study) -> list[str]:
@@ -32,6 +38,7 @@ def results_table(study: Study) -> TextTable:
     all_beside = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
     shared = [name for name in all_beside[0] if all(name in figures for figures in all_beside)]
     accuracies = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
+    has_latency = any(setting.latency for setting in study.settings)
     has_passes = any(setting.passes is not None for setting in study.settings)
 
     def row(setting: Setting) -> list[str]:
@@ -48,6 +55,7 @@ def results_table(study: Study) -> TextTable:
             count(len(setting.measurements)),
             count(setting.model.get("params")),
             count(setting.model.get("macs")),
+            *[latency_cell(setting)] * has_latency,
             MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
             _training_seconds(setting),
             *[count(setting.passes)] * has_passes,
@@ -58,6 +66,7 @@ def results_table(study: Study) -> TextTable:
         "results",
         f"Accuracy under {study.title}."
         + " Mean ± standard deviation over seeds." * (len(all_beside) > len(study.settings))
+        + latency_note(study.settings)
         + study.footnote,
         [
             "setting",
@@ -65,6 +74,7 @@ def results_table(study: Study) -> TextTable:
             "seeds",
             "parameters",
             "MACs",
+            *["latency ms"] * has_latency,
             "WD ratio",
             "training s",
             *["training passes"] * has_passes,
@@ -72,6 +82,7 @@ def results_table(study: Study) -> TextTable:
         ],
         [row(setting) for setting in study.settings],
         dict.fromkeys(accuracies, _MEAN_AND_SD),
+        [setting.values(study.keys) for setting in study.settings],
     )
 
 

@@ -1,27 +1,21 @@
 """A table, and its text, HTML, CSV, Markdown and LaTeX forms. Names are escaped in each that has markup."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
-from ra_blocks.io.html_text import html_table
-from ra_blocks.io.text import escape_markdown, printable
+from ra_blocks.arguments import check_choice
+from ra_blocks.evaluation.result import SUSPECT_MARK
+from ra_blocks.io.files import PathLike
+from ra_blocks.io.html_text import html_output, html_table
+from ra_blocks.io.text import escape_markdown, printable, write_csv, write_text
+from ra_blocks.report.latex import escape_latex, latex_table
 
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*`'-"},  # After a row's end or in pairs, these are commands too.
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "−": "$-$",
-    "–": "--",
-    "†": r"\dag{}",
-}
+TABLE_FORMATS = ("csv", "md", "tex")
+_FITS_A_COLUMN = 50
+"""The characters in a row that one column of a two-column paper has room for."""
 
 
 class Number(str):
@@ -36,6 +30,35 @@ class Number(str):
 
     def marked(self, mark: str) -> "Number":
         return Number(self + mark, *self.values)
+
+
+class Score(Number):
+    """An accuracy in a paper's table. What follows the mean is set smaller, and the best mean is bold."""
+
+    is_best = False
+
+    @property
+    def mean(self) -> str:
+        return self.partition(" ")[0].rstrip(SUSPECT_MARK)
+
+    @property
+    def rest(self) -> str:
+        return self.removeprefix(self.mean)
+
+
+class Heading(str):
+    """A column's heading, which LaTeX and the page set on several lines."""
+
+    lines: tuple[str, ...]
+
+    def __new__(cls, *lines: str) -> Self:
+        heading = super().__new__(cls, " ".join(lines))
+        heading.lines = lines
+        return heading
+
+
+def is_best(cell: str) -> bool:
+    return isinstance(cell, Score) and cell.is_best
 
 
 MISSING = Number("–", None)
@@ -60,13 +83,14 @@ def mean_and_spread(values: Sequence[float], scale: float = 100) -> Number:
     return Number(f"{mean:.2f} ± {spread:.2f}", mean, spread)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TextTable:
     """A table whose cells are text, or `Number`s that also keep their values.
 
     Attributes:
         name: The stem of its files.
         parts: For each column whose cells hold several values, their names. The CSV has a column for each.
+        beside: For each row, further columns that only the CSV has.
     """
 
     name: str
@@ -74,17 +98,40 @@ class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    beside: Sequence[Mapping[str, object]] = ()
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return html_output([self.html()])
+
+    def save(self, path: PathLike) -> None:
+        """Write it to `path`, whose suffix decides the format: `.tex`, `.md` or `.csv`."""
+        kind = check_choice("table format", Path(path).suffix.lstrip(".").lower(), TABLE_FORMATS)
+        if kind == "csv":
+            write_csv(path, self.for_csv())
+        else:
+            write_text(path, self.latex() if kind == "tex" else self.markdown())
+
+    @property
+    def bold_caption(self) -> str:
+        """The caption for the forms that have bold type."""
+        has_bold = any(is_best(cell) for row in self.rows for cell in row)
+        return self.caption + " The best of each column is bold." * has_bold
 
     def for_csv(self) -> list[list[object]]:
         names = [
             [f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in self.header
         ]
-        lines: list[list[object]] = [[name for group in names for name in group]]
-        for row in self.rows:
-            cells = [(*cell.values, None) if isinstance(cell, Number) else (cell, None) for cell in row]
-            lines.append(
-                [v for values, group in zip(cells, names, strict=True) for v in values[: len(group)]]
-            )
+        further = list({name: None for own in self.beside for name in own})
+        lines: list[list[object]] = [[*(name for group in names for name in group), *further]]
+        for row, own in zip(self.rows, self.beside or [{}] * len(self.rows), strict=True):
+            line: list[object] = []
+            for cell, group in zip(row, names, strict=True):
+                values = cell.values if isinstance(cell, Number) else (str(cell),)
+                line += [*values, *[None] * len(group)][: len(group)]
+            lines.append([*line, *map(own.get, further)])
         return lines
 
     @property
@@ -105,35 +152,41 @@ class TextTable:
         return "\n".join([*lines, self.caption])
 
     def html(self) -> str:
-        return html_table(self.header, self.rows, self.is_numeric, self.caption)
+        return html_table(self.header, self.rows, self.is_numeric, self.bold_caption, is_best)
 
     def markdown(self) -> str:
+        def shown(cell: str) -> str:
+            if isinstance(cell, Score) and cell.is_best:
+                return f"**{cell.mean}**{cell.rest}"
+            return escape_markdown(cell)
+
         rule = ["--:" if numeric else "---" for numeric in self.is_numeric]
-        header, *rows = (list(map(escape_markdown, row)) for row in (self.header, *self.rows))
-        lines = [header, rule, *rows]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escape_markdown(self.caption)}\n"
+        header, *rows = (list(map(shown, row)) for row in (self.header, *self.rows))
+        lines = "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *rows))
+        return f"{lines}\n{escape_markdown(self.bold_caption)}\n"
 
     def latex(self) -> str:
-        def escaped(text: str) -> str:
-            return "".join(_LATEX.get(char, char) for char in printable(text))
+        """A column of `Score`s becomes two, so that the means stand below each other."""
+        is_split = [any(isinstance(row[i], Score) for row in self.rows) for i in range(len(self.header))]
+        aligns = ["r" if numeric else "l" for numeric in self.is_numeric]
+        columns = "".join("r@{}l" if split else align for split, align in zip(is_split, aligns, strict=True))
+        lines = [
+            list(map(_latex_heading, self.header, is_split)),
+            *(list(map(_latex_cell, row, is_split)) for row in self.rows),
+        ]
+        is_wide = any(is_split) and max(len("  ".join(row)) for row in self.rows) > _FITS_A_COLUMN
+        return latex_table(self.bold_caption, columns, lines, is_wide=is_wide)
 
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(map(escaped, cells)) + r" \\"
 
-        columns = "".join("r" if numeric else "l" for numeric in self.is_numeric)
-        return "\n".join(
-            [
-                r"% Needs \usepackage{booktabs}.",
-                r"\begin{table}",
-                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-                rf"\caption{{{escaped(self.caption)}}}",
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\toprule",
-                line(self.header),
-                r"\midrule",
-                *map(line, self.rows),
-                r"\bottomrule",
-                r"\end{tabular}",
-                "\\end{table}\n",
-            ]
-        )
+def _latex_heading(title: str, is_split: bool) -> str:
+    text = escape_latex(title)
+    if isinstance(title, Heading) and len(title.lines) > 1:
+        text = r"\begin{tabular}[b]{@{}c@{}}" + r"\\".join(map(escape_latex, title.lines)) + r"\end{tabular}"
+    return rf"\multicolumn{{2}}{{c}}{{{text}}}" if is_split else text
+
+
+def _latex_cell(cell: str, is_split: bool) -> str:
+    if not isinstance(cell, Score):
+        return escape_latex(cell) + " &" * is_split
+    rest = escape_latex(cell.rest.replace("± ", "±")).replace(" ", r"\,")
+    return (rf"\textbf{{{cell.mean}}}" if cell.is_best else cell.mean) + rf" & {{\scriptsize {rest}}}"

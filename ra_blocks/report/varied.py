@@ -2,27 +2,34 @@
 
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from ra_blocks.arguments import parse_count
+from ra_blocks.attacks.threat import parse_pixels
+from ra_blocks.errors import InputError
+from ra_blocks.evaluation.result import Result
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder
 from ra_blocks.records.keys import FOUND_AT, Role, keys_with
 from ra_blocks.records.reading import Run, varied_keys
 
 _CHOICE_KEYS = keys_with(Role.CHOICE)
+_LENGTH_KEYS = keys_with(Role.LENGTH)
+SPEC_SUFFIX = ".json"
 _NETWORK = "network"
 """A stand-in key for the network itself, which can differ where the configs do not."""
 
 
+def network_description(result: Result) -> str:
+    """What a result records of its network, apart from the weights."""
+    model = result.context.get("model", {})
+    described = {k: v for k, v in model.items() if k in ("spec", "args", "class", "file_sha256", "retrofit")}
+    return json.dumps(described, sort_keys=True)
+
+
 def comparable_value(run: Run, key: str) -> str:
-    if key == _NETWORK:
-        described = {
-            k: v
-            for k, v in run.result.context["model"].items()
-            if k in ("spec", "args", "class", "file_sha256", "retrofit")
-        }
-        return json.dumps(described, sort_keys=True)
-    return repr(run.config.get(key))
+    return network_description(run.result) if key == _NETWORK else repr(run.config.get(key))
 
 
 def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> tuple[list[str], list[str]]:
@@ -51,15 +58,16 @@ def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> 
         elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
             confounded.append(key)
         groups = finer
-    # A key that only changes rounding counts where two runs differ in nothing else.
-    cells = [
+    # A key that only changes rounding or the sharing of a batch counts where two runs differ in nothing else.
+    cells: list[tuple[object, ...]] = [
         (group, *(comparable_value(run, key) for key in ("seed", *ignoring)))
         for group, run in zip(groups, runs, strict=True)
     ]
-    for key in keys_with(Role.ROUNDING):
-        split = {(cell, comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)}
-        if len(split) > len(set(cells)):
+    for key in keys_with(Role.ROUNDING | Role.PLACEMENT):
+        split = [(*cell, comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)]
+        if len(set(split)) > len(set(cells)):
             distinguishing.append(key)
+        cells = split
     return distinguishing, confounded
 
 
@@ -78,7 +86,18 @@ def shown_value(run: Run, key: str) -> str:
     elif key in FOUND_AT and isinstance(value, str):
         value = Path(value).name
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-    return printable(text)
+    return printable(text.removesuffix(SPEC_SUFFIX) if key in (_NETWORK, "model.name") else text)
+
+
+def numeric_value(run: Run, key: str) -> float | None:
+    """The run's value of `key` if it is a number, which may have been typed as `8/255` or `26M`."""
+    value = None if key in _CHOICE_KEYS else run.config.get(key)
+    if isinstance(value, str):
+        with suppress(InputError):
+            value = parse_pixels(key, value) if "/" in value else parse_count(key, value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e100:
+        return None
+    return None if key in _LENGTH_KEYS and value < 0 else value  # Lightning's -1 stands for no limit.
 
 
 def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
@@ -92,4 +111,5 @@ def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
 
 def plain_name(run: Run) -> str:
     """What to call a run that no key tells from the others."""
-    return printable(run.config.get("variant") or Path(str(run.result.context["model"].get("name"))).name)
+    network = Path(str(run.result.context["model"].get("name"))).name.removesuffix(SPEC_SUFFIX)
+    return printable(run.config.get("variant") or network)

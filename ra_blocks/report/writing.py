@@ -2,28 +2,36 @@
 
 import base64
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ra_blocks.arguments import some_of, suggestion
+import torch
+
+from ra_blocks.arguments import some_of
 from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
-from ra_blocks.io.files import PathLike, atomic_write
+from ra_blocks.evaluation.canvas import Plot
+from ra_blocks.io.files import PathLike
 from ra_blocks.io.html_text import html_output, html_paragraph
-from ra_blocks.io.text import printable, read_text, write_csv, write_text
+from ra_blocks.io.text import printable, read_text, write_text
 from ra_blocks.records.reading import Problem
-from ra_blocks.report.arranging import Arrangement, known_names
+from ra_blocks.report.arranging import Arrangement
+from ra_blocks.report.contents import Contents, figures_of, file_stems
+from ra_blocks.report.networks import Networks
 from ra_blocks.report.outcome import MAIN_TABLES, outcome_html, problem_lines
 from ra_blocks.report.sources import Given, read_sources
 from ra_blocks.report.study_tables import problems_table
-from ra_blocks.report.tables import Number, TextTable
+from ra_blocks.report.tables import TABLE_FORMATS, Number, Score, TextTable
 
 if TYPE_CHECKING:
     from ra_blocks.report.sections import Section
 
+_NAME_PIECE = re.compile(r"[^_./=,]*[_./=,]+(?:\d[\d.]*,?)?|[^_./=,]+")
+"""A long name may break after any of these, which keeps its words and numbers whole."""
 _PAGE = "index.html"
 _MANIFEST = ".report-files"
 """Lists the tables and figures that a report wrote, so that the next one removes only those."""
@@ -40,6 +48,8 @@ class Report:
         sections: The parts of the page. Their form is not public, and may change.
         problems: One entry for each job or file that was left out, with its `path`, a `message`, and a
             `state`: `"failed"`, `"unfinished"`, `"not started"` or `"damaged"`.
+        table: The table with a column for each protocol, as `paper_table` returns it. It is `None` if there
+            were only searches.
 
     Examples:
         >>> from pathlib import Path
@@ -53,6 +63,11 @@ class Report:
     page: Path
     sections: Sequence["Section"] = field(repr=False)
     problems: Sequence[Problem]
+    table: TextTable | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has no figures, since the functions that draw them cannot be pickled."""
+        return vars(self) | {"sections": [replace(section, pictures=[]) for section in self.sections]}
 
     def _repr_html_(self) -> str:
         pieces = []
@@ -61,11 +76,17 @@ class Report:
             pieces += outcome_html(
                 section.headline or section.title, section.sentences, tables, section.warnings
             )
+        pieces += [table.html()] if (table := overview(self)) else []
         closing = [*problem_lines(self.problems), f"The whole report, with its figures, is {self.page}."]
         return html_output([*pieces, *map(html_paragraph, closing)])
 
 
-def _page(title: str, sections: Sequence["Section"], left_out: TextTable) -> str:
+def overview(report: Report) -> TextTable | None:
+    """The paper's table, where it sets several attacks or budgets side by side."""
+    return report.table if report.table and len(report.table.parts.keys() - {"Clean"}) > 1 else None
+
+
+def _page(title: str, report: Report, left_out: TextTable) -> str:
     import jinja2
 
     files = resources.files("ra_blocks.report")
@@ -74,6 +95,8 @@ def _page(title: str, sections: Sequence["Section"], left_out: TextTable) -> str
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.tests["figure"] = lambda cell: isinstance(cell, Number)
+    environment.tests["score"] = lambda cell: isinstance(cell, Score)
+    environment.filters["pieces"] = _NAME_PIECE.findall
     style, script, template = (
         (files / f"page.{end}").read_text("utf-8") for end in ("css", "js", "html.jinja")
     )
@@ -81,39 +104,35 @@ def _page(title: str, sections: Sequence["Section"], left_out: TextTable) -> str
         f"{count} {state}" for state, count in Counter(row[1] for row in left_out.rows).items()
     )
     return environment.from_string(template).render(
-        title=title, sections=sections, left_out=left_out, states=states, style=style, script=script
+        title=title,
+        sections=report.sections,
+        overview=overview(report),
+        left_out=left_out,
+        states=states,
+        style=style,
+        script=script,
     )
 
 
 @file_errors()
-def _write_files(folder: Path, sections: Sequence["Section"], left_out: TextTable) -> None:
+def _write_files(folder: Path, sections: Sequence["Section"], others: Sequence[TextTable]) -> None:
     """Write the tables and figures. An earlier report's are removed, so that no stale one remains."""
-    numbers = Counter[str]()
-
-    def stem(name: str) -> str:
-        numbers[name] += 1
-        return name if numbers[name] == 1 else f"{name}-{numbers[name]}"
-
-    tables = [table for section in sections for table in section.tables] + (
-        [left_out] if left_out.rows else []
-    )
-    named_tables = {stem(f"tables/{table.name}"): table for table in tables}
-    pictures = {stem(f"figures/{Path(p.name).name}"): p for section in sections for p in section.pictures}
-    names = [f"{name}.{end}" for name in named_tables for end in ("csv", "md", "tex")]
-    names += [f"{name}.{end}" for name in pictures for end in ("png", "pdf")]
+    tables = [*others, *(table for section in sections for table in section.tables)]
+    stems = file_stems(table.name for table in tables)
+    files: dict[str, TextTable | Plot] = {
+        f"tables/{stem}.{end}": table
+        for stem, table in zip(stems, tables, strict=True)
+        for end in TABLE_FORMATS
+    }
+    for stem, plot in figures_of(sections).items():
+        files |= {f"figures/{stem}.{end}": plot for end in ("png", "pdf", "csv")}
     earlier = set(read_text(folder / _MANIFEST).splitlines()) if (folder / _MANIFEST).is_file() else set()
     for path in (*folder.glob("tables/*"), *folder.glob("figures/*")):
         if path.relative_to(folder).as_posix() in earlier:
             path.unlink()
-    write_text(folder / _MANIFEST, "\n".join(names))
-    for name, table in named_tables.items():
-        write_csv(folder / f"{name}.csv", table.for_csv())
-        write_text(folder / f"{name}.md", table.markdown())
-        write_text(folder / f"{name}.tex", table.latex())
-    for name, picture in pictures.items():
-        for end in ("png", "pdf"):
-            with atomic_write(folder / f"{name}.{end}") as file:
-                file.write(getattr(picture, end))
+    write_text(folder / _MANIFEST, "\n".join(files))
+    for name, content in files.items():
+        content.save(folder / name)
 
 
 @file_errors()
@@ -139,10 +158,14 @@ def write_report(
     baseline: str | None = None,
     names: Mapping[str, str] | None = None,
     settings: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    latency: int | None = None,
+    gradients: bool = False,
+    device: str | torch.device = "cpu",
 ) -> Report:
     """Compare results, runs, evaluations and searches in tables, figures and one page, as `ra report` does.
 
-    Runs that differ only in their seed form one setting. Results share a table only if they have the same
+    Runs that differ only in their seed form one setting. Results share a column only if they have the same
     suite, budget and images. Failed, unfinished and damaged records are listed, and the rest are reported.
 
     Args:
@@ -150,20 +173,26 @@ def write_report(
             a file that `Result.save` wrote, or a folder with any of those but the table. Each result that
             belongs to no given run is a setting of its own. To name the settings and pool their seeds, pass
             a mapping from each name to its results, as for `compare`.
-        output_dir: Where to write `index.html`, `tables/` (CSV, Markdown and LaTeX) and `figures/` (PDF
-            and PNG). By default it is `report` within a single given folder, and otherwise `runs/report`.
-            An earlier report there is replaced.
+        output_dir: Where to write `index.html`, `tables/` (CSV, Markdown and LaTeX) and `figures/` (PDF,
+            PNG and CSV). By default it is `report` within a single given folder, and otherwise
+            `runs/report`. An earlier report there is replaced.
         baseline: The name of the setting that the others are compared with. By default it is the setting
             named `baseline`, or else the first.
         names: New names, each under the present one. That can be a setting's name, a part that several names
-            share such as `TRADES`, a sweep's folder, or a swept key such as `method.beta`.
+            share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, or a column of
+            `tables/paper`.
         settings: The settings to show, in order. An entry can also be a shared part or a folder.
+        columns: The columns of `tables/paper`, in order.
+        latency: A batch size. Each run's network is opened and timed with it, and the tables get a column.
+        gradients: Open the runs' networks, and draw their input gradients and loss surfaces. It needs an
+            evaluation that saved its adversarial images.
+        device: Where those networks run.
 
     Returns:
         A `Report`, with the path of the page and the records that were left out.
 
     Raises:
-        InputError: If a path is missing, there is nothing to report, `baseline` names no setting, or
+        InputError: If a path is missing, there is nothing to report, a name matches nothing, or
             `output_dir` cannot be used.
 
     Examples:
@@ -190,20 +219,13 @@ def write_report(
         | in memory | ... | training noise unknown |
         ...
     """
-    from ra_blocks.report.sections import build_sections  # With the searches, it would slow every import.
-
     sources = read_sources(paths, Arrangement.parse(baseline, names, settings))
-    for name in sources.other_names:
-        raise InputError(
-            f"names has {name!r}, which names nothing. {suggestion(name, known_names(sources.studies))}"
-        )
-    records = sources.records
-    folder = _report_folder(sources.only_path, output_dir)
-    sections = build_sections(records, sources.table_files, sources.studies)
-    left_out = problems_table(list(dict.fromkeys(records.problems)))
-    _write_files(folder, sections, left_out)
-    write_text(
-        folder / _PAGE,
-        _page(printable(some_of(sources.names)), sections, left_out),
-    )
-    return Report(folder / _PAGE, sections, records.problems)
+    folder, contents = _report_folder(sources.only_path, output_dir), Contents(sources, Networks(device))
+    table, sections = contents.table(columns, latency), contents.sections(gradients)
+    for section in [section for section in sections if section.protocol][:1]:
+        section.warnings += contents.networks.failures
+    left_out = problems_table(list(dict.fromkeys(sources.records.problems)))
+    _write_files(folder, sections, [each for each in (table, left_out) if each and each.rows])
+    report = Report(folder / _PAGE, sections, sources.records.problems, table)
+    write_text(report.page, _page(printable(some_of(sources.names)), report, left_out))
+    return report

@@ -12,7 +12,15 @@ from support import ROOT, TINY
 
 from ra_blocks import InputError, Result, Suite, cost
 from ra_blocks.evaluation.registry import SUITES
-from ra_blocks.report import answer, search_figures, sections, study_figures, study_tables, write_report
+from ra_blocks.report import (
+    answer,
+    image_figures,
+    search_figures,
+    sections,
+    study_figures,
+    study_tables,
+    write_report,
+)
 
 EVALUATION = "run/evaluations/pgd-Linf-0.4-8940c54e"
 
@@ -40,7 +48,7 @@ def save_changed(**changes):
         (study_tables, "results_table", "run"),
         (answer, "headline", "run"),
         (study_figures, "differences", "run"),
-        (study_figures, "attacked_images", f"{EVALUATION}.json"),
+        (image_figures, "_broken_images", f"{EVALUATION}.json"),
         (sections, "trials_table", "search"),
         (sections, "table_of_runs", "search"),
         (search_figures, "search_curves", "table-search"),

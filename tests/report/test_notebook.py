@@ -43,7 +43,8 @@ def test_a_suites_own_summary_and_details(measure):
 def test_a_comparison_and_a_report(measure, no_figures, function):
     Path("cut.json").touch()
     settings = {NAME: [measure(10), measure(20)], "b": [measure(70), "cut.json"], "c": measure(30, eps=0.2)}
-    page, (results, differences, other) = shown(function(settings))
+    page, (results, differences, other, *paper) = shown(function(settings))
+    assert [row[0] for table in paper for row in table[1:]] == list(settings) * (function is write_report)
     assert results == [
         ["setting", "pgd-20 %", "clean %", "worst class %", "seeds"],
         [NAME, "15.00 ± 7.07", "100.00 ± 0.00", "15.00 ± 7.07", "2"],

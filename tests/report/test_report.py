@@ -11,6 +11,13 @@ from support import QUICK
 from ra_blocks import InputError, Result
 from ra_blocks.report import write_report
 
+LONG = "activation=squeeze_and_excitation, trainer.accumulate_grad_batches=0.125"
+LINES_OF_EACH_PIECE = """cell => [...cell.childNodes].filter(node => node.data).map(node => {
+    const range = new Range();
+    range.setStart(node, node.data.search(/\\S/)), range.setEnd(node, node.length);
+    return [node.data, range.getClientRects().length];
+})"""
+
 
 def test_the_answer_and_its_tables(ra, stage, no_figures):
     for seed, luck in enumerate((-0.025, 0, 0.025)):
@@ -145,9 +152,8 @@ def test_later_evaluations_bring_budgets_and_attacked_images(ra, finished_run):
     ra("eval", f"checkpoint={run}/checkpoints/last.ckpt", "suite=pgd", "samples=20", "output_dir=apart")
     report = write_report([run, "apart"], "out")
     assert not report.problems and len(report.sections) == 3
-    assert {"budgets", "attacked", "classes", "training"} <= {
-        picture.name for picture in report.sections[1].pictures
-    }
+    assert "training" in {picture.name for picture in report.sections[0].pictures}
+    assert [picture.name for picture in report.sections[1].pictures] == ["budgets", "classes", "attacked"]
     assert report.sections[1].provenance[0][1].startswith("ra eval checkpoint=run")
 
 
@@ -218,4 +224,9 @@ def test_the_page_in_a_browser(awkward):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.locator("img").first.bounding_box()["width"] > 300
-    assert [event for event in events if not str(event).startswith("data:")] == [address]
+        page.set_viewport_size({"width": 360, "height": 800})
+        page.goto(long_names := write_report({LONG: "sweep/00"}, "long").page.resolve().as_uri())
+        pieces = page.locator("table.results td").first.evaluate(LINES_OF_EACH_PIECE)
+        assert "".join(text for text, _ in pieces) == LONG and {lines for _, lines in pieces} == {1}
+        assert page.locator("table.results td").first.bounding_box()["width"] < 220
+    assert [event for event in events if not str(event).startswith("data:")] == [address, long_names]

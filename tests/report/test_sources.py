@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -35,6 +36,7 @@ def test_a_mapping_pools_seeds_and_gets_figures(measure):
     assert cells(report, "pgd-20 %") == ["15.00 ± 7.07", "60.00 ± 14.14"]
     assert report.sections[0].tables[1].rows[0][:2] == ["a", "−45.00"]
     assert Path("runs/report/figures/differences.png").is_file()
+    assert pickle.loads(pickle.dumps(report))._repr_html_() == report._repr_html_()
 
 
 def test_a_runs_result_gives_the_row_of_its_folder(no_figures):
@@ -86,7 +88,7 @@ def test_a_result_within_a_run_is_found(measure, no_figures):
     shutil.copytree(RELEASED / "run", "run")
     measure().save("run/mine/other.json")
     report = write_report("run")
-    assert report.sections[-1].tables[0].rows[0][0] == "mine/other" and len(report.sections) == 3
+    assert report.sections[0].tables[0].rows[0][0] == "mine/other" and len(report.sections) == 3
 
 
 @pytest.mark.slow

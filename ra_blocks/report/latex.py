@@ -1,0 +1,64 @@
+"""Text and tables as LaTeX that pdflatex compiles with booktabs alone."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from ra_blocks.io.text import printable
+
+_SMALL_GREEK = "αβγδεζηθικλμνξπρστυφχψω"
+_CAPITAL_GREEK = "ΓΔΘΛΞΠΣΥΦΨΩ"
+
+
+def _greek_name(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return name.capitalize() if letter.isupper() else name
+
+
+_SYMBOLS = {"±": "pm", "×": "times", "∞": "infty", "ℓ": "ell", "≤": "leq", "≥": "geq", "≈": "approx"}  # noqa: RUF001
+_ESCAPES = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*`'-"},  # After a row's end or in pairs, these are commands too.
+    **{letter: f"$\\{_greek_name(letter)}$" for letter in _SMALL_GREEK + _CAPITAL_GREEK},
+    **{symbol: f"$\\{name}$" for symbol, name in _SYMBOLS.items()},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "−": "$-$",
+    "–": "--",
+    "†": r"$^\dagger$",
+}
+
+
+def escape_latex(text: str) -> str:
+    return "".join(_ESCAPES.get(char, char) for char in printable(text))
+
+
+def latex_table(caption: str, columns: str, lines: Sequence[Sequence[str]], *, is_wide: bool) -> str:
+    """A float. Everything but `caption` is LaTeX already, and the first of `lines` is the header.
+
+    Args:
+        is_wide: Span both columns of a two-column paper.
+    """
+    header, *rows = (" & ".join(cells) + r" \\" for cells in lines)
+    kind = "table*" if is_wide else "table"
+    return "\n".join(
+        [
+            r"% Needs \usepackage{booktabs}. With \usepackage{graphicx}, it shrinks if it is too wide.",
+            rf"\begin{{{kind}}}",
+            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+            rf"\caption{{{escape_latex(caption)}}}\smallskip",
+            rf"\sbox0{{\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            header,
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi",
+            r"\usebox0",
+            f"\\end{{{kind}}}\n",
+        ]
+    )

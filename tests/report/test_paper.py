@@ -1,0 +1,137 @@
+"""The table with a column for each protocol."""
+
+import dataclasses
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from report_support import NAMES, rows
+from support import linear_model
+
+from ra_blocks import InputError, Result, compare, paper_table, write_report
+
+
+@pytest.fixture
+def reviewed(stage):
+    """Two settings of two seeds. Each run has later evaluations, and only seed 0 has AutoAttack's."""
+    later = {"L2": ("fast", "L2", 0.5), "L1": ("fast", "L1", 3.0), "transfer": ("transfer", "Linf", 0.05)}
+    for name, counts in (("baseline", (144, 180, 216, 108)), ("ours", (180, 144, 252, 126))):
+        for seed in (0, 1):
+            run = stage(name, seed, 0.5 + 0.1 * (name == "ours"))
+            result = Result.load(run / "result.json")
+            threats = later | {"aa": ("autoattack", "Linf", 0.05)} if seed == 0 else later
+            for (file, (suite, norm, eps)), count in zip(threats.items(), counts, strict=False):
+                robust = result.indices < count + 36 * seed
+                attacks = [{"name": n, "robust_accuracy": 0.0, "settings": {}} for n in "ab"]
+                context = result.context | {"identity": file, "subject": str(run)}
+                changes = {"suite": suite, "norm": norm, "eps": eps, "robust": robust, "attacks": attacks}
+                evaluation = dataclasses.replace(result, context=context, **changes)
+                evaluation.save(run / f"evaluations/{file}.json")
+    return "sweep"
+
+
+def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_figures):
+    shown = ra("report", reviewed).out
+    table = paper_table(reviewed)
+    assert {title: cells for title, *cells in zip(table.header, *table.rows, strict=True)} | {"MACs": 0} == {
+        "Setting": ["baseline", "ours"],
+        "Parameters": ["5k", "6k"],
+        "MACs": 0,
+        "Clean": ["100.00 ± 0.00", "100.00 ± 0.00 (+0.00)"],
+        "fast Linf 0.05": ["50.00 ± 0.00", "60.00 ± 0.00 (+10.00)"],
+        "fast L2 0.5": ["45.00 ± 7.07", "55.00 ± 7.07 (+10.00)"],
+        "fast L1 3": ["55.00 ± 7.07", "45.00 ± 7.07 (−10.00)"],
+        "Transfer Linf 0.05": ["65.00 ± 7.07", "75.00 ± 7.07 (+10.00)"],
+        "AutoAttack Linf 0.05": ["30.00", "35.00 (+5.00)"],
+    }
+    assert "360 test images, 2 seeds. AutoAttack Linf 0.05: 360 test images, 1 seed." in table.caption
+    assert table.caption in shown and table.latex() == Path("sweep/report/tables/paper.tex").read_text()
+    first, second = (line for line in table.latex().splitlines() if line.startswith(("baseline", "ours")))
+    assert first.count("textbf") == 1 and r"\textbf{55.00}" in first and second.count("textbf") == 4
+    assert "| **35.00** (+5.00) |" in table.markdown()
+    ours = rows("paper")[1]
+    assert [float(ours[f"fast L1 3 {part}"]) for part in ("mean", "gain", "seeds")] == pytest.approx(
+        [45, -10, 2]
+    )
+    assert (ours["variant"], ours["Parameters"]) == ("ours", "6000")
+
+
+def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures):
+    names = "names={AutoAttack Linf 0.05: AA, ours: Ra}"
+    ra("report", reviewed, names, "columns=[AA,fast L2 0.5]", "settings=[Ra,baseline]", "baseline=Ra")
+    assert Path("sweep/report/tables/paper.md").read_text("utf-8").splitlines()[:4] == [
+        "| Setting | AA | fast L2 0.5 |",
+        "| --- | --: | --: |",
+        "| Ra | **35.00** | **55.00** ± 7.07 |",
+        "| baseline | 30.00 (−5.00) | 45.00 ± 7.07 (−10.00) |",
+    ]
+    ra("report", reviewed, "columns=[fast L2 0.4]", fails="Did you mean 'fast L2 0.5'")
+    ra("report", reviewed, "names={Clean: MACs}", fails="would call 2 columns 'MACs'")
+
+
+def test_other_images_are_another_column_and_the_most_images_lead(measure, no_figures):
+    def results(robust):
+        return [measure(samples=10), measure(robust)]
+
+    settings = {"a": results(30), "b": results(40), "c": measure(5, eps=0.2)}
+    table = paper_table(settings)
+    assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.01 (2)", "PGD-20 Linf 0.2"]
+    assert "(2) differs from the first in the number of images (10 against 100)" in table.caption
+    assert table.rows[1][2] == "40.00 (+10.00)" and table.rows[2][2:] == ["–", "–", "5.00"]
+    assert compare(settings).protocol.endswith("100 given images")
+    assert write_report([*results(30)]).sections[0].title.endswith("100 given images")
+
+
+def test_results_of_the_same_weights_share_a_row_and_budgets_are_columns(measure):
+    linf = measure(50, budgets=[0.9])
+    l2 = dataclasses.replace(linf, norm="L2", curve=[], warnings=["Vanishing gradients."])
+    table = paper_table([linf, l2, measure(20)])
+    assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.9", "PGD-20 L2 0.01"]
+    assert [row[2:] for row in table.rows] == [["50.00", "0.00", "50.00†"], ["20.00 (−30.00)", "–", "–"]]
+    assert "† There are signs" in table.caption and table.for_csv()[1][-1] == "PGD-20 L2 0.01"
+
+
+def test_one_set_of_weights_in_two_defences_is_never_mixed_in_a_row(measure):
+    plain = measure(50)
+    defended = dataclasses.replace(plain, robust=plain.clean)
+    for name, result in (("a", plain), ("b", defended), ("c", dataclasses.replace(defended, norm="L2"))):
+        result.save(f"saved/{name}.json")
+    assert [(row[0], row[3]) for row in paper_table("saved").rows] == [
+        ("a", "–"),
+        ("b", "–"),
+        ("c", "100.00"),
+    ]
+
+
+def test_transfer_from_two_sources_is_two_columns(measure):
+    def attacked(seed):
+        return measure(suite="transfer", source=linear_model(16, 2, seed), steps=1)
+
+    table = paper_table({"a": [attacked(50), attacked(51)], "b": attacked(50)})
+    assert table.header[2:] == ["Transfer Linf 0.01", "Transfer Linf 0.01 (2)"]
+    assert "source_sha256" in table.caption and table.rows[1][3] == "–"
+
+
+def test_nothing_to_tabulate_and_an_unknown_format(measure):
+    Path("cut.json").write_text('{"format_version": 1, "suite": "pg')
+    with pytest.raises(InputError, match="no finished run or evaluation"):
+        paper_table("cut.json")
+    with pytest.raises(InputError, match=r"Unknown table format 'docx'.*csv, md, tex"):
+        paper_table(measure()).save("table.docx")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("pdflatex", "pdftotext"))), reason="needs pdflatex and pdftotext"
+)
+def test_it_compiles_and_fits_the_page(reviewed):
+    names = {"ours": "β=6 & 5% $x$", "fast L2 0.5": NAMES[4], "baseline": NAMES[0]}
+    paper_table(reviewed, names=names).save("table.tex")
+    document = (
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{table}\end{document}"
+    )
+    Path("paper.tex").write_text(document)
+    log = subprocess.check_output(["pdflatex", "-halt-on-error", "paper.tex"], text=True)
+    text = subprocess.check_output(["pdftotext", "paper.pdf", "-"], text=True)
+    assert "Overfull" not in log and all(part in text for part in ("β=6 & 5% $x$", "<script>", "AutoAttack"))
