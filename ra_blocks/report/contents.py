@@ -54,7 +54,7 @@ class Contents:
             self.networks.measure(self.sources.studies, latency)
         return protocols_table(self.sources.studies, self.sources.other_names, chosen)
 
-    def sections(self, gradients: bool) -> list["Section"]:
+    def sections(self, gradients: bool, *, draws_all: bool = False) -> list["Section"]:
         from ra_blocks.report.image_figures import gradient_figures
         from ra_blocks.report.sections import build_sections
 
@@ -67,7 +67,7 @@ class Contents:
                     f"There are no gradients to draw. {reason} Run `ra eval checkpoint=RUN "
                     "save_adversarial=true` and report that run, or call ra_blocks.plot_gradients."
                 )
-        return build_sections(records, self.sources.table_files, studies, further)
+        return build_sections(records, self.sources.table_files, studies, further, draws_all=draws_all)
 
     def log_gaps(self) -> None:
         """Warn of what was left out, for a caller that gets no page to list it."""
@@ -138,7 +138,7 @@ def report_figures(
     gradients: bool = False,
     device: str | torch.device = "cpu",
 ) -> dict[str, Plot]:
-    """The figures that `write_report` would write, to save one by one or to draw on axes of your own.
+    """A report's figures, for every protocol, to save one by one or to draw on axes of your own.
 
     Args:
         paths: Results, runs, sweeps or searches, as for `write_report`.
@@ -168,6 +168,6 @@ def report_figures(
     """
     contents = Contents(read_sources(paths, Arrangement.parse(baseline, names, settings)), Networks(device))
     contents.table(None, latency)
-    figures = figures_of(contents.sections(gradients))
+    figures = figures_of(contents.sections(gradients, draws_all=True))
     contents.log_gaps()
     return figures

@@ -103,7 +103,8 @@ def _study_section(study: Study, records: Records, further: Sequence[Plot], *, w
     )
     if not with_figures:
         section.warnings.append(
-            f"Only {STUDIES_WITH_FIGURES} protocols get figures. Report these runs alone for theirs."
+            f"Only {STUDIES_WITH_FIGURES} protocols get figures here. "
+            "ra_blocks.report_figures has those of every protocol."
         )
         return section
     pictures = [
@@ -230,6 +231,8 @@ def build_sections(
     table_files: Sequence[Path],
     studies: Sequence[Study],
     further: Mapping[Study, Sequence[Plot]],
+    *,
+    draws_all: bool,
 ) -> list[Section]:
     """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
 
@@ -237,6 +240,7 @@ def build_sections(
 
     Args:
         further: Figures that the user asked for, which a study gets even where it gets no others.
+        draws_all: Give every study its figures, however many studies there are.
     """
     logs, analyses, tables = {}, [], []
     for search in map(SearchFolder, records.searches):
@@ -253,7 +257,7 @@ def build_sections(
     # A protocol that has images or a curve of its own is drawn wherever it stands.
     drawn = {*studies[:STUDIES_WITH_FIGURES], *list(filter(_has_extras, studies))[:STUDIES_WITH_FIGURES]}
     of_studies = [
-        _study_section(study, records, further.get(study, ()), with_figures=study in drawn)
+        _study_section(study, records, further.get(study, ()), with_figures=draws_all or study in drawn)
         for study in studies
     ]
     shown = list[Plot]()

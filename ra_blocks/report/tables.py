@@ -139,7 +139,7 @@ class TextTable:
         return [all(isinstance(row[i], Number) for row in self.rows) for i in range(len(self.header))]
 
     def without_empty_columns(self) -> Self:
-        kept = [i for i in range(len(self.header)) if any(row[i] is not MISSING for row in self.rows)]
+        kept = [i for i in range(len(self.header)) if any(row[i] != MISSING for row in self.rows)]
         header, *rows = ([row[i] for i in kept] for row in (self.header, *self.rows))
         return replace(self, header=header, rows=rows)
 

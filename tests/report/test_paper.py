@@ -9,7 +9,7 @@ import pytest
 from report_support import NAMES, rows
 from support import linear_model
 
-from ra_blocks import InputError, Result, compare, paper_table, write_report
+from ra_blocks import InputError, Result, compare, paper_table, report_figures, write_report
 
 
 @pytest.fixture
@@ -55,6 +55,7 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
         [45, -10, 2]
     )
     assert (ours["variant"], ours["Parameters"]) == ("ours", "6000")
+    assert "Protocol: transfer" in report_figures(reviewed)["differences-5"].caption
 
 
 def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures):
