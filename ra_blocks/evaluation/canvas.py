@@ -142,7 +142,10 @@ class Plot:
         kind = Path(path).suffix.lstrip(".").lower() or "png"
         if check_choice("figure format", kind, ["csv", *FigureCanvasBase.filetypes]) == "csv":
             header = list({name: None for row in self.data for name in row})
-            rows = [header, *([row.get(name) for name in header] for row in self.data)]
+            rows: list[Sequence[object]] = [
+                header,
+                *([row.get(name) for name in header] for row in self.data),
+            ]
             write_csv(path, ([printable(c) if isinstance(c, str) else c for c in row] for row in rows))
             return
         content = self._usual_files[kind] if kind in ("png", "pdf") else self._render([kind])[kind]
