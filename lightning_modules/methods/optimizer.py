@@ -10,17 +10,22 @@ from timm.optim import Lookahead, get_optimizer_class, list_optimizers, param_gr
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_modules.methods.muon import Muon, with_orthogonal_groups
 from lightning_modules.methods.rates import ScheduledRates
 from lightning_modules.methods.schedules import ScheduleValue
 from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
 from ra_blocks.errors import InputError
 
-_DEFAULTS = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 1e-3, "weight_decay": 0.05}}
-_IN_TORCH = {
+_DEFAULTS = {
+    "sgd": {"lr": 0.1, "weight_decay": 5e-4},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.05},
+    "muon": {"lr": 0.02, "weight_decay": 0.05},
+}
+_KINDS: dict[str, Any] = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
-}
+} | {"muon": Muon}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
@@ -30,11 +35,13 @@ class Optimizer:
 
     Args:
         name: Such as `"sgd"`, `"adamw"` or `"lamb"`. Where torch and timm share a name, it means torch's.
-        lr: The peak learning rate: 0.1 for SGD and 0.001 for AdamW, or else the optimiser's own default.
+            `"muon"` is Muon for the hidden convolutions and linear layers, and AdamW for all else.
+        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW and 0.02 for Muon, or else the optimiser's
+            own default.
         momentum: The momentum of an optimiser that takes one, or AdamW's first beta.
-        nesterov: Use Nesterov's momentum in SGD.
+        nesterov: Use Nesterov's momentum in SGD or Muon.
         beta2: AdamW's second beta.
-        weight_decay: 0.0005 for SGD and 0.05 for AdamW, or else the optimiser's own default.
+        weight_decay: 0.0005 for SGD and 0.05 for AdamW and Muon, or else the optimiser's own default.
         decay_on: What weight decay acts on. `"weights"` spares norm layers, biases and activation
             parameters, `"all_but_norms"` spares norm layers only, and `"all"` spares nothing.
         layer_decay: Multiply the rate by this for each layer further from the output, as for fine-tuning.
@@ -65,7 +72,7 @@ class Optimizer:
         check_choice(
             "optimizer",
             self.name.removeprefix("lookahead_"),
-            sorted({*_IN_TORCH, *map(str, list_optimizers())}),
+            sorted({*_KINDS, *map(str, list_optimizers())}),
         )
         check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
@@ -85,12 +92,13 @@ class Optimizer:
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         try:
-            kind = _IN_TORCH.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
+            kind = _KINDS.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
             takes = inspect.signature(kind).parameters
             decays = bool(takes.keys() & {"weight_decay", "kwargs"})
             if self.weight_decay and not decays:
                 raise InputError("it has no weight decay. Set optimizer.weight_decay=0.")
-            optimizer = self._create(kind, self._groups(model, spares=decays))
+            groups = self._groups(model, spares=decays)
+            optimizer = self._create(kind, with_orthogonal_groups(groups, model) if kind is Muon else groups)
         except (TypeError, ValueError, AssertionError, ImportError) as error:
             raise InputError(f"Cannot build the optimiser {self.name}: {error}") from error
         for group in optimizer.param_groups:
@@ -148,7 +156,8 @@ class Optimizer:
         options: dict[str, Any] = ({} if self.lr is None else {"lr": self.lr}) | dict(self.args or {})
         if self.name == "adamw":
             options.setdefault("betas", (self.momentum, self.beta2))
-        offered = {"momentum": self.momentum} | ({"nesterov": True} if self.nesterov else {})
+        offered = {"momentum": self.momentum} | ({"beta2": self.beta2} if kind is Muon else {})
+        offered |= {"nesterov": True} if self.nesterov else {}
         takes = inspect.signature(kind).parameters
         optimizer = kind(
             groups, **{name: value for name, value in offered.items() if name in takes} | options

@@ -226,8 +226,6 @@ def test_a_function_is_a_schedule_or_makes_a_scheduler_by_its_arguments(loader):
 )
 def test_an_optimiser_by_name_lowers_the_loss(name, loader):
     model, (images, labels) = smooth_mlp(), loader.dataset.tensors
-    if name == "muon":  # Torch's takes matrices alone.
-        model[1].bias = model[3].bias = None
     before, loader = nn.functional.cross_entropy(model(images), labels), DataLoader(loader.dataset, 32)
     fit(
         Natural(model, optimizer=Optimizer(name=name, lr=0.01), schedule=StepSchedule(milestones=[])),
