@@ -42,6 +42,7 @@ speed:  # These change rounding only, and may change when a run resumes.
 
 collapse:  # The guard of single-step methods.
   drop: 0.2  # null switches it off.
+  samples: 64  # The validation images that `fast` attacks after each epoch.
 
 validation:  # The PGD that chooses the best checkpoint.
   steps: 10

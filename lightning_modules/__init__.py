@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_modules.commands import evaluate_saved, search, sweep, train
-    from lightning_modules.methods import MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
+    from lightning_modules.methods import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
 
 __all__ = [
+    "FGSMPGI",
     "MART",
     "NFGSM",
     "SAT",

@@ -16,6 +16,11 @@ rotation: 0  # In degrees, either way.
 resized_crop: false
 color_jitter: 0.0
 lighting: 0.0
+rand_augment: null  # RandAugment's magnitude, from 0 to 30. 9 is usual.
+idbh: null  # weak or strong. It takes the place of the padded crop.
+mixup: 0.0  # MixUp's alpha.
+cutmix: 0.0  # CutMix's alpha. 1 is usual.
+transforms: null  # Your own or torchvision's, each with a _target_, as a list or by name.
 phases: []
 short_side: null  # Shrink each file to this before its resized crop. A phase has its own.
 cache: null  # Keep the shrunk files in this folder.

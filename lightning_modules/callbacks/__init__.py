@@ -3,8 +3,17 @@
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.checkpoints import BestAndLast
 from lightning_modules.callbacks.collapse import CollapseGuard
+from lightning_modules.callbacks.cost import TrainingCost
 from lightning_modules.callbacks.speed import Speed
 from lightning_modules.callbacks.validation import RobustValidation
 from lightning_modules.methods.relaxing import Relax
 
-__all__ = ["BestAndLast", "CollapseGuard", "Relax", "RobustValidation", "Speed", "WeightAveraging"]
+__all__ = [
+    "BestAndLast",
+    "CollapseGuard",
+    "Relax",
+    "RobustValidation",
+    "Speed",
+    "TrainingCost",
+    "WeightAveraging",
+]

@@ -1,28 +1,45 @@
 """Catch catastrophic overfitting in single-step training."""
 
 import logging
+import math
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
+from torch import Tensor
 
 from lightning_modules.methods import Method
-from ra_blocks.arguments import check_number
+from lightning_modules.methods.scoreboard import refereed
+from ra_blocks.arguments import check_int, check_number
+from ra_blocks.attacks import FGSM, Attack, Fast
+from ra_blocks.attacks.labels import as_labels, top_class
 from ra_blocks.errors import InputError
+from ra_blocks.evaluation.sharing import gathered
 
 logger = logging.getLogger("ra_blocks")
+
+_FEWEST_IMAGES = 32
+"""On fewer, chance alone could part two attacks by as much as a collapse does."""
 
 
 class CollapseGuard(Callback):
     """Stops single-step training at catastrophic overfitting, and leaves the reason in `message`.
 
-    That is when accuracy under the multi-step validation attack falls away, while the network still beats
-    its training attack. An epoch that is bad on both is no collapse. The best checkpoint holds the
-    earlier weights.
+    A collapsed network resists one attack step, and no stronger attack. Either of two signs stops the run:
+
+    - Accuracy under the validation attack falls away, while the network still beats its training attack.
+    - On a few validation images, `fast` leaves under a third of the accuracy that FGSM or the validation
+      attack leaves. This finds a collapsed network that passes PGD-10, and one that never had a good epoch.
+      That epoch's `val_robust_accuracy` is then at most `fast`'s figure, so that it is not kept as the best.
+
+    An epoch that is bad under every attack is no collapse. The best checkpoint holds the earlier weights.
 
     Args:
-        drop: The fall below the best validation accuracy that counts, as a fraction. A small network's
-            best can be under `drop`, so a fall to a third of a best above half of `drop` counts too. The
+        drop: The smallest fall or gap that counts, as a fraction of the images. A small network's best can
+            be under `drop`, so a fall to a third of a best above half of `drop` counts too. For a fall, the
             training accuracy must also exceed the validation accuracy by `drop`.
+        samples: How many validation images `fast` attacks after each epoch. With under 32 of them, and
+            during a warm-up of the budget, it is not run.
 
     Examples:
         >>> import lightning, timm, torch
@@ -36,10 +53,14 @@ class CollapseGuard(Callback):
         True
     """
 
-    def __init__(self, drop: float = 0.2) -> None:
+    def __init__(self, drop: float = 0.2, samples: int = 64) -> None:
         self.drop = check_number("collapse.drop", drop, 0, 1)
+        self.samples = check_int("collapse.samples", samples, 0)
         self.best, self.best_epoch = 0.0, 0
         self.message: str | None = None
+        self._sampled: list[tuple[Tensor, Tensor]] = []
+        self._gap: str | None = None
+        self._batch_size = 1
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
         if not isinstance(pl_module, Method):
@@ -50,22 +71,88 @@ class CollapseGuard(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.should_stop |= self.message is not None
 
+    def _is_on_watch(self, trainer: Trainer, pl_module: Method) -> bool:
+        return not trainer.sanity_checking and pl_module.running_mean("train_accuracy").update_called
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Method) -> None:
+        self._sampled, self._gap = [], None
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Method,
+        outputs: object,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Take images from all over the first loader, which may be sorted by class."""
+        wanted, batches = math.ceil(self.samples / trainer.world_size), trainer.num_val_batches[0]
+        due = wanted if math.isinf(batches) else math.ceil(wanted * (batch_idx + 1) / batches)
+        if dataloader_idx == 0 and (missing := due - sum(len(labels) for _, labels in self._sampled)) > 0:
+            images, labels = pl_module.unpack(batch)
+            self._batch_size = max(self._batch_size, len(images))
+            if len(images) and all(images.shape[1:] == kept.shape[1:] for kept, _ in self._sampled):
+                rows = slice(0, None, max(len(images) // missing, 1))
+                self._sampled.append((images[rows][:missing], top_class(as_labels(labels))[rows][:missing]))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
+        sampled, self._sampled = self._sampled, []
+        board = pl_module._scoreboard
+        if board is None or not self._is_on_watch(trainer, pl_module) or pl_module._eps_now < pl_module.eps:
+            return
+
+        def total(count: int) -> int:
+            return sum(gathered(count)) if trainer.world_size > 1 else count
+
+        if (count := total(sum(len(labels) for _, labels in sampled))) < _FEWEST_IMAGES:
+            return
+        attack = pl_module.validation_attack
+        weak = {"FGSM": FGSM(attack.eps, norm=attack.norm), "the validation attack": attack}
+        left = {name: total(self._standing(pl_module, sampled, [a])) / count for name, a in weak.items()}
+        name, apparent = max(left.items(), key=lambda item: item[1])
+        if apparent > self.drop:
+            strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
+            robust = total(self._standing(pl_module, sampled, strong)) / count
+            if apparent - robust > self.drop and robust < apparent / 3:
+                self._gap = (
+                    f"of {count} validation images, {name} leaves {apparent:.1%} and fast {robust:.1%}"
+                )
+                board.robust_ceiling = robust
+
+    def _standing(self, method: Method, sampled: list[tuple[Tensor, Tensor]], attacks: list[Attack]) -> int:
+        """How many of the images the scored network gets right under all of `attacks`."""
+        if not sampled:
+            return 0
+        images, labels = map(torch.cat, zip(*sampled, strict=True))
+        model, statistics = method.for_evaluation()
+        with refereed(
+            model, images, labels, statistics, seed=method.seed, batch_size=self._batch_size
+        ) as referee:
+            for attack in attacks:
+                referee.challenge("guard", attack)
+        return int(referee.standing.sum())
+
     def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
-        if trainer.sanity_checking or not pl_module.running_mean("train_accuracy").update_called:
+        if not self._is_on_watch(trainer, pl_module):
             return
         robust = float(trainer.callback_metrics["val_robust_accuracy"])
         single_step = float(pl_module.running_mean("train_accuracy").compute())
         if robust > self.best:
             self.best, self.best_epoch = robust, trainer.current_epoch
         fell = self.best - robust > self.drop or (self.best > self.drop / 2 and robust < self.best / 3)
-        if fell and single_step - robust > self.drop:
+        sign = self._gap
+        if sign is None and fell and single_step - robust > self.drop:
+            sign = (
+                f"multi-step accuracy fell from {self.best:.1%} to {robust:.1%}, "
+                f"with {single_step:.1%} under the training attack"
+            )
+        if sign is not None:
+            kept = f"The best checkpoint is from epoch {self.best_epoch + 1}."
             self.message = (
-                f"Training collapsed in epoch {trainer.current_epoch + 1} and was stopped: "
-                "multi-step accuracy "
-                f"fell from {self.best:.1%} to {robust:.1%}, "
-                f"with {single_step:.1%} under the training attack. "
-                f"The best checkpoint is from epoch {self.best_epoch + 1}. A smaller step, or n_fgsm, "
-                "may avoid it."
+                f"Training collapsed in epoch {trainer.current_epoch + 1} and was stopped: {sign}. "
+                f"{kept if self.best > robust else 'No earlier checkpoint is any better.'} "
+                "A smaller step, more noise as in n_fgsm, or several steps as in sat may avoid it."
             )
             if trainer.is_global_zero:
                 logger.warning(self.message)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,11 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import rgb_to_grayscale
 
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_number
+from lightning_modules.data.mixing import CutMix, MixUp
+from lightning_modules.data.operations import rotated
+from lightning_modules.data.policies import IDBH, IDBH_ERASING, STRONGEST, RandAugment
+from lightning_modules.data.transforms import BatchTransform, Mixing, as_step
+from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number
 from ra_blocks.errors import InputError
 from ra_blocks.lanes import sent_to
 
@@ -57,15 +62,6 @@ def jittered(pixels: Tensor, factors: Tensor, order: Tensor) -> Tensor:
     return pixels
 
 
-def rotated(pixels: Tensor, degrees: Tensor) -> Tensor:
-    """Each image of (N, C, H, W), turned anticlockwise about its centre by its own angle."""
-    cos, sin, aspect = degrees.deg2rad().cos(), degrees.deg2rad().sin(), pixels.shape[2] / pixels.shape[3]
-    turns = torch.stack([cos, -sin * aspect, 0 * cos, sin / aspect, cos, 0 * cos], 1).view(-1, 2, 3)
-    with torch.autocast(pixels.device.type, enabled=False):
-        grid = F.affine_grid(turns, list(pixels.shape), align_corners=False)
-        return F.grid_sample(pixels, grid, "nearest", align_corners=False)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """The random changes that are made to each training image. By default there are none.
@@ -85,6 +81,13 @@ class Augmentation:
         lighting: The standard deviation of AlexNet's PCA lighting noise, from 0 to 1. It needs RGB images.
         rotation: The largest angle in degrees, either way, by which to rotate each image after the crop and
             the flip. As in torchvision, each pixel takes its nearest value, and the corners become black.
+        rand_augment: RandAugment's magnitude, from 0 to 30. Each image gets two of its operations.
+        idbh: `"weak"` or `"strong"`, the two IDBH policies for CIFAR-10. Its crop and shift takes the place
+            of the padded crop.
+        transforms: Further steps, which follow all of those. Each is a torchvision transform or another
+            function of one image, a `BatchTransform`, or a `Mixing`.
+        mixup: MixUp's alpha. 0 switches it off. Mixing comes last, and makes labels of shape (N, classes).
+        cutmix: CutMix's alpha. With several ways to mix, each batch gets one of them at random.
 
     Examples:
         >>> import torch
@@ -103,6 +106,11 @@ class Augmentation:
     color_jitter: float = 0.0
     lighting: float = 0.0
     rotation: float = 0.0
+    rand_augment: int | None = None
+    idbh: str | None = None
+    transforms: Sequence[Callable[..., Any]] = ()
+    mixup: float = 0.0
+    cutmix: float = 0.0
 
     def __post_init__(self) -> None:
         check_int("data.crop_padding", self.crop_padding or 0, 0, 256)
@@ -112,13 +120,31 @@ class Augmentation:
         for name in ("color_jitter", "lighting"):
             check_number(f"data.{name}", getattr(self, name), 0, 1)
         check_number("data.rotation", self.rotation, 0, 180)
+        if self.rand_augment is not None:
+            check_int("data.rand_augment", self.rand_augment, 0, STRONGEST)
+        if self.idbh is not None:
+            check_choice("data.idbh", self.idbh, IDBH_ERASING)
+        for name in ("mixup", "cutmix"):
+            check_number(f"data.{name}", getattr(self, name), 0, 100)
+        listed = [self.transforms] if callable(self.transforms) else self.transforms
+        object.__setattr__(self, "transforms", tuple(check_list("data.transforms", listed)))
+        self._steps()
         if self.color_jitter and not self.resized_crop:
             raise InputError(
                 "data.color_jitter goes with ImageNet's crop, so it needs data.resized_crop=true."
             )
 
+    def _steps(self) -> list[BatchTransform | Mixing]:
+        ours = [
+            self.rand_augment is not None and RandAugment(self.rand_augment),
+            self.idbh and IDBH(self.idbh),
+            self.mixup and MixUp(self.mixup),
+            self.cutmix and CutMix(self.cutmix),
+        ]
+        return [as_step(step) for step in (*filter(None, ours), *self.transforms)]
+
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Apply the padded crop, the flip, the jitter, the rotation and the lighting noise to a batch.
+        """Apply all that leaves the labels as they are to a batch.
 
         Args:
             images: uint8 images (N, C, H, W) on any device.
@@ -131,7 +157,7 @@ class Augmentation:
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
         padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
-        if padding and not self.resized_crop:
+        if padding and not (self.resized_crop or self.idbh):
             padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
             top, left = to_device(torch.randint(2 * padding + 1, (2, count), generator=generator))
             images = padded.unfold(2, height, 1).unfold(3, width, 1)[
@@ -154,7 +180,28 @@ class Augmentation:
                 torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
             )
             pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
+        for step in self._steps():
+            pixels = step(pixels, generator) if isinstance(step, BatchTransform) else pixels
         return pixels
+
+    def mix(
+        self, pixels: Tensor, labels: Tensor, classes: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Apply MixUp, CutMix or another `Mixing`, if there is one.
+
+        Args:
+            pixels: Float images (N, C, H, W), as a call of this object returns them.
+            labels: Their class numbers, of shape (N,).
+            classes: The number of classes.
+            generator: A CPU generator for the random draws.
+
+        Returns:
+            The pixels and labels. Mixed labels are shares of shape (N, classes).
+        """
+        if not (mixings := [step for step in self._steps() if isinstance(step, Mixing)]):
+            return pixels, labels
+        chosen = mixings[int(torch.randint(len(mixings), (), generator=generator))]
+        return chosen(pixels, sent_to(pixels, F.one_hot(labels, classes).float()), generator)
 
 
 def check_augmentation(augmentation: Augmentation, image_shape: Sequence[int]) -> None:

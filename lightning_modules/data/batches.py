@@ -18,18 +18,22 @@ from lightning_modules.data.unreadable import Failures, read_the_rest, read_with
 from ra_blocks.lanes import sent_to
 from ra_blocks.seeds import seeded_generator
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Tensor, ...]
+"""Images and labels, and then the images' indices for a method that asks for them."""
 
 
 class Read(NamedTuple):
-    """uint8 images with their labels, and the files that could not be read for them."""
+    """uint8 images with their labels and rows in the split, and the files that could not be read for them."""
 
     images: Tensor
     labels: Tensor
+    rows: Tensor
     failures: Failures
 
 
 class Batches(ABC):
+    split: Split
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -37,13 +41,9 @@ class Batches(ABC):
     def read(self, epoch: int, index: int) -> Read:
         """A worker's part of making a batch."""
 
-    def finish(self, images: Tensor, epoch: int, index: int) -> Tensor:
+    def finish(self, read: Read, epoch: int, index: int) -> Batch:
         """The device's part, which gives float pixels."""
-        return images.float().div_(255)
-
-    def make(self, epoch: int, index: int) -> Batch:
-        read = self.read(epoch, index)
-        return self.finish(read.images, epoch, index), read.labels
+        return read.images.float().div_(255), read.labels
 
 
 @dataclass(kw_only=True)
@@ -68,6 +68,8 @@ class TrainBatches(Batches):
     rank: int = 0
     world_size: int = 1
     accumulate: int = 1
+    classes: int = -1
+    with_indices: bool = False
     _shuffle: dict[int, Tensor] = field(default_factory=dict, repr=False)
     _generated: ReadAhead | None = field(default=None, repr=False)
 
@@ -106,11 +108,13 @@ class TrainBatches(Batches):
             more_images, more_labels = (column[slots[slots >= real] - real] for column in drawn)
             images = torch.cat([images, sent_to(images, more_images)])
             labels = torch.cat([labels, more_labels])
-        return Read(images, labels, failures)
+        return Read(images, labels, rows, failures)
 
-    def finish(self, images: Tensor, epoch: int, index: int) -> Tensor:
+    def finish(self, read: Read, epoch: int, index: int) -> Batch:
         generator = seeded_generator(self.seed, "augment", epoch, *self._update_and_part(index))
-        return self.augmentation(images, generator)
+        pixels = self.augmentation(read.images, generator)
+        batch = self.augmentation.mix(pixels, read.labels, self.classes, generator)
+        return (*batch, read.rows) if self.with_indices else batch
 
 
 @dataclass(kw_only=True)
@@ -132,4 +136,4 @@ class EvalBatches(Batches):
         start = index * self.batch_size * self.world_size
         rows = torch.arange(start, min(start + self.batch_size * self.world_size, len(self.split)))
         images, rows, failures = read_the_rest(self.split, rows[self.rank :: self.world_size])
-        return Read(images, self.split.labels[rows], failures)
+        return Read(images, self.split.labels[rows], rows, failures)

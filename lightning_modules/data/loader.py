@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_modules.data.batches import Batch, Batches, Read
+from lightning_modules.data.splits import Split
 from lightning_modules.data.unreadable import Failures
 from lightning_modules.runtime.signals import leave_stopping_to_parent
 from ra_blocks.errors import InputError, UnreadableImageError
@@ -48,6 +49,11 @@ class Loader:
     def __len__(self) -> int:
         return len(self.batches)
 
+    @property
+    def dataset(self) -> Split:
+        """What the batches are made from, under the name that a DataLoader has for it."""
+        return self.batches.split
+
     def _start_pool(self, reader: Any) -> DataLoader[Any]:
         return DataLoader(
             reader,
@@ -78,7 +84,7 @@ class Loader:
                 if read.failures:
                     self.on_unreadable(read.failures)
                 images = read.images.to(self.device, non_blocking=self.device.type == "cuda")
-                yield self.batches.finish(images, *place), read.labels
+                yield self.batches.finish(read._replace(images=images), *place)
         finally:
             self._pool = pool
 

@@ -245,6 +245,12 @@ class ImageData(LightningDataModule):
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
+        with_indices = getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
+        if with_indices and (self.generated or self.phases):
+            raise InputError(
+                "This method keeps something for each training image, so it takes neither generated images "
+                "nor phases. Use n_fgsm or fast_at with those."
+            )
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
@@ -259,6 +265,8 @@ class ImageData(LightningDataModule):
             pool=self.generated,
             generated_share=self.generated_share,
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
+            classes=len(self.classes),
+            with_indices=with_indices,
             **self._rank_and_world_size(),
         )
         form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]

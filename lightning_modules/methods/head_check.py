@@ -6,6 +6,7 @@ import torch
 from lightning import Trainer
 from torch import Tensor, nn
 
+from lightning_modules.methods.passes import uncounted
 from lightning_modules.methods.scoreboard import materialize
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.labels import top_class
@@ -27,9 +28,10 @@ class HeadCheck:
         if self._has_reported:
             return
         if not self._outputs:
-            materialize(model, images)
-            with untouched(model):
-                self._outputs = check_logits(logits_of(model, images), labels)
+            with uncounted():
+                materialize(model, images)
+                with untouched(model):
+                    self._outputs = check_logits(logits_of(model, images), labels)
         highest = top_class(labels).max()
         self._highest_label = (
             highest if self._highest_label is None else torch.maximum(self._highest_label, highest)

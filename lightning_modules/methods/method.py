@@ -84,6 +84,9 @@ class Method(Saving):
     monitor = "val_robust_accuracy"
     """The metric that chooses the best checkpoint."""
 
+    needs_indices = False
+    """Whether `ImageData` should add each image's index in the training set to a batch, as its third part."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -118,6 +121,7 @@ class Method(Saving):
         # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
         self.metrics = nn.ModuleDict({name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS})
         self._routes: dict[str, nn.Module] = {}
+        self._eps_now = self.eps
         self._scoreboard: Scoreboard | None = None
         self._warned_of: set[str] = set()
         self._head_check = HeadCheck()
@@ -209,7 +213,9 @@ class Method(Saving):
         if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
             self._overflows = Overflows(self.model, self.device)
         epoch, _ = self.position(batch_index)
-        eps = self.eps * min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else self.eps
+        eps = self._eps_now = (
+            self.eps * min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else self.eps
+        )
 
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         noise_device = images.device if images.is_cuda else "cpu"

@@ -1,6 +1,8 @@
 """Accuracy under attack over a validation or test epoch, with every image counted once."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +43,26 @@ def materialize(model: nn.Module, images: Tensor) -> None:
             module.training = training
 
 
+@contextmanager
+def refereed(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    statistics: Statistics | None,
+    *,
+    seed: int,
+    batch_size: int,
+) -> Iterator[Referee]:
+    """A referee for images as a loader gives them, with the network in eval mode and in float32."""
+    if images.is_floating_point():
+        images = images.to(torch.promote_types(images.dtype, torch.float32))
+    pixels = statistics.to_pixels(images) if statistics else images
+    check_pixels(pixels, statistics)
+    materialize(model := on_pixels(model, statistics), pixels)
+    with untouched(model), full_precision(pixels.device):
+        yield Referee(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=batch_size)
+
+
 @dataclass
 class _Tally:
     """Of one loader."""
@@ -60,6 +82,8 @@ class Scoreboard:
             trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         ).flattened
         kinds, device = (RobustAccuracy, RobustAccuracy, WorstClassAccuracy), trainer.strategy.root_device
+        self.robust_ceiling = 1.0
+        """For the first loader, where a stronger attack has shown that the validation attack misses a lot."""
         self._tallies = [
             _Tally(_own_images(loader), *(kind().to(device) for kind in kinds)) for loader in loaders
         ]
@@ -80,16 +104,7 @@ class Scoreboard:
         clean = robust = labels = top_class(as_labels(given))[:count]
         if count:  # The last batch of a process can be empty.
             check_label_values(given)
-            images = (
-                images.to(torch.promote_types(images.dtype, torch.float32))
-                if images.is_floating_point()
-                else images
-            )
-            pixels = statistics.to_pixels(images[:count]) if statistics else images[:count]
-            check_pixels(pixels, statistics)
-            materialize(model := on_pixels(model, statistics), pixels)
-            with untouched(model), full_precision(pixels.device):
-                referee = Referee(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=count)
+            with refereed(model, images[:count], labels, statistics, seed=seed, batch_size=count) as referee:
                 check_logits(referee.logits, as_labels(given))
                 referee.challenge("validation", attack)
             clean, robust = (labels.where(verdicts, -1) for verdicts in (referee.clean, referee.standing))
@@ -107,5 +122,6 @@ class Scoreboard:
             suffixes = [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (len(self._tallies) > 1)
             for kind, name in names.items() if tally.clean.update_called else ():
                 value = getattr(tally, kind).compute()
+                value = value.clamp(max=self.robust_ceiling) if (kind, index) == ("robust", 0) else value
                 found |= {f"{self.split}_{name}{suffix}": value for suffix in suffixes}
         return found

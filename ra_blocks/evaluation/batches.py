@@ -11,6 +11,7 @@ Unpack = Callable[[object], tuple[Tensor, Tensor]]
 
 _IMAGE_KEYS = ("image", "images", "img", "imgs", "pixel_values", "x", "input", "inputs", "data")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y", "fine_label")
+_INDEX_KEYS = ("index", "indices", "idx")
 
 
 def _refusal(what: str, batch: object) -> InputError:
@@ -37,6 +38,22 @@ def _part(batch: object, what: str, position: int, keys: Sequence[str]) -> Tenso
 def images_in(batch: object) -> Tensor:
     """The images of a batch that need have no labels."""
     return _part([batch] if isinstance(batch, Tensor) else batch, "images", 0, _IMAGE_KEYS)
+
+
+def indices_in(batch: object) -> Tensor:
+    """Each image's index in its data set: the last of three or more parts, or the part with a usual name."""
+    try:
+        indices = _part(
+            batch, "indices", max(len(batch) - 1, 2) if isinstance(batch, Sequence) else 2, _INDEX_KEYS
+        )
+    except InputError:
+        indices = None
+    if indices is None or indices.dim() != 1 or indices.is_floating_point():
+        raise InputError(
+            "This method keeps something for each image, so a batch must hold each image's index. Wrap your "
+            "dataset in lightning_modules.data.Indexed, or pass an ImageData to fit as the data module."
+        )
+    return indices.long()
 
 
 def unpack(batch: object) -> tuple[Tensor, Tensor]:

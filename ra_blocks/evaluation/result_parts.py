@@ -133,6 +133,9 @@ class TrainingRecord(TypedDict):
     best_epoch: int
     best_row: dict[str, float]
     seconds: float
+    # Of training alone, without validation. Both are null for a run that was begun before they were counted.
+    training_seconds: NotRequired[float | None]
+    passes: NotRequired[Count | None]
     batch_size: int
     per_device_batch_size: int
     processes: int

@@ -36,7 +36,8 @@ class Role(Flag):
 
 _TRAINING_ONLY = (
     "batch_size drop_last train_size generated_share phases short_side "
-    "crop_padding pad_mode flip rotation resized_crop color_jitter lighting"
+    "crop_padding pad_mode flip rotation resized_crop color_jitter lighting "
+    "rand_augment idbh mixup cutmix transforms"
 )
 _ADJUSTABLE = "accelerator devices num_nodes accumulate_grad_batches precision"
 
@@ -105,6 +106,9 @@ ADDED_KEYS: dict[str, Any] = {
     "optimizer.layer_decay": None,
     "optimizer.args": None,
     "data.rotation": 0,
+    **dict.fromkeys(("data.rand_augment", "data.idbh", "data.transforms")),
+    **dict.fromkeys(("data.mixup", "data.cutmix"), 0.0),
+    "collapse.samples": 64,  # It can only stop a run that has collapsed.
     "data.short_side": None,
     "data.cache": None,
     "data.skip_unreadable": False,

@@ -26,6 +26,10 @@ def batches(**options):
     return TrainBatches(**defaults | options)
 
 
+def made(source, epoch, index):
+    return source.finish(source.read(epoch, index), epoch, index)
+
+
 @pytest.mark.parametrize(("pad_mode", "torch_mode"), [("zeros", "constant"), ("reflect", "reflect")])
 def test_every_crop_and_flip_occurs_and_nothing_else(pad_mode, torch_mode):
     image = torch.from_numpy(pixels(1, 3, 6, 7))
@@ -41,7 +45,7 @@ def test_every_crop_and_flip_occurs_and_nothing_else(pad_mode, torch_mode):
 def test_an_epoch_shows_every_image_and_repeats_from_its_seed():
     def epoch(number, **options):
         source = batches(**options)
-        return torch.cat([source.make(number, index)[1] for index in range(len(source))]).tolist()
+        return torch.cat([made(source, number, index)[1] for index in range(len(source))]).tolist()
 
     assert len(epoch(0)) == 60 and set(epoch(0)) == set(range(50))
     assert len(set(epoch(0, drop_last=True))) == 40
@@ -50,11 +54,11 @@ def test_an_epoch_shows_every_image_and_repeats_from_its_seed():
 
 def test_processes_and_accumulation_share_out_the_same_global_batch():
     parts = [
-        batches(rank=rank, world_size=2, accumulate=2).make(3, index)[1]
+        made(batches(rank=rank, world_size=2, accumulate=2), 3, index)[1]
         for rank in (0, 1)
         for index in (2, 3)
     ]
-    assert sorted(torch.cat(parts).tolist()) == sorted(batches().make(3, 1)[1].tolist())
+    assert sorted(torch.cat(parts).tolist()) == sorted(made(batches(), 3, 1)[1].tolist())
 
 
 @pytest.mark.parametrize("count", [1, 11])
@@ -64,7 +68,7 @@ def test_evaluation_counts_each_image_once(count):
         for r in (0, 1)
     ]
     assert len(shards[0]) == len(shards[1])
-    assert sorted(torch.cat([s.make(0, i)[1] for s in shards for i in range(len(s))]).tolist()) == list(
+    assert sorted(torch.cat([made(s, 0, i)[1] for s in shards for i in range(len(s))]).tolist()) == list(
         range(count)
     )
 
@@ -84,10 +88,10 @@ def test_a_pool_reads_what_numpy_reads(tmp_path):
 def test_the_generated_share_is_fixed_and_ranks_draw_apart(tmp_path):
     np.savez(tmp_path / "p.npz", image=np.full((9000, 8, 8, 1), 255, np.uint8), label=np.arange(9000))
     options = {"batch_size": 512, "pool": GeneratedPool("p.npz"), "generated_share": 0.7}
-    images, _ = batches(**options).make(0, 0)
+    images, _ = made(batches(**options), 0, 0)
     assert len(batches(**options)) == 1 and len(images) == 512 and images[:, 0, 0, 0].sum() == 358
     first, second, again = (
-        batches(**options, rank=rank, world_size=2).make(0, 0)[1][-179:] for rank in (0, 1, 1)
+        made(batches(**options, rank=rank, world_size=2), 0, 0)[1][-179:] for rank in (0, 1, 1)
     )
     assert torch.equal(second, again) and (first == second).sum() < 3
 

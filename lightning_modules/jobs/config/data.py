@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
 from lightning_modules.data.cifar10_1 import read_cifar10_1
-from lightning_modules.jobs.config.targets import Target, call
+from lightning_modules.jobs.config.targets import Target, call, parse_targets
 from ra_blocks.arguments import check_list
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.result_parts import DataRecord
@@ -21,6 +21,8 @@ class DataConfig:
 
     reader: Target
     augmentation: Augmentation
+    transforms: Sequence[Target] = ()
+    """These are built with the data, since a config holds plain data only."""
     batch_size: int
     workers: int | None
     drop_last: bool
@@ -42,6 +44,7 @@ class DataConfig:
             {key: value for key, value in reader.options.items() if key in keys}
             for keys in (_AUGMENTATION_KEYS, _BATCHING_KEYS)
         )
+        shared["transforms"] = parse_targets("data.transforms", augmentation.pop("transforms", None))
         return call(cls, "data", shared, reader=reader, augmentation=Augmentation(**augmentation))
 
     @property
@@ -95,11 +98,11 @@ class DataConfig:
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = [call(Phase, "data.phases", phase) for phase in check_list("data.phases", self.phases or ())]
-        generated = self.pool()
+        generated, transforms = self.pool(), [target.build_nested() for target in self.transforms]
         return ImageData(
             splits or self.read(),
             batch_size=self.batch_size,
-            augmentation=self.augmentation,
+            augmentation=dataclasses.replace(self.augmentation, transforms=transforms),
             seed=seed,
             val_size=self.val_size,
             train_size=self.train_size,

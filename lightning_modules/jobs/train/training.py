@@ -20,6 +20,7 @@ from lightning_modules.callbacks import (
     Relax,
     RobustValidation,
     Speed,
+    TrainingCost,
     WeightAveraging,
 )
 from lightning_modules.callbacks.history import History
@@ -162,7 +163,9 @@ class Training:
         self.resumable = call(Resumable, "saving", config.saving, self.checkpoints, accumulated)
         self.staying = StaysPut(folder)
         relax = Relax(config.model.retrofit.relax_over) if config.model.retrofit else None
-        early = [self.staying, speed, relax, averaging, self.guard, progress, *config.build_callbacks()]
+        self.cost = TrainingCost()
+        early = [self.staying, speed, relax, self.cost, averaging, self.guard, progress]
+        early += config.build_callbacks()
         late = [self.history, self.pruning, self.checkpoints, self.resumable]
         return [callback for callback in (*early, *late) if callback is not None]
 
@@ -319,6 +322,8 @@ class Training:
                 "best_epoch": best,
                 "best_row": next(row for row in rows if row["epoch"] == best),
                 "seconds": rows[-1]["seconds"],
+                "training_seconds": self.cost.seconds and round(self.cost.seconds, 2),
+                "passes": self.cost.passes,
                 "batch_size": self.data.batch_size,
                 "per_device_batch_size": self.data.batch_size // parts,
                 "processes": self.placement.world_size,

@@ -1,0 +1,129 @@
+"""FGSM-PGI (Jia et al. 2022): one attack step, from the perturbation that was kept for each image."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+
+from lightning_modules.methods.awp import Network
+from lightning_modules.methods.inherited import shows_inherited
+from lightning_modules.methods.prior import Prior, dataset_size
+from lightning_modules.methods.single_step import SingleStep
+from ra_blocks.arguments import check_choice, check_int, check_number
+from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
+from ra_blocks.attacks.objectives import input_gradient
+from ra_blocks.evaluation import batches
+
+_KEY = "kept_perturbations"
+
+
+@shows_inherited
+class FGSMPGI(SingleStep):
+    """FGSM with a prior-guided initialisation (Jia et al. 2022), in the form that they call FGSM-MEP.
+
+    Each image's attack starts from a perturbation that was kept from its earlier epochs, and takes one step.
+    The loss is the cross-entropy, plus the mean squared difference between the logits before and after that
+    step. It is defined for Linf only, and makes 8 passes for each image.
+
+    It has to know which images a batch holds, so a batch is (images, labels, indices), or a dictionary with
+    the key `index`. `ImageData` gives those by itself, and `Indexed` adds them to a dataset of your own.
+    The kept perturbations take 3 bytes for each pixel value of the training set, on each device and in each
+    checkpoint. `Method` has the other details, and the logs.
+
+    Args:
+        step_ratio: The step in multiples of `eps`. `None` means 1.
+        consistency: The weight of the difference between the logits.
+        momentum: The share of an image's earlier gradients that is kept from one epoch to the next.
+        reset_epochs: All perturbations are drawn afresh after each span of this many epochs.
+
+    Examples:
+        >>> import lightning, timm, torch
+        >>> from lightning_modules import FGSMPGI
+        >>> from lightning_modules.data import Indexed
+        >>> method = FGSMPGI(timm.create_model("ra_wrn_tiny"), eps="8/255")
+        >>> loader = torch.utils.data.DataLoader(Indexed([(torch.rand(3, 8, 8), 1)] * 4), batch_size=4)
+        >>> trainer = lightning.Trainer(max_epochs=2, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(method, loader, loader)
+        >>> method.prior.perturbations.shape
+        torch.Size([4, 3, 8, 8])
+    """
+
+    needs_indices = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        consistency: float = 10.0,
+        momentum: float = 0.3,
+        reset_epochs: int = 40,
+        batchnorm: str = "batch",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, batchnorm=check_choice("batchnorm", batchnorm, BATCHNORM_MODES), **options)
+        self.consistency = check_number("consistency", consistency)
+        self.momentum = check_number("momentum", momentum, 0, 1)
+        self.reset_epochs = check_int("reset_epochs", reset_epochs)
+        self.prior: Prior | None = None
+        """What is kept for each image, once training has begun."""
+        self._indices: Tensor | None = None
+        self._start: Tensor | None = None
+
+    def _training_batch(self, batch: Any, *, may_wait: bool) -> tuple[Tensor, Tensor]:
+        images, labels = super()._training_batch(batch, may_wait=may_wait)
+        self._indices = self.indices_in(batch).to(images.device)
+        if self.prior is None:
+            self.prior = Prior.empty(dataset_size(self.trainer.train_dataloader), images)
+        self.prior = self.prior.ready_for(images, span=self.current_epoch // self.reset_epochs)
+        if may_wait:
+            self.prior.check(self._indices)
+        return images, labels
+
+    def indices_in(self, batch: Any) -> Tensor:
+        """Each image's place in the training set, of shape (N,). Override it for a batch of another form."""
+        return batches.indices_in(batch)
+
+    def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
+        """The pixels to train on. Outside a training step, every image starts from a random perturbation."""
+        prior, indices, self._indices = self.prior, self._indices, None
+        if is_alone := prior is None or indices is None:
+            prior, indices = Prior.empty(len(images), images), torch.arange(len(images), device=images.device)
+        assert prior is not None and indices is not None
+        kept, momenta = prior.of(indices, generator)
+        images, change, step = images.detach(), eps * kept, self.step_at(eps) or eps
+
+        def stepped(direction: Tensor) -> Tensor:
+            return (images + (change + step * direction.sign()).clamp(-eps, eps)).clamp(0, 1)
+
+        def objective(logits: Tensor) -> Tensor:
+            return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
+
+        self._start = (images + change).clamp(0, 1)
+        with untouched(network := self._network("attack"), self.batchnorm):
+            gradient = input_gradient(network, self._start, objective)[2].nan_to_num(0, 0, 0)
+        # The authors divide by the batch's sum. Its mean does the same, whatever the size of the batch.
+        momenta = gradient / gradient.abs().mean().clamp_min(1e-30) + self.momentum * momenta
+        is_shared = not is_alone and self.trainer.world_size > 1
+        prior.keep(indices, (stepped(momenta) - images) / (eps or 1), momenta, is_shared=is_shared)
+        return stepped(gradient)
+
+    def loss(
+        self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's mean loss, and the logits of `adversarial`, which `perturb` has just made."""
+        before = forward_logits(model, images if self._start is None else self._start)
+        loss, logits = super().loss(model, images, adversarial, labels)
+        return loss + self.consistency * F.mse_loss(logits.float(), before.float()), logits
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self.prior is not None and "optimizer_states" in checkpoint:
+            checkpoint[_KEY] = self.prior._asdict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING:
+            self.prior = Prior(**checkpoint[_KEY]) if _KEY in checkpoint else None
