@@ -28,16 +28,17 @@ class CollapseGuard(Callback):
     A collapsed network resists one attack step, and no stronger attack. Either of two signs stops the run:
 
     - Accuracy under the validation attack falls away, while the network still beats its training attack.
-    - On a few validation images, `fast` leaves under a third of the accuracy that FGSM or the validation
-      attack leaves. This finds a collapsed network that passes PGD-10, and one that never had a good epoch.
-      That epoch's `val_robust_accuracy` is then at most `fast`'s figure, so that it is not kept as the best.
+    - On a few validation images, `fast` leaves under a sixth of what the validation attack or FGSM leaves.
+      This finds a collapsed network that passes PGD-10, and one that never had a good epoch. That epoch's
+      `val_robust_accuracy` is then at most `fast`'s figure, so that it is not kept as the best.
 
     An epoch that is bad under every attack is no collapse. The best checkpoint holds the earlier weights.
 
     Args:
         drop: The smallest fall or gap that counts, as a fraction of the images. A small network's best can
             be under `drop`, so a fall to a third of a best above half of `drop` counts too. For a fall, the
-            training accuracy must also exceed the validation accuracy by `drop`.
+            training accuracy must also exceed the validation accuracy by `drop`. The gap to FGSM must be
+            twice `drop`.
         samples: How many validation images `fast` attacks after each epoch. With under 32 of them, and
             during a warm-up of the budget, it is not run.
 
@@ -108,17 +109,19 @@ class CollapseGuard(Callback):
         if (count := total(sum(len(labels) for _, labels in sampled))) < _FEWEST_IMAGES:
             return
         attack = pl_module.validation_attack
-        weak = {"FGSM": FGSM(attack.eps, norm=attack.norm), "the validation attack": attack}
-        left = {name: total(self._standing(pl_module, sampled, [a])) / count for name, a in weak.items()}
-        name, apparent = max(left.items(), key=lambda item: item[1])
-        if apparent > self.drop:
-            strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
-            robust = total(self._standing(pl_module, sampled, strong)) / count
-            if apparent - robust > self.drop and robust < apparent / 3:
-                self._gap = (
-                    f"of {count} validation images, {name} leaves {apparent:.1%} and fast {robust:.1%}"
-                )
+        weak = {"the validation attack": (attack, 1), "FGSM": (FGSM(attack.eps, norm=attack.norm), 2)}
+        robust = None
+        for name, (weaker, drops) in weak.items():  # FGSM leaves far more than `fast` in a young network too.
+            apparent, gap = total(self._standing(pl_module, sampled, [weaker])) / count, drops * self.drop
+            if apparent <= gap:
+                continue
+            if robust is None:
+                strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
+                robust = total(self._standing(pl_module, sampled, strong)) / count
+            if apparent - robust > gap and robust < apparent / 6:
+                self._gap = f"{name} leaves {apparent:.1%} of {count} images, and fast only {robust:.1%}"
                 board.robust_ceiling = robust
+                return
 
     def _standing(self, method: Method, sampled: list[tuple[Tensor, Tensor]], attacks: list[Attack]) -> int:
         """How many of the images the scored network gets right under all of `attacks`."""

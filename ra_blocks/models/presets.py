@@ -39,6 +39,10 @@ _AT_32PX = {"stem": "cifar", "num_classes": 10, "input_size": 32, **CIFAR_STATIS
 
 # A BatchNorm momentum of 0.01 needs more updates to settle than a laptop's run has.
 _SMALL_RA_WRN = _RA_WRN.replace(bn_momentum=0.1)
+# Their blocks work at 8 px and 4 px, where a CPU gets the most accuracy for its time.
+_CPU_RA_WRN = _SMALL_RA_WRN.replace(
+    stem="postponed", stem_kernel=3, depths=(2, 1), widths=(48, 96), stem_width=32
+)
 
 
 def _wrn(layers: int, factor: int) -> NetworkSpec:
@@ -70,6 +74,8 @@ PRESETS: dict[str, NetworkSpec] = {
     "ra_resnet50_cifar": _RA_RESNET.replace(**_AT_32PX),
     "ra_wrn_tiny": _SMALL_RA_WRN.replace(depths=(1, 2, 1), widths=(8, 32, 64), stem_width=8),
     "ra_wrn_small": _SMALL_RA_WRN.replace(depths=(3, 4, 1), widths=(32, 64, 128), stem_width=32),
+    "ra_wrn_micro": _CPU_RA_WRN,
+    "ra_wrn_mini": _CPU_RA_WRN.replace(widths=(80, 160), stem_width=48),
     "ra_resnet_tiny": _RA_RESNET.replace(
         depths=(1, 2, 3, 1), widths=(8, 16, 32, 64), stem_width=32, num_classes=10, input_size=64
     ),
@@ -80,6 +86,7 @@ PRESETS: dict[str, NetworkSpec] = {
     "resnet152": _RESNET.replace(depths=(3, 8, 36, 3)),
     "wrn50_2": _RESNET.replace(widths=(128, 256, 512, 1024), expansion=2),
     "wrn101_2": _RESNET.replace(depths=(3, 4, 23, 3), widths=(128, 256, 512, 1024), expansion=2),
+    "resnet18_cifar": _RESNET.replace(depths=(2, 2, 2, 2), block="post_activation", **_AT_32PX),
     "resnet50_cifar": _RESNET.replace(**_AT_32PX),
     "preact_resnet18": _PREACT_RESNET,
     "preact_resnet18_wong": _PREACT_RESNET.replace(block="raw_shortcut"),

@@ -22,7 +22,7 @@ def small_files(name, root):
         return overrides + ([phases] if "fast_at" in name else [])
     if name.startswith("tiny_imagenet"):
         support.write_tiny_imagenet(root)
-    elif name.endswith(("laptop", "finetune")):
+    elif name.endswith(("laptop", "finetune", "sprint")):
         support.class_folders(root)
     else:
         classes = 100 if name.startswith("cifar100") else 10
@@ -48,7 +48,9 @@ def test_every_experiment_runs_two_steps(ra, tmp_path, name):
     assert (tmp_path / "run/metrics.csv").read_text().splitlines()[-1].split(",")[1] == "2"
 
 
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune"))])
+@pytest.mark.parametrize(
+    "name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune", "sprint"))]
+)
 def test_recipes_state_their_source_and_leave_the_model_open(name):
     config = load_config("train", [f"experiment={name}", "data.generated=x"])
     assert (

@@ -87,6 +87,16 @@ def test_wang_et_al_step_one_cycle_once_an_epoch(name, epochs, peak):
     )
 
 
+def test_the_fast_at_benchmark_steps_one_cycle_once_an_epoch():
+    theirs, chosen = (
+        torch_rates(lr_scheduler.OneCycleLR, 100, max_lr=0.1, total_steps=100),
+        [0, 15, 29, 60, 98],
+    )
+    assert rates(recipe("cifar10_fgsm_pgi"), [e + 0.5 for e in chosen]) == pytest.approx(
+        [theirs[e] for e in chosen], rel=1e-4
+    )
+
+
 def test_wong_et_al_rise_and_fall_over_the_steps():
     theirs = torch_rates(lr_scheduler.CyclicLR, 300, base_lr=0, max_lr=0.2, step_size_up=150)
     chosen = [0, 37, 150, 151, 298]

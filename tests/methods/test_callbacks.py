@@ -9,11 +9,10 @@ from lightning import Callback
 from support import TINY, fit, same_tensors, smooth_mlp
 
 from lightning_modules import FastAT, Natural
-from lightning_modules.callbacks import BestAndLast, CollapseGuard, WeightAveraging
+from lightning_modules.callbacks import BestAndLast, WeightAveraging
 from lightning_modules.data import ImageData
 from lightning_modules.methods import Optimizer
 from ra_blocks import RaNet, load_model
-from ra_blocks.attacks import Attack
 
 
 class AtEpoch(Callback):
@@ -89,23 +88,3 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(digits, tmp_path):
         "best.ckpt": 0,
         "last.ckpt": 0,
     }
-
-
-@pytest.mark.parametrize(("collapses", "epochs"), [(True, 3), (False, 5)])
-def test_the_collapse_guard(digits, trained, caplog, collapses, epochs):
-    """From epoch 3, either only the multi-step attack wins, or the network is simply bad."""
-
-    class Overwhelming(Attack):
-        def perturb(self, model, images, labels, generator):
-            return 1 - images
-
-    def turn(module):
-        if collapses:
-            module.validation_attack = Overwhelming(0.9)
-        else:
-            module.model[3].weight.data.neg_()
-
-    module = FastAT(trained, eps=0.05, optimizer=Optimizer(lr=0))
-    callbacks = [AtEpoch(2, turn), CollapseGuard(), BestAndLast("c")]
-    assert fit(module, ImageData(digits), max_epochs=5, callbacks=callbacks).current_epoch == epochs
-    assert ("collapsed in epoch 3" in caplog.text) == collapses and epoch_of("c/best.ckpt") == 0

@@ -1,0 +1,106 @@
+"""The sprint's time. Beside the PGD-10 baseline's, or with --data, to a robust accuracy on CIFAR-10."""
+
+import argparse
+import math
+import statistics
+import sys
+import tempfile
+from functools import partial
+
+import torch
+
+import lightning_modules
+from benchmarks.speed import ours, plain
+from benchmarks.speed.race import race
+from ra_blocks.evaluation.provenance import hardware
+
+IMAGES = 49_000
+SPRINT = ["experiment=cifar10_sprint"]
+BASELINE = ["experiment=cifar10_laptop", "method.steps=10", "method.step_ratio=0.25"]
+EPOCHS = (1, 2, 4, 8, 16, 32, 64)
+
+
+def against_the_baseline(device: str, rounds: int) -> None:
+    """Both are `ra train` itself on `ra_wrn_micro`. Their steps are timed in turns, and scaled to a run."""
+    noise = ["data=digits", "data.pad_mode=zeros"]  # This reader's keys are those that the race replaces.
+    recipes = {  # The method, batch size, steps in a turn, epochs of the run, and further overrides.
+        "baseline": ("sat", 128, 4, 6, BASELINE),
+        "sprint": ("n_fgsm", 64, 32, 1, SPRINT),
+        "sprint in float32": ("n_fgsm", 64, 32, 1, [*SPRINT, "trainer.precision=32-true"]),
+    }
+    sides = {
+        name: partial(
+            ours.train,
+            network="ra_wrn_micro",
+            method=method,
+            batch_size=size,
+            steps=steps,
+            more=[*more, *noise],
+        )
+        for name, (method, size, steps, _, more) in recipes.items()
+    }
+    timed, runs = race(sides, device, rounds), {}
+    for name, (_, size, steps, epochs, _) in recipes.items():
+        runs[name] = [
+            seconds / steps * epochs * math.ceil(IMAGES / size) for seconds in timed[name]["seconds"]
+        ]
+        ratios = [slow / fast for slow, fast in zip(runs["baseline"], runs[name], strict=True)]
+        print(
+            f"{name}: {statistics.median(runs[name]):.0f} s for a run, {statistics.median(ratios):.1f} times "
+            f"as fast as the baseline ({min(ratios):.1f} to {max(ratios):.1f})"
+        )
+
+
+def to_accuracy(options: argparse.Namespace) -> bool:
+    """Double the epochs until `fast` reaches the target on validation images, and then run AutoAttack."""
+    side = partial(plain.train, network=options.model, method="sat", batch_size=128, steps=5)
+    step = statistics.median(race({"plain": side}, options.device, options.rounds)["plain"]["seconds"]) / 5
+    print(f"An epoch of the plain PGD-10 loop: {step * 50_000 / 128:.0f} s")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [*SPRINT, f"model={options.model}", f"data.root={options.data}", "eval.split=val"]
+        settings += [f"trainer.accelerator={options.device}", "trainer.check_val_every_n_epoch=4"]
+        for epochs in EPOCHS:
+            longer = ["data.batch_size=256", "data.crop_padding=2", "data.pad_mode=reflect"] * (epochs > 2)
+            run = [
+                f"trainer.max_epochs={epochs}",
+                f"output_dir={folder}/{epochs}",
+                *longer,
+                *options.overrides,
+            ]
+            result = lightning_modules.train(*settings, *run)
+            seconds = result.context["training"]["training_seconds"]
+            print(
+                f"{epochs} epoch(s), {seconds:.0f} s: {result.robust_accuracy:.1%} of the validation images"
+            )
+            if result.robust_accuracy >= options.target:
+                scoring = ["split=test", "suite=autoattack", f"samples={options.samples}"]
+                (tested,) = lightning_modules.evaluate_saved(f"checkpoint={folder}/{epochs}", *scoring)
+                print(f"AutoAttack on {tested.samples} test images: {tested.robust_accuracy:.1%}")
+                if tested.robust_accuracy >= options.target:
+                    print(f"{options.model} reaches {options.target:.0%} after {seconds:.0f} s of training.")
+                    return True
+    print(f"{options.model} does not reach {options.target:.0%} within {EPOCHS[-1]} epochs.")
+    return False
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.sprint", description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", help="CIFAR-10 as {train,test}/<class>/*")
+    parser.add_argument("--model", default="preact_resnet18")
+    parser.add_argument("--target", type=float, default=0.47, help="the accuracy under AutoAttack to reach")
+    parser.add_argument("--samples", type=int, default=1000, help="the test images for AutoAttack")
+    parser.add_argument("overrides", nargs="*", help="for each `ra train`, with --data")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU here.")
+    print(hardware(torch.device(options.device)))
+    if options.data:
+        return int(not to_accuracy(options))
+    against_the_baseline(options.device, options.rounds)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
