@@ -19,7 +19,10 @@ nav:
       - retrofit.md
       - blocks.md
       - data.md
+      - augmentation.md
       - training.md
+      - sprint.md
+      - pretrained.md
       - lightning.md
       - python.md
       - evaluation.md
