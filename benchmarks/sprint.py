@@ -17,6 +17,7 @@ from ra_blocks.evaluation.provenance import hardware
 IMAGES = 49_000
 SPRINT = ["experiment=cifar10_sprint"]
 BASELINE = ["experiment=cifar10_laptop", "method.steps=10", "method.step_ratio=0.25"]
+MARGIN = 0.02  # Validation images can be easier than test images, which are attacked only once.
 EPOCHS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -25,8 +26,8 @@ def against_the_baseline(device: str, rounds: int) -> None:
     noise = ["data=digits", "data.pad_mode=zeros"]  # This reader's keys are those that the race replaces.
     recipes = {  # The method, batch size, steps in a turn, epochs of the run, and further overrides.
         "baseline": ("sat", 128, 4, 6, BASELINE),
-        "sprint": ("n_fgsm", 64, 32, 1, SPRINT),
-        "sprint in float32": ("n_fgsm", 64, 32, 1, [*SPRINT, "trainer.precision=32-true"]),
+        "sprint": ("sprint", 64, 32, 1, SPRINT),
+        "sprint in float32": ("sprint", 64, 32, 1, [*SPRINT, "trainer.precision=32-true"]),
     }
     sides = {
         name: partial(
@@ -72,13 +73,11 @@ def to_accuracy(options: argparse.Namespace) -> bool:
             print(
                 f"{epochs} epoch(s), {seconds:.0f} s: {result.robust_accuracy:.1%} of the validation images"
             )
-            if result.robust_accuracy >= options.target:
+            if result.robust_accuracy >= options.target + MARGIN:
                 scoring = ["split=test", "suite=autoattack", f"samples={options.samples}"]
                 (tested,) = lightning_modules.evaluate_saved(f"checkpoint={folder}/{epochs}", *scoring)
                 print(f"AutoAttack on {tested.samples} test images: {tested.robust_accuracy:.1%}")
-                if tested.robust_accuracy >= options.target:
-                    print(f"{options.model} reaches {options.target:.0%} after {seconds:.0f} s of training.")
-                    return True
+                return tested.robust_accuracy >= options.target
     print(f"{options.model} does not reach {options.target:.0%} within {EPOCHS[-1]} epochs.")
     return False
 

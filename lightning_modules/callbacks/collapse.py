@@ -95,7 +95,8 @@ class CollapseGuard(Callback):
             self._batch_size = max(self._batch_size, len(images))
             if len(images) and all(images.shape[1:] == kept.shape[1:] for kept, _ in self._sampled):
                 rows = slice(0, None, max(len(images) // missing, 1))
-                self._sampled.append((images[rows][:missing], top_class(as_labels(labels))[rows][:missing]))
+                images, labels = (part[rows][:missing].clone() for part in (images, as_labels(labels)))
+                self._sampled.append((images, top_class(labels)))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         sampled, self._sampled = self._sampled, []

@@ -1,10 +1,12 @@
 """What training costs, in passes and in seconds."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.passes import PassCounter
@@ -26,7 +28,8 @@ class TrainingCost(Callback):
 
     Attributes:
         passes: Over all processes, as of the last checkpoint or the end of training. It is `None` for a
-            run that was begun without this callback, or whose network hides its calls.
+            run that was begun without this callback, and where a loss came from calls of the network's parts
+            and not of the network itself.
         seconds: The wall time, with that of loading the data. It is `None` for a run begun without this
             callback.
 
@@ -78,18 +81,22 @@ class TrainingCost(Callback):
         wrappers = pl_module._routes.values() if isinstance(pl_module, Method) else ()
         self._counter.watch([pl_module.get_submodule(self.network), *wrappers])
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         """The hooks go after each step, since a network with hooks counts as edited."""
         self._counter.stop()
+        has_loss = isinstance(outputs, Mapping) and outputs.get("loss") is not None
+        if has_loss and not self._counter.has_reached_weights:
+            self.passes = None
 
-    on_exception = on_train_batch_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._counter.stop()
 
     def _add_up(self, trainer: Trainer) -> None:
-        own, self._counter.passes = self._counter.passes, 0
-        if self.passes is not None:
-            self.passes += sum(gathered(own)) if trainer.world_size > 1 else own
-        if trainer.global_step and not self.passes:
-            self.passes = None
+        own, self._counter.passes = None if self.passes is None else self._counter.passes, 0
+        counts: list[Any] = gathered(own) if trainer.world_size > 1 else [own]
+        self.passes = None if None in counts else sum(counts, self.passes or 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_clock(trainer, pl_module)
@@ -106,5 +113,6 @@ class TrainingCost(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        saved = checkpoint.get(_KEY, {})
-        self.passes, self.seconds, self._counter.passes = saved.get("passes"), saved.get("seconds"), 0
+        if trainer.state.fn == TrainerFn.FITTING:
+            saved = checkpoint.get(_KEY, {})
+            self.passes, self.seconds, self._counter.passes = saved.get("passes"), saved.get("seconds"), 0

@@ -187,6 +187,13 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
+    def _check_indices(self) -> None:
+        if self.generated or self.phases:
+            raise InputError(
+                "This method keeps something for each training image, so it takes neither generated images "
+                "nor phases. Use n_fgsm or fast_at with those."
+            )
+
     def _rank_and_world_size(self) -> dict[str, Any]:
         trainer = self.trainer
         return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
@@ -246,11 +253,8 @@ class ImageData(LightningDataModule):
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
         with_indices = getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
-        if with_indices and (self.generated or self.phases):
-            raise InputError(
-                "This method keeps something for each training image, so it takes neither generated images "
-                "nor phases. Use n_fgsm or fast_at with those."
-            )
+        if with_indices:
+            self._check_indices()
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,

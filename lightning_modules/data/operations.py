@@ -68,7 +68,15 @@ def _away_from(adjust: Callable[[Tensor, float], Tensor]) -> Operation:
 
 
 brightness, contrast = _away_from(vision.adjust_brightness), _away_from(vision.adjust_contrast)
-saturation, sharpness = _away_from(vision.adjust_saturation), _away_from(vision.adjust_sharpness)
+saturation = _away_from(vision.adjust_saturation)
+
+
+def sharpness(pixels: Tensor, factors: Tensor) -> Tensor:
+    """Away from a blur that counts a pixel five times and its neighbours once. The border stays as it is."""
+    blurred = pixels.clone()
+    if min(pixels.shape[2:]) > 2:
+        blurred[..., 1:-1, 1:-1] = (9 * F.avg_pool2d(pixels, 3, 1) + 4 * pixels[..., 1:-1, 1:-1]) / 13
+    return blurred.lerp_(pixels, factors.view(-1, 1, 1, 1)).clamp_(0, 1)
 
 
 def autocontrast(pixels: Tensor, _: Tensor) -> Tensor:

@@ -103,8 +103,8 @@ class EachImage(BatchTransform):
         needs_pil = bool(kinds) and not isinstance(kinds[0], v1.ToPILImage)
         if not (needs_pil or any(isinstance(step, _NEED_BYTES) for step in steps)):
             return pixels
-        images = (pixels * 255).round().byte()
-        return map(v2.functional.to_pil_image, images.cpu()) if needs_pil else images
+        images = (pixels * 255).round().byte().cpu()
+        return map(v2.functional.to_pil_image, images) if needs_pil else images
 
     def __call__(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         with seeded_from(generator, pixels.device):

@@ -1,5 +1,6 @@
 """FGSM-PGI (Jia et al. 2022): one attack step, from the perturbation that was kept for each image."""
 
+import logging
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.evaluation import batches
 
 _KEY = "kept_perturbations"
+_FEWEST_DISTINCT = 0.55  # Of an epoch's images. Drawing with replacement gives 63%.
 
 
 @shows_inherited
@@ -71,12 +73,20 @@ class FGSMPGI(SingleStep):
         """What is kept for each image, once training has begun."""
         self._indices: Tensor | None = None
         self._start: Tensor | None = None
+        self._seen: int | None = None  # The images of the first epoch, while it lasts.
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == TrainerFn.FITTING and not self.trainer.global_step:  # A new run may have other images.
+            self.prior = None
 
     def _training_batch(self, batch: Any, *, may_wait: bool) -> tuple[Tensor, Tensor]:
         images, labels = super()._training_batch(batch, may_wait=may_wait)
         self._indices = self.indices_in(batch).to(images.device)
         if self.prior is None:
-            self.prior = Prior.empty(dataset_size(self.trainer.train_dataloader), images)
+            self.prior, self._seen = Prior.empty(dataset_size(self.trainer.train_dataloader), images), 0
+        if self._seen is not None:
+            self._seen += len(images) * self.trainer.world_size
         self.prior = self.prior.ready_for(images, span=self.current_epoch // self.reset_epochs)
         if may_wait:
             self.prior.check(self._indices)
@@ -117,6 +127,19 @@ class FGSMPGI(SingleStep):
         before = forward_logits(model, images if self._start is None else self._start)
         loss, logits = super().loss(model, images, adversarial, labels)
         return loss + self.consistency * F.mse_loss(logits.float(), before.float()), logits
+
+    def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
+        seen, self._seen = self._seen, None
+        if seen and self.prior is not None and self.trainer.is_global_zero:
+            known = int(self.prior.is_known.sum())
+            if known < _FEWEST_DISTINCT * min(seen, len(self.prior.is_known)):
+                logging.getLogger("ra_blocks").warning(
+                    "The epoch's %d images had only %d different indices, so they may share their "
+                    "perturbations. Wrap the whole dataset in lightning_modules.data.Indexed.",
+                    seen,
+                    known,
+                )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

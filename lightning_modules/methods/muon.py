@@ -1,5 +1,6 @@
 """Muon (Jordan et al. 2024) for convolutional networks, with AdamW for what it does not suit."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,21 +17,27 @@ _NARROWEST = 8
 
 
 def _hidden_weights(model: nn.Module) -> set[Tensor]:
-    """The weights that Muon suits: those of all convolutions and linear layers but the first and the last.
-
-    Depthwise filters and very narrow layers are left out, since they have hardly any directions to even out.
-    """
-    kinds = (nn.modules.conv._ConvNd, nn.Linear)
+    """Those of all convolutions, linear and attention layers but the first and the last."""
+    kinds = (nn.modules.conv._ConvNd, nn.Linear, nn.MultiheadAttention)
     layers = [module for module in model.modules() if isinstance(module, kinds)]
-    weights = [p for layer in layers[1:-1] for p in layer.parameters(recurse=False)]
-    return {
-        p for p in weights if not nn.parameter.is_lazy(p) and p.dim() > 1 and min(p.shape[:2]) >= _NARROWEST
-    }
+    ends = {p for layer in layers[:1] + layers[-1:] for p in layer.parameters()}
+    return {p for layer in layers for name, p in layer.named_parameters() if "bias" not in name} - ends
+
+
+def _is_wide(weight: Tensor) -> bool:
+    """Depthwise filters and very narrow layers have hardly any directions to even out.
+
+    It is asked at each step, since a lazy layer has no shape when the groups are made.
+    """
+    return weight.dim() > 1 and min(weight.shape[:2]) >= _NARROWEST
 
 
 def with_orthogonal_groups(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
     """Each parameter group, divided into the weights for Muon and those for AdamW."""
-    hidden = _hidden_weights(model)
+    if not (hidden := _hidden_weights(model)):
+        logging.getLogger("ra_blocks").warning(
+            "The network has no hidden layer for Muon, so AdamW trains it."
+        )
     return [
         group | {"params": weights, "orthogonal": is_hidden}
         for group in groups
@@ -40,9 +47,10 @@ def with_orthogonal_groups(groups: list[dict[str, Any]], model: nn.Module) -> li
 
 
 class Muon(torch.optim.Optimizer):
-    """Steps along the orthogonalised momentum in groups with `orthogonal=True`, and by AdamW in the others.
+    """Steps along the orthogonalised momentum for wide weights in groups with `orthogonal=True`.
 
-    timm's Muon always orthogonalises in bfloat16, which takes twenty times as long on a CPU without it.
+    All other parameters are stepped by AdamW. timm's Muon always orthogonalises in bfloat16, which takes
+    twenty times as long on a CPU without it.
 
     Args:
         adamw_lr_scale: AdamW's rate, as a multiple of `lr`.
@@ -51,12 +59,12 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.02,
+        lr: float = 0.04,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         nesterov: bool = False,
         beta2: float = 0.95,
-        adamw_lr_scale: float = 0.5,
+        adamw_lr_scale: float = 0.25,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
         scale = check_number("optimizer.args.adamw_lr_scale", adamw_lr_scale)
@@ -67,8 +75,10 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                if weights := [p for p in group["params"] if p.grad is not None]:
-                    (self._step_muon if group["orthogonal"] else self._step_adamw)(weights, group)
+                weights = [p for p in group["params"] if p.grad is not None]
+                for step, is_muon in ((self._step_muon, True), (self._step_adamw, False)):
+                    if own := [p for p in weights if (group["orthogonal"] and _is_wide(p)) == is_muon]:
+                        step(own, group)
         return loss
 
     def _step_muon(self, weights: list[Any], group: dict[str, Any]) -> None:

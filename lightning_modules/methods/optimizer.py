@@ -19,13 +19,13 @@ from ra_blocks.errors import InputError
 _DEFAULTS = {
     "sgd": {"lr": 0.1, "weight_decay": 5e-4},
     "adamw": {"lr": 1e-3, "weight_decay": 0.05},
-    "muon": {"lr": 0.02, "weight_decay": 0.05},
+    "muon": {"lr": 0.04, "weight_decay": 0.05},
 }
-_KINDS: dict[str, Any] = {
+_IN_TORCH = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
-} | {"muon": Muon}
+}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
@@ -36,7 +36,7 @@ class Optimizer:
     Args:
         name: Such as `"sgd"`, `"adamw"` or `"lamb"`. Where torch and timm share a name, it means torch's.
             `"muon"` is Muon for the hidden convolutions and linear layers, and AdamW for all else.
-        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW and 0.02 for Muon, or else the optimiser's
+        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW and 0.04 for Muon, or else the optimiser's
             own default.
         momentum: The momentum of an optimiser that takes one, or AdamW's first beta.
         nesterov: Use Nesterov's momentum in SGD or Muon.
@@ -72,7 +72,7 @@ class Optimizer:
         check_choice(
             "optimizer",
             self.name.removeprefix("lookahead_"),
-            sorted({*_KINDS, *map(str, list_optimizers())}),
+            sorted({*_IN_TORCH, *map(str, list_optimizers())}),
         )
         check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
@@ -92,7 +92,8 @@ class Optimizer:
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         try:
-            kind = _KINDS.get(self.name) or get_optimizer_class(self.name.removeprefix("lookahead_"))
+            base = self.name.removeprefix("lookahead_")
+            kind = Muon if base == "muon" else _IN_TORCH.get(self.name) or get_optimizer_class(base)
             takes = inspect.signature(kind).parameters
             decays = bool(takes.keys() & {"weight_decay", "kwargs"})
             if self.weight_decay and not decays:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+_WATCHED_WEIGHTS = 8
 _is_counting = ContextVar("is_counting", default=True)
 
 
@@ -30,25 +31,31 @@ class PassCounter:
 
     def __init__(self) -> None:
         self.passes = 0
+        self.has_reached_weights = False
+        """Whether any pass since `watch` went back to the weights."""
         self._hooks = ExitStack()
+        self._networks: set[nn.Module] = set()
         self._last_output: object = None
+        # A plain function, so that a copy of the network does not copy this counter too.
+        self._hook = lambda network, _, output: self._count_forward(network, output)
 
     def watch(self, networks: Iterable[nn.Module]) -> None:
         """Count until `stop`. One network may wrap another."""
         self.stop()
-        for network in dict.fromkeys(networks):
+        self._networks, self.has_reached_weights = set(networks), False
+        for network in self._networks:
             # Under a key that never changes, since torch.compile would compile again for each new one.
-            network._forward_hooks[id(self)] = self._count_forward
+            network._forward_hooks[id(self)] = self._hook
             self._hooks.callback(network._forward_hooks.pop, id(self), None)
 
     def stop(self) -> None:
         self._hooks.close()
-        self._last_output = None
+        self._networks, self._last_output = set(), None
 
-    def _count_forward(self, network: nn.Module, _: object, output: object) -> None:
+    def _count_forward(self, network: nn.Module, output: object) -> None:
         if torch.compiler.is_compiling():  # The module around the compiled one counts.
             return
-        if output is self._last_output or not _is_counting.get():
+        if network not in self._networks or output is self._last_output or not _is_counting.get():
             return
         self._last_output = output
         outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()]
@@ -68,11 +75,12 @@ class PassCounter:
         def count_weights(_: Tensor) -> None:
             if (backward := torch._C._current_graph_task_id()) in through_layers - to_weights:
                 to_weights.add(backward)
+                self.has_reached_weights = True
                 self.passes += images
 
-        # The first weights can be unused, and so can the last, as those of an auxiliary head are.
+        # Several are watched, since some can be unused, as those of an auxiliary head are.
         weights = [p for p in network.parameters() if p.requires_grad] if outputs else []
         for output in outputs:
             output.register_hook(count_layers)
-        for weight in weights[:1] + weights[-1:]:
+        for weight in weights[:: len(weights) // _WATCHED_WEIGHTS + 1]:
             self._hooks.enter_context(weight.register_hook(count_weights))

@@ -1,6 +1,7 @@
 """The perturbation and the gradient momentum that FGSM-PGI keeps for each training image."""
 
-from collections.abc import Sized
+import math
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,15 @@ def dataset_size(loader: object) -> int:
     return size
 
 
+def check_room(shape: Sequence[int]) -> None:
+    """Refuse a training set of the shape (images, C, H, W) whose perturbations no device could hold."""
+    if (needed := 3 * math.prod(shape)) > _MOST_BYTES:
+        raise InputError(
+            f"FGSM-PGI would keep {needed / 2**30:.0f} GiB of perturbations for {shape[0]:,} images. "
+            "Use n_fgsm or fast_at, which keep none."
+        )
+
+
 class Prior(NamedTuple):
     """Every process holds all of it, since each sees other images in each epoch.
 
@@ -45,11 +55,7 @@ class Prior(NamedTuple):
     @classmethod
     def empty(cls, size: int, like: Tensor) -> "Prior":
         shape = (size, *like.shape[1:])
-        if (needed := 3 * size * like[0].numel()) > _MOST_BYTES:
-            raise InputError(
-                f"FGSM-PGI would keep {needed / 2**30:.0f} GiB of perturbations for {size:,} images. "
-                "Use n_fgsm or fast_at, which keep none."
-            )
+        check_room(shape)
         dtypes = (torch.int8, torch.bfloat16)
         perturbations, momenta = (like.new_zeros(shape, dtype=dtype) for dtype in dtypes)
         return cls(perturbations, momenta, like.new_zeros(size, dtype=torch.bool))

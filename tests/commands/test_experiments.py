@@ -5,6 +5,7 @@ import support
 
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.recipes import recipe_warnings
+from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.sweep import plan_sweep
 
 EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
@@ -95,6 +96,13 @@ def test_a_dry_run_says_so_once(ra):
 def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
     short = [*small_files("cifar10_laptop", tmp_path / "data"), *support.TINY_MODEL, "trainer.max_steps=1"]
     assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1
+
+
+@pytest.mark.parametrize("choice", ["optimizer=sgd", "method=trades", "method=fgsm_pgi", "schedule=cosine"])
+def test_the_sprint_takes_any_other_choice(choice):
+    group, values = choice.partition("=")[0], load_config("train", ["experiment=cifar10_sprint", choice])
+    assert TrainConfig.parse(values).build_method(support.smooth_mlp()).configure_optimizers()
+    assert values[group] == load_config("train", [choice, "method.eps_warmup_epochs=0.4"])[group]
 
 
 def test_a_swept_size_drops_imagenets_resize():

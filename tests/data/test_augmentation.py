@@ -1,5 +1,9 @@
 """The policies and the mixing, against torchvision and against closed forms; and a user's transforms."""
 
+import pickle
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from scipy import stats
@@ -10,6 +14,8 @@ from torchvision.transforms.autoaugment import _apply_op
 
 from lightning_modules.data import Augmentation, ImageData, operations
 from lightning_modules.data.policies import RandAugment, crop_shifted, erased
+from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.config.data import DataConfig
 from ra_blocks import Result
 from ra_blocks.errors import InputError
 
@@ -127,6 +133,15 @@ def test_torchvisions_mixing_and_ours_take_turns_by_batch(digits):
 def test_what_would_spoil_the_images_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         Augmentation(**options)(BYTES, seeded())
+
+
+def test_transforms_that_cannot_be_pickled_reach_other_processes(monkeypatch, digits):
+    Path("mine.py").write_text("def build():\n    return lambda image: 1 - image\n")
+    monkeypatch.syspath_prepend(".")
+    config = DataConfig.parse(load_config("train", ["+data.transforms.mine._target_=mine.build"])["data"])
+    sent = pickle.loads(pickle.dumps(config.build(0, digits)))
+    torch.testing.assert_close(sent.augmentation(BYTES, seeded()), 1 - BYTES / 255)
+    del sys.modules["mine"]
 
 
 def test_all_of_it_by_config(ra):

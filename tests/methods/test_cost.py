@@ -1,5 +1,7 @@
 """The passes of training, against their closed forms."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,6 +71,32 @@ def test_validation_the_guard_averaging_and_the_fast_paths_add_none(loader, monk
 )
 def test_any_network_is_counted(wrap, loader):
     assert passes_per_image(FastAT(wrap(smooth_mlp()), eps=0.1), loader) == 5
+
+
+class WithTeacher(FastAT):
+    def loss(self, model, images, adversarial, labels):
+        loss, logits = super().loss(model, images, adversarial, labels)
+        return loss + F.mse_loss(logits, copy.deepcopy(self.model)(images).detach()), logits
+
+
+class ThroughItsParts(FastAT):
+    def loss(self, model, images, adversarial, labels):
+        return super().loss(lambda x: self.model[2:](self.model[:2](x)), images, adversarial, labels)
+
+
+def test_a_method_may_copy_its_network_and_one_that_hides_its_passes_has_no_count(loader):
+    assert passes_per_image(WithTeacher(smooth_mlp()), loader) == 5
+    fit(ThroughItsParts(smooth_mlp()), loader, callbacks=[cost := TrainingCost()])
+    assert cost.passes is None
+
+
+def test_unused_weights_at_both_ends_and_a_later_test_change_nothing(loader):
+    model = Then(smooth_mlp())
+    model.token, model.spare_head = torch.nn.Parameter(torch.zeros(1)), torch.nn.Linear(2, 2)
+    callbacks = [cost := TrainingCost(), ModelCheckpoint("c", "{epoch}", save_top_k=-1)]
+    trainer = fit(module := FastAT(model), loader, callbacks=callbacks, max_epochs=2)
+    trainer.test(module, loader, ckpt_path="c/epoch=0.ckpt", verbose=False)
+    assert cost.passes == 2 * 5 * IMAGES
 
 
 class TheirOwn(LightningModule):

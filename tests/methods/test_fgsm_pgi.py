@@ -36,8 +36,9 @@ def build(model=None, **options):
 
 def with_known_start(module, images):
     signs = torch.randn(images.shape, generator=torch.Generator().manual_seed(0)).sign()
-    module.prior = Prior.empty(len(images), images)
-    module.prior.keep(torch.arange(len(images)), signs, torch.zeros_like(signs), is_shared=False)
+    prior = Prior.empty(len(images), images)
+    prior.keep(torch.arange(len(images)), signs, torch.zeros_like(signs), is_shared=False)
+    module.on_train_start = lambda: setattr(module, "prior", prior)
     return EPS * signs
 
 
@@ -103,6 +104,18 @@ def test_a_dictionary_or_a_subset_has_its_indices():
     rows = [{"image": image, "label": label} for image, label in zip(*examples(), strict=True)]
     fit(module := build(), DataLoader(Subset(Indexed(rows), [3, 20]), 2))
     assert module.prior.is_known.nonzero().flatten().tolist() == [3, 20]
+
+
+def test_a_third_part_that_is_no_index_is_pointed_out_and_a_new_run_starts_afresh(caplog):
+    fit(module := build(), DataLoader(Indexed(TensorDataset(*(part[:8] for part in examples()))), 8))
+    assert "different indices" not in caplog.text
+    fit(module, DataLoader(TensorDataset(*examples(), torch.arange(COUNT) % 2), 8))
+    assert "24 images had only 2 different indices" in caplog.text and len(module.prior.is_known) == COUNT
+
+
+def test_a_dry_run_refuses_what_the_run_would(ra, tmp_path):
+    pool = write_pool(tmp_path / "pool.npz", shape=(8, 8, 1))
+    ra("train", "method=fgsm_pgi", f"data.generated={pool}", "--dry-run", fails="neither generated")
 
 
 def test_what_it_cannot_keep_track_of_is_refused(digits, tmp_path):

@@ -16,6 +16,21 @@ from ra_blocks.evaluation.result_parts import DataRecord
 
 
 @dataclass(frozen=True, kw_only=True)
+class _WithTransforms(Augmentation):
+    """Another process builds the transforms for itself, since one with a lambda in it cannot be sent."""
+
+    source: tuple[Augmentation, Sequence[Target]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_transforms, self.source
+
+
+def _with_transforms(augmentation: Augmentation, targets: Sequence[Target]) -> Augmentation:
+    settings = vars(augmentation) | {"transforms": [target.build_nested() for target in targets]}
+    return _WithTransforms(**settings, source=(augmentation, targets))
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """`ImageData` describes the fields. `reader` has all of the group's keys, and is given its own."""
 
@@ -98,11 +113,11 @@ class DataConfig:
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = [call(Phase, "data.phases", phase) for phase in check_list("data.phases", self.phases or ())]
-        generated, transforms = self.pool(), [target.build_nested() for target in self.transforms]
+        generated = self.pool()
         return ImageData(
             splits or self.read(),
             batch_size=self.batch_size,
-            augmentation=dataclasses.replace(self.augmentation, transforms=transforms),
+            augmentation=_with_transforms(self.augmentation, self.transforms),
             seed=seed,
             val_size=self.val_size,
             train_size=self.train_size,

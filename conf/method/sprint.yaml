@@ -1,0 +1,6 @@
+# N-FGSM with half its noise, as cifar10_sprint has it.
+defaults:
+  - n_fgsm
+  - _self_
+
+noise_ratio: 1.0
