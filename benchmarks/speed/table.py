@@ -5,13 +5,24 @@ import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "speed.md"
 
 _METHODS = {"sat": "PGD-10", "trades": "TRADES", "fast_at": "Fast-AT"}
 _NETWORKS = {"ra_wrn_tiny": "1.3×", "ra_wrn_small": "1.3×", "ra_wrn28_10": "1×"}
+_GPU_TRAINING_TARGET = "3×, 1.5× tuned"
+
+
+class _Row(NamedTuple):
+    """One comparison: `key` names its results, and `describe` makes a cell of them."""
+
+    work: str
+    target: str
+    key: str
+    describe: Callable[[dict[str, Any]], str]
+    gpu_target: str = ""
 
 
 def _ratio(found: dict[str, float]) -> str:
@@ -37,9 +48,8 @@ def _overhead(found: dict[str, Any]) -> str:
 
 def _attack(found: dict[str, Any]) -> str:
     ours, plain = (found["sides"][name]["standing"] for name in ("ours", "plain"))
-    return (
-        f"{_speed(found)}; {ours} / {plain} of {found['images']} standing, {found['parameters']:,} parameters"
-    )
+    robust = f"{ours} / {plain} of {found['images']} images robust"
+    return f"{_speed(found)}; {robust}, {found['parameters']:,} parameters"
 
 
 def _compiled(found: dict[str, Any]) -> str:
@@ -61,66 +71,70 @@ def _scaling(work: str, more: str) -> Callable[[dict[str, Any]], str]:
     return cell
 
 
-def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
+def _rows() -> list[_Row]:
     pairs = [(network, method, name) for network in _NETWORKS for method, name in _METHODS.items()]
     return [
         *(
-            (f"{name}, `{n}`", f"{_NETWORKS[n]}; GPU 3×, 1.5× tuned", f"train/{n}/{m}", _speed)
+            _Row(f"{name} training, `{n}`", _NETWORKS[n], f"train/{n}/{m}", _speed, _GPU_TRAINING_TARGET)
             for n, m, name in pairs
         ),
         *(
-            (
-                f"{name}, `ra_wrn_small`, with `speed.compile`",
-                "1.3×; GPU 3×, 1.5× tuned",
+            _Row(
+                f"{name} training, `ra_wrn_small`, with `speed.compile`",
+                "1.3×",
                 f"compile/{m}",
                 _compiled,
+                _GPU_TRAINING_TARGET,
             )
             for m, name in _METHODS.items()
         ),
-        ("PGD-10, `ra_wrn_small`, our bf16 against our float32", "", "bf16", _speed),
-        (
+        _Row("PGD-10, `ra_wrn_small`, our bf16 against our float32", "", "bf16", _speed),
+        _Row(
             "`fast` against AutoAttack, PreActResNet-18 on 32 px digits",
-            "GPU 100×",
+            "",
             "evaluate/real/fast",
             _attack,
+            "100×",
         ),
-        ("Augmented CIFAR batches", "10×", "loader", _speed),
+        _Row("Augmented CIFAR batches", "10×", "loader", _speed),
         *(
-            (f"{work}, on {name}", target, f"evaluate/{data}/{suite}", _attack)
-            for suite, work, target in (
-                ("fast", "`fast` against AutoAttack", "80×; GPU 100×"),
-                ("aa-compact", "`aa-compact` against the same two attacks", "1.2×; GPU 2×"),
+            _Row(f"{work}, on {name}", target, f"evaluate/{data}/{suite}", _attack, gpu_target)
+            for suite, work, target, gpu_target in (
+                ("fast", "`fast` against AutoAttack", "80×", "100×"),
+                ("aa-compact", "`aa-compact` against AutoAttack's two APGD attacks", "1.2×", "2×"),
             )
             for data, name in (("cifar", "CIFAR-10"), ("digits", "8 px digits"))
         ),
         *(
-            (f"A {name} step over its bare passes", "+10%", f"train/ra_wrn_tiny/{m}", _overhead)
+            _Row(f"Overhead of a {name} step", "+10%", f"train/ra_wrn_tiny/{m}", _overhead)
             for m, name in _METHODS.items()
         ),
         *(
-            (f"Memory, ours / plain: {name}, `{n}`", "no more", f"train/{n}/{m}", _memory)
+            _Row(f"Memory, ours / plain: {name}, `{n}`", "no more", f"train/{n}/{m}", _memory)
             for n, m, name in pairs
         ),
-        ("Robust accuracy on digits by training path, 3 seeds", "within noise", "parity", _parity),
-        (
-            "Digits standing of 360, by evaluation path",
+        _Row("Robust accuracy on digits by training path, 3 seeds", "within noise", "parity", _parity),
+        _Row(
+            "Robust digits out of 360, by evaluation path",
             "within noise",
             "parity",
             lambda found: "; ".join(f"{name} {count}" for name, count in found["standing"].items()),
         ),
         *(
-            (f"Ten times the {more}, {doing}", "10× at most", "scaling", _scaling(work, more))
+            _Row(f"Ten times the {more}, {doing}", "10× at most", "scaling", _scaling(work, more))
             for work, doing in (("train", "training"), ("evaluate", "evaluating"))
             for more in ("images", "steps")
         ),
-        ("`ra --help`", "0.5 s", "start", lambda found: f"{statistics.median(found['help_seconds']):.2f} s"),
-        (
+        _Row(
+            "`ra --help`", "0.5 s", "start", lambda found: f"{statistics.median(found['help_seconds']):.2f} s"
+        ),
+        _Row(
             "`import ra_blocks` after timm",
             "0.3 s",
             "start",
             lambda found: f"{statistics.median(found['import_seconds']):.2f} s",
         ),
-        (
+        _Row(
             "PreActResNet-18, Fast-AT recipe, CIFAR-10",
             "Published: 83.3% clean, 43.2% AutoAttack",
             "recipe",
@@ -134,14 +148,17 @@ def _rows() -> list[tuple[str, str, str, Callable[[dict[str, Any]], str]]]:
 
 
 def markdown() -> str:
+    """A column for each device that has results, and a row for each comparison that one of them has."""
     files = {name: RESULTS / f"{device}.json" for name, device in (("CPU", "cpu"), ("GPU", "cuda"))}
     measured = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
-    lines = ["| Work | Target | CPU | GPU |", "|---|---|---|---|"]
-    for work, target, key, describe in _rows():
-        found = [measured.get(name, {}).get("comparisons", {}).get(key) for name in files]
-        lines.append(
-            f"| {work} | {target} | {' | '.join(describe(f) if f else 'not measured' for f in found)} |"
-        )
+    measured = {name: content for name, content in measured.items() if content["comparisons"]}
+    lines = [f"| {' | '.join(['Work', 'Target', *measured])} |", "|---" * (2 + len(measured)) + "|"]
+    for row in _rows():
+        found = {name: content["comparisons"].get(row.key) for name, content in measured.items()}
+        if any(found.values()):
+            targets = [row.target, f"GPU {row.gpu_target}" if row.gpu_target and found.get("GPU") else ""]
+            cells = [row.describe(results) if results else "" for results in found.values()]
+            lines.append(f"| {' | '.join([row.work, '; '.join(filter(None, targets)), *cells])} |")
     for name, content in measured.items():
         versions = ", ".join(f"{package} {version}" for package, version in content["versions"].items())
         lines.append(f"\n{name}: {content['hardware']}; {versions}.")
