@@ -12,33 +12,45 @@ validation:
   anchors: warn
 
 nav:
-  - Start: index.md
-  - Seven tasks: tasks.md
-  - Guide:
+  - Start:
+      - Overview: index.md
+      - tasks.md
+  - Get a network:
       - networks.md
       - retrofit.md
       - blocks.md
+      - search.md
+      - pretrained.md
+      - weights.md
+  - Train it:
+      - training.md
       - data.md
       - augmentation.md
-      - training.md
       - sprint.md
-      - pretrained.md
-      - lightning.md
-      - python.md
-      - evaluation.md
       - sweeps.md
       - clusters.md
+  - Measure it:
+      - evaluation.md
       - reports.md
-      - search.md
-      - speed.md
-  - Reference:
-      - config.md
-      - api.md
-      - files.md
+  - Reproduce a paper:
       - recipes.md
       - papers.md
       - departures.md
-  - contributing.md
+  - Use your own code:
+      - lightning.md
+      - python.md
+      - extending.md
+  - Reference:
+      - glossary.md
+      - suites.md
+      - specs.md
+      - config.md
+      - api.md
+      - files.md
+      - speed.md
+  - The project:
+      - upgrading.md
+      - contributing.md
 
 plugins:
   - search
