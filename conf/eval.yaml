@@ -4,19 +4,19 @@ defaults:
   - data: null
   - model: saved
 
-checkpoint: null
-weights: null  # Where the checkpoint has several sets: averaged, which is the default, live, or an entry's name.
+checkpoint: null  # A run, a sweep, a checkpoint, an export or a weights file.
+weights: null  # Which of a checkpoint's sets of weights: averaged (the default), live, or an entry's name.
 suite: fast
-eps: null  # These three default to the run's.
+eps: null  # eps, norm and seed default to those of the run.
 norm: null
 seed: null
-budgets: []
+budgets: []  # Further values of eps, for a curve.
 split: test
 samples: null
 sampling: stratified
 sampling_seed: 0
-checks: quick
-random_draws: null  # For a random model. The default is 20.
+checks: quick  # The probes for false robustness: quick, full or none.
+random_draws: null  # How many calls score each image of a random model. The default is 20.
 batch_size: 128
 compile: false
 save_adversarial: false
@@ -33,7 +33,7 @@ loss: null
 attack: null
 attack_args: null
 
-corruptions:  # A suite's options can stand under its name.
+corruptions:  # Any suite's options can be set under its name.
   root: null
   types: null
 

@@ -2,19 +2,19 @@
 table: null  # cifar10.jsonl, its archive, a folder of runs, or nares for the cached download.
 download: false
 url: null
-within: {}  # Keep to a sub-space of the table, as in +within.D=[5,7,9,11] or +within.W3=[8,10]
+within: {}  # Use only a part of the table, as in +within.D=[5,7,9,11] or +within.W3=[8,10]
 
 space: ra  # For a live search: ra, nares or a YAML file.
-params: null  # The most that a network may have, such as 5M.
+params: null  # The most parameters that a network may have, such as 5M.
 macs: null
 prune: false  # Stop a trial that is behind the median of the earlier ones.
 
-algorithm: gp  # random, local, evolution, bananas or gp. Against a table, also several, or all.
-options: {}  # The algorithm's own, as in +options.population=10
-objective: null  # val_pgd20 in NARes's table, and val_fast in a live search.
-queries: null  # 500 against a table, and 20 live.
+algorithm: gp  # random, local, evolution, bananas or gp. With a table, you can name several, or all.
+options: {}  # The algorithm's options, as in +options.population=10
+objective: null  # By default, val_pgd20 in NARes's table, and val_fast in a live search.
+queries: null  # How many networks to try. By default, 500 with a table and 20 without.
 
 seed: 0
-seeds: 1  # Against a table: repeat with this many seeds, counted from `seed`.
+seeds: 1  # With a table: repeat the search with this many seeds, counted from `seed`.
 workers: 1  # Processes that share those repeats.
 output_dir: null

@@ -20,7 +20,7 @@ norm: Linf
 seed: 0
 output_dir: null  # By default, runs/ and a name made from the overrides.
 init_from: null  # Start from the weights of this run, checkpoint, export or published file.
-extend_from: null  # Go on from the end of this run, whose config differs only in its length.
+extend_from: null  # Train this finished run for longer. Only the number of epochs or steps may differ.
 imports: []  # Modules to import first, such as one that registers an activation.
 
 scale: null  # For ablation=NAME: paper, which is the default, or laptop.
@@ -38,11 +38,11 @@ averaging:
 
 speed:  # These change rounding only, and may change when a run resumes.
   channels_last: auto
-  compile: false  # Or true, or cuda_graphs. It takes a minute or two to begin.
+  compile: false  # Or true, or cuda_graphs. Compiling takes a minute or two.
 
-collapse:  # The guard of single-step methods.
-  drop: 0.2  # null switches it off.
-  samples: 64  # The validation images that `fast` attacks after each epoch.
+collapse:  # The guard that stops single-step training at catastrophic overfitting.
+  drop: 0.2  # The fall in robust accuracy that counts as a collapse. null switches the guard off.
+  samples: 64  # How many validation images `fast` attacks after each epoch.
 
 validation:  # The PGD that chooses the best checkpoint.
   steps: 10
@@ -56,9 +56,9 @@ eval:  # What result.json measures.
   split: test  # Or val, for runs that you will choose among.
   samples: null
   batch_size: 128
-  options: null  # A suite's own, under its name, as in eval.options.pgd.steps=10
+  options: null  # A suite's options, under its name, as in eval.options.pgd.steps=10
   # Further evaluations, which go into evaluations/ under their names. Each can set suite, eps, norm, samples
-  # and the suite's options, as in eval.also.half.eps=4/255. None takes more images than eval.samples.
+  # and the suite's options, as in eval.also.half.eps=4/255. eval.samples limits their images too.
   also: null
 
 saving:  # last.ckpt is also written after each epoch.

@@ -23,7 +23,7 @@ def _as_command(
     for override in overrides:
         if not isinstance(override, str) or override.startswith("-"):
             raise InputError(
-                f"Each override is one text such as 'method=trades', unlike {override!r}. "
+                f"Each override must be one string such as 'method=trades', not {override!r}. "
                 "In place of -m, call sweep(), and in place of --config-dir, pass config_dir=."
             )
     try:

@@ -55,7 +55,7 @@ class UnreadableImageError(SetbackError):
         self.files = dict(files)
 
     def __str__(self) -> str:
-        others = f" So it is with {len(self.files) - 1} more." if len(self.files) > 1 else ""
+        others = f" {len(self.files) - 1} more cannot be read either." if len(self.files) > 1 else ""
         return next(iter(self.files.values())) + others
 
 

@@ -65,7 +65,7 @@ recipe:
         0_relu_0: {clean: 47.18, pgd10_eps2: 34.85, pgd10: 24.12, pgd10_eps8: 9.51}
         relu_0_0: {clean: 44.21, pgd10_eps2: 32.34, pgd10: 22.24, pgd10_eps8: 8.77}
   eps: 4/255
-  peaks: {ra_wrn101_2: 0.625}  # Its rate peaks at 0.25, and is then the others'.
+  peaks: {ra_wrn101_2: 0.625}  # Its learning rate peaks at 0.25, and then follows the usual schedule.
   in_searches: [eval.suite=fast, eval.samples=5000, eval.options=null, eval.also=null]
   assumed: >-
     The authors train in float16, and we in bfloat16 where the device has it. They shrink images into a stored

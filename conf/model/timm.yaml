@@ -4,4 +4,4 @@ pretrained: null  # False for `ra train`; true for `ra eval` without a checkpoin
 mean: null
 std: null
 args: {}  # For timm.create_model, as in +model.args.drop_path_rate=0.1
-retrofit: null  # True applies the design principles to it. Options go under it, as in model.retrofit.stem=false.
+retrofit: null  # true applies the design principles. Set options as in model.retrofit.stem=false.

@@ -1,4 +1,4 @@
-name: muon  # For the hidden convolutions and linear layers. AdamW takes all else.
+name: muon  # For the hidden convolutions and linear layers. AdamW trains the rest.
 lr: 0.02
 momentum: 0.9
 nesterov: true

@@ -1,4 +1,4 @@
-# Where no schedule is chosen: the cosine, unless the optimiser is named by a _target_.
+# The default schedule. It is the cosine, but an optimiser that is named by a _target_ keeps a constant rate.
 defaults:
   - cosine
 

@@ -1,6 +1,6 @@
 # @package data
 # Every data set takes these keys. A data config's other keys go to its reader.
-batch_size: 128  # Global: over all devices and accumulation steps.
+batch_size: 128  # The total over all devices and accumulation steps.
 workers: null
 drop_last: false
 skip_unreadable: false  # Go on without an image file that cannot be decoded.
@@ -22,7 +22,7 @@ mixup: 0.0  # MixUp's alpha.
 cutmix: 0.0  # CutMix's alpha. 1 is usual.
 transforms: null  # Your own or torchvision's, each with a _target_, as a list or by name.
 phases: []
-short_side: null  # Shrink each file to this before its resized crop. A phase has its own.
+short_side: null  # Shrink each image's short side to this before its resized crop. A phase sets its own.
 cache: null  # Keep the shrunk files in this folder.
 
 generated: null  # .npz files: a file, folder or pattern, or a list of them.

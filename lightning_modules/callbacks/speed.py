@@ -79,7 +79,7 @@ class Speed(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
         if not isinstance(pl_module, Method):
-            raise InputError(f"Speed needs one of our methods, and a {type(pl_module).__name__} is none.")
+            raise InputError(f"Speed needs one of our methods, not a {type(pl_module).__name__}.")
         if stage != "fit":
             return
         keep_freed_memory()

@@ -2,10 +2,17 @@
 
 Start from one of:
   model=NAME or spec=FILE      a network as it is; NAME can be any of timm's or torchvision's
-  file=FILE.py                 the module that its build() returns, or its function=
-  robustify=NAME or FILE       with match=params or macs, and roadmap=true for every step
-  params=26M and/or macs=4.1G  with stages= and block=
-Further keys: model.FIELD, multiple, baseline, imports, and output (default specs/NAME.json)."""
+  file=FILE.py                 the module that the file's build() returns; function= names another
+  robustify=NAME or FILE       a Ra network of the same size, by match=params or match=macs;
+                               roadmap=true shows each step towards it
+  params=26M and/or macs=4.1G  a Ra network of this size; stages= and block= shape it
+
+Further keys:
+  model.FIELD=VALUE            set a field of the spec
+  multiple=8                   round the widths to a multiple of this
+  baseline=NAME                the network to compare with
+  imports=MODULE               a module that registers your own parts
+  output=FILE                  where to write the spec; specs/NAME.json by default"""
 
 import argparse
 

@@ -1,7 +1,8 @@
 """Measure the robustness of a run, a sweep's runs, a weights file, or any model.
 
-Suites: fast (the default), pgd, aa-compact, autoattack, nares, corruptions, torchattacks.
-A run supplies its own data, eps and seed. Run the same command again to go on after a stop."""
+Suites: fast (the default), pgd, aa-compact, autoattack, nares, corruptions, transfer,
+torchattacks. A run supplies its own data, eps and seed.
+If an evaluation is stopped, the same command continues it."""
 
 import argparse
 

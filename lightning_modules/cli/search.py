@@ -1,8 +1,9 @@
-"""Search for a robust architecture, in a table or by training.
+"""Search for a robust architecture, by training networks or in a table of results.
 
-Algorithms: gp (the default), random, local, evolution, bananas. Without table=, each query
-trains a network of space= (ra, nares or a YAML file), and the keys of `ra train` apply.
-Run the same command again to go on after a stop."""
+Algorithms: gp (the default), random, local, evolution, bananas. Without table=, the search
+trains each network that it tries, and the keys of `ra train` set up that training. space= says
+which networks it may try: ra, nares or a YAML file.
+If a search is stopped, the same command continues it."""
 
 import argparse
 

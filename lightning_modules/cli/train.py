@@ -1,10 +1,12 @@
 """Train a network, and score its best checkpoint on the test split.
 
-Run the same command again to go on after a stop. Choose with data=, model=, method=,
-optimizer=, schedule=, logger= and experiment=, and add Lightning's own under callbacks.
---cfg lists every key.
-Named sweeps, for -m ablation=: activations, depth_width, methods, nares_last_stage, roadmap,
-se_ratio, stems. scale=laptop runs them on digits."""
+Choose the parts with data=, model=, method=, optimizer=, schedule= and logger=, or a whole
+recipe with experiment=. Lightning callbacks go under callbacks. --cfg lists every key.
+If a run is stopped, the same command continues it.
+
+-m ablation=NAME runs a named sweep: activations, depth_width, methods, nares_last_stage,
+nares_split, networks, retrofit, roadmap, robust_resnet, se_ratio or stems. With scale=laptop,
+it runs on digits."""
 
 import argparse
 

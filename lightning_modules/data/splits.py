@@ -125,7 +125,7 @@ class Split:
             The remaining images and the held-out images, as two splits.
         """
         if not 0 < count < len(self):
-            raise InputError(f"Cannot hold {count} of the {len(self)} images of {self.origin} out.")
+            raise InputError(f"Cannot hold out {count} of the {len(self)} images of {self.origin}.")
         held = torch.zeros(len(self), dtype=torch.bool)
         held[stratified_sample(self.labels, count, seed)] = True
         return (

@@ -25,7 +25,7 @@ def _unfollowed(method: "Method", base: type["Method"]) -> list[str]:
     follows_epochs = method.eps_warmup_epochs or (method.is_scheduled and (trainer.max_epochs or -1) > 0)
     if math.isinf(trainer.num_training_batches) and follows_epochs:
         found.append(
-            "The loader has no length, so the schedule and the warm-up can only guess where the run stands. "
+            "The loader has no length, so the schedule and the warm-up cannot tell how far the run is. "
             "Set limit_train_batches to the number of batches in an epoch."
         )
     return found

@@ -103,9 +103,9 @@ def rebuild(kind: type[Built], checkpoint: Mapping[str, Any], given: Mapping[str
     saver = header.get("method", {}).get("class")
     if defaulted := [name for name in open_names if name not in held and name not in differing]:
         logger.warning(
-            "This checkpoint %s. It gives %s %s. These have their defaults, which may not be what was "
-            "trained: %s. Pass any that differ.",
-            f"is of a {saver}" if saver else "does not hold all settings",
+            "This checkpoint %s. From it, %s gets %s. These arguments get their defaults, which may not be "
+            "what was trained: %s. Pass any that differ.",
+            f"was saved by a {saver}" if saver else "does not hold all settings",
             kind.__name__,
             ", ".join([*saved, *held]) or "its weights alone",
             ", ".join(defaulted),

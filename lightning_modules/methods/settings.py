@@ -77,7 +77,7 @@ def encode(value: object) -> Any:
 def _class_named(path: str, homes: tuple[str, ...], bases: tuple[type, ...]) -> type:
     found = pkgutil.resolve_name(path) if str(path).startswith(homes) else None
     if not (isinstance(found, type) and issubclass(found, bases)):
-        raise InputError(f"The checkpoint names {path}, which is no setting that a file may choose.")
+        raise InputError(f"The checkpoint names {path}, which a file is not allowed to load.")
     return found
 
 

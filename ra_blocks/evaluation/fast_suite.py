@@ -145,7 +145,7 @@ class FastSuite(Suite):
         if broken > max(TELLING_SHARE * tried, 1) and broken < tried:
             found.append(
                 f"Black box: queries without gradients broke {broken} of the {tried} images that gradients "
-                "left standing. They count as broken, but an attack made for this model may break more."
+                "did not break. They count as broken, but an attack made for this model may break more."
             )
         return found
 

@@ -131,4 +131,4 @@ class TransferSuite(Suite):
 
     @classmethod
     def remarks(cls, result: Result) -> list[str]:
-        return ["The attack saw only another model. One that sees this model breaks more."]
+        return ["The attack was made on another model. An attack on this model itself would break more."]

@@ -108,9 +108,7 @@ def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Te
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     """Try the model on one image, and hold the labels against its outputs."""
     if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
-        raise InputError(
-            f"Verdicts are scored in float32, and the model is in {other.pop()}. Pass model.float()."
-        )
+        raise InputError(f"Evaluation needs float32, and the model is in {other.pop()}. Pass model.float().")
     try:
         with torch.no_grad():
             output = model(image.clone())

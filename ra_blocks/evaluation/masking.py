@@ -144,7 +144,7 @@ def _vanishing(
     if not dead.any():
         return None
     remedy = (
-        "Only queries could attack them. Try suite=autoattack, which makes more."
+        "Only a black-box attack can break them. Try suite=autoattack, which makes more queries."
         if suite.looks_past_masking
         else "Try suite=fast, which does not depend on the logits' scale and approximates missing gradients."
     )
@@ -161,7 +161,7 @@ def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditio
         return None
     return (
         f"Masked gradients: an approximate backward pass (BPDA) broke {broken} of {len(labels)} images that "
-        "the suite left standing, so the figure is too high. Try suite=fast, which counts them."
+        "the suite did not break, so the figure is too high. Try suite=fast, which counts them."
     )
 
 
@@ -201,5 +201,5 @@ def _black_box(
     return (
         "Black box: "
         f"{queries} gradient-free queries at eps {format_eps(conditions.threat.eps)} broke {broken} of "
-        f"{len(labels)} images that the suite left standing, so the figure is too high. Try suite=fast."
+        f"{len(labels)} images that the suite did not break, so the figure is too high. Try suite=fast."
     )

@@ -57,7 +57,9 @@ class Progress:
         except FileError:
             raise
         except InputError as error:
-            logging.getLogger("ra_blocks").warning("A chunk is measured again. %s", error)
+            logging.getLogger("ra_blocks").warning(
+                "A part of the saved progress cannot be used, and is measured again. %s", error
+            )
             return None
 
     def save(self, index: int, chunk: Mapping[str, Any]) -> None:

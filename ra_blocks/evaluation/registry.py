@@ -61,7 +61,7 @@ def register_suite(name: str, suite: type[Suite]) -> None:
         {'steps': 3}
     """
     if not re.fullmatch(r"[\w-]+", name):
-        raise InputError(f"A suite's name has letters, digits, hyphens and underscores, unlike {name!r}.")
+        raise InputError(f"A suite's name can have only letters, digits, - and _, so {name!r} is refused.")
     if not (isinstance(suite, type) and issubclass(suite, Suite)):
         raise InputError(f"register_suite needs a subclass of Suite, not {suite!r}.")
     SUITES.add(name, suite)

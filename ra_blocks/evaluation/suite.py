@@ -55,7 +55,7 @@ def metric_name(attack: str) -> str:
 
 @dataclass(frozen=True)
 class Suite:
-    """A sequence of attacks. Each meets the images that the earlier ones left standing.
+    """A sequence of attacks. Each one attacks the images that the earlier ones did not break.
 
     Subclass it and override `attacks`. Pass an instance as `evaluate(suite=...)`, or call `register_suite`
     to choose it by name. If the subclass is a frozen dataclass, its fields are its options, and the result

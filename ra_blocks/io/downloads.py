@@ -17,7 +17,7 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
     """Fetch `url` to `target`. `checksum` is `md5:HEX` or `sha256:HEX`, or `None` where none is published."""
     algorithm, _, expected = ("sha256", "", "") if checksum is None else str(checksum).partition(":")
     if algorithm not in ("md5", "sha256") or not (expected or checksum is None):
-        raise InputError(f"A checksum reads md5:HEX or sha256:HEX, unlike {checksum!r}.")
+        raise InputError(f"A checksum must be md5:HEX or sha256:HEX, not {checksum!r}.")
     if not urllib.parse.urlsplit(str(url)).scheme:
         raise InputError(f"The address {url!r} must start with https:// or the like.")
     digest = hashlib.new(algorithm, usedforsecurity=False)

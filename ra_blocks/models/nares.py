@@ -45,7 +45,7 @@ def nares_spec(vector: Sequence[int], *, base_width: int = 16) -> NetworkSpec:
         ((5, 5, 5), (160, 320, 640))
     """
     if isinstance(vector, str) or not isinstance(vector, Sequence) or len(vector) != len(NAMES):
-        raise InputError(f"A NARes vector is a list of six numbers, [{', '.join(NAMES)}], unlike {vector!r}.")
+        raise InputError(f"A NARes vector is a list of six numbers, [{', '.join(NAMES)}], not {vector!r}.")
     values = [check_int(name, value) for name, value in zip(NAMES, vector, strict=True)]
     depths, widths = stages(values, check_int("base_width", base_width))
     return PRESETS["wrn34_10"].replace(depths=depths, widths=widths, stem_width=base_width, mean=[0], std=[1])

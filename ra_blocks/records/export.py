@@ -104,7 +104,7 @@ def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
 def _write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Tensor], card: str) -> None:
     description = described["model"]
     if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
-        raise InputError(f"An export holds tensors alone, and the state dict's {others[0]} is none.")
+        raise InputError(f"An export can hold only tensors, and the state dict's {others[0]} is not one.")
     prefix = "network." if description["kind"] == "timm" else ""
     # Copies, since the format refuses tensors that share their memory.
     tensors = {

@@ -40,7 +40,7 @@ def test_a_skipped_file_that_is_mended_stays_out(ra, steps, images):
 def test_a_file_that_is_damaged_between_two_sittings(ra, steps, images):
     cut_after(steps, 1, command := [*FILES, "trainer.max_epochs=1"])
     cut_short(images / "train/cat/10.jpg")
-    ra(*command, fails="only the original can replace it")
+    ra(*command, fails="it must be the original image")
     ra(*command, "data.skip_unreadable=true")
     assert steps[0] == 2
 

@@ -212,7 +212,7 @@ def test_train_from_python_is_the_command(ra, capsys):
     for overrides, message in (
         (["eps=8"], "8/255"),
         (["-m", "seed=0,1"], "call sweep"),
-        ([["seed=0"]], "one text"),
+        ([["seed=0"]], "one string"),
     ):
         with pytest.raises(InputError, match=message):
             lightning_modules.train(*overrides)

@@ -84,7 +84,7 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("+model.path=mine.json", "Unknown model key 'path'"),
         ("+method.eps=0.1", "Unknown key 'method.eps'"),
         ("method._target_=lightning_modules.SATT", "Cannot import method._target_"),
-        ("method._target_=torch.nn.Linear", "no subclass of lightning_modules.Method"),
+        ("method._target_=torch.nn.Linear", "not a subclass of lightning_modules.Method"),
         ("imports=nowhere.parts", "Cannot import 'nowhere.parts'"),
         ("speed.channels_last=true trainer.accelerator=cpu", "Leave channels_last at auto"),
         ("saving.every_steps=-1", "saving.every_steps"),
@@ -100,7 +100,7 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
             "+callbacks.stop._target_=lightning.pytorch.callbacks.EarlyStopping",
             "callbacks.stop needs 'monitor'",
         ),
-        ("callbacks=[{_target_:torch.nn.ReLU}]", "no subclass of lightning.Callback"),
+        ("callbacks=[{_target_:torch.nn.ReLU}]", "not a subclass of lightning.Callback"),
     ],
 )
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]], ids=["run", "dry"])

@@ -108,7 +108,7 @@ def test_a_checkpoint_names_no_code(loader, tmp_path, value):
     content = torch.load(saved(Natural(RaNet(TINY)), loader))
     content["ra_blocks"]["method"]["arguments"]["optimizer"] = value
     torch.save(content, "saved.ckpt")
-    with pytest.raises(InputError, match=r"no setting that a file may choose|Python objects"):
+    with pytest.raises(InputError, match=r"a file is not allowed to load|Python objects"):
         Natural.load_from_checkpoint("saved.ckpt")
     assert not (tmp_path / "ran").exists()
 
@@ -126,7 +126,7 @@ def test_a_first_release_checkpoint_gives_its_header_and_names_the_rest(caplog):
 
 def test_another_methods_checkpoint_is_not_taken_for_this_ones(loader, caplog):
     back = SAT.load_from_checkpoint(saved(TRADES(RaNet(TINY), eps=0.02, steps=1), loader))
-    assert (back.eps, back.batchnorm) == (0.02, "train") and "is of a TRADES" in caplog.text
+    assert (back.eps, back.batchnorm) == (0.02, "train") and "was saved by a TRADES" in caplog.text
 
 
 def test_live_and_averaged_weights(loader):

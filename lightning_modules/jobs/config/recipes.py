@@ -24,8 +24,9 @@ def recipe_warnings(jobs: Iterable[Sequence[str]], config_dir: str | None) -> li
         typed = {key_of(override): override for override in job}
         if "optimizer.name" in typed and "optimizer.lr" not in typed:
             found.append(
-                "optimizer.name changes the optimiser, and keeps the rate and weight decay of the one "
-                "that it replaces. Set optimizer.lr and optimizer.weight_decay; null takes its own."
+                "optimizer.name changes the optimiser, but keeps the rate and weight decay of the one that "
+                "it replaces. Set optimizer.lr and optimizer.weight_decay, or set them to null for the "
+                "new optimiser's defaults."
             )
         if "experiment" in typed:
             with suppress(InputError):  # A user's experiment need not be whole without the other overrides.
@@ -49,5 +50,8 @@ def _warnings_for(typed: Mapping[str, str], config_dir: str | None) -> list[str]
         ]
         choices = [key.partition(".")[2] for key in keys_with(Role.CHOICE) if is_under(key, [group])]
         if kept and any(recipe[group].get(key) != mixed.get(key) for key in choices):
-            found.append(f"{typed[group]} takes {', '.join(kept)} from {named}, which has another {group}.")
+            found.append(
+                f"{typed[group]} takes {', '.join(kept)} from {named}, whose values are meant for "
+                f"another {group}. To use other values, set these keys."
+            )
     return found

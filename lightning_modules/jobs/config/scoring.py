@@ -68,7 +68,9 @@ class ScoringConfig:
 
     def _further(self, name: str, given: object) -> Score:
         if not re.fullmatch(r"[\w-]+", name):
-            raise InputError(f"A name under eval.also has letters, digits, - and _, unlike {name!r}.")
+            raise InputError(
+                f"A name under eval.also can have only letters, digits, - and _. Rename {name!r}."
+            )
         own = check_mapping(key := f"eval.also.{name}", given)
         if own.get("norm", self.norm) != self.norm and "eps" not in own:
             raise InputError(f"eval.eps is an {self.norm} budget. With {key}.norm, set {key}.eps too.")

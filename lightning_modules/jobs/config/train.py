@@ -136,7 +136,7 @@ class TrainConfig:
     def build_method(self, model: nn.Module) -> Method:
         if not self.method.is_subclass_of(Method):
             raise InputError(
-                f"method._target_={self.method.name} is no subclass of lightning_modules.Method."
+                f"method._target_={self.method.name} is not a subclass of lightning_modules.Method."
             )
         validation = dict(self.validation)
         ratio = validation.pop("step_ratio", None)
@@ -165,7 +165,9 @@ class TrainConfig:
         built = [target.build_nested() for target in self.callbacks]
         for target, callback in zip(self.callbacks, built, strict=True):
             if not isinstance(callback, Callback):
-                raise InputError(f"{target.key}._target_={target.name} is no subclass of lightning.Callback.")
+                raise InputError(
+                    f"{target.key}._target_={target.name} is not a subclass of lightning.Callback."
+                )
         return built
 
     def recorded(self) -> Values:

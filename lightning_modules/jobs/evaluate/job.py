@@ -48,7 +48,7 @@ def run_evaluation(config: EvalConfig, command: str) -> Path:
     else:
         with nullcontext() if placement.rank else evaluation.holding_progress():
             if evaluation.is_outdated and not placement.rank:
-                say("Nothing shows that the model still gives the logits on record, so it is measured anew.")
+                say("The stored result cannot be confirmed for this model, so it is measured anew.")
                 if evaluation.record.exists():
                     say(f"The earlier result is now in {reuse.set_aside(evaluation.record)}")
             if placement.must_spawn:
@@ -145,7 +145,7 @@ class Evaluation:
             chosen = RunFolder(config.output_dir)
             if chosen.config.exists():
                 raise InputError(
-                    f"{chosen.path} is a run folder, whose {RunFolder.result} is its own. "
+                    f"{chosen.path} is a run folder, and its {RunFolder.result} must not be replaced. "
                     "Leave output_dir out."
                 )
             return chosen.result, chosen.progress

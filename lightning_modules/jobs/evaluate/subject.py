@@ -151,7 +151,7 @@ def in_model_order(
     elif all(name.isdecimal() and int(name) < outputs for name in classes):
         numbers = [int(name) for name in classes]
         if numbers != sorted(numbers):
-            warn("The class folders are taken as class numbers, not in their order as text.")
+            warn("The class folders' names are taken as class numbers, and are not sorted as text.")
     elif len(classes) == outputs:
         if trained_on is not None:
             warn("The class names differ from the model's, so they are matched in sorted order.")

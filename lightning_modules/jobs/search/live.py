@@ -99,9 +99,7 @@ def _give_up(log: SearchLog) -> NoReturn:
         trials.rename(tempfile.mkdtemp(prefix="failed-", dir=log.folder.path))
     log.content["trials"] = []
     log.save()
-    raise InputError(
-        f"The first {count} trial(s) all failed, the last with: {last} Mend that, and run again."
-    )
+    raise InputError(f"The first {count} trial(s) all failed, the last with: {last} Fix that, and run again.")
 
 
 def _search(config: SearchConfig, runner: Trials) -> None:

@@ -59,7 +59,7 @@ def check_folder(folder: RunFolder, record: Values, command: str = "", *, in_swe
         raise InputError(
             f"{folder.path} holds a run with another config: {some_of(changed, 8)}. "
             "Choose another output_dir, or restore those keys"
-            + (f". This goes on with the run as it was begun: {restoring}" if restoring else ".")
+            + (f". To finish the run as it was begun: {restoring}" if restoring else ".")
         )
 
 

@@ -29,7 +29,7 @@ def run_job(job: Job, *, brief: bool = False) -> None:
         if is_finished:
             say(f"{folder.path} is finished already.")
             if training.earlier and (changed := training.earlier.adjustments(training.record)):
-                warn(f"It stays as it was trained, whatever has changed since: {listed(changed)}.")
+                warn(f"It stays as it was trained, so these changes have no effect: {listed(changed)}.")
             for warning in Result.load(folder.result).warnings:
                 warn(warning)
         elif placement.must_spawn:

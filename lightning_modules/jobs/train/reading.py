@@ -55,7 +55,7 @@ def read_data(config: TrainConfig, saved: Path | None, placement: Placement) -> 
         if saved is None or not saved.is_file():
             raise
         raise SetbackError(
-            f"{error} Or set data.skip_unreadable=true. Now that work has begun, only the original can "
-            "replace it."
+            f"{error} Or set data.skip_unreadable=true. The run has begun, so if you restore the file, "
+            "it must be the original image."
         ) from None
     return own[0] if own else shared or _read(config, saved)

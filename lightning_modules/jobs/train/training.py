@@ -79,9 +79,7 @@ class Job:
 
 def _without(files: Collection[str], shown: int = 3) -> str:
     names = sorted(f"{Path(file).parent.name}/{Path(file).name}" for file in files)
-    return (
-        f"It goes without {len(files)} image file(s), which are gone or unreadable: {some_of(names, shown)}."
-    )
+    return f"The run leaves out {len(files)} missing or unreadable image file(s): {some_of(names, shown)}."
 
 
 class Training:
@@ -221,7 +219,7 @@ class Training:
             warn(_without(data.skipped))
         show_splits(data.splits, len(data.classes), data.notes)
         if len(data.val_split) < 20:
-            say("  On so few validation images, the best epoch is close to a guess. Raise data.val_size.")
+            say("  So few validation images cannot tell which epoch is best. Raise data.val_size.")
         if pool := data.generated:
             say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
         say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
@@ -244,7 +242,7 @@ class Training:
         if self.config.speed.get("compile") == "cuda_graphs":
             overrides += " speed.compile=true"
         kept = shlex.join([f"output_dir={self.job.sweep or self.job.folder.path}"])
-        return memory_errors(f"Add {overrides} {kept} to go on with the same updates in smaller parts.")
+        return memory_errors(f"Add {overrides} {kept} to go on with each batch divided into smaller parts.")
 
     def run(self) -> None:
         """What each process does: fit, score the best checkpoint, and let the first write the result."""
