@@ -187,6 +187,13 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
+    def _check_indices(self) -> None:
+        if self.generated or self.phases:
+            raise InputError(
+                "This method keeps something for each training image, so it takes neither generated images "
+                "nor phases. Use n_fgsm or fast_at with those."
+            )
+
     def _rank_and_world_size(self) -> dict[str, Any]:
         trainer = self.trainer
         return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
@@ -245,6 +252,9 @@ class ImageData(LightningDataModule):
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
+        with_indices = getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
+        if with_indices:
+            self._check_indices()
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
@@ -259,6 +269,8 @@ class ImageData(LightningDataModule):
             pool=self.generated,
             generated_share=self.generated_share,
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
+            classes=len(self.classes),
+            with_indices=with_indices,
             **self._rank_and_world_size(),
         )
         form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]

@@ -5,6 +5,7 @@ import support
 
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.recipes import recipe_warnings
+from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.sweep import plan_sweep
 
 EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
@@ -22,7 +23,7 @@ def small_files(name, root):
         return overrides + ([phases] if "fast_at" in name else [])
     if name.startswith("tiny_imagenet"):
         support.write_tiny_imagenet(root)
-    elif name.endswith(("laptop", "finetune")):
+    elif name.endswith(("laptop", "finetune", "sprint")):
         support.class_folders(root)
     else:
         classes = 100 if name.startswith("cifar100") else 10
@@ -48,7 +49,9 @@ def test_every_experiment_runs_two_steps(ra, tmp_path, name):
     assert (tmp_path / "run/metrics.csv").read_text().splitlines()[-1].split(",")[1] == "2"
 
 
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune"))])
+@pytest.mark.parametrize(
+    "name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune", "sprint"))]
+)
 def test_recipes_state_their_source_and_leave_the_model_open(name):
     config = load_config("train", [f"experiment={name}", "data.generated=x"])
     assert (
@@ -93,6 +96,13 @@ def test_a_dry_run_says_so_once(ra):
 def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
     short = [*small_files("cifar10_laptop", tmp_path / "data"), *support.TINY_MODEL, "trainer.max_steps=1"]
     assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1
+
+
+@pytest.mark.parametrize("choice", ["optimizer=sgd", "method=trades", "method=fgsm_pgi", "schedule=cosine"])
+def test_the_sprint_takes_any_other_choice(choice):
+    group, values = choice.partition("=")[0], load_config("train", ["experiment=cifar10_sprint", choice])
+    assert TrainConfig.parse(values).build_method(support.smooth_mlp()).configure_optimizers()
+    assert values[group] == load_config("train", [choice, "method.eps_warmup_epochs=0.4"])[group]
 
 
 def test_a_swept_size_drops_imagenets_resize():

@@ -9,10 +9,25 @@ from typing import Any, Self
 
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
 from lightning_modules.data.cifar10_1 import read_cifar10_1
-from lightning_modules.jobs.config.targets import Target, call
+from lightning_modules.jobs.config.targets import Target, call, parse_targets
 from ra_blocks.arguments import check_list
 from ra_blocks.errors import InputError, MissingFileError
 from ra_blocks.evaluation.result_parts import DataRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithTransforms(Augmentation):
+    """Another process builds the transforms for itself, since one with a lambda in it cannot be sent."""
+
+    source: tuple[Augmentation, Sequence[Target]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_transforms, self.source
+
+
+def _with_transforms(augmentation: Augmentation, targets: Sequence[Target]) -> Augmentation:
+    settings = vars(augmentation) | {"transforms": [target.build_nested() for target in targets]}
+    return _WithTransforms(**settings, source=(augmentation, targets))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +36,8 @@ class DataConfig:
 
     reader: Target
     augmentation: Augmentation
+    transforms: Sequence[Target] = ()
+    """These are built with the data, since a config holds plain data only."""
     batch_size: int
     workers: int | None
     drop_last: bool
@@ -42,6 +59,7 @@ class DataConfig:
             {key: value for key, value in reader.options.items() if key in keys}
             for keys in (_AUGMENTATION_KEYS, _BATCHING_KEYS)
         )
+        shared["transforms"] = parse_targets("data.transforms", augmentation.pop("transforms", None))
         return call(cls, "data", shared, reader=reader, augmentation=Augmentation(**augmentation))
 
     @property
@@ -99,7 +117,7 @@ class DataConfig:
         return ImageData(
             splits or self.read(),
             batch_size=self.batch_size,
-            augmentation=self.augmentation,
+            augmentation=_with_transforms(self.augmentation, self.transforms),
             seed=seed,
             val_size=self.val_size,
             train_size=self.train_size,

@@ -20,6 +20,7 @@ from lightning_modules.callbacks import (
     Relax,
     RobustValidation,
     Speed,
+    TrainingCost,
     WeightAveraging,
 )
 from lightning_modules.callbacks.history import History
@@ -36,7 +37,9 @@ from lightning_modules.jobs.train.reading import RunData, read_data
 from lightning_modules.jobs.train.scoring import Scoring
 from lightning_modules.jobs.train.starting import starting_network
 from lightning_modules.jobs.train.tracking import tracking
+from lightning_modules.methods import FGSMPGI
 from lightning_modules.methods.method import LOGGED
+from lightning_modules.methods.prior import check_room
 from lightning_modules.methods.single_step import SingleStep
 from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.peers import connect, from_first
@@ -78,9 +81,7 @@ class Job:
 
 def _without(files: Collection[str], shown: int = 3) -> str:
     names = sorted(f"{Path(file).parent.name}/{Path(file).name}" for file in files)
-    return (
-        f"It goes without {len(files)} image file(s), which are gone or unreadable: {some_of(names, shown)}."
-    )
+    return f"The run leaves out {len(files)} missing or unreadable image file(s): {some_of(names, shown)}."
 
 
 class Training:
@@ -122,6 +123,10 @@ class Training:
             config, self.resumption.checkpoint if self.resumption else own_last, self.data
         )
         self.method = config.build_method(self.model.train())
+        if self.method.needs_indices:
+            self.data._check_indices()
+        if isinstance(self.method, FGSMPGI):
+            check_room((len(self.data.train_split), *self.data.train_split.image_shape))
         callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
         self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
         self._check_monitors()
@@ -162,7 +167,9 @@ class Training:
         self.resumable = call(Resumable, "saving", config.saving, self.checkpoints, accumulated)
         self.staying = StaysPut(folder)
         relax = Relax(config.model.retrofit.relax_over) if config.model.retrofit else None
-        early = [self.staying, speed, relax, averaging, self.guard, progress, *config.build_callbacks()]
+        self.cost = TrainingCost()
+        early = [self.staying, speed, relax, self.cost, averaging, self.guard, progress]
+        early += config.build_callbacks()
         late = [self.history, self.pruning, self.checkpoints, self.resumable]
         return [callback for callback in (*early, *late) if callback is not None]
 
@@ -218,7 +225,7 @@ class Training:
             warn(_without(data.skipped))
         show_splits(data.splits, len(data.classes), data.notes)
         if len(data.val_split) < 20:
-            say("  On so few validation images, the best epoch is close to a guess. Raise data.val_size.")
+            say("  So few validation images cannot tell which epoch is best. Raise data.val_size.")
         if pool := data.generated:
             say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
         say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
@@ -241,7 +248,7 @@ class Training:
         if self.config.speed.get("compile") == "cuda_graphs":
             overrides += " speed.compile=true"
         kept = shlex.join([f"output_dir={self.job.sweep or self.job.folder.path}"])
-        return memory_errors(f"Add {overrides} {kept} to go on with the same updates in smaller parts.")
+        return memory_errors(f"Add {overrides} {kept} to go on with each batch divided into smaller parts.")
 
     def run(self) -> None:
         """What each process does: fit, score the best checkpoint, and let the first write the result."""
@@ -319,6 +326,8 @@ class Training:
                 "best_epoch": best,
                 "best_row": next(row for row in rows if row["epoch"] == best),
                 "seconds": rows[-1]["seconds"],
+                "training_seconds": self.cost.seconds and round(self.cost.seconds, 2),
+                "passes": self.cost.passes,
                 "batch_size": self.data.batch_size,
                 "per_device_batch_size": self.data.batch_size // parts,
                 "processes": self.placement.world_size,

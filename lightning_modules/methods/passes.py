@@ -1,0 +1,86 @@
+"""Counting the passes that training makes through a network."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+_WATCHED_WEIGHTS = 8
+_is_counting = ContextVar("is_counting", default=True)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For passes that check the network, and do not train it."""
+    token = _is_counting.set(False)
+    try:
+        yield
+    finally:
+        _is_counting.reset(token)
+
+
+class PassCounter:
+    """Counts images through a network: forward, backward through its layers, and backward to its weights.
+
+    It watches the calls and the gradients themselves, so it needs to know nothing of the method. An attack's
+    step counts 2 for each image, and an update counts 3.
+    """
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self.has_reached_weights = False
+        """Whether any pass since `watch` went back to the weights."""
+        self._hooks = ExitStack()
+        self._networks: set[nn.Module] = set()
+        self._last_output: object = None
+        # A plain function, so that a copy of the network does not copy this counter too.
+        self._hook = lambda network, _, output: self._count_forward(network, output)
+
+    def watch(self, networks: Iterable[nn.Module]) -> None:
+        """Count until `stop`. One network may wrap another."""
+        self.stop()
+        self._networks, self.has_reached_weights = set(networks), False
+        for network in self._networks:
+            # Under a key that never changes, since torch.compile would compile again for each new one.
+            network._forward_hooks[id(self)] = self._hook
+            self._hooks.callback(network._forward_hooks.pop, id(self), None)
+
+    def stop(self) -> None:
+        self._hooks.close()
+        self._networks, self._last_output = set(), None
+
+    def _count_forward(self, network: nn.Module, output: object) -> None:
+        if torch.compiler.is_compiling():  # The module around the compiled one counts.
+            return
+        if network not in self._networks or output is self._last_output or not _is_counting.get():
+            return
+        self._last_output = output
+        outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()]
+        if outputs:
+            self.passes += len(outputs[0])
+            self._watch_backward([t for t in outputs if t.requires_grad], network, len(outputs[0]))
+
+    def _watch_backward(self, outputs: list[Tensor], network: nn.Module, images: int) -> None:
+        through_layers: set[int] = set()
+        to_weights: set[int] = set()
+
+        def count_layers(_: Tensor) -> None:
+            if (backward := torch._C._current_graph_task_id()) not in through_layers:
+                through_layers.add(backward)
+                self.passes += images
+
+        def count_weights(_: Tensor) -> None:
+            if (backward := torch._C._current_graph_task_id()) in through_layers - to_weights:
+                to_weights.add(backward)
+                self.has_reached_weights = True
+                self.passes += images
+
+        # Several are watched, since some can be unused, as those of an auxiliary head are.
+        weights = [p for p in network.parameters() if p.requires_grad] if outputs else []
+        for output in outputs:
+            output.register_hook(count_layers)
+        for weight in weights[:: len(weights) // _WATCHED_WEIGHTS + 1]:
+            self._hooks.enter_context(weight.register_hook(count_weights))
