@@ -68,6 +68,7 @@ def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
         configs
         | {"ra_blocks/py.typed", "lightning_modules/py.typed", "ra_blocks/records/model_card.md.jinja"}
         | {f"ra_blocks/report/page.{end}" for end in ("html.jinja", "css", "js")}
+        | {path.relative_to(ROOT).as_posix() for path in ROOT.glob("ra_blocks/pretrained/*/*")}
         <= names
     )
 

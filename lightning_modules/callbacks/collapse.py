@@ -120,7 +120,10 @@ class CollapseGuard(Callback):
                 strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
                 robust = total(self._standing(pl_module, sampled, strong)) / count
             if apparent - robust > gap and robust < apparent / 6:
-                self._gap = f"{name} leaves {apparent:.1%} of {count} images, and fast only {robust:.1%}"
+                self._gap = (
+                    f"on {count} validation images, accuracy is {apparent:.1%} under {name} and only "
+                    f"{robust:.1%} under fast"
+                )
                 board.robust_ceiling = robust
                 return
 

@@ -16,7 +16,7 @@ _STEPS, _COEFFICIENTS = 5, [(3.4445, -4.775, 2.0315)]  # Of the authors' Newton-
 _NARROWEST = 8
 
 
-def _hidden_weights(model: nn.Module) -> set[Tensor]:
+def _hidden_weights(model: nn.Module) -> set[nn.Parameter]:
     """Those of all convolutions, linear and attention layers but the first and the last."""
     kinds = (nn.modules.conv._ConvNd, nn.Linear, nn.MultiheadAttention)
     layers = [module for module in model.modules() if isinstance(module, kinds)]

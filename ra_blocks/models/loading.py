@@ -25,6 +25,7 @@ from ra_blocks.models.descriptions import builder, claim, describe, statistics_b
 from ra_blocks.models.edits import edits_of
 from ra_blocks.models.part_args import plain
 from ra_blocks.models.sameness import weightless_layers
+from ra_blocks.models.shipped import FOLDER, SHIPPED
 from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
@@ -164,6 +165,8 @@ class SavedModel:
 @file_errors()
 def weights_file(path: PathLike) -> Path:
     """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
+    if str(path) in SHIPPED and not Path(path).exists():
+        path = FOLDER / path
     path = as_stored(local_copy(path))
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
@@ -261,7 +264,8 @@ def load_model(
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
             file of another group whose layout is known, such as RobustBench's WRNs. With `into`, it can also
-            be any file that holds a state dict. A file can be named by an fsspec URL.
+            be any file that holds a state dict. A file can be named by an fsspec URL, and the weights that
+            come with the package by their tag, such as `"ra_wrn_mini.cifar10"`.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
         weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or

@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ from timm.models import (
     DefaultCfg,
     PretrainedCfg,
     build_model_with_cfg,
-    generate_default_cfgs,
     register_model,
     resolve_pretrained_cfg,
 )
@@ -25,6 +25,7 @@ from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
 from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
+from ra_blocks.models.shipped import FOLDER, SHIPPED
 from ra_blocks.models.spec import FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.weights import check_fit
 from ra_blocks.models.wrappers import unwrap
@@ -73,6 +74,8 @@ def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, An
 
 
 def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    if isinstance(tag := options.get("pretrained_cfg"), str):
+        default = SHIPPED.get(f"{name}.{tag}", default)
     given = (
         nares_spec(options.pop("vector"))
         if name == NARES and "vector" in options
@@ -119,23 +122,32 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
 
 
 def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
-    create = functools.partial(_create, name, spec)
+    own = {"peng2023" if weights_cfg else "untrained": _data_cfg(spec) | weights_cfg}
+    shipped = {
+        tag: _data_cfg(trained)
+        | {"file": str(FOLDER / f"{name}.{tag}" / "model.safetensors"), "license": "mit"}
+        for full_name, trained in SHIPPED.items()
+        if (tag := full_name.removeprefix(f"{name}.")) != full_name
+    }
+    # Weights are the default where they are for the preset as it is, and not for other images.
+    is_default = any(SHIPPED[f"{name}.{tag}"] == spec for tag in shipped)
     _register_entry_point(
-        name, create, _data_cfg(spec) | weights_cfg, "peng2023" if weights_cfg else "untrained"
+        name, functools.partial(_create, name, spec), shipped if is_default else own | shipped
     )
 
 
 def _register_entry_point(
     name: str,
     create: Callable[[bool, dict[str, Any]], nn.Module],
-    cfg: dict[str, Any],
-    tag: str = "untrained",
+    cfgs: Mapping[str, dict[str, Any]],
 ) -> None:
+    """`cfgs` has timm's config for each tag. The first is the default."""
+
     def entry_point(pretrained: bool = False, **options: Any) -> nn.Module:
         return create(pretrained, options)
 
     entry_point.__name__ = entry_point.__qualname__ = name
-    default_cfgs.update(generate_default_cfgs({f"{name}.{tag}": cfg}))
+    default_cfgs[name] = DefaultCfg(deque(cfgs), {tag: PretrainedCfg(**cfg) for tag, cfg in cfgs.items()})
     with warnings.catch_warnings(action="ignore"):  # That it overwrites a name, where we mean it to.
         globals()[name] = register_model(entry_point)
 
@@ -177,4 +189,4 @@ def register_presets() -> None:
         _register(timm_name(preset), spec, **source)
     _register(NARES, nares_spec([5, 10, 5, 10, 5, 10]))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
-    _register_entry_point(RETROFITTED, create_retrofitted, _data_cfg(PRESETS["ra_wrn_tiny"]))
+    _register_entry_point(RETROFITTED, create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})

@@ -126,6 +126,9 @@ def _write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Ten
             else:
                 write_config(export / "config.json")
             (export / "README.md").write_text(card, encoding="utf-8")
+            shutil.copymode(
+                export / "README.md", export / EXPORTED_WEIGHTS
+            )  # It is written for its owner alone.
             export.replace(folder)
         except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
             raise FileError(

@@ -60,7 +60,7 @@ def test_a_collapse_that_passes_pgd_is_stopped_and_is_not_the_best(digits, train
     epochs = fit(module, ImageData(digits), max_epochs=4, callbacks=callbacks).current_epoch
     best = {epoch_of("c/best.ckpt"), epoch_of(theirs.best_model_path)}
     if samples:
-        assert (epochs, best) == (3, {0}) and "the validation attack leaves" in guard.message
+        assert (epochs, best) == (3, {0}) and "under the validation attack" in guard.message
     else:
         assert (epochs, best, guard.message) == (4, {2}, None)
 
@@ -70,7 +70,7 @@ def test_a_run_that_collapses_by_itself_is_stopped(digits, digit_batch):
     model = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10))
     module = FastAT(model, eps=0.5, seed=0, optimizer=functools.partial(torch.optim.Adam, lr=0.01))
     trainer = fit(module, ImageData(digits, val_size=64), max_epochs=60, callbacks=[guard := CollapseGuard()])
-    assert 1 < trainer.current_epoch < 60 and "FGSM leaves" in guard.message
+    assert 1 < trainer.current_epoch < 60 and "under FGSM" in guard.message
     images, labels = digit_batch
     assert (model(FGSM(0.5)(model, images, labels)).argmax(1) == labels).float().mean() > 0.25
     assert evaluate(model.eval(), images, labels, eps=0.5, suite="pgd").robust_accuracy < 0.02

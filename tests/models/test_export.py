@@ -92,3 +92,8 @@ def test_the_card_and_the_error_name_a_registered_part(tmp_path, monkeypatch):
     assert "registers the activation star" in (tmp_path / "e/README.md").read_text()
     with pytest.raises(InputError, match="imports=MODULE"):
         load_model("e")
+
+
+def test_whoever_may_read_an_export_may_read_its_weights(tmp_path):
+    export_model(RaNet(TINY), tmp_path / "export")
+    assert len({path.stat().st_mode for path in (tmp_path / "export").iterdir()}) == 1

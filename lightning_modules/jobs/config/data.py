@@ -26,7 +26,9 @@ class _WithTransforms(Augmentation):
 
 
 def _with_transforms(augmentation: Augmentation, targets: Sequence[Target]) -> Augmentation:
-    settings = vars(augmentation) | {"transforms": [target.build_nested() for target in targets]}
+    settings: dict[str, Any] = vars(augmentation) | {
+        "transforms": [target.build_nested() for target in targets]
+    }
     return _WithTransforms(**settings, source=(augmentation, targets))
 
 

@@ -167,9 +167,8 @@ class Training:
         self.resumable = call(Resumable, "saving", config.saving, self.checkpoints, accumulated)
         self.staying = StaysPut(folder)
         relax = Relax(config.model.retrofit.relax_over) if config.model.retrofit else None
-        self.cost = TrainingCost()
-        early = [self.staying, speed, relax, self.cost, averaging, self.guard, progress]
-        early += config.build_callbacks()
+        self.cost, own = TrainingCost(), config.build_callbacks()
+        early = [self.staying, speed, relax, self.cost, averaging, self.guard, progress, *own]
         late = [self.history, self.pruning, self.checkpoints, self.resumable]
         return [callback for callback in (*early, *late) if callback is not None]
 
