@@ -187,6 +187,9 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
+    def _gives_indices(self) -> bool:
+        return getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
+
     def _check_indices(self) -> None:
         if self.generated or self.phases:
             raise InputError(
@@ -247,14 +250,16 @@ class ImageData(LightningDataModule):
         for warning in self.warnings:
             logging.getLogger("ra_blocks").warning("%s", warning)
 
+    def setup(self, stage: str) -> None:
+        """Refuse generated images and phases for a method that needs each image's index."""
+        if stage == "fit" and self._gives_indices():
+            self._check_indices()
+
     def train_dataloader(self) -> Loader:
         self.check_batches(self._micro_batches())
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
-        with_indices = getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
-        if with_indices:
-            self._check_indices()
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
@@ -270,7 +275,7 @@ class ImageData(LightningDataModule):
             generated_share=self.generated_share,
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
             classes=len(self.classes),
-            with_indices=with_indices,
+            with_indices=self._gives_indices(),
             **self._rank_and_world_size(),
         )
         form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]

@@ -97,7 +97,10 @@ class FGSMPGI(SingleStep):
         return batches.indices_in(batch)
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
-        """The pixels to train on. Outside a training step, every image starts from a random perturbation."""
+        """Attack `images` with `labels` at `eps`, and keep what their next attack will start from.
+
+        An image that is new, or is attacked outside a training step, gets a random start from `generator`.
+        """
         prior, indices, self._indices = self.prior, self._indices, None
         if is_alone := prior is None or indices is None:
             prior, indices = Prior.empty(len(images), images), torch.arange(len(images), device=images.device)
@@ -123,7 +126,10 @@ class FGSMPGI(SingleStep):
     def loss(
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss, and the logits of `adversarial`, which `perturb` has just made."""
+        """The batch's mean loss for `labels`, and the logits that `model` gives for `adversarial`.
+
+        `perturb` must just have made `adversarial` from `images`.
+        """
         before = forward_logits(model, images if self._start is None else self._start)
         loss, logits = super().loss(model, images, adversarial, labels)
         return loss + self.consistency * F.mse_loss(logits.float(), before.float()), logits

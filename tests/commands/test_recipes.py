@@ -137,6 +137,7 @@ SETTINGS = {
     "cifar10_diffusion_50m": (5e-4, ALL_BUT_NORMS, PADDED),
     "cifar100_diffusion_1m": (5e-4, ALL_BUT_NORMS, ROTATED),
     "cifar10_fast_at": (5e-4, ALL_BUT_NORMS | {"norm.weight", "norm.bias"}, PADDED),
+    "cifar10_fgsm_pgi": (5e-4, ALL_BUT_NORMS | {"norm.weight", "norm.bias"}, PADDED),
     "cifar10_nares": (5e-4, WEIGHTS, PADDED),
     "cifar10_nares_split": (5e-4, WEIGHTS, PADDED),
     "tiny_imagenet_nares": (5e-4, WEIGHTS, PADDED),
@@ -147,7 +148,12 @@ SETTINGS = {
 
 def test_no_recipe_of_a_paper_is_left_out():
     names = {path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml")}
-    assert names - SETTINGS.keys() == {"cifar10_laptop", "digits_laptop", "cifar10_finetune"}
+    assert names - SETTINGS.keys() == {
+        "cifar10_laptop",
+        "digits_laptop",
+        "cifar10_finetune",
+        "cifar10_sprint",
+    }
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -35,7 +35,7 @@ def test_a_tag_loads_without_a_network_as_the_one_on_its_card(tag, monkeypatch):
 
 def test_the_digits_network_is_as_robust_as_its_card_says(digit_batch):
     clean, robust = (
-        float(figure) / 100 for figure in re.findall(r"\| ([\d.]+)%", card("ra_wrn_tiny.digits"))[:2]
+        float(figure) / 100 for figure in re.findall(r"\| (\d+\.\d+)%", card("ra_wrn_tiny.digits"))[:2]
     )
     model = timm.create_model("ra_wrn_tiny.digits", pretrained=True).eval()
     result = evaluate(model, *digit_batch, eps=0.15, checks="none")

@@ -117,13 +117,14 @@ def test_a_users_spec_gets_a_name():
         ra_blocks.register_spec("resnet50", TINY)
 
 
-def test_only_the_four_published_files_count_as_pretrained():
+def test_only_the_published_and_shipped_files_count_as_pretrained():
     files = {n: timm.get_pretrained_cfg(n).hf_hub_filename for n in REGISTERED if timm.is_model_pretrained(n)}
     assert files == {
         "ra_resnet50": "ra_resnet50_imagenet.pt",
         "ra_resnet101": "ra_resnet101_imagenet.pt",
         "ra_wrn101_2": "ra_wrn101_2_imagenet.pt",
         "ra_wrn70_16": "ra_wrn70_16_cifar10.pt",
+        "ra_wrn_mini": None,  # Its weights are in the package.
     }
     with pytest.raises(RuntimeError, match="No pretrained weights"):
         timm.create_model("ra_wrn_tiny", pretrained=True)
