@@ -35,11 +35,15 @@ _ALWAYS = ("baseline", "output", "imports")
 KEYS = (*_SOURCES, "match", "roadmap", "stages", "block", "multiple", "function", *_ALWAYS)
 
 
+def _is_spec_file(name: str) -> bool:
+    return name.endswith(".json") or Path(name).is_file()
+
+
 def _named(name: str) -> NetworkSpec:
-    return NetworkSpec.load(name) if name.endswith(".json") or Path(name).is_file() else get_spec(name)
+    return NetworkSpec.load(name) if _is_spec_file(name) else get_spec(name)
 
 
-def _subject(source: str, settings: dict[str, str], fields: dict[str, Any]) -> NetworkSpec | Anatomy:
+def _subject(source: str, settings: dict[str, str], fields: dict[str, Any]) -> Design:
     """The network that was named. One that is not ours is built and traced."""
     name, data = settings[source], {key: fields[key] for key in ("in_chans", "num_classes") if key in fields}
     if source == "file" or name.endswith(".py"):
@@ -47,7 +51,7 @@ def _subject(source: str, settings: dict[str, str], fields: dict[str, Any]) -> N
             file=name, function=settings.get("function", "build")
         ).build()
         data = {}
-    elif source == "spec" or name.endswith(".json") or Path(name).is_file():
+    elif source == "spec" or _is_spec_file(name):
         found = NetworkSpec.load(name)
     else:
         found = spec_or_module(name, **data)
@@ -134,7 +138,8 @@ def _show(designs: Mapping[str, Design]) -> None:
             ["step", *shown], [[name, *(column[key] for key in shown)] for name, column in columns.items()]
         )
         say()
-        columns = dict(list(columns.items())[:: len(columns) - 1])
+        first, *_, final = columns.items()
+        columns = dict([first, final])
     if isinstance(last, NetworkSpec):
         title = f"{last.input_size[0]}×{last.input_size[1]} px, {last.num_classes} classes"
     else:

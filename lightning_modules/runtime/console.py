@@ -90,12 +90,10 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         table.add_column(Text(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
-    # Piped output has no width to fit, so nothing is folded.
-    (
-        console
-        if console.is_terminal or console.quiet
-        else Console(width=400, file=console.file, force_jupyter=False)
-    ).print(table)
+    if console.is_terminal or console.quiet:
+        console.print(table)
+    else:  # Piped output has no width to fit, so nothing is folded.
+        Console(width=400, file=console.file, force_jupyter=False).print(table)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -151,8 +151,7 @@ def place(accelerator: str, devices: int | str | list[int], num_nodes: int) -> P
         if not (is_as_launched or (local == 1 and placement.world_size == world)):
             raise InputError(
                 f"The launcher started {local} process(es) on each of {world // local} node(s), "
-                "but the config has "
-                f"trainer.devices={devices} and trainer.num_nodes={nodes}. Leave both out."
+                f"but the config has trainer.devices={devices} and trainer.num_nodes={nodes}. Leave both out."
             )
         devices = devices if placement.local_size == local else local
         placement = Placement(accelerator, devices, world // local, int(os.environ["RANK"]))

@@ -76,7 +76,8 @@ def spawn(job: Callable[[], None], size: int) -> None:
     received: list[int] = []
 
     def pass_on(number: int) -> None:
-        received.extend([] if is_preemption(number) else [number])
+        if not is_preemption(number):
+            received.append(number)
         for process in group.processes:
             if process.is_alive():
                 os.kill(process.pid, number)

@@ -1,14 +1,15 @@
 """Composing configs with Hydra, with errors that say what to type instead."""
 
-from collections.abc import Collection, Iterator, Sequence
+import difflib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import yaml
 from hydra import compose, initialize_config_module
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -18,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lightning_modules.jobs.config.model import check_model_name, model_choices
-from lightning_modules.jobs.config.overrides import key_of, quote_paths
+from lightning_modules.jobs.config.overrides import key_of, only, quote_paths
 from lightning_modules.jobs.config.own_folder import GROUPS, search_path
 from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
@@ -40,13 +41,22 @@ OmegaConf.register_new_resolver(
 )
 
 
+class _UncopiedNode(ConfigNode):
+    """Hydra copies its whole store for every composition, which for all presets took most of its time.
+
+    It copies a node again when it loads it, so the stored one never changes.
+    """
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 def _offer_models() -> None:
     """Make each preset and registered spec a choice of `model=`, so that no YAML file repeats one."""
-    store = ConfigStore.instance()
-    offered = store.list("model") if "model" in store.list("") else []
-    for name, node in model_choices().items():
-        if f"{name}.yaml" not in offered or name in REGISTERED:
-            store.store(group="model", name=name, node=node)
+    offered = ConfigStore.instance().repo.setdefault("model", {})
+    for name, fields in model_choices().items():
+        if (file := f"{name}.yaml") not in offered or name in REGISTERED:
+            offered[file] = _UncopiedNode(file, OmegaConf.create(fields), "model", None, None)
 
 
 @contextmanager
@@ -99,6 +109,13 @@ def first_job(overrides: Sequence[str]) -> list[str]:
             for text, parsed in zip(quoted, parse_overrides(quoted), strict=True)
         ]
     )[0]
+
+
+def refuse_misspelt(keys: Iterable[str], known: Sequence[str], *, likeness: float) -> None:
+    """Among keys that are free to be anything, refuse one that is nearly a known one."""
+    for key in keys:
+        if close := difflib.get_close_matches(str(key), known, n=1, cutoff=likeness):
+            raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
 
 
 def _keys(name: str, overrides: Sequence[str]) -> list[str]:
@@ -175,21 +192,16 @@ def resolved(config: DictConfig, overrides: Sequence[str]) -> Values:
         _fit_statistics(values["model"], (values.get("recipe") or {}).get("statistics") or {}, typed)
     is_unchosen = isinstance(values.get("schedule"), dict) and values["schedule"].pop(_USUAL, False)
     is_foreign = "_target_" in (values.get("optimizer") or {})
-    if (
-        is_unchosen
-        and is_foreign
-        and values["schedule"] == read_yaml(str(resources.files(MODULE) / "schedule/cosine.yaml"))
-    ):
-        values["schedule"] = (
-            None  # An optimiser of the user's keeps its rate, unless they ask for a schedule.
-        )
+    if is_unchosen and is_foreign:  # The user's optimiser keeps its rate, unless they ask for a schedule.
+        usual = read_yaml(str(resources.files(MODULE) / "schedule/cosine.yaml"))
+        if values["schedule"] == usual:
+            values["schedule"] = None
     return values
 
 
 def import_parts(name: str, overrides: Sequence[str], config_dir: str | None) -> None:
     """Import the modules that one job lists. That needs no model, since they may be what registers it."""
-    deciding = [o for o in overrides if key_of(o) in ("imports", "experiment")]
-    deciding += ["model=spec", *search_path(config_dir)]
+    deciding = [*only(overrides, "imports", "experiment"), "model=spec", *search_path(config_dir)]
     with clear_errors(name, deciding):
         imports = OmegaConf.to_container(OmegaConf.masked_copy(_compose(name, deciding), ["imports"]))
     import_modules(cast(Values, imports).get("imports") or ())

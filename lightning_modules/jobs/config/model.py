@@ -195,15 +195,16 @@ class PythonModel:
         model = call(function, "model.args", self.args)
         model = model.module() if isinstance(model, ExportedProgram) else model
         if not isinstance(model, nn.Module):
+            advice = " Call it from the forward method of one." if callable(model) else ""
             raise InputError(
-                f"{self.function}() in {path} must return an nn.Module, not a {type(model).__name__}."
-                + " Call it from the forward method of one." * callable(model)
+                f"{self.function}() in {path} must return an nn.Module, not a {type(model).__name__}.{advice}"
             )
         return model
 
 
 ModelConfig = SpecModel | TimmModel | PythonModel
 
+_SPEC_KEYS = ("name", "drop_rate", "drop_path_rate", "params", "macs", "multiple", "retrofit")
 _SPEC_SOURCES = {"preset": (), "spec": ("path",), "nares": ("vector", "base_width")}
 
 
@@ -224,16 +225,7 @@ def parse_model(section: object) -> ModelConfig:
     kind = check_choice("model.kind", values.pop("kind", None), (*_SPEC_SOURCES, "timm", "python"))
     values["retrofit"] = RetrofitConfig.parse(values.get("retrofit"))
     if kind in _SPEC_SOURCES:
-        own = (
-            "name",
-            "drop_rate",
-            "drop_path_rate",
-            "params",
-            "macs",
-            "multiple",
-            "retrofit",
-            *_SPEC_SOURCES[kind],
-        )
+        own = (*_SPEC_KEYS, *_SPEC_SOURCES[kind])
         fields = spec_changes(values, own)
         return SpecModel(kind=kind, fields=fields, **{key: values[key] for key in own if key in values})
     # An experiment that shapes our networks leaves its fields here, whichever model is chosen after it.

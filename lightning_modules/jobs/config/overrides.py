@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ra_blocks.records.keys import Role, keys_with
 
@@ -42,3 +42,13 @@ def command_line(name: str, overrides: Sequence[str], config_dir: str | None) ->
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def only(overrides: Iterable[str], *keys: str) -> list[str]:
+    """The overrides that set one of `keys`."""
+    return [override for override in overrides if key_of(override) in keys]
+
+
+def without(overrides: Iterable[str], *keys: str) -> list[str]:
+    """The overrides that set none of `keys`."""
+    return [override for override in overrides if key_of(override) not in keys]

@@ -1,7 +1,6 @@
 """The typed config of a training job. `conf/train.yaml` has the defaults, and says what each key does."""
 
 import copy
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.ablations import retrofits_only, variants, with_spec, with_variant
+from lightning_modules.jobs.config.composing import refuse_misspelt
 from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_model
@@ -65,14 +65,10 @@ class TrainConfig:
     @classmethod
     def parse(cls, values: Values) -> Self:
         """Refuse all that can be refused before the data is read."""
-        known = [field.name for field in fields(cls) if field.name != "values"] + [
-            "output_dir",
-            "scale",
-            "recipe",
-        ]
-        for key in values.keys() - set(known):  # Others may be the user's own, to interpolate from.
-            if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.75):
-                raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
+        known = [field.name for field in fields(cls) if field.name != "values"]
+        known += ["output_dir", "scale", "recipe"]
+        # Other keys may be the user's own, to interpolate from.
+        refuse_misspelt([key for key in values if key not in known], known, likeness=0.75)
         import_modules(values.get("imports") or ())
         if (init_from := values.get("init_from")) is not None:
             weights_file(init_from := str(init_from))

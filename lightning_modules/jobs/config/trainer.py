@@ -118,8 +118,11 @@ class TrainerConfig:
         """Under `auto`, a run keeps the precision that it was begun with wherever the device has that."""
         if self.precision != "auto":
             return self.precision
-        usable = ["32-true", "32", *["16-mixed"] * (placement.accelerator != "cpu")]
-        usable += ["bf16-mixed"] * placement.has_bf16
+        usable = ["32-true", "32"]
+        if placement.accelerator != "cpu":
+            usable.append("16-mixed")
+        if placement.has_bf16:
+            usable.append("bf16-mixed")
         if begun_with is not None and str(begun_with) in usable:
             return begun_with
         return "bf16-mixed" if placement.has_bf16 else "32-true"
@@ -137,14 +140,12 @@ class TrainerConfig:
 
     def check_limits(self, data: ImageData) -> None:
         """Lightning would refuse a share that comes to no batch, but only once it is training."""
-        parts, largest = (
-            self.accumulate_grad_batches,
-            max([data.batch_size, *(p.batch_size for p in data.phases)]),
-        )
-        updates = len(data.train_split) / largest
+        parts = self.accumulate_grad_batches
+        largest = max([data.batch_size, *(phase.batch_size for phase in data.phases)])
+        share = len(data.train_split) / largest
+        updates = max(math.floor(share), 1) if data.drop_last else math.ceil(share)
         batches = {
-            "limit_train_batches": (max(math.floor(updates), 1) if data.drop_last else math.ceil(updates))
-            * parts,
+            "limit_train_batches": updates * parts,
             "limit_val_batches": math.ceil(len(data.val_split) * parts / data.batch_size),
         }
         for key, count in batches.items():

@@ -11,7 +11,7 @@ from torch import nn
 import lightning_modules.data
 from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.data import DataConfig
-from lightning_modules.jobs.config.overrides import key_of
+from lightning_modules.jobs.config.overrides import key_of, only
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.runtime.placement import Placement, place
 from ra_blocks.arguments import check_bool, check_choice, check_mapping
@@ -49,16 +49,22 @@ def _literal(value: Any) -> Any:
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
+def value_of(overrides: Sequence[str], key: str) -> str | None:
+    """What the overrides make of a key whose default is null, before the rest of the config is known."""
+    value = load_config("eval", typed)[key] if (typed := only(overrides, key)) else None
+    return None if value is None else str(value)
+
+
 def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) -> Values:
     """The config of `ra eval`. It adds the keys that were `typed`, and the checkpoint's `run` and `found`."""
     overrides = [override.removeprefix("eval.") for override in overrides]
-    if "data.batch_size" in map(key_of, overrides):
+    keys = list(map(key_of, overrides))
+    if "data.batch_size" in keys:
         raise InputError("data.batch_size is for training. Set batch_size.")
-    checkpoint = load_config("eval", [o for o in overrides if key_of(o) == "checkpoint"])["checkpoint"]
-    run = None if checkpoint is None else RunFolder.of_checkpoint(weights_file(str(checkpoint)))
+    checkpoint = value_of(overrides, "checkpoint")
+    run = None if checkpoint is None else RunFolder.of_checkpoint(weights_file(checkpoint))
     if run is None:
         config = load_config("eval", overrides, config_dir)
-        keys = list(map(key_of, overrides))
         if "data=folder" in overrides and config["split"] == "test" and "data.test_share" not in keys:
             config["data"]["test_share"] = None  # `load_split` decides, by whose weights they are.
         return config | {
@@ -76,7 +82,7 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
         found = {"data": found["data"], "sampled": found.get("sampled", {})}
     except (KeyError, TypeError) as error:
         raise InputError(f"{run.config} is not a whole run config ({error!r}).") from None
-    own_data = not any(key_of(override) == "data" for override in overrides)
+    own_data = "data" not in keys
     if own_data and not is_built_in:
         raise InputError(
             f"{run.path} read its data with {data['_target_']}, and code that a file names is never run. "
@@ -93,7 +99,7 @@ def load_eval_config(overrides: Sequence[str], config_dir: str | None = None) ->
     return config | {
         "run": str(run.path),
         "found": found if config["data"].get("_target_") == data["_target_"] else None,
-        "typed": list(map(key_of, overrides)),
+        "typed": keys,
     }
 
 

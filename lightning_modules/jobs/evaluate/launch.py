@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.composing import combinations, parse_overrides, refuse_sweeps
 from lightning_modules.jobs.config.naming import folder_name
-from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
-from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config
+from lightning_modules.jobs.config.overrides import command_line, only, quote_paths, quoted, without
+from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config, value_of
 from lightning_modules.jobs.evaluate.job import run_evaluation
 from lightning_modules.runtime.console import report_error, say, warn
 from lightning_modules.runtime.peers import tied_to_peers
@@ -20,9 +19,9 @@ from ra_blocks.records.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.reading import find_records
 
 
-def _value(overrides: Sequence[str], key: str) -> Path | None:
-    value = load_config("eval", [o for o in overrides if key_of(o) == key])[key]
-    return None if value is None else Path(str(value)).expanduser()
+def _path(overrides: Sequence[str], key: str) -> Path | None:
+    value = value_of(overrides, key)
+    return None if value is None else Path(value).expanduser()
 
 
 def _runs_in(folder: Path | None) -> list[Path] | None:
@@ -50,20 +49,16 @@ def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[
     swept = {override.key_or_group for override in parsed if override.is_sweep_override()}
     jobs = {}
     for overrides in combinations(typed) if swept else [list(typed)]:
-        varied = [override for override in overrides if key_of(override) in swept]
-        runs = _runs_in(_value(overrides, "checkpoint"))
+        varied = folder_name(only(overrides, *swept), "", ())
+        runs = _runs_in(_path(overrides, "checkpoint"))
         if runs is None:
-            jobs[folder_name(varied, "", ())] = overrides
+            jobs[varied] = overrides
         for run in runs or ():
-            others = [override for override in overrides if key_of(override) != "checkpoint"]
-            jobs[",".join(filter(None, [run.name, folder_name(varied, "", ())]))] = [
-                f"checkpoint={quoted(str(run))}",
-                *others,
-            ]
+            name = f"{run.name},{varied}" if varied else run.name
+            jobs[name] = [f"checkpoint={quoted(str(run))}", *without(overrides, "checkpoint")]
     for name, overrides in jobs.items():
-        if name and (folder := _value(overrides, "output_dir")):
-            others = [override for override in overrides if key_of(override) != "output_dir"]
-            jobs[name] = [*others, f"output_dir={quoted(str(folder / name))}"]
+        if name and (folder := _path(overrides, "output_dir")):
+            jobs[name] = [*without(overrides, "output_dir"), f"output_dir={quoted(str(folder / name))}"]
     return jobs
 
 

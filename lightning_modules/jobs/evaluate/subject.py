@@ -26,6 +26,7 @@ from ra_blocks.models.timm_classifier import TimmClassifier
 
 Warn = Callable[[str], None]
 MOST_DECODED_IN_VAIN = 1000
+"""A split of up to this many files is decoded whole, even where only a sample of it is scored."""
 
 
 @dataclass(frozen=True)
@@ -160,8 +161,7 @@ def in_model_order(
         return split
     else:
         raise InputError(
-            f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, "
-            "and their "
+            f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, and their "
             "names do not say which is which. Name the classes by the model's numbers, from 0."
         )
     return dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels])

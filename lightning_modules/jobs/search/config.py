@@ -1,14 +1,15 @@
 """The typed config of `ra search`. `conf/search.yaml` says what each key does."""
 
-import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_modules.jobs.config import Values, load_config
+from lightning_modules.jobs.config.composing import refuse_misspelt
 from lightning_modules.jobs.config.naming import folder_name
-from lightning_modules.jobs.config.overrides import key_of
+from lightning_modules.jobs.config.overrides import key_of, without
 from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping
 from ra_blocks.errors import InputError
 from ra_blocks.records.folders import SearchFolder
@@ -48,16 +49,16 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
     keys = list(load_config("search", []))
     own = [override for override in overrides if is_under(key_of(override), keys)]
     training = [override for override in overrides if override not in own]
-    for key in map(key_of, training):
-        if close := difflib.get_close_matches(key, keys, n=1, cutoff=0.8):
-            raise InputError(f"Unknown key {key!r}. Did you mean {close[0]!r}?")
-    listed = [f"algorithm=[{o[10:].strip('[]')}]" if o.startswith("algorithm=") else o for o in own]
+    refuse_misspelt(map(key_of, training), keys, likeness=0.8)
+    listed = [re.sub(r"^algorithm=\[?(.*?)]?$", r"algorithm=[\1]", override) for override in own]
     config = load_config("search", listed, config_dir)
 
     is_live = config["table"] is None
-    if unused := [
-        o for o in own if is_under(key_of(o), (*_TABLE_KEYS, "within") if is_live else _LIVE_KEYS)
-    ] + ([] if is_live else training):
+    misplaced = (*_TABLE_KEYS, "within") if is_live else _LIVE_KEYS
+    unused = [override for override in own if is_under(key_of(override), misplaced)]
+    if not is_live:
+        unused += training
+    if unused:
         raise InputError(f"{unused[0]} is for a search {'with' if is_live else 'without'} table=.")
     names = config["algorithm"] if isinstance(config["algorithm"], list) else [config["algorithm"]]
     names = [
@@ -67,9 +68,7 @@ def load_search_config(overrides: Sequence[str], config_dir: str | None) -> tupl
         raise InputError("A live search runs one algorithm. Compare several against a table.")
     queries = (20 if is_live else 500) if config["queries"] is None else config["queries"]
     growing = ("queries",) if is_live else _TABLE_KEYS  # These extend a search, in the folder that it has.
-    output = config["output_dir"] or "runs/search," + folder_name(
-        o for o in overrides if key_of(o) not in growing
-    )
+    output = config["output_dir"] or f"runs/search,{folder_name(without(overrides, *growing))}"
     checked: Values = {
         "algorithm": list(dict.fromkeys(names)),
         "queries": check_int("queries", queries),

@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.ablations import with_spec
 from lightning_modules.jobs.config.model import INHERIT, SpecModel, parse_model
-from lightning_modules.jobs.config.overrides import command_line, key_of
+from lightning_modules.jobs.config.overrides import command_line, key_of, only, without
 from lightning_modules.jobs.config.scoring import Score
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.search.config import SearchConfig
@@ -128,16 +128,14 @@ def _search(config: SearchConfig, runner: Trials) -> None:
 def run_live_search(
     config: SearchConfig, overrides: Sequence[str], config_dir: str | None, command: str
 ) -> None:
-    if taken := [
-        o for o in overrides if key_of(o) in ("eval.split", "ablation", "variant", "init_from", "cluster")
-    ]:
+    if taken := only(overrides, "eval.split", "ablation", "variant", "init_from", "cluster"):
         raise InputError(
             f"{taken[0]} does not go with a search, which trains its own networks and scores on val."
         )
     folder = config.folder
     shared = [*overrides, f"seed={config.seed}", "eval.split=val"]
-    typed, recipe = set(map(key_of, overrides)), load_config("train", shared, config_dir)["recipe"] or {}
-    own = [override for override in recipe.get("in_searches") or () if key_of(override) not in typed]
+    recipe = load_config("train", shared, config_dir)["recipe"] or {}
+    own = without(recipe.get("in_searches") or (), *map(key_of, overrides))
     shared = [*own, *shared]
     trainer = TrainConfig.parse(load_config("train", shared, config_dir)).trainer
     begun = training_so_far(folder)
@@ -178,11 +176,8 @@ def run_live_search(
     }
     kept = _without_model(shared, config_dir)
     steps, epochs = training.trainer.max_steps, training.trainer.max_epochs
-    epochs = (
-        min(epochs, math.ceil(steps * parts.data.batch_size / len(parts.data.train_split)))
-        if steps > 0
-        else epochs
-    )
+    if steps > 0:
+        epochs = min(epochs, math.ceil(steps * parts.data.batch_size / len(parts.data.train_split)))
     monitor = parts.method.monitor
     with open_log(folder, settings, "trials", command=command, queries=config.queries) as log:
         parts.run_data.save_files(folder.files)
@@ -191,10 +186,7 @@ def run_live_search(
     summary = trials_table(cast(LiveSearchLog, log.content))
     console.print()
     show_table(summary.header, summary.rows)
-    winner = [
-        *(o for o in kept if key_of(o) != "eval.split" and o not in own),
-        f"model.path={folder.best}",
-    ]
+    winner = [*(o for o in without(kept, "eval.split") if o not in own), f"model.path={folder.best}"]
     say(f"\n{summary.caption}\nWrote {folder.best} and {folder.front}")
     say(f"Train and test the best with: {command_line('train', winner, config_dir)}")
     say(f"See the search with: {shlex.join(['ra', 'report', str(folder.path)])}")

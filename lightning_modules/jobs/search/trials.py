@@ -1,18 +1,15 @@
 """One trial of a live search: a training run that may be stopped early, and may fail alone."""
 
-import gc
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
-
-import torch
 
 from lightning_modules.callbacks.pruning import best_by_epoch
 from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.search.log import SearchLog
-from lightning_modules.jobs.train.job import run_job
+from lightning_modules.jobs.train.job import release_memory, run_job
 from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
@@ -76,13 +73,15 @@ class Trials:
         run_job(job, brief=True)
         return Result.load(folder.result)
 
+    def _holds_another(self, folder: str, spec: NetworkSpec) -> bool:
+        begun = RunFolder(self.log.folder.path / folder).spec
+        return begun.exists() and NetworkSpec.load(begun) != spec
+
     def run(self, vector: Vector) -> Values:
         number, spec = len(self.log.content["trials"]) + 1, self.space.spec(vector)
         size, folder = cost(spec), f"{SearchFolder.trials}/{number:03}"
         # On another machine, rounding can lead a predictor to another network than the one that was cut off.
-        while (begun := RunFolder(self.log.folder.path / folder).spec).exists() and NetworkSpec.load(
-            begun
-        ) != spec:
+        while self._holds_another(folder, spec):
             folder += "b"
         trial: Values = {
             "number": number,
@@ -110,6 +109,5 @@ class Trials:
                 **{key: training[key] for key in ("epochs", "seconds")},
             }
             say(f"Trial {number} {trial['status']} with {objective} {trial['value']:.2%}")
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
         return trial

@@ -5,6 +5,8 @@ import gc
 import pickle
 from contextlib import nullcontext
 
+import torch
+
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.jobs.summary import show_result
 from lightning_modules.jobs.train.continuity import listed
@@ -37,7 +39,7 @@ def run_job(job: Job, *, brief: bool = False) -> None:
             # As bytes, since tensors would be sent through /dev/shm, which containers keep small.
             sent = pickle.dumps(training.run_data) if training.run_data.files else None
             del training  # Each process builds its own.
-            gc.collect()
+            release_memory()
             processes.spawn(functools.partial(_run_in_process, job, sent), placement.world_size)
         else:
             from_first(placement, training.prepare_folder)
@@ -48,6 +50,12 @@ def run_job(job: Job, *, brief: bool = False) -> None:
                 show_result(Result.load(path), job.config.eval.split)
         files = (RunFolder.result, RunFolder.metrics, RunFolder.config, RunFolder.best, RunFolder.last)
         say(f"Run: {folder.path}\n  {', '.join(files)}")
+
+
+def release_memory() -> None:
+    """Free what a job has left behind. A trainer and its module refer to each other, so it would linger."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _run_in_process(job: Job, data: bytes | None) -> None:

@@ -75,10 +75,8 @@ class Request:
         from lightning_modules.jobs.train.job import run_job
         from lightning_modules.jobs.train.training import Job
 
-        folder, command = (
-            RunFolder(Path(values["output_dir"])),
-            command_line("train", self.typed, self.config_dir),
-        )
+        folder = RunFolder(Path(values["output_dir"]))
+        command = command_line("train", self.typed, self.config_dir)
         warnings = recipe_warnings([self.typed], self.config_dir)
         run_job(Job(TrainConfig.parse(values), folder, command, warnings=warnings))
         return folder.path

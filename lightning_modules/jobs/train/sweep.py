@@ -1,7 +1,6 @@
 """A Hydra multirun in which each job has its own folder and fails alone."""
 
 import dataclasses
-import gc
 import os
 import shlex
 import sys
@@ -19,12 +18,12 @@ from lightning_modules.jobs.config import Values, composing, load_config
 from lightning_modules.jobs.config.ablations import expand
 from lightning_modules.jobs.config.logger import LoggerConfig
 from lightning_modules.jobs.config.naming import folder_name
-from lightning_modules.jobs.config.overrides import command_line, key_of, quote_paths, quoted
+from lightning_modules.jobs.config.overrides import command_line, only, quote_paths, quoted, without
 from lightning_modules.jobs.config.own_folder import search_path
 from lightning_modules.jobs.config.recipes import recipe_warnings
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.folder import check_writable, mark_failed
-from lightning_modules.jobs.train.job import run_job
+from lightning_modules.jobs.train.job import release_memory, run_job
 from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output, warn
@@ -58,9 +57,7 @@ def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
     A job keeps the folder that it had before the sweep was given more seeds.
     """
     name, unseeded = (
-        folder_name(
-            [o for o in overrides if key_of(o) not in left], "job", ["output_dir", "hydra", "cluster"]
-        )
+        folder_name(without(overrides, *left), "job", ["output_dir", "hydra", "cluster"])
         for left in (fixed, fixed | {"seed"})
     )
     with suppress(InputError):
@@ -73,9 +70,9 @@ def _job_name(sweep: Path, overrides: Sequence[str], fixed: set[str]) -> str:
 
 
 def _experiments_folder(job: Sequence[str], config_dir: str | None) -> str | None:
-    """Where it can be, as the experiment alone names it, so that other swept values find the same folder."""
+    """The experiment's `output_dir`. If possible, the job's other overrides have no part in it."""
     try:
-        config = load_config("train", [o for o in job if key_of(o) == "experiment"], config_dir)
+        config = load_config("train", only(job, "experiment"), config_dir)
     except InputError:
         config = load_config("train", job, config_dir)
     return config["output_dir"]
@@ -84,13 +81,13 @@ def _experiments_folder(job: Sequence[str], config_dir: str | None) -> str | Non
 def plan_sweep(typed: Sequence[str], config_dir: str | None) -> Plan:
     overrides = quote_paths(expand(typed, config_dir, multirun=True), multirun=True)
     parsed = composing.parse_overrides(overrides)
-    deciding = [o for o in overrides if key_of(o) in ("imports", "experiment") and "glob(" not in o]
+    deciding = [o for o in only(overrides, "imports", "experiment") if "glob(" not in o]
     for job in composing.combinations(deciding) or [[]]:
         composing.import_parts("train", job, config_dir)
     last = {override.key_or_group: override for override in parsed}  # Of a repeated key, it decides.
     fixed = {key for key, override in last.items() if not override.is_sweep_override()}
     given = [str(o.value()) for o in parsed if o.key_or_group == "output_dir" and o.value() is not None]
-    if not given and "glob(" not in str(overrides) and any(key_of(o) == "experiment" for o in overrides):
+    if not given and "glob(" not in str(overrides) and only(overrides, "experiment"):
         given = list(filter(None, [_experiments_folder(composing.first_job(overrides), config_dir)]))
     folder = Path(given[-1] if given else f"runs/sweep,{folder_name(typed)}").expanduser()
     check_writable(folder)
@@ -118,7 +115,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     state = HydraConfig.get()
     overrides = list(state.overrides.task)
     folder = RunFolder(sweep / _job_name(sweep, overrides, fixed))
-    typed = [o for o in overrides if key_of(o) != "output_dir"]
+    typed = without(overrides, "output_dir")
     set_up_output()
     say(f"\n== {folder.path.name}")
     values: Values = {}
@@ -145,8 +142,7 @@ def _run_one(composed: DictConfig, sweep: Path, fixed: set[str], config_dir: str
     else:
         return None if placement.rank else Result.load(folder.result).validation_accuracy
     # Out here, the error no longer holds the failed step's tensors, which the next job may need room for.
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     raise JobFailed(folder.path.name)
 
 

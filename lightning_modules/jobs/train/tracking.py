@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 EXAMPLES = 8
 _LONGEST_WANDB_NAME = 128
+_PROTOCOL = ("suite", "eps", "norm", "samples")
+_SUMMARY = (*_PROTOCOL, "clean_accuracy", "robust_accuracy", "worst_class_accuracy", "warnings", "is_suspect")
 
 
 class Tracker:
@@ -88,17 +90,7 @@ class Tracker:
                 for pixels, label, answer in answers
             ]
         self.run.log(examples)
-        headline: tuple[str, ...] = (
-            "suite",
-            "eps",
-            "norm",
-            "samples",
-            "clean_accuracy",
-            "robust_accuracy",
-            "warnings",
-        )
-        headline += ("worst_class_accuracy", "is_suspect")
-        self.run.summary.update({f"{prefix}/{name}": getattr(result, name) for name in headline})
+        self.run.summary.update({f"{prefix}/{name}": getattr(result, name) for name in _SUMMARY})
 
 
 def wandb_name(name: str) -> str:
