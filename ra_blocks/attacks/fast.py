@@ -11,12 +11,12 @@ from ra_blocks.arguments import check_bool, check_int
 from ra_blocks.attacks import ascents, noise, square_search
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.bpda import Approximated
-from ra_blocks.attacks.guard import DEVICE_ERRORS
+from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.margin_search import MarginSearch
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
-from ra_blocks.errors import first_line, is_out_of_memory
+from ra_blocks.errors import first_line
 
 PROTOCOL = 2
 """Release 0.1 had the first stage alone, and recorded no protocol."""
@@ -42,11 +42,9 @@ class StageLog:
         standing, passes, model = search.standing.clone(), search.passes.clone(), search.model
         try:
             yield
-        except DEVICE_ERRORS:
-            raise
         except Exception as error:
             # The later stages run the user's code in ways that it was not written for.
-            if name == STAGES[0] or is_out_of_memory(error):
+            if name == STAGES[0] or is_device_error(error):
                 raise
             self.failed[name] = first_line(error)
         search.model = model

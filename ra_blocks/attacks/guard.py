@@ -12,10 +12,16 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ra_blocks.arguments import check_choice
+from ra_blocks.errors import is_out_of_memory
 
 BATCHNORM_MODES = ("eval", "batch", "train")
-DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
-"""No fault of the model or the images, so nothing gives way on them. PyTorch 2.8 added the second."""
+# PyTorch 2.8 added the second.
+_DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device failed or ran out of memory. That is not the model's fault, so raise it again."""
+    return isinstance(error, _DEVICE_ERRORS) or is_out_of_memory(error)
 
 
 def device_of(model: nn.Module) -> torch.device:

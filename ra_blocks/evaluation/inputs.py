@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics, as_logits
-from ra_blocks.attacks.guard import DEVICE_ERRORS
+from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.labels import is_soft
 from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.loaders import SpooledImages
@@ -112,9 +112,9 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     try:
         with torch.no_grad():
             output = model(image.clone())
-    except DEVICE_ERRORS:
-        raise
     except (RuntimeError, AssertionError) as error:
+        if is_device_error(error):
+            raise
         raise InputError(
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
             f"as it was trained on. It said: {first_line(error)}"

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
 from ra_blocks.attacks.classifier import as_logits, forward_logits, on_pixels
-from ra_blocks.attacks.guard import DEVICE_ERRORS, untouched
+from ra_blocks.attacks.guard import is_device_error, untouched
 from ra_blocks.attacks.watching import is_watched
 from ra_blocks.errors import InputError, first_line
 
@@ -131,9 +131,9 @@ def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list
             if (logits := as_logits(form(point.clone()))).requires_grad:
                 torch.autograd.grad(logits.sum(), point, allow_unused=True)
             return form, []
-        except DEVICE_ERRORS:
-            raise
         except Exception as error:
+            if is_device_error(error):
+                raise
             errors.append(first_line(error))
     return _WithoutGradient(model), [
         f"No backward pass: the model fails when asked for one. It said: {errors[0]}"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack, changed
-from ra_blocks.attacks.guard import DEVICE_ERRORS
+from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of, margin
-from ra_blocks.errors import InputError, first_line, is_out_of_memory
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.inputs import check_logits
 from ra_blocks.evaluation.precision import attack_precision, attacks_round
 
@@ -61,10 +61,8 @@ class Referee:
         """For an attack that the result can do without. An error puts it on the list of those left out."""
         try:
             yield
-        except (*DEVICE_ERRORS, InputError):
-            raise
         except Exception as error:
-            if is_out_of_memory(error):
+            if isinstance(error, InputError) or is_device_error(error):
                 raise
             self.left_out.setdefault(name, first_line(error))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.guard import DEVICE_ERRORS, untouched
+from ra_blocks.attacks.guard import is_device_error, untouched
 
 OUTPUT_TOLERANCE = 1e-3
 GRADIENT_TOLERANCE = 2e-2
@@ -31,7 +31,7 @@ def agrees(shortcut: nn.Module, model: nn.Module, images: Tensor, batchnorm: str
             ours.shape == real.shape and (ours - real).norm() <= tolerance * real.norm()
             for (ours, real), tolerance in zip(pairs, (OUTPUT_TOLERANCE, GRADIENT_TOLERANCE), strict=True)
         )
-    except DEVICE_ERRORS:
-        raise
-    except Exception:
+    except Exception as error:
+        if is_device_error(error):
+            raise
         return False
