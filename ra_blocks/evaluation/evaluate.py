@@ -121,13 +121,13 @@ def evaluate(
     """
     chosen = create_suite(suite, options)
     name, has_budget = suite if isinstance(suite, str) else name_of(chosen), chosen.has_budget
-    if not has_budget and len(budgets):
+    if isinstance(budgets, str) or not isinstance(budgets, Sequence):
+        raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
+    if budgets and not has_budget:
         raise InputError(f"The {name} suite has no budgets.")
     if isinstance(chosen, GivenAttacks):
         eps, norm = dataclasses.astuple(chosen.threat(eps, norm))
     threat = Threat(parse_eps(eps, norm) if has_budget else 0.0, norm)
-    if isinstance(budgets, str) or not isinstance(budgets, Sequence):
-        raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
     curve = sorted({threat.eps, *(parse_eps(b, norm, "budgets") for b in budgets)}) if budgets else []
     check_choice("checks", checks, CHECKS)
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
@@ -161,9 +161,11 @@ def evaluate(
         if chosen.allows_stand_in:
             counted.stand_in = _stand_in(counted, first, batch_size, check_bool("compile", compile))
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
-        attacks = {key: _plain(attack.settings()) for key, attack in chosen.attacks(conditions).items()}
+        attacks = {
+            key: _as_plain_data(attack.settings()) for key, attack in chosen.attacks(conditions).items()
+        }
         request: Request = {
-            "options": chosen._options(),
+            "options": _as_plain_data(chosen._options()),
             "budgets": curve,
             "seed": seed,
             "batch_size": batch_size,
@@ -286,15 +288,21 @@ def _stand_in(counted: provenance.Counted, image: Tensor, batch_size: int, compi
     return Compiled(model if faster is None else faster, batch_size=batch_size) if compile else faster
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """A user's attack can have fields that no file holds. They are recorded by their values or their type."""
+def _as_plain_data(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a user's attack or suite, in a form that JSON can hold.
+
+    Arrays become lists, and paths and infinities become text. Any other object is recorded by its name, or
+    else by its type's.
+    """
 
     def recorded(value: Any) -> object:
-        return (
-            value.tolist() if hasattr(value, "tolist") else getattr(value, "__name__", type(value).__name__)
-        )
+        if isinstance(value, Path):
+            return str(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return getattr(value, "__name__", type(value).__name__)
 
-    return json.loads(json.dumps(settings, default=recorded))
+    return json.loads(json.dumps(settings, default=recorded, skipkeys=True), parse_constant=str)
 
 
 def _digest(values: Tensor) -> str:

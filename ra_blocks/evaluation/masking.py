@@ -190,11 +190,12 @@ def _black_box(
 ) -> str | None:
     threat = conditions.threat
     referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
-    is_ours = has_idle_lanes(images.device)  # The reference makes the host wait ten times for each query.
-    if Square.suits(images, threat.norm) and not is_ours:
+    # On a GPU, the reference's Square attack would make the host wait ten times for each query.
+    uses_reference = Square.suits(images, threat.norm) and not has_idle_lanes(images.device)
+    if uses_reference:
         with referee.if_it_runs("square"):
             referee.challenge("square", Square(**vars(threat), queries=queries))
-    if is_ours or referee.left_out:  # Under L2, the reference fails at many sizes of image.
+    if not uses_reference or referee.left_out:  # Under L2, the reference fails at many sizes of image.
         referee.challenge("square", square_search.Queries(**vars(threat), queries=queries))
     if not (broken := int((~referee.standing).sum())):
         return None

@@ -1,7 +1,6 @@
 """The record of one evaluation, and its file."""
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ProtocolRecord
 from ra_blocks.io.files import PathLike, check_format
 from ra_blocks.io.text import read_json, write_json
@@ -46,8 +45,10 @@ def to_digits(verdicts: Tensor) -> str:
     return "".join("01"[verdict] for verdict in (verdicts > 0.5).tolist())
 
 
-def _from_digits(digits: Iterable[str]) -> Tensor:
-    return torch.tensor([{"0": False, "1": True}[digit] for digit in digits])
+def _from_digits(digits: str) -> Tensor:
+    if not set(digits) <= {"0", "1"}:
+        raise ValueError("its verdicts are not all 0 or 1")
+    return torch.tensor([digit == "1" for digit in digits])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -223,9 +224,10 @@ class Result:
             for name in _SHARES:
                 content[name] = torch.tensor(images[name], dtype=torch.float64) if name in images else None
                 if name in images and not all(0 <= value <= 1 for value in images[name]):
-                    raise InputError(f"its {name} do not lie between 0 and 1")
+                    raise ValueError(f"its {name} do not lie between 0 and 1")
             if {len(content[name]) for name in images} != {content["samples"]}:
-                raise InputError("its per-image lists differ in length")
+                raise ValueError("its per-image lists differ in length")
             return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
         except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise InputError(f"{path} is not a whole result ({error!r}).") from None
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InputError(f"{path} is not a whole result ({reason}).") from None

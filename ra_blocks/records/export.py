@@ -29,6 +29,7 @@ from ra_blocks.models.retrofitted import RETROFITTED
 from ra_blocks.models.weights import uncompiled_name
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.model_card import model_card
+from ra_blocks.records.result_files import may_be_result
 
 
 def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.Module | None) -> list[Result]:
@@ -36,9 +37,8 @@ def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.M
     run = RunFolder.of_checkpoint(saved.path)
     if run is None:
         return []
-    results = [
-        Result.load(p) for p in (*run.path.glob(RunFolder.result), *sorted(run.evaluations.glob("*.json")))
-    ]
+    evaluations = filter(may_be_result, sorted(run.evaluations.glob("*.json")))
+    results = [Result.load(path) for path in (*run.path.glob(RunFolder.result), *evaluations)]
     if model is not None:
         digest, code = weights_hash(model), None
     elif run.result.is_file() and saved.path.name == Path(RunFolder.best).name:
@@ -204,6 +204,11 @@ def export_model(
     else:
         model, described = _in_memory(cast(nn.Module, path))
 
+    if results and model is None:
+        raise InputError(
+            "The file's network is built by your own code, so its results cannot be checked against its "
+            "weights. Load it with load_model(path, into=network), and export that network."
+        )
     digest = None if model is None else weights_hash(model)
     if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
         raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")

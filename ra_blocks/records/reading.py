@@ -24,7 +24,7 @@ from ra_blocks.records.keys import Role, flatten, is_under, keys_with, with_adde
 from ra_blocks.records.result_files import (
     ValidationAccuracies,
     begins_as_result,
-    is_other_json,
+    may_be_result,
     read_evaluation,
     read_run_result,
     read_saved_result,
@@ -173,7 +173,7 @@ class _Finder:
 
     def _read_expected(self, files: Iterable[Path]) -> list[tuple[Path, Result]]:
         """Files that lie where `ra eval` writes. Each is a result or damaged, unless it is other JSON."""
-        return self._read_evaluations(f for f in files if begins_as_result(f) or not is_other_json(f))
+        return self._read_evaluations(filter(may_be_result, files))
 
     def _visit_run(self, run: RunFolder) -> None:
         evaluations = self._read_expected(run.evaluations.glob("*.json"))

@@ -161,13 +161,18 @@ def begins_as_result(path: Path) -> bool:
     return False
 
 
-def is_other_json(path: Path) -> bool:
+def _is_other_json(path: Path) -> bool:
     """Whether this is sound JSON about something else, and so neither a result nor the remains of one."""
     try:
         content = parse_json(read_bytes(path))
     except (ValueError, RecursionError):
         return False
     return bool(content) and not (isinstance(content, dict) and len(content.keys() & _RESULT_KEYS) >= 3)
+
+
+def may_be_result(path: Path) -> bool:
+    """Whether a file that lies where `ra` writes results is one, whole or damaged, and not other JSON."""
+    return begins_as_result(path) or not _is_other_json(path)
 
 
 class AdversarialImages(NamedTuple):

@@ -1,10 +1,18 @@
 """Evaluation and export where memory runs out, or where the user's parts and files are unusual."""
 
+import dataclasses
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from ra_blocks import evaluate
+from ra_blocks import InputError, Result, Suite, evaluate, export_model, load_model
+from ra_blocks.attacks import FGSM
 from ra_blocks.speed.proof import agrees
 
 
@@ -38,3 +46,65 @@ def test_a_failed_allocation_on_a_cpu_is_not_taken_for_a_faulty_shortcut():
     model, images, _ = _linear()
     with pytest.raises(RuntimeError, match="allocate memory"):
         agrees(_Hungry(model, always=True), model, images)
+
+
+def test_images_too_small_for_the_square_attack_still_get_a_black_box_probe():
+    model, images, labels = _linear()
+    result = evaluate(model, images, labels, eps=0.5, suite=Suite())  # It has no attack, so all images stand.
+    assert result.robust_accuracy == 1 and [doubt[:9] for doubt in result.doubts] == ["Black box"]
+
+
+def test_a_suite_whose_options_are_not_plain_data_can_be_resumed_and_saved():
+    @dataclasses.dataclass(frozen=True)
+    class Mine(Suite):
+        folder: Path = Path("patches")
+        order: float = math.inf
+        weight: float = np.float32(0.5)
+
+        def attacks(self, conditions):
+            return {"fgsm": FGSM(conditions.threat.eps)}
+
+    evaluate(*_linear(), eps=0.1, suite=Mine(), checks="none", progress_dir="progress").save("mine.json")
+    options = Result.load("mine.json").protocol["options"]
+    assert options == {"folder": "patches", "order": "Infinity", "weight": 0.5}
+    with pytest.raises(InputError, match="other options"):
+        evaluate(*_linear(), eps=0.1, suite=Mine(Path("others")), progress_dir="progress")
+
+
+def test_one_number_for_budgets_is_refused_by_a_suite_that_has_none():
+    class Unattacked(Suite):
+        has_budget = False
+
+    with pytest.raises(InputError, match="budgets must be a list"):
+        evaluate(*_linear(), suite=Unattacked(), budgets=0.1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda saved: saved.pop("passes"), "it lacks 'passes'"),
+        (lambda saved: saved.update(samples=3), "its per-image lists differ in length"),
+        (lambda saved: saved["images"].update(clean="11x111"), "its verdicts are not all 0 or 1"),
+    ],
+)
+def test_a_damaged_result_says_in_words_what_is_wrong(damage, reason):
+    damage(saved := evaluate(*_linear(), eps=0.1, suite=FGSM(0.1), checks="none").to_dict())
+    Path("damaged.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=rf"not a whole result \({reason}\)"):
+        Result.load("damaged.json")
+
+
+def test_an_export_passes_over_other_json_among_the_evaluations(finished_run):
+    run = Path(shutil.copytree(finished_run, "run"))
+    (run / "evaluations").mkdir(exist_ok=True)
+    (run / "evaluations/notes.json").write_text('{"to do": "autoattack"}')
+    assert export_model(run, "exported")[0].to_dict() == Result.load(run / "result.json").to_dict()
+
+
+def test_results_for_the_file_of_a_custom_network_are_refused_with_a_remedy_that_works():
+    model, images, labels = _linear()
+    result = evaluate(model, images, labels, eps=0.1, suite=FGSM(0.1), checks="none")
+    export_model(model, "first")
+    with pytest.raises(InputError, match="into=network"):
+        export_model("first", "second", results=[result])
+    assert export_model(load_model("first", into=_linear()[0]), "second", results=[result]) == [result]
