@@ -33,7 +33,7 @@ def check_choice(name: str, value: object, known: Collection[str]) -> str:
 
 
 def _own_parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
-    """Of a class, those of its `__init__`, even where a base class has a `__new__`."""
+    """The parameters of a function, or of a class's `__init__` even where a base class has a `__new__`."""
     constructor = inspect.getattr_static(function, "__init__") if isinstance(function, type) else None
     if inspect.isfunction(constructor):
         return list(inspect.signature(constructor).parameters.values())[1:]
@@ -41,7 +41,7 @@ def _own_parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
 
 
 def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
-    """Those of `function`, then the keywords of the base classes that its `**options` are handed on to."""
+    """The parameters of `function`, and those of the base classes that it hands its `**options` on to."""
     found = _own_parameters(function)
     for base in getattr(function, "__mro__", ())[1:-1]:
         if not found or found[-1].kind is not inspect.Parameter.VAR_KEYWORD:

@@ -44,7 +44,7 @@ class ProcessDiedError(ChildProcessError, InputError):
 
 
 class SetbackError(InputError):
-    """The work is kept, and goes on once the cause is mended. So a search stops, and spends no trial."""
+    """The work so far is kept, and can go on once the cause is mended. A search stops and fails no trial."""
 
 
 class UnreadableImageError(SetbackError):
@@ -64,11 +64,11 @@ class TooLargeToFitError(InputError, MemoryError):
 
 
 class TooMuchAtOnceError(TooLargeToFitError, SetbackError):
-    """It may fit in smaller parts."""
+    """The work does not fit into memory, but may fit in smaller batches."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch has a class for it on CUDA only."""
+    """Whether an allocation failed. The message must tell, since PyTorch has a class for CUDA alone."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
@@ -83,7 +83,8 @@ def memory_errors(remedy: str, *, can_divide: bool = True) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, InputError) or not is_out_of_memory(error):
             raise
-        cause = ". ".join(first_line(error).rpartition("] ")[2].split(". ")[:2])
+        message = first_line(error).rpartition("] ")[2]  # Without the place in PyTorch's source.
+        cause = ". ".join(message.split(". ")[:2])
         kind = TooMuchAtOnceError if can_divide else TooLargeToFitError
         raise kind(f"Out of memory ({cause}). {remedy}") from None
 
@@ -100,6 +101,6 @@ def file_errors() -> Iterator[None]:
         raise (kind or FileError)(error.errno, error.strerror, error.filename) from None
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: object) -> str:
     """The start of another library's message, to quote inside one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")

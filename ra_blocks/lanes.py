@@ -1,4 +1,4 @@
-"""Working with a device that runs beside the host, and far wider than one image."""
+"""What sets a GPU apart from a CPU: it runs beside the host, and a small batch leaves most of it idle."""
 
 from typing import Any
 

@@ -13,6 +13,6 @@ def stratified_sample(labels: Tensor, count: int, seed: int) -> Tensor:
     by_class = classes.argsort(stable=True)
     rank = torch.empty_like(by_class)
     rank[by_class] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[classes[by_class]]
-    # An image's turn comes when that share of its class has been taken.
-    turn = (rank.double() + 0.5) / sizes[classes]
-    return shuffled[turn.argsort(stable=True)[:count]].sort().values
+    # Taking images in the order of their quantile within their class draws on all classes in proportion.
+    quantile = (rank.double() + 0.5) / sizes[classes]
+    return shuffled[quantile.argsort(stable=True)[:count]].sort().values

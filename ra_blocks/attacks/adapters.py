@@ -151,7 +151,7 @@ class Square(Attack):
 
     @staticmethod
     def suits(images: Tensor, norm: str) -> bool:
-        """Its windows need room."""
+        """Whether the reference can run: it knows three norms, and its windows need five pixels a side."""
         return norm in _REFERENCE_NORMS and images.dim() == 4 and min(images.shape[2:]) >= 5
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:

@@ -145,8 +145,8 @@ class APGD(Attack):
             objective: Objective = cross_entropy if targets is None else targeted_dlr
             return self._run(model, images[rows], objective, loss_args, noise.select(generator, rows))
 
-        room = self.batch_size if self.batch_size and self.batchnorm == "eval" else 0
-        return worst_of(self.restarts * ranks, len(images), run, images.device, room)
+        batch_size = self.batch_size if self.batch_size and self.batchnorm == "eval" else 0
+        return worst_of(self.restarts * ranks, len(images), run, images.device, batch_size)
 
     def _run(
         self,

@@ -1,4 +1,4 @@
-"""How `Fast` shares its gradient steps out: to the (image, target) pairs that could still close."""
+"""How `Fast` spends its gradient steps: on the (image, target) pairs whose margin could still reach zero."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +12,11 @@ from ra_blocks.attacks.restarts import Restart, Restarts
 
 
 class Round(NamedTuple):
-    """An ascent of `steps` steps, for the pairs that could still close their margin."""
+    """An ascent of `steps` steps, for the pairs that could still close their margin.
+
+    A pair is admitted if its progress comes within `slack` of 1. The progress is first scaled up by its
+    image's nonlinearity times `nonlinearity_weight`, since a nonlinear image is harder to forecast.
+    """
 
     steps: int
     slack: float
@@ -24,7 +28,7 @@ class Round(NamedTuple):
 
 
 TARGETS = 9
-FLOOR = 0.25
+PROGRESS_FLOOR = 0.25
 """Progress below this is too small to divide by when judging the nonlinearity."""
 SPREAD = 2.0
 """A further restart must close a pair's margin within this many times the spread of the earlier ones."""
@@ -50,7 +54,8 @@ class SmoothedRound(NamedTuple):
     nonlinearity_weight: float
 
 
-# The first two are the probe. Where the network is near linear, they admit only the closest calls.
+# The first two test whether smoothing helps. Where the network is near linear, they admit only the pairs
+# that are closest to success.
 SMOOTHED_ROUNDS = (
     SmoothedRound(steps=12, width=0.25, nonlinearity_weight=2.5),
     SmoothedRound(steps=20, width=0.15, nonlinearity_weight=1.6),
@@ -59,10 +64,10 @@ SMOOTHED_ROUNDS = (
     *[SmoothedRound(40, width, 0.3) for width in (0.1, 0.4, 0.2, 0.05) * 2],
     *[SmoothedRound(100, width, 0.15) for width in (0.15, 0.05, 0.3, 0.1)],
 )
-WORTHWHILE = 0.02
-"""An image goes on past the probe if smoothing has gained this much of its margin, or if it is `ROUGH`."""
+WORTHWHILE_GAIN = 0.02
+"""An image gets the later rounds if those two gained this much of its margin, or if it is `ROUGH`."""
 ROUGH = 0.5
-"""The nonlinearity from which a search can gain nothing for long, and then succeed."""
+"""Above this nonlinearity, a search may gain nothing for a long time and still succeed in the end."""
 
 
 def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
@@ -78,13 +83,19 @@ def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
         for rows in standing.split(search.batch_size) if len(standing) else ():
             pairs, forecast = search.probe(rows, targets[rows, rank])
             best_case = torch.fmax(pairs.progress, forecast)
-            _raise_to(nonlinearity, rows, (pairs.progress - forecast).abs() / best_case.clamp_min(FLOOR))
+            _raise_to(
+                nonlinearity, rows, (pairs.progress - forecast).abs() / best_case.clamp_min(PROGRESS_FLOOR)
+            )
             yield pairs, best_case
 
     def ascend(pairs: Pairs) -> Pairs:
         progress = torch.fmax(pairs.first, search.ascend(pairs, [OPENING.steps] * len(pairs)))
         pairs = Pairs(pairs.image, pairs.target, pairs.first, progress)
-        _raise_to(nonlinearity, pairs.image, (pairs.progress - pairs.first) / pairs.progress.clamp_min(FLOOR))
+        _raise_to(
+            nonlinearity,
+            pairs.image,
+            (pairs.progress - pairs.first) / pairs.progress.clamp_min(PROGRESS_FLOOR),
+        )
         return pairs
 
     opened = Pairs.join([pairs for pairs, _ in probe(0)])
@@ -97,6 +108,7 @@ def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
 
 
 def _raise_to(nonlinearity: Tensor, images: Tensor, values: Tensor) -> None:
+    """Keep the largest of `values` for each image, up to 1."""
     nonlinearity.scatter_reduce_(0, images, values.nan_to_num(1.0).clamp(max=1), "amax")
 
 
@@ -119,16 +131,16 @@ def ascend_in_rounds(search: MarginSearch, targets: Tensor, seeds: list[int]) ->
 
 
 def roughness(nonlinearity: Tensor) -> Tensor:
-    """What the later stages go by. Well below `ROUGH`, plain gradients leave them next to nothing to find."""
+    """The nonlinearity for the later stages. It is damped below `ROUGH`, where plain gradients suffice."""
     return nonlinearity * (nonlinearity / ROUGH).clamp(max=1) ** 2
 
 
 def ascend_smoothed(
     search: MarginSearch, model: Approximated, targets: Tensor, nonlinearity: Tensor, seeds: list[int]
 ) -> None:
-    """Further restarts for close calls. Smoothing shows the way past ReLUs that are off, and local maxima."""
+    """Restart the pairs closest to success. Smoothing leads past inactive ReLUs and past local maxima."""
     before = search.best.clone()
-    plan = [Restart(attempt, *each[:2]) for attempt, each in enumerate(SMOOTHED_ROUNDS, len(ROUNDS))]
+    plan = [Restart(len(ROUNDS) + n, each.steps, each.width) for n, each in enumerate(SMOOTHED_ROUNDS)]
     restarts = Restarts(search, seeds, plan, lambda widths: setattr(model, "widths", widths))
     for attempt, (_, _, weight) in enumerate(SMOOTHED_ROUNDS):
         progress = search.progress.gather(1, targets)
@@ -136,7 +148,7 @@ def ascend_smoothed(
         if attempt == 0:  # An image without any gradient may have one once its ReLUs are smoothed.
             stays[:, 0] |= before <= 0
         if attempt >= 2:
-            stays &= ((search.best - before >= WORTHWHILE) | (nonlinearity >= ROUGH))[:, None]
+            stays &= ((search.best - before >= WORTHWHILE_GAIN) | (nonlinearity >= ROUGH))[:, None]
         image, rank = (stays & search.standing[:, None]).nonzero().T
         if len(image) == 0:
             return

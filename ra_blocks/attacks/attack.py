@@ -179,33 +179,41 @@ def changed(attack: Attack, **values: object) -> Attack:
 
 
 class Outcome(NamedTuple):
+    """What a run found for each image: the attacked image, its loss, and whether it is misclassified."""
+
     images: Tensor
     loss: Tensor
     fooled: Tensor
 
 
 def worst_of(
-    runs: int, count: int, run: Callable[[Tensor, Tensor], Outcome], device: torch.device, room: int = 0
+    runs: int, count: int, run: Callable[[Tensor, Tensor], Outcome], device: torch.device, batch_size: int = 0
 ) -> Tensor:
     """Repeat a run on the images not yet fooled; keep the first fooling point, else the highest loss.
 
     Args:
-        run: Takes each row's run, counted from 0, and its image's index.
-        room: Several runs share a call, as long as they make no more than this many rows.
+        runs: How many runs an image gets at most.
+        count: The number of images.
+        run: Takes the number of each row's run, counted from 0, and the index of each row's image.
+        batch_size: Several runs share a call, as long as they make no more than this many rows.
     """
-    rows, done, outcomes = torch.arange(count, device=device), 0, list[Outcome]()
-    while done < runs and len(rows):
-        together = min(max(room // len(rows), 1), runs - done)
-        indices = torch.arange(done, done + together, device=device).repeat_interleave(len(rows))
-        found = run(indices, rows.repeat(together))
-        outcomes += map(Outcome._make, zip(*(column.split(len(rows)) for column in found), strict=True))
-        worst = outcomes[0]  # The first run covers every image, and later ones are merged into it.
-        while len(outcomes) > 1:
-            new = outcomes.pop(1)
-            better = ~worst.fooled[rows] & (new.fooled | (new.loss > worst.loss[rows]))
+
+    def next_runs(rows: Tensor, done: int) -> list[Outcome]:
+        together = min(max(batch_size // len(rows), 1), runs - done)
+        numbers = torch.arange(done, done + together, device=device).repeat_interleave(len(rows))
+        columns = [column.split(len(rows)) for column in run(numbers, rows.repeat(together))]
+        return [Outcome(*parts) for parts in zip(*columns, strict=True)]
+
+    rows = torch.arange(count, device=device)
+    worst, *later = next_runs(rows, 0)  # The first run covers every image, and the others are merged into it.
+    done = 1
+    while True:
+        for new in later:
+            is_worse = ~worst.fooled[rows] & (new.fooled | (new.loss > worst.loss[rows]))
             for kept, values in zip(worst, new, strict=True):
-                kept[rows[better]] = values[better]
-        done += together
-        if done < runs:  # Asking makes the host wait for a GPU.
-            rows = (~worst.fooled).nonzero()[:, 0]
-    return outcomes[0].images
+                kept[rows[is_worse]] = values[is_worse]
+        done += len(later)
+        # Asking which images are left makes the host wait for a GPU, so the last run does not ask.
+        if done == runs or len(rows := (~worst.fooled).nonzero()[:, 0]) == 0:
+            return worst.images
+        later = next_runs(rows, done)

@@ -50,6 +50,7 @@ def _spread(x: Tensor) -> Tensor:
 
 
 def _is_live(value: object) -> bool:
+    """Whether it is a tensor that has a gradient. The weights are frozen, so it depends on the images."""
     return isinstance(value, Tensor) and value.requires_grad
 
 
@@ -57,8 +58,20 @@ def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, *names
     return args[position] if len(args) > position else next((kwargs[n] for n in names if n in kwargs), None)
 
 
+def _smoothed_max_pool(args: Sequence[Any], kwargs: dict[str, Any], temperature: Tensor) -> Tensor | None:
+    """`max_pool2d` as a softmax-weighted mean of each window, or `None` if it may have a dilation."""
+    if kwargs.get("dilation", 1) not in (1, (1, 1)) or len(args) > 4:
+        return None
+    x, size = args[0], _argument(args, kwargs, 1, "kernel_size")
+    stride, padding = _argument(args, kwargs, 2, "stride"), _argument(args, kwargs, 3, "padding")
+    window = size, stride or size, padding or 0, bool(kwargs.get("ceil_mode"))
+    below_peak = x.detach() - x.detach().amax((-2, -1), keepdim=True)
+    weights = (below_peak / temperature).clamp_min(-80).exp()
+    return F.avg_pool2d(x * weights, *window) / F.avg_pool2d(weights, *window)
+
+
 class _Approximation(TorchFunctionMode):
-    """One forward pass.
+    """Intercepts the torch functions of one forward pass, and gives some of them another gradient.
 
     Attributes:
         widths: For each image, how far kinks are smoothed, in standard deviations of what goes into them.
@@ -73,6 +86,7 @@ class _Approximation(TorchFunctionMode):
         self.obstacles: set[str] = set()
         self.has_kinks = False
         self._cut_off = [images.clone()]
+        """The images, and then each tensor whose gradient a cast, a lookup or NumPy cut off."""
         self._soft_masks: dict[int, tuple[Tensor, Tensor]] = {}
         self._entered_without_grad: Tensor | None = None
         self._was_enabled = self._is_preprocessing = True
@@ -182,19 +196,7 @@ class _Approximation(TorchFunctionMode):
         )
         scale, fixed = (widths * _spread(x)).clamp_min(1e-12), x.detach()
         if name == "max_pool2d":
-            window = [
-                _argument(args, kwargs, i, key)
-                for i, key in enumerate(("kernel_size", "stride", "padding"), 1)
-            ]
-            window = [window[0], window[1] or window[0], window[2] or 0, bool(kwargs.get("ceil_mode"))]
-            weights = (
-                ((fixed - fixed.amax((-2, -1), keepdim=True)) / scale.clamp_min(0.1 * _spread(x)))
-                .clamp_min(-80)
-                .exp()
-            )
-            if kwargs.get("dilation", 1) not in (1, (1, 1)) or len(args) > 4:
-                return None
-            return F.avg_pool2d(x * weights, *window) / F.avg_pool2d(weights, *window)
+            return _smoothed_max_pool(args, kwargs, scale.clamp_min(0.1 * _spread(x)))
         low, high, leak = 0.0, 6.0 if name == "relu6" else None, 0.0
         if name == "leaky_relu":
             leak = _argument(args, kwargs, 1, "negative_slope") or 0.01

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_number
 from ra_blocks.errors import InputError
+from ra_blocks.lanes import sent_to
 
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor
@@ -22,29 +23,26 @@ def as_logits(output: object) -> Tensor:
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(named, Tensor):
         return named
-    entries = (
-        output
-        if isinstance(output, Mapping)
-        else dict(enumerate(output))
-        if isinstance(output, Sequence)
-        else {}
-    )
-    tables = {
+    if isinstance(output, Mapping):
+        entries = output
+    else:
+        entries = dict(enumerate(output)) if isinstance(output, Sequence) else {}
+    matrices = {
         key: v
         for key, v in entries.items()
         if isinstance(v, Tensor) and v.dim() == 2 and v.is_floating_point()
     }
-    if len(tables) == 1:
-        return next(iter(tables.values()))
-    if 0 in tables and all(table.shape == tables[0].shape for table in tables.values()):
+    if len(matrices) == 1:
+        return next(iter(matrices.values()))
+    if 0 in matrices and all(matrix.shape == matrices[0].shape for matrix in matrices.values()):
         warnings.warn(
             "The network returns several sets of logits. The first is used, and auxiliary heads are not "
             "trained. To choose, pass ra_blocks.Classifier(network, output=0).",
             stacklevel=1,
         )
-        return tables[0]
-    choice = repr(next(iter(tables))) if tables else "lambda output: ..."
-    shapes = ", ".join(f"{key!r}: {list(table.shape)}" for key, table in tables.items())
+        return matrices[0]
+    choice = repr(next(iter(matrices))) if matrices else "lambda output: ..."
+    shapes = ", ".join(f"{key!r}: {list(matrix.shape)}" for key, matrix in matrices.items())
     raise InputError(
         f"The network returns a {type(output).__name__}{f' ({shapes})' if shapes else ''}, and it is "
         f"unclear where the logits are. Name them, as in ra_blocks.Classifier(network, output={choice})."
@@ -80,7 +78,7 @@ class Statistics:
 
         return cls(checked("mean", mean, -1e6), checked("std", std, 1e-6))
 
-    def _for(self, images: Tensor) -> list[Tensor]:
+    def _as_tensors(self, images: Tensor) -> list[Tensor]:
         if not {len(self.mean), len(self.std)} <= {1, images.shape[1]}:
             raise InputError(
                 f"mean={list(self.mean)} and std={list(self.std)} need one value, or one for each of the "
@@ -88,16 +86,15 @@ class Statistics:
             )
         shape = (-1, *[1] * (images.dim() - 2))
         return [
-            torch.tensor(v, dtype=images.dtype).view(shape).to(images.device, non_blocking=True)
-            for v in (self.mean, self.std)
+            sent_to(images, torch.tensor(v, dtype=images.dtype).view(shape)) for v in (self.mean, self.std)
         ]
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        mean, std = self._for(pixels)
+        mean, std = self._as_tensors(pixels)
         return (pixels - mean) / std
 
     def to_pixels(self, images: Tensor) -> Tensor:
-        mean, std = self._for(images)
+        mean, std = self._as_tensors(images)
         return images * std + mean
 
 

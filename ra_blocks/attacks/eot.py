@@ -24,14 +24,14 @@ class _MeanOfDraws(torch.autograd.Function):
         return torch.stack([logits_of(model, images) for _ in range(draws)]).mean(0)
 
     @staticmethod
-    def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor, None, None]:
         images = ctx.saved_tensors[0].detach().requires_grad_()
         total = torch.zeros_like(images)
         for _ in range(ctx.draws):
             with torch.enable_grad():
                 logits = forward_logits(ctx.model, images).float()
             if logits.requires_grad:
-                total += torch.autograd.grad(logits, images, by_logits, materialize_grads=True)[0]
+                total += torch.autograd.grad(logits, images, grad_logits, materialize_grads=True)[0]
         return total / ctx.draws, None, None
 
 
@@ -48,7 +48,7 @@ class Averaged(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedMargin(Attack):
-    """What `fast` sets on a random model: an ascent on the mean margin of several draws.
+    """The attack that `fast` uses on a random model: an ascent on the mean margin of several draws.
 
     It never stops early, since one misclassified draw may be luck. Its steps shrink and have momentum, which
     averages over further draws.
@@ -82,7 +82,7 @@ class ExpectedMargin(Attack):
         for step in range(self.steps):
             velocity = velocity * (0.8 * step / self.steps)
             for _ in range(self.draws):
-                velocity += input_gradient(model, point, *goal)[2].nan_to_num(0.0)
+                velocity += input_gradient(model, point, *goal).gradient.nan_to_num(0.0)
             direction = self.threat.direction(self.threat.geometry.usable_gradient(velocity, point), images)
             point = self.threat.project(point + 1.5 * self.eps * (1 - step / self.steps) * direction, images)
         return point

@@ -1,4 +1,4 @@
-"""Our own attack: AutoAttack's verdicts at a small share of its passes, also where gradients fail."""
+"""Our own attack. It aims to break what AutoAttack breaks in far fewer passes, also where gradients fail."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class StageLog:
 
     Attributes:
         passes, broken: By stage, for each image: the passes spent on it, and whether the stage broke it.
-        failed: The error of each stage that one stopped. It keeps what it had found.
+        failed: The message of each stage that stopped with an error. What it had found by then still counts.
     """
 
     def __init__(self) -> None:
@@ -116,7 +116,7 @@ class Fast(Attack):
         log: StageLog,
         last_stage: str = STAGES[-1],
     ) -> Tensor:
-        """`perturb` up to `last_stage`, which notes in `log` what each stage did."""
+        """Run the stages up to `last_stage`, and note in `log` what each did."""
         logits = self.clean_outputs
         if saturating_head(model, images[:1]):
             model, logits = BeforeHead(model), None
@@ -136,8 +136,9 @@ class Fast(Attack):
         with log.stage("bpda", search):
             input_gradient(approximated, images[:1], margin, labels[:1])  # To see what the model calls.
             search.model = approximated
-            # Masks are passed straight through, and then once more made soft.
-            for widths in [None, images.new_zeros(1)][: len(approximated.obstacles & {"a mask"}) + 1]:
+            # Gradients pass straight through masks at first. A width of 0 then makes the masks soft.
+            soft_masks = [images.new_zeros(1)] if "a mask" in approximated.obstacles else []
+            for widths in (None, *soft_masks):
                 if approximated.obstacles and search.standing.any():
                     approximated.widths = widths
                     nonlinearity = torch.fmax(nonlinearity, ascents.ascend_in_rounds(search, targets, seeds))

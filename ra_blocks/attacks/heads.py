@@ -40,6 +40,7 @@ class _Tail(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: dict[int, tuple[str, Tensor, Tensor]] = {}
+        """Each step's name, input and output, by the `id` of its output."""
         self.ranked: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,7 +52,8 @@ class _Tail(TorchFunctionMode):
             return func(*args, **kwargs)
         if in_place or kwargs.get("inplace"):
             earlier, given = self.steps.pop(id(given), None), given.clone()
-            self.steps |= {id(given): (*earlier[:2], given)} if earlier else {}
+            if earlier:  # The copy takes the place of the tensor that is about to be overwritten.
+                self.steps[id(given)] = earlier[0], earlier[1], given
         result = func(*args, **kwargs)
         others = [value for value in args[1:] if isinstance(value, Tensor | int | float)]
         is_uniform = all(not isinstance(v, Tensor) or v.dim() == 0 or v.shape[-1] == 1 for v in others)

@@ -13,11 +13,18 @@ from ra_blocks.attacks.threat import Threat
 from ra_blocks.lanes import has_idle_lanes, sent_to
 
 BeforeStep = Callable[[Tensor, Tensor], None]
-"""Is told which pairs make up the next batch, and what share of its steps each has taken."""
+"""A function of the pairs that make up the next batch, and of the share of its steps that each has taken."""
 
 
 class Findings(NamedTuple):
-    """By row: whether `adversarial` breaks its image, the `progress` against each class, the best `point`."""
+    """What some searches found, with a row for each.
+
+    Attributes:
+        broken: Whether `adversarial` is misclassified.
+        progress: Of shape (rows, classes): the share of the clean margin that was closed against each class.
+        point: The point of most progress.
+        passes: The passes that were spent.
+    """
 
     broken: Tensor
     adversarial: Tensor
@@ -78,7 +85,7 @@ class MarginSearch:
         self.fills_batches = has_idle_lanes(images.device)
         """Whether to run work ahead that may turn out not to be needed."""
 
-    def of(self, image: Tensor) -> "MarginSearch":
+    def subset(self, image: Tensor) -> "MarginSearch":
         """A new search of these images."""
         columns = (self.images[image], self.labels[image], self.logits[image])
         return MarginSearch(self.model, *columns, self.threat, self.batch_size)
@@ -93,9 +100,8 @@ class MarginSearch:
     def assess(self, image: Tensor, point: Tensor, logits: Tensor, passes: int = 1) -> Findings:
         """What `point` has achieved, against any target."""
         labels = self.labels[image]
-        gaps = (pick(self.logits[image], labels)[:, None] - self.logits[image]).clamp_min(
-            torch.finfo(logits.dtype).tiny
-        )
+        clean = self.logits[image]
+        gaps = (pick(clean, labels)[:, None] - clean).clamp_min(torch.finfo(logits.dtype).tiny)
         by_class = without((1 + (logits - pick(logits, labels)[:, None]) / gaps).nan_to_num(0.0), labels)
         return Findings(~is_correct(logits, labels), point, by_class, point, torch.full_like(image, passes))
 
@@ -134,9 +140,7 @@ class MarginSearch:
         """One full step from the clean image. Also returns the progress that a linear model would make."""
         nothing = torch.zeros(len(image), device=image.device)
         pairs, clean = Pairs(image, target, nothing, nothing), self.images[image]
-        gradient = input_gradient(self.model, clean, targeted_margin, self.labels[pairs.image], pairs.target)[
-            2
-        ]
+        gradient = input_gradient(self.model, clean, targeted_margin, self.labels[image], target).gradient
         point = self._step(clean, clean, gradient, self.threat.geometry.full_step)
         forecast = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
         progress = self._judge(pairs, point, logits_of(self.model, point), passes=3)
@@ -169,6 +173,11 @@ class MarginSearch:
         """A search leaves when its image breaks or its steps run out, and the next takes its place.
 
         The queue is kept on the host, which asks the device one thing in each step: what still stands.
+
+        Args:
+            waiting: The rows of `pairs` to search, in order.
+            owner: Each pair's image, on the host.
+            reached: Is filled in with each pair's progress.
         """
         starts, queue = pairs.point, Pairs(pairs.image, pairs.target, pairs.first, pairs.progress)
         assert starts is not None
@@ -201,5 +210,6 @@ class MarginSearch:
                 last = sent_to(point, is_last.nonzero()[:, 0])
                 judge(chosen[last], point[last], logits_of(self.model, point[last]), passes=1)
                 standing = self.standing.cpu()
-            going = (standing[owner[rows]] & (age < steps[rows] + self.fills_batches)).nonzero()[:, 0]
+            last_age = steps[rows] + 1 if self.fills_batches else steps[rows]
+            going = (standing[owner[rows]] & (age < last_age)).nonzero()[:, 0]
             rows, age, point = rows[going], age[going], point[sent_to(point, going)]

@@ -1,6 +1,7 @@
 """What attacks maximise: one value per image, from float32 logits."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.labels import top_class
+from ra_blocks.attacks.noise import per_image
 
 
 def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
@@ -17,10 +19,12 @@ def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def pick(values: Tensor, classes: Tensor) -> Tensor:
+    """Each row's value for its own class."""
     return values.gather(1, classes[:, None])[:, 0]
 
 
 def without(logits: Tensor, labels: Tensor) -> Tensor:
+    """`logits` with each row's true class set to minus infinity."""
     return logits.scatter(1, labels[:, None], -torch.inf)
 
 
@@ -66,10 +70,16 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 Objective = Callable[..., Tensor]
 
 
-def input_gradient(
-    model: nn.Module, images: Tensor, objective: Objective, *args: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One forward and backward pass: logits, objective, and its gradient by the images.
+class GradientPass(NamedTuple):
+    """The logits, each image's objective, and that objective's gradient with respect to the image."""
+
+    logits: Tensor
+    values: Tensor
+    gradient: Tensor
+
+
+def input_gradient(model: nn.Module, images: Tensor, objective: Objective, *args: Tensor) -> GradientPass:
+    """One forward and backward pass. `args` follow the logits in the call of `objective`.
 
     A model whose output does not depend on its input differentiably has a gradient of zero.
     """
@@ -80,23 +90,25 @@ def input_gradient(
     if values.requires_grad and underflow_scale(images.device) == 1:
         (gradient,) = torch.autograd.grad(values, images, torch.ones_like(values), allow_unused=True)
     elif values.requires_grad:
-        gradient = _half_precision_gradient(values, logits, images, is_apart=not model.training)
-    return logits.detach(), values.detach(), torch.zeros_like(images) if gradient is None else gradient
+        gradient = _half_precision_gradient(values, logits, images, scale_each=not model.training)
+    gradient = torch.zeros_like(images) if gradient is None else gradient
+    return GradientPass(logits.detach(), values.detach(), gradient)
 
 
 def _half_precision_gradient(
-    values: Tensor, logits: Tensor, images: Tensor, *, is_apart: bool
+    values: Tensor, logits: Tensor, images: Tensor, *, scale_each: bool
 ) -> Tensor | None:
     """A confident image's gradient is far below float16's range, so it goes through the network scaled up.
 
     Args:
-        is_apart: Whether each image may have its own scale. Batch statistics would mix them.
+        scale_each: Whether each image may have its own scale. Batch statistics would mix them.
     """
-    (pull,) = torch.autograd.grad(values, logits, torch.ones_like(values), retain_graph=True)
-    largest = pull.abs().amax(1, keepdim=True) if is_apart else pull.abs().amax().expand(len(pull), 1)
+    (grad_logits,) = torch.autograd.grad(values, logits, torch.ones_like(values), retain_graph=True)
+    largest = grad_logits.abs().amax(1, keepdim=True)
+    largest = largest if scale_each else largest.amax().expand_as(largest)
     unit = largest.clamp_min(1e-30) / underflow_scale(images.device)
-    (gradient,) = torch.autograd.grad(logits, images, pull / unit, allow_unused=True)
-    return None if gradient is None else gradient * unit.view(-1, *[1] * (images.dim() - 1))
+    (gradient,) = torch.autograd.grad(logits, images, grad_logits / unit, allow_unused=True)
+    return None if gradient is None else gradient * per_image(unit, images)
 
 
 def underflow_scale(device: torch.device) -> float:

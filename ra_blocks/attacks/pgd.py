@@ -114,7 +114,8 @@ class PGD(Attack):
         threat, objective = self.threat, LOSSES[self.loss]
         point = self._start(clean, generator)
         rows = torch.arange(len(clean), device=clean.device)
-        outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), rows >= 0)
+        fooled = torch.ones_like(rows, dtype=torch.bool)  # It stays so for the images that stop early.
+        outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), fooled)
         for _ in range(self.steps):
             logits, _, gradient = input_gradient(model, point, objective, reference)
             if self.early_stop and len(standing := is_correct(logits, labels).nonzero()[:, 0]) < len(rows):
@@ -166,7 +167,7 @@ class FGSM(Attack):
         return True
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        gradient = input_gradient(model, images, cross_entropy, labels)[2]
+        gradient = input_gradient(model, images, cross_entropy, labels).gradient
         return self.threat.project(images + self.eps * self.threat.direction(gradient, images), images)
 
 
@@ -193,5 +194,5 @@ class NoisyFGSM(Attack):
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         change = self.threat.geometry.random_start(self.eps, images, generator)
         noisy = (images + self.noise_ratio * change).clamp(0, 1)
-        gradient = input_gradient(model, noisy, cross_entropy, labels)[2]
+        gradient = input_gradient(model, noisy, cross_entropy, labels).gradient
         return (noisy + self.step_size * self.threat.direction(gradient, noisy)).clamp(0, 1)

@@ -12,7 +12,7 @@ from ra_blocks.seeds import seeded_generator
 
 
 class Restart(NamedTuple):
-    """`attempt` decides its noise, and `width` how far kinks are smoothed as it starts."""
+    """One round. `attempt` seeds its random start, and `width` is how far it smooths ReLUs at first."""
 
     attempt: int
     steps: int
@@ -26,10 +26,13 @@ class _Job(NamedTuple):
 
 
 class Restarts:
-    """What ran ahead counts only once its round is asked for, so the verdicts are the same either way.
+    """Runs the rounds of `plan`, and on a GPU fills a small batch with later rounds.
+
+    What a later round finds is recorded only once that round is asked for, so running ahead changes no
+    verdict.
 
     Args:
-        smooth: Is given the width for each row before each step.
+        smooth: Is called before each step with the smoothing width of each row.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Restarts:
     ) -> None:
         self.search, self.seeds, self.plan, self.smooth = search, seeds, plan, smooth
         self._rows: dict[_Job, int] = {}
+        """The row in `_ahead` of each job that ran ahead."""
         self._ahead: list[Tensor] = []
         """For each of those rows, the progress that it reached and then its `Findings`."""
 
@@ -54,14 +58,17 @@ class Restarts:
             return self._ascend(self.search, pairs, jobs)
         if missing:
             longest_first = sorted(together, key=lambda restart: -restart.steps)
-            self._run_apart([job._replace(restart=restart) for restart in longest_first for job in missing])
+            self._run_ahead([job._replace(restart=restart) for restart in longest_first for job in missing])
         rows = sent_to(pairs.image, [self._rows[job] for job in jobs])
         reached, *findings = (column[rows] for column in self._ahead)
         self.search.record(pairs.image, Findings(*findings))
         return reached
 
     def _rounds_with_room(self, number: int, pairs: int) -> Sequence[Restart]:
-        """As many as add no calls to the longest of them, which may be twice as long as the first."""
+        """The rounds from `number` on that can run together, in no more calls than the longest takes alone.
+
+        The longest may have twice the steps of the first.
+        """
         chosen = self.plan[number : number + 1]
         for end in range(number + 2, len(self.plan) + 1) if self.search.fills_batches else ():
             steps = [restart.steps for restart in self.plan[number:end]]
@@ -69,12 +76,12 @@ class Restarts:
                 chosen = self.plan[number:end]
         return chosen
 
-    def _run_apart(self, jobs: list[_Job]) -> None:
-        """In a search that takes each job for an image of its own."""
+    def _run_ahead(self, jobs: list[_Job]) -> None:
+        """Run the jobs in a separate search, where each is an image of its own, and keep the results."""
         image, target = sent_to(self.search.labels, [job[:2] for job in jobs]).T
-        apart, nothing = self.search.of(image), torch.zeros(len(jobs), device=image.device)
+        separate, nothing = self.search.subset(image), torch.zeros(len(jobs), device=image.device)
         pairs = Pairs(torch.arange(len(jobs), device=image.device), target, nothing, nothing)
-        columns = [self._ascend(apart, pairs, jobs), *apart.findings()]
+        columns = [self._ascend(separate, pairs, jobs), *separate.findings()]
         known = len(self._ahead[0]) if self._ahead else 0
         self._ahead = list(map(torch.cat, zip(self._ahead, columns, strict=True))) if known else columns
         self._rows |= {job: known + row for row, job in enumerate(jobs)}

@@ -30,7 +30,7 @@ class Round(NamedTuple):
     nonlinearity_weight: float
 
 
-# The first round is the probe, and every image gets it.
+# Every image gets the first round, which tests whether queries help.
 ROUNDS = (
     Round(6, 0, 0),
     Round(30, 30, 0.6),
@@ -111,17 +111,16 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
     going, gain = probed, torch.zeros_like(by_gradients)
     for attempt, (queries, patience, weight) in enumerate(ROUNDS):
         if attempt:
-            has_failed = search.best > (1 + TELLING_GAIN) * by_gradients + LEAST_GAIN
-            # Early queries can miss by chance, so a failure on many images counts for all of them.
-            is_early, is_common = attempt <= 2, 4 * (has_failed & probed).sum() > probed.sum()
+            gradients_failed = search.best > (1 + TELLING_GAIN) * by_gradients + LEAST_GAIN
             going = search.best * (1 + weight * nonlinearity) + patience * gain >= 1
-            going |= (
-                (has_failed | is_common)
-                if is_early
-                else has_failed & (search.best + 3 * patience * gain >= 1)
-            )
-            going |= (attempt == 1) & (by_gradients <= 0)
-            if not is_early:  # Queries that have gained nothing earn few more, and only on rough ground.
+            if attempt <= 2:
+                # Early queries can miss by chance, so a failure on many images counts for all of them.
+                is_common = 4 * (gradients_failed & probed).sum() > probed.sum()
+                going |= gradients_failed | is_common
+                going |= (attempt == 1) & (by_gradients <= 0)
+            else:
+                going |= gradients_failed & (search.best + 3 * patience * gain >= 1)
+                # Where queries have gained nothing, only a very nonlinear image gets one more round.
                 is_rough = (attempt == 3) & (nonlinearity >= ROUGH)
                 going &= (search.best > by_gradients + LEAST_GAIN) | is_rough
         before = search.best.clone()
@@ -131,7 +130,7 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
 
 @dataclass(frozen=True, kw_only=True)
 class Queries(Attack):
-    """That search alone, from the clean images. It takes any size of image, and any norm."""
+    """The black-box search as an attack, from the clean images. It takes any size of image, and any norm."""
 
     queries: int
 

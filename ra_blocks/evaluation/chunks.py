@@ -43,7 +43,7 @@ def what_changed(
     indices: Tensor,
     conditions: Conditions,
 ) -> str | None:
-    """Why a saved chunk no longer holds. Edited code changes a model without changing its weights."""
+    """What has changed since `chunk` was saved, if anything. Edited code can change a model's outputs."""
     referee, saved = _referee(model, images, labels, indices, conditions), chunk["columns"]
     if saved["fingerprint"].tolist() != referee.fingerprints:
         return "images"
@@ -115,7 +115,7 @@ def _other_budgets(
             verdicts = headline
         else:
             # What withstood the main budget is not attacked with less, so the headline stays as it is.
-            floor = headline * (eps < main)
+            floor = headline if eps < main else torch.zeros_like(headline)
             referee.restart(verdicts > floor)
             suite.run(
                 referee, dataclasses.replace(conditions, threat=Threat(eps, conditions.threat.norm)), indices

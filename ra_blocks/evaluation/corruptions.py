@@ -83,27 +83,21 @@ class CorruptionsSuite(Suite):
     def examples(cls, result: Result) -> dict[str, np.ndarray]:
         """The result's first image at each severity of one type in each group, while the files are there."""
         with suppress(InputError):
-            suite, row = (
-                cls(root=result.protocol["options"].get("root"), types="standard"),
-                int(result.indices[0]),
-            )
+            suite = cls(root=result.protocol["options"].get("root"), types="standard")
+            indices, shown = result.indices.numpy(), [types[0] for types in GROUPS.values()]
             for folder in suite._folders():
                 labels = read_array(folder / "labels.npy")
-                rows = [row + level * (len(labels) // 5) for level in range(5)]
-                if result.indices.max() < len(labels) // 5 and np.array_equal(
-                    labels[result.indices.numpy()], result.labels
-                ):
-                    return {
-                        types[0]: read_array(folder / f"{types[0]}.npy")[rows] for types in GROUPS.values()
-                    }
+                count = len(labels) // len(SEVERITIES)
+                if indices.max() < count and np.array_equal(labels[indices], result.labels):
+                    rows = [indices[0] + (severity - 1) * count for severity in SEVERITIES]
+                    return {name: read_array(folder / f"{name}.npy")[rows] for name in shown}
         return {}
 
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
         for folder in self._folders():  # Where both sets lie side by side, the labels tell which is meant.
             stored = read_array(folder / "labels.npy")
-            if len(stored) % 5 == 0 and np.array_equal(
-                stored[: len(stored) // 5][: len(labels)], labels.numpy()
-            ):
+            count, left_over = divmod(len(stored), len(SEVERITIES))
+            if not left_over and np.array_equal(stored[:count][: len(labels)], labels.numpy()):
                 self._choose(folder)
                 break
         else:
@@ -122,8 +116,9 @@ class CorruptionsSuite(Suite):
         columns = {}
         for name in self.names:
             stored = read_array(self._path(name))
+            count = len(stored) // len(SEVERITIES)
             for severity in SEVERITIES:
-                block = torch.from_numpy(stored[indices.numpy() + (severity - 1) * (len(stored) // 5)])
+                block = torch.from_numpy(stored[indices.numpy() + (severity - 1) * count])
                 images = block.permute(0, 3, 1, 2).contiguous().to(referee.images) / 255
                 columns[f"correct/{name}/{severity}"] = referee.rule_on(images)
         return columns | {"standing/corruptions": referee.standing.clone()}

@@ -25,7 +25,7 @@ from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.given_attacks import GivenAttacks
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings, majority_warnings
-from ra_blocks.evaluation.models import as_module, with_backward_pass
+from ra_blocks.evaluation.models import as_module, scored_network, with_backward_pass
 from ra_blocks.evaluation.precision import full_precision
 from ra_blocks.evaluation.progress import Progress
 from ra_blocks.evaluation.randomness import is_random
@@ -79,11 +79,11 @@ def evaluate(
 
     Args:
         model: From images to logits of shape (N, classes): a module, also a quantised, frozen or exported
-            one, or a plain function. Of a `Method`, the network that its validation scores is taken, with
-            its `mean` and `std`.
+            one, or a plain function. For a `Method`, the network that its validation scores is evaluated,
+            with the method's `mean` and `std`.
         images: Floats in [0, 1] of shape (N, C, H, W), or an object with a length that gives such a
             batch for a tensor of indices. It can also be a Dataset or DataLoader of images with labels. That
-            is read once, unshuffled, into a temporary file, so its size is not bound by memory.
+            is read once, unshuffled, into a temporary file, so it need not fit into memory.
         labels: The classes, of shape (N,), unless `images` brings them.
         eps: The budget in pixel units, as a number or as text such as `"8/255"`. Corruptions need none,
             and attacks that are given as `suite` bring their own.
@@ -95,7 +95,7 @@ def evaluate(
         samples: Evaluate only this many images.
         sampling: Which those are: a seeded `"stratified"` sample across the classes, or the `"first"`
             ones, as RobustBench takes them.
-        sampling_seed: Decides that sample. It is apart from `seed`, so that runs share their images.
+        sampling_seed: Decides that sample. It is separate from `seed`, so that runs share their images.
         budgets: Further budgets, for `Result.curve`.
         checks: How hard to look for false robustness: `"quick"`, `"full"` or `"none"`.
         compile: Compile the passes of our own attacks. It takes a minute or so to begin.
@@ -105,8 +105,8 @@ def evaluate(
         distributed: Share the work over the default process group. Every process makes the same
             call, and gets the whole result.
         on_progress: Called with the fraction done.
-        mean: With `std`, how the images were normalised, where they were and the model expects that.
-        std: See `mean`. The budget stays in pixel units.
+        mean: If the images are normalised, as the model expects them, the mean that was subtracted.
+        std: The deviation that they were divided by. The budget stays in pixel units.
         random_draws: For a random model, the calls that each score and each gradient is averaged over.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`, or `source` for `transfer`.
 
@@ -120,7 +120,8 @@ def evaluate(
         Result(pgd, Linf 0.3: clean 100.00%, robust 0.00% on 16 images, 0 warnings)
     """
     chosen = create_suite(suite, options)
-    name, has_budget = suite if isinstance(suite, str) else name_of(chosen), chosen.has_budget
+    name = suite if isinstance(suite, str) else name_of(chosen)
+    has_budget = chosen.has_budget
     if isinstance(budgets, str) or not isinstance(budgets, Sequence):
         raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
     if budgets and not has_budget:
@@ -133,17 +134,14 @@ def evaluate(
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
     batch_size = check_int("batch_size", batch_size)
     random_draws = check_int("random_draws", random_draws, 2)
-    statistics = Statistics.parse(mean, std)
-    if hasattr(type(model), "for_evaluation"):  # A training module, which knows what it scores and expects.
-        model, stated = model.for_evaluation()  # type: ignore[union-attr,operator]
-        statistics = statistics or stated
+    model, statistics = scored_network(model, Statistics.parse(mean, std))
     source, all_labels = inputs.checked_inputs(images, labels, batch_size, statistics)
     indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
     model = on_pixels(as_module(model, source[indices[:1]].detach().float()), statistics)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     if distributed:
-        waiting_group()  # While they are still together.
+        waiting_group()  # Every process must make the group at about the same time.
 
     def load(rows: Tensor) -> tuple[Tensor, Tensor]:
         return inputs.load_batch(source, indices[rows], device), all_labels[indices[rows]].to(device)
@@ -183,9 +181,8 @@ def evaluate(
             "norm": norm,
             "samples": len(indices),
             "attacks": attacks,
-        }
-        identity |= {**request, "adversarial_dir": adversarial_dir is not None}
-        identity |= {
+            **request,
+            "adversarial_dir": adversarial_dir is not None,
             "random_draws": draws,
             "full_checks": (chosen.looks_past_masking and checks == "full") or None,
         }
@@ -229,13 +226,14 @@ def evaluate(
         warnings += false_robustness_warnings(
             counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen
         )
-    for warning in warnings if rank == 0 else []:
-        logger.warning("%s: %s", name, warning)
+    if rank == 0:
+        for warning in warnings:
+            logger.warning("%s: %s", name, warning)
 
     stages = {
         key.removeprefix("standing/"): value for key, value in columns.items() if key.startswith("standing/")
     }
-    shares = {name: columns[name] if draws else None for name in ("clean", "robust")}
+    shares = {kind: columns[kind] if draws else None for kind in ("clean", "robust")}
     if (mean_scores := chosen._shares(columns)) is not None:
         shares["robust"], stages = mean_scores, dict.fromkeys(stages, mean_scores)
     departures: Any = {"random_draws": draws, "left_out": sorted(total["left_out"])}
@@ -275,7 +273,7 @@ def evaluate(
 
 
 def _stand_in(counted: provenance.Counted, image: Tensor, batch_size: int, compile: bool) -> nn.Module | None:
-    """What attacks take their gradients from, where something is faster than the model and agrees with it."""
+    """A faster form of the model for attacks to take gradients from, if there is one that agrees with it."""
     model, faster = counted.model, None
     if hasattr(type(model), "copy_for_attacks"):
         with suppress(Exception):  # It may hold something that cannot be copied.

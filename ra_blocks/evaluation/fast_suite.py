@@ -18,13 +18,14 @@ from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import FastMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Suite
 
+_LOGGED_STAGES = (*STAGES, "square")
 FULL_CHECK_IMAGES, FULL_CHECK_QUERIES = 128, 1000
 TELLING_SHARE = 0.1
 """Gradients have failed where queries break more than this share of the images that they left standing."""
 
 
 def progress_suffix(suite: str) -> str:
-    """Keeps the finished chunks of an earlier protocol out of the way, where they would be refused."""
+    """Ends the name of a progress folder, so that `fast` never meets the chunks of an earlier protocol."""
     return f"-v{PROTOCOL}" if suite == "fast" else ""
 
 
@@ -35,6 +36,8 @@ def is_first_protocol(result: Result) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class _LoggedFast(Fast):
+    """`Fast` with a log that the suite can read after the call."""
+
     log: StageLog | None = None
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
@@ -96,7 +99,7 @@ class FastSuite(Suite):
         referee.challenge("fast", attack)
         referee.left_out |= log.failed
         columns: Columns = {}
-        for stage in (*STAGES, "square"):
+        for stage in _LOGGED_STAGES:
             passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
             if stage in log.passes:
                 passes[attacked], broken[attacked] = log.passes[stage], log.broken[stage]
@@ -109,7 +112,7 @@ class FastSuite(Suite):
 
     @staticmethod
     def _full_check(referee: Referee, conditions: Conditions, passes: Tensor, broken: Tensor) -> None:
-        """The reference's Square attack on the closest calls of a chunk. It fills in the two columns."""
+        """Run the reference's Square attack on the images of least margin. Fills in `passes` and `broken`."""
         rows = referee.standing.nonzero()[:, 0]
         rows = rows[margin(referee.logits, referee.labels)[rows].argsort(descending=True)[:FULL_CHECK_IMAGES]]
         if len(rows) and conditions.threat.eps and Square.suits(referee.images, conditions.threat.norm):
@@ -122,15 +125,11 @@ class FastSuite(Suite):
             broken[rows] = ~referee.standing[rows]
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
-        stages = {
-            stage: {
-                "tried": int((passes > 0).sum()),
-                "broken": int(columns[f"broken/{stage}"].sum()),
-                "passes": int(passes.sum()),
-            }
-            for key, passes in columns.items()
-            if (stage := key.removeprefix("passes/")) != key and passes.any()
-        }
+        stages = {}
+        for stage in _LOGGED_STAGES:
+            if (passes := columns.get(f"passes/{stage}")) is not None and passes.any():
+                tried, broken = int((passes > 0).sum()), int(columns[f"broken/{stage}"].sum())
+                stages[stage] = {"tried": tried, "broken": broken, "passes": int(passes.sum())}
         return {"stages": stages} if stages else {}
 
     def _findings(self, metrics: dict[str, Any]) -> list[str]:
@@ -163,4 +162,4 @@ class FastSuite(Suite):
 
     @classmethod
     def variant(cls, result: Result) -> object:
-        return "square" in result.metrics.get("stages", {}) or None
+        return True if "square" in result.metrics.get("stages", {}) else None

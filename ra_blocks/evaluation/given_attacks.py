@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from ra_blocks.arguments import check_int
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.attack import changed
-from ra_blocks.attacks.classifier import on_pixels
 from ra_blocks.attacks.eot import ExpectedMargin
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.inputs import count_classes
-from ra_blocks.evaluation.models import as_module
+from ra_blocks.evaluation.models import pixel_module
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Conditions, Suite
@@ -66,7 +65,7 @@ class GivenAttacks(Suite):
 
 @dataclass(frozen=True, kw_only=True)
 class _Transferred(Attack):
-    """`attack` on `source`. The model under evaluation is never asked."""
+    """Runs `attack` on `source`, and never calls the model under evaluation."""
 
     averages_draws = True
 
@@ -82,9 +81,8 @@ class _Transferred(Attack):
         with untouched(source):
             if (classes := count_classes(source, images[:1].to(device), labels.new_zeros(1))) != self.classes:
                 raise InputError(f"The source has {classes} classes, and the model {self.classes}.")
-        return self.attack(source, images.to(device), labels.to(device), generator=generator).to(
-            images.device
-        )
+        attacked = self.attack(source, images.to(device), labels.to(device), generator=generator)
+        return attacked.to(images.device)
 
 
 @dataclass(frozen=True)
@@ -112,11 +110,7 @@ class TransferSuite(Suite):
             )
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
-        source, statistics = self.source, conditions.statistics
-        if hasattr(type(source), "for_evaluation"):
-            source, stated = source.for_evaluation()
-            statistics = statistics or stated
-        threat, source = vars(conditions.threat), on_pixels(as_module(source), statistics)
+        threat, source = vars(conditions.threat), pixel_module(self.source, statistics=conditions.statistics)
         attacks = {
             "transfer-ce": PGD(**threat, steps=self.steps),
             "transfer-margin": ExpectedMargin(**threat, steps=self.steps, draws=1),

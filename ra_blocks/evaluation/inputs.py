@@ -28,7 +28,7 @@ class ImageSource(Protocol):
 
 @runtime_checkable
 class LabelledSource(ImageSource, Protocol):
-    """One that has its labels with it, as a `Split` does."""
+    """An `ImageSource` that has its labels with it, as a `Split` does."""
 
     labels: Tensor
     image_shape: tuple[int, ...]
@@ -75,7 +75,8 @@ def checked_inputs(
         raise InputError("There are no images to evaluate. Pass at least one.")
     if isinstance(images, Tensor) and not statistics:
         check_pixels(images)
-    return _Pixels(images, statistics) if statistics else images, _checked_labels(labels, len(images))
+    source = _Pixels(images, statistics) if statistics else images
+    return source, _checked_labels(labels, len(images))
 
 
 def _checked_labels(given: object, count: int) -> Tensor:
@@ -106,7 +107,7 @@ def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Te
 
 
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
-    """Try the model on one image, and hold the labels against its outputs."""
+    """Try the model on one image, and check the labels against its outputs."""
     if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
         raise InputError(f"Evaluation needs float32, and the model is in {other.pop()}. Pass model.float().")
     try:
@@ -123,7 +124,7 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
 
 
 def check_logits(logits: Tensor, labels: Tensor) -> int:
-    """Hold class numbers or shares against a model's logits. Returns the number of classes."""
+    """Check class numbers or shares against a model's logits. Returns the number of classes."""
     if logits.dim() != 2 or logits.shape[1] < 2:
         adapter = "torch.cat([0 * z, z], 1)" if logits.shape[1:] == (1,) else "z.flatten(1)"
         raise InputError(

@@ -86,8 +86,11 @@ def measure_latency(
         def timed_pass() -> float:
             started = perf_counter()
             network(images)
-            if device.type != "cpu":  # Its kernels run while Python goes on.
-                getattr(torch, device.type).synchronize(*[device] * (device.type != "mps"))
+            # An accelerator's kernels run while Python goes on.
+            if device.type == "mps":
+                torch.mps.synchronize()
+            elif device.type != "cpu":
+                getattr(torch, device.type).synchronize(device)
             return perf_counter() - started
 
         with untouched(network), torch.no_grad():

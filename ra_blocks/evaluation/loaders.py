@@ -22,11 +22,9 @@ _ROUNDING = 1e-6
 
 
 def _in_order(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
-    """The same images unshuffled and unshared, so that every run and process numbers them alike."""
-    sampler, everything = (
-        loader.sampler,
-        range(len(loader.dataset)) if isinstance(loader.dataset, Sized) else (),
-    )
+    """The loader without shuffling or sharding, so that every run and process numbers the images alike."""
+    sampler = loader.sampler
+    everything = range(len(loader.dataset)) if isinstance(loader.dataset, Sized) else ()
     if isinstance(sampler, data.SubsetRandomSampler):
         order: Iterable[int] = sorted(sampler.indices)
     elif isinstance(sampler, data.DistributedSampler) or (
@@ -65,8 +63,8 @@ def _batches(source: Any, batch_size: int) -> Iterable[object]:
 
 
 def _is_batch(item: object) -> bool:
-    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
-    return any(isinstance(part, Tensor) and part.dim() == 4 for part in parts)
+    parts = list(item.values()) if isinstance(item, dict) else item
+    return isinstance(parts, list | tuple) and any(isinstance(p, Tensor) and p.dim() == 4 for p in parts)
 
 
 class SpooledImages:

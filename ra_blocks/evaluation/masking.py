@@ -33,7 +33,7 @@ from ra_blocks.seeds import seeded_generator
 
 CHECKS = ("quick", "full", "none")
 SMOOTHING = 0.25
-_OPEN_ABOVE = ("relu", "softplus", "clamp_min")
+_UNBOUNDED_HEADS = ("relu", "softplus", "clamp_min")
 """Heads that leave the winning logits as they are."""
 
 
@@ -50,7 +50,13 @@ def _effort(checks: str, standing: int) -> _Effort:
     if checks == "full":
         return _Effort(images=128, bpda_images=128, unbounded_steps=100, black_box_images=128, queries=1000)
     # About three passes for each image left standing, so that `fast` stays fast on a small sample.
-    return _Effort(min(max(standing // 20, 4), 32), 16, 30, min(max(standing // 30, 1), 32), 40)
+    return _Effort(
+        images=min(max(standing // 20, 4), 32),
+        bpda_images=16,
+        unbounded_steps=30,
+        black_box_images=min(max(standing // 30, 1), 32),
+        queries=40,
+    )
 
 
 def false_robustness_warnings(
@@ -79,7 +85,7 @@ def false_robustness_warnings(
     def probe(name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Not even a full GPU may cost the result.
+        except Exception as error:  # The result is kept, even if the GPU has run out of memory.
             found.append(f"The probe for {name} could not run. It said: {first_line(error)}")
 
     logit_view = model
@@ -107,9 +113,9 @@ def false_robustness_warnings(
 
 
 def majority_warnings(labels: Tensor, clean_accuracy: float) -> list[str]:
-    """A model that always gives one answer is robust on that class. A standard error is allowed for."""
-    label, count = labels.mode().values.item(), int((labels == labels.mode().values).sum())
-    most = count / len(labels)
+    """Warn unless the model beats always answering the commonest class by more than a standard error."""
+    label = int(labels.mode().values)
+    most = int((labels == label).sum()) / len(labels)
     if len(labels) < 10 or most == 1 or clean_accuracy - most > math.sqrt(most * (1 - most) / len(labels)):
         return []
     return [
@@ -122,7 +128,7 @@ def _head(name: str, suite: Suite) -> str | None:
     if name == "softmax":
         effect = WEAKENED if suite.follows_cross_entropy else "`fast` attacks what goes into it."
         return f"Softmax head: the outputs are probabilities. {effect} Return logits instead."
-    if suite.looks_past_masking or name in _OPEN_ABOVE:
+    if suite.looks_past_masking or name in _UNBOUNDED_HEADS:
         return None
     return f"Saturating head: the model ends in {name}. {WEAKENED} Return logits, or use suite=fast."
 
@@ -130,12 +136,12 @@ def _head(name: str, suite: Suite) -> str | None:
 def _vanishing(
     model: nn.Module, logit_view: nn.Module, images: Tensor, labels: Tensor, suite: Suite
 ) -> str | None:
-    """ReLUs that are all off at an image are ordinary, and are smoothed in `logit_view`."""
+    """Look for images without a gradient. `logit_view` smooths ReLUs, since inactive ones are no masking."""
 
     def is_dead(gradient: Tensor) -> Tensor:
         return ~(gradient.nan_to_num(0.0).flatten(1).abs().amax(1) > 0)
 
-    dead = is_dead(input_gradient(logit_view, images, margin, labels)[2])
+    dead = is_dead(input_gradient(logit_view, images, margin, labels).gradient)
     if suite.follows_cross_entropy:
         logits, loss, gradient = input_gradient(model, images, cross_entropy, labels)
         # Once the true class's probability rounds to 1, its logit drops out of the gradient.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import as_logits, forward_logits, on_pixels
+from ra_blocks.attacks.classifier import Statistics, as_logits, forward_logits, on_pixels
 from ra_blocks.attacks.guard import is_device_error, untouched
 from ra_blocks.attacks.watching import is_watched
 from ra_blocks.errors import InputError, first_line
@@ -53,13 +53,13 @@ class _FixedBatch(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         padded = torch.cat([images, images.new_zeros(-len(images) % self.size, *images.shape[1:])])
-        return torch.cat([forward_logits(self.model, part) for part in padded.split(self.size)])[
-            : len(images)
-        ]
+        logits = torch.cat([forward_logits(self.model, part) for part in padded.split(self.size)])
+        return logits[: len(images)]
 
 
 def _exported(model: torch.fx.GraphModule) -> nn.Module:
-    if any(str(n.target) == "aten.batch_norm.default" and n.args[5] and n.args[3] for n in model.graph.nodes):
+    norms = [node for node in model.graph.nodes if str(node.target) == "aten.batch_norm.default"]
+    if any(norm.args[3] and norm.args[5] for norm in norms):  # Its `running_mean` and `training`.
         raise InputError("The model was exported in train mode. Call model.eval() and export it again.")
     example = next(node for node in model.graph.nodes if node.op == "placeholder").meta.get("val")
     is_fixed = isinstance(example, Tensor) and isinstance(example.shape[0], int)
@@ -91,10 +91,22 @@ def as_module(model: Any, image: Tensor | None = None) -> nn.Module:
     return model
 
 
-def pixel_module(model: Any, image: Tensor) -> nn.Module:
-    """As `as_module`. Of a training module, it takes the network that is scored, with its normalisation."""
-    model, statistics = model.for_evaluation() if hasattr(type(model), "for_evaluation") else (model, None)
-    return on_pixels(as_module(model, image), statistics)
+def scored_network(model: Any, statistics: Statistics | None = None) -> tuple[Any, Statistics | None]:
+    """The network to evaluate, and the normalisation that it expects.
+
+    A training module names the network that its validation scores, and its `mean` and `std`. Any other model
+    is returned as it is. `statistics` overrides the module's.
+    """
+    if not hasattr(type(model), "for_evaluation"):
+        return model, statistics
+    network, stated = model.for_evaluation()
+    return network, statistics or stated
+
+
+def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics | None = None) -> nn.Module:
+    """The `scored_network` as a module that takes pixels. `image` is as for `as_module`."""
+    network, statistics = scored_network(model, statistics)
+    return on_pixels(as_module(network, image), statistics)
 
 
 class _SavingCopies(nn.Module):

@@ -1,5 +1,6 @@
 """Pictures of what an attack does to single images: the perturbation, the gradient and the loss surface."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.noise import gaussian
-from ra_blocks.attacks.objectives import cross_entropy, margin
+from ra_blocks.attacks.objectives import cross_entropy, input_gradient, margin
 from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.canvas import Plot, panels, shorten
@@ -76,11 +77,9 @@ def _class_names(classes: Sequence[object] | None, count: int) -> list[str]:
 
 
 def _input_gradient(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy's. It is zero where the model gives none."""
-    points = images.clone().requires_grad_()
-    loss = cross_entropy(forward_logits(with_backward_pass(network, images[:1])[0], points), labels).sum()
-    gradient = torch.autograd.grad(loss, points, allow_unused=True)[0] if loss.requires_grad else None
-    return torch.zeros_like(images) if gradient is None else gradient.nan_to_num(0, 0, 0)
+    """The gradient of the cross-entropy. It is zero where the model gives none."""
+    differentiable, _ = with_backward_pass(network, images[:1])
+    return input_gradient(differentiable, images, cross_entropy, labels).gradient.nan_to_num(0, 0, 0)
 
 
 def attack_plot(
@@ -176,7 +175,7 @@ def plot_gradients(
     known = _class_names(classes, count)
     names, norms = [known[label] for label in truths.tolist()], gradients.flatten(1).norm(dim=1).tolist()
     columns = min(len(clean), 4)
-    rows = 2 * ((len(clean) + columns - 1) // columns)
+    rows = 2 * math.ceil(len(clean) / columns)
 
     def paint(axes: "Axes") -> None:
         grid = panels(axes, rows, columns)
@@ -220,7 +219,7 @@ def plot_loss_surface(
         label: Its class.
         eps: How far to go each way in each direction, in pixel units. The corners lie outside this budget.
         norm: The norm that `eps` is measured in.
-        points: The number of points along each direction. The model is run on its square.
+        points: The number of points along each direction. The model is run on `points`² images.
         seed: Decides the random direction.
 
     Examples:

@@ -8,7 +8,7 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.canvas import HEIGHT, ROBUST_LABEL, Plot, height_with_legend, legend_below, series
 from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, wilson_interval
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval
 from ra_blocks.io.files import PathLike
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ def _points(result: Result) -> list[_Point]:
     """In per cent. The budget 0 has the clean accuracy."""
     accuracies = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
     return [
-        _Point(eps, *(100 * v for v in (a, *wilson_interval(round(a * result.samples), result.samples))))
-        for eps, a in accuracies.items()
+        _Point(eps, 100 * accuracy, *(100 * end for end in accuracy_interval(accuracy, result.samples)))
+        for eps, accuracy in accuracies.items()
     ]
 
 
@@ -56,9 +56,12 @@ def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> 
     """
     if not results or not all(result.curve for result in results.values()):
         raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
-    protocols = {(r.suite + " 0.1" * is_first_protocol(r), r.norm) for r in results.values()}
+    protocols = {
+        f"{r.suite}{' 0.1' if is_first_protocol(r) else ''} under {r.norm}" for r in results.values()
+    }
     if len(protocols) > 1:
-        raise InputError(f"These results have different suites or norms, so they share no axis: {protocols}.")
+        listed = ", ".join(sorted(protocols))
+        raise InputError(f"These results have different suites or norms, so they share no axis: {listed}.")
     curves, first = {name: _points(result) for name, result in results.items()}, next(iter(results.values()))
     names = [name + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
 

@@ -19,7 +19,7 @@ _outside: ContextVar[TF32] = ContextVar("outside", default=TF32(False, False))  
 
 
 def _newer_switches() -> list[Any]:
-    """Those of PyTorch 2.9 and later. Reading an older one raises unless these agree with it."""
+    """The precision switches of PyTorch 2.9 and later. Reading an older switch raises if these disagree."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     return [cudnn.conv, cudnn.rnn, matmul] if hasattr(cudnn, "conv") else []
 
@@ -64,11 +64,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def attacks_round() -> bool:
-    """Whether `attack_precision` is any lower than that of the verdicts."""
+def attacks_use_tf32() -> bool:
+    """Whether `attack_precision` allows TensorFloat-32, which the verdicts never use."""
     return any(_outside.get())
 
 
 def attack_precision() -> AbstractContextManager[None]:
     """Within `full_precision`, allow TensorFloat-32 again wherever it was allowed outside."""
-    return _allowing(_outside.get()) if attacks_round() else nullcontext()
+    return _allowing(_outside.get()) if attacks_use_tf32() else nullcontext()

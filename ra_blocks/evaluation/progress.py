@@ -14,11 +14,11 @@ from ra_blocks.io.text import read_json, write_json
 FORMAT_VERSION = 1
 
 
-def _but_batch_size(value: Any) -> Any:
-    """It may change, so that an evaluation that ran out of memory keeps what it has finished."""
+def _without_batch_size(value: Any) -> Any:
+    """The batch size may change, so that an evaluation that ran out of memory keeps what it has finished."""
     if not isinstance(value, dict):
         return value
-    return {key: _but_batch_size(item) for key, item in value.items() if key != "batch_size"}
+    return {key: _without_batch_size(item) for key, item in value.items() if key != "batch_size"}
 
 
 class Progress:
@@ -35,7 +35,7 @@ class Progress:
         if path.is_file():
             saved = read_json(path)
             check_format(path, saved, FORMAT_VERSION)
-            before, now = _but_batch_size(saved["protocol"]), _but_batch_size(protocol)
+            before, now = _without_batch_size(saved["protocol"]), _without_batch_size(protocol)
             if changed := [key for key in now if before.get(key) != now[key]]:
                 raise self.refusal(", ".join(changed))
             self.chunk_size = saved["chunk_size"]

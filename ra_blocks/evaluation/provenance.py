@@ -14,7 +14,7 @@ from ra_blocks.attacks.watching import is_watched
 
 
 def _packed_weights(model: nn.Module) -> Iterator[Tensor]:
-    """Those of quantised layers and frozen modules, which are neither parameters nor buffers."""
+    """The weights of quantised layers and frozen modules, which are neither parameters nor buffers."""
     for module in model.modules():
         found: Iterable[object] = ()
         if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
@@ -59,9 +59,10 @@ class Counted(nn.Module):
     Passes that take a gradient go through `stand_in`, where there is one. Verdicts never take one.
     """
 
-    def __init__(self, model: nn.Module, stand_in: nn.Module | None = None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.stand_in, self.passes = model, stand_in, 0
+        self.model, self.passes = model, 0
+        self.stand_in: nn.Module | None = None
         self.training = False
 
     def _count(self, batch: Tensor) -> None:

@@ -41,7 +41,7 @@ def is_random(model: nn.Module, images: Tensor) -> bool:
 class RandomReferee(Referee):
     """Scores each image by the share of `draws` in which it is correct.
 
-    Of an image's attacked forms it keeps the worst, and scores that on new draws: the draws that chose a form
+    It keeps the worst attacked form of each image, and scores that on new draws: the draws that chose a form
     would flatter the attack. An image is `standing`, and meets the next attack, while any draw gets it right.
     """
 
@@ -52,11 +52,14 @@ class RandomReferee(Referee):
         super().__init__(model, images, labels, seed=seed, batch_size=batch_size)
 
     def _rule_on_clean(self) -> None:
-        shares, self._clean_badness, self.logits = self._draw(self.images, self.labels)
+        shares, self._clean_attack_score, self.logits = self._draw(self.images, self.labels)
         self.clean, self._clean_shares = shares > 0, shares
 
     def _draw(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The share of correct draws, a figure that ranks forms by it and then by margin, and mean logits."""
+        """Each image's share of correct draws, its attack score, and its mean logits.
+
+        The attack score is higher where fewer draws are correct, and the margin breaks ties.
+        """
         # An attack puts the random state back, and its draws must not come again.
         self._scorings += 1
         seed_globally(derive_seed(self.seed, "draws", self.fingerprints[0], self._scorings))
@@ -68,7 +71,7 @@ class RandomReferee(Referee):
 
     def restart(self, standing: Tensor) -> None:
         super().restart(standing)
-        self._shares, self._badness = self._clean_shares * standing, self._clean_badness.clone()
+        self._shares, self._attack_score = self._clean_shares * standing, self._clean_attack_score.clone()
 
     def verdicts(self) -> Tensor:
         return self._shares.clone()
@@ -76,21 +79,21 @@ class RandomReferee(Referee):
     def clean_verdicts(self) -> Tensor:
         return self._clean_shares
 
-    def _opponents(self, attack: Attack) -> tuple[Attack, nn.Module]:
+    def _attack_and_model(self, attack: Attack) -> tuple[Attack, nn.Module]:
         if attack.averages_draws:
             return attack, self.model
         return changed(attack, early_stop=False), Averaged(self.model, self.draws)
 
     def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
-        logits, is_new = self.logits[rows], (admitted != self.images[rows]).flatten(1).any(1)
+        logits, is_new = self.logits[rows], self._has_moved(rows, admitted)
         if is_new.any():
             rows, admitted = rows[is_new], admitted[is_new]
-            shares, badness, mean = self._draw(admitted, self.labels[rows])
+            shares, attack_score, mean = self._draw(admitted, self.labels[rows])
             logits[is_new] = mean
             self.not_finite[rows] |= ~mean.max(1).values.isfinite()
-            if (is_worse := badness > self._badness[rows]).any():
+            if (is_worse := attack_score > self._attack_score[rows]).any():
                 rows = rows[is_worse]
-                self.adversarial[rows], self._badness[rows] = admitted[is_worse], badness[is_worse]
+                self.adversarial[rows], self._attack_score[rows] = admitted[is_worse], attack_score[is_worse]
                 self.predictions[rows], self.standing[rows] = mean[is_worse].argmax(1), shares[is_worse] > 0
                 self._shares[rows] = self._draw(admitted[is_worse], self.labels[rows])[0]
         return logits

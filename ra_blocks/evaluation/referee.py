@@ -1,4 +1,4 @@
-"""Verdicts that do not take an attack's word."""
+"""Checking what an attack returns against the budget, and classifying it again."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of, margin
 from ra_blocks.errors import InputError, first_line
 from ra_blocks.evaluation.inputs import check_logits
-from ra_blocks.evaluation.precision import attack_precision, attacks_round
+from ra_blocks.evaluation.precision import attack_precision, attacks_use_tf32
 
 ROUNDING = 0.01
 """A margin below this share of the logits' spread may have had another sign under TensorFloat-32."""
 
 
 class Referee:
-    """Holds a set of images, sets attacks on them, and keeps each image's worst case.
+    """Holds a set of images, runs attacks on them, and keeps each image's worst case.
 
     The model must be in eval mode and full precision.
 
@@ -50,7 +50,7 @@ class Referee:
         self.clean = is_correct(self.logits, self.labels)
 
     def verdicts(self) -> Tensor:
-        """What each image scores after the attacks so far. Only a random model's are not true or false."""
+        """Each image's score after the attacks so far: true or false, or for a random model a share."""
         return self.standing.clone()
 
     def clean_verdicts(self) -> Tensor:
@@ -84,10 +84,10 @@ class Referee:
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Attack these rows and rule on them. Returns the admitted images and their logits."""
         admitted, logits = self._attack_rows(name, attack, rows, attack_precision())
-        if attacks_round():
+        if attacks_use_tf32():
             # The attack may have stopped at a point that only its rounding misclassified.
             is_close = -margin(logits, self.labels[rows]) < ROUNDING * (logits.amax(1) - logits.amin(1))
-            has_moved = (admitted != self.images[rows]).flatten(1).any(1)
+            has_moved = self._has_moved(rows, admitted)
             if len(again := (self.standing[rows] & is_close & has_moved).nonzero()[:, 0]):
                 attack = changed(attack, clean_outputs=None, log=None)
                 admitted[again], logits[again] = self._attack_rows(name, attack, rows[again], nullcontext())
@@ -99,7 +99,7 @@ class Referee:
         clean, labels = self.images[rows], self.labels[rows]
         prints = [self.fingerprints[i] for i in rows.tolist()]
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
-        attack, model = self._opponents(attack)
+        attack, model = self._attack_and_model(attack)
         with precision:
             found = attack(model, clean.clone(), labels, generator=generators).to(clean.dtype)
         if found.shape != clean.shape:
@@ -110,12 +110,15 @@ class Referee:
         self.faults[name] += int((~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum())
         return admitted, self._rule_on_attacked(rows, admitted)
 
-    def _opponents(self, attack: Attack) -> tuple[Attack, nn.Module]:
+    def _has_moved(self, rows: Tensor, admitted: Tensor) -> Tensor:
+        return (admitted != self.images[rows]).flatten(1).any(1)
+
+    def _attack_and_model(self, attack: Attack) -> tuple[Attack, nn.Module]:
         return attack, self.model
 
     def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         # An image that came back unchanged needs no second pass.
-        logits, moved = self.logits[rows], (admitted != self.images[rows]).flatten(1).any(1).nonzero()[:, 0]
+        logits, moved = self.logits[rows], self._has_moved(rows, admitted).nonzero()[:, 0]
         if len(moved):
             logits[moved] = self.score(admitted[moved])
         self._record(rows, admitted, logits)

@@ -20,6 +20,7 @@ SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the figu
 _DOUBTS = ("Vanishing gradients", "Unbounded budget", "Black box", "Masked gradients", "Random outputs")
 """How the warnings begin that put a figure in doubt. The text decides, so that older files are marked too."""
 WEAKENED = "It weakens these attacks."
+"""A warning that contains this sentence puts the figure in doubt too."""
 _SHARES = ("clean_shares", "robust_shares")
 
 
@@ -31,13 +32,17 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def accuracy_interval(accuracy: float, samples: int) -> tuple[float, float]:
+    return wilson_interval(round(accuracy * samples), samples)
+
+
 def share(verdicts: Tensor) -> float:
     """The mean of verdicts, or of each image's share of correct draws."""
     return float(rounded_shares(verdicts).sum()) / len(verdicts)
 
 
 def rounded_shares(shares: Tensor) -> Tensor:
-    """As a file holds them."""
+    """`shares` with the seven decimals that a file holds."""
     return shares.double().round(decimals=7)
 
 
@@ -158,18 +163,20 @@ class Result:
 
     @property
     def clean_interval(self) -> tuple[float, float]:
-        return wilson_interval(round(self.clean_accuracy * self.samples), self.samples)
+        return accuracy_interval(self.clean_accuracy, self.samples)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
-        return wilson_interval(round(self.robust_accuracy * self.samples), self.samples)
+        return accuracy_interval(self.robust_accuracy, self.samples)
 
     def __repr__(self) -> str:
         threat = "" if self.eps is None else f", {self.norm} {format_eps(self.eps)}"
+        reduced = " (reduced)" if self.is_reduced else ""
+        suspect = f"{SUSPECT_MARK} (suspect)" if self.is_suspect else ""
         return (
-            f"Result({self.suite}{' (reduced)' * self.is_reduced}{threat}: clean {self.clean_accuracy:.2%}, "
-            f"robust {self.robust_accuracy:.2%}{f'{SUSPECT_MARK} (suspect)' * self.is_suspect} "
-            f"on {self.samples} images, {len(self.warnings)} warnings)"
+            f"Result({self.suite}{reduced}{threat}: clean {self.clean_accuracy:.2%}, "
+            f"robust {self.robust_accuracy:.2%}{suspect} on {self.samples} images, "
+            f"{len(self.warnings)} warnings)"
         )
 
     def _repr_html_(self) -> str:
@@ -182,23 +189,13 @@ class Result:
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
         derived = ("worst_class_accuracy", "is_suspect", "is_reduced")
         shares = {name: getattr(self, name) for name in _SHARES}
-        rest = (
-            *derived,
-            "warnings",
-            "attacks",
-            "curve",
-            "metrics",
-            "passes",
-            "seconds",
-            "protocol",
-            "context",
-        )
+        stored = ("warnings", "attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in headline},
             "clean_interval": list(self.clean_interval),
             "robust_interval": list(self.robust_interval),
-            **{name: getattr(self, name) for name in rest},
+            **{name: getattr(self, name) for name in (*derived, *stored)},
             "images": {
                 "clean": to_digits(self.clean),
                 "robust": to_digits(self.robust),

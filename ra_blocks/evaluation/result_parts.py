@@ -5,6 +5,7 @@ from typing import Annotated, Any, NotRequired
 from annotated_types import Interval, Len
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in typing.
 
+# JSON has numbers of any size, NaN among them. These bounds keep tensors, sums and axes from overflowing.
 Count = Annotated[int, Interval(ge=0, le=10**18)]
 Finite = Annotated[float, Interval(ge=-1e100, le=1e100)]
 Accuracy = Annotated[float, Interval(ge=0, le=1)]

@@ -14,7 +14,7 @@ Part = TypeVar("Part")
 
 
 def waiting_group() -> Any:
-    """All processes, over gloo and without a limit to speak of. NCCL would end a job that waits that long.
+    """A gloo group of all processes, with a timeout of 30 days. NCCL would end a job that waits for long.
 
     All processes must make the first call at about the same time.
     """

@@ -85,7 +85,8 @@ class AutoAttackSuite(Suite):
 
     def notes(self, conditions: Conditions) -> list[str]:
         if conditions.draws:
-            return ["Reduced for 2 classes: no APGD-DLR, whose loss needs three."] * (conditions.classes < 3)
+            note = "Reduced for 2 classes: no APGD-DLR, whose loss needs three."
+            return [note] if conditions.classes < 3 else []
         dropped = ", and no APGD-T, whose loss needs four classes" if conditions.classes < 4 else ""
         note = (
             f"Reduced for {conditions.classes} classes, so this is not the standard AutoAttack: "
@@ -100,8 +101,9 @@ class AutoAttackSuite(Suite):
 
     @classmethod
     def headline(cls, result: Result) -> str:
-        version = " rand" * ("random_draws" in result.protocol)
-        return f"{'reduced ' * result.is_reduced}{result.suite}{version}"
+        reduced = "reduced " if result.is_reduced else ""
+        version = " rand" if "random_draws" in result.protocol else ""
+        return f"{reduced}{result.suite}{version}"
 
 
 @contextmanager
@@ -165,9 +167,8 @@ class NaresSuite(CompactSuite):
         compact = referee.clean.clone()
         for name in ("apgd-ce", "apgd-t"):
             for rows in every_row[compact].split(conditions.batch_size) if compact.any() else ():
-                compact[rows] = is_correct(
-                    referee.attack_rows(name, attacks[name], rows)[1], referee.labels[rows]
-                )
+                _, logits = referee.attack_rows(name, attacks[name], rows)
+                compact[rows] = is_correct(logits, referee.labels[rows])
             columns[f"standing/{name}"] = referee.verdicts()
         return columns | {"mean/aa-compact/robust_accuracy": compact}
 

@@ -2,7 +2,7 @@
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.registry import suite_of
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, wilson_interval
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval
 from ra_blocks.evaluation.suite import Figure
 from ra_blocks.io.html_text import html_output, html_table, html_warning
 
@@ -15,7 +15,7 @@ def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
     """
 
     def row(figure: Figure, mark: str) -> list[str]:
-        low, high = wilson_interval(round(figure.accuracy * result.samples), result.samples)
+        low, high = accuracy_interval(figure.accuracy, result.samples)
         interval = f"{low:.1%} – {high:.1%}" if figure.has_interval else ""
         return [figure.label, f"{figure.accuracy:.2%}{mark}", interval]
 
@@ -37,12 +37,11 @@ def _caption(result: Result) -> str:
     attacks = ", ".join(attack["name"] for attack in result.attacks)
     suite = result.suite if attacks in ("", result.suite) else f"{result.suite} ({attacks})"
     threat = "" if result.eps is None else f" at {result.norm} eps {format_eps(result.eps)}"
+    doubt = f" {SUSPECT_NOTE}" if result.is_suspect else ""
     return (
         f"Suite {suite}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
         f"{protocol['available']:,} images. Weights {protocol['weights_sha256'][:12]}. "
-        "The intervals cover the choice of images, and not the noise of training."
-        + f" {SUSPECT_NOTE}"
-        * result.is_suspect
+        f"The intervals cover the choice of images, and not the noise of training.{doubt}"
     )
 
 

@@ -28,8 +28,9 @@ def download(url: str, target: Path, checksum: str | None) -> Path:
                 digest.update(block)
                 file.write(block)
             is_page = response.headers.get_content_type() == "text/html"
-            is_cut = bool(getattr(response, "length", 0))
-            if digest.hexdigest() != expected.lower() if expected else is_page or is_cut:
+            is_cut = bool(getattr(response, "length", 0))  # The bytes that were announced and never came.
+            is_sound = digest.hexdigest() == expected.lower() if expected else not (is_page or is_cut)
+            if not is_sound:
                 found = f"{file.tell():,} bytes with {algorithm} {digest.hexdigest()}"
                 wanted = f"{target.name} with {algorithm} {expected}" if expected else f"all of {target.name}"
                 raise InputError(

@@ -12,10 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io.limits import (
-    MAX_TEXT_BYTES,
-)
+from ra_blocks.errors import InputError, MissingFileError, file_errors, first_line
+from ra_blocks.io.limits import MAX_TEXT_BYTES
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +95,7 @@ def unreadable(path: Path, expected: str, cause: object, remedy: str = "Fetch it
     """The error for a file that is not what its name says."""
     if is_web_page(path):
         return InputError(f"{path} is a web page, not {expected}. Download the file itself.")
-    reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0].split(". ")[0].rstrip(".")
+    reason = first_line(cause).split(". ")[0].rstrip(".")
     return InputError(f"{path} is cut short, damaged or not {expected} ({reason}). {remedy}")
 
 

@@ -32,7 +32,7 @@ def write_tensors(path: PathLike, content: Mapping[str, Any]) -> None:
 
 
 def _damaged(path: Path, cause: object) -> InputError:
-    """A training checkpoint was never fetched, and often has another beside it."""
+    """The error for a damaged file. A checkpoint cannot be fetched again, but may have another beside it."""
     if path.suffix != ".ckpt":
         return unreadable(path, "a PyTorch file", cause)
     others = [str(other) for other in sorted(path.parent.glob("*.ckpt")) if other != path]
@@ -41,7 +41,7 @@ def _damaged(path: Path, cause: object) -> InputError:
 
 
 def _check_archive(path: Path) -> None:
-    """PyTorch loads a tensor whatever its checksum. Where the layout itself is odd, it has the last word."""
+    """Check the archive's size and checksums, which PyTorch ignores. Any other damage is left to PyTorch."""
     with suppress(*ZIP_ERRORS), zipfile.ZipFile(path) as archive:
         entries = archive.infolist()
         packed = sum(entry.file_size for entry in entries if entry.compress_type != zipfile.ZIP_STORED)

@@ -17,14 +17,15 @@ class _Loader(_SafeLoader):
     """Refuses a repeated key, of which PyYAML would keep the last value."""
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        seen = set()
         # A mapping is flattened again when another merges it, and then holds what it merged itself.
-        for key, _ in () if hasattr(node, "is_flat") else node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+        if not hasattr(node, "is_flat"):
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
         node.is_flat = True  # type: ignore[attr-defined]
         super().flatten_mapping(node)
 
@@ -80,7 +81,8 @@ def read_yaml(path: PathLike, *, is_typed: bool = True) -> dict[str, Any]:
     """Plain YAML: nothing in it is interpolated or imported.
 
     Args:
-        is_typed: Whether a person wrote it. PyYAML leaves text such as `1e5` unquoted when it writes.
+        is_typed: Whether a person wrote it, who means `1e5` as a number. In a file that PyYAML wrote, an
+            unquoted `1e5` is text.
     """
     data = read_bytes(path, MAX_YAML_BYTES)
     try:

@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# JSON has numbers of any size, NaN among them. These bounds keep tensors, sums and axes from overflowing.
-
 
 def damaged(path: Path, reason: str) -> InputError:
     """The error for a file of ours that holds something other than what we write."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.errors import FileError, InputError, file_errors
+from ra_blocks.evaluation.models import scored_network
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.files import PathLike
@@ -58,11 +59,10 @@ def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.M
 
 def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """The network within `module`, and its header."""
-    statistics = None
-    if hasattr(type(module), "for_evaluation"):  # A training module.
-        module, statistics = module.for_evaluation()  # type: ignore[operator]
-    elif type(module) is Classifier and module.output is None:
+    if type(module) is Classifier and module.output is None:
         module, statistics = module.network, module.statistics
+    else:
+        module, statistics = scored_network(module)
     described = header(
         module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
     )
@@ -75,7 +75,7 @@ def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
-    """What writes the config.json by which timm, too, builds the network."""
+    """A function that writes config.json in a form from which timm can build the network too."""
     description = described["model"]
     data: dict[str, Any] = {}
     if description["kind"] == "spec":
@@ -126,9 +126,8 @@ def _write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Ten
             else:
                 write_config(export / "config.json")
             (export / "README.md").write_text(card, encoding="utf-8")
-            shutil.copymode(
-                export / "README.md", export / EXPORTED_WEIGHTS
-            )  # It is written for its owner alone.
+            # safetensors writes a file that only its owner can read.
+            shutil.copymode(export / "README.md", export / EXPORTED_WEIGHTS)
             export.replace(folder)
         except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
             raise FileError(

@@ -17,7 +17,7 @@ class Role(Flag):
     ADJUSTABLE = auto()
     """It bears on a result, and may change when a run resumes all the same. The run records that it did."""
     PATH = auto()
-    """Its value is taken as typed, whatever Hydra's grammar makes of it, and is recorded as a whole path."""
+    """Its value is taken as typed, whatever Hydra's grammar makes of it, and is made an absolute path."""
     VERBATIM = auto()
     """Its value is taken as typed, and recorded so."""
     LOCATION = auto()

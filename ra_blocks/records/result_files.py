@@ -54,7 +54,7 @@ class _ResultFields(TypedDict):
     context: dict[str, Any]
 
 
-# The types in `result_parts` have no bounds. These add them for the numbers that are averaged or drawn.
+# Most types in `result_parts` have no bounds. These add them for the numbers that are averaged or drawn.
 class _CurveBounds(TypedDict):
     eps: Finite
     robust_accuracy: Accuracy
@@ -77,12 +77,17 @@ class _TrainingBounds(TypedDict):
     best_epoch: Count
     best_row: ValidationAccuracies
     seconds: Finite
-    passes: NotRequired[Count | None]
 
 
 class _RunContext(TypedDict):
     model: _ModelBounds
     training: _TrainingBounds
+
+
+def _name_classes_by_text(context: Mapping[str, Any]) -> None:
+    """A user's data reader may name its classes by numbers."""
+    if isinstance(data := context.get("data"), dict) and isinstance(data.get("classes"), list):
+        data["classes"] = list(map(str, data["classes"]))
 
 
 def _read_result(path: Path) -> Result:
@@ -95,8 +100,7 @@ def _read_result(path: Path) -> Result:
     checked(_ResultFields, vars(result), path)
     checked(list[_CurveBounds], result.curve, path, "curve")
     checked(suite_of(result).metrics_layout, result.metrics, path, "metrics")
-    if isinstance(data := result.context.get("data"), dict) and isinstance(data.get("classes"), list):
-        data["classes"] = list(map(str, data["classes"]))  # A user's data reader may name them by numbers.
+    _name_classes_by_text(result.context)
     return result
 
 
@@ -140,15 +144,14 @@ def read_evaluation(path: Path) -> Result:
 def with_usable_context(result: Result) -> Result:
     """A copy of `result` with a context that reports can trust. It has `training` only if it is a run's."""
     context = json.loads(json.dumps(result.context, default=str, skipkeys=True))  # As its file would hold it.
-    if isinstance(data := context.get("data"), dict) and isinstance(data.get("classes"), list):
-        data["classes"] = list(map(str, data["classes"]))
+    _name_classes_by_text(context)
     is_of_a_run = has_type(Context, context) and has_type(_RunContext, context)
     usable = cast(Context, context) if is_of_a_run else _usable_context(context)
     return dataclasses.replace(result, context=usable)
 
 
 def read_saved_result(path: Path) -> Result:
-    """Any result's file. What a run recorded about its network and training is kept."""
+    """A result that was saved anywhere. If it is a run's, its network and training stay in the context."""
     return with_usable_context(_read_result(path))
 
 

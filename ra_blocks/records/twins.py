@@ -18,7 +18,11 @@ class Candidate(NamedTuple):
 
 
 def twin_warnings(candidates: Iterable[Candidate], keys: Iterable[str]) -> list[str]:
-    """A sentence for each group with one structure that agrees in those `keys` that it does not show."""
+    """A warning for each group of candidates that have the same layers and are trained alike.
+
+    Args:
+        keys: The config keys that vary. Those of the model are left out, since `structure` stands for them.
+    """
     compared = [key for key in keys if not is_under(key, ("model", "variant"))]
     groups = defaultdict(list)
     for name, structure, config in candidates:

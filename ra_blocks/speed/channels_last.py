@@ -28,7 +28,8 @@ def allows_channels_last(model: nn.Module, device: torch.device) -> bool:
     """
     return device.type != "cpu" or not any(
         isinstance(layer, nn.Conv2d)
-        and layer.kernel_size == (1, 1) != layer.stride
+        and layer.kernel_size == (1, 1)
+        and layer.stride != (1, 1)
         and layer.in_channels < NARROWEST_STRIDED_INPUT * layer.groups
         for layer in model.modules()
     )

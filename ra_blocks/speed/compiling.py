@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.errors import InputError
+from ra_blocks.errors import InputError, first_line
 
 logger = logging.getLogger("ra_blocks")
 
@@ -55,8 +55,7 @@ class Compiled(nn.Module):
             with torch._dynamo.config.patch(optimize_ddp=False):
                 return self._compiled(padded)[:count].clone()
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = getattr(error, "inner_exception", error)
-            reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
-            logger.warning("Could not compile the network, so it runs uncompiled (%s).", reason[:300])
+            reason = first_line(getattr(error, "inner_exception", error))
+            logger.warning("Could not compile the network, so it runs uncompiled (%s).", reason)
             self._compiled = None
         return self.model(images)

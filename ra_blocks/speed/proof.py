@@ -15,7 +15,8 @@ GRADIENT_TOLERANCE = 2e-2
 def agrees(shortcut: nn.Module, model: nn.Module, images: Tensor, batchnorm: str = "eval") -> bool:
     """Whether both give these images the same logits and gradients, from the same random state.
 
-    An error counts as a difference. Where the shortcut is only taken for large batches, it is its `lean`.
+    An error counts as a difference. A shortcut that hands small batches to the model itself has a method
+    `lean`, which is its own pass at any size. That method is what is compared.
     """
 
     def outcome(run: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
