@@ -44,7 +44,8 @@ class Budget:
     @classmethod
     def parse(cls, params: float | str | None, macs: float | str | None) -> "Budget":
         budget = cls(
-            *(v if v is None else parse_count(n, v) for n, v in (("params", params), ("macs", macs)))
+            params=None if params is None else parse_count("params", params),
+            macs=None if macs is None else parse_count("macs", macs),
         )
         if (budget.params or 0) > MAX_PARAMETERS:
             raise InputError(f"params={params} is over the limit of {MAX_PARAMETERS:,} parameters.")
@@ -72,6 +73,7 @@ def _proportions_to_try(block: str) -> list[_Shape]:
         (2.0, 2.3, 1.7, 2.7, 1.35),
         (last_depth, 0.0, 0.4),
     )
+    # What each of those choices adds to a shape's distance from the published proportions.
     penalties = ((0, 1, 1, 2, 2, 3, 3), (0, 3, 3, 6, 6), (0, 4, 4, 8, 8), (0, 2, 3))
     ranked = zip(map(sum, itertools.product(*penalties)), itertools.product(*choices), strict=True)
     return [_Shape(*shape) for _, shape in sorted(ranked, key=lambda pair: pair[0])]
@@ -124,11 +126,8 @@ def _candidates(
         return stages is not None and budget.exceeded(spec, stages, prefer_macs=True)
 
     scales = bisect_scale(scale_too_large, 1, MAX_WIDTH / 1.3 / shape.width_growth ** (count - 1))
-    near = [
-        s
-        for scale in scales
-        if (s := _stages_at(shape, scale, count, multiple)) and max(s.depths) <= MAX_DEPTH
-    ]
+    found = (_stages_at(shape, scale, count, multiple) for scale in scales)
+    near = [stages for stages in found if stages and max(stages.depths) <= MAX_DEPTH]
     yield from near
     for stages in near:
         yield from _with_last_width_adjusted(spec, budget, stages, multiple)
@@ -198,7 +197,7 @@ def allocate(
         params: The number of parameters, as a number or as text such as `"26M"`.
         macs: The multiply-accumulates for one image, such as `"4.1G"`. Give this, `params` or both.
         stages: The number of stages, from 2 to 8. `None` means 4 for bottlenecks and 3 for other blocks.
-        block: `"basic"`, `"bottleneck"` or a registered block. With bottlenecks, the other fields are those
+        block: The name of a built-in or registered block. With `"bottleneck"`, the other fields are those
             of Ra ResNet-50 (224 px, 1,000 classes). Otherwise they are those of a Ra WRN (32 px, 10
             classes). Either way, `bn_momentum` is 0.1.
         multiple: The width of every stage is rounded to a multiple of this.
@@ -224,8 +223,7 @@ def allocate(
         raise InputError("allocate chooses the depths and widths. Leave them out.")
     budget = Budget.parse(params, macs)
     is_bottleneck = check_choice("block", block, BLOCKS) == "bottleneck"
-    template = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"].replace(
-        block=block, bn_momentum=0.1
-    )
+    preset = PRESETS["ra_resnet50" if is_bottleneck else "ra_wrn28_10"]
+    template = preset.replace(block=block, bn_momentum=0.1)
     count = (4 if is_bottleneck else 3) if stages is None else stages
     return fit_stages(template.replace(**fields), budget, count, multiple)

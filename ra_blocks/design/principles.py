@@ -1,7 +1,5 @@
 """The design principles of Peng et al. (2023): checking them, and applying them to a network."""
 
-from collections.abc import Sequence
-
 from ra_blocks.arguments import check_choice
 from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
 from ra_blocks.design.nearest_spec import nearest_spec
@@ -22,50 +20,28 @@ from ra_blocks.models.spec import NetworkSpec
 RA_STEM_WIDTH = 96
 
 
-def _principles(
-    depths: Sequence[int],
-    ratio: float | None,
-    *,
-    is_postponed: bool,
-    stem_width: int,
-    has_se: bool,
-    is_smooth: bool,
-) -> dict[str, bool]:
-    *body, last = depths
+def principles_met(network: NetworkSpec | Anatomy) -> dict[str, bool]:
+    """Whether the network meets each principle, by its name. It is empty for a module without stages."""
+    if not network.depths:
+        return {}
+    if isinstance(network, NetworkSpec):
+        ratio, stem = cost(network).wd_ratio, network.stem
+        activations = [] if network.omit_activations else [network.activation]
+    else:
+        ratio, stem, activations = ratio_of(network), network.stem_kind, network.activations
+    *body, last = network.depths
     return {
         f"WD ratio in {list(WD_RANGE)}": ratio is not None and WD_RANGE[0] <= ratio <= WD_RANGE[1],
         "shallow last stage": bool(body) and last < body[-1] and (last == 1 or last < min(body)),
-        "convolutional stem without pooling": is_postponed,
-        "stem of 96 channels or more": stem_width >= RA_STEM_WIDTH,
-        "SE with r of 4 or less": has_se,
-        "SiLU or GELU throughout the blocks": is_smooth,
+        "convolutional stem without pooling": stem in ("postponed", "cifar"),
+        "stem of 96 channels or more": network.stem_width >= RA_STEM_WIDTH,
+        "SE with r of 4 or less": network.se_ratio is not None and network.se_ratio <= 4,
+        "SiLU or GELU throughout the blocks": bool(activations) and set(activations) <= {"silu", "gelu"},
     }
 
 
-def principles_met(network: NetworkSpec | Anatomy) -> dict[str, bool]:
-    """Nothing can be said of a module without stages."""
-    if isinstance(network, NetworkSpec):
-        return _principles(
-            network.depths,
-            cost(network).wd_ratio,
-            is_postponed=network.stem in ("postponed", "cifar"),
-            stem_width=network.stem_width,
-            has_se=network.se_ratio is not None and network.se_ratio <= 4,
-            is_smooth=network.activation in ("silu", "gelu") and not network.omit_activations,
-        )
-    if not network.stages:
-        return {}
-    return _principles(
-        network.depths,
-        ratio_of(network),
-        is_postponed=network.stem_kind in ("postponed", "cifar"),
-        stem_width=network.stem_width,
-        has_se=network.se_ratio is not None and network.se_ratio <= 4,
-        is_smooth=bool(network.activations) and set(network.activations) <= {"silu", "gelu"},
-    )
-
-
 def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
+    """The fields that each step of a roadmap sets, by the step's name."""
     # A stem of 96 channels would cost a very narrow network most of its budget.
     first_output = parts(baseline, baseline.depths, baseline.widths)[1].shape[0]
     width = max(min(RA_STEM_WIDTH, max(baseline.stem_width * 3 // 2, first_output)), baseline.stem_width)

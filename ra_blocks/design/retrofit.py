@@ -77,7 +77,7 @@ def _copy(model: Network) -> Network:
 
 
 def _grown_features(before: Trace, after: Trace) -> list[Edit]:
-    """timm's `feature_info` must follow where a stem's output is now twice as large."""
+    """The edits that correct timm's `feature_info` where a stem's output is now twice as large."""
     old, new = ({name: step.shape for step in t.steps for name in step.made_by} for t in (before, after))
     return [
         {"do": "halve_reduction", "at": entry["module"]}
@@ -94,7 +94,7 @@ def _attempt(before: Trace, plan: Plan, *, keeps_function: bool) -> Trace | str:
         after = Trace(model, before.images)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError, IndexError) as error:
         return f"the network no longer ran ({first_line(error)})"
-    # Of several feature maps, the stem's own may grow.
+    # Only the last output must keep its shape: a backbone also returns the stem's, which may grow.
     if [output.shape for output in after.outputs][-1:] != [output.shape for output in before.outputs][-1:]:
         return "the network's output had another shape"
     if keeps_function and not _are_close(after.outputs, before.outputs):
@@ -103,17 +103,22 @@ def _attempt(before: Trace, plan: Plan, *, keeps_function: bool) -> Trace | str:
     return after
 
 
-def _apply(before: Trace, plans: Iterable[Plan], name: str, report: RetrofitReport, keeps: bool) -> Trace:
-    """Take the first plan that works."""
+def _apply(
+    before: Trace, plans: Iterable[Plan], name: str, report: RetrofitReport, *, keeps_function: bool
+) -> Trace:
+    """Take the first plan that works, note it in `report` under `name`, and return the new trace."""
     failure = "no way to apply it was found"
     for plan in plans:
-        after = _attempt(before, plan, keeps_function=keeps) if plan.edits else before
+        after = _attempt(before, plan, keeps_function=keeps_function) if plan.edits else before
         if isinstance(after, str):
             failure = f"with the change, {after}"
             continue
-        for record, sentences in ((report.changed, plan.changed), (report.left, plan.left)):
-            record |= {name: sentences} if sentences else {}
-        report.keeps_function &= keeps or not plan.edits
+        if plan.changed:
+            report.changed[name] = plan.changed
+        if plan.left:
+            report.left[name] = plan.left
+        if plan.edits and not keeps_function:
+            report.keeps_function = False
         return after
     report.left[name] = [f"The {name} step was left out: {failure}."]
     return before
@@ -182,14 +187,14 @@ def retrofit(
 
     report = RetrofitReport(tuple(traced.images.shape[1:]))
     if stem:
-        traced = _apply(traced, stem_plans(Anatomy(traced), activation or "gelu"), "stem", report, False)
+        plans = stem_plans(Anatomy(traced), activation or "gelu")
+        traced = _apply(traced, plans, "stem", report, keeps_function=False)
     if se_ratio is not None:
         plan = gate_plan(Anatomy(traced), se_ratio, activation or "relu", identity=gradual)
-        traced = _apply(traced, [plan], "se", report, gradual)
+        traced = _apply(traced, [plan], "se", report, keeps_function=gradual)
     if activation is not None:
-        traced = _apply(
-            traced, activation_plans(traced, activation, gradual=gradual), "activation", report, gradual
-        )
+        plans = activation_plans(traced, activation, gradual=gradual)
+        traced = _apply(traced, plans, "activation", report, keeps_function=gradual)
 
     if type(whole) is TimmClassifier:
         whole.network = traced.model

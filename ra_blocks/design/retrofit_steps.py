@@ -38,7 +38,7 @@ def _named(names: list[str]) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _is_plain_layer(step: Step, trace: Trace, kind: type | tuple[type, ...]) -> bool:
@@ -47,7 +47,7 @@ def _is_plain_layer(step: Step, trace: Trace, kind: type | tuple[type, ...]) -> 
 
 
 def stem_plans(anatomy: Anatomy, activation: str) -> Iterator[Plan]:
-    """The paper's way first. The caller takes the first plan under which the network still runs."""
+    """The ways to change the stem, starting with the paper's. The caller takes the first that runs."""
     conv, pool, trace = anatomy.first_conv, anatomy.stem_pool, anatomy.trace
     if conv is None:
         yield Plan(left=["The network has no convolution, so no stem was found."])
@@ -78,6 +78,7 @@ def stem_plans(anatomy: Anatomy, activation: str) -> Iterator[Plan]:
 
 
 def _halves(pool: Step, block: Residual) -> bool:
+    """Whether `pool` halves the resolution right before `block`, which keeps it."""
     before, after = pool.inputs[0].shape[2], pool.shape[2]
     is_last = not any(step.weight for step in block.fork.since(pool))
     return is_last and before > after >= (before - 1) // 2 and block.total.shape[2:] == pool.shape[2:]
@@ -95,12 +96,13 @@ def _postponing(pool: Step, block: Residual, trace: Trace) -> Iterator[Plan]:
         text = f"The pooling {pool.owner} is gone, and {block.name} downsamples instead"
         if len(strided) == 2:
             yield Plan(edits, [f"{text}."])
-        # A shortcut that does nothing may be an empty layer, or an attribute that the block looks for.
-        empty = [name for name in block.fork.made_by if name.startswith(f"{block.name}.")]
-        empty += [f"{block.name}.{n}" for n in _SHORTCUT_NAMES if getattr(holder, n, None) is None]
-        for name in empty if len(strided) == 1 else ():
-            shortcut = {"do": "shortcut", "at": name, "channels": block.fork.shape[1]}
-            yield Plan([*edits, shortcut], [f"{text}, with a new 1×1 convolution as {name}."])
+        else:
+            # A shortcut that does nothing may be an empty layer, or an attribute that the block looks for.
+            empty = [name for name in block.fork.made_by if name.startswith(f"{block.name}.")]
+            empty += [f"{block.name}.{n}" for n in _SHORTCUT_NAMES if getattr(holder, n, None) is None]
+            for name in empty:
+                shortcut = {"do": "shortcut", "at": name, "channels": block.fork.shape[1]}
+                yield Plan([*edits, shortcut], [f"{text}, with a new 1×1 convolution as {name}."])
     if block.name and trace.calls[block.name] == 1:
         yield Plan(
             [{"do": "move_pool", "at": pool.owner, "behind": block.name}],
@@ -110,7 +112,7 @@ def _postponing(pool: Step, block: Residual, trace: Trace) -> Iterator[Plan]:
 
 
 def _gate_site(conv: Step, block: Residual, trace: Trace) -> str | None:
-    """The last layer that runs only here, of the convolution and the norm and activation that follow it."""
+    """The layer that SE should follow: the last of `conv`, its norm and its activation that is not shared."""
     chain = [conv]
     while len(users := chain[-1].users) == 1 and users[0] in block.branch:
         step = users[0]
@@ -160,21 +162,21 @@ def gate_plan(anatomy: Anatomy, ratio: float, activation: str, *, identity: bool
     return plan
 
 
-def is_hard_sigmoid(step: Step) -> bool:
+def _is_hard_sigmoid(step: Step) -> bool:
     """relu6(x + 3) / 6 is a gate or a part of hard swish, and would be ruined by another function."""
     source = step.inputs[0]
     return step.kink == ("relu6", 0) and source.function == "add" and source.constants == (3,)
 
 
 def activation_plans(trace: Trace, new: str, *, gradual: bool) -> Iterator[Plan]:
-    """First with layers that leave their input alone, then for a network that needs it overwritten."""
+    """A plan whose layers leave their input alone, and then one for a network that needs them in place."""
     for keeps_inplace in (False, True):
         yield _activation_plan(trace, new, gradual, keeps_inplace)
 
 
 def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool) -> Plan:
     steps = [step for step in trace.steps if step.kink]
-    gates = [step for step in steps if is_hard_sigmoid(step)]
+    gates = [step for step in steps if _is_hard_sigmoid(step)]
     gate_layers = {trace.module(step.owner) for step in gates}
     layers = {
         name: layer
@@ -183,7 +185,7 @@ def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool)
     }
     calls, stuck = dict[tuple[str, str, float], None](), []
     for step in steps:
-        if step.owner not in layers and step.kink and not is_hard_sigmoid(step):
+        if step.owner not in layers and step.kink and not _is_hard_sigmoid(step):
             # A container would run a new layer as one of its own, and a gate inside would be rerouted too.
             holds_gate = any(step.owner in gate.owners and gate.kink == step.kink for gate in gates)
             if holds_gate or isinstance(trace.module(step.owner), nn.Sequential | nn.ModuleList):
@@ -206,10 +208,11 @@ def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool)
         when = f"It starts as exactly {olds}, and relaxes in training." if gradual else "It does so at once."
         plan.changed = [f"{new} replaces {olds} in {' and in '.join(places)}. {when}"]
     others = [step for step in trace.steps if step.function in OTHER_KINKS and not step.kink]
+    other_names = " or ".join(dict.fromkeys(step.function for step in others))
     reasons = {
         "relu6(x + 3) there is a hard sigmoid": [step.owner for step in gates],
         "the function calls there cannot be rerouted. Make them layers": stuck,
-        f"there is no rule for {' or '.join({s.function: None for s in others})}": [s.owner for s in others],
+        f"there is no rule for {other_names}": [step.owner for step in others],
     }
     plan.left = [
         f"The activation in {_named(names)} stays: {why}." for why, names in reasons.items() if names
@@ -218,7 +221,7 @@ def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool)
         own = [
             s for s in trace.steps if not any(type(trace.module(o)) is OverlappingPatches for o in s.owners)
         ]
-        smooth = " and ".join({step.function: None for step in own if step.function in SMOOTH})
+        smooth = " and ".join(dict.fromkeys(step.function for step in own if step.function in SMOOTH))
         found = f"has {smooth} already" if smooth else "calls no ReLU, ReLU6, leaky ReLU or hard swish"
         plan.left = [f"No activation was changed: the network {found}."]
     return plan

@@ -34,9 +34,8 @@ def _padded_conv3x3(
     # Even sizes never read the second row and column of zeros. Odd sizes need them to come
     # out as large as the shortcut.
     pad = nn.ZeroPad2d((0, 2, 0, 2)) if asymmetric else nn.Identity()
-    return pad, nn.Conv2d(
-        in_channels, out_channels, 3, stride, int(not asymmetric), groups=groups, bias=False
-    )
+    own_padding = 0 if asymmetric else 1
+    return pad, nn.Conv2d(in_channels, out_channels, 3, stride, own_padding, groups=groups, bias=False)
 
 
 def block_activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:

@@ -15,10 +15,10 @@ DEFAULT_SPAN = 0.3
 
 
 class Change(NamedTuple):
-    """From the function `old`, one of `KINKED`, to the activation named `new`.
+    """The replacement of the function `old`, which is one of `KINKED`, by the activation named `new`.
 
     Attributes:
-        slope: That of a leaky ReLU below zero.
+        slope: The slope below zero, where `old` is a leaky ReLU.
         inplace: Whether the network relies on the input being overwritten.
     """
 
@@ -49,7 +49,7 @@ class RelaxingActivation(nn.Module):
         return f"old={self.old}"
 
     def _old(self, x: Tensor) -> Tensor:
-        """Through ATen, since a rerouted module would send `F.relu` back here."""
+        """The old function. It calls ATen, since a rerouted module would send `F.relu` back here."""
         if self.old == "relu6":
             return torch.ops.aten.hardtanh(x, 0.0, 6.0)
         if self.old == "leaky_relu":

@@ -17,8 +17,10 @@ LAYERS = "rerouted"
 def kinked_call(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, float] | None:
     """Which of `KINKED` a call of a torch function computes, and its slope below zero."""
     name = getattr(function, "__name__", "").rstrip("_")
-    if name == "hardtanh" and (*args[1:3], *map(kwargs.get, ("min_val", "max_val")))[:2] == (0, 6):
-        name = "relu6"  # As `nn.ReLU6` calls it.
+    if name == "hardtanh":
+        limits = tuple(args[1:3]) or (kwargs.get("min_val"), kwargs.get("max_val"))
+        if limits == (0, 6):  # As `nn.ReLU6` calls it.
+            name = "relu6"
     if name not in KINKED or not inspect.isroutine(function):
         return None
     if name != "leaky_relu":
@@ -62,7 +64,7 @@ def _new_rerouted(base: Any) -> nn.Module:
 
 @functools.cache
 def _rerouted_class(base: type[nn.Module]) -> type[nn.Module]:
-    """A subclass of the same name. Each method of the author's is wrapped, since users call them all."""
+    """A subclass of the same name, which reroutes in every method, since users also call `features(x)`."""
     written = [kind for kind in base.__mro__ if not kind.__module__.startswith(("torch.", "lightning"))]
     names = {"forward", *(name for kind in written for name in vars(kind) if not name.startswith("__"))}
     methods = {
@@ -83,6 +85,7 @@ def _rerouted_class(base: type[nn.Module]) -> type[nn.Module]:
 
 
 def authors_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before any rerouting."""
     return vars(type(module)).get("rerouted_from", type(module))
 
 

@@ -13,6 +13,8 @@ from ra_blocks.layers.norms import NormLayer, create_norm
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 
 EXPANSION = 4
+SCALES, BASE_WIDTH, CARDINALITY = 8, 10, 4
+"""The options of the published networks."""
 
 
 def split_width(width: int, base_width: int, cardinality: int) -> int:
@@ -63,9 +65,9 @@ class RobustResBlock(nn.Module):
         width: int,
         *,
         stride: int = 1,
-        scales: int = 8,
-        base_width: int = 10,
-        cardinality: int = 4,
+        scales: int = SCALES,
+        base_width: int = BASE_WIDTH,
+        cardinality: int = CARDINALITY,
         activation: Activation = "relu",
         omit_activations: Collection[int] = (),
         se_ratio: float | None = 64,

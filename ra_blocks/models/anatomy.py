@@ -10,7 +10,7 @@ from ra_blocks.models.tracing import Step, Trace
 
 SMOOTH = ("silu", "gelu", "mish", "softplus")
 OTHER_KINKS = ("prelu", "rrelu", "elu", "selu", "celu", "hardtanh", "threshold")
-"""The activations that are neither smooth nor among those that can relax."""
+"""Activations that are not smooth, and that a retrofit has no rule to replace."""
 
 _SPLITS = ("split", "chunk", "tensor_split")
 
@@ -20,13 +20,12 @@ def _weighted(steps: list[Step]) -> list[Step]:
 
 
 def is_gate(step: Step) -> bool:
-    """Whether it multiplies a feature map by factors that come from the map's channel means, as SE does."""
+    """Whether a step multiplies a feature map by factors computed from its channel means, as SE does."""
     if step.function != "mul" or len(step.inputs) != 2 or len(step.shape) != 4 or step.fork is None:
         return False
     steps = step.since(step.fork)
-    return bool(_weighted(steps) or any(s.function == "conv1d" for s in steps)) and any(
-        s.function in ("mean", "adaptive_avg_pool2d", "avg_pool2d") for s in steps
-    )
+    has_weights = any(s.weight or s.function == "conv1d" for s in steps)
+    return has_weights and any(s.function in ("mean", "adaptive_avg_pool2d", "avg_pool2d") for s in steps)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _residual(step: Step) -> Residual | None:
 
 
 class Block(NamedTuple):
-    """`width` is that of a spec: the channels in each group of a bottleneck, or else the output's."""
+    """A block of a stage. As in a spec, `width` is a bottleneck's channels per group, or the output's."""
 
     shape: tuple[int, ...]
     width: int
@@ -84,7 +83,7 @@ class Block(NamedTuple):
 
 
 class Anatomy:
-    """What the design principles speak of, in a traced network."""
+    """The parts of a traced network that the design principles concern."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -93,7 +92,7 @@ class Anatomy:
 
     @cached_property
     def patch_size(self) -> int | None:
-        """Of a stem that cuts the image into patches that do not overlap."""
+        """The side of the patches, if the stem cuts the image into patches that do not overlap."""
         conv = self.first_conv
         if conv is None or conv.kernel < 2 or conv.weight[2] != conv.weight[3]:
             return None
@@ -116,9 +115,11 @@ class Anatomy:
 
     @property
     def stem_kind(self) -> str:
-        """By the name that a spec has for it."""
-        if self.patch_size or self.stem_pool:
-            return "patchify" if self.patch_size else "resnet"
+        """The nearest value of a spec's `stem`."""
+        if self.patch_size:
+            return "patchify"
+        if self.stem_pool:
+            return "resnet"
         is_strided = self.first_conv and self.first_conv.shape[2] < self.first_conv.inputs[0].shape[2]
         return "postponed" if is_strided else "cifar"
 
@@ -140,7 +141,7 @@ class Anatomy:
 
     @property
     def activations(self) -> list[str]:
-        """Those in the blocks' branches, short of their gates. One that is still relaxing is `"relaxing"`."""
+        """The activations in the blocks' branches, outside their gates. A blend counts as `"relaxing"`."""
         found = []
         for step in (step for block in self.residuals for step in block.ungated):
             if any(isinstance(self.trace.module(name), RelaxingActivation) for name in step.owners):
@@ -151,7 +152,10 @@ class Anatomy:
 
     @cached_property
     def stages(self) -> list[list[Block]]:
-        """Runs of blocks with one output shape. A block's class also counts where it drops its shortcut."""
+        """The runs of blocks that have one output shape.
+
+        A module without a shortcut is a block too, if other modules of its class are residual blocks.
+        """
         trace = self.trace
         names = {residual.name for residual in self.residuals}
         kinds = {type(trace.module(name)) for name in names}
@@ -161,7 +165,8 @@ class Anatomy:
         for name, steps in itertools.groupby(
             trace.steps[1:], lambda step: next((o for o in reversed(step.owners) if o in holders), None)
         ):
-            groups += [list(steps)] if name else []
+            if name:
+                groups.append(list(steps))
         blocks = [_block(steps) for steps in sorted(groups, key=lambda s: s[0].index) if _weighted(steps)]
         return [list(stage) for _, stage in itertools.groupby(blocks, lambda block: block.shape)]
 

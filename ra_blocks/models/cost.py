@@ -45,7 +45,7 @@ class Cost:
 
 
 def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Module:
-    """A name is a preset, or else a model of timm or torchvision, which is built without its weights."""
+    """The spec of a preset's name, or the untrained model of timm or torchvision that has the name."""
     if isinstance(network, nn.Module):
         return network
     if not isinstance(network, str) or network.removeprefix("base_") in PRESETS or network in REGISTERED:
@@ -113,10 +113,9 @@ def cost(network: Network, *, input_size: ImageSize = None) -> Cost:
         >>> cost(torchvision.models.resnet18())
         Cost(params=11689512, macs=1814073344, wd_ratio=74.66666666666667)
     """
-    spec = spec_or_module(network)
-    if isinstance(spec, nn.Module):
-        return measured_cost(anatomy_of(spec, input_size))
-    if input_size is not None:
-        spec = spec.replace(input_size=input_size)
+    found = spec_or_module(network)
+    if isinstance(found, nn.Module):
+        return measured_cost(anatomy_of(found, input_size))
+    spec = found if input_size is None else found.replace(input_size=input_size)
     ratio = wd_ratio(spec.depths, spec.widths) if len(spec.depths) > 1 else None
     return Cost(*totals(spec, spec.depths, spec.widths), ratio)

@@ -19,7 +19,7 @@ from ra_blocks.models.edits import apply_edits, edits_of
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BLOCKS, STEMS
 from ra_blocks.models.sameness import fingerprint, gives_same_outputs, layer_kinds, weightless_layers
-from ra_blocks.models.spec import NetworkSpec, as_saved
+from ra_blocks.models.spec import saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
 from ra_blocks.models.tracing import stated_size
 from ra_blocks.models.weights import load_weights, named_as
@@ -28,7 +28,7 @@ from ra_blocks.models.weights import load_weights, named_as
 LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
 _PROVEN: set[tuple[str, str | None]] = set()
-"""Descriptions with the fingerprints of what they build, so that a run builds its twin only once."""
+"""Descriptions that rebuilt a network, each with its fingerprint, so that a run checks this only once."""
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -40,7 +40,7 @@ def _as_custom(model: nn.Module) -> dict[str, Any]:
 
 
 def claim(model: nn.Module) -> dict[str, Any]:
-    """What the network was built as. Its layers may have been changed since."""
+    """The description of what the network was built as. Its layers may have been changed since."""
     model = uncompiled(model)
     if type(model) is RaNet:
         return _of_ours(model)
@@ -64,36 +64,35 @@ def _candidate(model: nn.Module) -> dict[str, Any]:
     """The claim, or a guess for a subclass of `RaNet` and for a network straight from timm."""
     if isinstance(model, RaNet) and type(model) is not RaNet:
         return _of_ours(model) | {"subclass": type(model).__qualname__}
-    name = (
-        getattr(model, "pretrained_cfg", {}).get("architecture") if hasattr(model, "get_classifier") else None
-    )
+    config = getattr(model, "pretrained_cfg", {}) if hasattr(model, "get_classifier") else {}
+    name = config.get("architecture")
     if type(model) is RaNet or name is None or not timm.is_model(name):
         return claim(model)
     args, size = get_model_args(model), stated_size(model) or (224, 224)
     args.setdefault("in_chans", 3)
-    if tag := model.pretrained_cfg.get("tag"):  # type: ignore[union-attr, operator]
+    if tag := config.get("tag"):
         name = f"{name}.{tag}"
-    return {"kind": "timm_network", "name": name, "args": args, "input_size": list(size)} | _retrofit_of(
-        model
-    )
+    described = {"kind": "timm_network", "name": name, "args": args, "input_size": list(size)}
+    return described | _retrofit_of(model)
 
 
 def _rebuilds(description: dict[str, Any], model: nn.Module) -> bool:
-    if (key := (json.dumps(description), fingerprint(model))) in _PROVEN:
+    text, checksum = json.dumps(description), fingerprint(model)
+    if (text, checksum) in _PROVEN:
         return True
     with kept_random_state(device_of(model)), torch.inference_mode(False):
         twin = builder(description)()
         load_weights(twin, named_as(twin, model.state_dict()))
-    if key[1] is not None and fingerprint(twin) == key[1]:
-        _PROVEN.add(key)
+    if checksum is not None and fingerprint(twin) == checksum:
+        _PROVEN.add((text, checksum))
         return True
-    data = description.get("spec") or description["args"] | description
+    data = description["spec"] if "spec" in description else {**description["args"], **description}
     shape = (data["in_chans"], *data["input_size"])
     return layer_kinds(twin) == layer_kinds(model) and gives_same_outputs(model, twin, shape)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
-    """A description that has been seen to rebuild this very network, or else that of a custom one."""
+    """Describe a network. Unless the description is seen to rebuild it, it is described as custom."""
     model = uncompiled(model)
     with suppress(Exception):  # Whatever stops the rebuilding must not stop the saving.
         description = _candidate(model)
@@ -120,9 +119,9 @@ def structure(model: RaNet) -> str:
 
 
 def _subclass(name: str) -> type[RaNet]:
-    """The latest of that name that the program has defined. A file never makes us import anything."""
+    """The latest subclass of `RaNet` that the program defined by that name. Nothing is imported for it."""
     found: list[type[RaNet]] = RaNet.__subclasses__()
-    for kind in found:
+    for kind in found:  # The list grows, so that subclasses of subclasses are visited too.
         found += kind.__subclasses__()
     if named := [kind for kind in found if kind.__qualname__ == name]:
         return named[-1]
@@ -140,7 +139,7 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., n
     """
     kind, edits = description["kind"], description.get("retrofit", [])
     if kind == "spec":
-        spec = as_saved(NetworkSpec.from_dict(description["spec"]), description["spec"]).replace(**overrides)
+        spec = saved_spec(description["spec"]).replace(**overrides)
         build = _subclass(description["subclass"]) if "subclass" in description else RaNet
         pooling = {} if (name := description.get("global_pool", "avg")) == "avg" else {"global_pool": name}
         return lambda **rates: apply_edits(build(spec, **pooling, **rates), edits)
@@ -151,7 +150,7 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., n
             "load_model(path, into=model)"
         )
     statistics = ("mean", "std") if kind == "timm" else ()
-    if refused := sorted(LOADING_ARGS & set(description["args"]) | set(overrides) - set(statistics)):
+    if refused := sorted((LOADING_ARGS & set(description["args"])) | (set(overrides) - set(statistics))):
         raise InputError(f"a saved timm model does not take {', '.join(refused)}")
     data = {key: description[key] for key in ("input_size", *statistics)} | overrides
     name, args = check_timm_name(description["name"]), dict(description["args"])
@@ -165,7 +164,7 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., n
 
 
 def statistics_behind(description: Mapping[str, Any], loader: Statistics | None) -> dict[str, list[float]]:
-    """The `mean` and `std` with which the described network does the loader's normalising and its own."""
+    """The `mean` and `std` that combine the loader's normalisation with the described network's own."""
     own = description.get("spec", description)
     if loader is None or "mean" not in own:
         return {}

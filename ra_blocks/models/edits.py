@@ -27,7 +27,10 @@ EDITS = "retrofit_edits"
 
 
 class Followed(nn.Sequential):
-    """One of a network's layers, as `layer`, and a new one after it. It loads the old layer's weights too."""
+    """One of a network's layers, under the name `layer`, and a new one after it.
+
+    It also loads a state dict from before the edit, in which the old layer's tensors lack that name.
+    """
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in self.get_submodule("layer").state_dict():
@@ -37,6 +40,7 @@ class Followed(nn.Sequential):
 
 
 def _placed(layer: nn.Module, model: nn.Module) -> nn.Module:
+    """`layer` with the device, floating-point type and mode of `model`."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     return layer.to(device=device_of(model), dtype=dtype).train(model.training)
 

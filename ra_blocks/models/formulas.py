@@ -50,13 +50,13 @@ def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -
             Part(first.params + (depth - 1) * rest.params, first.macs + (depth - 1) * rest.macs, first.shape)
         )
     features, classes = listed[-1].shape[0], spec.num_classes
-    norm = _norm_params(spec.norm_layer, features) + _activation_params(spec.activation)
-    norm *= BLOCKS[spec.block].preactivation and spec.final_norm
+    has_norm = BLOCKS[spec.block].preactivation and spec.final_norm
+    norm = _norm_params(spec.norm_layer, features) + _activation_params(spec.activation) if has_norm else 0
     return [*listed, Part(norm + (features + 1) * classes, features * classes, (classes, 1, 1))]
 
 
 def count_macs(module: nn.Module, images: Tensor) -> tuple[int, Any]:
-    """Those of convolutions and matrix products in one pass, and its output."""
+    """Run `module`, and return the MACs of its convolutions and matrix products, and its output."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -75,7 +75,7 @@ class _Unfused(TorchFunctionMode):
     """PyTorch's transformer layers take no fused path while any mode is active."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def measure(module: nn.Module, images: Tensor) -> Part:
@@ -101,6 +101,7 @@ def _activation_params(name: str) -> int:
 
 @cached_until_registration(64)
 def _stem(spec: NetworkSpec) -> tuple[Part, int]:
+    """The stem's cost, and the factor by which it downsamples."""
     if spec.stem not in STEMS.built_in:
         with torch.device("meta"):
             module = build_stem(spec)
@@ -110,12 +111,9 @@ def _stem(spec: NetworkSpec) -> tuple[Part, int]:
     if min(height, width) < 1:
         raise InputError(f"The stem's {kernel} px kernel is larger than the {spec.input_size} input.")
     weights = kernel**2 * spec.in_chans * spec.stem_width
-    bare = BLOCKS[spec.block].preactivation
-    norm = (
-        0
-        if bare
-        else _norm_params(spec.norm_layer, spec.stem_width) + _activation_params(spec.stem_activation)
-    )
+    norm = 0
+    if not BLOCKS[spec.block].preactivation:
+        norm = _norm_params(spec.norm_layer, spec.stem_width) + _activation_params(spec.stem_activation)
     shape = _strided((spec.stem_width, height, width), spec.stem_width, 2 if pool else 1)
     return Part(weights + norm, weights * height * width, shape), stride * (2 if pool else 1)
 
@@ -124,7 +122,13 @@ def _strided(shape: Shape, channels: int, stride: int) -> Shape:
     return channels, math.ceil(shape[1] / stride), math.ceil(shape[2] / stride)
 
 
+def _projected(shape: Shape, channels: int, stride: int) -> int:
+    """The channels that a block's shortcut projects to, or 0 where it is the identity."""
+    return channels if stride > 1 or channels != shape[0] else 0
+
+
 def _squeeze_excite(spec: NetworkSpec, channels: int, basis: int) -> tuple[int, int]:
+    """The parameters and MACs of SE on `channels`, with a hidden width of `basis / se_ratio`."""
     if spec.se_ratio is None:
         return 0, 0
     hidden = hidden_width(basis, spec.se_ratio)
@@ -138,7 +142,7 @@ def _block_activations(spec: NetworkSpec, count: int) -> int:
 
 def _basic(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     channels, out = shape[0], _strided(shape, width, stride)
-    weights = 9 * width * (channels + width) + (channels * width if out != shape or stride > 1 else 0)
+    weights = 9 * width * (channels + width) + channels * _projected(shape, width, stride)
     se_params, se_macs = _squeeze_excite(spec, width, width)
     params = weights + 2 * (channels + width) + se_params + _block_activations(spec, 2)
     return Part(params, weights * out[1] * out[2] + se_macs, out)
@@ -147,14 +151,14 @@ def _basic(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
 def _raw_shortcut(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     params, macs, out = _basic(spec, shape, width, stride)
     kernel = check_shortcut_kernel(spec.block_args.get("shortcut_kernel", 1))
-    more = (kernel**2 - 1) * shape[0] * width * (out != shape or stride > 1)
+    more = (kernel**2 - 1) * shape[0] * _projected(shape, width, stride)
     return Part(params + more, macs + more * out[1] * out[2], out)
 
 
 def _post_activation(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     params, macs, out = _basic(spec, shape, width, stride)
-    projects = out != shape or stride > 1
-    return Part(params + 2 * (width - shape[0] + projects * width), macs, out)
+    # Its first norm layer follows the convolution, and a projection has one too.
+    return Part(params + 2 * (width - shape[0] + _projected(shape, width, stride)), macs, out)
 
 
 def _robust_res(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
@@ -163,10 +167,11 @@ def _robust_res(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Par
     split, out = split_width(width, base_width, groups), _strided(shape, EXPANSION * width, stride)
     before_stride = shape[0] * split * scales
     after_stride = (scales - 1) * 9 * split**2 // groups + split * scales * out[0]
-    after_stride += shape[0] * out[0] * (out != shape or stride > 1)
+    after_stride += shape[0] * _projected(shape, out[0], stride)
     gate = 0 if spec.se_ratio is None else 2 * out[0] * gate_width(width, spec.se_ratio)
     others = 2 * (shape[0] + split * (2 * scales - 1)) + _block_activations(spec, 3)
-    others += 2 * out[0] + _activation_params(spec.se_activation) if gate else 0
+    if gate:
+        others += 2 * out[0] + _activation_params(spec.se_activation)
     macs = before_stride * shape[1] * shape[2] + after_stride * out[1] * out[2] + gate
     return Part(before_stride + after_stride + gate + others, macs, out)
 
@@ -174,10 +179,10 @@ def _robust_res(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Par
 def _bottleneck(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     channels, inner = shape[0], width * spec.groups
     out = _strided(shape, inner * spec.expansion, stride)
-    projects = out != shape or stride > 1
+    projected = _projected(shape, out[0], stride)
     before_stride = channels * inner
-    after_stride = 9 * inner * width + inner * out[0] + projects * channels * out[0]
-    norms = 2 * ((1 + spec.first_norm) * inner + (1 + projects) * out[0])
+    after_stride = 9 * inner * width + inner * out[0] + channels * projected
+    norms = 2 * ((2 if spec.first_norm else 1) * inner + out[0] + projected)
     se_params, se_macs = _squeeze_excite(spec, inner, channels)
     params = before_stride + after_stride + norms + se_params + _block_activations(spec, 3)
     return Part(params, before_stride * shape[1] * shape[2] + after_stride * out[1] * out[2] + se_macs, out)

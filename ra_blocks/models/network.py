@@ -111,7 +111,7 @@ class RaNet(nn.Module):
         self.grad_checkpointing = False
         with nullcontext() if device is None else torch.device(device):
             self.stem = _NormalizingStem(spec)
-            self.stages = self._build_stages(self.drop_path_rate)
+            self.stages = self._build_stages()
             self.num_features: int = self.feature_info[-1]["num_chs"]
             self.norm: nn.Module = nn.Identity()
             if BLOCKS[spec.block].preactivation and spec.final_norm:
@@ -126,14 +126,14 @@ class RaNet(nn.Module):
         if not self.stem.normalize.mean.is_meta:
             self.init_weights(needs_reset=False)
 
-    def _build_stages(self, drop_path_rate: float) -> nn.Sequential:
+    def _build_stages(self) -> nn.Sequential:
         spec = self.spec
         channels, reduction = spec.stem_width, int(self.stem.body.reduction)
         self.feature_info: list[dict[str, Any]] = [
             {"num_chs": channels, "reduction": reduction, "module": "stem"}
         ]
         total = sum(spec.depths)
-        rates = (drop_path_rate * i / max(total - 1, 1) for i in range(total))
+        rates = (self.drop_path_rate * i / max(total - 1, 1) for i in range(total))
         stages = nn.Sequential()
         for index, (depth, width) in enumerate(zip(spec.depths, spec.widths, strict=True)):
             stride = 2 if index else first_stage_stride(spec, reduction)
@@ -168,10 +168,8 @@ class RaNet(nn.Module):
                 reset()
             if isinstance(module, nn.Conv2d | nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
-        for part in (
-            self.stem.body,
-            *(block for stage in self.stages.children() for block in stage.children()),
-        ):
+        blocks = [block for stage in self.stages.children() for block in stage.children()]
+        for part in (self.stem.body, *blocks):
             if callable(own := getattr(part, "init_weights", None)):
                 own()
         self.init_non_persistent_buffers()

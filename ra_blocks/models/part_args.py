@@ -20,7 +20,7 @@ def _frozen(name: str, value: object) -> object:
 
 
 def plain(value: object) -> Any:
-    """With lists and dictionaries in place of tuples and `PartArgs`, as JSON has them."""
+    """`value` as JSON would hold it, with lists and dictionaries in place of tuples and `PartArgs`."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, tuple) else value

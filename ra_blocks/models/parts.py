@@ -12,7 +12,7 @@ from torch import nn
 from ra_blocks.arguments import check_options, keywords_of
 from ra_blocks.errors import InputError
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
-from ra_blocks.layers.robust_res_block import RobustResBlock
+from ra_blocks.layers.robust_res_block import BASE_WIDTH, CARDINALITY, SCALES, RobustResBlock
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
 from ra_blocks.registries import Registry, check_factory
 
@@ -28,8 +28,16 @@ BlockBuilder = Callable[..., nn.Module]
 
 @dataclass(frozen=True)
 class BlockKind:
+    """How to build a block, and what the network and the spec need to know about it.
+
+    Attributes:
+        preactivation: Whether the block normalises and activates its own input.
+        activations: How many it has, which bounds `omit_activations`. A registered block does not say.
+    """
+
     build: BlockBuilder
     preactivation: bool
+    activations: int = 64
 
 
 class StemGeometry(NamedTuple):
@@ -58,11 +66,11 @@ def first_stage_stride(spec: NetworkSpec, stem_reduction: int) -> int:
 
 
 def _stem_options(spec: NetworkSpec) -> dict[str, Any]:
-    bare = BLOCKS[spec.block].preactivation
+    preactivation = BLOCKS[spec.block].preactivation
     return {
         "stride": stem_geometry(spec).stride,
-        "norm": not bare,
-        "activation": None if bare else spec.stem_activation,
+        "norm": not preactivation,
+        "activation": None if preactivation else spec.stem_activation,
         "norm_layer": spec.norm_layer,
         "bn_momentum": spec.bn_momentum,
     }
@@ -78,13 +86,15 @@ def _patch_stem(spec: NetworkSpec, *, padded: bool = False) -> nn.Module:
     return PatchifyStem(spec.in_chans, spec.stem_width, patch_size=size, padded=padded, **_stem_options(spec))
 
 
-def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBuilder:
-    shared = ("activation", "omit_activations", "se_ratio", "se_residual", "se_activation", "padding")
+def _block_fields(spec: NetworkSpec, *own_fields: str) -> dict[str, Any]:
+    """The fields of `spec` that every built-in block takes as keywords, and `own_fields`."""
+    shared = ("activation", "omit_activations", "se_ratio", "se_activation", "norm_layer", "bn_momentum")
+    return {field: getattr(spec, field) for field in (*shared, *own_fields)}
 
+
+def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBuilder:
     def build(spec: NetworkSpec, in_channels: int, width: int, stride: int, drop_path: float) -> nn.Module:
-        options = {
-            field: getattr(spec, field) for field in (*shared, "norm_layer", "bn_momentum", *own_fields)
-        }
+        options = _block_fields(spec, "se_residual", "padding", *own_fields)
         return block(in_channels, width, stride=stride, drop_path=drop_path, **options)
 
     return build
@@ -110,11 +120,10 @@ def _robust_res_block(
     stride: int,
     drop_path: float,
     *,
-    scales: int = 8,
-    base_width: int = 10,
-    cardinality: int = 4,
+    scales: int = SCALES,
+    base_width: int = BASE_WIDTH,
+    cardinality: int = CARDINALITY,
 ) -> nn.Module:
-    shared = ("activation", "omit_activations", "se_ratio", "se_activation", "norm_layer", "bn_momentum")
     return RobustResBlock(
         in_channels,
         width,
@@ -123,7 +132,7 @@ def _robust_res_block(
         scales=scales,
         base_width=base_width,
         cardinality=cardinality,
-        **{field: getattr(spec, field) for field in shared},
+        **_block_fields(spec),
     )
 
 
@@ -133,13 +142,15 @@ STEMS: Registry[StemBuilder] = Registry(
 BLOCKS: Registry[BlockKind] = Registry(
     "block",
     {
-        "basic": BlockKind(_block_builder(BasicBlock), preactivation=True),
-        "raw_shortcut": BlockKind(_raw_shortcut_block, preactivation=True),
-        "post_activation": BlockKind(_block_builder(PostActivationBlock), preactivation=False),
+        "basic": BlockKind(_block_builder(BasicBlock), preactivation=True, activations=2),
+        "raw_shortcut": BlockKind(_raw_shortcut_block, preactivation=True, activations=2),
+        "post_activation": BlockKind(_block_builder(PostActivationBlock), preactivation=False, activations=2),
         "bottleneck": BlockKind(
-            _block_builder(Bottleneck, "groups", "expansion", "first_norm"), preactivation=False
+            _block_builder(Bottleneck, "groups", "expansion", "first_norm"),
+            preactivation=False,
+            activations=3,
         ),
-        "robust_res": BlockKind(_robust_res_block, preactivation=True),
+        "robust_res": BlockKind(_robust_res_block, preactivation=True, activations=3),
     },
 )
 

@@ -4,6 +4,7 @@ from ra_blocks.arguments import check_choice
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.registries import Registry
 
+NO_NORMALISATION = {"mean": (0.0,), "std": (1.0,)}
 IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 CIFAR_STATISTICS = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
 CIFAR100_STATISTICS = {"mean": (0.5071, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2762)}
@@ -50,7 +51,7 @@ def _wrn(layers: int, factor: int) -> NetworkSpec:
 
 
 def _robust_resnet(depths: tuple[int, ...], factors: tuple[int, ...]) -> NetworkSpec:
-    """Huang et al. (2023) give ReLU networks pixels as they are."""
+    """The RobustResNets of Huang et al. (2023) use ReLU, and do not normalise their input."""
     widths = tuple(16 * 2**stage * factor for stage, factor in enumerate(factors))
     return NetworkSpec(
         depths=depths,
@@ -103,12 +104,14 @@ PRESETS: dict[str, NetworkSpec] = {
 }
 
 BASELINES = {
-    name: name.removeprefix("ra_") for name in PRESETS if name.startswith("ra_") and name[3:] in PRESETS
+    name: name.removeprefix("ra_")
+    for name in PRESETS
+    if name.startswith("ra_") and name.removeprefix("ra_") in PRESETS
 }
 BASELINES["ra_wrn_tiny"] = "wrn10_1"
 
 REGISTERED: Registry[NetworkSpec] = Registry("spec", {})
-"""The user's own, from `register_spec`."""
+"""The specs that the user has named with `register_spec`."""
 
 
 def timm_name(preset: str) -> str:

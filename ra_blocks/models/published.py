@@ -9,8 +9,8 @@ import torch
 from ra_blocks.errors import InputError
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models import robustbench
-from ra_blocks.models.nares import nares_spec
-from ra_blocks.models.presets import CIFAR100_STATISTICS, PRESETS
+from ra_blocks.models.nares import WRN_34_10, nares_spec
+from ra_blocks.models.presets import CIFAR100_STATISTICS, NO_NORMALISATION, PRESETS
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.wrappers import Weights, network_alone
 
@@ -27,7 +27,15 @@ _Renames = dict[str, str | Callable[[re.Match[str]], str]]
 
 
 class _Layout(NamedTuple):
-    """Many networks share some names and compute something else, so all of `markers` must be there."""
+    """How one family of files names its tensors.
+
+    Attributes:
+        markers: The names by which a file is recognised, separated by spaces. All of them must be there,
+            since many networks share some names and compute something else.
+        template: The spec whose sizes are replaced by those of the file's tensors.
+        renames: Regular expressions, applied in order, that turn the file's names into `RaNet`'s.
+        assumed: The template's fields that the tensors cannot confirm.
+    """
 
     markers: str
     template: NetworkSpec
@@ -35,7 +43,6 @@ class _Layout(NamedTuple):
     assumed: tuple[str, ...]
 
 
-_AS_IT_IS = {"mean": [0], "std": [1]}
 _TINY_IMAGENET = {"mean": (0.4802, 0.4481, 0.3975), "std": (0.2302, 0.2265, 0.2262), "input_size": 64}
 _RESNET_NAMES: _Renames = {
     r"^conv1\.": "stem.body.conv.",
@@ -54,7 +61,7 @@ _DEEPMIND_NAMES: _Renames = {
     r"^batchnorm\.": "norm.0.",
     r"^logits\.": "head.fc.",
 }
-_CIFAR_RESNET = {"stem": "cifar", "input_size": 32, **_AS_IT_IS}
+_CIFAR_RESNET = {"stem": "cifar", "input_size": 32, **NO_NORMALISATION}
 
 _LAYOUTS = (
     _Layout(
@@ -73,7 +80,7 @@ _LAYOUTS = (
     ),
     _Layout(
         "conv1.weight block1.layer.0.conv1.weight bn1.weight fc.weight",
-        PRESETS["wrn34_10"].replace(**_AS_IT_IS),
+        PRESETS["wrn34_10"].replace(**NO_NORMALISATION),
         {
             r"^conv1\.": "stem.body.conv.",
             r"^bn1\.": "norm.0.",
@@ -117,7 +124,7 @@ _LAYOUTS = (
     ),
     _Layout(
         "stem_conv.weight",
-        nares_spec([5, 10, 5, 10, 5, 10]),
+        nares_spec(WRN_34_10),
         {
             r"^stem_conv\.": "stem.body.conv.",
             r"^blocks\.(\d+)\.layer\.": r"stages.\1.",
@@ -158,7 +165,7 @@ def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str,
     """The spec of a published state dict, and the fields of it that shapes cannot reveal.
 
     Args:
-        name: The file's, without its suffix. It tells RobustBench's models apart.
+        name: The file's name without its suffix. It tells RobustBench's models apart.
     """
     own, stored = network_alone(weights)
     if (layout := _layout_of(own)) is None:

@@ -21,12 +21,13 @@ from ra_blocks.errors import InputError, first_line
 from ra_blocks.io.tensors import read_weights_file
 from ra_blocks.models import published
 from ra_blocks.models.formulas import parts
-from ra_blocks.models.nares import nares_spec
+from ra_blocks.models.loading import EXPORTED_WEIGHTS
+from ra_blocks.models.nares import WRN_34_10, nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
 from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
 from ra_blocks.models.shipped import FOLDER, SHIPPED
-from ra_blocks.models.spec import FIELDS, NetworkSpec, as_saved
+from ra_blocks.models.spec import FIELDS, NetworkSpec, saved_spec
 from ra_blocks.models.weights import check_fit
 from ra_blocks.models.wrappers import unwrap
 
@@ -73,22 +74,25 @@ def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, An
     return path, read_weights_file(path)
 
 
-def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
-    if isinstance(tag := options.get("pretrained_cfg"), str):
-        default = SHIPPED.get(f"{name}.{tag}", default)
-    given = (
-        nares_spec(options.pop("vector"))
-        if name == NARES and "vector" in options
-        else options.pop("spec", default)
-    )
-    spec = NetworkSpec.from_dict(given) if isinstance(given, Mapping) else get_spec(given)
-    if isinstance(given, Mapping) and options.get("pretrained_cfg") is not None:  # It comes from an export.
-        spec = as_saved(spec, given)
+def _take_spec(name: str, default: NetworkSpec, options: dict[str, Any]) -> NetworkSpec:
+    """The spec that the arguments of `timm.create_model` ask for. Those arguments leave `options`."""
+    if name == NARES and "vector" in options:
+        spec = nares_spec(options.pop("vector"))
+    elif not isinstance(given := options.pop("spec", default), Mapping):
+        spec = get_spec(given)
+    else:
+        is_from_export = options.get("pretrained_cfg") is not None
+        spec = saved_spec(given) if is_from_export else NetworkSpec.from_dict(given)
     if options.get("se_ratio") is False:  # timm drops an argument that is `None`.
         options["se_ratio"] = None
     adapted_by_timm = ("in_chans", "num_classes")
-    spec = spec.replace(**{f: options.pop(f) for f in FIELDS if f in options and f not in adapted_by_timm})
+    return spec.replace(**{f: options.pop(f) for f in FIELDS if f in options and f not in adapted_by_timm})
 
+
+def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    if isinstance(tag := options.get("pretrained_cfg"), str):
+        default = SHIPPED.get(f"{name}.{tag}", default)
+    spec = _take_spec(name, default, options)
     overlay = dict(options.pop("pretrained_cfg_overlay", None) or {})
     if spec != default and not isinstance(options.get("pretrained_cfg"), Mapping):
         overlay = _data_cfg(spec) | overlay
@@ -123,17 +127,16 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
 
 def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
     own = {"peng2023" if weights_cfg else "untrained": _data_cfg(spec) | weights_cfg}
-    shipped = {
-        tag: _data_cfg(trained)
-        | {"file": str(FOLDER / f"{name}.{tag}" / "model.safetensors"), "license": "mit"}
-        for full_name, trained in SHIPPED.items()
-        if (tag := full_name.removeprefix(f"{name}.")) != full_name
-    }
-    # Weights are the default where they are for the preset as it is, and not for other images.
-    is_default = any(SHIPPED[f"{name}.{tag}"] == spec for tag in shipped)
-    _register_entry_point(
-        name, functools.partial(_create, name, spec), shipped if is_default else own | shipped
-    )
+    shipped, is_default = {}, False
+    for full_name, trained in SHIPPED.items():
+        architecture, _, tag = full_name.partition(".")
+        if architecture == name:
+            file = str(FOLDER / full_name / EXPORTED_WEIGHTS)
+            shipped[tag] = _data_cfg(trained) | {"file": file, "license": "mit"}
+            # Weights that were trained on other images than the preset's are never its default.
+            is_default |= trained == spec
+    cfgs = shipped if is_default else own | shipped
+    _register_entry_point(name, functools.partial(_create, name, spec), cfgs)
 
 
 def _register_entry_point(
@@ -148,7 +151,7 @@ def _register_entry_point(
 
     entry_point.__name__ = entry_point.__qualname__ = name
     default_cfgs[name] = DefaultCfg(deque(cfgs), {tag: PretrainedCfg(**cfg) for tag, cfg in cfgs.items()})
-    with warnings.catch_warnings(action="ignore"):  # That it overwrites a name, where we mean it to.
+    with warnings.catch_warnings(action="ignore"):  # timm warns when a name is registered again.
         globals()[name] = register_model(entry_point)
 
 
@@ -187,6 +190,6 @@ def register_presets() -> None:
         file = published.HUB_FILES.get(preset)
         source = {"hf_hub_id": published.HUB_REPOSITORY, "hf_hub_filename": file} if file else {}
         _register(timm_name(preset), spec, **source)
-    _register(NARES, nares_spec([5, 10, 5, 10, 5, 10]))
+    _register(NARES, nares_spec(WRN_34_10))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
     _register_entry_point(RETROFITTED, create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})

@@ -14,7 +14,7 @@ from ra_blocks.models.edits import EDITS, apply_edits
 from ra_blocks.models.timm_classifier import check_timm_name
 
 RETROFITTED = "ra_retrofit"
-"""It takes `base=` with `base_args=`, and `edits=`."""
+"""The architecture that takes another as `base=` with `base_args=`, and makes `edits=` to it."""
 
 
 def _base(base: str, base_args: Mapping[str, Any], **options: Any) -> nn.Module:

@@ -6,7 +6,7 @@ Its files are named after their models, and many lack the normalisation that the
 from typing import Any
 
 from ra_blocks.errors import InputError
-from ra_blocks.models.presets import CIFAR_STATISTICS
+from ra_blocks.models.presets import CIFAR_STATISTICS, NO_NORMALISATION
 from ra_blocks.models.spec import NetworkSpec
 
 _HALVES = {"mean": [0.5], "std": [0.5]}
@@ -15,8 +15,8 @@ _CIFAR10 = {"mean": (0.4914, 0.482158, 0.446531), "std": (0.247032, 0.243485, 0.
 _CIFAR100 = {"mean": (0.507075, 0.486549, 0.440918), "std": (0.267334, 0.256438, 0.27615)}
 
 _FIELDS: dict[tuple[str, int | None], dict[str, Any]] = {
-    ("Addepalli2021Towards_PARN18", 100): _ACTIVATED_SHORTCUT | {"mean": [0], "std": [1]},
-    ("Andriushchenko2020Understanding", 10): {"mean": [0], "std": [1]},
+    ("Addepalli2021Towards_PARN18", 100): _ACTIVATED_SHORTCUT | NO_NORMALISATION,
+    ("Andriushchenko2020Understanding", 10): NO_NORMALISATION,
     ("Augustin2020Adversarial", 10): _CIFAR10,
     ("Chen2020Efficient", 10): CIFAR_STATISTICS,
     ("Chen2020Efficient", 100): {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
@@ -30,7 +30,7 @@ _FIELDS: dict[tuple[str, int | None], dict[str, Any]] = {
     ("Rony2019Decoupling", 10): {"mean": (0.491, 0.482, 0.447), "std": (0.247, 0.243, 0.262)},
     ("Wu2020Adversarial", 100): _CIFAR100,
 }
-"""By the start of the name, and the number of classes where that matters."""
+"""Spec fields, by the start of a file's name and its number of classes. `None` stands for any number."""
 
 _BEYOND_A_SPEC = {
     "Ding2020MMA": "standardises each image by itself",

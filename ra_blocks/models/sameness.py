@@ -10,16 +10,17 @@ from torch import nn
 
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.layers.rerouting import authors_class
+from ra_blocks.models.edits import EDITS
 from ra_blocks.models.tracing import probe_images, tensors_in
 from ra_blocks.models.weights import uncompiled_name
 
 _IDLE_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd, DropPath)
 _TRAINING_SETTINGS = {"training", "momentum", "drop_rate", "drop_path_rate", "grad_checkpointing"}
-_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", "retrofit_edits", "pretrained_cfg", "default_cfg"}
+_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", EDITS, "pretrained_cfg", "default_cfg"}
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have without `torch.compile`, whose wrappers give way to what they wrap."""
+    """The modules, by the names that they have without `torch.compile`. Its wrappers are left out."""
     found = model.named_modules(remove_duplicate=False)
     return {uncompiled_name(f"{name}.")[:-1]: layer for name, layer in found}
 
@@ -53,7 +54,7 @@ def _setting(value: object) -> object:
 
 
 def fingerprint(model: nn.Module) -> str | None:
-    """A checksum of all that decides the function, short of the saved weights. `None` if hooks hide it."""
+    """A checksum of the layers and their settings, without the weights. It is `None` if a layer has hooks."""
     parts = []
     for name, layer in _layers(model).items():
         if layer._forward_hooks or layer._forward_pre_hooks:

@@ -26,17 +26,10 @@ OPTIONAL_FIELDS = {
     "first_stride": None,
     "final_norm": True,
 }
-"""Written only where they differ from these, so that a network's description is the same in every release."""
+"""Fields that are saved only where they differ from these defaults, so that older descriptions stay equal."""
 
 MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
-_ACTIVATIONS_IN_BLOCK = {
-    "basic": 2,
-    "raw_shortcut": 2,
-    "post_activation": 2,
-    "bottleneck": 3,
-    "robust_res": 3,
-}
-_WITHOUT_GROUPS = ("basic", "raw_shortcut", "post_activation", "robust_res")
+_WITHOUT_GROUPS = tuple(name for name in BLOCKS.built_in if name != "bottleneck")
 
 
 def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -99,7 +92,7 @@ class NetworkSpec:
             (ResNet-18's), `"bottleneck"`, `"robust_res"` (RobustResNet's), or a name given to
             `register_block`.
         block_args: The block's own options, such as `{"kernel": 5}`. They are the keywords of the function
-            that was registered, and their values are what JSON can hold, short of dictionaries.
+            that was registered, and their values are numbers, text, booleans, `None` or lists.
         groups: The number of groups in a bottleneck's 3×3 convolution.
         expansion: The factor by which a bottleneck's last convolution multiplies the channels.
         first_norm: Whether BatchNorm follows a bottleneck's first convolution. With basic blocks, this
@@ -111,8 +104,9 @@ class NetworkSpec:
         stem_stride: The stem's stride. `None` keeps the stem's own.
         stem_args: The stem's own options, in the same form as `block_args`. `"patchify"` has `padded`.
         final_norm: Whether a norm layer and an activation follow the last pre-activation block.
-        first_stride: The stride of the first stage, 1 or 2. `None` means 2 where the stem downsamples by 2,
-            and after a built-in stem of stride 1. It never means 2 after `"cifar"`.
+        first_stride: The stride of the first stage, 1 or 2. With `None`, it is 2 after a stem that
+            downsamples by 2, or a built-in one that does not downsample, and otherwise 1. After `"cifar"`,
+            `None` always means 1.
         stem_activation: The stem's activation. A built-in stem has none in front of pre-activation blocks.
         activation: The blocks' activation: `"relu"`, `"gelu"`, `"silu"`, `"prelu"`, `"psilu"`, `"pssilu"`,
             or a name given to `register_activation`.
@@ -210,7 +204,7 @@ class NetworkSpec:
         if self.se_ratio is not None:
             ratio = check_number("se_ratio (the reduction r, such as 4; null for no SE)", self.se_ratio, 1)
             store("se_ratio", int(ratio) if ratio.is_integer() else ratio)
-        last = _ACTIVATIONS_IN_BLOCK.get(self.block, 64)
+        last = BLOCKS[self.block].activations
         omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
         if self.block in _WITHOUT_GROUPS and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
@@ -309,6 +303,11 @@ def as_saved(spec: NetworkSpec, content: Mapping[str, Any]) -> NetworkSpec:
         return spec
     with torch.device("meta"):
         return spec.replace(first_stride=2) if build_stem(spec).reduction == 1 else spec
+
+
+def saved_spec(content: Mapping[str, Any]) -> NetworkSpec:
+    """The spec that a checkpoint, an export or a result of any release holds as `content`."""
+    return as_saved(NetworkSpec.from_dict(content), content)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))

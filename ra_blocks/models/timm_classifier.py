@@ -68,9 +68,8 @@ class TimmClassifier(nn.Module):
         super().__init__()
         check_bool("pretrained", pretrained)
         if input_size:
-            input_size = check_size(
-                "input_size", tuple(input_size) if isinstance(input_size, Sequence) else input_size
-            )
+            sides = tuple(input_size) if isinstance(input_size, Sequence) else input_size
+            input_size = check_size("input_size", sides)
         try:
             if not isinstance(name, str) or ":" not in name:
                 known = timm.get_pretrained_cfg(check_timm_name(name))
@@ -100,8 +99,9 @@ class TimmClassifier(nn.Module):
         self.in_chans, self.num_classes = channels, network.num_classes
         self.input_size = tuple(input_size or cfg["input_size"][1:])
         saved_args = getattr(network, "pretrained_model_args", {})
+        tag = None if ":" in name else cfg.get("tag")  # The registry may not know a tag from elsewhere.
         self.description: dict[str, Any] = {
-            "name": ".".join(filter(None, [cfg["architecture"], "" if ":" in name else cfg.get("tag")])),
+            "name": f"{cfg['architecture']}.{tag}" if tag else cfg["architecture"],
             "args": {**saved_args, **args, "in_chans": channels, "num_classes": self.num_classes},
             "input_size": list(self.input_size),
             "mean": list(mean),
@@ -113,7 +113,7 @@ class TimmClassifier(nn.Module):
 
 
 def any_size_arguments(name: str) -> dict[str, bool]:
-    """What makes a timm model of a fixed input size, such as a ViT or a Swin, take other sizes too."""
+    """The arguments with which a timm model of a fixed input size, such as a ViT, takes other sizes too."""
     if ":" in name or not getattr(timm.get_pretrained_cfg(check_timm_name(name)), "fixed_input_size", False):
         return {}
     with torch.device("meta"):

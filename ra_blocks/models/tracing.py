@@ -31,6 +31,7 @@ class Step:
         kink: The kinked activation that it computes, with its slope.
         constants: The plain numbers among its arguments.
         fork: The last step that every path from the images to this one passes.
+        users: The steps that take its output.
         made_by: The modules that returned its output, in the order that they did.
     """
 
@@ -69,15 +70,16 @@ class Step:
 
 
 def _common_fork(steps: Sequence[Step]) -> Step:
+    """The last step that every path from the images to any of `steps` passes."""
     reached = set(steps)
     while len(reached) > 1:
         latest = max(reached, key=lambda step: step.index)
-        reached = reached - {latest} | {latest.fork or latest}
+        reached = (reached - {latest}) | {latest.fork or latest}
     return reached.pop()
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """Hugging Face's outputs are mappings that PyTorch does not always know."""
+    """The tensors in a nested value, including the mappings that Hugging Face's models return."""
     leaves = tree_leaves(dict(value) if isinstance(value, Mapping) else value)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -86,7 +88,7 @@ class Trace(TorchFunctionMode):
     """The steps of one forward pass in eval mode, which leaves the model as it was.
 
     Attributes:
-        steps: In the order that they ran. The first stands for the images.
+        steps: The steps in the order that they ran. The first stands for the images.
         calls: How often each module ran, by name.
         outputs: The tensors that the model returned.
     """
@@ -98,9 +100,8 @@ class Trace(TorchFunctionMode):
         self.calls: Counter[str] = Counter()
         self._running: list[str] = []
         given = images.clone()
-        self._step_of = {
-            id(given): (self.steps[0], given)
-        }  # Holding a tensor keeps its id from being reused.
+        # Each tensor is held beside the step that made it, so that its id is not reused.
+        self._step_of = {id(given): (self.steps[0], given)}
         with ExitStack() as stack:
             for name, module in model.named_modules():
                 self._watch(name, module, stack)
@@ -130,15 +131,15 @@ class Trace(TorchFunctionMode):
             # ATen's operators get no name: a relaxing activation calls them, and must not count as kinked.
             name = func.__name__.strip("_") if inspect.isroutine(func) else ""
             step = Step(
-                len(self.steps),
-                {"iadd": "add", "radd": "add", "imul": "mul", "rmul": "mul"}.get(name, name),
-                inputs,
-                tuple(made[0].shape),
-                tuple(self._running),
-                tuple(given[1].shape) if name in ("conv2d", "linear") else (),
-                kinked_call(func, args, kwargs),
-                tuple(value for value in args if type(value) in (int, float)),
-                _common_fork(inputs),
+                index=len(self.steps),
+                function={"iadd": "add", "radd": "add", "imul": "mul", "rmul": "mul"}.get(name, name),
+                inputs=inputs,
+                shape=tuple(made[0].shape),
+                owners=tuple(self._running),
+                weight=tuple(given[1].shape) if name in ("conv2d", "linear") else (),
+                kink=kinked_call(func, args, kwargs),
+                constants=tuple(value for value in args if type(value) in (int, float)),
+                fork=_common_fork(inputs),
             )
             self.steps.append(step)
             for source in inputs:
@@ -150,6 +151,12 @@ class Trace(TorchFunctionMode):
         return self.model.get_submodule(name)
 
 
+def _torchvision_size(kind: type) -> int | None:
+    if not kind.__module__.startswith("torchvision.models"):
+        return None
+    return 299 if kind.__name__ == "Inception3" else 224
+
+
 def stated_size(model: nn.Module) -> tuple[int, int] | None:
     """The (height, width) that a network of ours, of timm or of torchvision says it was made for."""
     for module in model.modules():
@@ -159,13 +166,13 @@ def stated_size(model: nn.Module) -> tuple[int, int] | None:
             getattr(getattr(module, "patch_embed", None), "img_size", None),
             getattr(module, "image_size", None),
             config.get("input_size") if isinstance(config, Mapping) else None,
-            {"Inception3": 299}.get(type(module).__name__, 224)
-            if type(module).__module__.startswith("torchvision.models")
-            else None,
+            _torchvision_size(type(module)),
         )
         for size in sizes:
-            if isinstance(size, int) or (isinstance(size, list | tuple) and len(size) in (2, 3)):
-                return (size, size) if isinstance(size, int) else (size[-2], size[-1])
+            if isinstance(size, int):
+                return size, size
+            if isinstance(size, list | tuple) and len(size) in (2, 3):
+                return size[-2], size[-1]
     return None
 
 

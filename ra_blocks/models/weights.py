@@ -48,6 +48,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             model.load_state_dict(before)
             raise misfit from None
     else:
+        # Without the layers' versions, which a state dict keeps as an attribute, it would count as old.
         versioned = OrderedDict(weights)
         vars(versioned).update(getattr(weights, "__dict__", None) or vars(before))
         model.load_state_dict(versioned)

@@ -21,10 +21,10 @@ _STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"), ("mu",
 
 
 def _is_state_dict(value: object) -> bool:
-    """A layer's extra state need not be a tensor."""
+    """Whether `value` maps names to tensors, apart from the layers' extra state, which can be anything."""
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         return False
-    tensors = [name for name, entry in value.items() if isinstance(entry, Tensor)]
+    tensors = {name for name, entry in value.items() if isinstance(entry, Tensor)}
     return bool(tensors) and all(n in tensors or "." in n or n == "_extra_state" for n in value)
 
 
@@ -43,14 +43,14 @@ def choose_set(names: list[str], wanted: str) -> str:
     """The entry that is `wanted`: by its name, or as the averaged or the live weights."""
     if check_choice("weights", wanted, (*KINDS, *filter(None, names))) not in KINDS:
         return wanted
-    # DM-Improves-AT keeps its average under the usual name, and says so of the other set.
+    # DM-Improves-AT keeps its average under the usual name, and calls the live weights unaveraged.
     live = [name for name in names if name.startswith("unaveraged")]
     averaged = [name for name in names if name not in live and (live or _AVERAGED.search(name))]
     live = live or [name for name in names if name not in averaged]
     return [*averaged, *live][0] if wanted == "averaged" else [*live, *averaged][0]
 
 
-def _under(weights: Weights, prefix: str) -> Weights:
+def _strip_prefix(weights: Weights, prefix: str) -> Weights:
     found = OrderedDict((name.removeprefix(prefix), tensor) for name, tensor in weights.items())
     if versions := getattr(weights, "_metadata", None):  # Some layers convert what older versions saved.
         vars(found)["_metadata"] = {
@@ -68,18 +68,18 @@ def _without(weights: Weights, names: set[str]) -> Weights:
 
 
 def unprefixed(weights: Weights) -> Weights:
-    """Without the names of wrappers, such as `DataParallel`, that all tensors share."""
+    """`weights` without the prefixes that wrappers, such as `DataParallel`, gave to all their names."""
     if any(name.startswith("module.") for name in weights):  # `AveragedModel` counts its updates.
         weights = _without(weights, {"n_averaged"})
-    while (shared := _WRAPPER.match(next(iter(weights), ""))) and all(
-        n.startswith(shared[0]) for n in weights
-    ):
-        weights = _under(weights, shared[0])
+    while wrapper := _WRAPPER.match(next(iter(weights), "")):
+        if not all(name.startswith(wrapper[0]) for name in weights):
+            break
+        weights = _strip_prefix(weights, wrapper[0])
     return weights
 
 
 def prefixed_as(own: Weights, weights: Weights) -> Weights:
-    """`weights` under the wrappers' names that a network's `own` tensors share."""
+    """`weights` with the wrappers' prefixes that all of a network's `own` tensors have."""
     prefix = next(iter(own), "").removesuffix(next(iter(unprefixed(own)), ""))
     found = OrderedDict((prefix + name, tensor) for name, tensor in weights.items())
     if versions := getattr(weights, "_metadata", None):

@@ -1,5 +1,6 @@
 """The ask-and-tell interface of every search algorithm."""
 
+import itertools
 import math
 import random
 from abc import ABC, abstractmethod
@@ -67,9 +68,9 @@ class Algorithm(ABC):
 
         It returns the same network until `tell` is given its value.
         """
-        limit = min(self.queries, len(self.space.listed or ()) or self.queries)
+        limit = min(self.queries, len(self.space.listed)) if self.space.listed else self.queries
         if self._pending is None and len(self.values) < limit:
-            for _, vector in zip(range(_MAX_REPEATS), self._proposals, strict=False):
+            for vector in itertools.islice(self._proposals, _MAX_REPEATS):
                 if vector not in self.values:
                     self._pending = vector
                     break

@@ -55,7 +55,7 @@ def _boxes(table: Table, values: np.ndarray) -> dict[str, list[Box]]:
 
 
 def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Spearman's, over the networks that have both values."""
+    """Spearman's rank correlation, over the networks that have both values."""
     from scipy.stats import spearmanr
 
     both = ~np.isnan(first + second)
@@ -74,7 +74,7 @@ def _corruption_spearman(table: Table) -> dict[str, dict[str, list[float | None]
     if (corrupted := table.corruptions.get("accuracy")) is None:
         return {}
     found = {}
-    for metric in filter(table.columns.__contains__, _BESIDE_CORRUPTIONS):
+    for metric in [metric for metric in _BESIDE_CORRUPTIONS if metric in table.columns]:
         matrix = np.apply_along_axis(_rank_correlation, 0, corrupted, table.columns[metric])
         if not np.isnan(matrix).all():
             found[metric] = dict(zip(ALL_TYPES, _to_lists(matrix), strict=True))
@@ -84,7 +84,7 @@ def _corruption_spearman(table: Table) -> dict[str, dict[str, list[float | None]
 def _subspaces(table: Table) -> dict[str, list[int]]:
     """For depths and for widths, the rows in which no stage takes the smallest choice."""
     found = {}
-    for name in filter(table.families.__contains__, ("D", "W", "depth", "width")):
+    for name in [name for name in ("D", "W", "depth", "width") if name in table.families]:
         values = {v for entry in table.families[name] for v in table.space.choices[entry] if v is not None}
         if len(values) > 1 and len(rows := table.rows_within({name: sorted(values)[1:]})) >= 3:
             found[f"{name} above {min(values)}"] = rows
@@ -92,7 +92,7 @@ def _subspaces(table: Table) -> dict[str, list[int]]:
 
 
 def _curves(table: Table) -> dict[str, dict[str, list[float | None]]]:
-    """Those of the networks with the fewest and the most MACs."""
+    """The learning curves of the networks with the fewest and the most MACs."""
     rows = dict.fromkeys(np.argsort(table.columns["macs"], kind="stable")[[0, -1]].tolist())
     shown = [metric for metric in _CURVES if metric in table.curves]
     return {
@@ -160,6 +160,7 @@ def analyse(table: Table) -> Analyses:
         means = np.ma.masked_invalid(corrupted).mean(0).filled(np.nan)
         by_type = dict(zip(ALL_TYPES, _to_lists(means), strict=True))
     epochs = table.columns.get("best_epoch", np.array([]))
+    epoch_counts = Counter(epochs[~np.isnan(epochs)].round().astype(int).tolist())
     return {
         "table": table.name,
         "networks": len(table),
@@ -169,9 +170,7 @@ def analyse(table: Table) -> Analyses:
         "points": {name: _to_lists(values) for name, values in shown.items()},
         "boxes": {name: _boxes(table, values) for name, values in shown.items()},
         "spearman": matrices,
-        "best_epochs": sorted(
-            map(list, Counter(epochs[~np.isnan(epochs)].round().astype(int).tolist()).items())
-        ),
+        "best_epochs": [[epoch, count] for epoch, count in sorted(epoch_counts.items())],
         "corruptions": by_type,
         "subspaces": _subspaces(table),
         "curves": _curves(table),

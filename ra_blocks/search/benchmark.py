@@ -39,7 +39,8 @@ def share_options(names: Sequence[str], options: Mapping[str, Any]) -> dict[str,
     kinds = {name: ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)] for name in names}
     shares: dict[str, dict[str, Any]] = {name: {} for name in names}
     for option, value in options.items():
-        for name in [n for n in names if option in inspect.signature(kinds[n]).parameters] or names:
+        takers = [name for name in names if option in inspect.signature(kinds[name]).parameters]
+        for name in takers or names:
             shares[name][option] = value
     return shares
 
@@ -100,9 +101,9 @@ def headline_metrics(table: Table, objective: str | None = None) -> list[str]:
         return split == "test", _PAPER_ORDER.index(attack) if attack in _PAPER_ORDER else len(_PAPER_ORDER)
 
     chosen = [m for m in table.columns if is_accuracy(m) and not m.endswith(("_stable", "train_accuracy"))]
-    return sorted(
-        {m: None for m in (*chosen, objective) if m and not np.isnan(table.columns[m]).all()}, key=sort_key
-    )
+    if objective and objective not in chosen:
+        chosen.append(objective)
+    return sorted((m for m in chosen if not np.isnan(table.columns[m]).all()), key=sort_key)
 
 
 def describe_run(

@@ -59,9 +59,8 @@ class GaussianProcess(Algorithm):
 
         yield from self.random_networks(self.initial)
         lengths = np.ones(self.space.encode([], ordered=True).shape[1])
-        prior = ConstantKernel(1, (0.05, 50)) * Matern(lengths, (0.25, 10), nu=2.5) + WhiteKernel(
-            0.1, (1e-3, 2)
-        )
+        signal = ConstantKernel(1, (0.05, 50)) * Matern(lengths, (0.25, 10), nu=2.5)
+        prior = signal + WhiteKernel(0.1, (1e-3, 2))
         kernel, tuned_at, pool = prior, 0, list[Vector]()
         while True:
             known, targets = self.space.encode(list(self.values), ordered=True), np.array(self.targets())
@@ -80,6 +79,7 @@ class GaussianProcess(Algorithm):
             tuned_at = len(targets) if retune else tuned_at
             mean, spread = model.predict(self.space.encode(pool, ordered=True), return_std=True)
             z = (mean - targets.max()) / spread
-            order = np.argsort(-spread * (z * norm.cdf(z) + norm.pdf(z)), kind="stable")
+            expected_improvement = spread * (z * norm.cdf(z) + norm.pdf(z))
+            order = np.argsort(-expected_improvement, kind="stable")
             pool = [pool[index] for index in order[:_SHORTLIST]]
             yield from pool[: 1 + len(targets) // 50]

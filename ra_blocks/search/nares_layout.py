@@ -11,7 +11,6 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.io.text import parse_json
 from ra_blocks.models import nares
-from ra_blocks.models.formulas import totals
 from ra_blocks.search.table import is_accuracy, padded
 
 MAX_EPOCHS = 2000
@@ -90,7 +89,7 @@ def _corruptions(found: object) -> dict[str, np.ndarray]:
 def _row(record: Mapping[str, Any]) -> dict[str, Any]:
     arch = _object("arch", record["arch"], nares.NAMES)
     vector = [check_int(name, arch[name]) for name in nares.NAMES]
-    if not (set(vector[::2]) <= set(nares.DEPTHS) and set(vector[1::2]) <= set(nares.WIDTH_FACTORS)):
+    if not nares.is_in_space(vector):
         raise InputError(f"{vector} is not in the NARes space")
     row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
     train, test = _only_run(record, "train"), _only_run(record, "test_best")
@@ -102,13 +101,19 @@ def _row(record: Mapping[str, Any]) -> dict[str, Any]:
             row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
             if key == "train_acc" and not (curve > 0.01).any():
                 curve *= 100  # Their trainer logs a fraction, and the table's unit is unconfirmed.
-            if not (best or 0) < len(curve) <= MAX_EPOCHS:
+            if len(curve) > MAX_EPOCHS:
+                raise InputError(f"{key} has {len(curve)} epochs, over the limit of {MAX_EPOCHS}")
+            if best is not None and best >= len(curve):
                 raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
             row[f"columns/{metric}"] = math.nan if best is None else curve[best]
     for key, metric in TESTS.items():
-        if test.get(key) is not None and test[key] == test[key]:
-            scale = 100 if is_accuracy(metric) else 1
-            row[f"columns/{metric}"] = check_number(key, test[key], 0, 100 if scale > 1 else math.inf) / scale
+        value = test.get(key)
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            continue
+        if is_accuracy(metric):
+            row[f"columns/{metric}"] = check_number(key, value, 0, 100) / 100
+        else:
+            row[f"columns/{metric}"] = check_number(key, value)
     if test.get("corruptions"):
         row |= _corruptions(test["corruptions"])
         row["columns/test_corruption"] = row["corruptions/accuracy"].mean()  # NaN unless all 95 are there.
@@ -121,7 +126,10 @@ def _row(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
-    """`ids`, `vectors` and `synthetic`, and arrays under `columns/`, `curves/` and `corruptions/`."""
+    """Read a table into arrays. `source` names it in errors.
+
+    The keys are `ids`, `vectors`, `synthetic`, and each metric under `columns/`, `curves/` or `corruptions/`.
+    """
     rows, first_lines, synthetic = [], dict[object, int](), False
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -146,10 +154,9 @@ def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
 
 
 def _arrays(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    template = nares.nares_spec(rows[0]["vectors"])
-    sizes = np.array([totals(template, *nares.stages(row["vectors"])) for row in rows], dtype=float)
+    sizes = np.array(nares.sizes([row["vectors"] for row in rows]), dtype=float)
     arrays = {"columns/params": sizes[:, 0], "columns/macs": sizes[:, 1]}
-    for key in {key: None for row in rows for key in row}:
+    for key in dict.fromkeys(key for row in rows for key in row):
         if key.startswith(("curves/", "corruptions/")):
             array = padded([row.pop(key, ()) for row in rows])
             arrays[key] = array if key.startswith("curves/") else array.reshape(len(rows), -1, 5)

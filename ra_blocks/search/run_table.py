@@ -18,7 +18,7 @@ from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.models.descriptions import is_plain_spec
-from ra_blocks.models.spec import NetworkSpec, as_saved
+from ra_blocks.models.spec import NetworkSpec, saved_spec
 from ra_blocks.records.checking import has_type
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
@@ -50,7 +50,7 @@ def _corruption_result(run: Run) -> Result | None:
 
 
 def _row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
-    """Where a table has both protocols of `fast`, the first gets a column of its own."""
+    """A run's figures. If the table mixes two releases' `fast`, release 0.1's gets a column of its own."""
     model, training = run.result.context["model"], run.result.context["training"]
     row: dict[str, ArrayLike] = {
         ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _CURVES.items()
@@ -67,8 +67,7 @@ def _row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
 
 def _spec(run: Run) -> NetworkSpec:
     try:
-        saved = run.result.context["model"]["spec"]
-        return as_saved(NetworkSpec.from_dict(saved), saved)
+        return saved_spec(run.result.context["model"]["spec"])
     except InputError as error:
         raise InputError(f"{RunFolder(run.folder).result}: {error}") from None
 

@@ -121,9 +121,10 @@ class Space:
         """
         if self.listed:
             return rng.choice(self.listed)
-        for _ in range(_SAMPLING_ATTEMPTS if self.listed is None else 0):
-            if (vector := self._canonical(tuple(map(rng.choice, self.choices.values())))) in self:
-                return vector
+        if self.listed is None:
+            for _ in range(_SAMPLING_ATTEMPTS):
+                if (vector := self._canonical(tuple(map(rng.choice, self.choices.values())))) in self:
+                    return vector
         raise InputError(
             "Found no network of this space within its budget. Raise it, or add smaller choices."
         )

@@ -1,6 +1,8 @@
 """The NARes space, the Ra space, and spaces declared in YAML."""
 
 import functools
+import itertools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,7 +24,7 @@ STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
 
 def _is_within(budget: Budget, spec: NetworkSpec) -> bool:
     size = cost(spec)
-    return size.params <= (budget.params or size.params) and size.macs <= (budget.macs or size.macs)
+    return size.params <= (budget.params or math.inf) and size.macs <= (budget.macs or math.inf)
 
 
 def _budget_filter(budget: Budget) -> Callable[[NetworkSpec], bool] | None:
@@ -86,13 +88,11 @@ class FieldChoices:
         chosen = dict(zip(self.choices, vector, strict=True))
         fields = {name: value for name, value in chosen.items() if name in DESIGN_FIELDS}
         for part in ("block", "stem"):
-            options = {n.partition(".")[2]: v for n, v in chosen.items() if n.startswith(f"{part}_args.")}
-            is_same = fields.get(part, getattr(self.base, part)) == getattr(self.base, part)
-            if options:
-                fields[f"{part}_args"] = {
-                    **(getattr(self.base, f"{part}_args") if is_same else {}),
-                    **options,
-                }
+            field = f"{part}_args"
+            if options := {n.partition(".")[2]: v for n, v in chosen.items() if n.startswith(f"{field}.")}:
+                # The base's options belong to the base's part.
+                is_same = part not in fields or fields[part] == getattr(self.base, part)
+                fields[field] = {**getattr(self.base, field), **options} if is_same else options
         for kind in ("depth", "width"):
             known = dict(enumerate(fields.get(f"{kind}s", getattr(self.base, f"{kind}s")), 1))
             values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stage_count(chosen) + 1)]
@@ -231,6 +231,22 @@ def load_space(
         raise InputError(f"{path}: {error}") from None
 
 
+def _entries(specs: Sequence[NetworkSpec]) -> list[dict[str, Any]]:
+    """Each spec's value for every entry that a space can have. A stage that it lacks has 0 for its sizes."""
+    most_stages = max(len(spec.depths) for spec in specs)
+    parts = ("block_args", "stem_args")
+    options = sorted({(part, key) for spec in specs for part in parts for key in getattr(spec, part)})
+    rows = []
+    for spec in specs:
+        row: dict[str, Any] = {"stages": len(spec.depths)}
+        stages = itertools.zip_longest(range(1, most_stages + 1), spec.depths, spec.widths, fillvalue=0)
+        for stage, depth, width in stages:
+            row |= {f"depth{stage}": depth, f"width{stage}": width}
+        row |= {field: v for field, v in vars(spec).items() if field not in ("depths", "widths", *parts)}
+        rows.append(row | {f"{part}.{key}": getattr(spec, part).get(key) for part, key in options})
+    return rows
+
+
 def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
     """The space of exactly these networks, and the vector of each.
 
@@ -241,26 +257,7 @@ def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
         rows: list[dict[str, Any]] = [dict(zip(nares.NAMES, vector or (), strict=True)) for vector in vectors]
         names = list(nares.NAMES)
     else:
-        most = max(len(spec.depths) for spec in specs)
-        options = {
-            part: sorted({key for spec in specs for key in getattr(spec, part)})
-            for part in ("block_args", "stem_args")
-        }
-        rows = [
-            {"stages": len(spec.depths)}
-            | {
-                f"{kind}{i + 1}": (*values, *[0] * most)[i]
-                for i in range(most)
-                for kind, values in (("depth", spec.depths), ("width", spec.widths))
-            }
-            | {field: v for field, v in vars(spec).items() if field not in ("depths", "widths", *options)}
-            | {
-                f"{part}.{key}": getattr(spec, part).get(key)
-                for part, keys in options.items()
-                for key in keys
-            }
-            for spec in specs
-        ]
+        rows = _entries(specs)
         names = [name for name in rows[0] if len({row[name] for row in rows}) > 1] or ["stages"]
     found = [tuple(row[name] for name in names) for row in rows]
     choices = {

@@ -10,7 +10,6 @@ from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.models import nares
-from ra_blocks.models.formulas import totals
 from ra_blocks.search.nares_layout import CURVES, MAX_EPOCHS, TESTS
 from ra_blocks.search.spaces import nares_space
 
@@ -81,8 +80,8 @@ def write_synthetic_table(
         gain = signal + NOISE[shape] * rng.normal(size=len(vectors))
         final[key] = (_typical_value(key) + (-0.05 if "loss" in key or "lip" in key else 1) * gain).round(2)
     best = np.clip(rng.normal(0.74 * epochs, 0.03 * epochs, len(vectors)).astype(int), 0, epochs - 1)
-    template = nares.nares_spec(vectors[0])
-    sizes = [totals(template, *nares.stages(vector)) for vector in vectors]
+    sizes = nares.sizes(vectors)
+    drops = np.outer(np.linspace(0.5, 6, len(ALL_TYPES)), range(1, 6))  # By corruption and severity.
 
     with atomic_write(path) as file:
         for number, row in enumerate(sorted(range(len(vectors)), key=lambda i: sizes[i][1]), 1):
@@ -90,12 +89,10 @@ def write_synthetic_table(
             train = {key: (final[key][row] * progress).round(2).tolist() for key in CURVES}
             test: dict[str, Any] = {key: final[key][row] for key in TESTS}
             if corruptions:
-                drops = np.outer(np.linspace(0.5, 6, len(ALL_TYPES)), range(1, 6))
+                accuracies = (test["test_clean_acc"] - drops).round(2).tolist()
                 test["corruptions"] = {
                     name: {str(level): {"acc": value, "loss": 1.0} for level, value in enumerate(values, 1)}
-                    for name, values in zip(
-                        ALL_TYPES, (test["test_clean_acc"] - drops).round(2).tolist(), strict=True
-                    )
+                    for name, values in zip(ALL_TYPES, accuracies, strict=True)
                 }
             record = {
                 "synthetic": True,
