@@ -1,16 +1,29 @@
 """The spec that comes closest to a residual network that somebody else built."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from torch import nn
 
 from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import ACTIVATIONS
+from ra_blocks.layers.normalize import Normalize
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.presets import IMAGENET_STATISTICS
 from ra_blocks.models.spec import NetworkSpec
 
 
+def _normalisation(model: nn.Module) -> Mapping[str, Any]:
+    """The `mean` and `std` that the network applies to pixels itself, or else that it expects a loader to."""
+    for layer in model.modules():
+        if isinstance(layer, Normalize):
+            return {"mean": layer._mean, "std": layer._std}
+    is_from_torchvision = type(model).__module__.startswith("torchvision.")
+    return getattr(model, "pretrained_cfg", IMAGENET_STATISTICS if is_from_torchvision else {})
+
+
 def nearest_spec(anatomy: Anatomy) -> NetworkSpec:
-    """It is exact for torchvision's ResNets, ResNeXts and wide ResNets."""
+    """The spec most like a traced network. It is exact for torchvision's ResNets, ResNeXts and wide ones."""
     trace = anatomy.trace
     blocks = [residual for residual in anatomy.residuals if residual.convs]
     if len(anatomy.stages) < 2 or 2 * len(blocks) < len(anatomy.residuals):
@@ -25,9 +38,8 @@ def nearest_spec(anatomy: Anatomy) -> NetworkSpec:
         fields = {"block": "bottleneck", "groups": last.groups, "expansion": expansion}
     elif any(user.kink or user.function in ("silu", "gelu") for user in blocks[0].total.users):
         fields = {"block": "post_activation"}
-    is_from_torchvision = type(trace.model).__module__.startswith("torchvision.")
-    config = getattr(trace.model, "pretrained_cfg", IMAGENET_STATISTICS if is_from_torchvision else {})
-    fields |= {key: config[key] for key in ("mean", "std") if len(config.get(key, ())) == channels}
+    stated = _normalisation(trace.model)
+    fields |= {key: stated[key] for key in ("mean", "std") if len(stated.get(key, ())) in (1, channels)}
     logits = trace.outputs[0] if trace.outputs else trace.images
     return NetworkSpec(
         depths=anatomy.depths,

@@ -73,26 +73,28 @@ def _sites(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
                 yield parent, name, child
 
 
-def settle(model: nn.Module, *_: object) -> None:
-    """Put the new activation itself where the blend has reached it, and the blend where it has not.
+def _settle_site(parent: nn.Module, name: str, site: Any, *, is_done: bool) -> None:
+    """Put the new activation itself at a site that is done, and the blend at one that is not.
 
-    Both hold the buffer, so that the state dict is the same throughout. It is also a hook for
-    `load_state_dict`. An activation with parameters stays in its blend, since their names would change.
+    Both hold the buffer, so that the state dict is the same throughout. An activation with parameters stays
+    in its blend, since their names would change.
     """
+    is_blend = isinstance(site, RelaxingActivation)
+    if is_blend and is_done and not (site.overwrites or site.new.state_dict()):
+        other: Any = create_activation(site.change.new)
+    elif not (is_blend or is_done):
+        other = RelaxingActivation(site.change)
+    else:
+        return
+    other.change = site.change
+    other.register_buffer("relaxed", site.relaxed)
+    parent.add_module(name, other.train(site.training))
+
+
+def settle(model: nn.Module, *_: object) -> None:
+    """Give each site the layer that its buffer calls for. This is a hook for `load_state_dict`."""
     for parent, name, site in _sites(model):
-        is_blend, is_done = (
-            isinstance(site, RelaxingActivation),
-            not site.relaxed.is_meta and site.relaxed >= 1,
-        )
-        if is_blend and is_done and not (site.overwrites or site.new.state_dict()):
-            other: Any = create_activation(site.change.new)
-        elif not (is_blend or is_done):
-            other = RelaxingActivation(site.change)
-        else:
-            continue
-        other.change = site.change
-        other.register_buffer("relaxed", site.relaxed)
-        parent.add_module(name, other.train(site.training))
+        _settle_site(parent, name, site, is_done=not site.relaxed.is_meta and bool(site.relaxed >= 1))
 
 
 def relaxation(model: nn.Module) -> float | None:
@@ -124,12 +126,11 @@ def relax(model: nn.Module, fraction: float = 1.0) -> None:
         SiLU()
     """
     fraction = min(check_number("fraction", fraction), 1.0)
-    sites = [site for _, _, site in _sites(model)]
+    sites = list(_sites(model))
     if not sites:
         raise InputError("The network has no activation to relax. Pass what ra_blocks.retrofit returned.")
     with torch.inference_mode(False):
-        for site in sites:
+        for parent, name, site in sites:
             site.relaxed.fill_(fraction)
-    # Reading the buffers back would make the host wait for a GPU at every step.
-    if fraction == 1 or not all(isinstance(site, RelaxingActivation) for site in sites):
-        settle(model)
+            # Reading the buffer back, as `settle` does, would make the host wait for a GPU at every step.
+            _settle_site(parent, name, site, is_done=fraction == 1)

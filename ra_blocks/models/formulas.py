@@ -10,11 +10,19 @@ from torch.overrides import TorchFunctionMode
 
 from ra_blocks.arguments import check_int
 from ra_blocks.attacks.guard import untouched
+from ra_blocks.attacks.watching import watching
 from ra_blocks.errors import InputError
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.blocks import check_shortcut_kernel
 from ra_blocks.layers.norms import NORM_LAYERS, create_norm
-from ra_blocks.layers.robust_res_block import EXPANSION, gate_width, split_width
+from ra_blocks.layers.robust_res_block import (
+    BASE_WIDTH,
+    CARDINALITY,
+    EXPANSION,
+    SCALES,
+    gate_width,
+    split_width,
+)
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.parts import BLOCKS, STEMS, build_block, build_stem, first_stage_stride, stem_geometry
 from ra_blocks.models.spec import NetworkSpec
@@ -64,7 +72,7 @@ def count_macs(module: nn.Module, images: Tensor) -> tuple[int, Any]:
     with (
         untouched(module),
         sdpa_kernel(SDPBackend.MATH),
-        _Unfused(),
+        watching(_Unfused()),
         FlopCounterMode(display=False) as counter,
     ):
         output = module(images)
@@ -162,8 +170,9 @@ def _post_activation(spec: NetworkSpec, shape: Shape, width: int, stride: int) -
 
 
 def _robust_res(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
-    options = {"scales": 8, "base_width": 10, "cardinality": 4} | dict(spec.block_args)
-    scales, base_width, groups = (check_int(f"block_args.{name}", value) for name, value in options.items())
+    scales = check_int("block_args.scales", spec.block_args.get("scales", SCALES), 2)
+    base_width = check_int("block_args.base_width", spec.block_args.get("base_width", BASE_WIDTH))
+    groups = check_int("block_args.cardinality", spec.block_args.get("cardinality", CARDINALITY))
     split, out = split_width(width, base_width, groups), _strided(shape, EXPANSION * width, stride)
     before_stride = shape[0] * split * scales
     after_stride = (scales - 1) * 9 * split**2 // groups + split * scales * out[0]

@@ -12,7 +12,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.arguments import check_choice, check_mapping
 from ra_blocks.attacks.classifier import Statistics, on_pixels
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.downloads import local_copy
@@ -56,7 +56,18 @@ def _naming(path: Path, kind: type[InputError] = InputError, *, keep_cause: bool
     try:
         yield
     except kind as error:
-        raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error if keep_cause else None
+        cause = error if keep_cause else None
+        raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from cause
+
+
+@contextmanager
+def _reading_description(path: Path) -> Iterator[None]:
+    """Name the file in an error, and report a key that its description lacks as damage."""
+    try:
+        with _naming(path):
+            yield
+    except (KeyError, TypeError) as error:
+        raise InputError(f"Cannot load {path}: its description is damaged ({error!r}).") from None
 
 
 def _holds(model: nn.Module, values: list[float]) -> bool:
@@ -105,7 +116,7 @@ class SavedModel:
         return Statistics.parse(**stored)
 
     def differences(self, model: nn.Module) -> list[str]:
-        """Where the file's network is not `model`, in ways that the tensors' shapes would not show."""
+        """How the file's network differs from `model`, in ways that the tensors' shapes would not show."""
         own = claim(model)
         stored = {} if self.header else wrappers.network_alone(self.weights)[1]
         stated = self.header.get("model") or {"kind": own["kind"], "spec": stored, **stored}
@@ -116,6 +127,7 @@ class SavedModel:
             defaults = plain(OPTIONAL_FIELDS) if self.header else {}
             stated = {**defaults, **stated, **stated["spec"]}
             if self.header and stated["stem"] == own["spec"]["stem"] and "first_stride" not in stated["spec"]:
+                # Release 0.1 had another default after a registered stem, and wrote none.
                 before = NetworkSpec.from_dict(own["spec"] | {"first_stride": None})
                 stated["first_stride"] = as_saved(before, {}).first_stride
             own = {**plain(OPTIONAL_FIELDS), **own, **own["spec"]}
@@ -131,12 +143,9 @@ class SavedModel:
         return [f"{key}={stated[key]}, not {own[key]}" for key in keys if key in stated and differs(key)]
 
     def build(self, **overrides: Any) -> nn.Module:
-        try:
-            with _naming(self.path):
-                statistics = statistics_behind(self.header["model"], self.loader_statistics)
-                build_network = builder(self.header["model"], **statistics | overrides)
-        except (KeyError, TypeError) as error:
-            raise InputError(f"Cannot load {self.path}: its description is damaged ({error!r}).") from None
+        with _reading_description(self.path):
+            statistics = statistics_behind(self.header["model"], self.loader_statistics)
+            build_network = builder(self.header["model"], **(statistics | overrides))
 
         def checked_network() -> nn.Module:
             with _naming(self.path, keep_cause=True), torch.random.fork_rng(devices=[]):
@@ -193,16 +202,15 @@ def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "aver
             # Our callbacks saved it, in a module that is not ours.
             content, described = described.get("weights", content), None
     try:
-        if isinstance(described, Mapping):
+        with _naming(path):
+            if not isinstance(described, Mapping):
+                return _read_foreign(path, content, infer, weights)
+            check_mapping("its description", described["model"])
             read = _exported_weights if is_export else _trained_weights
-            return SavedModel(
-                path, read(content, described), {k: v for k, v in described.items() if k != "weights"}
-            )
-        return _read_foreign(path, content, infer, weights)
+            rest = {key: value for key, value in described.items() if key != "weights"}
+            return SavedModel(path, read(content, described), rest)
     except (KeyError, TypeError) as error:
         raise InputError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
-    except InputError as error:
-        raise InputError(f"Cannot load {path}: {str(error).rstrip('.')}.") from None
 
 
 def _read_foreign(path: Path, content: dict[str, Any], infer: bool, wanted: str) -> SavedModel:
@@ -304,8 +312,10 @@ def load_model(
 
 
 def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
+    with _reading_description(saved.path):
+        differences = saved.differences(into)
     with _naming(saved.path):
-        if differences := saved.differences(into):
+        if differences:
             raise InputError(
                 f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
             )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from ra_blocks.arguments import check_options, keywords_of
+from ra_blocks.arguments import check_bool, check_options, keywords_of
 from ra_blocks.errors import InputError
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
 from ra_blocks.layers.robust_res_block import BASE_WIDTH, CARDINALITY, SCALES, RobustResBlock
@@ -51,7 +51,7 @@ def stem_geometry(spec: NetworkSpec) -> StemGeometry:
     """The convolution of a built-in stem, with the spec's kernel and stride where it sets them."""
     kernel = spec.stem_kernel or {"patchify": 4, "cifar": 3}.get(spec.stem, 7)
     stride = spec.stem_stride or {"patchify": kernel, "cifar": 1}.get(spec.stem, 2)
-    is_padded = spec.stem != "patchify" or spec.stem_args.get("padded")
+    is_padded = spec.stem != "patchify" or check_bool("padded", spec.stem_args.get("padded", False))
     padding = (kernel - 1) // 2 if is_padded else 0
     return StemGeometry(kernel, stride, padding, spec.stem == "resnet")
 

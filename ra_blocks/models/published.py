@@ -189,7 +189,12 @@ def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> d
     depths: list[int] = []
     while depth := sum(bool(re.fullmatch(rf"stages\.{len(depths)}\.\d+\.conv2\.weight", k)) for k in shapes):
         depths.append(depth)
-    stem_width, in_chans, kernel, _ = shapes["stem.body.conv.weight"]
+    if len(stem := shapes["stem.body.conv.weight"]) != 4:
+        raise InputError(
+            f"its first convolution has the shape {list(stem)}, and so is not for 2D images. "
+            "Build the network yourself and pass it as load_model(path, into=model)"
+        )
+    stem_width, in_chans, kernel, _ = stem
     found: dict[str, Any] = {
         "depths": depths,
         "widths": [shapes[f"stages.{stage}.0.conv2.weight"][1] for stage in range(len(depths))],

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ra_blocks.arguments import check_size
 from ra_blocks.attacks.guard import device_of, untouched
+from ra_blocks.attacks.watching import watching
 from ra_blocks.errors import InputError, first_line
 from ra_blocks.layers.rerouting import kinked_call
 
@@ -105,7 +106,7 @@ class Trace(TorchFunctionMode):
         with ExitStack() as stack:
             for name, module in model.named_modules():
                 self._watch(name, module, stack)
-            with untouched(model), torch.no_grad(), self:
+            with untouched(model), torch.no_grad(), watching(self):
                 self.outputs = tensors_in(model(given))
         self._step_of.clear()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ra_blocks.arguments import check_int
 from ra_blocks.errors import InputError
-from ra_blocks.search.space import Space, Vector
+from ra_blocks.search.space import Space, Vector, as_vector
 
 _MAX_REPEATS = 2000
 """After this many proposals in a row that were all seen before, a random unseen network is asked for."""
@@ -70,7 +70,7 @@ class Algorithm(ABC):
         """
         limit = min(self.queries, len(self.space.listed)) if self.space.listed else self.queries
         if self._pending is None and len(self.values) < limit:
-            for vector in itertools.islice(self._proposals, _MAX_REPEATS):
+            for vector in map(as_vector, itertools.islice(self._proposals, _MAX_REPEATS)):
                 if vector not in self.values:
                     self._pending = vector
                     break
@@ -90,7 +90,7 @@ class Algorithm(ABC):
             vector: That network.
             value: Its score, where higher is better. `None` or NaN marks a network that failed.
         """
-        if self._pending is None or tuple(vector) != self._pending:
+        if self._pending is None or as_vector(vector) != self._pending:
             raise InputError(f"tell() answers the last ask(), which did not give {list(vector)}.")
         self.values[self._pending] = -math.inf if value is None or not math.isfinite(value) else float(value)
         self._pending = None

@@ -26,6 +26,11 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple | np.ndarray) else value
 
 
+def as_vector(values: Iterable[Any]) -> Vector:
+    """A vector from any sequence of its values, such as a list that was read from JSON."""
+    return values if isinstance(values, tuple) else tuple(map(frozen, values))
+
+
 def _is_hashable(value: object) -> bool:
     return all(map(_is_hashable, value)) if isinstance(value, tuple) else isinstance(value, Hashable)
 
@@ -142,7 +147,7 @@ class Space:
 
     def mutate(self, vector: Sequence[Any], rng: random.Random) -> Vector:
         """Change one entry of `vector`, chosen with `rng`. Without a neighbour, draw a random vector."""
-        vector, choices = tuple(vector), list(self.choices.values())
+        vector, choices = as_vector(vector), list(self.choices.values())
         for _ in range(20 if choices else 0):
             position = rng.randrange(len(choices))
             other = self._with_entry(vector, position, rng.choice(choices[position]))

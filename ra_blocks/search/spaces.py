@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,8 @@ from ra_blocks.search.space import Space, Vector, frozen
 
 FORMAT_VERSION = 1
 STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
+
+logger = logging.getLogger("ra_blocks")
 
 
 def _is_within(budget: Budget, spec: NetworkSpec) -> bool:
@@ -98,7 +101,8 @@ class FieldChoices:
             values = [chosen.get(f"{kind}{i}", known.get(i)) for i in range(1, self._stage_count(chosen) + 1)]
             if None in values:
                 raise InputError(
-                    f"The base lacks a stage, so add choices for {kind}{values.index(None) + 1}."
+                    f"A network of {len(values)} stages needs more {kind}s than {list(known.values())}, "
+                    f"so add choices for {kind}{values.index(None) + 1}."
                 )
             fields[f"{kind}s"] = values
         return self.base.replace(**fields)
@@ -121,9 +125,19 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
         defaults["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
         if max(fields.stage_of) > defaults["stages"]:
             raise InputError(f"Stage {max(fields.stage_of)} has choices, and stages never reaches it.")
+    most_stages = 0
     for name, values in space.choices.items():
         for value in values:
-            cost(fields.build(tuple((defaults | {name: value}).values())))
+            spec = fields.build(tuple((defaults | {name: value}).values()))
+            cost(spec)
+            most_stages = max(most_stages, len(spec.depths))
+    for name in ("depths", "widths"):
+        if any(len(value) > most_stages for value in space.choices.get(name, ())):
+            logger.warning(
+                "No network of this space has over %d stages, so the later %s in its choices are ignored.",
+                most_stages,
+                name,
+            )
     return space
 
 
