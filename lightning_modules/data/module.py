@@ -187,15 +187,16 @@ class ImageData(LightningDataModule):
                     f"data.batch_size is global: try {max(round(size / parts), 1) * parts}."
                 )
 
-    def _gives_indices(self) -> bool:
-        return getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False)
-
-    def _check_indices(self) -> None:
-        if self.generated or self.phases:
-            raise InputError(
-                "This method keeps something for each training image, so it takes neither generated images "
-                "nor phases. Use n_fgsm or fast_at with those."
-            )
+    def _check_training(self) -> None:
+        """Refuse a trainer or a method that cannot train on this data."""
+        trainer: Any = self.trainer  # Lightning does not declare all attributes that are read here.
+        if trainer is None:
+            return
+        self.check_batches(self._micro_batches())
+        if self.phases and ((trainer.max_epochs or -1) < 1 or trainer.reload_dataloaders_every_n_epochs != 1):
+            raise InputError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
+        if hasattr(trainer.lightning_module, "check_training_data"):
+            trainer.lightning_module.check_training_data(self)
 
     def _rank_and_world_size(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -232,12 +233,8 @@ class ImageData(LightningDataModule):
     def _phase(self) -> Phase | None:
         if not self.phases or self.trainer is None:
             return None
-        trainer: Any = self.trainer  # Lightning does not declare the attributes that are read here.
-        epochs = trainer.max_epochs or -1
-        if epochs < 1 or trainer.reload_dataloaders_every_n_epochs != 1:
-            raise InputError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
         # Not `current_epoch`, which lags by one while a run that was saved at an epoch's end resumes.
-        epoch = trainer.fit_loop.epoch_progress.current.processed
+        epoch, epochs = self.trainer.fit_loop.epoch_progress.current.processed, self.trainer.max_epochs or 0
         return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)
 
     def _epoch_and_batch(self) -> tuple[int, int]:
@@ -251,12 +248,12 @@ class ImageData(LightningDataModule):
             logging.getLogger("ra_blocks").warning("%s", warning)
 
     def setup(self, stage: str) -> None:
-        """Refuse generated images and phases for a method that needs each image's index."""
-        if stage == "fit" and self._gives_indices():
-            self._check_indices()
+        """Check before Lightning asks for a loader. An error there would leave DataLoader patched."""
+        if stage == "fit":
+            self._check_training()
 
     def train_dataloader(self) -> Loader:
-        self.check_batches(self._micro_batches())
+        self._check_training()  # Again, since Lightning's Tuner changes the batch size after `setup`.
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
@@ -275,7 +272,7 @@ class ImageData(LightningDataModule):
             generated_share=self.generated_share,
             accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
             classes=len(self.classes),
-            with_indices=self._gives_indices(),
+            with_indices=getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False),
             **self._rank_and_world_size(),
         )
         form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]

@@ -1,7 +1,7 @@
 """FGSM-PGI (Jia et al. 2022): one attack step, from the perturbation that was kept for each image."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from lightning_modules.methods.awp import Network
 from lightning_modules.methods.inherited import shows_inherited
-from lightning_modules.methods.prior import Prior, dataset_size
+from lightning_modules.methods.prior import Prior, check_room, dataset_size
 from lightning_modules.methods.single_step import SingleStep
 from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.evaluation import batches
+
+if TYPE_CHECKING:
+    from lightning_modules.data import ImageData
 
 _KEY = "kept_perturbations"
 _FEWEST_DISTINCT = 0.55  # Of an epoch's images. Drawing with replacement gives 63%.
@@ -74,6 +77,11 @@ class FGSMPGI(SingleStep):
         self._indices: Tensor | None = None
         self._start: Tensor | None = None
         self._seen: int | None = None  # The images of the first epoch, while it lasts.
+
+    def check_training_data(self, data: "ImageData") -> None:
+        """Also refuse `data` that has too many or too large images to keep a perturbation for each."""
+        super().check_training_data(data)
+        check_room((len(data.train_split), *data.train_split.image_shape))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

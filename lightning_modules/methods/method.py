@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,6 +32,9 @@ from ra_blocks.evaluation import batches
 from ra_blocks.lanes import has_idle_lanes
 from ra_blocks.layers.relaxing import relaxation
 from ra_blocks.seeds import seeded_generator
+
+if TYPE_CHECKING:
+    from lightning_modules.data import ImageData
 
 logger = logging.getLogger("ra_blocks")
 
@@ -155,6 +158,17 @@ class Method(Saving):
     def unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The images and labels in `batch`. Override it for a batch of another form."""
         return batches.unpack(batch)
+
+    def check_training_data(self, data: "ImageData") -> None:
+        """Raise an `InputError` if this method cannot train on `data`. Extend it for limits of your own.
+
+        An `ImageData` calls it before training starts, and so does `ra train --dry-run`.
+        """
+        if self.needs_indices and (data.generated or data.phases):
+            raise InputError(
+                "This method keeps something for each training image, so it takes neither generated images "
+                "nor phases. Use n_fgsm or fast_at with those."
+            )
 
     def _route(self, **wrappers: nn.Module) -> None:
         """Send the passes of the `attack` or the `loss` through modules that wrap `self.model`."""

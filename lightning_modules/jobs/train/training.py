@@ -37,9 +37,7 @@ from lightning_modules.jobs.train.reading import RunData, read_data
 from lightning_modules.jobs.train.scoring import Scoring
 from lightning_modules.jobs.train.starting import starting_network
 from lightning_modules.jobs.train.tracking import tracking
-from lightning_modules.methods import FGSMPGI
 from lightning_modules.methods.method import LOGGED
-from lightning_modules.methods.prior import check_room
 from lightning_modules.methods.single_step import SingleStep
 from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.peers import connect, from_first
@@ -123,10 +121,7 @@ class Training:
             config, self.resumption.checkpoint if self.resumption else own_last, self.data
         )
         self.method = config.build_method(self.model.train())
-        if self.method.needs_indices:
-            self.data._check_indices()
-        if isinstance(self.method, FGSMPGI):
-            check_room((len(self.data.train_split), *self.data.train_split.image_shape))
+        self.method.check_training_data(self.data)
         callbacks, loggers = self._build_callbacks(), config.logger.build(job.folder.path)
         self.trainer = config.trainer.build(self.placement, callbacks, job.folder.lightning, loggers)
         self._check_monitors()
