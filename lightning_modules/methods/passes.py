@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,13 @@ def uncounted() -> Iterator[None]:
         _is_counting.reset(token)
 
 
+def _names_to_watch(network: nn.Module) -> list[str]:
+    """Parameters from all over the network. One is not enough: it could be unused, as in a spare head."""
+    parameters = dict(network.named_parameters())
+    names = [name for name, parameter in parameters.items() if parameter.requires_grad] or list(parameters)
+    return names[:: len(names) // _WATCHED_WEIGHTS + 1]
+
+
 class PassCounter:
     """Counts images through a network: forward, backward through its layers, and backward to its weights.
 
@@ -34,7 +42,8 @@ class PassCounter:
         self.has_reached_weights = False
         """Whether any pass since `watch` went back to the weights."""
         self._hooks = ExitStack()
-        self._networks: set[nn.Module] = set()
+        self._networks: dict[nn.Module, list[str]] = {}
+        """The watched weights of each network. They go by name, since AWP swaps the tensors for a pass."""
         self._last_output: object = None
         # A plain function, so that a copy of the network does not copy this counter too.
         self._hook = lambda network, _, output: self._count_forward(network, output)
@@ -42,7 +51,8 @@ class PassCounter:
     def watch(self, networks: Iterable[nn.Module]) -> None:
         """Count until `stop`. One network may wrap another."""
         self.stop()
-        self._networks, self.has_reached_weights = set(networks), False
+        self._networks = {network: _names_to_watch(network) for network in networks}
+        self.has_reached_weights = False
         for network in self._networks:
             # Under a key that never changes, since torch.compile would compile again for each new one.
             network._forward_hooks[id(self)] = self._hook
@@ -50,7 +60,7 @@ class PassCounter:
 
     def stop(self) -> None:
         self._hooks.close()
-        self._networks, self._last_output = set(), None
+        self._networks, self._last_output = {}, None
 
     def _count_forward(self, network: nn.Module, output: object) -> None:
         if torch.compiler.is_compiling():  # The module around the compiled one counts.
@@ -61,7 +71,8 @@ class PassCounter:
         outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()]
         if outputs:
             self.passes += len(outputs[0])
-            self._watch_backward([t for t in outputs if t.requires_grad], network, len(outputs[0]))
+        if differentiable := [tensor for tensor in outputs if tensor.requires_grad]:
+            self._watch_backward(differentiable, network, len(outputs[0]))
 
     def _watch_backward(self, outputs: list[Tensor], network: nn.Module, images: int) -> None:
         through_layers: set[int] = set()
@@ -78,9 +89,8 @@ class PassCounter:
                 self.has_reached_weights = True
                 self.passes += images
 
-        # Several are watched, since some can be unused, as those of an auxiliary head are.
-        weights = [p for p in network.parameters() if p.requires_grad] if outputs else []
         for output in outputs:
             output.register_hook(count_layers)
-        for weight in weights[:: len(weights) // _WATCHED_WEIGHTS + 1]:
-            self._hooks.enter_context(weight.register_hook(count_weights))
+        for name in self._networks[network]:
+            if (weight := attrgetter(name)(network)).requires_grad:
+                self._hooks.enter_context(weight.register_hook(count_weights))
