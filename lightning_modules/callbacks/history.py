@@ -8,13 +8,14 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.methods import Method
+from lightning_modules.methods.position import KnowsEarlierEpochs
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.text import write_csv
 
 Row = dict[str, float]
 
 
-class History(Checkpoint):
+class History(Checkpoint, KnowsEarlierEpochs):
     """Keeps the rows in the checkpoint and rewrites the CSV file from them, so a resumed run repeats none.
 
     It is a `Checkpoint` only because those run after the module has logged the epoch.
@@ -28,14 +29,14 @@ class History(Checkpoint):
 
     @property
     def seconds(self) -> float:
-        """Time spent in training and validation, over every sitting of this run."""
+        """Time spent in training and validation, including the time before the run was resumed."""
         return self._earlier_seconds + time.monotonic() - self._started
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         self._started = time.monotonic()
-        # For `position`. Under phases, the steps do not tell how far the epochs went.
+        # Under phases, epochs differ in length, so the steps do not show whether one was cut short.
         if self.rows and not getattr(trainer.datamodule, "phases", None):  # type: ignore[attr-defined]
-            pl_module._resumed_after = (len(self.rows), self.rows[-1]["step"])  # type: ignore[assignment]
+            self.earlier_epochs, self.earlier_steps = len(self.rows), int(self.rows[-1]["step"])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.callback_metrics.clear()  # Or an epoch without validation would show the last one's.
@@ -46,8 +47,8 @@ class History(Checkpoint):
         row["seconds"] = round(self.seconds, 2)
         self.rows.append(row)
         if trainer.is_global_zero:
-            names = list({name: None for row in self.rows for name in row})
-            write_csv(self.path, [names, *([row.get(name) for name in names] for row in self.rows)])
+            names = list(dict.fromkeys(name for each in self.rows for name in each))
+            write_csv(self.path, [names, *([each.get(name) for name in names] for each in self.rows)])
             for listener in self.listeners:
                 listener(row)
 
