@@ -41,6 +41,11 @@ def _has_diverged(key: str, tensor: object) -> bool:
     return is_learned and not tensor.isfinite().all()
 
 
+def _validates_within_epochs(trainer: Trainer) -> bool:
+    """An interval of 1.0 is a whole epoch, and one of 1 is a single batch."""
+    return not (isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1)
+
+
 class BestAndLast(Checkpoint):
     """Writes `last.ckpt` after every epoch, and `best.ckpt` when the validation score rises.
 
@@ -52,7 +57,7 @@ class BestAndLast(Checkpoint):
         folder: Where both files go. It can be an fsspec URL.
         details: Plain data for each checkpoint's header, such as the class names.
         monitor: The logged score. The default is the module's own `monitor`, or else `val_robust_accuracy`.
-        mode: `"max"`, or `"min"` where a lower score is better. A loss needs it said.
+        mode: `"max"`, or `"min"` where a lower score is better. It must be given if `monitor` is a loss.
 
     Examples:
         >>> import lightning, timm, torch
@@ -81,6 +86,7 @@ class BestAndLast(Checkpoint):
             raise InputError(f"Say whether a lower {monitor} is better, with mode='min'.")
         self._sign = 1 if check_choice("mode", mode or "max", ("max", "min")) == "max" else -1
         self._has_validated, self._best_path = False, ""
+        self._epochs_between_validations: int | None = None
 
     @property
     def best_model_path(self) -> str:
@@ -92,15 +98,16 @@ class BestAndLast(Checkpoint):
         self._best_path = path  # Under ddp_spawn, Lightning hands it back to the process that did not train.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epochs_between_validations = trainer.check_val_every_n_epoch
         if (best := self.best_model_path) and get_filesystem(best).exists(best):
-            # A kill between the two writes leaves a best that the last checkpoint has not heard of.
+            # After a kill between the two writes, best.ckpt is newer than the state in last.ckpt.
             with self._own_io(trainer):
                 saved = trainer.strategy.checkpoint_io.load_checkpoint(best)
             self.load_state_dict(saved["callbacks"][self.state_key])
 
     @contextmanager
     def _own_io(self, trainer: Trainer) -> Iterator[None]:
-        """Ours stands in for Lightning's default, and only for our own files."""
+        """Replace Lightning's default plugin with the atomic one, while we read or write our own files."""
         usual = trainer.strategy.checkpoint_io
         if type(usual) is TorchCheckpointIO and not is_url(self.folder):
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -111,18 +118,23 @@ class BestAndLast(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_validated = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
-        if self._has_validated and trainer.val_check_interval != 1.0:
-            # The weights move on before the epoch ends.
-            self._keep_if_best(trainer, pl_module)
+        if self._has_validated and _validates_within_epochs(trainer):
+            self._keep_if_best(trainer, pl_module)  # Now, since the weights change before the epoch ends.
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         """Have the final weights validated, wherever in an epoch or between validations the run ends."""
         out_of_steps = trainer.global_step == trainer.max_steps
-        if out_of_steps or trainer.current_epoch + 1 == trainer.max_epochs:
+        is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        is_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        if (out_of_steps or is_last_epoch) and trainer.check_val_every_n_epoch is not None:
             trainer.check_val_every_n_epoch = 1
-            trainer.should_stop |= out_of_steps
+        if out_of_steps or (is_last_epoch and is_last_batch and _validates_within_epochs(trainer)):
+            trainer.should_stop = True  # Lightning validates before it stops.
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.check_val_every_n_epoch = self._epochs_between_validations
 
     def _keep_if_best(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitor = self.monitor or getattr(pl_module, "monitor", "val_robust_accuracy")
@@ -132,11 +144,10 @@ class BestAndLast(Checkpoint):
                 f"BestAndLast looks for {monitor}, and the module logs {sorted(logged)}. Pass monitor=NAME."
             )
         self._has_validated = False
-        clean = float(logged.get("val_clean_accuracy", -math.inf))
-        if monitor in logged and (score := self._sign * float(logged[monitor]), clean) > (
-            self.best_score,
-            self.best_clean,
-        ):
+        if monitor not in logged:
+            return
+        score, clean = self._sign * float(logged[monitor]), float(logged.get("val_clean_accuracy", -math.inf))
+        if (score, clean) > (self.best_score, self.best_clean):
             self.best_score, self.best_clean, self.best_epoch = score, clean, trainer.current_epoch
             self.save(trainer, BEST_CHECKPOINT)
 
