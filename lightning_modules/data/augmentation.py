@@ -153,6 +153,11 @@ class Augmentation:
         Returns:
             Float pixels in [0, 1], of the same shape and on the same device.
         """
+        if images.is_floating_point() and images.max() <= 1:
+            raise InputError(
+                f"Augmentation takes uint8 images from 0 to 255, not {images.dtype} pixels in [0, 1]. "
+                "Convert them with (images * 255).round().byte()."
+            )
         to_device = functools.partial(sent_to, images)
         check_augmentation(self, images.shape[1:])
         count, _, height, width = images.shape
@@ -166,7 +171,7 @@ class Augmentation:
         if self.flip:
             mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
-        pixels = images.float().div_(255)
+        pixels = images.to(torch.float32, copy=True).div_(255)
         if self.color_jitter:
             amounts, turns = torch.rand(2, count, 3, generator=generator)
             factors = 1 + self.color_jitter * (2 * amounts - 1)
