@@ -22,7 +22,7 @@ def _network_of(module: LightningModule) -> nn.Module:
 
 
 def _copy_of(network: nn.Module) -> nn.Module | None:
-    """`None` for one that cannot be copied, as with lazy layers, a lock or the older weight norm."""
+    """A frozen copy, or `None` where lazy layers, a lock or the older weight norm prevent copying."""
     if any(map(is_lazy, network.parameters())):
         return None
     try:
@@ -86,7 +86,7 @@ class WeightAveraging(Callback):
 
     @torch.inference_mode(False)
     def _start_from(self, network: nn.Module) -> None:
-        """Where there is no copy: averages of the parameters alone, once those all have their shapes."""
+        """Without a copy of the network, start averages of its parameters, once none of them is lazy."""
         if self._saved_weights is not None:
             saved, self._saved_weights = named_as(network, self._saved_weights), None
             names = {id(tensor): name for name, tensor in network.state_dict(keep_vars=True).items()}
@@ -118,9 +118,9 @@ class WeightAveraging(Callback):
             decay = min(self.decay, (1 + self._averaged_updates) / (10 + self._averaged_updates))
             self._averaged_updates += 1
         pairs = [
-            (a, p)
-            for a, p in zip(self._averages, network.parameters(), strict=True)
-            if p.is_floating_point() or p.is_complex()
+            (average, live)
+            for average, live in zip(self._averages, network.parameters(), strict=True)
+            if live.is_floating_point() or live.is_complex()
         ]
         torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - decay)
         if self.average is not None:

@@ -14,6 +14,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_modules.methods.method import AFTER_DIVERGENCE
+from lightning_modules.methods.overflows import RUNNING_STATISTICS
 from ra_blocks.arguments import check_choice
 from ra_blocks.errors import DivergenceError, InputError
 from ra_blocks.io.downloads import is_url
@@ -37,7 +39,7 @@ def _has_diverged(key: str, tensor: object) -> bool:
     """A buffer other than a running statistic may hold an infinity on purpose, as a mask does."""
     if not isinstance(tensor, Tensor) or is_lazy(tensor) or tensor.is_sparse:
         return False
-    is_learned = isinstance(tensor, nn.Parameter) or key.endswith(("running_mean", "running_var"))
+    is_learned = isinstance(tensor, nn.Parameter) or key.endswith(RUNNING_STATISTICS)
     return is_learned and not tensor.isfinite().all()
 
 
@@ -98,7 +100,6 @@ class BestAndLast(Checkpoint):
         self._best_path = path  # Under ddp_spawn, Lightning hands it back to the process that did not train.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epochs_between_validations = trainer.check_val_every_n_epoch
         if (best := self.best_model_path) and get_filesystem(best).exists(best):
             # After a kill between the two writes, best.ckpt is newer than the state in last.ckpt.
             with self._own_io(trainer):
@@ -128,13 +129,16 @@ class BestAndLast(Checkpoint):
         out_of_steps = trainer.global_step == trainer.max_steps
         is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         is_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
-        if (out_of_steps or is_last_epoch) and trainer.check_val_every_n_epoch is not None:
+        if (out_of_steps or is_last_epoch) and trainer.check_val_every_n_epoch not in (None, 1):
+            self._epochs_between_validations = trainer.check_val_every_n_epoch
             trainer.check_val_every_n_epoch = 1
         if out_of_steps or (is_last_epoch and is_last_batch and _validates_within_epochs(trainer)):
             trainer.should_stop = True  # Lightning validates before it stops.
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.check_val_every_n_epoch = self._epochs_between_validations
+        if self._epochs_between_validations is not None:  # Put the user's setting back.
+            trainer.check_val_every_n_epoch = self._epochs_between_validations
+            self._epochs_between_validations = None
 
     def _keep_if_best(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitor = self.monitor or getattr(pl_module, "monitor", "val_robust_accuracy")
@@ -165,8 +169,7 @@ class BestAndLast(Checkpoint):
         for key, tensor in trainer.lightning_module.state_dict(keep_vars=True).items():
             if _has_diverged(key, tensor):
                 raise DivergenceError(
-                    f"{key} stopped being finite in epoch {trainer.current_epoch + 1}. "
-                    "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
+                    f"{key} stopped being finite in epoch {trainer.current_epoch + 1}. {AFTER_DIVERGENCE}"
                 )
         with self._own_io(trainer):
             trainer.save_checkpoint(f"{self.folder}/{name.removesuffix('.ckpt')}.ckpt", weights_only=False)

@@ -8,18 +8,18 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
+from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.scoreboard import refereed
 from ra_blocks.arguments import check_int, check_number
 from ra_blocks.attacks import FGSM, Attack, Fast
 from ra_blocks.attacks.labels import as_labels, top_class
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.sharing import gathered
 
 logger = logging.getLogger("ra_blocks")
 
 _FEWEST_IMAGES = 32
-"""On fewer, chance alone could part two attacks by as much as a collapse does."""
+"""On fewer images, two attacks could differ by chance as much as they do after a collapse."""
 
 
 class CollapseGuard(Callback):
@@ -27,10 +27,10 @@ class CollapseGuard(Callback):
 
     A collapsed network resists one attack step, and no stronger attack. Either of two signs stops the run:
 
-    - Accuracy under the validation attack falls away, while the network still beats its training attack.
-    - On a few validation images, `fast` leaves under a sixth of what the validation attack or FGSM leaves.
-      This finds a collapsed network that passes PGD-10, and one that never had a good epoch. That epoch's
-      `val_robust_accuracy` is then at most `fast`'s figure, so that it is not kept as the best.
+    - Accuracy under the validation attack falls sharply, while that under the training attack stays high.
+    - On a few validation images, accuracy under `fast` is less than a sixth of that under the validation
+      attack or FGSM. This finds a collapsed network that passes PGD-10, and one that never had a good epoch.
+      That epoch's `val_robust_accuracy` is then at most `fast`'s figure, so that it is not kept as the best.
 
     An epoch that is bad under every attack is no collapse. The best checkpoint holds the earlier weights.
 
@@ -65,14 +65,12 @@ class CollapseGuard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
         if not isinstance(pl_module, Method):
-            raise InputError(
-                f"CollapseGuard needs one of our methods, and a {type(pl_module).__name__} is none."
-            )
+            raise InputError(f"CollapseGuard needs one of our methods, not a {type(pl_module).__name__}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         trainer.should_stop |= self.message is not None
 
-    def _is_on_watch(self, trainer: Trainer, pl_module: Method) -> bool:
+    def _follows_training(self, trainer: Trainer, pl_module: Method) -> bool:
         return not trainer.sanity_checking and pl_module.running_mean("train_accuracy").update_called
 
     def on_validation_start(self, trainer: Trainer, pl_module: Method) -> None:
@@ -101,24 +99,30 @@ class CollapseGuard(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         sampled, self._sampled = self._sampled, []
         board = pl_module._scoreboard
-        if board is None or not self._is_on_watch(trainer, pl_module) or pl_module._eps_now < pl_module.eps:
+        if board is None or not self._follows_training(trainer, pl_module):
+            return
+        if pl_module._eps_now < pl_module.eps:  # The budget is still warming up.
             return
 
         def total(count: int) -> int:
-            return sum(gathered(count)) if trainer.world_size > 1 else count
+            return sum(from_each_process(trainer, count))
 
         if (count := total(sum(len(labels) for _, labels in sampled))) < _FEWEST_IMAGES:
             return
         attack = pl_module.validation_attack
-        weak = {"the validation attack": (attack, 1), "FGSM": (FGSM(attack.eps, norm=attack.norm), 2)}
+        weak_attacks = [
+            ("the validation attack", attack, self.drop),
+            # A wider gap, since FGSM is also far weaker than `fast` early in a healthy run.
+            ("FGSM", FGSM(attack.eps, norm=attack.norm), 2 * self.drop),
+        ]
         robust = None
-        for name, (weaker, drops) in weak.items():  # FGSM leaves far more than `fast` in a young network too.
-            apparent, gap = total(self._standing(pl_module, sampled, [weaker])) / count, drops * self.drop
+        for name, weak, gap in weak_attacks:
+            apparent = total(self._count_robust(pl_module, sampled, [weak])) / count
             if apparent <= gap:
                 continue
             if robust is None:
                 strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
-                robust = total(self._standing(pl_module, sampled, strong)) / count
+                robust = total(self._count_robust(pl_module, sampled, strong)) / count
             if apparent - robust > gap and robust < apparent / 6:
                 self._gap = (
                     f"on {count} validation images, accuracy is {apparent:.1%} under {name} and only "
@@ -127,7 +131,9 @@ class CollapseGuard(Callback):
                 board.robust_ceiling = robust
                 return
 
-    def _standing(self, method: Method, sampled: list[tuple[Tensor, Tensor]], attacks: list[Attack]) -> int:
+    def _count_robust(
+        self, method: Method, sampled: list[tuple[Tensor, Tensor]], attacks: list[Attack]
+    ) -> int:
         """How many of the images the scored network gets right under all of `attacks`."""
         if not sampled:
             return 0
@@ -141,7 +147,7 @@ class CollapseGuard(Callback):
         return int(referee.standing.sum())
 
     def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
-        if not self._is_on_watch(trainer, pl_module):
+        if not self._follows_training(trainer, pl_module):
             return
         robust = float(trainer.callback_metrics["val_robust_accuracy"])
         single_step = float(pl_module.running_mean("train_accuracy").compute())
@@ -169,6 +175,5 @@ class CollapseGuard(Callback):
         return {"best": self.best, "best_epoch": self.best_epoch, "message": self.message}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best, self.best_epoch, self.message = (
-            state_dict[key] for key in ("best", "best_epoch", "message")
-        )
+        self.best, self.best_epoch = state_dict["best"], state_dict["best_epoch"]
+        self.message = state_dict["message"]

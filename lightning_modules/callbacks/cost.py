@@ -8,10 +8,10 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.passes import PassCounter
 from ra_blocks.errors import InputError
-from ra_blocks.evaluation.sharing import gathered
 
 _KEY = "training_cost"
 
@@ -84,7 +84,7 @@ class TrainingCost(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        """The hooks go after each step, since a network with hooks counts as edited."""
+        """The hooks are removed after each step, since a network with hooks would be saved as edited."""
         self._counter.stop()
         has_loss = isinstance(outputs, Mapping) and outputs.get("loss") is not None
         if has_loss and not self._counter.has_reached_weights:
@@ -94,8 +94,9 @@ class TrainingCost(Callback):
         self._counter.stop()
 
     def _add_up(self, trainer: Trainer) -> None:
-        own, self._counter.passes = None if self.passes is None else self._counter.passes, 0
-        counts: list[Any] = gathered(own) if trainer.world_size > 1 else [own]
+        """Move each process's count into `passes`. The total is unknown if any process's count is."""
+        counts: list[Any] = from_each_process(trainer, None if self.passes is None else self._counter.passes)
+        self._counter.passes = 0
         self.passes = None if None in counts else sum(counts, self.passes or 0)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -32,9 +32,9 @@ class TrainingProgress(Callback):
             cells.append(
                 f"val clean {row['val_clean_accuracy']:6.1%}  val robust {row['val_robust_accuracy']:6.1%}"
             )
-        self.line.print(
-            "  ".join([*cells, self.line.left if row["epoch"] + 1 < self._epochs else ""]).rstrip()
-        )
+        if row["epoch"] + 1 < self._epochs:
+            cells.append(self.line.left)
+        self.line.print("  ".join(cells).rstrip())
 
     def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
         self.line.close()

@@ -11,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
+from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.data import ImageData
 from lightning_modules.data.unreadable import Failures
 from lightning_modules.methods import Method
@@ -18,7 +19,6 @@ from lightning_modules.methods.method import TRAIN_METRICS
 from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals
 from ra_blocks.arguments import check_int, check_number
 from ra_blocks.errors import SetbackError, UnreadableImageError
-from ra_blocks.evaluation.sharing import gathered
 from ra_blocks.records.folders import LAST_CHECKPOINT
 from ra_blocks.seeds import derive_seed
 
@@ -49,16 +49,17 @@ class Resumable(Checkpoint):
         self.every_steps = every_steps and check_int("saving.every_steps", every_steps)
         self.every_minutes = every_minutes and check_number("saving.every_minutes", every_minutes)
         self._signal, self._signalled_at, self._saved_at = 0, 0.0, time.monotonic()
-        self._is_warned = False
+        self._is_preempted = False
         self._partial_sums: dict[str, list[float]] = {}
         self._unreadable: Failures = {}
         self._next_vote, self._last_vote = 0, (0, 0.0)
         self.skipped: set[str] = set()
-        """The image files that any process had gone on without by the last save."""
+        """The image files that any process had skipped by the last save."""
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
         if isinstance(data := trainer.datamodule, ImageData):  # type: ignore[attr-defined]
-            data._on_unreadable = self._unreadable.update  # A save needs all processes between two updates.
+            # The error waits until all processes are between two updates, where they can save.
+            data.on_unreadable = self._unreadable.update
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
         # These replace Lightning's handler, which calls a collective at whatever moment it fires.
@@ -66,18 +67,19 @@ class Resumable(Checkpoint):
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 signal.signal(number, self._note_signal)
-        # Lightning asks after its handler in each step, with a collective that makes the host wait.
+        # Lightning checks in each step whether its handler fired, with a collective that makes the host wait.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-        for name, (total, count) in self._partial_sums.items() if trainer.is_global_zero else ():
-            pl_module.running_mean(name).mean_value += total
-            pl_module.running_mean(name).weight += count
+        if trainer.is_global_zero:  # The saved sums are those of all processes.
+            for name, (total, count) in self._partial_sums.items():
+                pl_module.running_mean(name).mean_value += total
+                pl_module.running_mean(name).weight += count
 
     def _note_signal(self, number: int, _: object) -> None:
         # A launcher passes on the Ctrl-C that the terminal has just sent; that is not a second one.
         if number == signal.SIGINT and self._signal and time.monotonic() - self._signalled_at > 1:
             raise Interrupted(number)
         if is_preemption(number):  # It asks for a save, and must not hide the signal to requeue.
-            self._is_warned = True
+            self._is_preempted = True
         else:
             self._signal, self._signalled_at = number, time.monotonic()
 
@@ -107,7 +109,7 @@ class Resumable(Checkpoint):
         self._stop_on(stop, unreadable)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        """A job that meets its time limit is not requeued, which costs more than the steps since a save."""
+        """Stop unsaved rather than run into the time limit, after which the job would not be requeued."""
         is_late = time.monotonic() - self._signalled_at > SECONDS_TO_END_VALIDATION
         if is_late and self._signal in requeue_signals():
             raise Interrupted(self._signal)
@@ -117,14 +119,17 @@ class Resumable(Checkpoint):
         self._stop_on(stop, unreadable)
 
     def _agree(self, trainer: Trainer) -> tuple[int, bool, Failures]:
-        """Every process must save and stop at the same step. They vote every few seconds, off the device."""
+        """The signal to stop on, whether a save is due, and the unreadable files, over all processes.
+
+        All must save and stop at the same step, so they vote every few seconds, without using the device.
+        """
         now, step = time.monotonic(), trainer.global_step
-        overdue = self._is_warned or now - self._saved_at > 60 * (self.every_minutes or math.inf)
+        overdue = self._is_preempted or now - self._saved_at > 60 * (self.every_minutes or math.inf)
         if trainer.world_size == 1:
             return self._signal, overdue, self._unreadable
         rate = (step - self._last_vote[0]) / (now - self._last_vote[1]) if self._next_vote else 0
         signals, overdues, failures, rates = zip(
-            *gathered((self._signal, overdue, self._unreadable, rate)), strict=True
+            *from_each_process(trainer, (self._signal, overdue, self._unreadable, rate)), strict=True
         )
         steps = min(int(min(rates) * SECONDS_BETWEEN_VOTES), MOST_STEPS_BETWEEN_VOTES)
         self._next_vote, self._last_vote = step + max(steps, 1), (step, now)
@@ -140,7 +145,7 @@ class Resumable(Checkpoint):
             raise Interrupted(number)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        self._saved_at, self._is_warned = time.monotonic(), False
+        self._saved_at, self._is_preempted = time.monotonic(), False
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         if trainer.max_steps > 0 and epochs["current"]["processed"] == epochs["current"]["started"]:
@@ -149,7 +154,7 @@ class Resumable(Checkpoint):
                 counts["completed"] = counts["processed"]
             batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
         own: set[str] = getattr(trainer.datamodule, "skipped", set())  # type: ignore[attr-defined]
-        self.skipped = self.skipped.union(*(gathered(own) if trainer.world_size > 1 else [own]))
+        self.skipped = self.skipped.union(*from_each_process(trainer, own))
         checkpoint |= {"accumulated": trainer.accumulate_grad_batches, "skipped_files": sorted(self.skipped)}
         checkpoint["partial_sums"] = {}
         for name in TRAIN_METRICS:
@@ -157,12 +162,11 @@ class Resumable(Checkpoint):
             checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        self._partial_sums, self.skipped = (
-            checkpoint["partial_sums"],
-            set(checkpoint.get("skipped_files", ())),
-        )
+        self._partial_sums = checkpoint["partial_sums"]
+        self.skipped = set(checkpoint.get("skipped_files", ()))
         now = trainer.accumulate_grad_batches
         if (before := checkpoint.get("accumulated") or self.accumulated or now) != now:
+            # Lightning counts micro-batches, and the same updates now take another number of them.
             counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
             shift = math.ceil(counts["ready"] / before) * now - counts["ready"]
             counts |= {name: count + shift for name, count in counts.items()}

@@ -105,5 +105,6 @@ class Speed(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
         pl_module._route()
-        for model in (pl_module.model, pl_module.scored_model) if self._is_converted else ():
-            model.to(memory_format=torch.contiguous_format)
+        if self._is_converted:
+            for model in (pl_module.model, pl_module.scored_model):
+                model.to(memory_format=torch.contiguous_format)

@@ -13,6 +13,8 @@ class FolderGoneError(SetbackError):
 
 
 class StaysPut(Callback):
+    """Stops the run if its folder is gone, after each epoch and before each checkpoint."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
 

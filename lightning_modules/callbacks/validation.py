@@ -12,7 +12,6 @@ from lightning_modules.methods import Method
 from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import NormalizedAttack
-from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation import batches
 
@@ -61,10 +60,8 @@ class RobustValidation(Callback):
     ) -> None:
         if not isinstance(attack, Attack | NormalizedAttack):
             raise InputError(f"attack must be an Attack, such as PGD('8/255'), not {attack!r}.")
-        self.statistics: Statistics | None
-        self.attack, self.statistics = (
-            (attack, None) if isinstance(attack, Attack) else (attack.attack, attack.statistics)
-        )
+        self.attack = attack if isinstance(attack, Attack) else attack.attack
+        self.statistics = None if isinstance(attack, Attack) else attack.statistics
         self.name, self.network, self.unpack, self.seed = name, network, unpack, seed
         self._scoreboard: Scoreboard | None = None
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+
 
 class _Recorded:
     """Stands in for a NumPy object, and only remembers how the pickle would have built it."""
@@ -34,12 +36,7 @@ class _Recorded:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., object]:
-        if module.partition(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        ):
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
             return _Recorded
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
             return lambda text, _: text.encode("latin1")
@@ -49,9 +46,5 @@ class _Unpickler(pickle.Unpickler):
 def read_array_pickle(data: bytes) -> dict[str, Any]:
     """A pickled dictionary of integer arrays and plain values, with text keys."""
     content = _Unpickler(io.BytesIO(data), encoding="latin1").load()
-    return {
-        key.decode() if isinstance(key, bytes) else key: value.to_array()
-        if isinstance(value, _Recorded)
-        else value
-        for key, value in content.items()
-    }
+    content = {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+    return content | {key: value.to_array() for key, value in content.items() if isinstance(value, _Recorded)}

@@ -128,7 +128,7 @@ class Augmentation:
             check_number(f"data.{name}", getattr(self, name), 0, 100)
         listed = [self.transforms] if callable(self.transforms) else self.transforms
         object.__setattr__(self, "transforms", tuple(check_list("data.transforms", listed)))
-        self._steps()
+        self._steps()  # Refuse a bad transform now, not at the first batch.
         if self.color_jitter and not self.resized_crop:
             raise InputError(
                 "data.color_jitter goes with ImageNet's crop, so it needs data.resized_crop=true."
@@ -136,15 +136,15 @@ class Augmentation:
 
     def _steps(self) -> list[BatchTransform | Mixing]:
         ours = [
-            self.rand_augment is not None and RandAugment(self.rand_augment),
-            self.idbh and IDBH(self.idbh),
-            self.mixup and MixUp(self.mixup),
-            self.cutmix and CutMix(self.cutmix),
+            None if self.rand_augment is None else RandAugment(self.rand_augment),
+            IDBH(self.idbh) if self.idbh else None,
+            MixUp(self.mixup) if self.mixup else None,
+            CutMix(self.cutmix) if self.cutmix else None,
         ]
         return [as_step(step) for step in (*filter(None, ours), *self.transforms)]
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Apply all that leaves the labels as they are to a batch.
+        """Augment a batch. The steps that also change the labels are left to `mix`.
 
         Args:
             images: uint8 images (N, C, H, W) on any device.
@@ -165,9 +165,8 @@ class Augmentation:
         if padding and not (self.resized_crop or self.idbh):
             padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
             top, left = to_device(torch.randint(2 * padding + 1, (2, count), generator=generator))
-            images = padded.unfold(2, height, 1).unfold(3, width, 1)[
-                torch.arange(count, device=images.device), :, top, left
-            ]
+            crops = padded.unfold(2, height, 1).unfold(3, width, 1)
+            images = crops[torch.arange(count, device=images.device), :, top, left]
         if self.flip:
             mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
             images = torch.where(mirrored, images.flip(3), images)
@@ -177,16 +176,16 @@ class Augmentation:
             factors = 1 + self.color_jitter * (2 * amounts - 1)
             pixels = jittered(pixels, to_device(factors), to_device(turns.argsort(1)))
         if self.rotation:
-            pixels = rotated(
-                pixels, to_device((2 * torch.rand(count, generator=generator) - 1) * self.rotation)
-            )
+            degrees = (2 * torch.rand(count, generator=generator) - 1) * self.rotation
+            pixels = rotated(pixels, to_device(degrees))
         if self.lighting:
             amounts = (
                 torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
             )
             pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
         for step in self._steps():
-            pixels = step(pixels, generator) if isinstance(step, BatchTransform) else pixels
+            if isinstance(step, BatchTransform):
+                pixels = step(pixels, generator)
         return pixels
 
     def mix(

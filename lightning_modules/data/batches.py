@@ -32,6 +32,8 @@ class Read(NamedTuple):
 
 
 class Batches(ABC):
+    """The batches of a split. Each is made in two parts: a worker reads it, and the device finishes it."""
+
     split: Split
 
     @abstractmethod
@@ -83,9 +85,8 @@ class TrainBatches(Batches):
 
     def read(self, epoch: int, index: int) -> Read:
         if epoch not in self._shuffle:
-            self._shuffle = {
-                epoch: torch.randperm(len(self.split), generator=seeded_generator(self.seed, "order", epoch))
-            }
+            generator = seeded_generator(self.seed, "order", epoch)
+            self._shuffle = {epoch: torch.randperm(len(self.split), generator=generator)}
         update, part = self._update_and_part(index)
         generated = math.floor(self.generated_share * self.batch_size + 1e-9) if self.pool else 0
         real = self.batch_size - generated
@@ -95,9 +96,8 @@ class TrainBatches(Batches):
         def take(rows: Tensor) -> Tensor:
             if not (self.augmentation.resized_crop and isinstance(store := self.split.images, ImageFiles)):
                 return self.split.take(rows)
-            crop = resized_crops(
-                len(rows), self.size, seeded_generator(self.seed, "crop", epoch, update, part)
-            )
+            generator = seeded_generator(self.seed, "crop", epoch, update, part)
+            crop = resized_crops(len(rows), self.size, generator)
             return store.cropped(self.split.store_rows(rows), self.shrinking, crop)
 
         images, rows, failures = read_with_stand_ins(self.split, rows, take)

@@ -23,6 +23,7 @@ from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _PIXELS = 3 * 32 * 32
+_NAME_FILES = {"meta", "fine_label_names.txt"}
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -40,9 +41,9 @@ class _Edition:
         return f"cifar-{self.classes}-python.tar.gz"
 
     @property
-    def members(self) -> set[str]:
-        batches = {*self.train, self.test}
-        return batches | {f"{name}.bin" for name in batches} | {"meta", "fine_label_names.txt"}
+    def batches(self) -> set[str]:
+        """The names of the files with images, in the Python and the binary form."""
+        return {name + suffix for name in (*self.train, self.test) for suffix in ("", ".bin")}
 
 
 _CIFAR10 = _Edition(
@@ -135,8 +136,7 @@ def _locate(edition: _Edition, root: Path) -> Path | None:
     if root.is_file():
         return root
     for folder in (root, *(root / name for name in edition.folders)):
-        batches = [name for name in edition.members if name.startswith((*edition.train, edition.test))]
-        if any((folder / name).is_file() for name in batches) or any(folder.glob("t*-*.parquet")):
+        if any((folder / name).is_file() for name in edition.batches) or any(folder.glob("t*-*.parquet")):
             return folder
     archives = (root / edition.archive.replace("python", form) for form in ("python", "binary"))
     return next((archive for archive in archives if archive.is_file()), None)
@@ -159,7 +159,7 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
     if source.suffix == ".parquet":
         source = source.parent
 
-    files = _files(source, lambda name: name in edition.members or name.endswith(".parquet"))
+    files = _files(source, lambda name: name in edition.batches | _NAME_FILES or name.endswith(".parquet"))
     if any(name.endswith(".parquet") for name in files):
         parse, names = _parse_parquet, [_shards(files, split) for split in ("train", "test")]
     else:
@@ -185,13 +185,12 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
 
 
 def _shards(files: dict[str, bytes], split: str) -> list[str]:
+    """The Parquet files that a split must have. Their names say how many there are, so none goes missing."""
     found = sorted(name for name in files if name.startswith(f"{split}-") and name.endswith(".parquet"))
     total = found[0].removesuffix(".parquet").rpartition("-of-")[2] if found else "00001"
-    return (
-        [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))]
-        if total.isdecimal() and len(total) <= 5
-        else found
-    )
+    if total.isdecimal() and len(total) <= 5:
+        return [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))]
+    return found
 
 
 def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
@@ -257,9 +256,8 @@ def _parse(
 
 def _parse_pickle(data: bytes, edition: _Edition) -> Arrays:
     batch = read_array_pickle(data)
-    return batch["data"].reshape(-1, 3, 32, 32), np.asarray(
-        batch["labels" if edition.classes == 10 else "fine_labels"]
-    )
+    labels = batch["labels" if edition.classes == 10 else "fine_labels"]
+    return batch["data"].reshape(-1, 3, 32, 32), np.asarray(labels)
 
 
 def _parse_binary(data: bytes, edition: _Edition) -> Arrays:

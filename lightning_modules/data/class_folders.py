@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_modules.data.image_files import open_image
 from lightning_modules.data.locations import check_path
+from ra_blocks.arguments import some_of
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
@@ -68,15 +69,17 @@ class Listing:
         return torch.arange(len(classes)).repeat_interleave(counts)
 
 
+def _class_name(folder: Path) -> str:
+    """In one Unicode form, because macOS and Linux store accents differently."""
+    return unicodedata.normalize("NFC", folder.name)
+
+
 @file_errors()
 def list_classes(folder: Path) -> Listing:
-    """List the images in each class folder.
-
-    Class names are brought into one Unicode form, because macOS and Linux store accents differently.
-    """
+    """List the images in each class folder."""
     listing = Listing(folder)
     for class_folder in subfolders(folder):
-        found = listing.files.setdefault(unicodedata.normalize("NFC", class_folder.name), [])
+        found = listing.files.setdefault(_class_name(class_folder), [])
         seen = set()
         for parent, children, names in os.walk(class_folder, onerror=_raise, followlinks=True):
             if (real := os.path.realpath(parent)) in seen:
@@ -102,7 +105,7 @@ def list_classes(folder: Path) -> Listing:
 @file_errors()
 def name_classes(folder: Path) -> Listing:
     """The classes alone, for a split whose images are not needed."""
-    return Listing(folder, {unicodedata.normalize("NFC", each.name): [] for each in subfolders(folder)})
+    return Listing(folder, {_class_name(each): [] for each in subfolders(folder)})
 
 
 def _raise(error: OSError) -> None:
@@ -110,10 +113,11 @@ def _raise(error: OSError) -> None:
 
 
 def shared_classes(listings: list[Listing]) -> list[str]:
-    first = min(listings, key=lambda listing: not listing.folder.name.lower().startswith("train"))
+    """The sorted class names, which must be the same in every split."""
+    first = next((each for each in listings if each.folder.name.lower().startswith("train")), listings[0])
     for other in listings:
         differences = [
-            f"only {one.folder} has {', '.join(map(repr, alone[:5]))}{' and more' if len(alone) > 5 else ''}"
+            f"only {one.folder} has {some_of([repr(name) for name in alone], 5)}"
             for one, two in ((first, other), (other, first))
             if (alone := sorted(one.files.keys() - two.files.keys()))
         ]
@@ -124,8 +128,7 @@ def shared_classes(listings: list[Listing]) -> list[str]:
 
 def left_out(listings: list[Listing]) -> tuple[str, ...]:
     others = [path for listing in listings for path in listing.others]
-    named = ", ".join(others[:3]) + (", …" if len(others) > 3 else "")
-    return (f"Left out {len(others)} file(s) that are not images: {named}",) if others else ()
+    return (f"Left out {len(others)} file(s) that are not images: {some_of(others)}",) if others else ()
 
 
 def order_notes(classes: list[str]) -> tuple[str, ...]:

@@ -28,10 +28,11 @@ def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits
     """
     from sklearn.datasets import load_digits
 
-    check_int("For digits, data.size", max(check_size("data.size", size)), 1, 512)
+    size = check_size("data.size", size)
+    check_int("For digits, data.size", max(size), 1, 512)
     digits = load_digits()
     images = torch.from_numpy(digits.images).float()[:, None] / 16
-    images = F.interpolate(images, check_size("data.size", size), mode="bilinear")
+    images = F.interpolate(images, size, mode="bilinear")
     everything = Split(
         (images * 255).round().byte(), torch.from_numpy(digits.target), "scikit-learn's digits"
     )

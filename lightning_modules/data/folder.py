@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from PIL import ExifTags
@@ -10,10 +10,11 @@ from PIL import ExifTags
 from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_number
+from ra_blocks.arguments import check_number, some_of
 from ra_blocks.errors import InputError, UnreadableImageError, file_errors
 
 MAX_DEFAULT_SIDE = 224
+_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _ROLES |= dict.fromkeys(("val", "valid", "validation"), "val")
 
@@ -43,16 +44,11 @@ def _default_size_and_channels(paths: list[str], skips: bool) -> tuple[tuple[int
     """The (height, width) and the number of channels that suit these images, read from their headers."""
     sizes, grey = [], True
     for path in paths:
-        with suppress(*[UnreadableImageError] * skips), open_image(path, path) as image:
-            is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (
-                5,
-                6,
-                7,
-                8,
-            )
+        with suppress(UnreadableImageError) if skips else nullcontext(), open_image(path, path) as image:
+            is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
             sizes.append(image.size if is_rotated else image.size[::-1])
             grey = grey and image.mode in GREY_MODES
-    if not sizes:
+    if not sizes:  # No file can be read, so raise the first one's error.
         return _default_size_and_channels(paths, skips=False)
     size = sizes[0]
     if len(set(sizes)) > 1 or max(size) > MAX_DEFAULT_SIDE:
@@ -162,5 +158,5 @@ def read_folder(
     splits = {"test": splits["test"]} if test_only else splits
     notes = class_folders.left_out(list(listings.values())) + class_folders.order_notes(classes)
     if unused:
-        notes += (f"Left out the folder(s) beside the splits in {root}: {', '.join(unused[:5])}",)
+        notes += (f"Left out the folder(s) beside the splits in {root}: {some_of(unused, 5)}",)
     return Splits(classes=classes, notes=notes, **splits)

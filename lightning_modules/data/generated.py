@@ -65,6 +65,7 @@ def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
     entry = archive.getinfo(f"{key}.npy")
     if entry.compress_type == zipfile.ZIP_STORED:
         with path.open("rb") as file:
+            # The data follows a header of 30 bytes, and two fields whose lengths are the header's last four.
             file.seek(entry.header_offset + 26)
             start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
     else:  # A compressed stream has no random access, so it is unpacked once.
@@ -187,7 +188,8 @@ class GeneratedPool:
                     raise InputError(
                         f"{path} has labels {block.min()} to {block.max()} for {classes} classes."
                     )
-                checksum, seen[block] = zlib.crc32(block.tobytes(), checksum), True
+                checksum = zlib.crc32(block.tobytes(), checksum)
+                seen[block] = True
         if not seen.all():
             logger.warning(
                 "The generated images cover %d of %d classes. Are they for this data set?",
@@ -207,8 +209,6 @@ class GeneratedPool:
             rows = wanted[files == file] - self._ends[file] + stored_images.shape[0]
             firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
             runs = rows[firsts].tolist(), np.diff(firsts, append=len(rows)).tolist()
-            images[files == file], labels[files == file] = (
-                stored_images.read(*runs),
-                stored_labels.read(*runs),
-            )
+            images[files == file] = stored_images.read(*runs)
+            labels[files == file] = stored_labels.read(*runs)
         return from_channels_last(images[places]), torch.from_numpy(labels[places])

@@ -102,11 +102,9 @@ class ImageFiles:
         self.shape = (len(paths), channels, *self.size)
         self._stretch = list(check_size("data.resize", resize)) if isinstance(resize, list | tuple) else None
         side = min(self._stretch) if self._stretch else resize
-        self.resize = (
-            side
-            if side in (None, False)
-            else check_int("data.resize", side, min(self.size), 2 * MAX_IMAGE_SIDE)
-        )
+        if side not in (None, False):
+            side = check_int("data.resize", side, min(self.size), 2 * MAX_IMAGE_SIDE)
+        self.resize = side
         self.interpolation = INTERPOLATIONS[check_choice("data.interpolation", interpolation, INTERPOLATIONS)]
         self.rotate, self.archive = rotate, archive
 
@@ -133,7 +131,10 @@ class ImageFiles:
     def _each(
         self, rows: Tensor, make: Callable[[int, str, Callable[[], Image.Image]], Image.Image]
     ) -> Tensor:
-        """`make` of each place, its path and a function that decodes it. One error names all that fail."""
+        """A uint8 batch of what `make` returns for each row. One error names all files that fail.
+
+        `make` gets the image's place in the batch, its path, and a function that decodes it.
+        """
         failures: dict[str, str] = {}
 
         def attempt(place: int, path: str) -> Any:
@@ -158,11 +159,11 @@ class ImageFiles:
     def cropped(
         self, rows: Tensor, shrinking: Shrinking, crop: Callable[[int, Image.Image], Image.Image]
     ) -> Tensor:
-        """A uint8 batch of what `crop` makes of each image, once shrunk, and of its place in `rows`."""
+        """A uint8 batch of the shrunk and cropped images. `crop` gets a place in `rows`, and its image."""
 
         def make(place: int, path: str, decode: Callable[[], Image.Image]) -> Image.Image:
-            form = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
-            return crop(place, shrinking(self.archive or path, form, decode))
+            key = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
+            return crop(place, shrinking(self.archive or path, key, decode))
 
         return self._each(rows, make)
 

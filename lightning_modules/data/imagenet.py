@@ -35,8 +35,10 @@ def _find_val(root: Path) -> Path:
 def _list_val(val: Path) -> class_folders.Listing:
     if class_folders.subfolders(val):
         return class_folders.list_classes(val)
-    above = len(_KAGGLE_FOLDERS) * (val.absolute().parent.name == _KAGGLE_FOLDERS[-1])
-    return list_flat(val, [*val.absolute().parents[: above + 1][::-1], val])
+    # The labels lie beside `val` or in it. In Kaggle's layout, they can also be in any of its folders above.
+    parents = val.absolute().parents
+    levels = len(_KAGGLE_FOLDERS) + 1 if parents[0].name == _KAGGLE_FOLDERS[-1] else 1
+    return list_flat(val, [*reversed(parents[:levels]), val])
 
 
 def _listed(split: Split, listing: class_folders.Listing, file_list: str | Path, setting: str) -> Split:

@@ -73,8 +73,9 @@ class Loader:
         epoch, start = self.position()
         places, reader = [(epoch, index) for index in range(start, len(self))], _Reader(self.batches)
         pool = None
-        if self.workers:  # A pass has its workers to itself, and hands them on when it ends or is dropped.
-            pool, self._pool = self._start_pool(reader) if self._pool is None else self._pool, None
+        if self.workers:
+            pool = self._start_pool(reader) if self._pool is None else self._pool
+            self._pool = None  # This iterator has the workers to itself, until it ends or is dropped.
             pool.sampler[:] = places  # type: ignore[index]
         try:
             reads = map(reader.__getitem__, places) if pool is None else pool

@@ -54,9 +54,9 @@ def _mnist_array(root: Path, name: str) -> Tensor:
         plain = Path(folder, name) if path.suffix == ".gz" else path
         if plain != path:
             with gzip.open(path) as packed:
-                check_expansion(
-                    path, plain.write_bytes(packed.read(MAX_SMALL_SET_BYTES + 1)), MAX_SMALL_SET_BYTES
-                )
+                content = packed.read(MAX_SMALL_SET_BYTES + 1)
+            check_expansion(path, len(content), MAX_SMALL_SET_BYTES)
+            plain.write_bytes(content)
         read = datasets.mnist.read_image_file if "images" in name else datasets.mnist.read_label_file
         return read(str(plain))
 

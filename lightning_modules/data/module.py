@@ -28,6 +28,8 @@ from ra_blocks.io.limits import MAX_IMAGE_SIDE
 from ra_blocks.sampling import stratified_sample
 from ra_blocks.seeds import seeded_generator
 
+logger = logging.getLogger("ra_blocks")
+
 MOST_WORKERS = 32
 
 
@@ -116,10 +118,8 @@ class ImageData(LightningDataModule):
         self.batch_size = check_int("data.batch_size", batch_size)
         self.augmentation = augmentation or Augmentation()
         self.seed, self.drop_last = seed, check_bool("data.drop_last", drop_last)
-        self.generated, self.generated_share = (
-            generated,
-            check_number("data.generated_share", generated_share, 0, 1),
-        )
+        self.generated = generated
+        self.generated_share = check_number("data.generated_share", generated_share, 0, 1)
         self.phases = sorted(phases, key=lambda phase: phase.until)
         self.workers = None if workers is None else check_int("data.workers", workers, 0)
         self.short_side = short_side and check_int("data.short_side", short_side, 1, 2 * MAX_IMAGE_SIDE)
@@ -147,7 +147,8 @@ class ImageData(LightningDataModule):
         self._sieve = Sieve(set(without), check_bool("data.skip_unreadable", skip_unreadable))
         self.train_split = self._sieve.for_training(train, is_streamed=self.augmentation.resized_crop)
         self.val_split, self.test_split = map(self._sieve.for_scoring, (val, splits.test))
-        self._on_unreadable: Callable[[Failures], None] = refuse
+        self.on_unreadable: Callable[[Failures], None] = refuse
+        """Called with the files that a batch was made without, unless `skip_unreadable` is set."""
         self._loaders: dict[str, tuple[object, Loader]] = {}
         self.warnings = sliver_warnings(self.test_split)
         self.warnings += missing_classes({"train": train, "test": splits.test}, self.classes)
@@ -170,9 +171,8 @@ class ImageData(LightningDataModule):
 
     def fingerprints(self) -> dict[str, str | None]:
         """A checksum of each split and of the generated images, which does not depend on their paths."""
-        return {name: split.fingerprint() for name, split in self.splits.items()} | {
-            "generated": self._pool_checksum
-        }
+        checksums = {name: split.fingerprint() for name, split in self.splits.items()}
+        return {**checksums, "generated": self._pool_checksum}
 
     def check_batches(self, parts: int) -> None:
         """Refuse a batch size that does not divide into `parts` equal micro-batches.
@@ -215,19 +215,20 @@ class ImageData(LightningDataModule):
         return 0 if isinstance(split.images, Tensor) else min(cores, MOST_WORKERS)
 
     def _note_unreadable(self, failures: Failures) -> None:
-        if not self._sieve.skips:
-            self._on_unreadable(failures)
-        for path in sorted(failures.keys() - self.skipped) if self._sieve.skips else ():
-            logging.getLogger("ra_blocks").warning("Skipped %s, which cannot be read.", path)
+        if self._sieve.skips:
+            for path in sorted(failures.keys() - self.skipped):
+                logger.warning("Skipped %s, which cannot be read.", path)
+        else:
+            self.on_unreadable(failures)
         self.skipped.update(failures)
 
-    def _loader(self, name: str, split: Split, batches: Batches, form: object, **options: Any) -> Loader:
-        """The same loader while its `form` stays, since Lightning asks for one in each epoch."""
+    def _loader(self, name: str, split: Split, batches: Batches, key: object, **options: Any) -> Loader:
+        """Lightning asks in each epoch. It gets the same loader and workers for as long as `key` is equal."""
         workers, device = min(self._workers_for(split), len(batches)), self._device()
-        form = (form, self._rank_and_world_size(), self._micro_batches(), workers, device)
-        if name not in self._loaders or self._loaders[name][0] != form:
+        key = (key, self._rank_and_world_size(), self._micro_batches(), workers, device)
+        if name not in self._loaders or self._loaders[name][0] != key:
             loader = Loader(batches, workers, device=device, on_unreadable=self._note_unreadable, **options)
-            self._loaders[name] = form, loader
+            self._loaders[name] = key, loader
         return self._loaders[name][1]
 
     def _phase(self) -> Phase | None:
@@ -245,7 +246,7 @@ class ImageData(LightningDataModule):
     def prepare_data(self) -> None:
         """Log `warnings`, which name a missing class, or images that use little of their range."""
         for warning in self.warnings:
-            logging.getLogger("ra_blocks").warning("%s", warning)
+            logger.warning("%s", warning)
 
     def setup(self, stage: str) -> None:
         """Check before Lightning asks for a loader. An error there would leave DataLoader patched."""
@@ -257,14 +258,15 @@ class ImageData(LightningDataModule):
         phase, workers = self._phase(), self._workers_for(self.train_split)
         if self._device().type == "cuda" and not workers and self._on_gpu is None:
             self._on_gpu = self.train_split.on(self._device())
+        if phase:
+            shrinking = Shrinking(phase.short_side, phase.interpolation, self.cache)
+        else:
+            shrinking = Shrinking(self.short_side, cache=self.cache)
         batches = TrainBatches(
             split=self._on_gpu or self.train_split,
             batch_size=phase.batch_size if phase else self.batch_size,
             size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
-            shrinking=Shrinking(
-                *((phase.short_side, phase.interpolation) if phase else (self.short_side, "bilinear")),
-                self.cache,
-            ),
+            shrinking=shrinking,
             augmentation=self.augmentation,
             seed=self.seed,
             drop_last=self.drop_last,
@@ -275,21 +277,22 @@ class ImageData(LightningDataModule):
             with_indices=getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False),
             **self._rank_and_world_size(),
         )
-        form = [id(v) if k == "split" else v for k, v in vars(batches).items() if not k.startswith("_")]
-        return self._loader("train", self.train_split, batches, form, position=self._epoch_and_batch)
+        key = {name: value for name, value in vars(batches).items() if not name.startswith("_")}
+        key["split"] = id(batches.split)  # Its tensors cannot be compared with `==`.
+        return self._loader("train", self.train_split, batches, key, position=self._epoch_and_batch)
 
     def teardown(self, stage: str) -> None:
         for _, loader in self._loaders.values():
             loader.close()
         self._on_gpu, self._loaders = None, {}
 
-    def _eval_loader(self, name: str, split: Split, form: object = None) -> Loader:
+    def _eval_loader(self, name: str, split: Split, key: object = None) -> Loader:
         batches = EvalBatches(
             split=split,
             batch_size=max(self.batch_size // self._micro_batches(), 1),
             **self._rank_and_world_size(),
         )
-        return self._loader(name, split, batches, (id(self.splits[name]), batches.batch_size, form))
+        return self._loader(name, split, batches, (id(self.splits[name]), batches.batch_size, key))
 
     def val_dataloader(self) -> Loader:
         split, limit = self.val_split, self.trainer.limit_val_batches if self.trainer else 1.0

@@ -25,9 +25,8 @@ class ReadAhead:
 
     def rows(self, window: int) -> Tensor:
         generator, count = seeded_generator(self.seed, "generated", window), UPDATES * self.per_update
-        places = (
-            torch.arange(BLOCKS) + torch.rand(BLOCKS, generator=generator, dtype=torch.float64)
-        ) / BLOCKS
+        offsets = torch.rand(BLOCKS, generator=generator, dtype=torch.float64)
+        places = (torch.arange(BLOCKS) + offsets) / BLOCKS
         runs = (places * len(self.pool)).long()[:, None] + torch.arange(math.ceil(count / BLOCKS))
         # The rows that are too many come off the ends of runs, since a gap would cost a read.
         rows = runs[torch.randperm(BLOCKS, generator=generator)].T.flatten()[:count]

@@ -39,15 +39,15 @@ class Shrinking:
         mode = INTERPOLATIONS[self.interpolation]
         return transform.resize(image, [self.short_side], mode) if self.short_side else image
 
-    def __call__(self, source: str | Path, form: str, decode: Callable[[], Image.Image]) -> Image.Image:
-        """What `decode` gives, shrunk. It comes from the file `source`, and `form` tells it from others."""
+    def __call__(self, source: str | Path, key: str, decode: Callable[[], Image.Image]) -> Image.Image:
+        """The image that `decode` reads from the file `source`, shrunk. `key` identifies it in the cache."""
         if self.cache is None or not self.short_side:
             return self._resized(decode())
         try:
             stat = os.stat(source)  # noqa: PTH116
         except OSError:
             return self._resized(decode())  # Which names the file in its error.
-        identity = (form, stat.st_size, stat.st_mtime_ns, self.interpolation)
+        identity = (key, stat.st_size, stat.st_mtime_ns, self.interpolation)
         name = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
         file = self.cache / str(self.short_side) / name[:3] / f"{name[3:]}.jpg"
         with suppress(OSError, SyntaxError):  # It is not there yet, or is damaged.

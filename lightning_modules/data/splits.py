@@ -101,9 +101,9 @@ class Split:
     def take(self, indices: Tensor) -> Tensor:
         """The images at these `indices`, as uint8 (K, C, H, W)."""
         rows = self.store_rows(indices)
-        return self.images[
-            rows.to(self.images.device, non_blocking=True) if isinstance(self.images, Tensor) else rows
-        ]
+        if isinstance(self.images, Tensor):
+            rows = rows.to(self.images.device, non_blocking=True)
+        return self.images[rows]
 
     def subset(self, indices: Tensor, origin: str) -> "Split":
         """Return a split of some of these images, without copying them.

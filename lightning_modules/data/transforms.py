@@ -97,7 +97,7 @@ class EachImage(BatchTransform):
                 )
 
     def _inputs(self, pixels: Tensor) -> Any:
-        """torchvision's older transforms each take one form of image alone."""
+        """The images in the form that the transform takes. Some of torchvision's need PIL images or bytes."""
         steps = _steps(self.transform)
         kinds = [step for step in steps if isinstance(step, (*_NEED_PIL, v2.ToTensor, v1.ToPILImage))]
         needs_pil = bool(kinds) and not isinstance(kinds[0], v1.ToPILImage)
@@ -127,7 +127,7 @@ class EachImage(BatchTransform):
 
 
 @dataclass(frozen=True)
-class TheirMixing(Mixing):
+class TorchvisionMixing(Mixing):
     """torchvision's `MixUp` or `CutMix`."""
 
     transform: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -143,4 +143,6 @@ def as_step(transform: Any) -> BatchTransform | Mixing:
         return transform
     if isinstance(transform, type) or not callable(transform):
         raise InputError(f"Each of data.transforms must be a built transform, not {transform!r}.")
-    return TheirMixing(transform) if isinstance(transform, v2.MixUp | v2.CutMix) else EachImage(transform)
+    if isinstance(transform, v2.MixUp | v2.CutMix):
+        return TorchvisionMixing(transform)
+    return EachImage(transform)

@@ -13,6 +13,8 @@ from ra_blocks.errors import UnreadableImageError
 MOST_IN_A_ROW = 100
 """With more unreadable files than this side by side, it is the disk that has failed."""
 
+_AT_ONCE = 512
+
 Failures = dict[str, str]
 """The error of each file, by its path."""
 
@@ -47,7 +49,7 @@ def read_with_stand_ins(
 
 
 def read_the_rest(split: Split, indices: Tensor) -> tuple[Tensor, Tensor, Failures]:
-    """The same for images that are scored, where a stand-in would count twice. So it leaves a gap."""
+    """Like `read_with_stand_ins`, but it leaves such images out. In scoring, a stand-in would count twice."""
     try:
         return split.take(indices), indices, {}
     except UnreadableImageError as error:
@@ -77,17 +79,19 @@ class Sieve:
         if not isinstance(split.images, ImageFiles) or not (self.files or self.skips):
             return split.in_memory()
         indices = torch.arange(len(split))
-        for part in indices.split(512) if self.skips else ():
-            self.files |= read_the_rest(split, part)[2].keys()
+        if self.skips:
+            for part in indices.split(_AT_ONCE):
+                self.files |= read_the_rest(split, part)[2].keys()
         return split.subset(indices[~_is_among(split, indices, self.files)], split.origin).in_memory()
 
     def for_training(self, split: Split, *, is_streamed: bool) -> Split:
         """The split with stand-ins for those files, so that the other images keep their places in a run."""
         if isinstance(split.images, ImageFiles) and (self.files or self.skips):
             indices = torch.arange(len(split))
-            read_early = split.sampled() if is_streamed or not split.fits_in_memory else indices
-            for part in read_early.split(512) if self.skips else ():
-                self.files |= read_with_stand_ins(split, part, split.take)[2].keys()
+            if self.skips:  # Only the files that are read before training starts. The loader finds the rest.
+                read_early = split.sampled() if is_streamed or not split.fits_in_memory else indices
+                for part in read_early.split(_AT_ONCE):
+                    self.files |= read_with_stand_ins(split, part, split.take)[2].keys()
             kept = indices[~_is_among(split, indices, self.files)]
             if len(kept):
                 split = split.subset(kept[torch.searchsorted(kept, indices) % len(kept)], split.origin)

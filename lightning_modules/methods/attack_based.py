@@ -99,6 +99,5 @@ class Regularized(MultiStep):
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
         clean, logits = forward_logits(model, images), forward_logits(model, adversarial)
-        return type(self).formula(
-            clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing
-        ), logits
+        loss = type(self).formula(clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing)
+        return loss, logits

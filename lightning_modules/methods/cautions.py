@@ -1,4 +1,4 @@
-"""Warnings for habits that a `Method` cannot follow, and that would otherwise go wrong in silence."""
+"""Warnings for code and settings that a `Method` would otherwise ignore in silence."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ra_blocks")
 
 
-def _unfollowed(method: "Method", base: type["Method"]) -> list[str]:
+def _ignored(method: "Method", base: type["Method"]) -> list[str]:
     name, trainer, found = type(method).__name__, method.trainer, []
     if type(method).forward is not base.forward and type(method).training_step is base.training_step:
         found.append(
@@ -44,9 +44,9 @@ def _untrained(method: "Method") -> list[str]:
     ]
 
 
-def warn_of_habits(method: "Method", base: type["Method"], shown: set[str]) -> None:
-    """After an epoch. What is in `shown` is not said again."""
-    for warning in (*_unfollowed(method, base), *_untrained(method)):
+def warn_of_mistakes(method: "Method", base: type["Method"], shown: set[str]) -> None:
+    """Call it after an epoch. It adds each warning to `shown`, and repeats none that is there."""
+    for warning in (*_ignored(method, base), *_untrained(method)):
         if warning not in shown and method.trainer.is_global_zero:
             logger.warning("%s", warning)
         shown.add(warning)

@@ -76,7 +76,7 @@ class FGSMPGI(SingleStep):
         """What is kept for each image, once training has begun."""
         self._indices: Tensor | None = None
         self._start: Tensor | None = None
-        self._seen: int | None = None  # The images of the first epoch, while it lasts.
+        self._seen: int | None = None  # Counts the images, during the first epoch only.
 
     def check_training_data(self, data: "ImageData") -> None:
         """Also refuse `data` that has too many or too large images to keep a perturbation for each."""
@@ -109,11 +109,12 @@ class FGSMPGI(SingleStep):
 
         An image that is new, or is attacked outside a training step, gets a random start from `generator`.
         """
-        prior, indices, self._indices = self.prior, self._indices, None
-        if is_alone := prior is None or indices is None:
+        if self.prior is None or self._indices is None:  # Outside a training step, nothing is kept for long.
             prior, indices = Prior.empty(len(images), images), torch.arange(len(images), device=images.device)
-        assert prior is not None and indices is not None
-        kept, momenta = prior.of(indices, generator)
+        else:
+            prior, indices = self.prior, self._indices
+        self._indices = None
+        kept, momenta = prior.look_up(indices, generator)
         images, change, step = images.detach(), eps * kept, self.step_at(eps) or eps
 
         def stepped(direction: Tensor) -> Tensor:
@@ -127,7 +128,7 @@ class FGSMPGI(SingleStep):
             gradient = input_gradient(network, self._start, objective)[2].nan_to_num(0, 0, 0)
         # The authors divide by the batch's sum. Its mean does the same, whatever the size of the batch.
         momenta = gradient / gradient.abs().mean().clamp_min(1e-30) + self.momentum * momenta
-        is_shared = not is_alone and self.trainer.world_size > 1
+        is_shared = prior is self.prior and self.trainer.world_size > 1
         prior.keep(indices, (stepped(momenta) - images) / (eps or 1), momenta, is_shared=is_shared)
         return stepped(gradient)
 

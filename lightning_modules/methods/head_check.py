@@ -1,8 +1,7 @@
-"""Holding a network's outputs against the labels that it is trained on."""
+"""Checking that a network has as many outputs as its labels have classes."""
 
 import logging
 
-import torch
 from lightning import Trainer
 from torch import Tensor, nn
 
@@ -24,7 +23,7 @@ class HeadCheck:
         self._highest_label: Tensor | None = None
         self._has_reported = False
 
-    def see(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
+    def check_batch(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
         if self._has_reported:
             return
         if not self._outputs:
@@ -33,18 +32,20 @@ class HeadCheck:
                 with untouched(model):
                     self._outputs = check_logits(logits_of(model, images), labels)
         highest = top_class(labels).max()
-        self._highest_label = (
-            highest if self._highest_label is None else torch.maximum(self._highest_label, highest)
-        )
+        self._highest_label = highest if self._highest_label is None else highest.maximum(self._highest_label)
 
     def warn_of_unused_outputs(self, trainer: Trainer) -> None:
-        """A short epoch can miss a few classes, so without their names, half must be unused."""
+        """Without class names, it warns only if over half are unused: a short epoch can miss some classes."""
         if self._has_reported or self._highest_label is None:
             return
         self._has_reported = True
         names = getattr(trainer.datamodule, "classes", None)  # type: ignore[attr-defined]
-        classes = len(names) if isinstance(names, list) else int(self._highest_label) + 1
-        if trainer.is_global_zero and self._outputs > (classes if isinstance(names, list) else 2 * classes):
+        if isinstance(names, list):
+            classes = most_outputs = len(names)
+        else:
+            classes = int(self._highest_label) + 1
+            most_outputs = 2 * classes
+        if trainer.is_global_zero and self._outputs > most_outputs:
             logger.warning(
                 "The network has %d outputs, and the labels %d classes. The spare outputs are classes that "
                 "an attack can aim at. Build it with num_classes=%d.",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.cautions import warn_of_habits
+from lightning_modules.methods.cautions import warn_of_mistakes
 from lightning_modules.methods.head_check import HeadCheck
 from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
 from lightning_modules.methods.overflows import Overflows
@@ -41,6 +41,7 @@ logger = logging.getLogger("ra_blocks")
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 TRAIN_METRICS = ("train_loss", "train_accuracy")
 LOGGED = (*TRAIN_METRICS, "lr", "val_clean_accuracy", "val_robust_accuracy")
+AFTER_DIVERGENCE = "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
 
 
 class Method(Saving):
@@ -148,12 +149,9 @@ class Method(Saving):
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
-        attack = self.adversary(eps)
-        return (
-            images
-            if attack is None
-            else attack.on_checked(self._network("attack"), images, labels, generator)
-        )
+        if (attack := self.adversary(eps)) is None:
+            return images
+        return attack.on_checked(self._network("attack"), images, labels, generator)
 
     def unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The images and labels in `batch`. Override it for a batch of another form."""
@@ -205,19 +203,17 @@ class Method(Saving):
     def on_fit_start(self) -> None:
         super().on_fit_start()
         self._overflows = None
-        if not self.model.training:  # As `load_model` returns it. Lightning would train it so.
+        if not self.model.training:  # `load_model` returns eval mode, and Lightning would leave that on.
             self.model.train()
 
     def _training_batch(self, batch: Any, *, may_wait: bool) -> tuple[Tensor, Tensor]:
         images, given = self.unpack(batch)
-        pixels, labels = (
-            self.loader_statistics.to_pixels(images) if self.loader_statistics else images,
-            as_labels(given),
-        )
+        pixels = self.loader_statistics.to_pixels(images) if self.loader_statistics else images
+        labels = as_labels(given)
         if may_wait:
             check_pixels(pixels, self.loader_statistics)
             check_label_values(given)
-        self._head_check.see(self._network("check"), pixels, labels)
+        self._head_check.check_batch(self._network("check"), pixels, labels)
         return pixels, labels
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
@@ -227,9 +223,8 @@ class Method(Saving):
         if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
             self._overflows = Overflows(self.model, self.device)
         epoch, _ = self.position(batch_index)
-        eps = self._eps_now = (
-            self.eps * min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else self.eps
-        )
+        warmed_up = min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else 1
+        eps = self._eps_now = self.eps * warmed_up
 
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         noise_device = images.device if images.is_cuda else "cpu"
@@ -242,31 +237,31 @@ class Method(Saving):
                 self.awp_gamma,
             )
         loss, logits = self.loss(network, images, adversarial, labels)
-        is_excused = self._overflows.excuse(loss.detach()) if self._overflows else None
-        self._count("train_loss", loss.detach().expand(len(labels)), is_excused)
+        is_skipped = self._overflows.recover(loss.detach()) if self._overflows else None
+        self._count("train_loss", loss.detach().expand(len(labels)), is_skipped)
         if may_wait and not (total := self.running_mean("train_loss").mean_value).isfinite():
             raise DivergenceError(
                 f"The loss became {total.item()} by epoch {self.current_epoch + 1}, batch {batch_index + 1}. "
-                "Earlier checkpoints are intact. Lower optimizer.lr or set trainer.gradient_clip_val."
+                + AFTER_DIVERGENCE
             )
-        self._count("train_accuracy", logits.argmax(1) == top_class(labels), is_excused)
+        self._count("train_accuracy", logits.argmax(1) == top_class(labels), is_skipped)
         return loss
 
     def running_mean(self, name: str) -> MeanMetric:
         """One of `TRAIN_METRICS`, over the epoch so far."""
         return cast(MeanMetric, self.metrics[name])
 
-    def _count(self, name: str, values: Tensor, is_excused: Tensor | None = None) -> None:
-        """Count one value for each image."""
+    def _count(self, name: str, values: Tensor, is_skipped: Tensor | None) -> None:
+        """Add one value for each image to a running mean, unless the step overflowed."""
         values, weights = values.float(), torch.ones_like(values, dtype=torch.float32)
-        if is_excused is not None:
-            values, weights = values.masked_fill(is_excused, 0), weights.masked_fill(is_excused, 0)
+        if is_skipped is not None:
+            values, weights = values.masked_fill(is_skipped, 0), weights.masked_fill(is_skipped, 0)
         self.running_mean(name).update(values, weights)
 
     def on_train_epoch_end(self) -> None:
         self._share_buffers()
         self._head_check.warn_of_unused_outputs(self.trainer)
-        warn_of_habits(self, Method, self._warned_of)
+        warn_of_mistakes(self, Method, self._warned_of)
         for name in TRAIN_METRICS:
             if (mean := self.running_mean(name)).update_called:
                 self._log({name: mean.compute()})
@@ -325,7 +320,7 @@ class Method(Saving):
         self._scoreboard = None
 
     def _log(self, figures: dict[str, Tensor]) -> None:
-        """These are over all processes already, and the maximum of equal numbers does not round them."""
+        """Every process has the same figures. Their maximum keeps them exact, where a mean would round."""
         self.log_dict(figures, prog_bar=True, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
 
     def _share_buffers(self) -> None:

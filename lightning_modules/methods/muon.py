@@ -76,9 +76,10 @@ class Muon(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 weights = [p for p in group["params"] if p.grad is not None]
-                for step, is_muon in ((self._step_muon, True), (self._step_adamw, False)):
-                    if own := [p for p in weights if (group["orthogonal"] and _is_wide(p)) == is_muon]:
-                        step(own, group)
+                if wide := [p for p in weights if group["orthogonal"] and _is_wide(p)]:
+                    self._step_muon(wide, group)
+                if others := [p for p in weights if not (group["orthogonal"] and _is_wide(p))]:
+                    self._step_adamw(others, group)
         return loss
 
     def _step_muon(self, weights: list[Any], group: dict[str, Any]) -> None:
@@ -87,14 +88,12 @@ class Muon(torch.optim.Optimizer):
             if not (state := self.state[weight]):
                 state["momentum_buffer"] = torch.zeros_like(weight)
             momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
-            matrix = (
-                weight.grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
-            ).flatten(1)
+            direction = weight.grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+            matrix = direction.flatten(1)
             update = zeropower_via_newtonschulz(matrix, _STEPS, _COEFFICIENTS, dtype=dtype)
             rate = group["lr"] * max(matrix.shape[0] / matrix.shape[1], 1) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                update.reshape(weight.shape), alpha=rate
-            )
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update.reshape(weight.shape), alpha=rate)
 
     def _step_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         for weight in weights:

@@ -69,20 +69,15 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name).lower())
-        check_choice(
-            "optimizer",
-            self.name.removeprefix("lookahead_"),
-            sorted({*_IN_TORCH, *map(str, list_optimizers())}),
-        )
+        known = sorted({*_IN_TORCH, *map(str, list_optimizers())})
+        check_choice("optimizer", self.name.removeprefix("lookahead_"), known)
         check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
         for name in ("lr", "weight_decay"):
-            value = (
-                _DEFAULTS.get(self.name, {}).get(name) if getattr(self, name) is None else getattr(self, name)
-            )
-            object.__setattr__(
-                self, name, value if value is None else check_number(f"optimizer.{name}", value)
-            )
+            if (given := getattr(self, name)) is None:
+                object.__setattr__(self, name, _DEFAULTS.get(self.name, {}).get(name))
+            else:
+                object.__setattr__(self, name, check_number(f"optimizer.{name}", given))
         if self.layer_decay is not None:
             check_number("optimizer.layer_decay", self.layer_decay, 1e-6, 1)
         if self.args is not None:
@@ -160,7 +155,6 @@ class Optimizer:
         offered = {"momentum": self.momentum} | ({"beta2": self.beta2} if kind is Muon else {})
         offered |= {"nesterov": True} if self.nesterov else {}
         takes = inspect.signature(kind).parameters
-        optimizer = kind(
-            groups, **{name: value for name, value in offered.items() if name in takes} | options
-        )
+        accepted = {name: value for name, value in offered.items() if name in takes}
+        optimizer = kind(groups, **accepted | options)
         return Lookahead(optimizer) if self.name.startswith("lookahead_") else optimizer

@@ -33,7 +33,7 @@ def _configures_its_own(module: nn.Module, base: type) -> bool:
 
 
 class Optimizing(LightningModule):
-    """Only an optimiser that was built here, and that has no scheduler, ever has its rate set here."""
+    """Builds the optimiser and runs our schedules. It never sets the rate of an optimiser from elsewhere."""
 
     monitor: str
 
@@ -60,9 +60,8 @@ class Optimizing(LightningModule):
                 f"schedule must be a schedule, or a function of the optimiser, not {schedule!r}."
             )
         self.model = model
-        self._chosen = [
-            name for name, v in (("optimizer", optimizer), ("schedule", schedule)) if v is not None
-        ]
+        choices = {"optimizer": optimizer, "schedule": schedule}
+        self._chosen = [name for name, choice in choices.items() if choice is not None]
         self.optimizer_settings = Optimizer() if optimizer is None else optimizer
         is_ours = isinstance(self.optimizer_settings, Optimizer)
         self.schedule = CosineSchedule() if schedule is None and is_ours else schedule
@@ -108,8 +107,9 @@ class Optimizing(LightningModule):
         optimizer = chosen(self.model.parameters()) if callable(chosen) else chosen
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(f"optimizer must make a torch.optim.Optimizer, and made {optimizer!r}.")
-        for group in optimizer.param_groups if lr is not None else ():
-            group["lr"] = lr
+        if lr is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
         return optimizer
 
     def on_fit_start(self) -> None:
@@ -117,11 +117,10 @@ class Optimizing(LightningModule):
             if self._rates:  # An override of configure_optimizers, or Tuner, may have changed the groups.
                 self._rates = ScheduledRates(self._rates.optimizer, self._rates.schedule)
             return
-        lr, rates = (
-            getattr(self, "lr", None),
-            [g.get("lr") for o in self.trainer.optimizers for g in o.param_groups],
-        )
-        if unused := self._chosen + ["lr"] * (lr is not None and lr not in rates):
+        unused, lr = list(self._chosen), getattr(self, "lr", None)
+        if lr is not None and lr not in self._group_rates():
+            unused.append("lr")
+        if unused:
             name = type(self).__name__
             logger.warning(
                 "%s has its own configure_optimizers, so %s went unused.", name, " and ".join(unused)
@@ -131,7 +130,7 @@ class Optimizing(LightningModule):
         self._set_rate(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
 
     def on_train_batch_end(self, outputs: object, batch: object, batch_idx: int) -> None:
-        """Callbacks read the next step's rate before any hook of ours runs in that step."""
+        """Set the next step's rate now, since callbacks read it before any hook of ours runs in that step."""
         self._set_rate(batch_idx + 1)
 
     def _set_rate(self, batch_index: int) -> None:
@@ -139,17 +138,22 @@ class Optimizing(LightningModule):
         if self._rates and self.is_scheduled and epoch < epochs < math.inf:
             self._rates.apply(epoch, epochs)
 
+    def _group_rates(self) -> list[float]:
+        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
+        return [group["lr"] for group in groups if group.get("lr") is not None]
+
     def _begin_step(self, batch_index: int) -> None:
         self._set_rate(batch_index)
-        rates = [group.get("lr") for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        self._rate = max((rate for rate in rates if rate is not None), default=None)
+        self._rate = max(self._group_rates(), default=None)
 
     def _step_plateaus(self) -> None:
-        """Lightning steps these after the epoch's checkpoint, so a resumed run would miss a step."""
+        """Step each ReduceLROnPlateau before the epoch's checkpoint, or a resumed run would miss a step."""
         if type(self).lr_scheduler_step is not Optimizing.lr_scheduler_step:
             return  # An override would step them again.
+        if not self.automatic_optimization:
+            return
         logged = self.trainer.callback_metrics
-        for config in self.trainer.lr_scheduler_configs if self.automatic_optimization else ():
+        for config in self.trainer.lr_scheduler_configs:
             is_due = config.interval == "epoch" and (self.current_epoch + 1) % config.frequency == 0
             is_final = str(config.monitor).startswith(("val", "train_loss", "train_accuracy"))
             if config.reduce_on_plateau and is_due and is_final and config.monitor in logged:

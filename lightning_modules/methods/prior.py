@@ -38,7 +38,7 @@ def check_room(shape: Sequence[int]) -> None:
 
 
 class Prior(NamedTuple):
-    """Every process holds all of it, since each sees other images in each epoch.
+    """What FGSM-PGI keeps. Every process holds all of it, since each gets other images in each epoch.
 
     Attributes:
         perturbations: int8 (images, C, H, W), in `_LEVELS` steps of the budget.
@@ -68,12 +68,12 @@ class Prior(NamedTuple):
                 f"these images have {list(images.shape[1:])}. Train at one size, or use n_fgsm."
             )
         perturbations, momenta, is_known = (tensor.to(images.device) for tensor in self[:3])
-        return Prior(
-            perturbations, momenta, is_known if span == self.span else torch.zeros_like(is_known), span
-        )
+        if span != self.span:
+            is_known = torch.zeros_like(is_known)
+        return Prior(perturbations, momenta, is_known, span)
 
     def check(self, indices: Tensor) -> None:
-        """It makes the host wait for a GPU."""
+        """Refuse indices outside the training set. This makes the host wait for a GPU."""
         low, high = map(int, torch.aminmax(indices))
         if low < 0 or high >= len(self.is_known):
             raise InputError(
@@ -81,7 +81,7 @@ class Prior(NamedTuple):
                 "images. Wrap the whole dataset in Indexed, as the last step before the DataLoader."
             )
 
-    def of(self, indices: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def look_up(self, indices: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """The perturbations in units of the budget, and the momenta. An unknown image gets random signs."""
         kept, is_known = self.perturbations[indices] / _LEVELS, self.is_known[indices]
         is_known = is_known.view(-1, *[1] * (kept.dim() - 1))

@@ -25,7 +25,7 @@ def makes_scheduler(schedule: Callable[..., object]) -> bool:
 
 
 def scheduler_config(made: LRScheduler | Mapping[str, Any], monitor: str) -> dict[str, Any]:
-    """In Lightning's form. A plateau is one of `monitor` for mode="max", and else one of the loss."""
+    """Lightning's dictionary for it. ReduceLROnPlateau watches `monitor` in mode "max", or else the loss."""
     config: dict[str, Any] = dict(made) if isinstance(made, Mapping) else {"scheduler": made}
     if not hasattr(scheduler := config.get("scheduler"), "step"):
         raise InputError(f"schedule must make a learning-rate scheduler, and made {made!r}.")
@@ -41,6 +41,7 @@ def _momentum(group: Mapping[str, Any]) -> float | None:
 
 
 def _is_ours(group: Mapping[str, Any]) -> bool:
+    """Whether nothing else has set the group's rate since we last did."""
     return _NOTE not in group or group[_NOTE][0] == group["lr"]
 
 
@@ -66,6 +67,7 @@ class ScheduledRates:
                 group[_NOTE] = (group["lr"], peak, momentum)
                 if momentum is not None:
                     dipped = max(momentum - value.momentum_dip, 0.0)
-                    group.update(
-                        {"betas": (dipped, *group["betas"][1:])} if "betas" in group else {"momentum": dipped}
-                    )
+                    if "betas" in group:
+                        group["betas"] = (dipped, *group["betas"][1:])
+                    else:
+                        group["momentum"] = dipped

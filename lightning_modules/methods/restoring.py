@@ -24,7 +24,7 @@ Built = TypeVar("Built")
 
 
 def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[str, Any]:
-    """On the CPU. Only with `weights_only=False` can the file run code."""
+    """Read it onto the CPU. Only with `weights_only=False` can the file run code."""
     file = source if hasattr(source, "read") else local_copy(source)
     if weights_only and isinstance(file, Path):
         checkpoint = read_tensors(file)
@@ -42,11 +42,9 @@ def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[st
 
 def read_hparams(path: PathLike) -> dict[str, Any]:
     file = str(existing_file(local_copy(path), "hparams_file"))
-    return (
-        load_hparams_from_tags_csv(file)
-        if file.endswith(".csv")
-        else load_hparams_from_yaml(file, use_omegaconf=False)
-    )
+    if file.endswith(".csv"):
+        return load_hparams_from_tags_csv(file)
+    return load_hparams_from_yaml(file, use_omegaconf=False)
 
 
 def _network(header: Mapping[str, Any], argument: str) -> nn.Module:
@@ -87,18 +85,19 @@ def _decoded(name: str, value: object, header: Mapping[str, Any]) -> object:
 
 
 def rebuild(kind: type[Built], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Built:
-    """A `kind` with the saved arguments, short of those that are `given`, and with fresh weights."""
+    """A `kind` with fresh weights and the saved arguments. Those that are `given` replace saved ones."""
     header, (saved, is_whole) = checkpoint.get(HEADER, {}), _saved_arguments(kind, checkpoint)
-    arguments = {name: _decoded(name, v, header) for name, v in saved.items() if name not in given} | dict(
-        given
-    )
+    arguments = {name: _decoded(name, value, header) for name, value in saved.items() if name not in given}
+    arguments |= given
     method = kind(**arguments)
     if is_whole:
         return method
     # A subclass may set the budget itself, so the header's is passed only where that came out otherwise.
     open_names = [name for name in keywords_of(kind) if name not in arguments]
     held = {name: header[name] for name in ("eps", "norm") if name in header and name in open_names}
-    if differing := {n: v for n, v in held.items() if getattr(method, n) != v} | header.get("loader", {}):
+    differing = {name: value for name, value in held.items() if getattr(method, name) != value}
+    differing |= header.get("loader", {})
+    if differing:
         method = kind(**differing | arguments)
     saver = header.get("method", {}).get("class")
     if defaulted := [name for name in open_names if name not in held and name not in differing]:

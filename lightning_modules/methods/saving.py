@@ -36,6 +36,11 @@ class Saving(Optimizing):
     norm: str
     seed: int
     loader_statistics: Statistics | None
+    _average: tuple[nn.Module, Tensor | None] | None = None
+    """The averaged network, and for a final one a glimpse of the live weights that it belongs to.
+
+    Within a tuple, the network stays out of the state dict and of DDP.
+    """
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         """Note the arguments as they were given. A subclass's `__init__` may change them before ours runs."""
@@ -45,18 +50,14 @@ class Saving(Optimizing):
         return method
 
     def _keep_arguments(self, *, drew_seed: bool) -> None:
-        self._average: list[
-            tuple[nn.Module, Tensor | None]
-        ] = []  # Listed, to stay out of the state dict and DDP.
         self._arguments = {
             name: settings.NETWORK if identity == id(self.model) else value
             for name, (identity, value) in vars(self).pop("_given").items()
         }
         if drew_seed and "seed" in keywords_of(type(self)):
             self._arguments["seed"] = self.seed
-        ours = keywords_of(
-            next(base for base in type(self).__mro__ if base.__module__.startswith(__package__))
-        )
+        our_class = next(base for base in type(self).__mro__ if base.__module__.startswith(__package__))
+        ours = keywords_of(our_class)
         shown = {n: v for n, v in self._arguments.items() if n in ours and v not in (None, settings.NETWORK)}
         self._shown = {"eps": self.eps, "norm": self.norm} | shown
         # As `save_hyperparameters` would, which takes the raw arguments and pickles the network.
@@ -64,7 +65,7 @@ class Saving(Optimizing):
         self._hparams_initial, self._log_hyperparams = copy.deepcopy(self.hparams), True
 
     def setup(self, stage: str) -> None:
-        """Loggers refuse a name that the data module has too, with another value, as its own seed is."""
+        """Do not log a name that the data module logs too, such as `seed`. Lightning refuses two values."""
         theirs = getattr(getattr(self.trainer, "datamodule", None), "hparams", {})
         for name in self._shown.keys() & theirs.keys():
             self._hparams_initial.pop(name, None)
@@ -72,14 +73,14 @@ class Saving(Optimizing):
     @property
     def scored_model(self) -> nn.Module:
         """The network that validation, testing and prediction use: the averaged one where there is one."""
-        for average, trained in self._average:
-            if trained is None or torch.equal(trained, glimpse(self.model)):
-                return average
-        return self.model
+        if self._average is None:
+            return self.model
+        average, trained = self._average
+        return average if trained is None or torch.equal(trained, glimpse(self.model)) else self.model
 
     def score_with(self, model: nn.Module | None, *, is_final: bool = False) -> None:
         """Score this average of the network. A final one holds until other weights are loaded."""
-        self._average = [] if model is None else [(model, glimpse(self.model) if is_final else None)]
+        self._average = None if model is None else (model, glimpse(self.model) if is_final else None)
 
     def _saved_settings(self) -> dict[str, Any]:
         arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))

@@ -128,8 +128,6 @@ class CosineSchedule:
         if epoch < peak:
             floor, height = self.start, (1 - math.cos(math.pi * epoch / peak)) / 2
         else:
-            floor, height = (
-                self.end,
-                (1 + math.cos(math.pi * min((epoch - peak) / max(last - peak, 1e-9), 1))) / 2,
-            )
+            descent = min((epoch - peak) / max(last - peak, 1e-9), 1)
+            floor, height = self.end, (1 + math.cos(math.pi * descent)) / 2
         return ScheduleValue(floor + (1 - floor) * height, self.momentum_dip * height)

@@ -25,7 +25,7 @@ from ra_blocks.evaluation.referee import Referee
 
 
 def _own_images(loader: object) -> float:
-    """How many of this process's images are not repeats, with which a DistributedSampler evens the shares."""
+    """How many images this process gets, without the repeats that a DistributedSampler pads them with."""
     batches = getattr(loader, "batch_sampler", None)
     for sampler in (getattr(batches, "sampler", None), getattr(loader, "sampler", None)):
         if isinstance(sampler, DistributedSampler):
@@ -65,9 +65,9 @@ def refereed(
 
 @dataclass
 class _Tally:
-    """Of one loader."""
+    """The metrics of one loader, and how many more of its images are to be counted."""
 
-    uncounted: float
+    remaining: float
     clean: Metric
     robust: Metric
     worst_class: Metric
@@ -78,14 +78,13 @@ class Scoreboard:
 
     def __init__(self, trainer: Trainer) -> None:
         self.split = "test" if trainer.testing else "val"
-        loaders = CombinedLoader(
-            trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        ).flattened
+        loaders = CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
         kinds, device = (RobustAccuracy, RobustAccuracy, WorstClassAccuracy), trainer.strategy.root_device
         self.robust_ceiling = 1.0
-        """For the first loader, where a stronger attack has shown that the validation attack misses a lot."""
+        """Caps the first loader's robust accuracy. `CollapseGuard` sets it to a stronger attack's figure."""
         self._tallies = [
-            _Tally(_own_images(loader), *(kind().to(device) for kind in kinds)) for loader in loaders
+            _Tally(_own_images(loader), *(kind().to(device) for kind in kinds))
+            for loader in loaders.flattened
         ]
 
     def add(
@@ -99,8 +98,8 @@ class Scoreboard:
         seed: int,
     ) -> None:
         tally, (images, given) = self._tallies[loader], batch
-        count = int(min(len(images), tally.uncounted))
-        tally.uncounted -= count
+        count = int(min(len(images), tally.remaining))
+        tally.remaining -= count
         clean = robust = labels = top_class(as_labels(given))[:count]
         if count:  # The last batch of a process can be empty.
             check_label_values(given)
@@ -113,14 +112,19 @@ class Scoreboard:
         tally.worst_class.update(robust, labels)
 
     def figures(self, **names: str) -> dict[str, Tensor]:
-        """Each of `clean`, `robust` and `worst_class` that is given, under that name after the split's.
+        """The figures to log. With `robust="robust_accuracy"`, they hold `val_robust_accuracy`, say.
 
-        With several loaders, each has Lightning's suffix, and the first is also there without it.
+        The keywords are `clean`, `robust` and `worst_class`. With several loaders, each name has Lightning's
+        suffix, and the first loader's are also there without it.
         """
         found: dict[str, Tensor] = {}
         for index, tally in enumerate(self._tallies):
-            suffixes = [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (len(self._tallies) > 1)
-            for kind, name in names.items() if tally.clean.update_called else ():
+            if not tally.clean.update_called:
+                continue
+            suffixes = [""] if index == 0 else []
+            if len(self._tallies) > 1:
+                suffixes.append(f"/dataloader_idx_{index}")
+            for kind, name in names.items():
                 value = getattr(tally, kind).compute()
                 value = value.clamp(max=self.robust_ceiling) if (kind, index) == ("robust", 0) else value
                 found |= {f"{self.split}_{name}{suffix}": value for suffix in suffixes}

@@ -26,7 +26,7 @@ _OPTIMIZING = ("torch.optim.", "timm.optim.")
 
 
 def named_arguments(kind: type, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
-    """A call of `kind` by name, with those defaults of its own that are plain values."""
+    """The arguments of a call of `kind` by name, with those of its defaults that are plain values."""
     _, *parameters = inspect.signature(inspect.getattr_static(kind, "__init__")).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     defaults = {p.name: p.default for p in parameters if type(p.default) in (bool, int, float, str)}
@@ -69,9 +69,8 @@ def encode(value: object) -> Any:
     function = value.func if isinstance(value, functools.partial) and not value.args else value
     if isinstance(function, type) and _path(function).startswith(_OPTIMIZING):
         return {"partial": _path(function), "init_args": encode(getattr(value, "keywords", {}))}
-    return unsaved(
-        _path(function if inspect.isroutine(function) or isinstance(function, type) else type(function))
-    )
+    has_name = inspect.isroutine(function) or isinstance(function, type)
+    return unsaved(_path(function if has_name else type(function)))
 
 
 def _class_named(path: str, homes: tuple[str, ...], bases: tuple[type, ...]) -> type:

@@ -18,7 +18,7 @@ class SingleStep(AttackBased):
         super().__init__(model, batchnorm=batchnorm, **options)
         if self.norm != "Linf":
             raise InputError(
-                f"{type(self).__name__} is defined for Linf only. For L2, use sat, trades or mart."
+                f"{type(self).__name__} is defined for Linf only. For {self.norm}, use sat, trades or mart."
             )
 
 
