@@ -119,9 +119,10 @@ def parse_count(name: str, value: object) -> float:
 
 
 def check_bool(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    """Takes 0 and 1 too. Text is refused, since `"no"` would count as true."""
+    if not isinstance(value, Integral) or value not in (0, 1):
         raise InputError(f"{name} must be true or false, not {value!r}.")
-    return value
+    return bool(value)
 
 
 def check_list(name: str, values: object) -> tuple[Any, ...]:

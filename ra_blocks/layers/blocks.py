@@ -17,7 +17,8 @@ PADDINGS = ("symmetric", "right_bottom")
 
 def check_block(in_channels: int, stride: int, drop_path: float) -> None:
     check_int("in_channels", in_channels)
-    check_int("stride", stride)
+    for step in stride if isinstance(stride, tuple) else [stride]:  # A tuple is passed on to `nn.Conv2d`.
+        check_int("stride", step)
     check_number("drop_path", drop_path or 0, 0, 1)
 
 

@@ -191,7 +191,7 @@ class NetworkSpec:
         for field in ("activation", "stem_activation", "se_activation"):
             _check_registered(field, getattr(self, field), ACTIVATIONS)
         for field in ("first_norm", "se_residual", "final_norm"):
-            check_bool(field, getattr(self, field))
+            store(field, check_bool(field, getattr(self, field)))
         for field in ("groups", "expansion", "stem_width", "in_chans"):
             store(field, check_int(field, getattr(self, field), high=MAX_WIDTH))
         for field in ("stem_kernel", "stem_stride"):

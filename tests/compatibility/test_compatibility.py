@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 
-from ra_blocks import NetworkSpec, Result, load_model
+from ra_blocks import BasicBlock, NetworkSpec, Result, TimmClassifier, load_model
 from ra_blocks.records import keys
 from ra_blocks.records.reading import read_config
 from ra_blocks.report import write_report
@@ -48,6 +48,12 @@ def test_options_may_become_the_keywords_that_they_took():
     for changed in ([a, b], [a, b, c.replace("3", "4")]):
         assert interface["breaks"]([a, options, b, c], changed)
     assert interface["breaks"]([a, options], [a, b])  # Nothing says which keywords these were.
+
+
+def test_what_the_first_release_let_through_still_works():
+    block = BasicBlock(4, 4, stride=(2, 1), padding="symmetric")
+    assert block(torch.rand(2, 4, 8, 8)).shape == (2, 4, 4, 8)
+    assert TimmClassifier("test_resnet", pretrained=0)(torch.rand(2, 3, 32, 32)).shape == (2, 1000)
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/expected.json")))
