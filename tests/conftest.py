@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import logging
 import os
@@ -19,6 +20,11 @@ from lightning_modules.cli import main
 from lightning_modules.data import read_digits
 
 torch.set_num_threads(1)  # A pytest plugin may have imported it before the variable was set.
+
+
+def pytest_collection_finish():
+    """Each job of a sweep collects garbage, and would walk all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

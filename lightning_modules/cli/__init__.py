@@ -2,10 +2,12 @@
 
 import argparse
 import difflib
+import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from lightning_modules.cli import design, evaluate, export, report, search, train
 
@@ -58,14 +60,29 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.exit()
 
 
+@contextmanager
+def _first_imports() -> Iterator[None]:
+    """Hide torch and timm from the garbage collector, which would walk all their objects again and again."""
+    if "torch" in sys.modules or not gc.isenabled():  # The process is a caller's own.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 after an error, or 128 plus the signal that stopped the command."""
     options = _parse(list(sys.argv[1:] if arguments is None else arguments))
     try:
-        from lightning_modules.runtime.console import report_error, set_up_output
-        from lightning_modules.runtime.signals import Interrupted, interrupt, on_stop_signals
-        from ra_blocks.errors import memory_errors
-        from ra_blocks.speed.memory import keep_freed_memory
+        with _first_imports():
+            from lightning_modules.runtime.console import report_error, set_up_output
+            from lightning_modules.runtime.signals import Interrupted, interrupt, on_stop_signals
+            from ra_blocks.errors import memory_errors
+            from ra_blocks.speed.memory import keep_freed_memory
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
