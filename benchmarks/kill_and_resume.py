@@ -5,6 +5,7 @@ are bit-identical and metrics.csv has one row for each epoch.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -17,6 +18,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from processes import processes_in
 
 CASES = ("single-1", "single-2", "sweep-1", "sweep-2")
 SETTINGS = [
@@ -49,9 +54,9 @@ def run_until_killed(
         if job.poll() is not None:
             return None
         # Stop the ranks too, or they would finish the write in the instant that they outlive the launcher.
-        children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split() if in_a_write else []
-        for pid in (job.pid, *map(int, children)):
-            os.kill(pid, signal.SIGKILL)
+        for pid in processes_in(output.parent) if in_a_write else [job.pid]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     return partial()
 
 

@@ -5,7 +5,6 @@ It has two tasks with loader workers, and no periodic checkpoints. It needs Slur
 
 import argparse
 import json
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,10 @@ from pathlib import Path
 
 import torch
 
-SLURM = runpy.run_path(str(Path(__file__).parents[1] / "tests/local_slurm.py"))
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from local_slurm import is_possible, local_slurm
+from processes import PATIENCE, wait_for
 
 # It lists the steps that are made. On the first attempt, it dawdles until the signal has come.
 PACING = """
@@ -43,7 +45,7 @@ def train(folder: Path, env: dict[str, str], more: list[str], meanwhile: Callabl
     with subprocess.Popen([*JOB, *more], cwd=folder, env=env, stdout=sys.stderr) as launcher:
         try:
             meanwhile()
-            if launcher.wait(600):
+            if launcher.wait(PATIENCE):
                 raise SystemExit(f"The job in {folder} failed.")
         finally:
             launcher.kill()
@@ -54,9 +56,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--signal-now", action="store_true", help="do not wait for the time limit")
     options = parser.parse_args()
-    if not SLURM["is_possible"]():
+    if not is_possible():
         parser.error("This needs slurmctld, slurmd and slurm-client, and root.")
-    with tempfile.TemporaryDirectory() as name, SLURM["local_slurm"](Path(name, "slurm")) as env:
+    with tempfile.TemporaryDirectory() as name, local_slurm(Path(name, "slurm")) as env:
         env["OMP_NUM_THREADS"], unbroken, cut = "1", Path(name, "unbroken"), Path(name, "cut")
         unbroken.mkdir(), cut.mkdir(), (cut / "dawdle").touch()
 
@@ -64,10 +66,10 @@ def main() -> int:
             return subprocess.check_output(["squeue", "--noheader", f"--format={field}"], env=env, text=True)
 
         def hurry() -> None:
-            SLURM["wait_for"]((cut / "steps").exists)
+            wait_for((cut / "steps").exists)
             job = queue("%i").strip()
             subprocess.run(["scancel", "--signal=USR2", job], env=env, check=True)
-            SLURM["wait_for"](lambda: queue("%T").strip() == "PENDING")
+            wait_for(lambda: queue("%T").strip() == "PENDING")
             subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=env, check=True)
 
         expected = train(unbroken, env, [], lambda: None)

@@ -3,6 +3,10 @@ import gc
 import http.server
 import logging
 import os
+import socket
+import subprocess
+import sys
+import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +18,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false"}
 import pytest
 import torch
 import torch.nn.functional as F
-from support import QUICK, smooth_mlp
+from support import QUICK, ROOT, smooth_mlp
 
 from lightning_modules.cli import main
 from lightning_modules.data import read_digits
@@ -22,9 +26,41 @@ from lightning_modules.data import read_digits
 torch.set_num_threads(1)  # A pytest plugin may have imported it before the variable was set.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every Python process anew, not as a fork")
+
+
 def pytest_collection_finish():
     """Each job of a sweep collects garbage, and would walk all that the tests have imported."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _processes(request):
+    """The Python processes that tests start can import `support`, and are forks of warm_start/server.py."""
+    folder = ROOT / "tests/warm_start"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{ROOT / 'tests'}", prepend=os.pathsep)
+        if request.config.getoption("--cold") or sys.platform != "linux" or torch.cuda.is_available():
+            yield
+            return
+        with tempfile.TemporaryDirectory() as home, _fork_server(folder / "server.py", f"{home}/socket"):
+            patch.setenv("RA_BLOCKS_WARM_START", f"{home}/socket")
+            yield
+
+
+def _fork_server(script, address):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listening:
+        listening.bind(address)
+        listening.listen()
+        command = [sys.executable, "-u", script, str(listening.fileno())]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listening.fileno()])
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """For a test of what processes import or inherit: they start anew, and not as forks."""
+    monkeypatch.delenv("RA_BLOCKS_WARM_START", raising=False)
 
 
 @pytest.fixture(autouse=True)

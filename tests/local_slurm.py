@@ -4,9 +4,9 @@ import contextlib
 import getpass
 import os
 import shutil
-import socket
 import subprocess
-import time
+
+from processes import PATIENCE, free_port, wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "srun", "sbatch", "scontrol", "scancel", "sinfo", "squeue")
 
@@ -15,27 +15,14 @@ def is_possible():
     return all(map(shutil.which, PROGRAMS)) and os.geteuid() == 0
 
 
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "It did not happen in time."
-        time.sleep(0.1)
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @contextlib.contextmanager
 def local_slurm(folder):
     """Gives the environment in which Slurm's commands reach it."""
     settings = {
         "ClusterName": "local",
         "SlurmctldHost": "localhost(127.0.0.1)",
-        "SlurmctldPort": _free_port(),
-        "SlurmdPort": _free_port(),
+        "SlurmctldPort": free_port(),
+        "SlurmdPort": free_port(),
         "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
         "SlurmUser": getpass.getuser(),
         "AuthType": "auth/none",
@@ -67,12 +54,12 @@ def local_slurm(folder):
             for command in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"])
         ]
         try:
-            wait_for(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", 60)
+            wait_for(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle")
             yield env
         finally:
             ask("scancel", "--partition=main")
             with contextlib.suppress(AssertionError):
-                wait_for(lambda: not ask("squeue", "--noheader"), 40)
+                wait_for(lambda: not ask("squeue", "--noheader"))
             for daemon in daemons:
                 daemon.terminate()
-                daemon.wait(30)
+                daemon.wait(PATIENCE)

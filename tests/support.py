@@ -1,13 +1,10 @@
 """Small networks and files in the real layouts, for the tests to share."""
 
-import contextlib
 import io
 import os
 import pickle
 import random
 import re
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -20,7 +17,6 @@ from torch import nn
 from ra_blocks import NetworkSpec
 
 ROOT = Path(__file__).parent.parent
-RA = str(Path(sys.executable).with_name("ra"))
 
 TINY = NetworkSpec(depths=(1, 1), widths=(8, 16), stem_width=8, in_chans=1, input_size=(8, 8))
 TINY_MODEL = ["model.depths=[1,1]", "model.widths=[8,16]"]
@@ -93,29 +89,6 @@ def snapshot(model):
 
 def same_tensors(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
-
-
-def run_process(*command, cwd, check=True, env=None):
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=600,
-        env=os.environ | (env or {}),
-    )
-    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done
-
-
-def processes_in(folder):
-    """The live processes that work in `folder`, other than this one."""
-    found = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (entry / "cwd").readlink() == folder and int(entry.name) != os.getpid():
-                found.append(int(entry.name))
-    return found
 
 
 class RunsCode:

@@ -7,7 +7,8 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support import LEARNS, QUICK, ROOT, run_process
+from processes import run_process
+from support import LEARNS, QUICK, ROOT
 
 WATCH_IMPORT = """import logging, os, random, sys, warnings
 import numpy, PIL.Image, timm, torch, torchvision, yaml
@@ -26,12 +27,12 @@ print({"lightning", "hydra", "omegaconf"} & set(sys.modules), timm.is_model("ra_
 
 
 @pytest.mark.slow
-def test_importing_ra_blocks_only_registers_with_timm(tmp_path):
+def test_importing_ra_blocks_only_registers_with_timm(tmp_path, cold):
     assert run_process(sys.executable, "-c", WATCH_IMPORT, cwd=tmp_path).stdout == "[]\nTrue\nset() True\n"
 
 
 @pytest.mark.slow
-def test_timm_imports_the_same_whoever_comes_first(tmp_path):
+def test_timm_imports_the_same_whoever_comes_first(tmp_path, cold):
     script = "import {}, timm.utils.summary as s; print(type(vars(s).get('wandb')))"
     first, alone = (
         run_process(sys.executable, "-c", script.format(m), cwd=tmp_path) for m in ("ra_blocks", "os")
@@ -40,7 +41,7 @@ def test_timm_imports_the_same_whoever_comes_first(tmp_path):
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["design"], ["export"], ["search"], ["report"]])
-def test_help_needs_no_torch(tmp_path, command):
+def test_help_needs_no_torch(tmp_path, command, cold):
     done = run_process(
         sys.executable, "-X", "importtime", "-m", "lightning_modules", *command, "--help", cwd=tmp_path
     )
@@ -49,7 +50,7 @@ def test_help_needs_no_torch(tmp_path, command):
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path):
+def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path, cold):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")
     )

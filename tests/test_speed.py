@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from support import LEARNS, QUICK, RA, TINY, fit, run_process
+from processes import RA, run_process
+from support import LEARNS, QUICK, TINY, fit
 from timm.layers import StdConv2d
 
 from benchmarks.speed import table
@@ -194,7 +195,7 @@ def test_a_checkpoint_crosses_between_compiled_and_plain(traced, digits, compile
 
 
 @pytest.mark.slow
-def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
+def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path, cold):
     env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     done = run_process(
         RA,

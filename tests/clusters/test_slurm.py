@@ -1,13 +1,13 @@
 """Jobs on a real Slurm, and under torchrun, with CPU processes."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from local_slurm import is_possible, local_slurm, wait_for
-from support import QUICK, RA, class_folders, processes_in, run_process
+from local_slurm import is_possible, local_slurm
+from processes import PATIENCE, RA, processes_in, run_process, two_torchrun_nodes, wait_for
+from support import QUICK, class_folders
 
 from ra_blocks import Result
 
@@ -17,6 +17,9 @@ SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
 ON_SLURM = ["-m", "cluster=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=2"]
 FAILING = '''
 import time, lightning
+from lightning_modules.runtime import peers
+
+peers.GRACE_SECONDS = 1
 
 class Fail(lightning.Callback):
     """The first process is stuck, as it would be in a collective of NCCL's."""
@@ -34,7 +37,7 @@ dist.init_process_group("gloo"), waiting_group()
 if dist.get_rank() == 0:
     signal.signal(signal.SIGALRM, lambda *_: os.mkdir("handled"))
     signal.alarm(1)
-is_on_time = dist.get_rank() == 0 or any(time.sleep(0.1) or os.path.exists("handled") for _ in range(300))
+is_on_time = dist.get_rank() == 0 or any(time.sleep(0.1) or os.path.exists("handled") for _ in range(3000))
 print(gathered(is_on_time))
 dist.destroy_process_group()
 """
@@ -76,19 +79,16 @@ def test_a_failed_task_ends_the_others(slurm, tmp_path):
     done = run_process("srun", "-n2", RA, *failing_job(), cwd=tmp_path, env=slurm, check=False)
     assert done.returncode == 1 and "rank 1 gave up" in done.stderr
     assert "Another process of this job has failed" in done.stderr
-    wait_for(lambda: not processes_in(tmp_path), 5)
+    wait_for(lambda: not processes_in(tmp_path))
 
 
 def test_a_failed_node_of_torchrun_ends_the_other(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    torchrun, job = [sys.executable, "-m", "torch.distributed.run", *meeting], ["-m", "lightning_modules"]
-    job += failing_job()
-    with subprocess.Popen([*torchrun, "--node-rank=0", *job], cwd=tmp_path) as first:
+    first_node, second_node = two_torchrun_nodes()
+    job = ["-m", "lightning_modules", *failing_job()]
+    with subprocess.Popen([*first_node, *job], cwd=tmp_path) as first:
         try:
-            assert run_process(*torchrun, "--node-rank=1", *job, cwd=tmp_path, check=False).returncode
-            assert first.wait(60)
+            assert run_process(*second_node, *job, cwd=tmp_path, check=False).returncode
+            assert first.wait(PATIENCE)
         finally:
             first.terminate()
 

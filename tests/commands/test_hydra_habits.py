@@ -8,7 +8,8 @@ import hydra
 import pytest
 import torch
 import yaml
-from support import QUICK, RA, run_process, same_tensors, write_files
+from processes import RA, run_process
+from support import QUICK, same_tensors, write_files
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_modules

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -11,7 +10,8 @@ import time
 import ddp_cases
 import pytest
 import torch
-from support import QUICK, RA, TINY, processes_in, run_process, same_tensors
+from processes import PATIENCE, RA, processes_in, run_process, two_torchrun_nodes, wait_for
+from support import QUICK, TINY, same_tensors
 
 from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.runtime.locks import free_slots
@@ -24,14 +24,7 @@ pytestmark = pytest.mark.slow
 SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def test_every_method_and_suite_on_two_processes(tmp_path):
+def test_every_method_and_suite_on_two_processes(tmp_path, cold):
     run_process(sys.executable, ddp_cases.__file__, cwd=tmp_path)
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     assert set(first["reductions"]) == {3}  # One for each update: attacks and AWP's probe add none.
@@ -63,7 +56,7 @@ def test_a_sweep_on_two_processes(tmp_path):
     }
     result = Result.load("sweep/eps=8over255,method=mart/result.json")
     assert result.samples == 11 and result.context["training"]["per_device_batch_size"] == 32
-    wait_for(lambda: not processes_in(tmp_path), 5)
+    wait_for(lambda: not processes_in(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -77,16 +70,16 @@ def test_a_dead_rank_or_a_signal_ends_the_job(tmp_path, victim, number, status):
         try:
             wait_for((tmp_path / "run/checkpoints/last.ckpt").exists)
             os.kill(max(processes_in(tmp_path)) if victim == "rank" else job.pid, number)
-            errors = job.communicate(timeout=60)[1]
+            errors = job.communicate(timeout=PATIENCE)[1]
         finally:
             job.kill()
     assert job.returncode == status and "Traceback" not in errors, errors
     assert (tmp_path / "run/failure.json").exists() == (victim == "rank")
     assert load_model("run/checkpoints/last.ckpt") and not (tmp_path / "run/result.json").exists()
-    wait_for(lambda: not processes_in(tmp_path), 5)
+    wait_for(lambda: not processes_in(tmp_path))
 
 
-def test_sigterm_to_every_process_saves_despite_loader_workers(tmp_path):
+def test_sigterm_to_every_process_saves_despite_loader_workers(tmp_path, cold):
     settings = [
         "data.workers=1",
         "data.train_size=null",
@@ -101,21 +94,18 @@ def test_sigterm_to_every_process_saves_despite_loader_workers(tmp_path):
         wait_for(lambda: len(processes_in(tmp_path)) > 1 and (tmp_path / "run/config.yaml").exists())
         time.sleep(1)
         os.killpg(job.pid, signal.SIGTERM)
-        errors = job.communicate(timeout=60)[1]
+        errors = job.communicate(timeout=PATIENCE)[1]
     assert job.returncode == 143 and "Traceback" not in errors, errors
     assert (tmp_path / "run/checkpoints/last.ckpt").exists()
 
 
 def test_two_torchrun_nodes_train_one_job(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        rendezvous = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    first_node, second_node = two_torchrun_nodes()
     job = ["-m", "lightning_modules", "train", *SHORT, "eval.samples=1", "output_dir=run"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous]
-    with subprocess.Popen([*torchrun, "--node-rank=1", *job], cwd=tmp_path) as second:
+    with subprocess.Popen([*second_node, *job], cwd=tmp_path) as second:
         try:
-            run_process(*torchrun, "--node-rank=0", *job, cwd=tmp_path)
-            assert second.wait(60) == 0
+            run_process(*first_node, *job, cwd=tmp_path)
+            assert second.wait(PATIENCE) == 0
         finally:
             second.terminate()
     result = Result.load("run/result.json")

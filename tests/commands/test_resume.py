@@ -7,7 +7,8 @@ import sys
 import pytest
 import support
 import torch
-from support import QUICK, ROOT, run_process, same_tensors
+from processes import run_process
+from support import QUICK, ROOT, same_tensors
 
 from lightning_modules.cli import main
 from lightning_modules.methods import Method

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import QUICK, RA, run_process, write_files
+from processes import RA, run_process
+from support import QUICK, write_files
 
 from lightning_modules.data import read_digits
 from ra_blocks import Result, load_model

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-from support import QUICK, RA, TINY_MODEL
+from processes import RA
+from support import QUICK, TINY_MODEL
 
 from ra_blocks import NetworkSpec, Result, cost, load_model
 from ra_blocks.search import nares_space, open_table

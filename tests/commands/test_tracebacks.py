@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, RA, run_process
+from processes import RA, run_process
+from support import QUICK
 
 from lightning_modules.cli import main
 from lightning_modules.jobs.train.training import Training

@@ -12,7 +12,8 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
-from support import TINY, fit, quiet_trainer, run_process, same_tensors, smooth_mlp
+from processes import run_process
+from support import TINY, fit, quiet_trainer, same_tensors, smooth_mlp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
@@ -208,7 +209,7 @@ def test_lightning_cli(method, flags, monkeypatch):
 @pytest.fixture(scope="module")
 def on_two_processes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    run_process(sys.executable, __file__, cwd=folder, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    run_process(sys.executable, __file__, cwd=folder)
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 

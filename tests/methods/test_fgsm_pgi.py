@@ -2,13 +2,13 @@
 
 import copy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import TINY, fit, run_process, same_tensors, smooth_mlp, write_pool
+from processes import run_process
+from support import TINY, fit, same_tensors, smooth_mlp, write_pool
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_modules import FGSMPGI
@@ -142,7 +142,7 @@ def _trained(**options):
 
 @pytest.mark.slow
 def test_two_processes_keep_the_same_perturbations_as_one(tmp_path):
-    run_process(sys.executable, __file__, cwd=tmp_path, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    run_process(sys.executable, __file__, cwd=tmp_path)
     (first, kept), (second, also_kept) = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     assert same_tensors(first, second) and torch.equal(kept, also_kept)
     alone, _ = _trained()

@@ -8,7 +8,8 @@ import timm
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from omegaconf import OmegaConf
-from support import TINY, fit, quiet_trainer, run_process, same_tensors, smooth_mlp
+from processes import run_process
+from support import TINY, fit, quiet_trainer, same_tensors, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_modules import SAT, Natural

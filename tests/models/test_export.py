@@ -3,7 +3,8 @@ import sys
 import pytest
 import timm
 import torch
-from support import TINY, run_process
+from processes import run_process
+from support import TINY
 
 import ra_blocks
 from ra_blocks import InputError, RaNet, allocate, export_model, get_spec, load_model

@@ -7,7 +7,8 @@ import sys
 import pytest
 import timm
 import torch
-from support import TINY, WEB_PAGE, RunsCode, run_process, same_tensors
+from processes import run_process
+from support import TINY, WEB_PAGE, RunsCode, same_tensors
 
 from ra_blocks import InputError, RaNet, get_spec, load_model
 from ra_blocks.models.nares import nares_spec

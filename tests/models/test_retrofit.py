@@ -14,7 +14,8 @@ import torch.nn.functional as F
 import torchvision
 from home_made import BareSumBlock, PreActResNet, with_statistics
 from PIL import Image
-from support import random_images, run_process, same_tensors
+from processes import run_process
+from support import random_images, same_tensors
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 

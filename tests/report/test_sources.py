@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, run_process
+from processes import run_process
+from support import ROOT
 
 from ra_blocks import Result, write_report
 
@@ -92,7 +93,7 @@ def test_a_result_within_a_run_is_found(measure, no_figures):
 
 
 @pytest.mark.slow
-def test_importing_ra_blocks_loads_nothing_that_only_reports_need(tmp_path):
+def test_importing_ra_blocks_loads_nothing_that_only_reports_need(tmp_path, cold):
     script = "import sys, timm; old = set(sys.modules); import ra_blocks; print(*set(sys.modules) - old)"
     loaded = set(run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.split())
     assert "ra_blocks.report" in loaded
