@@ -1,7 +1,8 @@
-"""Write a tiny run, search, table, spec and export with this release, into a new folder beside this file."""
+"""Record a release in a new folder beside this file: its interface, and a tiny file of each format."""
 
 import contextlib
 import json
+import runpy
 import shutil
 import sys
 import tempfile
@@ -12,10 +13,14 @@ import torch
 from lightning_modules.cli import main
 from ra_blocks import Result, load_model
 
+HERE = Path(__file__).absolute().parent
 TRAINING = ["method=fast_at", "eps=0.05", "data.train_size=400", "data.val_size=20", "trainer.max_epochs=2"]
 TRAINING += ["eval.samples=20", "trainer.accelerator=cpu"]
 RUN = [*TRAINING, "model.depths=[1,1]", "model.widths=[4,8]", "averaging.decay=0.9", "output_dir=run"]
 SEARCH = [*TRAINING, "space=space.yaml", "algorithm=random", "output_dir=search"]
+SWEEP = [*TRAINING, "method=fgsm_pgi", "data.train_size=64", "eval.suite=pgd", "model.depths=[1]"]
+SWEEP += ["model.widths=[8]", "model.activation=relu", "model.se_ratio=null", "model.retrofit=true"]
+SWEEP += ["-m", "seed=0,1", "output_dir=sweep"]
 SPACE = "base: ra_wrn_tiny\nchoices:\n  stages: [1]\n  width1: [2, 3, 4]\n"
 
 
@@ -27,6 +32,7 @@ def _write():
     Path("space.yaml").write_text(SPACE)
     commands = [
         ["train", *RUN],
+        ["train", *SWEEP],
         [
             "eval",
             "checkpoint=run",
@@ -44,13 +50,17 @@ def _write():
     assert not any(main(command) for command in commands)
     expected = {
         "logits": load_model("run")(probe()).tolist(),
+        "sweep_logits": load_model("sweep/seed=0")(probe()).tolist(),
         "robust": Result.load("run/result.json").robust.tolist(),
     }
-    Path("expected.json").write_text(json.dumps(expected | {"run": RUN, "search": SEARCH}))
+    Path("expected.json").write_text(json.dumps(expected | {"run": RUN, "sweep": SWEEP, "search": SEARCH}))
+    interface = runpy.run_path(str(HERE / "interface.py"))["current"]()
+    Path("interface.json").write_text(json.dumps(interface, indent=1) + "\n")
     for path in (
         *Path().rglob(".*lock"),
         *Path().rglob("*.png"),
         *Path().glob("search/trials/*/checkpoints/*"),
+        *Path().glob("sweep/seed=1/checkpoints/*"),
     ):
         path.unlink()
     for path in (*Path().rglob("*.yaml"), *Path().rglob("*.json")):
@@ -58,7 +68,6 @@ def _write():
 
 
 if __name__ == "__main__":
-    target = Path(__file__).absolute().with_name(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         _write()
-        shutil.copytree(folder, target)
+        shutil.copytree(folder, HERE / sys.argv[1])

@@ -14,6 +14,7 @@ from ra_blocks.report import write_report
 from ra_blocks.search import open_table
 
 HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
 interface, record = (runpy.run_path(str(HERE / name)) for name in ("interface.py", "record.py"))
 
 
@@ -22,10 +23,12 @@ def test_the_public_interface_is_kept_and_listed():
     before, now = json.loads(interface["RECORDED"].read_text()), interface["current"]()
     registered = ("activation=", "suite=")  # Other tests add some.
     now["words"] = [w for w in now["words"] if w in before["words"] or not w.startswith(registered)]
-    assert set(before["words"]) - set(now["words"]) == set()
-    assert before["python"].keys() - now["python"].keys() == set()
-    for name, arguments in before["python"].items():
-        assert interface["breaks"](arguments or [], now["python"][name] or []) == [], name
+    for path in HERE.rglob("interface.json"):
+        kept = json.loads(path.read_text())
+        assert set(kept["words"]) - set(now["words"]) == set(), path
+        assert kept["python"].keys() - now["python"].keys() == set(), path
+        for name, arguments in kept["python"].items():
+            assert interface["breaks"](arguments or [], now["python"][name] or []) == [], (path, name)
     advice = "Run `python tests/compatibility/interface.py` to list what is new."
     assert interface["merged"](before, now) == before, advice
 
@@ -56,7 +59,7 @@ def test_what_the_first_release_let_through_still_works():
     assert TimmClassifier("test_resnet", pretrained=0)(torch.rand(2, 3, 32, 32)).shape == (2, 1000)
 
 
-@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/expected.json")))
+@pytest.fixture(params=RELEASES)
 def expected(request):
     shutil.copytree(HERE / request.param, ".", dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
@@ -89,6 +92,16 @@ def test_runs_and_searches_go_on_and_are_reported(ra, expected):
     assert len(open_table("search")) == 3
     report = write_report(["run", "table-search"], "report")
     assert not report.problems and any(p.name == "attacked" for s in report.sections for p in s.pictures)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)  # The first has no retrofit.
+def test_a_sweep_of_retrofitted_networks_opens_and_goes_on(ra, expected):
+    logits = load_model("sweep/seed=0")(record["probe"]())
+    torch.testing.assert_close(logits, torch.tensor(expected["sweep_logits"]))
+    Path("sweep/seed=0/result.json").unlink()
+    said = ra("train", *expected["sweep"]).out
+    assert "Going on from" in said and "finished already" in said
 
 
 @pytest.mark.parametrize(
