@@ -23,8 +23,10 @@ DEPENDENCIES = ("torch", "timm", "lightning", "hydra", "sklearn.datasets", "pyau
 
 def import_dependencies():
     gc.disable()
+    sys.modules["wandb"] = None  # timm would import it, and the forks would share its temporary folder.
     for name in DEPENDENCIES:
         importlib.import_module(name)
+    del sys.modules["wandb"]
     gc.freeze()
     gc.enable()
 
