@@ -5,6 +5,7 @@ Keys:
   names       new names, as in 'names={TRADES: Ours, method.beta: β}'
   settings    the settings to show, in order, as in 'settings=[silu,relu]'
   columns     the columns of tables/paper, in order, as in 'columns=[Clean,PGD-20 L2 0.5]'
+  within      the swept keys that group the rows of tables/paper, as in within=method; within=[] for none
   latency     a batch size, to time each run's network with
   gradients   true, to draw input gradients and loss surfaces; it needs `ra eval save_adversarial=true`
   device      where those networks run; by default cpu
@@ -12,7 +13,7 @@ Keys:
   output_dir  by default PATH/report, or runs/report for several paths"""
 
 import argparse
-from pathlib import Path
+import os
 from typing import Any
 
 from lightning_modules.cli.options import parse_settings
@@ -29,6 +30,7 @@ _KEYS = (
     "names",
     "settings",
     "columns",
+    "within",
     "latency",
     "gradients",
     "device",
@@ -61,6 +63,21 @@ def _collection(settings: dict[str, str], key: str, kind: type, example: str) ->
     return value
 
 
+def _keys(settings: dict[str, str], key: str) -> Any:
+    """One config key as typed, or a list of them."""
+    is_list = settings.get(key, "").startswith("[")
+    return _collection(settings, key, list, "[method,eps]") if is_list else settings.get(key)
+
+
+def _is_setting(argument: str) -> bool:
+    """Whether it is `key=value`. The folders of runs have "=" in their names too, and those exist.
+
+    `Path.exists` would raise for a value such as a long `names=`, which is too long to be a file's name.
+    """
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and key.isidentifier() and not os.path.exists(argument)  # noqa: PTH110
+
+
 def _scalar(text: str | None) -> Any:
     """A whole number or a switch. Anything else stays text, for `write_report` to refuse by name."""
     if text is None:
@@ -73,17 +90,12 @@ def run(options: argparse.Namespace) -> None:
     from lightning_modules.runtime.console import say, show_table
     from ra_blocks.errors import InputError
     from ra_blocks.report import write_report
-    from ra_blocks.report.outcome import MAIN_TABLES, problem_lines
+    from ra_blocks.report.outcome import problem_lines
     from ra_blocks.report.writing import overview
 
-    # The folders of runs have "=" in their names too.
-    keys = [
-        a
-        for a in options.overrides
-        if a.partition("=")[0].isidentifier() and "=" in a and not Path(a).exists()
-    ]
-    settings, fields = parse_settings(keys, _KEYS)
-    if fields or not (paths := [argument for argument in options.overrides if argument not in keys]):
+    settings, fields = parse_settings(list(filter(_is_setting, options.overrides)), _KEYS)
+    paths = [argument for argument in options.overrides if not _is_setting(argument)]
+    if fields or not paths:
         raise InputError("Name what to report, as in `ra report SWEEP`.")
     import_modules(settings.get("imports", ()))
     report = write_report(
@@ -93,19 +105,22 @@ def run(options: argparse.Namespace) -> None:
         names=_collection(settings, "names", dict, "{old: new, other: newer}"),
         settings=_collection(settings, "settings", list, "[first,second]"),
         columns=_collection(settings, "columns", list, "[Clean,MACs]"),
+        within=_keys(settings, "within"),
         latency=_scalar(settings.get("latency")),
         gradients=_scalar(settings.get("gradients", "false")),
         device=settings.get("device", "cpu"),
     )
-    for section in (section for section in report.sections if section.headline):
+    for section in report.sections:
+        if not section.headline:
+            continue
         say("\n".join([f"{section.headline}.", *section.sentences, ""]))
-        for table in (table for table in section.tables if table.name in MAIN_TABLES):
+        for table in section.main_tables:
             show_table(table.header, table.rows)
             say(f"{table.caption}\n")
         for warning in section.warnings:
             say(f"Warning: {warning}")
     if paper := overview(report):
-        say("\nAll protocols side by side, as in tables/paper:\n")
+        say("\nThe table for a paper, as in tables/paper:\n")
         show_table(paper.header, paper.rows)
         say(f"{paper.caption}\n")
     for line in problem_lines(report.problems):

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 
 from ra_blocks.arguments import some_of
 from ra_blocks.evaluation.result import SUSPECT_MARK
@@ -10,6 +11,8 @@ from ra_blocks.records.keys import Role, keys_with
 from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import interval_cell
+from ra_blocks.report.varied import comparable_value
+from ra_blocks.report.wording import seed_counts
 
 _first_six = functools.partial(some_of, limit=6)
 
@@ -27,7 +30,8 @@ def _describe_lead(study: Study, other: Setting, role: str) -> str:
 
 def headline(study: Study) -> str:
     """One sentence that says which setting did best, and whether its lead is larger than the noise."""
-    return _outcome(study) + f" ({SUSPECT_MARK} its figure is suspect)" * bool(study.ranked[0].mark)
+    doubt = f" ({SUSPECT_MARK} its figure is suspect)" if study.ranked[0].mark else ""
+    return _outcome(study) + doubt
 
 
 def _outcome(study: Study) -> str:
@@ -50,19 +54,17 @@ def explanation(study: Study) -> list[str]:
     """The sentences below the headline: what varied, the best accuracy, and the size of its lead."""
     best, total = study.ranked[0], len(study.settings)
     seeds = [len(setting.measurements) for setting in study.settings]
-    seed_counts = f"{min(seeds)}" if min(seeds) == max(seeds) else f"{min(seeds)} to {max(seeds)}"
     sentences = []
     if total > 1:
         what = _first_six(list(map(study.key_name, study.keys))) or "the weights evaluated"
-        sentences.append(f"What varied: {what}, over {total} settings with {seed_counts} seed(s) each.")
+        sentences.append(f"What varied: {what}, over {total} settings with {seed_counts(seeds)} each.")
         if study.confounded:
             sentences.append(
                 f"These changed along with it: {_first_six(list(map(study.key_name, study.confounded)))}."
             )
-    clean = sum(best.accuracies("clean")) / len(best.measurements)
     sentences.append(
         f"“{best.name}” has {best.mean:.2%}{best.mark} under {study.title}, "
-        f"and {clean:.2%} on the clean ones."
+        f"and {best.clean_mean:.2%} on the clean ones."
     )
     if best is not study.baseline:
         sentences.append(_describe_lead(study, study.baseline, "baseline"))
@@ -75,22 +77,24 @@ def explanation(study: Study) -> list[str]:
     return [printable(sentence) for sentence in sentences]
 
 
+def _setting_warnings(setting: Setting) -> Iterator[str]:
+    for measurement in setting.all_measurements:
+        yield from measurement.result.warnings
+        if measurement.training and measurement.training.get("stopped_early"):
+            yield "Training was stopped early."
+    placement = keys_with(Role.PLACEMENT)
+    if differing := [key for key in placement if len({comparable_value(r, key) for r in setting.runs}) > 1]:
+        yield f"The seeds differ in {_first_six(differing)}, and are pooled all the same."
+    counted = {measurement.weights for measurement in setting.measurements}
+    if any(repeat.weights not in counted for repeat in setting.repeats):
+        yield "Several runs share a seed, and only the first of them counts."
+
+
 def warnings_of(study: Study) -> list[str]:
     """The study's warnings, without repeats. Each names the settings that it concerns."""
-    concerned: dict[str, dict[str, None]] = defaultdict(dict)
+    concerned = defaultdict(list)
     for setting in study.settings:
-        for m in (*setting.measurements, *setting.repeats):
-            stopped = m.training and m.training.get("stopped_early")
-            for warning in (*m.result.warnings, *(["Training was stopped early."] if stopped else [])):
-                concerned[warning][setting.name] = None
-        if shared := [
-            k for k in keys_with(Role.PLACEMENT) if len({repr(r.config.get(k)) for r in setting.runs}) > 1
-        ]:
-            concerned[f"The seeds differ in {_first_six(shared)}, and are pooled all the same."][
-                setting.name
-            ] = None
-        counted = {m.weights for m in setting.measurements}
-        if any(m.weights not in counted for m in setting.repeats):
-            concerned["Several runs share a seed, and only the first of them counts."][setting.name] = None
-    of_results = [f"{_first_six(list(names))}: {warning}" for warning, names in concerned.items()]
+        for warning in dict.fromkeys(_setting_warnings(setting)):
+            concerned[warning].append(setting.name)
+    of_results = [f"{_first_six(names)}: {warning}" for warning, names in concerned.items()]
     return [*map(printable, study.notes), *study.twin_warnings(), *map(printable, of_results)]

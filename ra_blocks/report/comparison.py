@@ -11,7 +11,7 @@ from ra_blocks.report import answer
 from ra_blocks.report.arranging import Arrangement
 from ra_blocks.report.named_settings import absences
 from ra_blocks.report.outcome import outcome_html, outcome_text, problem_lines
-from ra_blocks.report.settings import Setting, Study
+from ra_blocks.report.settings import Setting, Study, all_settings
 from ra_blocks.report.sources import Source, read_sources
 from ra_blocks.report.study_tables import differences_table, results_table, verdict
 from ra_blocks.report.tables import TextTable
@@ -28,7 +28,7 @@ class Accuracies(NamedTuple):
 
 
 class BaselineDifference(NamedTuple):
-    """One setting's robust accuracy less the baseline's. `Comparison` describes the fields."""
+    """One setting's robust accuracy minus the baseline's. `Comparison` describes the fields."""
 
     value: float
     interval: tuple[float, float]
@@ -49,7 +49,7 @@ class Comparison:
         baseline, best: The names of the baseline, and of the setting with the highest robust mean.
         settings: For each name, its number of `seeds`, `robust_mean`, `robust_std`, `clean_mean` and
             `clean_std`. The standard deviations are over seeds, and are `None` for a single seed.
-        differences: For each name but the baseline's, the `value` of its robust mean less the baseline's,
+        differences: For each name but the baseline's, the `value` of its robust mean minus the baseline's,
             its 95% `interval`, the `adjusted_interval` that holds for all pairs of settings at once, and
             the `verdict` from the latter: `"better"`, `"worse"`, `"within the noise"` or
             `"training noise unknown"`.
@@ -98,7 +98,7 @@ def _accuracies(setting: Setting) -> Accuracies:
         return statistics.stdev(values) if len(values) > 1 else None
 
     robust, clean = setting.accuracies(), setting.accuracies("clean")
-    return Accuracies(len(robust), setting.mean, spread(robust), statistics.fmean(clean), spread(clean))
+    return Accuracies(len(robust), setting.mean, spread(robust), setting.clean_mean, spread(clean))
 
 
 def _comparison(study: Study, others: Sequence[Study] = (), left_out: Sequence[str] = ()) -> Comparison:
@@ -171,7 +171,7 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
         )
     sources = read_sources(settings, Arrangement(baseline))
     studies, left_out = sources.studies, problem_lines(sources.records.problems)
-    present = {setting.name for study in studies for setting in study.settings}
+    present = {setting.name for setting in all_settings(studies)}
     if missing := [name for name in settings if name not in present]:
         raise InputError(
             f"The setting {missing[0]!r} has no result that can be read. {' '.join(left_out[:3])} "
@@ -179,13 +179,9 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
         )
     main = next(study for study in studies if baseline in (None, study.baseline.name))
     if len(main.settings) == 1 and len(settings) > 1:
-        lonely = (
-            "No two settings share a protocol"
-            if baseline is None
-            else "No setting has the baseline's protocol"
-        )
+        fault = "No two settings share a" if baseline is None else "No setting has the baseline's"
         raise InputError(
-            f"{lonely}. {' '.join(absences(main, studies)[:3])} "
+            f"{fault} protocol. {' '.join(absences(main, studies)[:3])} "
             "Evaluate them with the same suite, budget and images."
         )
     return _comparison(main, [study for study in studies if study is not main], left_out)

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +24,7 @@ logger = logging.getLogger("ra_blocks")
 
 
 def file_stems(names: Iterable[str]) -> list[str]:
-    """The names, with a number after each that came before."""
+    """A file stem for each name. A name that occurs again gets a number, as in `sweep-2`."""
     numbers, stems = Counter[str](), []
     for name in (Path(name).name for name in names):
         numbers[name] += 1
@@ -38,36 +37,39 @@ def figures_of(sections: Sequence["Section"]) -> dict[str, Plot]:
     return dict(zip(file_stems(plot.name for plot in plots), plots, strict=True))
 
 
-@dataclass(frozen=True)
 class Contents:
-    """Builds the parts of a report. Its methods import late, since the searches would slow every import."""
+    """Builds the parts of a report. The arguments are those of `write_report`.
 
-    sources: Sources
-    networks: Networks
+    The methods import their modules late, because `ra_blocks.search` would slow down `import ra_blocks`.
+    """
 
-    def table(self, columns: Sequence[str] | None, latency: int | None) -> TextTable | None:
-        """The paper's table. Call it first, since it gives the settings their latency."""
+    def __init__(self, sources: Sources, latency: int | None, device: str | torch.device) -> None:
+        self.sources, self.networks = sources, Networks(device)
+        if latency is not None:
+            self.networks.measure(sources.studies, latency)
+
+    def table(self, columns: Sequence[str] | None, within: str | Sequence[str] | None) -> TextTable | None:
+        """The table for a paper. Making it also checks that every entry of `names` names something."""
         from ra_blocks.report.paper import protocols_table
 
         chosen = check_names("columns", columns)
-        if latency is not None:
-            self.networks.measure(self.sources.studies, latency)
-        return protocols_table(self.sources.studies, self.sources.other_names, chosen)
+        return protocols_table(self.sources.studies, self.sources.other_names, chosen, within)
 
     def sections(self, gradients: bool, *, draws_all: bool = False) -> list["Section"]:
         from ra_blocks.report.image_figures import gradient_figures
         from ra_blocks.report.sections import build_sections
 
-        records, studies, further = self.sources.records, self.sources.studies, {}
+        records, studies = self.sources.records, self.sources.studies
+        requested = {}
         if check_bool("gradients", gradients):
-            further = {study: gradient_figures(study, records, self.networks) for study in studies}
-            if not any(further.values()):
+            requested = {study: gradient_figures(study, records, self.networks) for study in studies}
+            if not any(requested.values()):
                 reason = next(iter(self.networks.failures), "No evaluation has saved its clean images.")
                 raise InputError(
                     f"There are no gradients to draw. {reason} Run `ra eval checkpoint=RUN "
                     "save_adversarial=true` and report that run, or call ra_blocks.plot_gradients."
                 )
-        return build_sections(records, self.sources.table_files, studies, further, draws_all=draws_all)
+        return build_sections(records, self.sources.table_files, studies, requested, draws_all=draws_all)
 
     def log_gaps(self) -> None:
         """Warn of what was left out, for a caller that gets no page to list it."""
@@ -82,6 +84,7 @@ def paper_table(
     names: Mapping[str, str] | None = None,
     settings: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    within: str | Sequence[str] | None = None,
     latency: int | None = None,
     device: str | torch.device = "cpu",
 ) -> TextTable:
@@ -97,6 +100,9 @@ def paper_table(
         names: New names for settings, as for `write_report`, and for columns.
         settings: The rows to show, in order.
         columns: The columns to show, in order, such as `["Clean", "AutoAttack Linf 8/255"]`.
+        within: A swept key, or a list of them. The rows are grouped by its value, and each group has its own
+            baseline and its own bold figures. By default, a sweep over both networks and methods is grouped
+            by `method`, and one over networks and data sets by `data`. Pass `[]` for no groups.
         latency: A batch size. Each run's network is opened and timed with it, for a further column.
         device: Where to time the networks.
 
@@ -120,8 +126,8 @@ def paper_table(
         ['Setting', 'Clean', 'PGD-20 Linf 2/255', 'PGD-20 L2 0.1']
         >>> table.save("table.tex")
     """
-    contents = Contents(read_sources(paths, Arrangement.parse(baseline, names, settings)), Networks(device))
-    table = contents.table(columns, latency)
+    contents = Contents(read_sources(paths, Arrangement.parse(baseline, names, settings)), latency, device)
+    table = contents.table(columns, within)
     contents.log_gaps()
     if table is None:
         raise InputError("There is no finished run or evaluation to make a table of. Name one in paths.")
@@ -166,8 +172,8 @@ def report_figures(
         >>> [row["setting"] for row in plot.data]
         ['ours']
     """
-    contents = Contents(read_sources(paths, Arrangement.parse(baseline, names, settings)), Networks(device))
-    contents.table(None, latency)
+    contents = Contents(read_sources(paths, Arrangement.parse(baseline, names, settings)), latency, device)
+    contents.table(columns=None, within=None)  # This refuses a misspelt entry of names.
     figures = figures_of(contents.sections(gradients, draws_all=True))
     contents.log_gaps()
     return figures

@@ -49,7 +49,7 @@ def _seed_variance(verdicts: np.ndarray) -> tuple[float, float]:
 
 
 def estimate_difference(first: np.ndarray, second: np.ndarray) -> Difference:
-    """The first setting's accuracy less the second's, from verdicts of (seeds, images) on the same images.
+    """The first setting's accuracy minus the second's. Both arrays have the shape (seeds, images).
 
     Seeds and images are crossed random effects. The seeds' spread and the spread of the paired per-image
     differences both contain the flips of single images, so those are taken out of the latter.
@@ -59,12 +59,17 @@ def estimate_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     of_images = float(paired.var(ddof=1)) / count if count > 1 else 1.0
     if min(len(first), len(second)) < 2:
         return Difference(float(paired.mean()), math.sqrt(of_images), max(count - 1, 1), False)
-    (a, flips_a), (b, flips_b) = _seed_variance(first), _seed_variance(second)
-    variance = a + b + max(of_images - flips_a - flips_b, 0)
-    # Welch's degrees of freedom, but with each spread as large as a few seeds could be hiding. Otherwise
-    # seeds that agree by luck would earn the images' many degrees of freedom too.
-    inflated = [(spread * (1 + 4 / (len(v) - 1)), len(v) - 1) for spread, v in ((a, first), (b, second))]
-    total = variance - a - b + sum(spread for spread, _ in inflated)
-    weight = sum(spread**2 / degrees for spread, degrees in inflated)
-    weight += (variance - a - b) ** 2 / max(count - 1, 1)
-    return Difference(float(paired.mean()), math.sqrt(variance), total**2 / weight if weight else 1.0, True)
+    (of_first, first_flips), (of_second, second_flips) = _seed_variance(first), _seed_variance(second)
+    of_images = max(of_images - first_flips - second_flips, 0)
+    # Each source of noise, with its degrees of freedom. For Welch's formula, the seeds' variances are taken
+    # as large as so few seeds could be hiding. Otherwise seeds that agree by luck would earn the images' many
+    # degrees of freedom too.
+    sources = [
+        (of_first * (1 + 4 / (len(first) - 1)), len(first) - 1),
+        (of_second * (1 + 4 / (len(second) - 1)), len(second) - 1),
+        (of_images, max(count - 1, 1)),
+    ]
+    total = sum(variance for variance, _ in sources)
+    weight = sum(variance**2 / degrees for variance, degrees in sources)
+    error = math.sqrt(of_first + of_second + of_images)
+    return Difference(float(paired.mean()), error, total**2 / weight if weight else 1.0, True)

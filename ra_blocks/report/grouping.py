@@ -64,25 +64,32 @@ def _network(measurement: Measurement) -> str:
 def _group_by_setting(
     measurements: Sequence[Measurement], keys: Sequence[str], ambiguous: Collection[str]
 ) -> list[Setting]:
-    """A setting's identity is its config. Without a run it is its network, with its name if `ambiguous`."""
-    settings, seen = dict[Hashable, Setting](), set[Hashable]()
+    """Put the measurements of one protocol into settings.
+
+    A run's identity is its value of each of `keys`. A result without a run is a setting of its own, and its
+    identity is its network. If that network is `ambiguous`, the result's name is part of its identity too.
+    """
+    settings: dict[Hashable, Setting] = {}
+    seeds_seen = set()
     for measurement in measurements:
         identity: Hashable
         if run := measurement.run:
             identity = tuple(comparable_value(run, key) for key in keys)
+            if identity not in settings:
+                labels = labels_of(run, keys)
+                settings[identity] = Setting(joined(labels) or plain_name(run), identity, labels=labels)
         else:
-            identity = (network := _network(measurement)) + measurement.name * (network in ambiguous)
-            while identity in settings:  # Each result without a run is a setting of its own.
-                identity = (identity, None)
-        if identity not in settings:
-            labels = labels_of(run, keys) if run else {}
-            name = (joined(labels) or plain_name(run)) if run else printable(measurement.name)
-            settings[identity] = Setting(name, identity, labels=labels)
-        source = (identity, repr(run.config.get("seed")) if run else None)
-        (settings[identity].repeats if source in seen else settings[identity].measurements).append(
-            measurement
-        )
-        seen.add(source)
+            network = _network(measurement)
+            identity = f"{network} {measurement.name}" if network in ambiguous else network
+            while identity in settings:
+                identity = (identity, "again")
+            settings[identity] = Setting(printable(measurement.name), identity)
+        seed = (identity, comparable_value(run, "seed") if run else None)
+        if seed in seeds_seen:
+            settings[identity].repeats.append(measurement)
+        else:
+            settings[identity].measurements.append(measurement)
+        seeds_seen.add(seed)
     names, numbers = Counter(setting.name for setting in settings.values()), Counter[str]()
     for setting in settings.values():
         if names[setting.name] > 1:

@@ -26,19 +26,18 @@ _MAX_EXAMPLES, _MAX_WITHOUT_CLEAN, _MAX_NETWORKS = 4, 12, 4
 
 def _saved_images(setting: Setting, records: Records) -> Iterator[tuple[Measurement, AdversarialImages]]:
     """The first file of each of the setting's evaluations that saved its adversarial images."""
-    for measurement in (*setting.measurements, *setting.repeats):
+    for measurement in setting.all_measurements:
+        files = sorted(adversarial_folder(measurement.path).glob("*.pt")) if measurement.path else []
         saved = None
-        if measurement.path and (
-            file := min(adversarial_folder(measurement.path).glob("*.pt"), default=None)
-        ):
-            with records.reading(file):
-                saved = read_adversarial_images(file)
+        if files:
+            with records.reading(files[0]):
+                saved = read_adversarial_images(files[0])
         if saved:
             yield measurement, saved
 
 
 def _without_clean(names: list[tuple[str, str]], images: Tensor, caption: str) -> Plot:
-    """For the files of release 0.1, which have no clean images."""
+    """The attacked images alone, for the files of release 0.1, which have no clean images."""
     rows = math.ceil(len(images) / 4)
 
     def paint(axes: "Axes") -> None:
@@ -62,9 +61,8 @@ def _broken_images(result: Result, saved: AdversarialImages, caption: str) -> Pl
         rows = [row for row in saved.examples if is_broken[row]][:_MAX_EXAMPLES]
     else:
         broken = np.flatnonzero(is_broken)
-        rows = broken[
-            np.linspace(0, len(broken) - 1, min(len(broken), _MAX_WITHOUT_CLEAN)).astype(int)
-        ].tolist()
+        evenly_spaced = np.linspace(0, len(broken) - 1, min(len(broken), _MAX_WITHOUT_CLEAN)).astype(int)
+        rows = broken[evenly_spaced].tolist()
     if not rows:
         return None
     truths, answers = (class_names(result, c[rows].tolist()) for c in (saved.labels, saved.predictions))
@@ -88,7 +86,9 @@ def attacked_images(study: Study, records: Records) -> Plot | None:
 def gradient_figures(study: Study, records: Records, networks: Networks) -> list[Plot]:
     """The input gradients and a loss surface of the first few settings whose clean images were saved."""
     plots, eps = list[Plot](), study.protocol.eps
-    for setting in study.settings if eps else ():
+    if not eps:
+        return []
+    for setting in study.settings:
         usable = ((m, saved) for m, saved in _saved_images(setting, records) if saved.examples)
         if not (found := next(usable, None)):
             continue
@@ -115,6 +115,8 @@ def gradient_figures(study: Study, records: Records, networks: Networks) -> list
 def corruption_examples(study: Study) -> Plot | None:
     result = study.settings[0].measurements[0].result
     examples = CorruptionsSuite.examples(result) if result.suite == "corruptions" else {}
+    if not examples:
+        return None
 
     def paint(axes: "Axes") -> None:
         grid = panels(axes, len(examples), 5, subplot_kw={"xticks": [], "yticks": []})
@@ -128,6 +130,4 @@ def corruption_examples(study: Study) -> Plot | None:
 
     data = [{"corruption": name, "severity": severity} for name in examples for severity in range(1, 6)]
     caption = "One test image under a corruption of each group."
-    return (
-        Plot("corruption-examples", caption, data, paint, 0.25 + 0.62 * len(examples)) if examples else None
-    )
+    return Plot("corruption-examples", caption, data, paint, 0.25 + 0.62 * len(examples))

@@ -36,13 +36,21 @@ def escape_latex(text: str) -> str:
     return "".join(_ESCAPES.get(char, char) for char in printable(text))
 
 
-def latex_table(caption: str, columns: str, lines: Sequence[Sequence[str]], *, is_wide: bool) -> str:
-    """A float. Everything but `caption` is LaTeX already, and the first of `lines` is the header.
+def latex_table(
+    caption: str, columns: str, lines: Sequence[Sequence[str]], group_starts: Sequence[int], *, is_wide: bool
+) -> str:
+    """A table as a LaTeX float.
 
     Args:
+        caption: Plain text, which is escaped here.
+        columns: The column specification of `tabular`.
+        lines: The header and then the rows, with each cell in LaTeX already.
+        group_starts: The indices of the rows that get a rule above them.
         is_wide: Span both columns of a two-column paper.
     """
     header, *rows = (" & ".join(cells) + r" \\" for cells in lines)
+    for index in group_starts:
+        rows[index] = f"\\midrule\n{rows[index]}"
     kind = "table*" if is_wide else "table"
     return "\n".join(
         [

@@ -2,16 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ra_blocks.arguments import some_of
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
+from ra_blocks.records.reading import Run
 from ra_blocks.report.settings import Measurement, Setting, Study
 from ra_blocks.report.varied import distinguishing_keys, labels_of, shown_key
 
 Listed = Sequence[Sequence[Measurement]]
 """The measurements of one name, with an inner list for each result or path that was listed under it."""
+
+
+def _runs_of(measurements: Iterable[Measurement]) -> list[Run]:
+    return list(dict.fromkeys(measurement.run for measurement in measurements if measurement.run))
 
 
 def _attack_changes(first: Protocol, second: Protocol) -> str:
@@ -86,7 +91,7 @@ def _setting(name: str, measurements: Sequence[Measurement], keys: Sequence[str]
 
 def _unlike_seeds(measurements: Sequence[Measurement]) -> list[str]:
     """What differs among results that were listed as seeds of one setting, as far as it was recorded."""
-    keys, confounded = distinguishing_keys(list(dict.fromkeys(m.run for m in measurements if m.run)))
+    keys, confounded = distinguishing_keys(_runs_of(measurements))
     if keys:
         return list(map(shown_key, keys + confounded))
     values = defaultdict(set)
@@ -118,12 +123,13 @@ def _listing_notes(members: Mapping[str, Sequence[tuple[int, Measurement]]]) -> 
 
 
 def absences(study: Study, studies: Sequence[Study]) -> list[str]:
-    """For the settings that `study` lacks, how the closest protocol of each differs from it."""
+    """Warnings that name the settings which `study` lacks, and say how their closest protocol differs."""
     present, closest = {setting.name for setting in study.settings}, dict[str, list[str]]()
     for other in studies:
         changes = protocol_changes(other.protocol, study.protocol)
-        for name in (setting.name for setting in other.settings if setting.name not in present):
-            closest[name] = min(closest.get(name, changes), changes, key=len)
+        for setting in other.settings:
+            if setting.name not in present:
+                closest[setting.name] = min(closest.get(setting.name, changes), changes, key=len)
     concerned = defaultdict(list)
     for name, changes in closest.items():
         concerned[" and ".join(changes)].append(name)
@@ -137,7 +143,7 @@ def absences(study: Study, studies: Sequence[Study]) -> list[str]:
 def named_studies(named: Mapping[str, Listed]) -> list[Study]:
     """One study for each protocol."""
     measurements = [m for listed in named.values() for item in listed for m in item]
-    keys, confounded = distinguishing_keys(list(dict.fromkeys(m.run for m in measurements if m.run)))
+    keys, confounded = distinguishing_keys(_runs_of(measurements))
     if not all(any(m.run for item in listed for m in item) for listed in named.values()):
         keys, confounded = [], keys + confounded  # The configs describe only some of the settings.
     studies = []

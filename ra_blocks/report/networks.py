@@ -12,7 +12,7 @@ from ra_blocks.evaluation.latency import Latency, measure_latency
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.io.text import printable
 from ra_blocks.models.loading import load_model
-from ra_blocks.report.settings import Measurement, Setting, Study
+from ra_blocks.report.settings import Measurement, Setting, Study, all_settings
 
 
 class Networks:
@@ -42,10 +42,10 @@ class Networks:
             self.failures[printable(f"The network of {setting.name} was not opened. {error}")] = None
 
     def load(self, setting: Setting, measurement: Measurement) -> nn.Module | None:
-        """The very network that `measurement` scored, if it can be had."""
+        """The network that `measurement` scored. If it cannot be loaded, `failures` says why."""
         with self.using(setting):
             if measurement.run is None:
-                raise InputError("Only a run's folder has one, and this result came without it.")
+                raise InputError("This result was given without its run's folder, which holds the network.")
             network = load_model(measurement.run.folder)
             if weights_hash(network) != measurement.weights:
                 raise InputError(
@@ -56,9 +56,9 @@ class Networks:
 
     def measure(self, studies: Sequence[Study], batch_size: object) -> None:
         """Give each setting its latency. Settings that trained the same network share one measurement."""
-        size, known = check_int("latency, which is a batch size,", batch_size), dict[Hashable, Latency]()
-        settings = [setting for study in studies for setting in study.settings]
-        for setting in settings:
+        size = check_int("latency, which is a batch size,", batch_size)
+        known: dict[Hashable, Latency] = {}
+        for setting in all_settings(studies):
             first = next((m for m in setting.measurements if m.run), setting.measurements[0])
             shape = first.result.protocol["image_shape"]
             key = (setting.model.get("structure", setting.identity), *shape)

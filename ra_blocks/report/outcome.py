@@ -7,9 +7,6 @@ from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.tables import TextTable
 
-MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")
-"""The tables that are shown outside the page."""
-
 
 def outcome_text(
     headline: str, sentences: Sequence[str], tables: Sequence[TextTable], warnings: Sequence[str]
@@ -37,7 +34,8 @@ def outcome_html(
 
 def problem_lines(problems: Iterable[Problem]) -> list[str]:
     """A sentence for each job or file that was left out."""
-    return [
-        printable(f"Left out, {state}: {message if str(path) in message else f'{path}: {message}'}")
-        for path, state, message in dict.fromkeys(problems)
-    ]
+    lines = []
+    for path, state, message in dict.fromkeys(problems):
+        reason = message if str(path) in message else f"{path}: {message}"
+        lines.append(printable(f"Left out, {state}: {reason}"))
+    return lines

@@ -14,6 +14,7 @@ for (const heading of document.querySelectorAll("th")) {
       const [x, y] = [a.dataset.value, b.dataset.value];
       return x === "" || y === "" ? (x === "") - (y === "") : sign * (x - y);
     };
+    body.classList.add("sorted");
     body.append(...[...body.rows].sort(order));
   });
 }

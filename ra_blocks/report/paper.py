@@ -1,10 +1,9 @@
-"""The table of a paper: a row for each setting, and a column for each protocol."""
+"""The table for a paper: a row for each setting, and a column for each protocol."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ra_blocks.arguments import suggestion
 from ra_blocks.attacks.threat import format_eps
@@ -15,101 +14,120 @@ from ra_blocks.io.text import printable
 from ra_blocks.report.arranging import known_names
 from ra_blocks.report.metric_names import attack_name
 from ra_blocks.report.named_settings import protocol_changes
-from ra_blocks.report.settings import Setting, Study, latency_note
+from ra_blocks.report.row_groups import RowGroup, grouping_keys, row_groups, swept_keys
+from ra_blocks.report.settings import Setting, Study, all_settings, joined, latency_note
 from ra_blocks.report.study_tables import latency_cell
 from ra_blocks.report.tables import MISSING, Heading, Number, Score, TextTable, mean_and_spread, signed
+from ra_blocks.report.wording import SPREAD_NOTE, counted, seed_counts
 
-_PARTS = ("mean", "sd", "gain", "seeds")
+_CSV_PARTS = ("mean", "sd", "gain", "seeds")
+_UNITS = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
+_LATENCY = Heading("Latency", "(ms)")
 
 
 @dataclass
-class _Accuracies:
+class _Column:
     """One column of accuracies.
 
     Attributes:
-        lines: Its heading: the attack, the threat, and whatever else tells it from another column.
-        seeds: For each setting's identity, the accuracy of each seed.
-        marks: Likewise, what follows a suspect figure.
-        remark: For the caption, how it differs from a column with the same attack and threat.
+        lines: The lines of its heading, which are the attack and then the norm with the budget.
+        accuracies: For each setting's identity, the accuracy of each seed.
+        marks: For each setting's identity, the mark that follows a suspect figure.
+        remark: For the caption, how it differs from an earlier column with the same heading.
     """
 
     lines: list[str]
     protocol: Protocol
-    seeds: dict[Hashable, list[float]]
+    accuracies: dict[Hashable, list[float]]
     marks: dict[Hashable, str] = field(default_factory=dict)
     remark: str = ""
 
     @property
-    def name(self) -> str:
-        return " ".join(self.lines)
+    def heading(self) -> Heading:
+        return Heading(*self.lines)
+
+    def mark(self, row: Setting) -> str:
+        return self.marks.get(row.identity, "") if row.identity in self.accuracies else ""
 
 
-def _of_study(study: Study, kind: Literal["clean", "robust"]) -> dict[Hashable, list[float]]:
-    return {setting.identity: setting.accuracies(kind) for setting in study.settings}
-
-
-def _clean_column(studies: Sequence[Study]) -> _Accuracies:
-    """On the set of images that most settings were scored on, and of those on the largest."""
-    by_images: dict[Hashable, _Accuracies] = {}
+def _clean_column(studies: Sequence[Study]) -> _Column:
+    """Clean accuracy on the set of images that the most settings share. Of two such sets, the larger wins."""
+    by_images: dict[Hashable, _Column] = {}
     for study in studies:
-        column = by_images.setdefault(study.protocol.images, _Accuracies(["Clean"], study.protocol, {}))
-        for identity, values in _of_study(study, "clean").items():
-            column.seeds[identity] = max(column.seeds.get(identity, []), values, key=len)
-    return max(by_images.values(), key=lambda column: (len(column.seeds), column.protocol.samples))
+        column = by_images.setdefault(study.protocol.images, _Column(["Clean"], study.protocol, {}))
+        for setting in study.settings:
+            if len(setting.measurements) > len(column.accuracies.get(setting.identity, [])):
+                column.accuracies[setting.identity] = setting.accuracies("clean")
+    return max(by_images.values(), key=lambda column: (len(column.accuracies), column.protocol.samples))
 
 
-def _robust_columns(study: Study) -> Iterator[_Accuracies]:
+def _accuracies_by_budget(setting: Setting) -> dict[float, list[float]]:
+    """For each of the `budgets` that the setting's evaluations were given, the accuracy of each seed."""
+    seeds = {measurement.weights for measurement in setting.measurements}
+    found: dict[float, dict[str, float]] = defaultdict(dict)
+    for measurement in setting.all_measurements:
+        if measurement.weights in seeds:
+            for point in measurement.result.curve:
+                found[point["eps"]].setdefault(measurement.weights, point["robust_accuracy"])
+    return {eps: list(by_weights.values()) for eps, by_weights in found.items()}
+
+
+def _robust_columns(study: Study) -> Iterator[_Column]:
     """The study's own column, and one for each further budget that its evaluations were given."""
-    protocol, marks = study.protocol, {setting.identity: setting.mark for setting in study.settings}
+    protocol = study.protocol
+    marks = {setting.identity: setting.mark for setting in study.settings}
 
-    def lines(eps: float | None) -> list[str]:
+    def column(eps: float | None, accuracies: dict[Hashable, list[float]]) -> _Column:
         threat = [] if eps is None else [printable(f"{protocol.norm} {format_eps(eps)}")]
-        return [attack_name(study.attack), *threat]
+        return _Column([attack_name(study.attack), *threat], protocol, accuracies, marks)
 
-    yield _Accuracies(lines(protocol.eps), protocol, _of_study(study, "robust"), marks)
-    curves: dict[float, dict[Hashable, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    yield column(protocol.eps, {setting.identity: setting.accuracies() for setting in study.settings})
+    budgets: dict[float, dict[Hashable, list[float]]] = defaultdict(dict)
     for setting in study.settings:
-        counted = {m.weights for m in setting.measurements}
-        for m in (m for m in (*setting.measurements, *setting.repeats) if m.weights in counted):
-            for point in (point for point in m.result.curve if point["eps"] != protocol.eps):
-                curves[point["eps"]][setting.identity].setdefault(m.weights, point["robust_accuracy"])
-    for eps, found in sorted(curves.items()):
-        seeds = {identity: list(by_weights.values()) for identity, by_weights in found.items()}
-        yield _Accuracies(lines(eps), protocol, seeds, marks)
+        for eps, accuracies in _accuracies_by_budget(setting).items():
+            budgets[eps][setting.identity] = accuracies
+    for eps in sorted(budgets):
+        if eps != protocol.eps:
+            yield column(eps, budgets[eps])
 
 
-def _accuracy_columns(studies: Sequence[Study]) -> list[_Accuracies]:
-    """Columns that would have the same heading are numbered, since their protocols differ."""
+def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:
+    """Each column under its heading. Columns that would share a heading are numbered."""
+    if not studies:
+        return {}
     columns = [_clean_column(studies), *(column for study in studies for column in _robust_columns(study))]
     alike = defaultdict(list)
     for column in columns:
-        alike[column.name].append(column)
+        alike[column.heading].append(column)
     for first, *others in alike.values():
         for number, column in enumerate(others, 2):
-            changes = " and ".join(protocol_changes(column.protocol, first.protocol))
-            is_same_budget = column.protocol.eps == first.protocol.eps
-            column.remark = (
-                f"differs from the first in {changes}" if is_same_budget else "is another evaluation"
-            )
             column.lines[-1] += f" ({number})"
-    return columns
+            if column.protocol.eps == first.protocol.eps:
+                changes = " and ".join(protocol_changes(column.protocol, first.protocol))
+                column.remark = f"differs from the first in {changes}"
+            else:
+                column.remark = "is another evaluation"
+    return {column.heading: column for column in columns}
 
 
-def _scores(column: _Accuracies, rows: Sequence[Setting], baseline: Setting) -> list[str]:
-    means = {identity: statistics.fmean(values) for identity, values in column.seeds.items()}
-    best = f"{100 * max(means.values()):.2f}"
-    has_best = len({f"{100 * mean:.2f}" for mean in means.values()}) > 1
+def _scores(column: _Column, group: RowGroup) -> list[str]:
+    """The cells of one group. None of them is bold where all read the same."""
+    seeds = {row: column.accuracies[row.identity] for row in group.rows if row.identity in column.accuracies}
+    means = {row: statistics.fmean(accuracies) for row, accuracies in seeds.items()}
+    rounded = {row: round(100 * mean, 2) for row, mean in means.items()}
+    best = max(rounded.values()) if len(set(rounded.values())) > 1 else None
 
-    def score(identity: Hashable) -> Score:
-        cell = mean_and_spread(column.seeds[identity])
-        has_gain = identity != baseline.identity and baseline.identity in means
-        gain = means[identity] - means[baseline.identity] if has_gain else None
-        text = cell + column.marks.get(identity, "") + ("" if gain is None else f" ({signed(gain)})")
-        found = Score(text, *cell.values, None if gain is None else 100 * gain, len(column.seeds[identity]))
-        found.is_best = has_best and cell.partition(" ")[0] == best
+    def score(row: Setting) -> Score:
+        cell, gain = mean_and_spread(seeds[row]), None
+        text = cell + column.mark(row)
+        if row is not group.baseline and group.baseline in means:
+            difference = means[row] - means[group.baseline]
+            text, gain = f"{text} ({signed(difference)})", 100 * difference
+        found = Score(text, *cell.values, gain, len(seeds[row]))
+        found.is_best = rounded[row] == best
         return found
 
-    return [score(row.identity) if row.identity in means else MISSING for row in rows]
+    return [score(row) if row in seeds else MISSING for row in group.rows]
 
 
 def _short_count(value: float | None) -> Number:
@@ -117,98 +135,133 @@ def _short_count(value: float | None) -> Number:
     if value is None:
         return MISSING
     rounded = float(f"{value:.3g}")
-    scale, unit = next(
-        ((s, u) for s, u in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")) if rounded >= s), (1, "")
-    )
-    return Number(f"{rounded / scale:.3g}{unit}", value)
+    for unit, size in _UNITS.items():
+        if rounded >= size:
+            return Number(f"{rounded / size:.3g}{unit}", value)
+    return Number(f"{rounded:.3g}", value)
 
 
 def _cost_columns(rows: Sequence[Setting]) -> dict[str, list[str]]:
+    """The cells under each heading. A column that no row has a figure for is left out."""
     columns: dict[str, list[str]] = {
         "Parameters": [_short_count(row.model.get("params")) for row in rows],
         "MACs": [_short_count(row.model.get("macs")) for row in rows],
-        Heading("Latency", "(ms)"): [latency_cell(row) for row in rows],
+        _LATENCY: [latency_cell(row) for row in rows],
         Heading("Training", "passes"): [_short_count(row.passes) for row in rows],
     }
     return {name: cells for name, cells in columns.items() if any(cell is not MISSING for cell in cells)}
 
 
-def _conditions(columns: Mapping[str, _Accuracies]) -> list[str]:
-    """Sentences with each column's images and seeds."""
-    groups = defaultdict(list)
+def _conditions(columns: Mapping[str, _Column]) -> list[str]:
+    """Sentences that give the images and seeds of most columns, and then those of the exceptions."""
+    titles = defaultdict(list)
     for title, column in columns.items():
-        fewest, *_, most = sorted(2 * [len(values) for values in column.seeds.values()])
-        seeds = f"{fewest} to {most} seeds" if fewest < most else f"{most} seed{'s' * (most > 1)}"
-        groups[f"{column.protocol.samples:,} {column.protocol.split} images, {seeds}"].append(title)
-    usual = max(groups, key=lambda text: len(groups[text]))
-    exceptions = [f"{', '.join(titles)}: {text}." for text, titles in groups.items() if text != usual]
-    remarks = [f"{title} {column.remark}." for title, column in columns.items() if column.remark]
-    return [f"Accuracy (%) on {usual}.", *exceptions, *remarks]
+        images = counted(column.protocol.samples, f"{column.protocol.split} image")
+        titles[f"{images}, {seed_counts(map(len, column.accuracies.values()))}"].append(title)
+    usual = max(titles, key=lambda condition: len(titles[condition]))
+    return [
+        f"Accuracy (%) on {usual}.",
+        *(f"{', '.join(titles[condition])}: {condition}." for condition in titles if condition != usual),
+        *(f"{title} {column.remark}." for title, column in columns.items() if column.remark),
+    ]
 
 
-def _caption(columns: Mapping[str, _Accuracies], rows: Sequence[Setting], baseline: Setting) -> str:
+def _gain_sentence(groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
+    """What the gains are measured from. `within` has the name of each key that the rows are grouped by."""
+    if len(groups) == 1:
+        return f"In brackets is the gain over {groups[0].baseline.name}, in points."
+    name, *other_names = {
+        joined({key: label for key, label in group.baseline.labels.items() if key not in within})
+        for group in groups
+    }
+    is_shared = name and not other_names and all(name in group.baseline.name for group in groups)
+    baseline = name if is_shared else "the row without brackets"
+    return (
+        f"In brackets is the gain over {baseline} with the same {' and '.join(within.values())}, in points."
+    )
+
+
+def _caption(columns: Mapping[str, _Column], groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
     if not columns:
         return "The cost of each setting."
     sentences = _conditions(columns)
-    if any(len(values) > 1 for column in columns.values() for values in column.seeds.values()):
-        sentences.append("Mean ± standard deviation over seeds.")
-    if len(rows) > 1:
-        sentences.append(f"In brackets is the gain over {baseline.name}, in points.")
-    if any(column.marks.get(identity) for column in columns.values() for identity in column.seeds):
+    if any(len(seeds) > 1 for column in columns.values() for seeds in column.accuracies.values()):
+        sentences.append(SPREAD_NOTE)
+    if any(len(group.rows) > 1 for group in groups):
+        sentences.append(_gain_sentence(groups, within))
+    if any(column.mark(row) for column in columns.values() for group in groups for row in group.rows):
         sentences.append(SUSPECT_NOTE)
     return " ".join(sentences)
 
 
 def _titles(known: Sequence[str], names: Mapping[str, str], chosen: Sequence[str] | None) -> dict[str, str]:
-    """The columns to show, each with its heading. A column is chosen by either of the two."""
-    titles = {name: names.get(name, name) for name in known}
+    """For each column that is shown, its title after renaming. `chosen` may have the old or the new one."""
+    titles = {heading: names.get(heading, heading) for heading in known}
     ((title, uses),) = Counter(["Setting", *titles.values()]).most_common(1)
     if uses > 1:
         raise InputError(f"names would call {uses} columns {title!r}. Give each a name of its own.")
-    lookup = {name: name for name in known} | {title: name for name, title in titles.items()}
-    for name in chosen or ():
-        if name not in lookup:
-            raise InputError(f"columns has {name!r}, which is no column. {suggestion(name, known)}")
-    return titles if chosen is None else {lookup[name]: titles[lookup[name]] for name in chosen}
+    if chosen is None:
+        return titles
+    headings = {heading: heading for heading in known} | {title: heading for heading, title in titles.items()}
+    for name in chosen:
+        if name not in headings:
+            raise InputError(f"columns has {name!r}, which is not a column. {suggestion(name, known)}")
+    return {headings[name]: titles[headings[name]] for name in chosen}
+
+
+def _rows(studies: Sequence[Study]) -> list[Setting]:
+    """Each setting once, as the first study that has it knows it, in the order that the user chose."""
+    first: dict[Hashable, Setting] = {}
+    for setting in all_settings(studies):
+        first.setdefault(setting.identity, setting)
+    return sorted(first.values(), key=lambda setting: setting.place)
 
 
 def protocols_table(
-    studies: Sequence[Study], names: Mapping[str, str], chosen: Sequence[str] | None
+    studies: Sequence[Study], names: Mapping[str, str], chosen: Sequence[str] | None, within: object
 ) -> TextTable | None:
-    """It is `None` where there are no studies.
+    """The table for a paper, or `None` if there are no studies.
 
     Args:
-        names: New headings, under the present ones.
-        chosen: The columns to show, in order. By default there are all.
+        names: For some headings, the titles to show instead.
+        chosen: The columns to show, in order. `None` stands for all of them.
+        within: The argument of `paper_table`.
     """
-    first_seen = {s.identity: s for study in reversed(studies) for s in study.settings}
-    order = dict.fromkeys(setting.identity for study in studies for setting in study.settings)
-    rows = sorted((first_seen[identity] for identity in order), key=lambda setting: setting.place)
-    accuracies = {column.name: column for column in _accuracy_columns(studies)} if studies else {}
-    costs = _cost_columns(rows)
-    known = [*(Heading(*column.lines) for column in accuracies.values()), *costs]
-    for name in (name for name in names if name not in known):
-        hint = suggestion(name, [*known_names(studies), *known])
-        raise InputError(f"names has {name!r}, which is no setting, folder, swept key or column. {hint}")
-    titles = _titles(known, names, chosen)
+    rows, swept = _rows(studies), swept_keys(studies)
+    keys = grouping_keys(studies, rows, within)
+    chosen_baselines = {setting.identity for setting in all_settings(studies) if setting.is_baseline}
+    candidates = [row for row in rows if row.identity in chosen_baselines] or rows
+    groups = row_groups(rows, candidates[0], keys, swept) if rows else []
+    rows = [row for group in groups for row in group.rows]
+
+    accuracies, costs = _accuracy_columns(studies), _cost_columns(rows)
+    for name in names:
+        if name not in accuracies and name not in costs:
+            hint = suggestion(name, [*known_names(studies), *accuracies, *costs])
+            raise InputError(f"names has {name!r}, which is not a setting, folder, key or column. {hint}")
+    titles = _titles([*accuracies, *costs], names, chosen)
     if not studies:
         return None
-    baseline = next((s for study in studies for s in study.settings if s.is_baseline), rows[0])
-    baseline = first_seen[baseline.identity]
-    cells = [costs[name] if name in costs else _scores(accuracies[name], rows, baseline) for name in titles]
-    shown = {title: accuracies[name] for name, title in titles.items() if name in accuracies}
-    caption = _caption(shown, rows, baseline) + latency_note(rows) * ("Latency (ms)" in titles)
-    keys = list(dict.fromkeys(key for study in studies for key in study.keys))
 
-    def beside(row: Setting) -> dict[str, object]:
-        suspect = [t for t, c in shown.items() if row.identity in c.seeds and c.marks.get(row.identity)]
-        return row.values(keys) | ({"suspect": "; ".join(suspect)} if SUSPECT_NOTE in caption else {})
+    def cells(heading: str) -> list[str]:
+        if heading in costs:
+            return costs[heading]
+        return [cell for group in groups for cell in _scores(accuracies[heading], group)]
 
+    shown = {title: accuracies[heading] for heading, title in titles.items() if heading in accuracies}
+    caption = _caption(shown, groups, {key: studies[0].key_name(key) for key in keys})
+    if _LATENCY in titles:
+        caption += latency_note(rows)
+    csv_only = [row.values(swept) for row in rows]
+    if SUSPECT_NOTE in caption:
+        for row, values in zip(rows, csv_only, strict=True):
+            values["suspect"] = "; ".join(title for title, column in shown.items() if column.mark(row))
     return TextTable(
         "paper",
         printable(caption),
         ["Setting", *titles.values()],
-        [[row.name, *own] for row, *own in zip(rows, *cells, strict=True)],
-        dict.fromkeys(shown, _PARTS),
-        list(map(beside, rows)),
+        [[row.name, *figures] for row, *figures in zip(rows, *map(cells, titles), strict=True)],
+        dict.fromkeys(shown, _CSV_PARTS),
+        csv_only,
+        group_starts=[rows.index(group.rows[0]) for group in groups[1:]],
     )

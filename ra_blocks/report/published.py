@@ -1,6 +1,7 @@
 """Our figures beside those that a run's recipe quotes."""
 
 import shlex
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,14 +14,16 @@ from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
 from ra_blocks.io.text import printable
 from ra_blocks.records.keys import Role, is_under, keys_with
 from ra_blocks.records.reading import Run
-from ra_blocks.report.settings import Setting, Study
-from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
+from ra_blocks.report.settings import Setting, Study, all_settings
+from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, count, mean_and_spread, signed
 
 _NAMING = ("experiment", "model", "model.name", "variant", "ablation", "scale", "seed", "trainer.devices")
 """Keys that a command may set and still be the authors' experiment."""
 
 
 class _Ours(NamedTuple):
+    """One of our figures, with a value for each seed."""
+
     values: list[float]
     images: int
     mark: str
@@ -37,7 +40,7 @@ def published_figures(run: Run) -> dict[str, float]:
 
 
 def _named_figures(result: Result, run: Run) -> dict[str, float]:
-    """Under the names that recipes use: `pgd10` at the recipe's budget, and `pgd10_eps2` at 2/255."""
+    """The result's figures, named as recipes do: `pgd10` at the recipe's budget, `pgd10_eps2` at 2/255."""
     if result.context.get("split") != "test":
         return {}
     clean = {"clean": result.clean_accuracy}
@@ -51,7 +54,7 @@ def _named_figures(result: Result, run: Run) -> dict[str, float]:
 
 
 def _departures(run: Run) -> str:
-    """What else the run's command set."""
+    """The overrides in the run's command that make it another experiment than the authors'."""
     free = keys_with(Role.NEUTRAL | Role.LOCATION)
     try:
         words = shlex.split(run.result.context.get("command", ""))
@@ -63,45 +66,53 @@ def _departures(run: Run) -> str:
     return " ".join(word for word, key in keys.items() if key not in _NAMING and not is_under(key, free))
 
 
-def _rows(settings: Sequence[Setting]) -> list[list[str]]:
-    """For one setting, as each study has it. Of a figure's measurements, that on most images counts."""
+def _our_figures(settings: Sequence[Setting]) -> dict[str, _Ours]:
+    """Each figure of one setting, given as each study has it. The measurement on the most images counts."""
     run, ours = settings[0].runs[0], dict[str, _Ours]()
     for setting in sorted(settings, key=lambda setting: -setting.measurements[0].result.samples):
+        images = setting.measurements[0].result.samples
         seeds = [_named_figures(m.result, run) for m in setting.measurements]
         for name in seeds[0].keys() - ours.keys():
             values = [figures[name] for figures in seeds if name in figures]
-            ours[name] = _Ours(
-                values, setting.measurements[0].result.samples, setting.mark * (name != "clean")
-            )
-    rows = []
-    for name, theirs in published_figures(run).items():
-        cells: list[str] = [MISSING] * 4
-        if found := ours.get(name):
-            mean = mean_and_spread(found.values).marked(found.mark)
-            gap = sum(found.values) / len(found.values) - theirs / 100
-            cells = [
-                mean,
-                Number(signed(gap), 100 * gap).marked(found.mark),
-                count(found.images),
-                count(len(found.values)),
-            ]
-        named = [settings[0].name, printable(name)]
-        rows.append([*named, Number(f"{theirs:.2f}", theirs), *cells, printable(_departures(run)) or MISSING])
-    return rows
+            ours[name] = _Ours(values, images, "" if name == "clean" else setting.mark)
+    return ours
+
+
+def _our_cells(ours: _Ours | None, published: float) -> list[str]:
+    if ours is None:
+        return [MISSING] * 4
+    gap = statistics.fmean(ours.values) - published / 100
+    mean, difference = mean_and_spread(ours.values), Number(signed(gap), 100 * gap)
+    return [mean.marked(ours.mark), difference.marked(ours.mark), count(ours.images), count(len(ours.values))]
+
+
+def _rows(settings: Sequence[Setting]) -> list[list[str]]:
+    """A row for each published figure of one setting, given as each study has it."""
+    run, ours = settings[0].runs[0], _our_figures(settings)
+    return [
+        [
+            settings[0].name,
+            printable(name),
+            Number(f"{published:.2f}", published),
+            *_our_cells(ours.get(name), published),
+            printable(_departures(run)) or MISSING,
+        ]
+        for name, published in published_figures(run).items()
+    ]
 
 
 def published_table(studies: Sequence[Study]) -> TextTable:
-    """It has no rows where no run has a recipe that quotes a figure for its network."""
+    """Our figures beside the published ones. It has no rows if no run's recipe quotes any for its network."""
     by_name = defaultdict(list)
-    for setting in (setting for study in studies for setting in study.settings if setting.runs):
-        by_name[setting.name].append(setting)
+    for setting in all_settings(studies):
+        if setting.runs:
+            by_name[setting.name].append(setting)
     rows = [row for settings in by_name.values() for row in _rows(settings)]
     caption = (
         "The published figures are their authors', as the recipe quotes them. A name such as pgd10_eps2 has "
         "its budget in 255ths. Where the command changed the recipe, ours are of another experiment."
     )
-    is_suspect = any(setting.mark for settings in by_name.values() for setting in settings)
+    if any(setting.mark for settings in by_name.values() for setting in settings):
+        caption += f" {SUSPECT_NOTE}"
     header = ["setting", "figure", "published %", "ours %", "difference", "images", "seeds", "changed"]
-    return TextTable(
-        "published", caption + f" {SUSPECT_NOTE}" * is_suspect, header, rows, {"ours %": ("mean", "sd")}
-    )
+    return TextTable("published", caption, header, rows, {"ours %": MEAN_AND_SD})

@@ -2,11 +2,12 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ra_blocks.io.text import printable
 from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog, Trial
-from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread
+from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, count, mean_and_spread
 from ra_blocks.search.table import is_accuracy
 
 
@@ -17,18 +18,21 @@ def runs_by_algorithm(log: TableSearchLog) -> dict[str, list[SearchRun]]:
     return grouped
 
 
+def _metric_cell(runs: Sequence[SearchRun], metric: str, scale: float) -> Number:
+    """The mean over the runs. If some of them lack the metric, it says how many have it."""
+    values = [value for run in runs if (value := run["metrics"][metric]) is not None]
+    cell = mean_and_spread(values, scale)
+    return cell.marked(f" (of {len(values)})") if 0 < len(values) < len(runs) else cell
+
+
 def benchmark_table(log: TableSearchLog) -> TextTable:
     """NARes's Table 6: every metric of the network that each algorithm chose."""
-    objective, algorithms, rows = log["settings"]["objective"], runs_by_algorithm(log), list[list[str]]()
+    objective, algorithms = log["settings"]["objective"], runs_by_algorithm(log)
+    rows: list[list[str]] = []
     for metric, optimum in log["optima"].items():
-        scale, cells = 100 if is_accuracy(metric) else 1, list[str]()
-        for runs in algorithms.values():
-            values = [value for run in runs if (value := run["metrics"][metric]) is not None]
-            cell = mean_and_spread(values, scale)
-            cells.append(
-                Number(f"{cell} (of {len(values)})", *cell.values) if 0 < len(values) < len(runs) else cell
-            )
-        name = printable(metric) + " †" * (metric == objective)
+        scale = 100 if is_accuracy(metric) else 1
+        name = printable(f"{metric} †" if metric == objective else metric)
+        cells = [_metric_cell(runs, metric, scale) for runs in algorithms.values()]
         rows.append([name, mean_and_spread([optimum], scale), *cells])
     rows.append(["seeds", MISSING, *(count(len(runs)) for runs in algorithms.values())])
     caption = (
@@ -37,7 +41,7 @@ def benchmark_table(log: TableSearchLog) -> TextTable:
         "Mean ± standard deviation over seeds, with accuracies in per cent. Each optimum is the table's best."
     )
     header = ["metric", "optimum", *algorithms]
-    return TextTable("benchmark", printable(caption), header, rows, dict.fromkeys(algorithms, ("mean", "sd")))
+    return TextTable("benchmark", printable(caption), header, rows, dict.fromkeys(algorithms, MEAN_AND_SD))
 
 
 class ScoredTrial(NamedTuple):

@@ -14,7 +14,6 @@ from ra_blocks.evaluation.canvas import Plot
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder, adversarial_folder
-from ra_blocks.records.keys import is_under
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.records.search_files import (
     Analyses,
@@ -29,12 +28,15 @@ from ra_blocks.report.published import published_table
 from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
 from ra_blocks.report.settings import Study
 from ra_blocks.report.tables import Number, TextTable
+from ra_blocks.report.varied import is_network_key
 from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
+from ra_blocks.report.wording import counted
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.run_table import table_of_runs, training_keys
 
 STUDIES_WITH_FIGURES = 4
+_MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")
 
 
 @dataclass
@@ -56,12 +58,17 @@ class Section:
     protocol: dict[str, str] = field(default_factory=dict)
     provenance: list[tuple[str, str, str]] = field(default_factory=list)
 
+    @property
+    def main_tables(self) -> list[TextTable]:
+        """The tables that the terminal and a notebook show. The page has all of them."""
+        return [table for table in self.tables if table.name in _MAIN_TABLES]
+
 
 def _provenance(study: Study) -> list[tuple[str, str, str]]:
     rows = []
     for setting in study.settings:
         for path, result, *_ in setting.measurements:
-            protocol, mark = result.protocol, SUSPECT_MARK * result.is_suspect
+            protocol, mark = result.protocol, SUSPECT_MARK if result.is_suspect else ""
             accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%}{mark} robust"
             versions = ", ".join(f"{name} {version}" for name, version in protocol["versions"].items())
             source = path or "a Result in memory"
@@ -85,7 +92,9 @@ def _protocol(study: Study) -> dict[str, str]:
     return {printable(name): printable(value) for name, value in entries.items()}
 
 
-def _study_section(study: Study, records: Records, further: Sequence[Plot], *, with_figures: bool) -> Section:
+def _study_section(
+    study: Study, records: Records, requested: Sequence[Plot], *, with_figures: bool
+) -> Section:
     tables = [
         study_tables.results_table(study),
         study_tables.differences_table(study),
@@ -97,7 +106,7 @@ def _study_section(study: Study, records: Records, further: Sequence[Plot], *, w
         answer.explanation(study),
         answer.warnings_of(study),
         [table for table in tables if table.rows],
-        list(further),
+        list(requested),
         protocol=_protocol(study),
         provenance=_provenance(study),
     )
@@ -128,7 +137,7 @@ def _study_section(study: Study, records: Records, further: Sequence[Plot], *, w
 
 def _has_extras(study: Study) -> bool:
     """Whether an evaluation was given `budgets` or `save_adversarial`."""
-    measurements = (m for setting in study.settings for m in (*setting.measurements, *setting.repeats))
+    measurements = (m for setting in study.settings for m in setting.all_measurements)
     return any(m.result.curve or (m.path and adversarial_folder(m.path).is_dir()) for m in measurements)
 
 
@@ -138,9 +147,9 @@ def _published_sections(studies: Sequence[Study]) -> list[Section]:
 
 
 def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
-    """For a sweep over networks alone. Each protocol that all of them were attacked under is a budget."""
+    """The best WD range, if only networks were swept. Each protocol that has all of them is one budget."""
     attacked = [study for study in studies if study.protocol.eps is not None]
-    if not attacked or not all(is_under(key, ["model", "variant", "network"]) for key in attacked[0].keys):
+    if not attacked or not all(map(is_network_key, attacked[0].keys)):
         return []
     ratios = {s.name: ratio for s in attacked[0].settings if (ratio := s.model.get("wd_ratio"))}
     if len(set(ratios.values())) < FEWEST_NETWORKS:
@@ -149,7 +158,8 @@ def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
     for study in attacked:
         means = {setting.name: setting.mean for setting in study.settings}
         if means.keys() >= ratios.keys() and study.protocol.split == attacked[0].protocol.split:
-            accuracies[study.title], footnote = [means[name] for name in ratios], footnote or study.footnote
+            accuracies[study.title] = [means[name] for name in ratios]
+            footnote = footnote or study.footnote
     found = best_wd_range(list(ratios.values()), accuracies)
     spans = found.by_budget | ({"all of them": found.span} if found.span else {})
     table = TextTable(
@@ -177,7 +187,7 @@ def _table_search_section(log: TableSearchLog) -> Section:
     found = "; ".join(f"{name} {cell}" for name, cell in zip(table.header[1:], row[1:], strict=True))
     return Section(
         printable(f"Search in {log['table']}"),
-        printable(f"{len(log['runs']):,} search(es) of {log['table']}"),
+        printable(f"{counted(len(log['runs']), 'search', 'searches')} of {log['table']}"),
         [printable(f"The best {settings['objective']} after {settings['queries']} queries: {found}.")],
         tables=[table],
         pictures=[search_figures.search_curves(log)] if log["runs"] else [],
@@ -188,11 +198,12 @@ def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
     objective = printable(log["settings"]["objective"])
     finished = scored_trials(log, "finished")
     best = max(finished, key=lambda scored: scored.value, default=None)
+    headline = "No trial has finished"
+    if best:
+        headline = f"Trial {best.trial['number']} did best, with {objective} {best.value:.2%}"
     return Section(
         printable(f"Search {folder.resolve().name}"),
-        f"Trial {best.trial['number']} did best, with {objective} {best.value:.2%}"
-        if best
-        else "No trial has finished",
+        headline,
         [
             f"{len(log['trials'])} of {log['queries']} trials have run, "
             f"and {len(finished)} of them to the end.",
@@ -215,14 +226,15 @@ def _search_section(folder: Path, log: TableSearchLog | LiveSearchLog) -> Sectio
 
 
 def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
-    """The analyses of each three or more networks that were trained alike."""
+    """The analyses of each group of three or more networks that were trained alike."""
     keys, alike, analyses = training_keys(runs), defaultdict(list), []
     for run in runs:
         alike[", ".join(f"{key}={run.config.get(key)}" for key in keys)].append(run)
     for training, group in alike.items():
         with suppress(InputError):
             table = table_of_runs(group, f"the runs with {training}" if training else "these runs")
-            analyses += [analyse(table)] if len(table) >= 3 else []
+            if len(table) >= 3:
+                analyses.append(analyse(table))
     return analyses
 
 
@@ -230,7 +242,7 @@ def build_sections(
     records: Records,
     table_files: Sequence[Path],
     studies: Sequence[Study],
-    further: Mapping[Study, Sequence[Plot]],
+    requested: Mapping[Study, Sequence[Plot]],
     *,
     draws_all: bool,
 ) -> list[Section]:
@@ -239,7 +251,7 @@ def build_sections(
     Only reading is guarded. What was read has been checked, so an error in using it is a bug.
 
     Args:
-        further: Figures that the user asked for, which a study gets even where it gets no others.
+        requested: Figures that the user asked for, which a study gets even where it gets no others.
         draws_all: Give every study its figures, however many studies there are.
     """
     logs, analyses, tables = {}, [], []
@@ -247,7 +259,8 @@ def build_sections(
         with records.reading(search.log):
             logs[search.path] = read_search_log(search.log)
         with records.reading(search.analyses):
-            analyses += [read_analyses(search.analyses)] if search.analyses.exists() else []
+            if search.analyses.exists():
+                analyses.append(read_analyses(search.analyses))
     for path in table_files:
         with records.reading(path):
             tables.append(read_nares_table(path))
@@ -257,7 +270,7 @@ def build_sections(
     # A protocol that has images or a curve of its own is drawn wherever it stands.
     drawn = {*studies[:STUDIES_WITH_FIGURES], *list(filter(_has_extras, studies))[:STUDIES_WITH_FIGURES]}
     of_studies = [
-        _study_section(study, records, further.get(study, ()), with_figures=draws_all or study in drawn)
+        _study_section(study, records, requested.get(study, ()), with_figures=draws_all or study in drawn)
         for study in studies
     ]
     shown = list[Plot]()

@@ -23,17 +23,17 @@ from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.reading import Run
 from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.difference import Difference, estimate_difference
-from ra_blocks.report.varied import (
-    numeric_value,
-    shown_key,
-    shown_value,
-)
+from ra_blocks.report.varied import numeric_value, shown_key, shown_value
+
+Kind = Literal["clean", "robust"]
 
 
 class Measurement(NamedTuple):
-    """A result, its file, and the run whose best checkpoint it scored. It may lack both of those.
+    """A result, with where it came from.
 
     Attributes:
+        path: Its file, or `None` for a result in memory.
+        run: The run whose best checkpoint it scored, if that run is known.
         name: What to call its setting, where it has no run.
     """
 
@@ -53,7 +53,7 @@ class Measurement(NamedTuple):
 
 
 def joined(labels: Mapping[str, str]) -> str:
-    """A name, from its part for each key."""
+    """The name that is made of these labels, such as `TRADES, method.beta=6`."""
     return ", ".join(filter(None, labels.values()))
 
 
@@ -62,15 +62,16 @@ class Setting:
     """The results of runs that differ only in their seed.
 
     Attributes:
-        identity: What it shares with the same setting under another protocol.
+        identity: A value that is equal for the same setting under every protocol.
         measurements: The first result of each training seed. Only these count in means and intervals.
         repeats: Any further results of those seeds.
         labels: For each key that tells the settings apart, its part of the name.
-        line: The same for its line, which joins the settings that differ only in how long they trained.
+        line: The labels of its line in `figures/passes`. Settings that differ only in how long they trained
+            share a line.
         given_name: Its name before any renaming.
         place: Its position among the settings that the user chose.
         is_baseline: Whether the user chose it as the baseline, or called it so.
-        latency: That of its network, if the user asked for it.
+        latency: The latency of its network, if the user asked for it.
     """
 
     name: str
@@ -88,6 +89,10 @@ class Setting:
         self.given_name = self.name
 
     @property
+    def all_measurements(self) -> list[Measurement]:
+        return [*self.measurements, *self.repeats]
+
+    @property
     def runs(self) -> list[Run]:
         return [m.run for m in self.measurements if m.run]
 
@@ -96,7 +101,7 @@ class Setting:
         return [m.training for m in self.measurements if m.training]
 
     def values(self, keys: Iterable[str]) -> dict[str, object]:
-        """Its value of each key, under the key's name. It has none where its runs disagree."""
+        """Its value of each key, under the key's name. The value is `None` where its runs disagree."""
 
         def value(key: str) -> object:
             if len({shown_value(run, key) for run in self.runs}) != 1:
@@ -126,21 +131,26 @@ class Setting:
                 return {"params": size.params, "macs": size.macs, "wd_ratio": size.wd_ratio}
         return {"params": recorded["params"]} if "params" in recorded else {}
 
-    def verdicts(self, kind: Literal["clean", "robust"] = "robust") -> np.ndarray:
+    def verdicts(self, kind: Kind = "robust") -> np.ndarray:
         """Each image's score from 0 to 1, as an array of (seeds, images)."""
         return np.stack([m.result.scores(kind).numpy() for m in self.measurements])
 
     @property
     def mark(self) -> str:
-        """What follows its robust figures, where any seed's is suspect."""
-        return SUSPECT_MARK * any(m.result.is_suspect for m in self.measurements)
+        """The mark that follows its robust figures if any seed's result is suspect. Otherwise it is empty."""
+        return SUSPECT_MARK if any(m.result.is_suspect for m in self.measurements) else ""
 
-    def accuracies(self, kind: Literal["clean", "robust"] = "robust") -> list[float]:
+    def accuracies(self, kind: Kind = "robust") -> list[float]:
         return [getattr(m.result, f"{kind}_accuracy") for m in self.measurements]
 
     @functools.cached_property
     def mean(self) -> float:
+        """The mean robust accuracy over the seeds."""
         return float(np.mean(self.accuracies()))
+
+    @property
+    def clean_mean(self) -> float:
+        return float(np.mean(self.accuracies("clean")))
 
 
 @dataclass(eq=False)
@@ -181,8 +191,8 @@ class Study:
 
     @property
     def footnote(self) -> str:
-        """For the end of a caption."""
-        return f" {SUSPECT_NOTE}" * any(setting.mark for setting in self.settings)
+        """The sentence that ends a caption if any figure is suspect. Otherwise it is empty."""
+        return f" {SUSPECT_NOTE}" if any(setting.mark for setting in self.settings) else ""
 
     @functools.cached_property
     def ranked(self) -> list[Setting]:
@@ -204,6 +214,11 @@ class Study:
         return twin_warnings(candidates, (*self.keys, *self.confounded))
 
 
+def all_settings(studies: Iterable[Study]) -> list[Setting]:
+    """The settings of every study. One that was evaluated under several protocols occurs once for each."""
+    return [setting for study in studies for setting in study.settings]
+
+
 def class_names(result: Result, labels: Iterable[int]) -> list[str]:
     """The names of these classes, or their numbers if the result has no names."""
     names = result.context["data"]["classes"] if "data" in result.context else []
@@ -212,10 +227,11 @@ def class_names(result: Result, labels: Iterable[int]) -> list[str]:
 
 
 def latency_note(settings: Iterable[Setting]) -> str:
-    """For the end of a caption, what the latencies were measured under. It is empty without any."""
-    for latency in filter(None, (setting.latency for setting in settings)):
-        return (
-            f" Latency is the median time of a float32 forward pass for a batch of {latency.batch_size}, "
-            f"on {latency.hardware}."
-        )
-    return ""
+    """The sentence for a caption that says how latency was measured. It is empty if none was."""
+    latency = next((setting.latency for setting in settings if setting.latency), None)
+    if latency is None:
+        return ""
+    return (
+        f" Latency is the median time of a float32 forward pass for a batch of {latency.batch_size}, "
+        f"on {latency.hardware}."
+    )

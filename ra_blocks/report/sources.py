@@ -1,6 +1,5 @@
 """From what the user passes to `compare` and `write_report` to records and studies."""
 
-import itertools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -78,10 +77,14 @@ def _read_listed(given: Source | Iterable[Source], asked: Arrangement) -> Source
     with file_errors():
         tables = [path for path in paths if path.suffix in (".jsonl", *ARCHIVE_SUFFIXES) and path.is_file()]
     records = find_records((path for path in paths if path not in tables), with_saved=True)
-    usable = {i: with_usable_context(item) for i, item in enumerate(items, 1) if isinstance(item, Result)}
-    in_memory = [NamedResult(_result_name(result, i), None, result) for i, result in usable.items()]
+    in_memory = []
+    for place, item in enumerate(items, 1):
+        if isinstance(item, Result):
+            result = with_usable_context(item)
+            in_memory.append(NamedResult(_result_name(result, place), None, result))
     records.saved += in_memory
-    leading = [usable[i] for i in itertools.takewhile(usable.__contains__, itertools.count(1))]
+    before_first_path = items.index(paths[0]) if paths else len(items)
+    leading = [named.result for named in in_memory[:before_first_path]]
     studies, other_names = arranged(studies_of(records, leading), asked)
     if not (studies or tables or records.searches or records.problems):
         raise InputError(f"There is no run, evaluation or search in {', '.join(map(str, paths))}.")

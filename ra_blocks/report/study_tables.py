@@ -2,17 +2,24 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ra_blocks.evaluation.latency import format_milliseconds
 from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.evaluation.result import Result
 from ra_blocks.io.text import printable
 from ra_blocks.records.reading import Problem, Run
 from ra_blocks.report.difference import Difference
 from ra_blocks.report.settings import Setting, Study, latency_note
-from ra_blocks.report.tables import MISSING, Number, TextTable, count, mean_and_spread, signed
+from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, count, mean_and_spread, signed
+from ra_blocks.report.wording import SPREAD_NOTE
 
-_MEAN_AND_SD = ("mean", "sd")
+Columns = dict[str, list[str]]
+"""The cells under each title."""
+
+
+def _as_rows(columns: Iterable[Sequence[str]]) -> list[list[str]]:
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _training_seconds(setting: Setting) -> Number:
@@ -25,64 +32,76 @@ def latency_cell(setting: Setting) -> Number:
     return MISSING if time is None else Number(format_milliseconds(time), time)
 
 
-def _suspect_header(study: Study) -> list[str]:
-    """A CSV holds bare numbers, so the mark has a column too, where there is any."""
-    return ["suspect"] if study.footnote else []
+def _wd_ratio(setting: Setting) -> Number:
+    ratio = setting.model.get("wd_ratio")
+    return MISSING if ratio is None else Number(f"{ratio:.1f}", ratio)
 
 
-def _suspect_cell(study: Study, mark: str) -> list[str]:
-    return ["yes" if mark else "no" for _ in _suspect_header(study)]
+def _suspect_column(study: Study, marks: Iterable[str]) -> Columns:
+    """A CSV holds bare numbers, so the mark of suspect figures gets a column too, if the study has any."""
+    return {"suspect": ["yes" if mark else "no" for mark in marks]} if study.footnote else {}
+
+
+def _accuracy_columns(study: Study) -> list[tuple[str, list[str]]]:
+    """Robust and clean accuracy, the suite's further figures that every result has, and the worst class."""
+
+    def further(result: Result) -> dict[str, float]:
+        return suite_of(result).beside(result)
+
+    def robust_cells(figure: Callable[[Result], float]) -> list[str]:
+        return [
+            mean_and_spread([figure(m.result) for m in setting.measurements]).marked(setting.mark)
+            for setting in study.settings
+        ]
+
+    def further_cells(name: str) -> list[str]:
+        return robust_cells(lambda result: further(result)[name])
+
+    every = [further(m.result) for setting in study.settings for m in setting.measurements]
+    shared = [name for name in every[0] if all(name in figures for figures in every)]
+    return [
+        (f"{study.attack} %", robust_cells(lambda result: result.robust_accuracy)),
+        ("clean %", [mean_and_spread(setting.accuracies("clean")) for setting in study.settings]),
+        *((f"{name} %", further_cells(name)) for name in shared),
+        ("worst class %", robust_cells(lambda result: result.worst_class_accuracy)),
+    ]
+
+
+def _cost_columns(settings: Sequence[Setting]) -> Columns:
+    """Latency and training passes are left out where no setting has them."""
+    columns: Columns = {
+        "parameters": [count(setting.model.get("params")) for setting in settings],
+        "MACs": [count(setting.model.get("macs")) for setting in settings],
+        "latency ms": list(map(latency_cell, settings)),
+        "WD ratio": list(map(_wd_ratio, settings)),
+        "training s": list(map(_training_seconds, settings)),
+        "training passes": [count(setting.passes) for setting in settings],
+    }
+    for title in ("latency ms", "training passes"):
+        if all(cell is MISSING for cell in columns[title]):
+            del columns[title]
+    return columns
 
 
 def results_table(study: Study) -> TextTable:
-    all_beside = [suite_of(m.result).beside(m.result) for s in study.settings for m in s.measurements]
-    shared = [name for name in all_beside[0] if all(name in figures for figures in all_beside)]
-    accuracies = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
-    has_latency = any(setting.latency for setting in study.settings)
-    has_passes = any(setting.passes is not None for setting in study.settings)
-
-    def row(setting: Setting) -> list[str]:
-        ratio = setting.model.get("wd_ratio")
-        beside = [
-            [suite_of(m.result).beside(m.result)[name] for m in setting.measurements] for name in shared
-        ]
-        worst = [m.result.worst_class_accuracy for m in setting.measurements]
-        return [
-            setting.name,
-            mean_and_spread(setting.accuracies()).marked(setting.mark),
-            mean_and_spread(setting.accuracies("clean")),
-            *(mean_and_spread(figures).marked(setting.mark) for figures in (*beside, worst)),
-            count(len(setting.measurements)),
-            count(setting.model.get("params")),
-            count(setting.model.get("macs")),
-            *[latency_cell(setting)] * has_latency,
-            MISSING if ratio is None else Number(f"{ratio:.1f}", ratio),
-            _training_seconds(setting),
-            *[count(setting.passes)] * has_passes,
-            *_suspect_cell(study, setting.mark),
-        ]
-
+    settings, accuracies = study.settings, _accuracy_columns(study)
+    columns = [
+        ("setting", [setting.name for setting in settings]),
+        *accuracies,
+        ("seeds", [count(len(setting.measurements)) for setting in settings]),
+        *_cost_columns(settings).items(),
+        *_suspect_column(study, (setting.mark for setting in settings)).items(),
+    ]
+    caption = f"Accuracy under {study.title}."
+    if any(len(setting.measurements) > 1 for setting in settings):
+        caption += f" {SPREAD_NOTE}"
     return TextTable(
         "results",
-        f"Accuracy under {study.title}."
-        + " Mean ± standard deviation over seeds." * (len(all_beside) > len(study.settings))
-        + latency_note(study.settings)
-        + study.footnote,
-        [
-            "setting",
-            *accuracies,
-            "seeds",
-            "parameters",
-            "MACs",
-            *["latency ms"] * has_latency,
-            "WD ratio",
-            "training s",
-            *["training passes"] * has_passes,
-            *_suspect_header(study),
-        ],
-        [row(setting) for setting in study.settings],
-        dict.fromkeys(accuracies, _MEAN_AND_SD),
-        [setting.values(study.keys) for setting in study.settings],
+        caption + latency_note(settings) + study.footnote,
+        [title for title, _ in columns],
+        _as_rows(cells for _, cells in columns),
+        {title: MEAN_AND_SD for title, _ in accuracies},
+        [setting.values(study.keys) for setting in settings],
     )
 
 
@@ -100,29 +119,29 @@ def interval_cell(difference: Difference, settings: int = 2) -> Number:
 
 
 def differences_table(study: Study) -> TextTable:
-    total = len(study.settings)
-    intervals = {"95% interval": 2} | ({f"allowing for {total} settings": total} if total > 2 else {})
-    return TextTable(
-        "differences",
+    total, differences = len(study.settings), study.differences.values()
+    marks = [setting.mark or study.baseline.mark for setting in study.differences]
+    caption = (
         f"Robust accuracy minus that of {study.baseline.name}, in points, under {study.title}. "
-        "Intervals count "
-        "seeds and images; where a setting has one seed, images only."
-        + (" The verdict uses the wider one, which holds for all pairs at once." if total > 2 else "")
-        + study.footnote,
-        ["setting", "difference", *intervals, "verdict", *_suspect_header(study)],
-        [
-            [
-                setting.name,
-                Number(signed(difference.value), 100 * difference.value).marked(
-                    setting.mark or study.baseline.mark
-                ),
-                *(interval_cell(difference, settings) for settings in intervals.values()),
-                verdict(difference, total),
-                *_suspect_cell(study, setting.mark or study.baseline.mark),
-            ]
-            for setting, difference in study.differences.items()
+        "The intervals cover the noise of seeds and images, or of images alone where a setting has one seed."
+    )
+    intervals: Columns = {"95% interval": [interval_cell(difference) for difference in differences]}
+    if total > 2:
+        intervals[f"allowing for {total} settings"] = [interval_cell(d, total) for d in differences]
+        caption += " The verdict uses the wider interval, which holds for all pairs at once."
+    columns: Columns = {
+        "setting": [setting.name for setting in study.differences],
+        "difference": [
+            Number(signed(difference.value) + mark, 100 * difference.value)
+            for difference, mark in zip(differences, marks, strict=True)
         ],
-        dict.fromkeys(intervals, ("low", "high")),
+        **intervals,
+        "verdict": [verdict(difference, total) for difference in differences],
+        **_suspect_column(study, marks),
+    }
+    parts: dict[str, tuple[str, ...]] = dict.fromkeys(intervals, ("low", "high"))
+    return TextTable(
+        "differences", caption + study.footnote, list(columns), _as_rows(columns.values()), parts
     )
 
 
@@ -155,20 +174,21 @@ def overfitting_tables(study: Study) -> list[TextTable]:
     rows, columns = defaultdict(list), ["best %", "last %", "gap"]
     for setting in study.settings:
         curves = {run: curve for run in setting.runs if best_epoch(run) in (curve := validation_curve(run))}
-        best, last = [c[best_epoch(run)] for run, c in curves.items()], [c[max(c)] for c in curves.values()]
-        if curves:
-            gaps = [high - end for high, end in zip(best, last, strict=True)]
-            epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
-            rows[_validation_protocol(setting.runs[0])].append(
-                [setting.name, *map(mean_and_spread, (best, last, gaps)), epochs]
-            )
+        if not curves:
+            continue
+        best = [curve[best_epoch(run)] for run, curve in curves.items()]
+        last = [curve[max(curve)] for curve in curves.values()]
+        gaps = [high - end for high, end in zip(best, last, strict=True)]
+        epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
+        cells = map(mean_and_spread, (best, last, gaps))
+        rows[_validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
     return [
         TextTable(
             "best-to-last",
             printable(f"Validation accuracy under {attack}. A wide gap is robust overfitting."),
             ["setting", *columns, "best epoch"],
             found,
-            dict.fromkeys(columns, _MEAN_AND_SD),
+            dict.fromkeys(columns, MEAN_AND_SD),
         )
         for attack, found in rows.items()
     ]
@@ -176,6 +196,5 @@ def overfitting_tables(study: Study) -> list[TextTable]:
 
 def problems_table(problems: Sequence[Problem]) -> TextTable:
     rows = [[printable(part) for part in problem] for problem in problems]
-    return TextTable(
-        "left-out", "These have no place in the tables.", ["job or record", "state", "why"], rows
-    )
+    caption = "These jobs and records are left out of every table and figure."
+    return TextTable("left-out", caption, ["job or record", "state", "why"], rows)

@@ -14,6 +14,8 @@ from ra_blocks.io.text import escape_markdown, printable, write_csv, write_text
 from ra_blocks.report.latex import escape_latex, latex_table
 
 TABLE_FORMATS = ("csv", "md", "tex")
+MEAN_AND_SD = ("mean", "sd")
+"""The CSV's names for the two values of a cell from `mean_and_spread`."""
 _FITS_A_COLUMN = 50
 """The characters in a row that one column of a two-column paper has room for."""
 
@@ -69,7 +71,8 @@ def count(value: float | None) -> Number:
 
 
 def signed(fraction: float) -> str:
-    return f"{100 * fraction:+.2f}".replace("-", "−")
+    """A difference in points, with its sign. One that rounds to zero is `+0.00`."""
+    return f"{100 * fraction:+z.2f}".replace("-", "−")
 
 
 def mean_and_spread(values: Sequence[float], scale: float = 100) -> Number:
@@ -90,7 +93,8 @@ class TextTable:
     Attributes:
         name: The stem of its files.
         parts: For each column whose cells hold several values, their names. The CSV has a column for each.
-        beside: For each row, further columns that only the CSV has.
+        csv_only: For each row, further columns that only the CSV has.
+        group_starts: The indices of the rows that begin a further group. LaTeX and the page rule them off.
     """
 
     name: str
@@ -98,7 +102,8 @@ class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    beside: Sequence[Mapping[str, object]] = ()
+    csv_only: Sequence[Mapping[str, object]] = ()
+    group_starts: Sequence[int] = ()
 
     def __repr__(self) -> str:
         return self.text()
@@ -117,21 +122,22 @@ class TextTable:
     @property
     def bold_caption(self) -> str:
         """The caption for the forms that have bold type."""
-        has_bold = any(is_best(cell) for row in self.rows for cell in row)
-        return self.caption + " The best of each column is bold." * has_bold
+        if not any(is_best(cell) for row in self.rows for cell in row):
+            return self.caption
+        return f"{self.caption} The best of each {'group' if self.group_starts else 'column'} is bold."
 
     def for_csv(self) -> list[list[object]]:
         names = [
             [f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in self.header
         ]
-        further = list({name: None for own in self.beside for name in own})
+        further = list(dict.fromkeys(name for extra in self.csv_only for name in extra))
         lines: list[list[object]] = [[*(name for group in names for name in group), *further]]
-        for row, own in zip(self.rows, self.beside or [{}] * len(self.rows), strict=True):
+        for row, extra in zip(self.rows, self.csv_only or [{}] * len(self.rows), strict=True):
             line: list[object] = []
             for cell, group in zip(row, names, strict=True):
                 values = cell.values if isinstance(cell, Number) else (str(cell),)
-                line += [*values, *[None] * len(group)][: len(group)]
-            lines.append([*line, *map(own.get, further)])
+                line += [values[part] if part < len(values) else None for part in range(len(group))]
+            lines.append([*line, *map(extra.get, further)])
         return lines
 
     @property
@@ -166,7 +172,7 @@ class TextTable:
         return f"{lines}\n{escape_markdown(self.bold_caption)}\n"
 
     def latex(self) -> str:
-        """A column of `Score`s becomes two, so that the means stand below each other."""
+        """The table as a LaTeX float. A column of `Score`s is split in two, so that the means line up."""
         is_split = [any(isinstance(row[i], Score) for row in self.rows) for i in range(len(self.header))]
         aligns = ["r" if numeric else "l" for numeric in self.is_numeric]
         columns = "".join("r@{}l" if split else align for split, align in zip(is_split, aligns, strict=True))
@@ -175,7 +181,7 @@ class TextTable:
             *(list(map(_latex_cell, row, is_split)) for row in self.rows),
         ]
         is_wide = any(is_split) and max(len("  ".join(row)) for row in self.rows) > _FITS_A_COLUMN
-        return latex_table(self.bold_caption, columns, lines, is_wide=is_wide)
+        return latex_table(self.bold_caption, columns, lines, self.group_starts, is_wide=is_wide)
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
@@ -187,6 +193,7 @@ def _latex_heading(title: str, is_split: bool) -> str:
 
 def _latex_cell(cell: str, is_split: bool) -> str:
     if not isinstance(cell, Score):
-        return escape_latex(cell) + " &" * is_split
+        return f"{escape_latex(cell)} &" if is_split else escape_latex(cell)
     rest = escape_latex(cell.rest.replace("± ", "±")).replace(" ", r"\,")
-    return (rf"\textbf{{{cell.mean}}}" if cell.is_best else cell.mean) + rf" & {{\scriptsize {rest}}}"
+    mean = rf"\textbf{{{cell.mean}}}" if cell.is_best else cell.mean
+    return rf"{mean} & {{\scriptsize {rest}}}"

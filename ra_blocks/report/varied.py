@@ -11,11 +11,11 @@ from ra_blocks.errors import InputError
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.text import printable
 from ra_blocks.records.folders import SearchFolder
-from ra_blocks.records.keys import FOUND_AT, Role, keys_with
+from ra_blocks.records.keys import FOUND_AT, Role, is_under, keys_with
 from ra_blocks.records.reading import Run, varied_keys
 
 _CHOICE_KEYS = keys_with(Role.CHOICE)
-_LENGTH_KEYS = keys_with(Role.LENGTH)
+LENGTH_KEYS = keys_with(Role.LENGTH)
 SPEC_SUFFIX = ".json"
 _NETWORK = "network"
 """A stand-in key for the network itself, which can differ where the configs do not."""
@@ -30,6 +30,17 @@ def network_description(result: Result) -> str:
 
 def comparable_value(run: Run, key: str) -> str:
     return network_description(run.result) if key == _NETWORK else repr(run.config.get(key))
+
+
+def is_network_key(key: str) -> bool:
+    return is_under(key, ["model", "variant", _NETWORK])
+
+
+def _split_groups(groups: Sequence[object], runs: Sequence[Run], key: str) -> list[int]:
+    """The number of each run's group, once `key` has split the `groups` that they are in."""
+    numbers: dict[tuple[object, str], int] = {}
+    pairs = ((group, comparable_value(run, key)) for group, run in zip(groups, runs, strict=True))
+    return [numbers.setdefault(pair, len(numbers)) for pair in pairs]
 
 
 def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> tuple[list[str], list[str]]:
@@ -47,32 +58,36 @@ def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> 
     )
     distinguishing, confounded, groups = list[str](), list[str](), [0] * len(runs)
     for key in (*varied, _NETWORK):
-        numbers: dict[tuple[int, str], int] = {}
-        finer = [
-            numbers.setdefault((g, comparable_value(run, key)), len(numbers))
-            for g, run in zip(groups, runs, strict=True)
-        ]
+        finer = _split_groups(groups, runs, key)
         chosen_groups = {k.partition(".")[0] for k in distinguishing if k in _CHOICE_KEYS}
-        if len(numbers) > len(set(groups)):
+        if len(set(finer)) > len(set(groups)):
             distinguishing.append(key)
         elif key != _NETWORK and key.partition(".")[0] not in chosen_groups:
             confounded.append(key)
         groups = finer
     # A key that only changes rounding or the sharing of a batch counts where two runs differ in nothing else.
-    cells: list[tuple[object, ...]] = [
-        (group, *(comparable_value(run, key) for key in ("seed", *ignoring)))
-        for group, run in zip(groups, runs, strict=True)
-    ]
+    for key in ("seed", *ignoring):
+        groups = _split_groups(groups, runs, key)
     for key in keys_with(Role.ROUNDING | Role.PLACEMENT):
-        split = [(*cell, comparable_value(run, key)) for cell, run in zip(cells, runs, strict=True)]
-        if len(set(split)) > len(set(cells)):
+        finer = _split_groups(groups, runs, key)
+        if len(set(finer)) > len(set(groups)):
             distinguishing.append(key)
-        cells = split
+        groups = finer
     return distinguishing, confounded
 
 
 def shown_key(key: str) -> str:
     return printable(FOUND_AT.get(key, key.removesuffix("._target_").removesuffix(".name")))
+
+
+def short_key(key: str) -> str:
+    """The key as it stands in a setting's name, such as `activation` for `model.activation`."""
+    return shown_key(key).removeprefix("model.")
+
+
+def key_spellings(key: str) -> list[str]:
+    """The ways in which a user may write the key."""
+    return [shown_key(key), short_key(key)]
 
 
 def shown_value(run: Run, key: str) -> str:
@@ -97,14 +112,14 @@ def numeric_value(run: Run, key: str) -> float | None:
             value = parse_pixels(key, value) if "/" in value else parse_count(key, value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e100:
         return None
-    return None if key in _LENGTH_KEYS and value < 0 else value  # Lightning's -1 stands for no limit.
+    return None if key in LENGTH_KEYS and value < 0 else value  # Lightning's -1 stands for no limit.
 
 
 def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
     """For each key, its part of a setting's name, such as `TRADES` or `method.beta=6`."""
 
     def prefix(key: str) -> str:
-        return "" if key in (_NETWORK, *_CHOICE_KEYS) else f"{shown_key(key).removeprefix('model.')}="
+        return "" if key in (_NETWORK, *_CHOICE_KEYS) else f"{short_key(key)}="
 
     return {key: prefix(key) + shown_value(run, key) for key in keys}
 

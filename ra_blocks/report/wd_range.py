@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,7 +71,11 @@ def _spans(ratios: np.ndarray, accuracies: np.ndarray, top: int) -> np.ndarray:
 
 
 def _p_value(ratios: np.ndarray, accuracies: np.ndarray, rng: np.random.Generator) -> float:
-    """A permutation test of the range whose networks rank highest, over all ranges that could be chosen."""
+    """A permutation test of whether the networks in some range of ratios rank higher than the rest.
+
+    The statistic is the highest standardised rank sum over all ranges, so the test allows for the choice of
+    the range. Row 0 of `sums` and `highest` is for the real order, and the others are for the shuffles.
+    """
     from scipy.stats import rankdata
 
     order, count = ratios.argsort(), len(ratios)
@@ -86,6 +90,11 @@ def _p_value(ratios: np.ndarray, accuracies: np.ndarray, rng: np.random.Generato
         gains = (sums[:, ends] - sums[:, [start]]) / np.sqrt(np.maximum(sizes * (count - sizes), 1))
         highest = np.maximum(highest, gains.max(1))
     return float(np.mean(highest >= highest[0] - 1e-9))
+
+
+def _interval(values: np.ndarray) -> Span:
+    low, high = np.quantile(values, [0.025, 0.975]).tolist()
+    return low, high
 
 
 def _numbers(name: str, values: Sequence[float]) -> list[float]:
@@ -137,10 +146,7 @@ def best_wd_range(
     found = WDRange(None, None, None, by_budget, p_value, len(xs), top)
     if not found.has_effect or low > high:
         return found
-    drawn = np.array(
-        [_spans(xs[i], ys[:, i], top) for i in rng.integers(len(xs), size=(_RESAMPLES, len(xs)))]
-    )
-    lows, highs = (
-        np.quantile(e, [0.025, 0.975]).tolist() for e in (drawn[..., 0].max(1), drawn[..., 1].min(1))
-    )
-    return WDRange((low, high), (lows[0], lows[1]), (highs[0], highs[1]), by_budget, p_value, len(xs), top)
+    resamples = rng.integers(len(xs), size=(_RESAMPLES, len(xs)))
+    resampled = np.array([_spans(xs[picked], ys[:, picked], top) for picked in resamples])
+    lows, highs = resampled[..., 0].max(1), resampled[..., 1].min(1)
+    return replace(found, span=(low, high), low_interval=_interval(lows), high_interval=_interval(highs))

@@ -21,8 +21,7 @@ from ra_blocks.io.text import printable, read_text, write_text
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.arranging import Arrangement
 from ra_blocks.report.contents import Contents, figures_of, file_stems
-from ra_blocks.report.networks import Networks
-from ra_blocks.report.outcome import MAIN_TABLES, outcome_html, problem_lines
+from ra_blocks.report.outcome import outcome_html, problem_lines
 from ra_blocks.report.sources import Given, read_sources
 from ra_blocks.report.study_tables import problems_table
 from ra_blocks.report.tables import TABLE_FORMATS, Number, Score, TextTable
@@ -72,18 +71,21 @@ class Report:
     def _repr_html_(self) -> str:
         pieces = []
         for section in self.sections:
-            tables = [table for table in section.tables if table.name in MAIN_TABLES]
-            pieces += outcome_html(
-                section.headline or section.title, section.sentences, tables, section.warnings
-            )
-        pieces += [table.html()] if (table := overview(self)) else []
+            headline = section.headline or section.title
+            pieces += outcome_html(headline, section.sentences, section.main_tables, section.warnings)
+        if table := overview(self):
+            pieces.append(table.html())
         closing = [*problem_lines(self.problems), f"The whole report, with its figures, is {self.page}."]
         return html_output([*pieces, *map(html_paragraph, closing)])
 
 
 def overview(report: Report) -> TextTable | None:
-    """The paper's table, where it sets several attacks or budgets side by side."""
-    return report.table if report.table and len(report.table.parts.keys() - {"Clean"}) > 1 else None
+    """The table for a paper, if it says more than the sections' own: it has several attacks, or groups."""
+    table = report.table
+    if table is None:
+        return None
+    robust_columns = table.parts.keys() - {"Clean"}
+    return table if len(robust_columns) > 1 or table.group_starts else None
 
 
 def _page(title: str, report: Report, left_out: TextTable) -> str:
@@ -94,7 +96,7 @@ def _page(title: str, report: Report, left_out: TextTable) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.tests["figure"] = lambda cell: isinstance(cell, Number)
+    environment.tests["numeric"] = lambda cell: isinstance(cell, Number)
     environment.tests["score"] = lambda cell: isinstance(cell, Score)
     environment.filters["pieces"] = _NAME_PIECE.findall
     style, script, template = (
@@ -138,7 +140,7 @@ def _write_files(folder: Path, sections: Sequence["Section"], others: Sequence[T
 @file_errors()
 def _report_folder(only_path: Path | None, output_dir: PathLike | None) -> Path:
     """The folder to write to. It is checked first, since drawing the figures takes a while."""
-    usual = only_path / "report" if only_path and only_path.is_dir() else "runs/report"
+    usual = only_path / "report" if only_path and only_path.is_dir() else Path("runs/report")
     folder = Path(output_dir or usual).expanduser()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir():
@@ -159,6 +161,7 @@ def write_report(
     names: Mapping[str, str] | None = None,
     settings: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    within: str | Sequence[str] | None = None,
     latency: int | None = None,
     gradients: bool = False,
     device: str | torch.device = "cpu",
@@ -169,20 +172,21 @@ def write_report(
     suite, budget and images. Failed, unfinished and damaged records are listed, and the rest are reported.
 
     Args:
-        paths: A `Result` or a path, or a list of them. A path is a run, a sweep, a search, NARes's table,
-            a file that `Result.save` wrote, or a folder with any of those but the table. Each result that
-            belongs to no given run is a setting of its own. To name the settings and pool their seeds, pass
-            a mapping from each name to its results, as for `compare`.
+        paths: A `Result` or a path, or a list of them. A path is a run, a sweep, a search, a file that
+            `Result.save` wrote, or a folder that holds any of those. It can also be NARes's table. Each
+            result that belongs to no given run is a setting of its own. To name the settings and pool their
+            seeds, pass a mapping from each name to its results, as for `compare`.
         output_dir: Where to write `index.html`, `tables/` (CSV, Markdown and LaTeX) and `figures/` (PDF,
             PNG and CSV). By default it is `report` within a single given folder, and otherwise
             `runs/report`. An earlier report there is replaced.
         baseline: The name of the setting that the others are compared with. By default it is the setting
             named `baseline`, or else the first.
-        names: New names, each under the present one. That can be a setting's name, a part that several names
-            share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, or a column of
-            `tables/paper`.
+        names: A mapping from present names to new ones. A present name is that of a setting, a part that
+            several names share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, or a
+            column of `tables/paper`.
         settings: The settings to show, in order. An entry can also be a shared part or a folder.
         columns: The columns of `tables/paper`, in order.
+        within: The swept keys that the rows of `tables/paper` are grouped by, as for `paper_table`.
         latency: A batch size. Each run's network is opened and timed with it, and the tables get a column.
         gradients: Open the runs' networks, and draw their input gradients and loss surfaces. It needs an
             evaluation that saved its adversarial images.
@@ -220,10 +224,11 @@ def write_report(
         ...
     """
     sources = read_sources(paths, Arrangement.parse(baseline, names, settings))
-    folder, contents = _report_folder(sources.only_path, output_dir), Contents(sources, Networks(device))
-    table, sections = contents.table(columns, latency), contents.sections(gradients)
-    for section in [section for section in sections if section.protocol][:1]:
-        section.warnings += contents.networks.failures
+    folder = _report_folder(sources.only_path, output_dir)
+    contents = Contents(sources, latency, device)
+    table, sections = contents.table(columns, within), contents.sections(gradients)
+    if first_study := next((section for section in sections if section.protocol), None):
+        first_study.warnings += contents.networks.failures
     left_out = problems_table(list(dict.fromkeys(sources.records.problems)))
     _write_files(folder, sections, [each for each in (table, left_out) if each and each.rows])
     report = Report(folder / _PAGE, sections, sources.records.problems, table)
