@@ -16,7 +16,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_BOX_PLOTS, _MAX_BOX_LABELS = 12, 6
-_CORRELATION: dict[str, Any] = {"label": "Rank correlation", "digits": 2, "vmin": -1, "vmax": 1}
+_CORRELATION: dict[str, Any] = {
+    "label": "Rank correlation",
+    "digits": 2,
+    "cmap": "cividis",
+    "vmin": -1,
+    "vmax": 1,
+}
 
 
 def _plot(
@@ -27,7 +33,7 @@ def _plot(
     paint: Callable[["Axes"], None],
     height: float = HEIGHT,
 ) -> Plot:
-    """The table's name is written on the figure, so that a copy still shows where it is from."""
+    """A figure with the table's name written on it, so that a copy still shows where it is from."""
     return Plot(name, f"{caption} From {analyses['table']}.", data, paint, height + 0.15, analyses["table"])
 
 
@@ -42,6 +48,7 @@ def _rows(points: Mapping[str, np.ndarray], metrics: Sequence[str]) -> list[dict
 
 
 def _dots(analyses: Analyses) -> dict[str, Any]:
+    """The style of a scatter plot. The more networks there are, the smaller and fainter are the dots."""
     size = min(max(3000 / analyses["networks"], 1), 8)
     style = {"s": size, "alpha": min(size / 4, 1), "rasterized": analyses["networks"] > 1000}
     return {"color": BLUE, "linewidths": 0, **style}
@@ -68,7 +75,8 @@ def _by_cost(
                 xs = rankdata(points[cost]) if ranked else points[cost]
                 span = [0, len(xs)] if ranked else xs.tolist()  # Ranks stay on a linear axis.
                 axes.scatter(xs, scale * points[metric], **_dots(analyses))
-                cost_axis(axes, (title + ", by rank" * ranked) * (metric == metrics[-1]), span, 3)
+                cost_axis(axes, f"{title}, by rank" if ranked else title, span, 3)
+                axes.xaxis.label.set_visible(metric == metrics[-1])
                 whole_number_ticks(axes.xaxis)
             row[0].set_ylabel(label, fontsize="small")
 
@@ -82,15 +90,19 @@ def _scatters(analyses: Analyses, shown: Sequence[str]) -> list[Plot]:
     attacked = [m for m in validated if is_accuracy(m) and not m.endswith(("_clean", "_stable"))]
     plots = [_by_cost(analyses, "accuracy-by-cost", f"Accuracy {costs}.", shown, points)] if shown else []
     if validated and validated != shown:
-        plots.append(_by_cost(analyses, "validation-by-cost", f"Validation {costs}.", validated, points))
+        plots.append(
+            _by_cost(analyses, "validation-by-cost", f"Validation metrics {costs}.", validated, points)
+        )
     if attacked:
         caption = "Robust validation accuracy against the ranks of parameters and MACs."
         plots.append(_by_cost(analyses, "validation-by-rank", caption, attacked, points, ranked=True))
-    for name, rows in analyses.get("subspaces", {}).items() if shown else ():
-        caption = f"Accuracy {costs}, in the sub-space with every {name}."
-        plots.append(
-            _by_cost(analyses, f"subspace-{name.split()[0]}", caption, shown, _points(analyses, rows))
+    subspaces = analyses.get("subspaces", {}) if shown else {}
+    for name, rows in subspaces.items():
+        stem, caption = (
+            f"subspace-{name.split()[0]}",
+            f"Accuracy {costs}, in the sub-space with every {name}.",
         )
+        plots.append(_by_cost(analyses, stem, caption, shown, _points(analyses, rows)))
     return plots
 
 
@@ -124,21 +136,24 @@ def _validation_against_test(analyses: Analyses) -> list[Plot]:
 
 def _learning_curves(analyses: Analyses) -> list[Plot]:
     networks = analyses.get("curves", {})
-    metrics = list({metric: None for curves in networks.values() for metric in curves})
+    if not any(len(values) > 1 for curves in networks.values() for values in curves.values()):
+        return []
+    metrics = list(dict.fromkeys(metric for curves in networks.values() for metric in curves))
 
     def paint(whole: "Axes") -> None:
         grid, lines = panels(whole, 2, len(networks), sharex=True, sharey="row"), {}
         for (losses, accuracies), (name, curves) in zip(grid.T, networks.items(), strict=True):
             for metric, values in curves.items():
-                axes, ys = accuracies if is_accuracy(metric) else losses, np.array(values, dtype=float)
+                axes = accuracies if is_accuracy(metric) else losses
+                ys = scale_and_label(metric)[0] * np.array(values, dtype=float)
                 style = series(metrics.index(metric)) | {"markersize": 3, "markevery": max(len(ys) // 5, 1)}
-                (lines[metric],) = axes.plot(np.arange(len(ys)) + 1, scale_and_label(metric)[0] * ys, **style)
+                (lines[metric],) = axes.plot(np.arange(len(ys)) + 1, ys, **style)
             losses.set_title(shorten(name, 22))
             accuracies.set_xlabel("Epoch")
             whole_number_ticks(accuracies.xaxis)
         grid[0, 0].set_ylabel("Loss")
         grid[1, 0].set_ylabel("Accuracy (%)")
-        for column, axes in enumerate(grid[1]):
+        for column, axes in enumerate(grid[1]):  # The legend is shared out among the lower panels.
             if own := list(lines)[column :: len(networks)]:
                 legend_below(axes, [lines[m] for m in own], list(map(short_label, own)), columns=1)
 
@@ -149,8 +164,7 @@ def _learning_curves(analyses: Analyses) -> list[Plot]:
         for epoch, value in enumerate(values, 1)
     ]
     caption = "The learning curves of the networks with the fewest and the most MACs."
-    has_curve = any(len(values) > 1 for curves in networks.values() for values in curves.values())
-    return [_plot(analyses, "learning-curves", caption, data, paint, 3.4)] if has_curve else []
+    return [_plot(analyses, "learning-curves", caption, data, paint, 3.4)]
 
 
 def _by_corruption(
@@ -167,8 +181,9 @@ def _by_corruption(
         heat_map(axes, scale * np.array(list(values.values()), dtype=float), *labels, **style)
         axes.set_xlabel("Severity")
 
+    column = style["label"].lower()
     data = [
-        {"corruption": kind, "severity": severity, style["label"].lower(): value and scale * value}
+        {"corruption": kind, "severity": severity, column: None if value is None else scale * value}
         for kind, row in values.items()
         for severity, value in enumerate(row, 1)
     ]
@@ -192,10 +207,8 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
     rows = math.ceil(len(entries) / 2)
 
     def paint(whole: "Axes") -> None:
-        grid, (scale, label) = (
-            panels(whole, rows, min(len(entries), 2), sharey=True),
-            scale_and_label(metric, "\n"),
-        )
+        grid = panels(whole, rows, min(len(entries), 2), sharey=True)
+        scale, label = scale_and_label(metric, "\n")
         for axes, (entry, boxes) in zip(grid.flat, entries.items(), strict=False):
             axes.bxp(
                 [_box_statistics(box, scale) for box in boxes],
@@ -207,7 +220,7 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
             places = range(0, len(boxes), math.ceil(len(boxes) / _MAX_BOX_LABELS))
             values = [shorten(boxes[place]["value"], 9) for place in places]
             is_crowded = sum(len(value) + 1 for value in values) > 20
-            axes.set_xticks([place + 1 for place in places], values, rotation=45 * is_crowded)
+            axes.set_xticks([place + 1 for place in places], values, rotation=45 if is_crowded else 0)
             axes.set_xlabel(shorten(entry, 22))
             if metric in COST_NAMES:
                 count_ticks(axes.yaxis)
@@ -216,7 +229,10 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
         for axes in grid[:, 0]:
             axes.set_ylabel(label, fontsize="small")
 
-    caption = f"{scale_and_label(metric)[1]} at each value of each entry: the range, quartiles and mean (+)."
+    caption = (
+        f"{scale_and_label(metric)[1]} for each value of each design choice. "
+        "A box shows the range, the quartiles and the mean (+)."
+    )
     data = [{"entry": entry, **box} for entry, boxes in entries.items() for box in boxes]
     return _plot(analyses, f"boxes-{metric}", caption, data, paint, 0.1 + 1.45 * rows)
 
@@ -245,7 +261,7 @@ def _best_epochs(analyses: Analyses) -> list[Plot]:
         whole_number_ticks(axes.yaxis)
 
     data = [{"best epoch": epoch, "networks": networks} for epoch, networks in counts.items()]
-    caption = "When the networks were at their best."
+    caption = "How many networks were at their best in each epoch."
     return [_plot(analyses, "best-epochs", caption, data, paint)] if counts.keys() - {1} else []
 
 
@@ -258,16 +274,16 @@ def analysis_figures(analyses: Analyses) -> list[Plot]:
     if tested := [m for m in smoothness if m.startswith("test_")]:
         caption = "Stable accuracy and the empirical Lipschitz constant against parameters and MACs."
         plots.append(_by_cost(analyses, "stability-by-cost", caption, tested, _points(analyses)))
-    boxed = dict.fromkeys(
-        [*shown[:1], *[m for m in shown if m != "test_corruption"][-1:], *tested, *COST_NAMES]
-    )
+    clean, strongest_attack = shown[:1], [m for m in shown if m != "test_corruption"][-1:]
+    boxed = dict.fromkeys([*clean, *strongest_attack, *tested, *COST_NAMES])
     plots += [_boxes(analyses, metric) for metric in boxed if analyses["boxes"][metric]]
     plots += [_spearman(analyses, name) for name, m in analyses["spearman"].items() if len(m["metrics"]) > 1]
     plots += _best_epochs(analyses)
     if means := analyses["corruptions"]:
         caption = "Mean accuracy under each corruption."
-        style = {"label": "Accuracy (%)", "digits": 1, "cmap": "Blues"}
-        plots.append(_by_corruption(analyses, "corruptions", caption, means, 100, **style))
+        plots.append(
+            _by_corruption(analyses, "corruptions", caption, means, 100, label="Accuracy (%)", digits=1)
+        )
     for metric, values in analyses.get("corruption_spearman", {}).items():
         what = " ".join(metric_parts(metric))
         caption = f"{what}: Spearman's rank correlation with the accuracy under each corruption."

@@ -1,10 +1,9 @@
 """A study's outcome, in sentences."""
 
-import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ra_blocks.arguments import some_of
 from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.text import printable
 from ra_blocks.records.keys import Role, keys_with
@@ -12,15 +11,15 @@ from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import interval_cell
 from ra_blocks.report.varied import comparable_value
-from ra_blocks.report.wording import seed_counts
-
-_first_six = functools.partial(some_of, limit=6)
+from ra_blocks.report.wording import listed, seed_counts
 
 
 def _describe_lead(study: Study, other: Setting, role: str) -> str:
     total, best = len(study.settings), study.ranked[0]
     difference = estimate_difference(best.verdicts(), other.verdicts())
     rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
+    if math.isclose(best.mean, other.mean):
+        return f"It is level with {rival.removesuffix(',')}."
     lead = f"Its lead over {rival} is {100 * difference.value:.2f} points"
     bounds = interval_cell(difference, total)
     if not difference.knows_seeds:
@@ -41,7 +40,7 @@ def _outcome(study: Study) -> str:
     is_baseline = best is study.baseline
     other = study.ranked[1] if is_baseline else study.baseline
     difference = estimate_difference(best.verdicts(), other.verdicts())
-    if best.mean == other.mean:
+    if math.isclose(best.mean, other.mean):
         return f"“{best.name}” and “{other.name}” are level"
     if not difference.knows_seeds:
         return f"“{best.name}” did best, but training noise is unknown"
@@ -56,12 +55,11 @@ def explanation(study: Study) -> list[str]:
     seeds = [len(setting.measurements) for setting in study.settings]
     sentences = []
     if total > 1:
-        what = _first_six(list(map(study.key_name, study.keys))) or "the weights evaluated"
+        what = listed(list(map(study.key_name, study.keys))) or "the weights evaluated"
         sentences.append(f"What varied: {what}, over {total} settings with {seed_counts(seeds)} each.")
         if study.confounded:
-            sentences.append(
-                f"These changed along with it: {_first_six(list(map(study.key_name, study.confounded)))}."
-            )
+            others = listed(list(map(study.key_name, study.confounded)))
+            sentences.append(f"These changed along with it: {others}.")
     sentences.append(
         f"“{best.name}” has {best.mean:.2%}{best.mark} under {study.title}, "
         f"and {best.clean_mean:.2%} on the clean ones."
@@ -84,7 +82,7 @@ def _setting_warnings(setting: Setting) -> Iterator[str]:
             yield "Training was stopped early."
     placement = keys_with(Role.PLACEMENT)
     if differing := [key for key in placement if len({comparable_value(r, key) for r in setting.runs}) > 1]:
-        yield f"The seeds differ in {_first_six(differing)}, and are pooled all the same."
+        yield f"The seeds differ in {listed(differing)}, and are pooled all the same."
     counted = {measurement.weights for measurement in setting.measurements}
     if any(repeat.weights not in counted for repeat in setting.repeats):
         yield "Several runs share a seed, and only the first of them counts."
@@ -96,5 +94,5 @@ def warnings_of(study: Study) -> list[str]:
     for setting in study.settings:
         for warning in dict.fromkeys(_setting_warnings(setting)):
             concerned[warning].append(setting.name)
-    of_results = [f"{_first_six(names)}: {warning}" for warning, names in concerned.items()]
+    of_results = [f"{listed(names)}: {warning}" for warning, names in concerned.items()]
     return [*map(printable, study.notes), *study.twin_warnings(), *map(printable, of_results)]

@@ -39,6 +39,14 @@ class Difference:
         return self.knows_seeds and (low > 0 or high < 0)
 
 
+def mean_half_width(values: np.ndarray) -> np.ndarray:
+    """Half the width of the 95% t interval of a mean over seeds. The seeds, two or more, are axis 0."""
+    from scipy.special import stdtrit
+
+    seeds = len(values)
+    return stdtrit(seeds - 1, 1 - SIGNIFICANCE_LEVEL / 2) * values.std(0, ddof=1) / math.sqrt(seeds)
+
+
 def _seed_variance(verdicts: np.ndarray) -> tuple[float, float]:
     """The variance of the mean over seeds, and the part of it that comes from single images flipping."""
     seeds, images = verdicts.shape

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 _SAME_BUDGET = 1.1
 """Networks that were allocated one budget miss it by a few per cent each way."""
+_MOST_COLUMNS_BESIDE_A_BAR = 8
+"""A heat map with more columns needs the figure's whole width, so its colour bar goes above it."""
+_CHARACTERS_ACROSS = 50
+"""How much small type fits across a heat map, together with the names of its rows."""
 
 
 def differ_in_cost(values: Collection[float]) -> bool:
@@ -39,8 +43,11 @@ def log_axis(axes: "Axes", values: Collection[float]) -> None:
     span = max(values) / min(values)
     room = max(math.sqrt(4 / span), span**0.06)
     axes.set(xscale="log", xlim=(min(values) / room, max(values) * room))
-    steps = (1, 2, 5) if span <= 50 else (1, 3) if span <= 500 else (1,)
-    axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=12 if span <= 500 else 6))
+    if span <= 500:
+        locator = LogLocator(subs=(1, 2, 5) if span <= 50 else (1, 3), numticks=12)
+    else:
+        locator = LogLocator(numticks=6)
+    axes.xaxis.set_major_locator(locator)
 
 
 def cost_axis(axes: "Axes", label: str, values: Collection[float], ticks: int = 5) -> None:
@@ -67,17 +74,23 @@ def whole_number_ticks(axis: "Axis") -> None:
 def draw_front(axes: "Axes", costs: Sequence[float], values: Sequence[float]) -> "Line2D":
     """Draw the Pareto front as steps: the best value at each cost or less."""
     front = pareto_front(costs, values)
-    steps = [*(costs[i] for i in front), max(costs)], [values[i] for i in (*front, front[-1])]
-    return axes.step(*steps, where="post", color=GREY, linewidth=0.8, zorder=1)[0]
+    xs, ys = [costs[i] for i in front], [values[i] for i in front]
+    return axes.step([*xs, max(costs)], [*ys, ys[-1]], where="post", color=GREY, linewidth=0.8, zorder=1)[0]
 
 
 def _is_crowded(columns: Sequence[object]) -> bool:
+    """Whether the names of these columns only fit when they are turned upright."""
     return len(columns) * (max(map(len, short_names(columns))) + 1) > 30
 
 
 def heat_map_height(rows: Sequence[object], columns: Sequence[object]) -> float:
-    labels = 0.055 * max(map(len, short_names(columns))) * _is_crowded(columns)
-    return max(0.6 + 0.16 * len(rows), 1.7) + labels
+    """The height, in inches, of a figure with a `heat_map` of these rows and columns."""
+    height = max(0.6 + 0.16 * len(rows), 1.7)
+    if _is_crowded(columns):
+        height += 0.055 * max(map(len, short_names(columns)))
+    if len(columns) > _MOST_COLUMNS_BESIDE_A_BAR:
+        height += 0.45
+    return height
 
 
 def _cell_text(value: float, digits: int) -> str:
@@ -94,7 +107,7 @@ def heat_map(
     label: str,
     *,
     digits: int,
-    cmap: str = "cividis",
+    cmap: str = "Blues",
     **limits: Any,
 ) -> None:
     """Draw a matrix with a colour bar, and with its numbers where they fit. Missing cells stay blank."""
@@ -102,14 +115,16 @@ def heat_map(
     image = axes.imshow(cells, aspect="auto", interpolation="nearest", cmap=cmap, **limits)
     names = short_names(rows)
     axes.set_yticks(range(len(rows)), names)
-    axes.set_xticks(range(len(columns)), short_names(columns), rotation=90 * _is_crowded(columns))
+    axes.set_xticks(range(len(columns)), short_names(columns), rotation=90 if _is_crowded(columns) else 0)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
-    axes.figure.colorbar(image, ax=axes, label=label, aspect=30)
+    side = "top" if len(columns) > _MOST_COLUMNS_BESIDE_A_BAR else "right"
+    axes.figure.colorbar(image, ax=axes, label=label, aspect=30, location=side)
     texts = {
         place: _cell_text(value, digits) for place, value in np.ndenumerate(cells) if not np.isnan(value)
     }
-    if len(columns) * (max(map(len, texts.values()), default=0) + 0.7) + max(map(len, names)) > 50:
+    cell_width = max(map(len, texts.values()), default=0) + 0.7
+    if len(columns) * cell_width + max(map(len, names)) > _CHARACTERS_ACROSS:
         return
     for (row, column), text in texts.items():
         is_dark = np.dot(image.to_rgba(cells[row, column])[:3], (0.3, 0.59, 0.11)) < 0.5

@@ -15,6 +15,7 @@ def _greek_name(letter: str) -> str:
 
 
 _SYMBOLS = {"±": "pm", "×": "times", "∞": "infty", "ℓ": "ell", "≤": "leq", "≥": "geq", "≈": "approx"}  # noqa: RUF001
+_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$"}
 _ESCAPES = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{char: f"{{{char}}}" for char in "[]*`'-"},  # After a row's end or in pairs, these are commands too.
@@ -34,6 +35,12 @@ _ESCAPES = {
 
 def escape_latex(text: str) -> str:
     return "".join(_ESCAPES.get(char, char) for char in printable(text))
+
+
+def latex_threat(text: str) -> str:
+    """A norm with its budget, such as `Linf 8/255`, with the norm written as papers do."""
+    norm, _, budget = text.partition(" ")
+    return f"{_NORMS[norm]} {escape_latex(budget)}" if norm in _NORMS else escape_latex(text)
 
 
 def latex_table(

@@ -36,11 +36,13 @@ def metric_parts(metric: str) -> tuple[str, str]:
         return COST_NAMES.get(metric, metric.replace("_", " ")), ""
     kind = _ENDINGS[words.pop()] if words and words[-1] in _ENDINGS else "accuracy"
     attack = attack_name(" ".join(word for word in words if word != "accuracy"))
+    if attack == "fast":  # "Fast accuracy" would not say what it is.
+        attack = "robust (fast)"
     return f"{_SPLITS[split]} {attack}".strip(), kind
 
 
 def short_label(metric: str) -> str:
-    """For a legend or a matrix, where most entries are accuracies and need not say so."""
+    """The metric's name in a legend or a matrix. It drops the word "accuracy", which most entries share."""
     what, kind = metric_parts(metric)
     what = what.replace("Validation", "Val.")
     return what if kind in ("", "accuracy") else f"{what} {kind.split()[0]}"

@@ -10,6 +10,7 @@ from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.records.reading import Run
 from ra_blocks.report.settings import Measurement, Setting, Study
 from ra_blocks.report.varied import distinguishing_keys, labels_of, shown_key
+from ra_blocks.report.wording import listed
 
 Listed = Sequence[Sequence[Measurement]]
 """The measurements of one name, with an inner list for each result or path that was listed under it."""
@@ -62,8 +63,8 @@ def _by_protocol(named: Mapping[str, Listed]) -> dict[Protocol, dict[str, list[t
     """
     entries = [
         (name, place, measurement)
-        for name, listed in named.items()
-        for place, item in enumerate(listed)
+        for name, items in named.items()
+        for place, item in enumerate(items)
         for measurement in item
     ]
     protocols = [protocol_of(measurement.result) for *_, measurement in entries]
@@ -117,9 +118,9 @@ def _listing_notes(members: Mapping[str, Sequence[tuple[int, Measurement]]]) -> 
         if any(len(found) > 1 for found in places.values()):
             yield f"{name}: The same weights are listed more than once, and count as one seed."
         if unlike := _unlike_seeds([measurement for _, measurement in entries]):
-            yield f"{name}: Its results are pooled as seeds, but differ in {some_of(unlike, 6)}."
+            yield f"{name}: Its results are pooled as seeds, but differ in {listed(unlike)}."
     for names in dict.fromkeys(tuple(names) for names in owners.values() if len(names) > 1):
-        yield f"{some_of(names, 6)}: The same weights are listed under each of these names."
+        yield f"{listed(names)}: The same weights are listed under each of these names."
 
 
 def absences(study: Study, studies: Sequence[Study]) -> list[str]:
@@ -133,18 +134,18 @@ def absences(study: Study, studies: Sequence[Study]) -> list[str]:
     concerned = defaultdict(list)
     for name, changes in closest.items():
         concerned[" and ".join(changes)].append(name)
-    here = some_of([setting.name for setting in study.settings])
+    here = listed([setting.name for setting in study.settings], 3)
     return [
-        f"{some_of(names, 6)}: Not compared with {here}, because of {reason}."
+        f"{listed(names)}: Not compared with {here}, because of {reason}."
         for reason, names in concerned.items()
     ]
 
 
 def named_studies(named: Mapping[str, Listed]) -> list[Study]:
     """One study for each protocol."""
-    measurements = [m for listed in named.values() for item in listed for m in item]
+    measurements = [m for items in named.values() for item in items for m in item]
     keys, confounded = distinguishing_keys(_runs_of(measurements))
-    if not all(any(m.run for item in listed for m in item) for listed in named.values()):
+    if not all(any(m.run for item in items for m in item) for items in named.values()):
         keys, confounded = [], keys + confounded  # The configs describe only some of the settings.
     studies = []
     for protocol, members in _by_protocol(named).items():

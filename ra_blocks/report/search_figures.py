@@ -8,22 +8,23 @@ import numpy as np
 
 from ra_blocks.evaluation.canvas import BLUE, GREY, ORANGE, Plot, height_with_legend, legend_below, series
 from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog
+from ra_blocks.report.difference import mean_half_width
 from ra_blocks.report.drawing import cost_axis, differ_in_cost, draw_front, whole_number_ticks
 from ra_blocks.report.metric_names import COST_NAMES, scale_and_label
-from ra_blocks.report.search_tables import runs_by_algorithm, scored_trials
+from ra_blocks.report.search_tables import ScoredTrial, runs_by_algorithm, scored_trials
 from ra_blocks.search.benchmark import best_so_far
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+TrialKey = Literal["number", "params", "macs"]
+
 
 def _mean_curve(runs: Sequence[SearchRun], scale: float) -> np.ndarray:
     """The mean best value after each query, then the two ends of its 95% interval, as three rows."""
-    from scipy.special import stdtrit
-
-    curves, seeds = scale * best_so_far(runs), len(runs)
-    half = stdtrit(seeds - 1, 0.975) * curves.std(0, ddof=1) / math.sqrt(seeds) if seeds > 1 else math.nan
-    return np.array([mean := curves.mean(0), mean - half, mean + half])
+    curves = scale * best_so_far(runs)
+    mean, half = curves.mean(0), mean_half_width(curves) if len(runs) > 1 else math.nan
+    return np.array([mean, mean - half, mean + half])
 
 
 def search_curves(log: TableSearchLog) -> Plot:
@@ -40,8 +41,9 @@ def search_curves(log: TableSearchLog) -> Plot:
             axes.fill_between(queries, low, high, color=lines[-1].get_color(), alpha=0.12, linewidth=0)
             early.append(mean[len(mean) // 25])
         lines.append(axes.axhline(optimum, color=GREY, linewidth=0.8))
-        if (worst := max(early, key=lambda value: abs(value - optimum))) != optimum:
-            axes.set_ylim(*sorted([worst, optimum + 0.08 * (optimum - worst)]))
+        # The first few queries are far from the optimum, and would leave no room to tell the lines apart.
+        if gap := max((optimum - value for value in early), key=abs):
+            axes.set_ylim(*sorted([optimum - 1.05 * gap, optimum + 0.08 * gap]))
         axes.set(xlabel="Queries", ylabel=label)
         whole_number_ticks(axes.xaxis)
         legend_below(axes, lines, names)
@@ -61,40 +63,48 @@ def search_curves(log: TableSearchLog) -> Plot:
     return Plot("search", caption, data, paint, height_with_legend(names) + 0.15, log["table"])
 
 
-def trial_figures(log: LiveSearchLog) -> list[Plot]:
+def _against_trials(log: LiveSearchLog, key: TrialKey, name: str, caption: str) -> Plot:
+    """Each trial's objective against its `key`, with the best value up to each x as a line."""
     finished, stopped = scored_trials(log, "finished"), scored_trials(log, "stopped")
-    values, objective = [100 * value for _, value in finished], log["settings"]["objective"]
+    objective = log["settings"]["objective"]
+    names = ["finished", "best so far" if key == "number" else "Pareto front"]
+    if stopped:
+        names.append("stopped early")
 
-    def against(key: Literal["number", "params", "macs"]) -> list[Plot]:
-        title, xs = COST_NAMES.get(key, "Trial"), [trial[key] for trial, _ in finished]
-        names = [
-            "finished",
-            "best so far" if key == "number" else "front",
-            *["stopped early"] * bool(stopped),
-        ]
+    def points(trials: Sequence[ScoredTrial]) -> tuple[list[int], list[float]]:
+        return [trial[key] for trial, _ in trials], [100 * value for _, value in trials]
 
-        def paint(axes: "Axes") -> None:
-            handles = [axes.scatter(xs, values, s=14, color=BLUE, zorder=3), draw_front(axes, xs, values)]
-            if stopped:
-                points = [trial[key] for trial, _ in stopped], [100 * value for _, value in stopped]
-                handles.append(axes.scatter(*points, s=14, marker="x", color=ORANGE))
-            cost_axis(axes, title, xs)
-            whole_number_ticks(axes.xaxis)
-            axes.set_ylabel(scale_and_label(objective, "\n")[1])
-            legend_below(axes, handles, names)
+    def paint(axes: "Axes") -> None:
+        xs, ys = points(finished)
+        handles = [axes.scatter(xs, ys, s=14, color=BLUE, zorder=3), draw_front(axes, xs, ys)]
+        if stopped:
+            handles.append(axes.scatter(*points(stopped), s=14, marker="x", color=ORANGE))
+        cost_axis(axes, COST_NAMES.get(key, "Trial"), xs)
+        whole_number_ticks(axes.xaxis)
+        axes.set_ylabel(scale_and_label(objective, "\n")[1])
+        legend_below(axes, handles, names)
 
-        data = [
-            {"trial": t["number"], "status": t["status"], "parameters": t["params"], "MACs": t["macs"]}
-            | {f"{objective} %": 100 * value}
-            for t, value in (*finished, *stopped)
-        ]
-        name = "search" if key == "number" else f"front-{key}"
-        caption = "The objective of each trial" + f", against its {title}" * (key != "number") + "."
-        plot = Plot(name, caption.replace("Parameters", "parameters"), data, paint, height_with_legend(names))
-        return (
-            [plot]
-            if key == "number" or differ_in_cost([row[key] for row, _ in (*finished, *stopped)])
-            else []
-        )
+    data = [
+        {
+            "trial": trial["number"],
+            "status": trial["status"],
+            "parameters": trial["params"],
+            "MACs": trial["macs"],
+            f"{objective} %": 100 * value,
+        }
+        for trial, value in (*finished, *stopped)
+    ]
+    return Plot(name, caption, data, paint, height_with_legend(names))
 
-    return [*against("number"), *against("params"), *against("macs")] if finished else []
+
+def trial_figures(log: LiveSearchLog) -> list[Plot]:
+    """The trials in order, and against each cost that they differ in."""
+    if not (finished := scored_trials(log, "finished")):
+        return []
+    plots = [_against_trials(log, "number", "search", "The objective of each trial.")]
+    costs: dict[TrialKey, str] = {"params": "parameters", "macs": "MACs"}
+    for key, cost in costs.items():
+        if differ_in_cost([trial[key] for trial, _ in (*finished, *scored_trials(log, "stopped"))]):
+            caption = f"The objective of each trial, against its {cost}."
+            plots.append(_against_trials(log, key, f"front-{key}", caption))
+    return plots

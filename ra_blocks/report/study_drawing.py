@@ -1,25 +1,31 @@
 """What the figures of a study share: their captions, their rows of numbers, and means with error bars."""
 
-import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ra_blocks.evaluation.canvas import BLUE, HEIGHT, ROBUST_LABEL, Plot, legend_below, series
 from ra_blocks.evaluation.result import SUSPECT_NOTE
-from ra_blocks.report.settings import Setting, Study
+from ra_blocks.report.difference import mean_half_width
+from ra_blocks.report.settings import Kind, Setting, Study
 from ra_blocks.report.tables import mean_and_spread
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 MAX_IN_LEGEND = 10
+
+ErrorBar = Callable[[Setting], tuple[float, float]]
+"""Gives the two ends of a setting's error bar, in per cent."""
 
 
 def best_settings(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
     """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
     kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.mean))[:limit])
-    note = f" It shows {limit} of {len(settings)} settings, by rank." if len(settings) > limit else ""
+    note = f" Only the best of the {len(settings)} settings are shown." if len(settings) > limit else ""
     return [setting for setting in settings if setting in kept], note
 
 
@@ -41,25 +47,31 @@ def study_plot(
 ) -> Plot:
     """A figure with the protocol in its caption. The note on suspect figures is drawn on it too."""
     caption = f"{caption} Protocol: {study.title}.{study.footnote}"
-    note = SUSPECT_NOTE if study.footnote else ""
-    return Plot(name, caption, data, paint, height + 0.25 * bool(note), note)
+    if study.footnote:
+        return Plot(name, caption, data, paint, height + 0.25, SUSPECT_NOTE)
+    return Plot(name, caption, data, paint, height)
 
 
-def spread(setting: Setting, kind: Any = "robust") -> float:
-    """The standard deviation over seeds, in points. It is 0 for one seed."""
-    return 100 * statistics.stdev(setting.accuracies(kind)) if len(setting.measurements) > 1 else 0
+def _around(mean: float, half_width: float) -> tuple[float, float]:
+    """The ends of an error bar in per cent, which stay within 0 and 100."""
+    return max(100 * (mean - half_width), 0), min(100 * (mean + half_width), 100)
 
 
-def half_interval(setting: Setting) -> float:
-    """Half the width of the t interval (95%) of the mean over seeds, in points. It is 0 for one seed."""
-    from scipy.special import stdtrit
+def deviation_bar(setting: Setting, kind: Kind = "robust") -> tuple[float, float]:
+    """One standard deviation over seeds on each side of the mean. With one seed, both ends are the mean."""
+    values = setting.accuracies(kind)
+    return _around(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0)
 
-    seeds = len(setting.measurements)
-    return float(stdtrit(seeds - 1, 0.975)) * spread(setting) / math.sqrt(seeds) if seeds > 1 else 0
+
+def interval_bar(setting: Setting) -> tuple[float, float]:
+    """The 95% t interval of the mean over seeds. With one seed, both ends are the mean."""
+    values = setting.accuracies()
+    return _around(setting.mean, float(mean_half_width(np.array(values))) if len(values) > 1 else 0)
 
 
 def bars_note(settings: Sequence[Setting], what: str = "one standard deviation") -> str:
-    return f" Bars are {what} over seeds." * any(len(setting.measurements) > 1 for setting in settings)
+    has_bars = any(len(setting.measurements) > 1 for setting in settings)
+    return f" Bars are {what} over seeds." if has_bars else ""
 
 
 def setting_row(study: Study, setting: Setting, keys: Sequence[str] | None = None) -> dict[str, object]:
@@ -69,6 +81,7 @@ def setting_row(study: Study, setting: Setting, keys: Sequence[str] | None = Non
 
 
 def accuracy_row(study: Study, setting: Setting, keys: Sequence[str] | None = None) -> dict[str, object]:
+    """A `setting_row` with the setting's accuracies and its number of seeds."""
     row = setting_row(study, setting, keys)
     for kind, values in (("robust", setting.accuracies()), ("clean", setting.accuracies("clean"))):
         row[f"{kind} % mean"], row[f"{kind} % sd"] = mean_and_spread(values).values
@@ -76,24 +89,21 @@ def accuracy_row(study: Study, setting: Setting, keys: Sequence[str] | None = No
 
 
 def draw_means(
-    axes: "Axes",
-    xs: Mapping[Setting, float],
-    style: Mapping[str, Any],
-    bar: Callable[[Setting], float] = spread,
-) -> Any:
-    """Draw each setting's robust mean at its x, with a bar that stays within 0 and 100. Returns the line."""
-    means, bars = [100 * setting.mean for setting in xs], list(map(bar, xs))
-    lows = [max(mean - bar, 0) for mean, bar in zip(means, bars, strict=True)]
-    highs = [min(mean + bar, 100) for mean, bar in zip(means, bars, strict=True)]
+    axes: "Axes", xs: Mapping[Setting, float], style: Mapping[str, Any], bar: ErrorBar = deviation_bar
+) -> "Line2D":
+    """Draw each setting's robust mean at its x, with an error bar. A suspect one gets its mark."""
+    means = [100 * setting.mean for setting in xs]
+    lows, highs = zip(*map(bar, xs), strict=True)
     axes.vlines(list(xs.values()), lows, highs, color=style["color"], linewidth=0.7, alpha=0.7)
-    for setting in (setting for setting in xs if setting.mark):
-        axes.annotate(setting.mark, (xs[setting], 100 * setting.mean), (3, 3), textcoords="offset points")
+    for setting, x in xs.items():
+        if setting.mark:
+            axes.annotate(setting.mark, (x, 100 * setting.mean), (3, 3), textcoords="offset points")
     axes.grid(alpha=0.25)
     return axes.plot(list(xs.values()), means, zorder=3, **style)[0]
 
 
 def legend_names(settings: Sequence[Setting]) -> list[str]:
-    """Those of `scatter_means`. There are none if there are too many."""
+    """The names in the legend of `scatter_means`. With too many settings, it has no legend."""
     return marked_names(settings) if len(settings) <= MAX_IN_LEGEND else []
 
 

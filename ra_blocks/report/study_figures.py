@@ -46,18 +46,24 @@ from ra_blocks.report.study_tables import best_epoch, validation_curve, verdict
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MAX_ROWS, _MAX_CLASSES, _FEWEST_FOR_DISTRIBUTIONS = 30, 30, 5
+_MAX_ROWS, _MAX_COLUMNS = 30, 12
+_FEWEST_RATIOS = 5
+"""An error distribution is over networks, so it needs this many different WD ratios."""
 
 
 def differences(study: Study) -> Plot | None:
     settings, note = best_settings(study, list(study.differences), _MAX_ROWS)
+    if not settings:
+        return None
     total = len(study.settings)
 
     def paint(axes: "Axes") -> None:
         for row, setting in enumerate(settings):
             difference = study.differences[setting]
             is_clear = difference.is_clear(total)
-            colour = (BLUE if difference.value > 0 else ORANGE) if is_clear else GREY
+            colour = GREY
+            if is_clear:
+                colour = BLUE if difference.value > 0 else ORANGE
             for pairs, width in ((total, 0.8), (2, 2.5)):
                 axes.hlines(row, *np.multiply(100, difference.interval(pairs)), color=colour, linewidth=width)
             fill = "black" if is_clear else "white"
@@ -83,7 +89,7 @@ def differences(study: Study) -> Plot | None:
         f"whose training noise is unknown.{note}"
     )
     data, height = list(map(row, settings)), 0.9 + 0.2 * len(settings)
-    return study_plot(study, "differences", caption, data, paint, height) if settings else None
+    return study_plot(study, "differences", caption, data, paint, height)
 
 
 def _model_values(study: Study, key: str) -> dict[Setting, float]:
@@ -97,13 +103,18 @@ def _against(
     caption: str,
     column: str,
     xs: Mapping[Setting, float],
-    more: Callable[["Axes"], None],
+    finish: Callable[["Axes"], None],
 ) -> Plot | None:
-    """Each setting as a point at its x. `more` draws what else there is, and labels that axis."""
+    """Each setting as a point at its x.
+
+    Args:
+        column: The name of x in the figure's CSV.
+        finish: Labels the x axis, and draws whatever else the figure has.
+    """
 
     def paint(axes: "Axes") -> None:
         scatter_means(axes, study, xs)
-        more(axes)
+        finish(axes)
 
     if not differ_in_cost(xs.values()):
         return None
@@ -113,26 +124,25 @@ def _against(
 
 
 def wd_ratio(study: Study) -> Plot | None:
-    def more(axes: "Axes") -> None:
+    def finish(axes: "Axes") -> None:
         axes.axvspan(*WD_RANGE, color=GREEN, alpha=0.15, linewidth=0)
         axes.set_xlabel("WD ratio")
 
-    caption = "Robust accuracy against the WD ratio. The paper's range, {} to {}, is shaded."
-    return _against(
-        study, "wd-ratio", caption.format(*WD_RANGE), "WD ratio", _model_values(study, "wd_ratio"), more
-    )
+    low, high = WD_RANGE
+    caption = f"Robust accuracy against the WD ratio. The recommended range, {low} to {high}, is shaded."
+    return _against(study, "wd-ratio", caption, "WD ratio", _model_values(study, "wd_ratio"), finish)
 
 
 def against_costs(study: Study) -> list[Plot | None]:
     def plot(name: str, label: str, costs: Mapping[Setting, float], note: str = "") -> Plot | None:
-        def more(axes: "Axes") -> None:
+        def finish(axes: "Axes") -> None:
             draw_front(axes, list(costs.values()), [100 * setting.mean for setting in costs])
             cost_axis(axes, label[0].upper() + label[1:], costs.values())
             if name == "latency":
                 axes.xaxis.set_major_formatter("{x:g}")
 
         caption = f"Robust accuracy against {label}. The line is the best mean at each cost or less.{note}"
-        return _against(study, name, caption, label, costs, more)
+        return _against(study, name, caption, label, costs, finish)
 
     latencies = {setting: setting.latency.milliseconds for setting in study.settings if setting.latency}
     return [
@@ -146,7 +156,7 @@ def error_distributions(study: Study) -> Plot | None:
     ratios = _model_values(study, "wd_ratio")
     sides = {s: "inside" if WD_RANGE[0] <= ratio <= WD_RANGE[1] else "outside" for s, ratio in ratios.items()}
     errors = {setting: 100 * (1 - setting.mean) for setting in sides}
-    if len(set(sides.values())) < 2 or len(sides) < _FEWEST_FOR_DISTRIBUTIONS:
+    if len(set(sides.values())) < 2 or len(set(ratios.values())) < _FEWEST_RATIOS:
         return None
     groups = {side: sorted(errors[s] for s in sides if sides[s] == side) for side in ("inside", "outside")}
     names = [f"{side} the range ({len(values)})" for side, values in groups.items()]
@@ -155,8 +165,7 @@ def error_distributions(study: Study) -> Plot | None:
         lines, first, last = [], min(errors.values()) - 0.5, max(errors.values()) + 0.5
         for index, values in enumerate(groups.values()):
             shares = [*np.linspace(0, 1, len(values) + 1), 1]
-            lines += axes.step([first, *values, last], shares, where="post", **series(index))
-            lines[-1].set_marker("")
+            lines += axes.step([first, *values, last], shares, where="post", **series(index) | {"marker": ""})
         axes.set(xlabel="Robust error (%)", ylabel="Share with less error")
         legend_below(axes, lines, names)
 
@@ -172,6 +181,8 @@ def _over_epochs(
     curves = {run: curve for s in study.settings for run in s.runs if len(curve := curve_of(run)) > 1}
     drawn = {s: runs[:MAX_IN_LEGEND] for s in study.settings if (runs := [r for r in s.runs if r in curves])}
     settings, note = best_settings(study, list(drawn), MAX_IN_LEGEND)
+    if not settings:
+        return None
     names = [setting.name for setting in settings]
 
     def paint(axes: "Axes") -> None:
@@ -186,14 +197,13 @@ def _over_epochs(
         whole_number_ticks(axes.xaxis)
         legend_below(axes, lines, names)
 
-    data = [
-        start | {"seed": run.config.get("seed"), "epoch": epoch, label.lower(): value}
-        for start, runs in (({"setting": s.name, **s.values(study.keys)}, drawn[s]) for s in settings)
-        for run in runs
-        for epoch, value in curves[run].items()
-    ]
-    caption += f" Each seed has a line, with a marker at the chosen epoch.{note}"
-    return Plot(name, caption, data, paint, height_with_legend(names)) if settings else None
+    data = []
+    for setting in settings:
+        for run in drawn[setting]:
+            start = {"setting": setting.name, **setting.values(study.keys), "seed": run.config.get("seed")}
+            data += [start | {"epoch": epoch, label.lower(): value} for epoch, value in curves[run].items()]
+    caption += f" Each seed has a line, with a marker at the epoch whose weights were kept.{note}"
+    return Plot(name, caption, data, paint, height_with_legend(names))
 
 
 def training_curves(study: Study) -> Plot | None:
@@ -213,15 +223,16 @@ def training_loss(study: Study) -> Plot | None:
 
 
 def budgets(study: Study) -> Plot | None:
-    curves = {
-        s: m.result for s in study.settings for m in reversed((*s.measurements, *s.repeats)) if m.result.curve
-    }
+    curves = {}
+    for setting in study.settings:
+        if with_curve := [m.result for m in setting.all_measurements if m.result.curve]:
+            curves[setting] = with_curve[0]
     settings, note = best_settings(study, list(curves), MAX_IN_LEGEND)
     if not settings:
         return None
     plot = plot_curves({setting.name: curves[setting] for setting in settings})
     starts = {setting.name: setting_row(study, setting) for setting in settings}
-    # A swept eps is the budget of training, which must not take the place of the attack's.
+    # The attack's budget is renamed, since a sweep over the budget of training has a column "eps" too.
     data = [
         starts[str(row["setting"])] | {"attack eps" if k == "eps" else k: v for k, v in row.items()}
         for row in plot.data
@@ -231,19 +242,17 @@ def budgets(study: Study) -> Plot | None:
 
 
 def per_class(study: Study) -> Plot:
-    settings, note = best_settings(study, study.settings, 12)
+    settings, note = best_settings(study, study.settings, _MAX_COLUMNS)
     result = settings[0].measurements[0].result
     classes, members, sizes = np.unique(result.labels.numpy(), return_inverse=True, return_counts=True)
     shares = np.array([100 * np.bincount(members, s.verdicts().mean(0)) / sizes for s in settings]).T
-    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_MAX_CLASSES])
-    if len(classes) > _MAX_CLASSES:
-        note += f" It shows the {_MAX_CLASSES} weakest of {len(classes):,} classes."
+    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_MAX_ROWS])
+    if len(classes) > _MAX_ROWS:
+        note += f" It shows the {_MAX_ROWS} weakest of {len(classes):,} classes."
     labels = class_names(result, classes[shown].tolist()), marked_names(settings)
 
     def paint(axes: "Axes") -> None:
-        heat_map(
-            axes, shares[shown], *labels, accuracy_label(study), digits=0, cmap="Blues", vmin=0, vmax=100
-        )
+        heat_map(axes, shares[shown], *labels, accuracy_label(study), digits=0, vmin=0, vmax=100)
         axes.set_ylabel("Class")
 
     data = [

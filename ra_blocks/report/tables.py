@@ -11,7 +11,7 @@ from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.html_text import html_output, html_table
 from ra_blocks.io.text import escape_markdown, printable, write_csv, write_text
-from ra_blocks.report.latex import escape_latex, latex_table
+from ra_blocks.report.latex import escape_latex, latex_table, latex_threat
 
 TABLE_FORMATS = ("csv", "md", "tex")
 MEAN_AND_SD = ("mean", "sd")
@@ -187,7 +187,9 @@ class TextTable:
 def _latex_heading(title: str, is_split: bool) -> str:
     text = escape_latex(title)
     if isinstance(title, Heading) and len(title.lines) > 1:
-        text = r"\begin{tabular}[b]{@{}c@{}}" + r"\\".join(map(escape_latex, title.lines)) + r"\end{tabular}"
+        first, *others = title.lines
+        lines = [escape_latex(first), *map(latex_threat, others)]
+        text = r"\begin{tabular}[b]{@{}c@{}}" + r"\\".join(lines) + r"\end{tabular}"
     return rf"\multicolumn{{2}}{{c}}{{{text}}}" if is_split else text
 
 

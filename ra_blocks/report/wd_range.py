@@ -8,6 +8,7 @@ import numpy as np
 
 from ra_blocks.arguments import check_int, check_mapping, check_number
 from ra_blocks.errors import InputError
+from ra_blocks.report.difference import SIGNIFICANCE_LEVEL
 
 Span = tuple[float, float]
 
@@ -46,7 +47,7 @@ class WDRange:
     @property
     def has_effect(self) -> bool:
         """Whether `p_value` is below 0.05."""
-        return self.p_value < 0.05
+        return self.p_value < SIGNIFICANCE_LEVEL
 
     def __str__(self) -> str:
         evidence = f"(p = {self.p_value:.2g}, {self.networks} networks)"
