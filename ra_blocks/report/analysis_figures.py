@@ -98,10 +98,8 @@ def _scatters(analyses: Analyses, shown: Sequence[str]) -> list[Plot]:
         plots.append(_by_cost(analyses, "validation-by-rank", caption, attacked, points, ranked=True))
     subspaces = analyses.get("subspaces", {}) if shown else {}
     for name, rows in subspaces.items():
-        stem, caption = (
-            f"subspace-{name.split()[0]}",
-            f"Accuracy {costs}, in the sub-space with every {name}.",
-        )
+        stem = f"subspace-{name.split()[0]}"
+        caption = f"Accuracy {costs}, in the sub-space with every {name}."
         plots.append(_by_cost(analyses, stem, caption, shown, _points(analyses, rows)))
     return plots
 

@@ -19,8 +19,8 @@ _SAME_BUDGET = 1.1
 """Networks that were allocated one budget miss it by a few per cent each way."""
 _MOST_COLUMNS_BESIDE_A_BAR = 8
 """A heat map with more columns needs the figure's whole width, so its colour bar goes above it."""
-_CHARACTERS_ACROSS = 50
-"""How much small type fits across a heat map, together with the names of its rows."""
+_CHARACTERS_ACROSS = {"right": 48, "top": 54}
+"""For each place of the colour bar, how much small type fits across a heat map and the names of its rows."""
 
 
 def differ_in_cost(values: Collection[float]) -> bool:
@@ -75,7 +75,10 @@ def draw_front(axes: "Axes", costs: Sequence[float], values: Sequence[float]) ->
     """Draw the Pareto front as steps: the best value at each cost or less."""
     front = pareto_front(costs, values)
     xs, ys = [costs[i] for i in front], [values[i] for i in front]
-    return axes.step([*xs, max(costs)], [*ys, ys[-1]], where="post", color=GREY, linewidth=0.8, zorder=1)[0]
+    # It is dashed, so that it is not taken for an error bar in greyscale.
+    return axes.step(
+        [*xs, max(costs)], [*ys, ys[-1]], "--", where="post", color=GREY, linewidth=0.8, zorder=1
+    )[0]
 
 
 def _is_crowded(columns: Sequence[object]) -> bool:
@@ -124,7 +127,7 @@ def heat_map(
         place: _cell_text(value, digits) for place, value in np.ndenumerate(cells) if not np.isnan(value)
     }
     cell_width = max(map(len, texts.values()), default=0) + 0.7
-    if len(columns) * cell_width + max(map(len, names)) > _CHARACTERS_ACROSS:
+    if len(columns) * cell_width + max(map(len, names)) > _CHARACTERS_ACROSS[side]:
         return
     for (row, column), text in texts.items():
         is_dark = np.dot(image.to_rgba(cells[row, column])[:3], (0.3, 0.59, 0.11)) < 0.5

@@ -1,5 +1,6 @@
 """Text and tables as LaTeX that pdflatex compiles with booktabs alone."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -37,10 +38,9 @@ def escape_latex(text: str) -> str:
     return "".join(_ESCAPES.get(char, char) for char in printable(text))
 
 
-def latex_threat(text: str) -> str:
-    """A norm with its budget, such as `Linf 8/255`, with the norm written as papers do."""
-    norm, _, budget = text.partition(" ")
-    return f"{_NORMS[norm]} {escape_latex(budget)}" if norm in _NORMS else escape_latex(text)
+def latex_with_norms(text: str) -> str:
+    """Escape `text`. A norm that has its budget after it, as in `Linf 8/255`, is written as papers do."""
+    return re.sub(r"\b(Linf|L2|L1)(?= (eps )?\d)", lambda norm: _NORMS[norm[0]], escape_latex(text))
 
 
 def latex_table(
@@ -64,7 +64,7 @@ def latex_table(
             r"% Needs \usepackage{booktabs}. With \usepackage{graphicx}, it shrinks if it is too wide.",
             rf"\begin{{{kind}}}",
             r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-            rf"\caption{{{escape_latex(caption)}}}\smallskip",
+            rf"\caption{{{latex_with_norms(caption)}}}\smallskip",
             rf"\sbox0{{\begin{{tabular}}{{{columns}}}",
             r"\toprule",
             header,

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ra_blocks.arguments import suggestion
@@ -72,8 +72,8 @@ def _accuracies_by_budget(setting: Setting) -> dict[float, list[float]]:
     return {eps: list(by_weights.values()) for eps, by_weights in found.items()}
 
 
-def _robust_columns(study: Study) -> Iterator[_Column]:
-    """The study's own column, and one for each further budget that its evaluations were given."""
+def _robust_columns(study: Study) -> list[_Column]:
+    """The study's own column and one for each further budget of its evaluations, from the smallest up."""
     protocol = study.protocol
     marks = {setting.identity: setting.mark for setting in study.settings}
 
@@ -81,14 +81,12 @@ def _robust_columns(study: Study) -> Iterator[_Column]:
         threat = [] if eps is None else [printable(f"{protocol.norm} {format_eps(eps)}")]
         return _Column([attack_name(study.attack), *threat], protocol, accuracies, marks)
 
-    yield column(protocol.eps, {setting.identity: setting.accuracies() for setting in study.settings})
-    budgets: dict[float, dict[Hashable, list[float]]] = defaultdict(dict)
+    budgets: dict[float | None, dict[Hashable, list[float]]] = defaultdict(dict)
     for setting in study.settings:
         for eps, accuracies in _accuracies_by_budget(setting).items():
             budgets[eps][setting.identity] = accuracies
-    for eps in sorted(budgets):
-        if eps != protocol.eps:
-            yield column(eps, budgets[eps])
+    budgets[protocol.eps] = {setting.identity: setting.accuracies() for setting in study.settings}
+    return [column(eps, budgets[eps]) for eps in sorted(budgets, key=lambda eps: eps or 0)]
 
 
 def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:

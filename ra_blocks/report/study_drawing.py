@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ra_blocks.evaluation.canvas import BLUE, HEIGHT, ROBUST_LABEL, Plot, legend_below, series
+from ra_blocks.evaluation.canvas import (
+    GREY,
+    HEIGHT,
+    ROBUST_LABEL,
+    Plot,
+    height_with_legend,
+    legend_below,
+    series,
+)
 from ra_blocks.evaluation.result import SUSPECT_NOTE
 from ra_blocks.report.difference import mean_half_width
 from ra_blocks.report.settings import Kind, Setting, Study
 from ra_blocks.report.tables import mean_and_spread
+from ra_blocks.report.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +34,8 @@ ErrorBar = Callable[[Setting], tuple[float, float]]
 def best_settings(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
     """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
     kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.mean))[:limit])
-    note = f" Only the best of the {len(settings)} settings are shown." if len(settings) > limit else ""
+    left_out = len(settings) - limit
+    note = f" It leaves out the {counted(left_out, 'least accurate setting')}." if left_out > 0 else ""
     return [setting for setting in settings if setting in kept], note
 
 
@@ -102,16 +112,45 @@ def draw_means(
     return axes.plot(list(xs.values()), means, zorder=3, **style)[0]
 
 
-def legend_names(settings: Sequence[Setting]) -> list[str]:
-    """The names in the legend of `scatter_means`. With too many settings, it has no legend."""
-    return marked_names(settings) if len(settings) <= MAX_IN_LEGEND else []
+def _scatter_legend(study: Study, settings: Sequence[Setting]) -> tuple[list[Setting], list[str]]:
+    """The settings that get a marker of their own, and the legend's names.
+
+    If there are too many settings, those are the baseline and the best. The rest then share the last name.
+    """
+    if len(settings) <= MAX_IN_LEGEND:
+        return list(settings), marked_names(settings)
+    best = max(settings, key=lambda setting: setting.mean)
+    named = [setting for setting in settings if setting in (study.baseline, best)]
+    return named, [*marked_names(named), f"{len(settings) - len(named):,} others"]
 
 
-def scatter_means(axes: "Axes", study: Study, xs: Mapping[Setting, float]) -> None:
-    """Draw each setting as a point. If there are few, each has its own marker, and a legend names it."""
-    axes.set_ylabel(accuracy_label(study))
-    if not (names := legend_names(list(xs))):
-        draw_means(axes, xs, {"color": BLUE, "marker": "o", "linestyle": "", "markersize": 3})
-        return
-    dots = [draw_means(axes, {s: xs[s]}, series(index) | {"linestyle": ""}) for index, s in enumerate(xs)]
-    legend_below(axes, dots, names)
+def scatter_plot(
+    study: Study,
+    name: str,
+    caption: str,
+    xs: Mapping[Setting, float],
+    finish: Callable[["Axes"], None],
+    column: str = "",
+) -> Plot:
+    """A figure with each setting as a point at its x.
+
+    Args:
+        finish: Labels the x axis, and draws whatever else the figure has.
+        column: The name of x in the figure's CSV, unless x is an accuracy and so is there already.
+    """
+    named, names = _scatter_legend(study, list(xs))
+
+    def paint(axes: "Axes") -> None:
+        handles = []
+        if others := {setting: x for setting, x in xs.items() if setting not in named}:
+            style = {"color": GREY, "marker": "o", "linestyle": "", "markersize": 3, "fillstyle": "none"}
+            handles.append(draw_means(axes, others, style))
+        dots = [draw_means(axes, {s: xs[s]}, series(i) | {"linestyle": ""}) for i, s in enumerate(named)]
+        legend_below(axes, [*dots, *handles], names)
+        axes.set_ylabel(accuracy_label(study))
+        finish(axes)
+
+    data = [accuracy_row(study, setting) | ({column: x} if column else {}) for setting, x in xs.items()]
+    if len(named) < len(xs):
+        caption += " Each point is a setting, and the legend names the baseline and the best."
+    return study_plot(study, name, caption + bars_note(list(xs)), data, paint, height_with_legend(names))

@@ -1,7 +1,7 @@
 """The figures that compare a study's settings. Each is `None` where the study has nothing to show in it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,6 @@ from ra_blocks.evaluation.canvas import (
     short_names,
 )
 from ra_blocks.evaluation.plots import plot_curves
-from ra_blocks.records.reading import Run
 from ra_blocks.report.drawing import (
     cost_axis,
     differ_in_cost,
@@ -32,16 +31,13 @@ from ra_blocks.report.settings import Setting, Study, class_names, latency_note
 from ra_blocks.report.study_drawing import (
     MAX_IN_LEGEND,
     accuracy_label,
-    accuracy_row,
-    bars_note,
     best_settings,
-    legend_names,
     marked_names,
-    scatter_means,
+    scatter_plot,
     setting_row,
     study_plot,
 )
-from ra_blocks.report.study_tables import best_epoch, validation_curve, verdict
+from ra_blocks.report.study_tables import best_epoch, epoch_curve, verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,10 +79,12 @@ def differences(study: Study) -> Plot | None:
         found = {"difference": 100 * difference.value, **ends, "verdict": verdict(difference, total)}
         return setting_row(study, setting) | found
 
+    bars = "The bar is the 95% interval."
+    if total > 2:
+        bars = "Thick bars are 95% intervals, and thin ones allow for the number of settings."
     caption = (
-        f"Robust accuracy minus that of {study.baseline.name}. Thick bars are 95% intervals, and thin ones "
-        "allow for the number of settings. A hollow dot marks a difference that is within the noise, or "
-        f"whose training noise is unknown.{note}"
+        f"Robust accuracy minus that of {study.baseline.name}. {bars} A hollow dot marks a difference that "
+        f"is within the noise, or whose training noise is unknown.{note}"
     )
     data, height = list(map(row, settings)), 0.9 + 0.2 * len(settings)
     return study_plot(study, "differences", caption, data, paint, height)
@@ -97,52 +95,35 @@ def _model_values(study: Study, key: str) -> dict[Setting, float]:
     return {setting: value for setting, value in found.items() if isinstance(value, int | float) and value}
 
 
-def _against(
-    study: Study,
-    name: str,
-    caption: str,
-    column: str,
-    xs: Mapping[Setting, float],
-    finish: Callable[["Axes"], None],
-) -> Plot | None:
-    """Each setting as a point at its x.
-
-    Args:
-        column: The name of x in the figure's CSV.
-        finish: Labels the x axis, and draws whatever else the figure has.
-    """
-
-    def paint(axes: "Axes") -> None:
-        scatter_means(axes, study, xs)
-        finish(axes)
-
-    if not differ_in_cost(xs.values()):
-        return None
-    data = [accuracy_row(study, setting) | {column: x} for setting, x in xs.items()]
-    height = height_with_legend(legend_names(list(xs)))
-    return study_plot(study, name, caption + bars_note(list(xs)), data, paint, height)
-
-
 def wd_ratio(study: Study) -> Plot | None:
+    ratios = _model_values(study, "wd_ratio")
+    if not differ_in_cost(ratios.values()):
+        return None
+
     def finish(axes: "Axes") -> None:
         axes.axvspan(*WD_RANGE, color=GREEN, alpha=0.15, linewidth=0)
         axes.set_xlabel("WD ratio")
 
     low, high = WD_RANGE
     caption = f"Robust accuracy against the WD ratio. The recommended range, {low} to {high}, is shaded."
-    return _against(study, "wd-ratio", caption, "WD ratio", _model_values(study, "wd_ratio"), finish)
+    return scatter_plot(study, "wd-ratio", caption, ratios, finish, "WD ratio")
 
 
 def against_costs(study: Study) -> list[Plot | None]:
     def plot(name: str, label: str, costs: Mapping[Setting, float], note: str = "") -> Plot | None:
+        if not differ_in_cost(costs.values()):
+            return None
+
         def finish(axes: "Axes") -> None:
             draw_front(axes, list(costs.values()), [100 * setting.mean for setting in costs])
             cost_axis(axes, label[0].upper() + label[1:], costs.values())
             if name == "latency":
                 axes.xaxis.set_major_formatter("{x:g}")
 
-        caption = f"Robust accuracy against {label}. The line is the best mean at each cost or less.{note}"
-        return _against(study, name, caption, label, costs, finish)
+        caption = (
+            f"Robust accuracy against {label}. The dashed line is the best mean at each cost or less.{note}"
+        )
+        return scatter_plot(study, name, caption, costs, finish, label)
 
     latencies = {setting: setting.latency.milliseconds for setting in study.settings if setting.latency}
     return [
@@ -175,10 +156,14 @@ def error_distributions(study: Study) -> Plot | None:
 
 
 def _over_epochs(
-    study: Study, name: str, caption: str, label: str, curve_of: Callable[[Run], Mapping[int, float]]
+    study: Study, name: str, caption: str, label: str, metric: str, scale: int = 1
 ) -> Plot | None:
-    """A line for each run that has two epochs or more, with a marker at its chosen epoch."""
-    curves = {run: curve for s in study.settings for run in s.runs if len(curve := curve_of(run)) > 1}
+    """A line for each run that recorded `metric` in two epochs or more, with a marker at its chosen epoch."""
+    curves = {}
+    for setting in study.settings:
+        for run in setting.runs:
+            if len(curve := epoch_curve(run, metric)) > 1:
+                curves[run] = {epoch: scale * value for epoch, value in curve.items()}
     drawn = {s: runs[:MAX_IN_LEGEND] for s in study.settings if (runs := [r for r in s.runs if r in curves])}
     settings, note = best_settings(study, list(drawn), MAX_IN_LEGEND)
     if not settings:
@@ -207,19 +192,13 @@ def _over_epochs(
 
 
 def training_curves(study: Study) -> Plot | None:
-    def accuracies(run: Run) -> dict[int, float]:
-        return {epoch: 100 * value for epoch, value in validation_curve(run).items()}
-
     caption = "Robust validation accuracy, under each run's own validation attack."
-    return _over_epochs(study, "training", caption, "Robust val. accuracy (%)", accuracies)
+    return _over_epochs(study, "training", caption, "Robust val. accuracy (%)", "val_robust_accuracy", 100)
 
 
 def training_loss(study: Study) -> Plot | None:
-    def losses(run: Run) -> dict[int, float]:
-        return {int(row["epoch"]) + 1: row["train_loss"] for row in run.history if "train_loss" in row}
-
     caption = "Each epoch's mean loss. Different methods have different losses."
-    return _over_epochs(study, "training-loss", caption, "Training loss", losses)
+    return _over_epochs(study, "training-loss", caption, "Training loss", "train_loss")
 
 
 def budgets(study: Study) -> Plot | None:

@@ -145,13 +145,9 @@ def differences_table(study: Study) -> TextTable:
     )
 
 
-def validation_curve(run: Run) -> dict[int, float]:
-    """Robust validation accuracy at each validated epoch, counted from 1."""
-    return {
-        int(row["epoch"]) + 1: row["val_robust_accuracy"]
-        for row in run.history
-        if "val_robust_accuracy" in row
-    }
+def epoch_curve(run: Run, metric: str) -> dict[int, float]:
+    """The metric at each epoch that recorded it, counted from 1."""
+    return {int(row["epoch"]) + 1: row[metric] for row in run.history if metric in row}
 
 
 def best_epoch(run: Run) -> int:
@@ -173,7 +169,8 @@ def overfitting_tables(study: Study) -> list[TextTable]:
     """
     rows, columns = defaultdict(list), ["best %", "last %", "gap"]
     for setting in study.settings:
-        curves = {run: curve for run in setting.runs if best_epoch(run) in (curve := validation_curve(run))}
+        recorded = {run: epoch_curve(run, "val_robust_accuracy") for run in setting.runs}
+        curves = {run: curve for run, curve in recorded.items() if best_epoch(run) in curve}
         if not curves:
             continue
         best = [curve[best_epoch(run)] for run, curve in curves.items()]

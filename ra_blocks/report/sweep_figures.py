@@ -18,8 +18,7 @@ from ra_blocks.report.study_drawing import (
     deviation_bar,
     draw_means,
     interval_bar,
-    legend_names,
-    scatter_means,
+    scatter_plot,
     study_plot,
 )
 from ra_blocks.report.varied import distinguishing_keys, labels_of, numeric_value, shown_value
@@ -203,13 +202,9 @@ def against_clean(study: Study) -> Plot | None:
     if len(set(clean.values())) < 2:
         return None
 
-    def paint(axes: "Axes") -> None:
-        scatter_means(axes, study, clean)
+    def finish(axes: "Axes") -> None:
         lows, highs = zip(*(deviation_bar(setting, "clean") for setting in clean), strict=True)
         axes.hlines([100 * s.mean for s in clean], lows, highs, color="grey", linewidth=0.7, alpha=0.7)
         axes.set_xlabel("Clean accuracy (%)")
 
-    caption = f"Robust accuracy against clean accuracy.{bars_note(study.settings)}"
-    data = [accuracy_row(study, setting) for setting in clean]
-    height = height_with_legend(legend_names(study.settings))
-    return study_plot(study, "clean-and-robust", caption, data, paint, height)
+    return scatter_plot(study, "clean-and-robust", "Robust accuracy against clean accuracy.", clean, finish)

@@ -11,7 +11,7 @@ from ra_blocks.evaluation.result import SUSPECT_MARK
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.html_text import html_output, html_table
 from ra_blocks.io.text import escape_markdown, printable, write_csv, write_text
-from ra_blocks.report.latex import escape_latex, latex_table, latex_threat
+from ra_blocks.report.latex import escape_latex, latex_table, latex_with_norms
 
 TABLE_FORMATS = ("csv", "md", "tex")
 MEAN_AND_SD = ("mean", "sd")
@@ -124,7 +124,8 @@ class TextTable:
         """The caption for the forms that have bold type."""
         if not any(is_best(cell) for row in self.rows for cell in row):
             return self.caption
-        return f"{self.caption} The best of each {'group' if self.group_starts else 'column'} is bold."
+        where = " within each group" if self.group_starts else ""
+        return f"{self.caption} The best of each column{where} is bold."
 
     def for_csv(self) -> list[list[object]]:
         names = [
@@ -185,10 +186,9 @@ class TextTable:
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
-    text = escape_latex(title)
+    text = latex_with_norms(title)
     if isinstance(title, Heading) and len(title.lines) > 1:
-        first, *others = title.lines
-        lines = [escape_latex(first), *map(latex_threat, others)]
+        lines = map(latex_with_norms, title.lines)
         text = r"\begin{tabular}[b]{@{}c@{}}" + r"\\".join(lines) + r"\end{tabular}"
     return rf"\multicolumn{{2}}{{c}}{{{text}}}" if is_split else text
 

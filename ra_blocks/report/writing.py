@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _NAME_PIECE = re.compile(r"[^_./=,]*[_./=,]+(?:\d[\d.]*,?)?|[^_./=,]+")
 """A long name may break after any of these, which keeps its words and numbers whole."""
+_FIGURE_FORMATS = ("png", "pdf", "csv")
 _PAGE = "index.html"
 _MANIFEST = ".report-files"
 """Lists the tables and figures that a report wrote, so that the next one removes only those."""
@@ -88,7 +89,17 @@ def overview(report: Report) -> TextTable | None:
     return table if len(robust_columns) > 1 or table.group_starts else None
 
 
-def _page(title: str, report: Report, left_out: TextTable) -> str:
+def _stems(sections: Sequence["Section"], others: Sequence[TextTable]) -> dict[str, TextTable | Plot]:
+    """Each table and figure under the path of its files without their suffix, such as `figures/sweep-2`."""
+    tables = [*others, *(table for section in sections for table in section.tables)]
+    stems = file_stems(table.name for table in tables)
+    return {
+        **{f"tables/{stem}": table for stem, table in zip(stems, tables, strict=True)},
+        **{f"figures/{stem}": plot for stem, plot in figures_of(sections).items()},
+    }
+
+
+def _page(title: str, report: Report, left_out: TextTable, stems: Mapping[str, TextTable | Plot]) -> str:
     import jinja2
 
     files = resources.files("ra_blocks.report")
@@ -99,6 +110,8 @@ def _page(title: str, report: Report, left_out: TextTable) -> str:
     environment.tests["numeric"] = lambda cell: isinstance(cell, Number)
     environment.tests["score"] = lambda cell: isinstance(cell, Score)
     environment.filters["pieces"] = _NAME_PIECE.findall
+    stem_of = {id(content): stem for stem, content in stems.items()}
+    environment.filters["stem"] = lambda content: stem_of[id(content)]
     style, script, template = (
         (files / f"page.{end}").read_text("utf-8") for end in ("css", "js", "html.jinja")
     )
@@ -117,17 +130,13 @@ def _page(title: str, report: Report, left_out: TextTable) -> str:
 
 
 @file_errors()
-def _write_files(folder: Path, sections: Sequence["Section"], others: Sequence[TextTable]) -> None:
+def _write_files(folder: Path, stems: Mapping[str, TextTable | Plot]) -> None:
     """Write the tables and figures. An earlier report's are removed, so that no stale one remains."""
-    tables = [*others, *(table for section in sections for table in section.tables)]
-    stems = file_stems(table.name for table in tables)
-    files: dict[str, TextTable | Plot] = {
-        f"tables/{stem}.{end}": table
-        for stem, table in zip(stems, tables, strict=True)
-        for end in TABLE_FORMATS
+    files = {
+        f"{stem}.{end}": content
+        for stem, content in stems.items()
+        for end in (_FIGURE_FORMATS if isinstance(content, Plot) else TABLE_FORMATS)
     }
-    for stem, plot in figures_of(sections).items():
-        files |= {f"figures/{stem}.{end}": plot for end in ("png", "pdf", "csv")}
     earlier = set(read_text(folder / _MANIFEST).splitlines()) if (folder / _MANIFEST).is_file() else set()
     for path in (*folder.glob("tables/*"), *folder.glob("figures/*")):
         if path.relative_to(folder).as_posix() in earlier:
@@ -230,7 +239,8 @@ def write_report(
     if first_study := next((section for section in sections if section.protocol), None):
         first_study.warnings += contents.networks.failures
     left_out = problems_table(list(dict.fromkeys(sources.records.problems)))
-    _write_files(folder, sections, [each for each in (table, left_out) if each and each.rows])
+    stems = _stems(sections, [each for each in (table, left_out) if each and each.rows])
+    _write_files(folder, stems)
     report = Report(folder / _PAGE, sections, sources.records.problems, table)
-    write_text(report.page, _page(printable(some_of(sources.names)), report, left_out))
+    write_text(report.page, _page(printable(some_of(sources.names)), report, left_out, stems))
     return report

@@ -67,7 +67,7 @@ def test_seeds_share_their_sample_and_edited_code_is_another_network(ra, no_figu
             "seed=0,1",
             f"output_dir=sweep/{width}",
         )
-    assert "over 2 settings with 2 seed(s) each" in ra("report", "sweep").out
+    assert "over 2 settings with 2 seeds each" in ra("report", "sweep").out
 
 
 def test_protocols_never_share_a_table_and_stale_ones_go(ra, stage, no_figures):
