@@ -19,7 +19,6 @@ from ra_blocks.evaluation.result import SUSPECT_NOTE
 from ra_blocks.report.difference import mean_half_width
 from ra_blocks.report.settings import Kind, Setting, Study
 from ra_blocks.report.tables import mean_and_spread
-from ra_blocks.report.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +34,11 @@ def best_settings(study: Study, settings: Sequence[Setting], limit: int) -> tupl
     """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
     kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.mean))[:limit])
     left_out = len(settings) - limit
-    note = f" It leaves out the {counted(left_out, 'least accurate setting')}." if left_out > 0 else ""
+    note = (
+        f" It leaves out the least accurate {left_out:,} of {len(settings):,} settings."
+        if left_out > 0
+        else ""
+    )
     return [setting for setting in settings if setting in kept], note
 
 

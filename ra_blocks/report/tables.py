@@ -16,7 +16,7 @@ from ra_blocks.report.latex import escape_latex, latex_table, latex_with_norms
 TABLE_FORMATS = ("csv", "md", "tex")
 MEAN_AND_SD = ("mean", "sd")
 """The CSV's names for the two values of a cell from `mean_and_spread`."""
-_FITS_A_COLUMN = 50
+_FITS_A_COLUMN = 58
 """The characters in a row that one column of a two-column paper has room for."""
 
 
@@ -181,8 +181,14 @@ class TextTable:
             list(map(_latex_heading, self.header, is_split)),
             *(list(map(_latex_cell, row, is_split)) for row in self.rows),
         ]
-        is_wide = any(is_split) and max(len("  ".join(row)) for row in self.rows) > _FITS_A_COLUMN
+        width = sum(max(map(_width, column)) + 2 for column in zip(self.header, *self.rows, strict=True))
+        is_wide = width > _FITS_A_COLUMN
         return latex_table(self.bold_caption, columns, lines, self.group_starts, is_wide=is_wide)
+
+
+def _width(cell: str) -> int:
+    """The characters in the cell's longest line."""
+    return max(map(len, cell.lines)) if isinstance(cell, Heading) else len(cell)
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
