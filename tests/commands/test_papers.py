@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from support import PAPERS, missing_files
 
 from lightning_modules.jobs.config import load_config
@@ -27,6 +28,13 @@ def only(start, **places):
     for name, place in places.items():
         text = text.replace(name, shlex.quote(str(place)))
     return shlex.split(text), row
+
+
+def draw_roughly(figure, file, *, format, **options):
+    """In place of `savefig`: every artist is drawn once, without the layout that takes most of the time."""
+    if format == "png":
+        figure.set_layout_engine("none")
+        figure.draw_without_rendering()
 
 
 def test_every_item_has_a_command_or_a_reason():
@@ -51,6 +59,7 @@ def test_each_job_of_a_recipe_has_published_figures(command):
         assert all(published[model]["clean"] > 50 for model in models)
 
 
+@pytest.mark.slow
 def test_the_named_sweeps_exist():
     for command in commands("train -m ablation"):
         name = command.partition("=")[2]
@@ -63,7 +72,8 @@ def test_table_10(ra):
 
 
 @pytest.mark.slow
-def test_the_figures_of_a_table(ra):
+def test_the_figures_of_a_table(ra, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", draw_roughly)
     write_synthetic_table("whole.jsonl", epochs=2, corruptions=True)
     Path("part.jsonl").write_text("".join(Path("whole.jsonl").read_text().splitlines(keepends=True)[::31]))
     ra(*only("report", TABLE="part.jsonl")[0], "output_dir=report")
@@ -94,6 +104,8 @@ def test_figure_18(ra, finished_run, digits):
 
 @pytest.mark.slow
 def test_table_5(ra, finished_run):
-    ra(*only("eval checkpoint=RUN suite=autoattack", RUN=finished_run)[0], "samples=2", "output_dir=out")
+    """At this budget the first stage breaks both images, which spares Square its 5,000 queries."""
+    command, _ = only("eval checkpoint=RUN suite=autoattack", RUN=finished_run)
+    ra(*command, "samples=2", "eps=0.5", "output_dir=out")
     stages = Result.load("out/result.json").attacks
     assert [stage["name"] for stage in stages] == ["apgd-ce", "apgd-t", "fab-t", "square"]

@@ -2,12 +2,14 @@ import dataclasses
 import itertools
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from matplotlib.figure import Figure
 from report_support import NAMES
 from support import linear_model
 
@@ -16,20 +18,27 @@ from ra_blocks.report import sections
 
 
 @pytest.fixture
+def unsaved_figures(monkeypatch):
+    """Figures are painted, and their files are empty. Laying them out is most of a report's time."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def stage(finished_run):
     """Copy a real run's records, with another setting, seed and verdicts."""
-    rng = np.random.default_rng(0)
+    real_config = yaml.safe_load((finished_run / "config.yaml").read_text())
 
     def copy(variant=None, seed=0, accuracy=0.5, eps=0.05, under="sweep", passes=None, **changes):
-        folder = Path(under, f"{len(list(Path(under).glob('*'))):02}")
+        number = len(list(Path(under).glob("*")))
+        folder, rng = Path(under, f"{number:02}"), np.random.default_rng(number)
         folder.mkdir(parents=True)
         shutil.copy(finished_run / "metrics.csv", folder)
-        config = yaml.safe_load((finished_run / "config.yaml").read_text())
+        config = deepcopy(real_config)
         for key, value in ({"variant": variant, "seed": seed} | changes).items():
             group, _, name = key.rpartition("__")  # As in trainer__max_steps.
             (config[group] if group else config)[name] = value

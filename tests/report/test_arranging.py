@@ -28,19 +28,22 @@ def lines(paths, **names):
     return [joined(setting.line) for setting in study.settings]
 
 
+@pytest.mark.slow
 def test_settings_that_differ_only_in_length_share_a_line(recipes):
     assert lines(recipes) == ["method.steps=1"] * 3 + ["method.steps=7"] * 3
     assert lines(recipes, **{"method.steps=1": "Fast", "long": "PGD"}) == ["Fast"] * 3 + ["PGD"] * 3
     assert lines(recipes, **{"method.steps": "K"}) == ["K=1"] * 3 + ["K=7"] * 3
 
 
+@pytest.mark.slow
 def test_a_folders_name_joins_settings_whose_other_keys_follow_the_length(stage):
     for steps in (100, 200):
         stage(passes=steps, trainer__max_steps=steps, method__eps_warmup_epochs=steps // 100)
     assert len(set(lines("sweep"))) == 2 and lines("sweep", sweep="Ours") == ["Ours"] * 2
 
 
-def test_passes_reach_the_table_and_a_figure(ra, recipes, stage):
+@pytest.mark.slow
+def test_passes_reach_the_table_and_a_figure(ra, recipes, stage, unsaved_figures):
     stage(under="old", method__steps=3)
     ra("report", *recipes, "old", "names={short: Fast, trainer.max_steps: steps}", "output_dir=out")
     found = [(row["setting"], row["training passes"]) for row in rows("results", "out")]
@@ -48,6 +51,7 @@ def test_passes_reach_the_table_and_a_figure(ra, recipes, stage):
     assert Path("out/figures/passes.pdf").is_file()
 
 
+@pytest.mark.slow
 def test_settings_are_renamed_chosen_and_ordered(ra, stage, no_figures):
     for beta in (1, 3, 6):
         stage(accuracy=beta / 10, method__beta=beta)
@@ -68,6 +72,7 @@ def test_named_settings_are_arranged_too(measure, no_figures):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

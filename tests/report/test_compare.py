@@ -24,6 +24,7 @@ def trained_with(seed, weights, **changes):
     return result
 
 
+@pytest.mark.slow
 def test_means_spreads_and_verdicts(measure):
     counts = {"good": (78, 80, 82), "baseline": (47, 50, 53), "same": (49, 51, 53), "bad": (9, 10, 11)}
     comparison = compare({name: map(measure, seeds) for name, seeds in counts.items()})

@@ -23,6 +23,7 @@ def test_equal_settings_are_called_different_one_time_in_twenty_at_most(seeds, s
     assert 0.02 * trials < called <= stats.binom.ppf(0.99, trials, 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [2, 3])
 def test_picking_the_best_of_many_is_allowed_for(seeds):
     rng, naive, allowed = np.random.default_rng(0), 0, 0

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from matplotlib.figure import Figure
 from support import ROOT, TINY
 
 from ra_blocks import InputError, Result, Suite, cost
@@ -26,9 +25,8 @@ EVALUATION = "run/evaluations/pgd-Linf-0.4-8940c54e"
 
 
 @pytest.fixture(autouse=True)
-def _released_records(monkeypatch):
+def _released_records(unsaved_figures):
     shutil.copytree(ROOT / "tests/compatibility/0.1", ".", dirs_exist_ok=True)
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 def edit(name, change):
@@ -89,6 +87,7 @@ def test_a_users_suite_decides_the_form_of_its_metrics(monkeypatch):
     assert not report.problems and "25.00" in report.sections[0].tables[0].rows[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("context", "params"),
     [
@@ -107,6 +106,7 @@ def test_a_context_of_the_users_own(context, params):
     assert table.rows[0][0] == "mine" and table.rows[0][table.header.index("parameters")] == params
 
 
+@pytest.mark.slow
 def test_extra_keys_and_numbered_classes():
     def change(result):
         for part in (result, result["protocol"], result["attacks"][0], *result["context"].values()):
@@ -119,6 +119,7 @@ def test_extra_keys_and_numbered_classes():
     assert not report.problems and len(report.sections) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change", "reason"),
     [
@@ -160,6 +161,7 @@ def test_damaged_adversarial_images_cost_only_their_figure():
     assert [picture.name for picture in report.sections[0].pictures] == ["budgets", "classes"]
 
 
+@pytest.mark.slow
 def test_names_that_cannot_be_printed_become_spaces():
     edit("search/search.json", lambda log: log["settings"].update(objective="val\ud800"))
     edit("table-search/search.json", lambda log: log["runs"][0].update(algorithm="my\ud800own"))

@@ -33,6 +33,7 @@ def test_a_result(measure):
     assert page.p.text == f"Warning: {NAME}"
 
 
+@pytest.mark.slow
 def test_a_suites_own_summary_and_details(measure):
     _, (summary, details) = shown(measure(suite="nares", samples=4))
     assert summary[0][0] == "4 images, Linf eps 0.01" and summary[2][0] == "fgsm alone"
@@ -55,7 +56,7 @@ def test_a_comparison_and_a_report(measure, no_figures, function):
     assert "Left out, damaged: cut.json" in page.text and "because of eps (0.2 against 0.01)" in page.text
 
 
-def test_a_report_of_a_search(no_figures):
+def test_a_report_of_a_search(no_figures, unsaved_figures):
     report = write_report(ROOT / "tests/compatibility/0.1/search", "out")
     page, (trials, *_) = shown(report)
     assert len(trials) == 3 and "out/index.html" in page.text and len(repr(report)) < 200

@@ -31,6 +31,7 @@ def reviewed(stage):
     return "sweep"
 
 
+@pytest.mark.slow
 def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_figures):
     shown = ra("report", reviewed).out
     table = paper_table(reviewed)
@@ -58,6 +59,7 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
     assert "Protocol: transfer" in report_figures(reviewed)["differences-5"].caption
 
 
+@pytest.mark.slow
 def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures):
     names = "names={AutoAttack Linf 0.05: AA, ours: Ra}"
     ra("report", reviewed, names, "columns=[AA,fast L2 0.5]", "settings=[Ra,baseline]", "baseline=Ra")
@@ -71,6 +73,7 @@ def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures):
     ra("report", reviewed, "names={Clean: MACs}", fails="would call 2 columns 'MACs'")
 
 
+@pytest.mark.slow
 def test_other_images_are_another_column_and_the_most_images_lead(measure, no_figures):
     def results(robust):
         return [measure(samples=10), measure(robust)]
@@ -91,6 +94,19 @@ def test_results_of_the_same_weights_share_a_row_and_budgets_are_columns(measure
     assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.9", "PGD-20 L2 0.01"]
     assert [row[2:] for row in table.rows] == [["50.00", "0.00", "50.00†"], ["20.00 (−30.00)", "–", "–"]]
     assert "† There are signs" in table.caption and table.for_csv()[1][-1] == "PGD-20 L2 0.01"
+
+
+def test_budgets_rise_and_latex_writes_norms_as_papers_do(measure):
+    table = paper_table([measure(eps=0.02, budgets=[0.03, 0.01]), measure(norm="L2", samples=10)])
+    assert table.header[2:5] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.02", "PGD-20 Linf 0.03"]
+    latex = table.latex()
+    assert r"\\$\ell_\infty$ 0.02" in latex and r"$\ell_2$ 0.01: 10 given images" in latex
+    assert "Linf" not in latex and "L2" not in latex
+
+
+def test_a_tie_is_called_level(measure):
+    comparison = compare({"a": [measure(10), measure(20)], "b": [measure(15), measure(15)], "c": measure(5)})
+    assert "are level" in comparison.headline and "It is level with the " in str(comparison)
 
 
 def test_one_set_of_weights_in_two_defences_is_never_mixed_in_a_row(measure):

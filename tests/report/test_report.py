@@ -18,6 +18,8 @@ LINES_OF_EACH_PIECE = """cell => [...cell.childNodes].filter(node => node.data).
     return [node.data, range.getClientRects().length];
 })"""
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_answer_and_its_tables(ra, stage, no_figures):
     for seed, luck in enumerate((-0.025, 0, 0.025)):
@@ -53,7 +55,6 @@ def test_a_seed_counts_once_unless_a_speed_setting_is_what_varied(ra, stage, no_
     assert "What varied: speed.compile, over 2 settings" in ra("report", "sweep").out
 
 
-@pytest.mark.slow
 def test_seeds_share_their_sample_and_edited_code_is_another_network(ra, no_figures):
     for width in (4, 5):
         layers = f"nn.Flatten(), nn.Linear(64, {width}), nn.Linear({width}, 10)"
@@ -144,8 +145,7 @@ def test_a_folder_that_cannot_be_listed_is_left_out(stage, no_figures, monkeypat
     assert [row["setting"] for row in rows("results")] == ["a"]
 
 
-@pytest.mark.slow
-def test_later_evaluations_bring_budgets_and_attacked_images(ra, finished_run):
+def test_later_evaluations_bring_budgets_and_attacked_images(ra, finished_run, unsaved_figures):
     run = shutil.copytree(finished_run, "run")
     settings = ["suite=pgd", "eps=0.2", "samples=30"]
     ra("eval", f"checkpoint={run}", *settings, "budgets=[0.1]", "save_adversarial=true")
@@ -157,22 +157,30 @@ def test_later_evaluations_bring_budgets_and_attacked_images(ra, finished_run):
     assert report.sections[1].provenance[0][1].startswith("ra eval checkpoint=run")
 
 
-@pytest.fixture
-def awkward(stage):
+@pytest.fixture(scope="module")
+def awkward_report(stage, tmp_path_factory):
+    sweep = tmp_path_factory.mktemp("awkward") / "sweep"
     for index, name in enumerate(NAMES):
         for seed in (0, 1):
-            stage(name, seed, [0.5, 0.9, 0.05, 0.3, 0.7][index] + seed / 40)
-    report = write_report("sweep")
+            stage(name, seed, [0.5, 0.9, 0.05, 0.3, 0.7][index] + seed / 40, under=sweep)
+    report = write_report(sweep)
     assert not report.problems
     return report
 
 
-@pytest.mark.slow
+@pytest.fixture
+def awkward(awkward_report):
+    """A report of settings with awkward names, which is drawn once. Do not change its files."""
+    Path("sweep").symlink_to(awkward_report.page.parent.parent)
+    return awkward_report
+
+
 def test_names_stay_text_in_the_files(awkward):
     assert [row["setting"] for row in rows("results")] == [NAMES[0], "'=1+1", *NAMES[2:]]
     assert float(rows("differences")[1]["difference"]) < 0
     markdown, latex = (Path(f"sweep/report/tables/results.{end}").read_text() for end in ("md", "tex"))
     assert "<" not in markdown and r"| a\_b &#38; 5% |" in markdown
+    assert r"\begin{table*}" in latex  # In one column, it would shrink until it cannot be read.
     assert r"a\_b \& 5\% &" in latex and r"\$x\$ &" in latex
     drawn = {picture.name for picture in awkward.sections[0].pictures}
     assert drawn == {
@@ -196,8 +204,7 @@ def test_names_stay_text_in_the_files(awkward):
         assert all(part in text for part in ("<script>", "=1+1", "& 5%", "$x$"))
 
 
-@pytest.mark.slow
-def test_the_page_in_a_browser(awkward):
+def test_the_page_in_a_browser(awkward, no_figures):
     from playwright.sync_api import sync_playwright
 
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -219,6 +226,9 @@ def test_the_page_in_a_browser(awkward):
         best_first = [NAMES[i] for i in (1, 4, 0, 3, 2)]
         assert sort_by("fast %") == best_first and sort_by("fast %") == best_first[::-1]
         assert sort_by("parameters") == best_first
+        named = page.locator("samp").all_inner_texts()
+        assert {"tables/results", "figures/classes"} <= set(named)
+        assert all(Path(f"sweep/report/{stem}.csv").is_file() for stem in named)
         page.click("details.provenance summary")
         for width in (360, 1400):
             page.set_viewport_size({"width": width, "height": 800})

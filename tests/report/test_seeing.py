@@ -148,6 +148,7 @@ def test_latency_is_the_median_after_warming_up(clock):
     assert sizes[1:] == [(7, False)] * 8 and "a batch of 7 on" in repr(found) and "1 threads" in repr(found)
 
 
+@pytest.mark.slow
 def test_a_report_shows_the_clean_images_that_were_attacked(trained, digit_batch):
     images, labels = (part[:40] for part in digit_batch)
     result = evaluate(
@@ -166,7 +167,8 @@ def test_a_report_shows_the_clean_images_that_were_attacked(trained, digit_batch
     assert "attacked" not in report_figures("r.json")
 
 
-def test_a_report_opens_the_networks_on_request(ra, finished_run, stage, clock, no_figures):
+@pytest.mark.slow
+def test_a_report_opens_the_networks_on_request(ra, finished_run, stage, clock, no_figures, unsaved_figures):
     shutil.copytree(finished_run, "sweep/real")
     ra("report", "sweep", "gradients=true", fails="No evaluation has saved its clean images")
     ra("eval", "checkpoint=sweep/real", "suite=pgd", "steps=2", "samples=10", "save_adversarial=true")
@@ -181,6 +183,7 @@ def test_a_report_opens_the_networks_on_request(ra, finished_run, stage, clock, 
     assert len(rows("gradients", kind="figures")) == 4 and len(rows("loss-surface", kind="figures")) == 441
 
 
+@pytest.mark.slow
 def test_a_network_that_cannot_be_had(ra, finished_run):
     run = shutil.copytree(finished_run, "run")
     ra("report", run, "latency=true", fails="latency, which is a batch size, must be a whole number")

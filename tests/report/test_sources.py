@@ -32,6 +32,7 @@ def test_results_and_paths_mix(measure, no_figures):
     assert cells(write_report(last), "pgd-20 %") == ["30.00"]
 
 
+@pytest.mark.slow
 def test_a_mapping_pools_seeds_and_gets_figures(measure):
     report = write_report({"a": [measure(10), measure(20)], "b": [measure(50), measure(70)]}, baseline="b")
     assert cells(report, "pgd-20 %") == ["15.00 ± 7.07", "60.00 ± 14.14"]
@@ -40,6 +41,7 @@ def test_a_mapping_pools_seeds_and_gets_figures(measure):
     assert pickle.loads(pickle.dumps(report))._repr_html_() == report._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_runs_result_gives_the_row_of_its_folder(no_figures):
     result = Result.load(RELEASED / "run/result.json")
     result.save("kept/mine.json")
@@ -58,6 +60,7 @@ def test_a_context_that_only_looks_like_a_runs(measure, no_figures):
     assert cells(write_report(dataclasses.replace(measure(), context=context)), "parameters") == ["34"]
 
 
+@pytest.mark.slow
 def test_saved_results_are_found_once_among_other_json(measure, no_figures):
     for name in ("top", "relu/seed0", "silu/seed0", "evaluations/old", ".hidden/secret"):
         measure(progress_dir=f"work/progress/{name}").save(f"work/{name}.json")

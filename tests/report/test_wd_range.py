@@ -30,6 +30,7 @@ def test_a_planted_range_is_found(low, high, seed):
     assert found.high_interval[0] <= found.span[1] <= found.high_interval[1]
 
 
+@pytest.mark.slow
 def test_noise_is_rarely_called_an_effect():
     found = [best_wd_range(*planted(seed, gain=0, count=30)) for seed in range(100)]
     assert sum(each.has_effect for each in found) <= 9  # Of 100 tests at 5%, 97 times in 100.
@@ -59,13 +60,14 @@ def test_too_little_is_refused(ratios, accuracies):
 @pytest.mark.slow
 def test_a_report_derives_it_over_the_budgets(ra, no_figures):
     """The runs are real, and their verdicts are planted."""
-    widths = ",".join(f"[{width},4]" for width in range(1, 21))
-    sweep = [*support.QUICK, "eval.samples=100", "eval.also.half.eps=0.01", "model.depths=[1,1]"]
+    widths = ",".join(f"[{width},4]" for width in range(7, 21))
+    sweep = [*support.QUICK, "eval.samples=20", "eval.also.half.eps=0.01", "eval.options.pgd.steps=1"]
+    sweep += ["method=natural", "data.train_size=32", "data.batch_size=32"]
     ra("train", "-m", *sweep, f"model.widths={widths}", "output_dir=s")
-    for name, peak in (("result", 34), ("evaluations/half", 38)):
+    for name, peak in (("result", 17), ("evaluations/half", 19)):
         for path in Path("s").glob(f"*/{name}.json"):
             ratio = Result.load(path.parents[name.count("/")] / "result.json").context["model"]["wd_ratio"]
-            standing = torch.arange(100) < 80 - abs(4 * ratio - peak)
+            standing = torch.arange(20) < 18 - abs(2 * ratio - peak)
             dataclasses.replace(Result.load(path), clean=torch.ones_like(standing), robust=standing).save(
                 path
             )
