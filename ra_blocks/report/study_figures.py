@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -146,7 +146,8 @@ def error_distributions(study: Study) -> Plot | None:
         lines, first, last = [], min(errors.values()) - 0.5, max(errors.values()) + 0.5
         for index, values in enumerate(groups.values()):
             shares = [*np.linspace(0, 1, len(values) + 1), 1]
-            lines += axes.step([first, *values, last], shares, where="post", **series(index) | {"marker": ""})
+            style: dict[str, Any] = series(index) | {"marker": ""}
+            lines += axes.step([first, *values, last], shares, where="post", **style)
         axes.set(xlabel="Robust error (%)", ylabel="Share with less error")
         legend_below(axes, lines, names)
 

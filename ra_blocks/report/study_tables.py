@@ -85,7 +85,7 @@ def _cost_columns(settings: Sequence[Setting]) -> Columns:
 
 def results_table(study: Study) -> TextTable:
     settings, accuracies = study.settings, _accuracy_columns(study)
-    columns = [
+    columns: list[tuple[str, list[str]]] = [
         ("setting", [setting.name for setting in settings]),
         *accuracies,
         ("seeds", [count(len(setting.measurements)) for setting in settings]),

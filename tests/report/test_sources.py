@@ -22,6 +22,7 @@ def cells(report, column):
     return [row[table.header.index(column)] for row in table.rows]
 
 
+@pytest.mark.slow
 def test_results_and_paths_mix(measure, no_figures):
     first, saved, last = map(measure, (10, 20, 30))
     saved.save("saved.json")
