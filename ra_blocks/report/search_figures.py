@@ -37,7 +37,9 @@ def search_curves(log: TableSearchLog) -> Plot:
         lines, early = [], []
         for index, (mean, low, high) in enumerate(curves.values()):
             queries = np.arange(1, len(mean) + 1)
-            lines += axes.plot(queries, mean, markevery=max(len(mean) // 5, 1), **series(index))
+            spacing = max(len(mean) // 5, 1)
+            first = index * spacing // len(curves)  # Lines that coincide still show their own markers.
+            lines += axes.plot(queries, mean, markevery=(first, spacing), **series(index))
             axes.fill_between(queries, low, high, color=lines[-1].get_color(), alpha=0.12, linewidth=0)
             early.append(mean[len(mean) // 25])
         lines.append(axes.axhline(optimum, color=GREY, linewidth=0.8))
