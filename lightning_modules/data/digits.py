@@ -1,12 +1,22 @@
 """scikit-learn's embedded 8×8 digits, by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository)."""
 
+import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from lightning_modules.data.splits import Split, Splits
 from ra_blocks.arguments import check_int, check_size
+
+
+@functools.cache
+def _embedded() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return digits.images, digits.target
 
 
 def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits:
@@ -26,15 +36,10 @@ def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits
         >>> len(splits.train), len(splits.test), splits.test.image_shape
         (1437, 360, (1, 16, 16))
     """
-    from sklearn.datasets import load_digits
-
     size = check_size("data.size", size)
     check_int("For digits, data.size", max(size), 1, 512)
-    digits = load_digits()
-    images = torch.from_numpy(digits.images).float()[:, None] / 16
-    images = F.interpolate(images, size, mode="bilinear")
-    everything = Split(
-        (images * 255).round().byte(), torch.from_numpy(digits.target), "scikit-learn's digits"
-    )
+    ink, labels = map(torch.tensor, _embedded())
+    images = F.interpolate(ink.float()[:, None] / 16, size, mode="bilinear")
+    everything = Split((images * 255).round().byte(), labels, "scikit-learn's digits")
     train, test = everything.divide(360, split_seed)
     return Splits(classes=[str(digit) for digit in range(10)], train=train, test=test)

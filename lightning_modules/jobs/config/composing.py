@@ -1,6 +1,8 @@
 """Composing configs with Hydra, with errors that say what to type instead."""
 
+import copy
 import difflib
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
@@ -8,6 +10,7 @@ from typing import Any, Self, cast
 
 import yaml
 from hydra import compose, initialize_config_module
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -25,7 +28,7 @@ from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.io.yaml_files import read_yaml
-from ra_blocks.models.presets import CIFAR_STATISTICS, REGISTERED
+from ra_blocks.models.presets import CIFAR_STATISTICS, PRESETS, REGISTERED
 from ra_blocks.records.keys import flatten, is_under
 
 Values = dict[str, Any]
@@ -71,10 +74,33 @@ def apart_from_callers_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs, their_job
 
 
+@functools.lru_cache(maxsize=64)
+def _built_in_config(name: str, *choices: str) -> DictConfig:
+    return compose(name, list(choices))
+
+
+def _is_built_in(choice: Override) -> bool:
+    """Whether it chooses a config that comes with the package, and so stays the same while we run."""
+    group, option = choice.key_or_group, str(choice.value())
+    is_preset = group == "model" and option in PRESETS.keys() - REGISTERED.keys()
+    is_plain = choice.input_line == f"{group}={option}" and option.isidentifier()
+    return is_plain and (is_preset or (resources.files(MODULE) / group / f"{option}.yaml").is_file())
+
+
 def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+    """Hydra merges the chosen configs, which is slow, and then sets the values. Jobs share the merging."""
     _offer_models()
     with apart_from_callers_hydra(), initialize_config_module(MODULE, version_base="1.3"):
-        return compose(name, list(overrides), return_hydra_config=with_hydra)
+        is_group = cast(ConfigLoaderImpl, GlobalHydra.instance().config_loader()).repository.group_exists
+        choices, values = list[Override](), list[Override]()
+        for override in parse_overrides(overrides):
+            is_special = override.is_hydra_override() or override.is_sweep_override()
+            (choices if is_special or is_group(override.key_or_group) else values).append(override)
+        if with_hydra or not all(map(_is_built_in, choices)):
+            return compose(name, list(overrides), return_hydra_config=with_hydra)
+        config = copy.deepcopy(_built_in_config(name, *(str(choice.input_line) for choice in choices)))
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return config
 
 
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
