@@ -91,8 +91,12 @@ def digit_batch(digits):
 
 @pytest.fixture(scope="session")
 def _robust_weights(digits):
-    """Trained by a plain FGSM loop, so that it owes nothing to the code under test."""
-    model, images, labels = smooth_mlp(), digits.train[torch.arange(len(digits.train))], digits.train.labels
+    """Trained by a plain FGSM loop, so that it owes nothing to the code under test.
+
+    In float32, CPUs round differently enough to end with other networks.
+    """
+    model, labels = smooth_mlp().double(), digits.train.labels
+    images = digits.train[torch.arange(len(labels))].double()
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     for _ in range(150):
         (gradient,) = torch.autograd.grad(
@@ -101,7 +105,7 @@ def _robust_weights(digits):
         optimizer.zero_grad()
         F.cross_entropy(model((images + 0.1 * gradient.sign()).clamp(0, 1)), labels).backward()
         optimizer.step()
-    return model.state_dict()
+    return model.float().state_dict()
 
 
 @pytest.fixture
@@ -109,6 +113,12 @@ def trained(_robust_weights):
     model = smooth_mlp()
     model.load_state_dict(_robust_weights)
     return model.eval()
+
+
+@pytest.fixture
+def unsaved_figures(monkeypatch):
+    """Figures are painted, and their files are empty. Laying them out is most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture
