@@ -9,14 +9,14 @@ demo: .venv/.installed
 	$(BIN)/python docs/demo.py
 
 test: .venv/.installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-quick: .venv/.installed
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # The oldest versions that pyproject.toml admits. Several have no build for a Python newer than 3.11.
 test-floors: .venv-floors/.installed
-	.venv-floors/bin/pytest -n 2
+	.venv-floors/bin/pytest -n 2 --cold
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)

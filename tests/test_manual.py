@@ -49,7 +49,7 @@ def follow(text, run_command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task[0])
-def test_a_task(ra, task, monkeypatch):
+def test_a_task(unsaved_figures, ra, task, monkeypatch):
     """Its commands run as written, but for fewer epochs and images, and one job of the sweep."""
     monkeypatch.setattr(sys, "path", sys.path[:])
     class_folders(Path("photos"), size=(70, 90), suffix="jpg")
@@ -86,7 +86,7 @@ def test_a_page(ra, page, finished_run):
 
 
 @pytest.mark.slow
-def test_a_depthwise_block_reaches_a_report_at_one_budget(ra, monkeypatch):
+def test_a_depthwise_block_reaches_a_report_at_one_budget(unsaved_figures, ra, monkeypatch):
     monkeypatch.syspath_prepend(".")
 
     def run(command):

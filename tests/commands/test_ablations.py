@@ -40,7 +40,7 @@ def test_sampled_networks_share_a_budget_and_span_the_range(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_named_sweep_runs_and_reports(ra, name):
+def test_a_named_sweep_runs_and_reports(unsaved_figures, ra, name):
     vectors = "model.vector=[7,12,7,12,4,8],[7,12,7,12,11,8],[7,12,7,12,4,16]"
     fewer = [vectors] if name.startswith("nares") else []
     brief = [word for word in BRIEF if name != "nares_split" or "val_size" not in word]
@@ -56,7 +56,7 @@ def test_a_named_sweep_runs_and_reports(ra, name):
 
 
 @pytest.mark.slow
-def test_networks_that_round_alike_are_flagged_before_and_after(ra):
+def test_networks_that_round_alike_are_flagged_before_and_after(unsaved_figures, ra):
     command = [
         "train",
         "-m",
@@ -82,7 +82,7 @@ def test_a_dry_run_at_the_papers_scale_needs_no_data(ra):
 
 
 @pytest.mark.slow
-def test_a_sweep_over_the_papers_recipes_takes_a_data_folder(ra):
+def test_a_sweep_over_the_papers_recipes_takes_a_data_folder(unsaved_figures, ra):
     root = write_files(Path("cifar"), cifar_files(10, "binary"))
     ra(
         "train",

@@ -177,7 +177,7 @@ def test_an_interval_needs_a_sweeper(ra):
 
 
 @pytest.mark.slow
-def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(ra):
+def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(unsaved_figures, ra):
     ra("train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "seed=0,1", "output_dir=s")
     next(Path("s").glob("*4,seed=1/result.json")).unlink()
     done = ra("eval", "-m", "checkpoint=s", "suite=aa-compact", "eps=0.01,0.02", "samples=4")

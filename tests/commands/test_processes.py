@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import ddp_cases
 import pytest
@@ -79,20 +78,28 @@ def test_a_dead_rank_or_a_signal_ends_the_job(tmp_path, victim, number, status):
     wait_for(lambda: not processes_in(tmp_path))
 
 
+NOTING = """import lightning
+class Note(lightning.Callback):
+    def on_train_batch_end(self, *_):
+        open("stepped", "w").close()
+"""
+
+
 def test_sigterm_to_every_process_saves_despite_loader_workers(tmp_path, cold):
     settings = [
         "data.workers=1",
         "data.train_size=null",
         "data.batch_size=4",
         "trainer.max_epochs=99",
+        "+callbacks.note._target_=noting.Note",
         "output_dir=run",
     ]
+    (tmp_path / "noting.py").write_text(NOTING)
     command = [RA, "train", *SHORT, *settings]
     with subprocess.Popen(
         command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as job:
-        wait_for(lambda: len(processes_in(tmp_path)) > 1 and (tmp_path / "run/config.yaml").exists())
-        time.sleep(1)
+        wait_for(lambda: len(processes_in(tmp_path)) > 1 and (tmp_path / "stepped").exists())
         os.killpg(job.pid, signal.SIGTERM)
         errors = job.communicate(timeout=PATIENCE)[1]
     assert job.returncode == 143 and "Traceback" not in errors, errors

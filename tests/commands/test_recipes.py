@@ -213,7 +213,7 @@ def test_a_run_begun_under_an_older_recipe_is_told_how_to_finish(ra, capsys):
 
 
 @pytest.mark.slow
-def test_further_evaluations_are_saved_and_reported(ra):
+def test_further_evaluations_are_saved_and_reported(unsaved_figures, ra):
     also = ["eval.options.pgd.steps=3", "eval.also.half.eps=0.05", "eval.also.l2={norm:L2,eps:0.5,steps:2}"]
     ra("train", *support.QUICK, "eps=0.1", *also, "output_dir=run")
     results = [Result.load(f"run/{name}.json") for name in ("result", "evaluations/half", "evaluations/l2")]
@@ -276,6 +276,7 @@ def test_swin_t_trains_through_the_three_phases(ra):
     small += ["data.workers=0", "trainer.max_epochs=5", "trainer.check_val_every_n_epoch=5"]
     small += ["validation.steps=1", "eval.samples=1", "eval.options.pgd.steps=1", "eval.also=null"]
     swin = ["model=timm", "model.name=swin_tiny_patch4_window7_224"]
+    swin += ["+model.args={embed_dim:24,depths:[2,2,2,2]}"]  # Its windows and stages, in a thinner network.
     sizes = []
 
     def note(module, inputs):

@@ -3,11 +3,10 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
-from processes import RA
+from processes import RA, wait_for
 from support import QUICK, TINY_MODEL
 
 from ra_blocks import NetworkSpec, Result, cost, load_model
@@ -23,7 +22,7 @@ def log(folder="s"):
 
 
 @pytest.mark.slow
-def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(ra, small_table_file):
+def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(unsaved_figures, ra, small_table_file):
     command = ["search", f"table={small_table_file}", "queries=40", "output_dir=s"]
     ra(*command, "algorithm=random", "seeds=3")
     earlier = log()["runs"]
@@ -75,12 +74,10 @@ def test_bad_settings_write_nothing(ra, settings, message):
 
 
 @pytest.mark.slow
-def test_a_dozen_trials_survive_a_kill_and_the_best_trains(ra):
+def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
     command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=12"]
     process = subprocess.Popen([RA, *command, "output_dir=s"], stdout=subprocess.DEVNULL)
-    while not Path("s/trials/007/config.yaml").exists():
-        assert process.poll() is None
-        time.sleep(0.01)
+    wait_for(lambda: Path("s/trials/007/config.yaml").exists() or process.poll() is not None)
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
     before = {path: path.stat().st_mtime_ns for path in Path("s").glob("trials/*/result.json")}

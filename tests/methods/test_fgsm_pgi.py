@@ -69,7 +69,7 @@ def test_it_follows_the_published_algorithm():
 
     fit(module, DataLoader(Indexed(TensorDataset(images, labels)), 8), max_epochs=3)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-3, rtol=0)
-    ours, _ = module.prior.of(torch.arange(COUNT), torch.Generator())
+    ours, _ = module.prior.look_up(torch.arange(COUNT), torch.Generator())
     assert ((EPS * ours - kept).abs() > 1e-6).float().mean() < 0.01  # A momentum near 0 may round either way.
 
 

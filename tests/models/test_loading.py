@@ -121,7 +121,7 @@ def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
 
 
 @pytest.mark.slow
-def test_pretrained_finds_the_published_file_by_name(tmp_path):
+def test_pretrained_finds_the_published_file_by_name(cold, tmp_path):
     """The stand-in lies in an offline hub cache, under the published repository and file name."""
     repository, commit = tmp_path / "hub/models--poloclub--robust-principles", "0" * 40
     for folder in (repository / "refs", repository / "snapshots" / commit):

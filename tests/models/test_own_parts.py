@@ -113,7 +113,7 @@ def test_a_stem_of_stride_one_keeps_the_resolution_unless_the_first_release_save
         load_model("export", into=RaNet(spec))
 
 
-def test_a_sweep_over_an_option_holds_its_budget(ra):
+def test_a_sweep_over_an_option_holds_its_budget(unsaved_figures, ra):
     sweep = ["model.block=wide", "model.block_args.kernel=3,5", "model.params=60K", "output_dir=sweep"]
     ra("train", "-m", *QUICK, *sweep)
     models = [Result.load(path).context["model"] for path in sorted(Path("sweep").glob("*/result.json"))]

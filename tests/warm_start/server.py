@@ -4,6 +4,7 @@ The imports take several seconds, and the tests start over a hundred processes. 
 among them, so each process imports those anew. The server ends when its standard input does.
 """
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -99,7 +100,23 @@ def run(source):
         runpy.run_path(source, run_name="__main__")
 
 
+def end(status):
+    """As Python ends, but without taking every module apart, which would copy the server's memory."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     program, files = serve(socket.socket(fileno=int(sys.argv[1])))
     take_over(program, files)
-    run(program["source"])
+    try:
+        run(program["source"])
+    except SystemExit as ending:
+        if not isinstance(ending.code, int | None):
+            raise
+        end(ending.code or 0)
+    end(0)

@@ -45,6 +45,7 @@ def _run_in_fork(address):
     os._exit(status)
 
 
-# Python's resource trackers import nothing, and must outlive the signals that end a job.
-if os.environ.get("RA_BLOCKS_WARM_START") and "resource_tracker" not in str(sys.orig_argv):
+# A resource tracker must outlive the signals that end a job, and submitit knows a local job by its pid.
+_IS_ITSELF_NEEDED = any(name in str(sys.orig_argv) for name in ("resource_tracker", "submitit.local"))
+if os.environ.get("RA_BLOCKS_WARM_START") and not _IS_ITSELF_NEEDED:
     _run_in_fork(os.environ["RA_BLOCKS_WARM_START"])
