@@ -34,7 +34,7 @@ class Latency:
     Examples:
         >>> from ra_blocks import Latency
         >>> Latency(milliseconds=2.5, quartiles=(2.4, 2.7), batch_size=8, hardware="NVIDIA H100")
-        2.5 ms (quartiles 2.4 to 2.7) for a batch of 8 on NVIDIA H100
+        2.50 ms (quartiles 2.40 to 2.70) for a batch of 8 on NVIDIA H100
     """
 
     milliseconds: float
@@ -48,7 +48,8 @@ class Latency:
 
 
 def format_milliseconds(value: float) -> str:
-    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+    """Three digits with any trailing zeros, such as 1.40, or else a whole number."""
+    return f"{value:#.3g}" if value < 99.95 else f"{value:,.0f}"
 
 
 def measure_latency(

@@ -185,7 +185,7 @@ def plot_gradients(
             row, column = divmod(index, columns)
             spread = norm / gradient.numel() ** 0.5 or 1
             show_image(grid[2 * row, column], image, shorten(names[index], 13))
-            show_image(grid[2 * row + 1, column], 0.5 + gradient / (6 * spread), f"L2 {norm:.2g}")
+            show_image(grid[2 * row + 1, column], 0.5 + gradient / (6 * spread), f"Gradient\nnorm {norm:.2g}")
 
     data = [
         {"class": name, "L2 norm": norm, "share of zeros": float((gradient == 0).double().mean())}
@@ -195,7 +195,7 @@ def plot_gradients(
         "Images, and below each the gradient of the cross-entropy with its L2 norm. "
         "Grey is zero, and black and white are three times the gradient's root mean square."
     )
-    return Plot("gradients", caption, data, paint, 0.95 * rows)
+    return Plot("gradients", caption, data, paint, 1.02 * rows)
 
 
 def plot_loss_surface(

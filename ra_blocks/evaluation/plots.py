@@ -1,7 +1,7 @@
 """Accuracy against the attack's budget."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ra_blocks.attacks.threat import format_eps
 from ra_blocks.errors import InputError
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLUMNS = ("eps", "robust %", "95% interval low", "95% interval high")
+_GAP, _WIDEST_GROUP = 0.04, 0.2
+"""In inches. The lines are moved apart by this much, so that their bars at one budget do not overlap."""
 
 
 class _Point(NamedTuple):
@@ -54,6 +56,16 @@ def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> 
         >>> pathlib.Path("curve.png").is_file(), len(plot.data)
         (True, 4)
     """
+    plot = curves_plot(results)
+    if path is not None:
+        plot.save(path)
+    return plot
+
+
+def curves_plot(
+    results: Mapping[str, Result], styles: Sequence[Mapping[str, Any]] = (), label: str = ROBUST_LABEL
+) -> Plot:
+    """The figure of `plot_curves`. A report gives each line's style, and the label of the accuracy."""
     if not results or not all(result.curve for result in results.values()):
         raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
     protocols = {
@@ -66,23 +78,31 @@ def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> 
     names = [name + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
 
     def paint(axes: "Axes") -> None:
-        lines = []
+        from matplotlib.transforms import ScaledTranslation
+
+        lines, gap = [], min(_GAP, _WIDEST_GROUP / len(curves))
         for index, points in enumerate(curves.values()):
             budgets, accuracies, lows, highs = zip(*points, strict=True)
-            lines += axes.plot(budgets, accuracies, **series(index))
-            axes.fill_between(budgets, lows, highs, color=lines[-1].get_color(), alpha=0.12, linewidth=0)
+            style, shift = styles[index] if styles else series(index), gap * (index - (len(curves) - 1) / 2)
+            lines += axes.plot(budgets, accuracies, **style)
+            bars = axes.vlines(budgets, lows, highs, color=style["color"], linewidth=0.7)
+            for artist in (lines[-1], bars):
+                artist.set_transform(
+                    axes.transData + ScaledTranslation(shift, 0, axes.figure.dpi_scale_trans)
+                )
         if len(ticks := sorted({point.eps for points in curves.values() for point in points})) <= 6:
             axes.set_xticks(ticks, list(map(format_eps, ticks)))
-        axes.set(xlabel=f"{first.norm} budget", ylabel=ROBUST_LABEL, ylim=(0, 101))
+        axes.set(xlabel=f"{first.norm} budget", ylabel=label, ylim=(0, 101))
         axes.grid(alpha=0.25)
         legend_below(axes, lines, names)
 
     attacks = " or ".join(dict.fromkeys(suite_of(result).headline(result) for result in results.values()))
     sizes = " or ".join(dict.fromkeys(f"{result.samples:,}" for result in results.values()))
     doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
+    apart = ", and those of one budget stand side by side" if len(results) > 1 else ""
     caption = (
         f"Robust accuracy under {attacks} against the {first.norm} budget, on {sizes} images. "
-        f"Bands are 95% intervals over the images. {doubt}"
+        f"Bars are 95% intervals over the images{apart}. {doubt}"
     )
     data = [
         {"setting": name, **dict(zip(_COLUMNS, point, strict=True))}
@@ -90,7 +110,4 @@ def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> 
         for point in points
     ]
     height = height_with_legend(names) if len(names) > 1 else HEIGHT
-    plot = Plot("budgets", caption.strip(), data, paint, height, doubt)
-    if path is not None:
-        plot.save(path)
-    return plot
+    return Plot("budgets", caption.strip(), data, paint, height, doubt)

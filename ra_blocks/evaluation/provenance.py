@@ -50,7 +50,8 @@ def hardware(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.is_file() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-    return f"{name or platform.machine()} ({device.type}, {torch.get_num_threads()} threads)"
+    threads = torch.get_num_threads()
+    return f"{name or platform.machine()} ({device.type}, {threads} thread{'s' * (threads != 1)})"
 
 
 class Counted(nn.Module):

@@ -10,6 +10,7 @@ from ra_blocks.records.keys import Role, keys_with
 from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.study_tables import interval_cell
+from ra_blocks.report.transfer import white_box_warnings
 from ra_blocks.report.varied import comparable_value
 from ra_blocks.report.wording import listed, seed_counts
 
@@ -20,7 +21,8 @@ def _describe_lead(study: Study, other: Setting, role: str) -> str:
     rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
     if math.isclose(best.mean, other.mean):
         return f"It is level with {rival.removesuffix(',')}."
-    lead = f"Its lead over {rival} is {100 * difference.value:.2f} points"
+    points = f"{100 * difference.value:.2f}"
+    lead = f"Its lead over {rival} is {'under 0.01' if points == '0.00' else points} points"
     bounds = interval_cell(difference, total)
     if not difference.knows_seeds:
         return f"{lead} ({bounds}, from the choice of images alone)."
@@ -36,7 +38,7 @@ def headline(study: Study) -> str:
 def _outcome(study: Study) -> str:
     best, total = study.ranked[0], len(study.settings)
     if total == 1:
-        return f"“{best.name}” has {best.mean:.2%} robust accuracy"
+        return f"“{best.name}” has {best.mean:.2%} {study.measure.lower()}"
     is_baseline = best is study.baseline
     other = study.ranked[1] if is_baseline else study.baseline
     difference = estimate_difference(best.verdicts(), other.verdicts())
@@ -64,6 +66,9 @@ def explanation(study: Study) -> list[str]:
         f"“{best.name}” has {best.mean:.2%}{best.mark} under {study.title}, "
         f"and {best.clean_mean:.2%} on the clean ones."
     )
+    if total > 1 and not best.mean and study.protocol.eps:
+        sentences.append("Every setting has 0%, so this budget cannot tell them apart. Try a smaller eps.")
+        return [printable(sentence) for sentence in sentences]
     if best is not study.baseline:
         sentences.append(_describe_lead(study, study.baseline, "baseline"))
     if total > 1 and study.ranked[1] is not study.baseline:
@@ -95,4 +100,5 @@ def warnings_of(study: Study) -> list[str]:
         for warning in dict.fromkeys(_setting_warnings(setting)):
             concerned[warning].append(setting.name)
     of_results = [f"{listed(names)}: {warning}" for warning, names in concerned.items()]
-    return [*map(printable, study.notes), *study.twin_warnings(), *map(printable, of_results)]
+    notes = [*white_box_warnings(study), *study.notes]
+    return [*map(printable, notes), *study.twin_warnings(), *map(printable, of_results)]

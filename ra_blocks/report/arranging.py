@@ -10,6 +10,7 @@ from ra_blocks.arguments import check_list, check_mapping, suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.report.grouping import in_order
 from ra_blocks.report.settings import Setting, Study, all_settings, joined
+from ra_blocks.report.transfer import name_sources
 from ra_blocks.report.varied import (
     LENGTH_KEYS,
     SPEC_SUFFIX,
@@ -236,10 +237,16 @@ def _baselines(studies: Sequence[Study], name: str) -> list[Setting]:
     raise InputError(f"baseline={name} names no one setting. {suggestion(name, known_names(studies))}")
 
 
+def _assign_styles(studies: Sequence[Study]) -> None:
+    styles: dict[Hashable, int] = {}
+    for setting in all_settings(studies):
+        setting.style = styles.setdefault(setting.identity, len(styles))
+
+
 def arranged(studies: Sequence[Study], asked: Arrangement) -> tuple[list[Study], dict[str, str]]:
     """The studies as the user wants them, and the entries of `asked.names` that are left for columns."""
     _assign_lines(all_settings(studies))
-    unused = _apply_names(studies, asked.names)
+    unused = name_sources(studies, _apply_names(studies, asked.names))
     if asked.settings is not None:
         studies = _chosen(studies, asked.settings)
     if asked.baseline is None:
@@ -248,4 +255,6 @@ def arranged(studies: Sequence[Study], asked: Arrangement) -> tuple[list[Study],
         baselines = _baselines(studies, asked.baseline)
     for setting in baselines:
         setting.is_baseline = True
-    return in_order(studies), unused
+    studies = in_order(studies)
+    _assign_styles(studies)
+    return studies, unused

@@ -16,6 +16,7 @@ from ra_blocks.report.networks import Networks
 from ra_blocks.report.outcome import problem_lines
 from ra_blocks.report.sources import Given, Sources, read_sources
 from ra_blocks.report.tables import TextTable
+from ra_blocks.report.transfer import white_box_warnings
 
 if TYPE_CHECKING:
     from ra_blocks.report.sections import Section
@@ -55,8 +56,11 @@ class Contents:
         chosen = check_names("columns", columns)
         return protocols_table(self.sources.studies, self.sources.other_names, chosen, within)
 
-    def sections(self, gradients: bool, *, draws_all: bool = False) -> list["Section"]:
+    def sections(
+        self, gradients: bool, columns: Sequence[str] | None = None, *, draws_all: bool = False
+    ) -> list["Section"]:
         from ra_blocks.report.image_figures import gradient_figures
+        from ra_blocks.report.paper import chosen_studies
         from ra_blocks.report.sections import build_sections
 
         records, studies = self.sources.records, self.sources.studies
@@ -69,11 +73,15 @@ class Contents:
                     f"There are no gradients to draw. {reason} Run `ra eval checkpoint=RUN "
                     "save_adversarial=true` and report that run, or call ra_blocks.plot_gradients."
                 )
-        return build_sections(records, self.sources.table_files, studies, requested, draws_all=draws_all)
+        wanted = studies if draws_all else []
+        if chosen := check_names("columns", columns):
+            wanted = [*wanted, *chosen_studies(studies, self.sources.other_names, chosen)]
+        return build_sections(records, self.sources.table_files, studies, requested, wanted)
 
     def log_gaps(self) -> None:
-        """Warn of what was left out, for a caller that gets no page to list it."""
-        for line in (*problem_lines(self.sources.records.problems), *self.networks.failures):
+        """Warn of what was left out and of white-box sources, for a caller that gets no page."""
+        of_sources = (warning for study in self.sources.studies for warning in white_box_warnings(study))
+        for line in (*problem_lines(self.sources.records.problems), *self.networks.failures, *of_sources):
             logger.warning("%s", line)
 
 
@@ -91,7 +99,8 @@ def paper_table(
     """One table for a paper, with a row for each setting and a column for each attack, norm and budget.
 
     The best mean of each column is bold, and each cell has its gain over the baseline. The caption states
-    each column's images and seeds. It is the `tables/paper` of a report, and nothing is written.
+    the images and seeds, and a column with other ones has them in its heading. It is the `tables/paper` of a
+    report, and nothing is written.
 
     Args:
         paths: Results, runs or sweeps, or a mapping from names to them, as for `write_report`. A run's

@@ -15,22 +15,27 @@ class Difference:
     Attributes:
         error: Its standard error.
         knows_seeds: Whether both settings have several seeds. If not, `error` covers the images only.
+        images: The number of images.
     """
 
     value: float
     error: float
     degrees_of_freedom: float
     knows_seeds: bool
+    images: int
 
     def interval(self, settings: int = 2) -> tuple[float, float]:
         """The 95% interval, widened to hold for all pairs of `settings` at once (Bonferroni).
 
-        It therefore also holds for whichever setting came out best.
+        It therefore also holds for whichever setting came out best. Where no spread was seen, as when every
+        image is broken, it allows for the share of images that a sample of this size could have missed.
         """
         from scipy.special import stdtrit
 
         pairs = max(math.comb(settings, 2), 1)
         half_width = self.error * float(stdtrit(self.degrees_of_freedom, 1 - SIGNIFICANCE_LEVEL / 2 / pairs))
+        if self.error < 1e-12:
+            half_width = 1 - (SIGNIFICANCE_LEVEL / pairs) ** (1 / self.images)
         return max(self.value - half_width, -1), min(self.value + half_width, 1)
 
     def is_clear(self, settings: int = 2) -> bool:
@@ -66,7 +71,7 @@ def estimate_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     count = len(paired)
     of_images = float(paired.var(ddof=1)) / count if count > 1 else 1.0
     if min(len(first), len(second)) < 2:
-        return Difference(float(paired.mean()), math.sqrt(of_images), max(count - 1, 1), False)
+        return Difference(float(paired.mean()), math.sqrt(of_images), max(count - 1, 1), False, count)
     (of_first, first_flips), (of_second, second_flips) = _seed_variance(first), _seed_variance(second)
     of_images = max(of_images - first_flips - second_flips, 0)
     # Each source of noise, with its degrees of freedom. For Welch's formula, the seeds' variances are taken
@@ -80,4 +85,4 @@ def estimate_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     total = sum(variance for variance, _ in sources)
     weight = sum(variance**2 / degrees for variance, degrees in sources)
     error = math.sqrt(of_first + of_second + of_images)
-    return Difference(float(paired.mean()), error, total**2 / weight if weight else 1.0, True)
+    return Difference(float(paired.mean()), error, total**2 / weight if weight else 1.0, True, count)

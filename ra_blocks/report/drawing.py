@@ -19,7 +19,7 @@ _SAME_BUDGET = 1.1
 """Networks that were allocated one budget miss it by a few per cent each way."""
 _MOST_COLUMNS_BESIDE_A_BAR = 8
 """A heat map with more columns needs the figure's whole width, so its colour bar goes above it."""
-_CHARACTERS_ACROSS = {"right": 48, "top": 54}
+_CHARACTERS_ACROSS = {"right": 46, "top": 54}
 """For each place of the colour bar, how much small type fits across a heat map and the names of its rows."""
 
 
@@ -92,7 +92,7 @@ def heat_map_height(rows: Sequence[object], columns: Sequence[object]) -> float:
     if _is_crowded(columns):
         height += 0.055 * max(map(len, short_names(columns)))
     if len(columns) > _MOST_COLUMNS_BESIDE_A_BAR:
-        height += 0.45
+        height += 0.58
     return height
 
 

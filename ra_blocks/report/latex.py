@@ -44,18 +44,24 @@ def latex_with_norms(text: str) -> str:
 
 
 def latex_table(
-    caption: str, columns: str, lines: Sequence[Sequence[str]], group_starts: Sequence[int], *, is_wide: bool
+    caption: str,
+    columns: str,
+    header: Sequence[Sequence[str]],
+    body: Sequence[Sequence[str]],
+    group_starts: Sequence[int],
+    *,
+    is_wide: bool,
 ) -> str:
     """A table as a LaTeX float.
 
     Args:
         caption: Plain text, which is escaped here.
         columns: The column specification of `tabular`.
-        lines: The header and then the rows, with each cell in LaTeX already.
+        header, body: The rows above and below the middle rule, with each cell in LaTeX already.
         group_starts: The indices of the rows that get a rule above them.
         is_wide: Span both columns of a two-column paper.
     """
-    header, *rows = (" & ".join(cells) + r" \\" for cells in lines)
+    headings, rows = ([" & ".join(cells) + r" \\" for cells in lines] for lines in (header, body))
     for index in group_starts:
         rows[index] = f"\\midrule\n{rows[index]}"
     kind = "table*" if is_wide else "table"
@@ -67,7 +73,7 @@ def latex_table(
             rf"\caption{{{latex_with_norms(caption)}}}\smallskip",
             rf"\sbox0{{\begin{{tabular}}{{{columns}}}",
             r"\toprule",
-            header,
+            *headings,
             r"\midrule",
             *rows,
             r"\bottomrule",

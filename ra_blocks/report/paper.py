@@ -1,9 +1,11 @@
 """The table for a paper: a row for each setting, and a column for each protocol."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ra_blocks.arguments import suggestion
 from ra_blocks.attacks.threat import format_eps
@@ -17,12 +19,31 @@ from ra_blocks.report.named_settings import protocol_changes
 from ra_blocks.report.row_groups import RowGroup, grouping_keys, row_groups, swept_keys
 from ra_blocks.report.settings import Setting, Study, all_settings, joined, latency_note
 from ra_blocks.report.study_tables import latency_cell
-from ra_blocks.report.tables import MISSING, Heading, Number, Score, TextTable, mean_and_spread, signed
+from ra_blocks.report.tables import (
+    MISSING,
+    Heading,
+    Number,
+    Score,
+    TextTable,
+    heading_lines,
+    mean_and_spread,
+    signed,
+)
+from ra_blocks.report.transfer import white_box_settings
 from ra_blocks.report.wording import SPREAD_NOTE, counted, seed_counts
 
-_CSV_PARTS = ("mean", "sd", "gain", "seeds")
+_CSV_PARTS = ("mean", "sd", "gain", "seeds", "images")
 _UNITS = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
 _LATENCY = Heading("Latency", "(ms)")
+_NOTE = re.compile(r" \(\d[^()]* (image|seed)s?\)$")
+"""The end of a heading as it is shown, which may have been copied into `columns`."""
+
+
+class _Conditions(NamedTuple):
+    """The number of a column's images with their split, and its fewest and most seeds."""
+
+    images: tuple[int, str]
+    seeds: tuple[int, int]
 
 
 @dataclass
@@ -34,6 +55,7 @@ class _Column:
         accuracies: For each setting's identity, the accuracy of each seed.
         marks: For each setting's identity, the mark that follows a suspect figure.
         remark: For the caption, how it differs from an earlier column with the same heading.
+        study: The study that it shows. The clean column has none, since it draws on several.
     """
 
     lines: list[str]
@@ -41,10 +63,16 @@ class _Column:
     accuracies: dict[Hashable, list[float]]
     marks: dict[Hashable, str] = field(default_factory=dict)
     remark: str = ""
+    study: Study | None = None
 
     @property
     def heading(self) -> Heading:
         return Heading(*self.lines)
+
+    @property
+    def conditions(self) -> _Conditions:
+        counts = list(map(len, self.accuracies.values()))
+        return _Conditions((self.protocol.samples, self.protocol.split), (min(counts), max(counts)))
 
     def mark(self, row: Setting) -> str:
         return self.marks.get(row.identity, "") if row.identity in self.accuracies else ""
@@ -79,7 +107,7 @@ def _robust_columns(study: Study) -> list[_Column]:
 
     def column(eps: float | None, accuracies: dict[Hashable, list[float]]) -> _Column:
         threat = [] if eps is None else [printable(f"{protocol.norm} {format_eps(eps)}")]
-        return _Column([attack_name(study.attack), *threat], protocol, accuracies, marks)
+        return _Column([attack_name(study.attack), *threat], protocol, accuracies, marks, study=study)
 
     budgets: dict[float | None, dict[Hashable, list[float]]] = defaultdict(dict)
     for setting in study.settings:
@@ -87,6 +115,19 @@ def _robust_columns(study: Study) -> list[_Column]:
             budgets[eps][setting.identity] = accuracies
     budgets[protocol.eps] = {setting.identity: setting.accuracies() for setting in study.settings}
     return [column(eps, budgets[eps]) for eps in sorted(budgets, key=lambda eps: eps or 0)]
+
+
+def _remark(column: _Column, first: _Column) -> str:
+    """How `column` differs from the first with its heading, apart from a source, which the caption names."""
+    protocol = column.protocol
+    if protocol.eps != first.protocol.eps:
+        return "is another evaluation"
+    if column.study and first.study and column.study.source_weights:
+        attacks = protocol.attacks.replace(column.study.source_weights, first.study.source_weights)
+        protocol = protocol._replace(attacks=attacks)
+    if protocol == first.protocol:
+        return ""
+    return f"differs from the first in {' and '.join(protocol_changes(protocol, first.protocol))}"
 
 
 def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:
@@ -100,11 +141,7 @@ def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:
     for first, *others in alike.values():
         for number, column in enumerate(others, 2):
             column.lines[-1] += f" ({number})"
-            if column.protocol.eps == first.protocol.eps:
-                changes = " and ".join(protocol_changes(column.protocol, first.protocol))
-                column.remark = f"differs from the first in {changes}"
-            else:
-                column.remark = "is another evaluation"
+            column.remark = _remark(column, first)
     return {column.heading: column for column in columns}
 
 
@@ -121,7 +158,7 @@ def _scores(column: _Column, group: RowGroup) -> list[str]:
         if row is not group.baseline and group.baseline in means:
             difference = means[row] - means[group.baseline]
             text, gain = f"{text} ({signed(difference)})", 100 * difference
-        found = Score(text, *cell.values, gain, len(seeds[row]))
+        found = Score(text, *cell.values, gain, len(seeds[row]), column.protocol.samples)
         found.is_best = rounded[row] == best
         return found
 
@@ -129,13 +166,13 @@ def _scores(column: _Column, group: RowGroup) -> list[str]:
 
 
 def _short_count(value: float | None) -> Number:
-    """A count to three digits, such as 25.6M."""
+    """A count to three digits, such as 25.6M or 30.0k."""
     if value is None:
         return MISSING
     rounded = float(f"{value:.3g}")
     for unit, size in _UNITS.items():
         if rounded >= size:
-            return Number(f"{rounded / size:.3g}{unit}", value)
+            return Number(f"{rounded / size:#.3g}".rstrip(".") + unit, value)
     return Number(f"{rounded:.3g}", value)
 
 
@@ -150,18 +187,41 @@ def _cost_columns(rows: Sequence[Setting]) -> dict[str, list[str]]:
     return {name: cells for name, cells in columns.items() if any(cell is not MISSING for cell in cells)}
 
 
-def _conditions(columns: Mapping[str, _Column]) -> list[str]:
-    """Sentences that give the images and seeds of most columns, and then those of the exceptions."""
-    titles = defaultdict(list)
+def _usual_conditions(columns: Mapping[str, _Column]) -> _Conditions:
+    """The images and the seeds that most columns have. Of two that are equally common, the larger wins."""
+    images, seeds = zip(*(column.conditions for column in columns.values()), strict=True)
+    return _Conditions(max(statistics.multimode(images)), max(statistics.multimode(seeds)))
+
+
+def _notes(columns: Mapping[str, _Column]) -> dict[str, str]:
+    """For each column's heading, its images and seeds as far as they are not the usual ones."""
+    if not columns:
+        return {}
+    usual_images, usual_seeds = _usual_conditions(columns)
+
+    def note(column: _Column) -> str:
+        (samples, split), seeds = column.conditions
+        images = counted(samples, "image" if split == usual_images[1] else f"{split} image")
+        parts = [images] * ((samples, split) != usual_images) + [seed_counts(seeds)] * (seeds != usual_seeds)
+        return printable(", ".join(parts))
+
+    return {title: note(column) for title, column in columns.items()}
+
+
+def _conditions(columns: Mapping[str, _Column]) -> str:
+    (samples, split), seeds = _usual_conditions(columns)
+    unless = ", except where a heading says otherwise" if any(_notes(columns).values()) else ""
+    return f"Accuracy (%) on {counted(samples, f'{split} image')} with {seed_counts(seeds)}{unless}."
+
+
+def _remarks(columns: Mapping[str, _Column]) -> Iterator[str]:
+    """Sentences that tell columns of one heading apart, and name the source of each transfer attack."""
     for title, column in columns.items():
-        images = counted(column.protocol.samples, f"{column.protocol.split} image")
-        titles[f"{images}, {seed_counts(map(len, column.accuracies.values()))}"].append(title)
-    usual = max(titles, key=lambda condition: len(titles[condition]))
-    return [
-        f"Accuracy (%) on {usual}.",
-        *(f"{', '.join(titles[condition])}: {condition}." for condition in titles if condition != usual),
-        *(f"{title} {column.remark}." for title, column in columns.items() if column.remark),
-    ]
+        if column.remark:
+            yield f"The column {title} {column.remark}."
+        if column.study and column.study.source:
+            doubt = ", whose own figure is therefore white-box" if white_box_settings(column.study) else ""
+            yield f"For {title}, the attack was made on {column.study.source}{doubt}."
 
 
 def _gain_sentence(groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
@@ -182,11 +242,12 @@ def _gain_sentence(groups: Sequence[RowGroup], within: Mapping[str, str]) -> str
 def _caption(columns: Mapping[str, _Column], groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
     if not columns:
         return "The cost of each setting."
-    sentences = _conditions(columns)
+    sentences = [_conditions(columns)]
     if any(len(seeds) > 1 for column in columns.values() for seeds in column.accuracies.values()):
         sentences.append(SPREAD_NOTE)
     if any(len(group.rows) > 1 for group in groups):
         sentences.append(_gain_sentence(groups, within))
+    sentences += _remarks(columns)
     if any(column.mark(row) for column in columns.values() for group in groups for row in group.rows):
         sentences.append(SUSPECT_NOTE)
     return " ".join(sentences)
@@ -201,6 +262,7 @@ def _titles(known: Sequence[str], names: Mapping[str, str], chosen: Sequence[str
     if chosen is None:
         return titles
     headings = {heading: heading for heading in known} | {title: heading for heading, title in titles.items()}
+    chosen = [name if name in headings else _NOTE.sub("", name) for name in chosen]
     for name in chosen:
         if name not in headings:
             raise InputError(f"columns has {name!r}, which is not a column. {suggestion(name, known)}")
@@ -213,6 +275,13 @@ def _rows(studies: Sequence[Study]) -> list[Setting]:
     for setting in all_settings(studies):
         first.setdefault(setting.identity, setting)
     return sorted(first.values(), key=lambda setting: setting.place)
+
+
+def chosen_studies(studies: Sequence[Study], names: Mapping[str, str], chosen: Sequence[str]) -> list[Study]:
+    """The studies that have a column among `chosen`. The arguments are those of `protocols_table`."""
+    accuracies = _accuracy_columns(studies)
+    titles = _titles([*accuracies, *_cost_columns(_rows(studies))], names, chosen)
+    return [column.study for heading, column in accuracies.items() if heading in titles and column.study]
 
 
 def protocols_table(
@@ -254,10 +323,12 @@ def protocols_table(
     if SUSPECT_NOTE in caption:
         for row, values in zip(rows, csv_only, strict=True):
             values["suspect"] = "; ".join(title for title, column in shown.items() if column.mark(row))
+    notes = _notes(shown)
+    header = [Heading(*heading_lines(title), note=notes.get(title, "")) for title in titles.values()]
     return TextTable(
         "paper",
         printable(caption),
-        ["Setting", *titles.values()],
+        ["Setting", *header],
         [[row.name, *figures] for row, *figures in zip(rows, *map(cells, titles), strict=True)],
         dict.fromkeys(shown, _CSV_PARTS),
         csv_only,

@@ -30,7 +30,7 @@ from ra_blocks.report.settings import Study
 from ra_blocks.report.tables import Number, TextTable
 from ra_blocks.report.varied import is_network_key
 from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
-from ra_blocks.report.wording import counted
+from ra_blocks.report.wording import counted, listed
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.run_table import table_of_runs, training_keys
@@ -92,30 +92,25 @@ def _protocol(study: Study) -> dict[str, str]:
     return {printable(name): printable(value) for name, value in entries.items()}
 
 
-def _study_section(
-    study: Study, records: Records, requested: Sequence[Plot], *, with_figures: bool
-) -> Section:
+def _study_section(study: Study, pictures: Sequence[Plot]) -> Section:
     tables = [
         study_tables.results_table(study),
         study_tables.differences_table(study),
         *study_tables.overfitting_tables(study),
     ]
-    section = Section(
+    return Section(
         study.title,
         answer.headline(study),
         answer.explanation(study),
         answer.warnings_of(study),
         [table for table in tables if table.rows],
-        list(requested),
+        list(pictures),
         protocol=_protocol(study),
         provenance=_provenance(study),
     )
-    if not with_figures:
-        section.warnings.append(
-            f"Only {STUDIES_WITH_FIGURES} protocols get figures here. "
-            "ra_blocks.report_figures has those of every protocol."
-        )
-        return section
+
+
+def _study_figures(study: Study, records: Records) -> list[Plot]:
     pictures = [
         sweep_figures.against_passes(study),
         sweep_figures.against_swept(study),
@@ -131,14 +126,37 @@ def _study_section(
         study_figures.per_class(study),
         image_figures.attacked_images(study, records),
     ]
-    section.pictures = [picture for picture in pictures if picture] + section.pictures
-    return section
+    return [picture for picture in pictures if picture]
 
 
 def _has_extras(study: Study) -> bool:
     """Whether an evaluation was given `budgets` or `save_adversarial`."""
     measurements = (m for setting in study.settings for m in setting.all_measurements)
     return any(m.result.curve or (m.path and adversarial_folder(m.path).is_dir()) for m in measurements)
+
+
+def _study_sections(
+    records: Records,
+    studies: Sequence[Study],
+    requested: Mapping[Study, Sequence[Plot]],
+    wanted: Sequence[Study],
+) -> list[Section]:
+    """Drawing is slow, so only the `wanted` studies and the first few of each kind get their figures."""
+    to_publish = [study for study in studies if study.protocol.suite == "autoattack"]
+    kinds = studies, to_publish, list(filter(_has_extras, studies))
+    drawn = {*wanted, *(study for kind in kinds for study in kind[:STUDIES_WITH_FIGURES])}
+    sections, shown = {}, list[Plot]()
+    for study in studies:
+        plots = [*(_study_figures(study, records) if study in drawn else ()), *requested.get(study, ())]
+        # The training curves are the same under every protocol.
+        sections[study] = _study_section(study, [plot for plot in plots if plot not in shown])
+        shown += sections[study].pictures
+    if left_out := [study for study in studies if study not in drawn]:
+        sections[left_out[0]].warnings.append(
+            f"To save time, no figures were drawn for {listed([study.title for study in left_out])}. "
+            "Name a protocol's column in columns=[...] to get its figures, or call ra_blocks.report_figures."
+        )
+    return list(sections.values())
 
 
 def _published_sections(studies: Sequence[Study]) -> list[Section]:
@@ -243,8 +261,7 @@ def build_sections(
     table_files: Sequence[Path],
     studies: Sequence[Study],
     requested: Mapping[Study, Sequence[Plot]],
-    *,
-    draws_all: bool,
+    wanted: Sequence[Study],
 ) -> list[Section]:
     """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
 
@@ -252,7 +269,7 @@ def build_sections(
 
     Args:
         requested: Figures that the user asked for, which a study gets even where it gets no others.
-        draws_all: Give every study its figures, however many studies there are.
+        wanted: Studies that get their figures, however many studies there are.
     """
     logs, analyses, tables = {}, [], []
     for search in map(SearchFolder, records.searches):
@@ -267,19 +284,9 @@ def build_sections(
     analyses += map(analyse, tables)
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
         analyses += _analyses_of_runs(records.runs)
-    # A protocol that has images or a curve of its own is drawn wherever it stands.
-    drawn = {*studies[:STUDIES_WITH_FIGURES], *list(filter(_has_extras, studies))[:STUDIES_WITH_FIGURES]}
-    of_studies = [
-        _study_section(study, records, requested.get(study, ()), with_figures=draws_all or study in drawn)
-        for study in studies
-    ]
-    shown = list[Plot]()
-    for section in of_studies:  # The training curves are the same under every protocol.
-        section.pictures = [plot for plot in section.pictures if plot not in shown]
-        shown += section.pictures
     return [
         *(_search_section(folder, log) for folder, log in logs.items()),
-        *of_studies,
+        *_study_sections(records, studies, requested, wanted),
         *_published_sections(studies),
         *_wd_range_sections(studies),
         *map(_analysis_section, analyses),

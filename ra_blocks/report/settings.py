@@ -72,6 +72,7 @@ class Setting:
         place: Its position among the settings that the user chose.
         is_baseline: Whether the user chose it as the baseline, or called it so.
         latency: The latency of its network, if the user asked for it.
+        style: The index of its colour, marker and dashes, which is the same under every protocol.
     """
 
     name: str
@@ -84,6 +85,7 @@ class Setting:
     place: int = 0
     is_baseline: bool = False
     latency: Latency | None = None
+    style: int = 0
 
     def __post_init__(self) -> None:
         self.given_name = self.name
@@ -162,6 +164,7 @@ class Study:
         confounded: Other keys that changed together with those.
         notes: Warnings about how the user grouped the results.
         key_names: What the user calls some of the keys.
+        source: The name of the network that a transfer attack was made on. It is empty for other attacks.
     """
 
     protocol: Protocol
@@ -170,6 +173,7 @@ class Study:
     confounded: list[str]
     notes: list[str] = field(default_factory=list)
     key_names: dict[str, str] = field(default_factory=dict)
+    source: str = ""
 
     @functools.cached_property
     def baseline(self) -> Setting:
@@ -184,10 +188,26 @@ class Study:
         return printable(suite_of(result).headline(result))
 
     @property
+    def source_weights(self) -> str:
+        """The hash of the weights that a transfer attack was made on. It is empty for other attacks."""
+        return str(self.settings[0].measurements[0].result.protocol["options"].get("source_sha256", ""))
+
+    @property
+    def measure(self) -> str:
+        """What its accuracies are called, at the start of a sentence."""
+        return "Accuracy under corruption" if self.protocol.suite == "corruptions" else "Robust accuracy"
+
+    @property
+    def short_measure(self) -> str:
+        """The same, for text that goes on to name the attack or the corruptions."""
+        return self.measure.removesuffix(" under corruption")
+
+    @property
     def title(self) -> str:
         _, norm, eps, split, samples, *_ = self.protocol
         threat = "" if eps is None else f", {norm} eps {format_eps(eps)}"
-        return printable(f"{self.attack}{threat}, {samples:,} {split} images")
+        source = f" from {self.source}" if self.source else ""
+        return printable(f"{self.attack}{source}{threat}, {samples:,} {split} images")
 
     @property
     def footnote(self) -> str:

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ra_blocks.attacks.threat import format_eps
 from ra_blocks.evaluation.canvas import (
     GREY,
     HEIGHT,
-    ROBUST_LABEL,
     Plot,
     height_with_legend,
     legend_below,
     series,
+    shorten,
 )
 from ra_blocks.evaluation.result import SUSPECT_NOTE
 from ra_blocks.report.difference import mean_half_width
+from ra_blocks.report.metric_names import attack_name
 from ra_blocks.report.settings import Kind, Setting, Study
 from ra_blocks.report.tables import mean_and_spread
 
@@ -46,8 +48,22 @@ def marked_names(settings: Sequence[Setting]) -> list[str]:
     return [setting.name + setting.mark for setting in settings]
 
 
+def styles_of(settings: Sequence[Setting]) -> list[dict[str, Any]]:
+    """Each setting's own style. Where two of those share a marker, the figure deals out the styles anew."""
+    own = [series(setting.style) for setting in settings]
+    are_distinct = len({style["marker"] for style in own}) == len(own)
+    return own if are_distinct else list(map(series, range(len(own))))
+
+
+def with_attack(study: Study, label: str) -> str:
+    """An axis's label, with the attack and its budget on a further line."""
+    eps = study.protocol.eps
+    budget = "" if eps is None else f", {study.protocol.norm} {format_eps(eps)}"
+    return f"{label}\nunder {shorten(attack_name(study.attack), 18)}{budget}"
+
+
 def accuracy_label(study: Study) -> str:
-    return "Accuracy under corruption (%)" if study.protocol.eps is None else ROBUST_LABEL
+    return with_attack(study, f"{study.short_measure} (%)")
 
 
 def study_plot(
@@ -148,7 +164,8 @@ def scatter_plot(
         if others := {setting: x for setting, x in xs.items() if setting not in named}:
             style = {"color": GREY, "marker": "o", "linestyle": "", "markersize": 3, "fillstyle": "none"}
             handles.append(draw_means(axes, others, style))
-        dots = [draw_means(axes, {s: xs[s]}, series(i) | {"linestyle": ""}) for i, s in enumerate(named)]
+        styles = zip(named, styles_of(named), strict=True)
+        dots = [draw_means(axes, {s: xs[s]}, own | {"linestyle": ""}) for s, own in styles]
         legend_below(axes, [*dots, *handles], names)
         axes.set_ylabel(accuracy_label(study))
         finish(axes)

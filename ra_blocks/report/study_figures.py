@@ -17,8 +17,9 @@ from ra_blocks.evaluation.canvas import (
     legend_below,
     series,
     short_names,
+    shorten,
 )
-from ra_blocks.evaluation.plots import plot_curves
+from ra_blocks.evaluation.plots import curves_plot
 from ra_blocks.report.drawing import (
     cost_axis,
     differ_in_cost,
@@ -27,6 +28,7 @@ from ra_blocks.report.drawing import (
     heat_map_height,
     whole_number_ticks,
 )
+from ra_blocks.report.metric_names import attack_name
 from ra_blocks.report.settings import Setting, Study, class_names, latency_note
 from ra_blocks.report.study_drawing import (
     MAX_IN_LEGEND,
@@ -36,6 +38,8 @@ from ra_blocks.report.study_drawing import (
     scatter_plot,
     setting_row,
     study_plot,
+    styles_of,
+    with_attack,
 )
 from ra_blocks.report.study_tables import best_epoch, epoch_curve, verdict
 
@@ -67,7 +71,8 @@ def differences(study: Study) -> Plot | None:
         axes.axvline(0, color="black", linewidth=0.8)
         baseline, *names = short_names(marked_names([study.baseline, *settings]))
         axes.set_yticks(range(len(settings)), names)
-        axes.set(ylim=(len(settings) - 0.5, -0.5), xlabel=f"Robust accuracy gain (points)\nover {baseline}")
+        label = with_attack(study, f"{study.short_measure} gain (points)\nover {baseline}")
+        axes.set(ylim=(len(settings) - 0.5, -0.5), xlabel=label)
 
     def row(setting: Setting) -> dict[str, object]:
         difference = study.differences[setting]
@@ -83,10 +88,10 @@ def differences(study: Study) -> Plot | None:
     if total > 2:
         bars = "Thick bars are 95% intervals, and thin ones allow for the number of settings."
     caption = (
-        f"Robust accuracy minus that of {study.baseline.name}. {bars} A hollow dot marks a difference that "
+        f"{study.measure} minus that of {study.baseline.name}. {bars} A hollow dot marks a difference that "
         f"is within the noise, or whose training noise is unknown.{note}"
     )
-    data, height = list(map(row, settings)), 0.9 + 0.2 * len(settings)
+    data, height = list(map(row, settings)), 1.05 + 0.2 * len(settings)
     return study_plot(study, "differences", caption, data, paint, height)
 
 
@@ -105,7 +110,7 @@ def wd_ratio(study: Study) -> Plot | None:
         axes.set_xlabel("WD ratio")
 
     low, high = WD_RANGE
-    caption = f"Robust accuracy against the WD ratio. The recommended range, {low} to {high}, is shaded."
+    caption = f"{study.measure} against the WD ratio. The recommended range, {low} to {high}, is shaded."
     return scatter_plot(study, "wd-ratio", caption, ratios, finish, "WD ratio")
 
 
@@ -121,7 +126,7 @@ def against_costs(study: Study) -> list[Plot | None]:
                 axes.xaxis.set_major_formatter("{x:g}")
 
         caption = (
-            f"Robust accuracy against {label}. The dashed line is the best mean at each cost or less.{note}"
+            f"{study.measure} against {label}. The dashed line is the best mean at each cost or less.{note}"
         )
         return scatter_plot(study, name, caption, costs, finish, label)
 
@@ -148,7 +153,8 @@ def error_distributions(study: Study) -> Plot | None:
             shares = [*np.linspace(0, 1, len(values) + 1), 1]
             style: dict[str, Any] = series(index) | {"marker": ""}
             lines += axes.step([first, *values, last], shares, where="post", **style)
-        axes.set(xlabel="Robust error (%)", ylabel="Share with less error")
+        label = "Robust error (%)" if study.protocol.eps is not None else "Error (%)"
+        axes.set(xlabel=with_attack(study, label).replace("\n", " "), ylabel="Share with less error")
         legend_below(axes, lines, names)
 
     caption = "Error distributions inside and outside the recommended WD range. Further left is better."
@@ -173,11 +179,11 @@ def _over_epochs(
 
     def paint(axes: "Axes") -> None:
         lines = []
-        for index, setting in enumerate(settings):
+        for setting, style in zip(settings, styles_of(settings), strict=True):
             for run in drawn[setting]:
                 epochs, values = zip(*curves[run].items(), strict=True)
                 chosen = [epoch == best_epoch(run) for epoch in epochs]
-                (line,) = axes.plot(epochs, values, markevery=chosen, linewidth=0.9, **series(index))
+                (line,) = axes.plot(epochs, values, markevery=chosen, linewidth=0.9, **style)
             lines.append(line)
         axes.set(xlabel="Epoch", ylabel=label)
         whole_number_ticks(axes.xaxis)
@@ -210,7 +216,8 @@ def budgets(study: Study) -> Plot | None:
     settings, note = best_settings(study, list(curves), MAX_IN_LEGEND)
     if not settings:
         return None
-    plot = plot_curves({setting.name: curves[setting] for setting in settings})
+    label = f"{study.measure} (%)\nunder {shorten(attack_name(study.attack))}"
+    plot = curves_plot({setting.name: curves[setting] for setting in settings}, styles_of(settings), label)
     starts = {setting.name: setting_row(study, setting) for setting in settings}
     # The attack's budget is renamed, since a sweep over the budget of training has a column "eps" too.
     data = [
@@ -240,5 +247,5 @@ def per_class(study: Study) -> Plot:
         for setting, column in zip(settings, shares[shown].T.tolist(), strict=True)
         for name, share in zip(labels[0], column, strict=True)
     ]
-    caption = f"Robust accuracy for each class.{note}"
+    caption = f"{study.measure} for each class.{note}"
     return study_plot(study, "classes", caption, data, paint, heat_map_height(*labels))

@@ -122,7 +122,7 @@ def differences_table(study: Study) -> TextTable:
     total, differences = len(study.settings), study.differences.values()
     marks = [setting.mark or study.baseline.mark for setting in study.differences]
     caption = (
-        f"Robust accuracy minus that of {study.baseline.name}, in points, under {study.title}. "
+        f"{study.short_measure} minus that of {study.baseline.name}, in points, under {study.title}. "
         "The intervals cover the noise of seeds and images, or of images alone where a setting has one seed."
     )
     intervals: Columns = {"95% interval": [interval_cell(difference) for difference in differences]}
@@ -155,11 +155,12 @@ def best_epoch(run: Run) -> int:
     return run.result.context["training"]["best_epoch"] + 1
 
 
-def _validation_protocol(run: Run) -> str:
+def _validation_protocol(run: Run) -> tuple[str, str]:
+    """The attack in words, and the checksum of the images."""
     keys = ("norm", "eps", "validation.steps", "validation.loss", "validation.step_ratio", "found.data.val")
     norm, eps, steps, loss, ratio, images = (run.config.get(key) for key in keys)
     step = f", steps of {ratio} eps" if ratio else ""
-    return f"PGD-{steps} ({loss}{step}), {norm} eps {eps}, on the images with checksum {images}"
+    return f"PGD-{steps} ({loss}{step}), {norm} eps {eps}", str(images)
 
 
 def overfitting_tables(study: Study) -> list[TextTable]:
@@ -179,15 +180,22 @@ def overfitting_tables(study: Study) -> list[TextTable]:
         epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
         cells = map(mean_and_spread, (best, last, gaps))
         rows[_validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
+    splits = list(dict.fromkeys(images for _, images in rows))
+
+    def where(images: str) -> str:
+        return f", on validation set {splits.index(images) + 1} of {len(splits)}" if len(splits) > 1 else ""
+
     return [
         TextTable(
             "best-to-last",
-            printable(f"Validation accuracy under {attack}. A wide gap is robust overfitting."),
+            printable(
+                f"Validation accuracy under {attack}{where(images)}. A wide gap is robust overfitting."
+            ),
             ["setting", *columns, "best epoch"],
             found,
             dict.fromkeys(columns, MEAN_AND_SD),
         )
-        for attack, found in rows.items()
+        for (attack, images), found in rows.items()
     ]
 
 

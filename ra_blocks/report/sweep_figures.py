@@ -20,6 +20,7 @@ from ra_blocks.report.study_drawing import (
     interval_bar,
     scatter_plot,
     study_plot,
+    styles_of,
 )
 from ra_blocks.report.varied import distinguishing_keys, labels_of, numeric_value, shown_value
 from ra_blocks.report.wording import counted
@@ -39,9 +40,11 @@ def _line_names(lines: Lines) -> list[str]:
 
 
 def _draw_lines(axes: "Axes", study: Study, lines: Lines, bar: ErrorBar) -> None:
-    handles = []
-    for index, xs in enumerate(lines.values()):
-        style = series(index) if len(xs) > 1 else series(index) | {"linestyle": ""}
+    handles, styles = [], list(map(series, range(len(lines))))
+    if all(len(xs) == 1 for xs in lines.values()):
+        styles = styles_of([setting for xs in lines.values() for setting in xs])
+    for own, xs in zip(styles, lines.values(), strict=True):
+        style = own if len(xs) > 1 else own | {"linestyle": ""}
         handles.append(draw_means(axes, dict(sorted(xs.items(), key=lambda pair: pair[1])), style, bar))
     axes.set_ylabel(accuracy_label(study))
     if names := _line_names(lines):
@@ -72,7 +75,7 @@ def against_passes(study: Study) -> Plot | None:
         interval = {"95% interval low": low, "95% interval high": high}
         return {"line": name, **accuracy_row(study, setting), "training passes": passes[setting], **interval}
 
-    caption = "Robust accuracy against the cost of training."
+    caption = f"{study.measure} against the cost of training."
     if any(len(xs) > 1 for xs in lines.values()):
         caption += " A line joins settings that differ in how long they trained."
     caption += bars_note(list(passes), "95% intervals of the mean")
@@ -144,7 +147,7 @@ def _sweep_lines(study: Study, settings: Sequence[Setting], keys: Sequence[str],
             axes.set_xticks(list(places.values()), [_tick(text, n) for text, n in values.items()])
         axes.set_xlabel(shorten(study.key_name(across), 44))
 
-    caption = f"Robust accuracy against {study.key_name(across)}.{bars_note(settings)}"
+    caption = f"{study.measure} against {study.key_name(across)}.{bars_note(settings)}"
     data = [accuracy_row(study, setting, keys) for setting in settings]
     return study_plot(study, "sweep", caption, data, paint, height_with_legend(_line_names(lines)))
 
@@ -180,7 +183,7 @@ def _sweep_grid(study: Study, settings: Sequence[Setting], keys: Sequence[str]) 
         heat_map(axes, means, *labels, accuracy_label(study), digits=1)
         axes.set(xlabel=shorten(study.key_name(across)), ylabel=shorten(study.key_name(down), 24))
 
-    caption = f"Mean robust accuracy for each {study.key_name(down)} and {study.key_name(across)}."
+    caption = f"Mean {study.measure.lower()} for each {study.key_name(down)} and {study.key_name(across)}."
     data = [accuracy_row(study, setting, keys) for setting in settings]
     return study_plot(study, "sweep", caption, data, paint, heat_map_height(*labels) + 0.2)
 
@@ -207,4 +210,5 @@ def against_clean(study: Study) -> Plot | None:
         axes.hlines([100 * s.mean for s in clean], lows, highs, color="grey", linewidth=0.7, alpha=0.7)
         axes.set_xlabel("Clean accuracy (%)")
 
-    return scatter_plot(study, "clean-and-robust", "Robust accuracy against clean accuracy.", clean, finish)
+    caption = f"{study.measure} against clean accuracy."
+    return scatter_plot(study, "clean-and-robust", caption, clean, finish)

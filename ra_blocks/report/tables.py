@@ -49,14 +49,32 @@ class Score(Number):
 
 
 class Heading(str):
-    """A column's heading, which LaTeX and the page set on several lines."""
+    """A column's heading, which LaTeX and the page set on several lines.
+
+    Attributes:
+        note: What sets the column apart, such as `100 images`. It stands last, and a CSV leaves it out.
+    """
 
     lines: tuple[str, ...]
+    note: str
 
-    def __new__(cls, *lines: str) -> Self:
-        heading = super().__new__(cls, " ".join(lines))
-        heading.lines = lines
+    def __new__(cls, *lines: str, note: str = "") -> Self:
+        heading = super().__new__(cls, " ".join(lines) + (f" ({note})" if note else ""))
+        heading.lines, heading.note = lines, note
         return heading
+
+
+def heading_lines(title: str) -> tuple[str, ...]:
+    return title.lines if isinstance(title, Heading) else (title,)
+
+
+def bare_title(title: str) -> str:
+    """The heading without its note."""
+    return " ".join(heading_lines(title))
+
+
+def _note(title: str) -> str:
+    return title.note if isinstance(title, Heading) else ""
 
 
 def is_best(cell: str) -> bool:
@@ -128,9 +146,8 @@ class TextTable:
         return f"{self.caption} The best of each column{where} is bold."
 
     def for_csv(self) -> list[list[object]]:
-        names = [
-            [f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in self.header
-        ]
+        titles = map(bare_title, self.header)
+        names = [[f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in titles]
         further = list(dict.fromkeys(name for extra in self.csv_only for name in extra))
         lines: list[list[object]] = [[*(name for group in names for name in group), *further]]
         for row, extra in zip(self.rows, self.csv_only or [{}] * len(self.rows), strict=True):
@@ -177,26 +194,33 @@ class TextTable:
         is_split = [any(isinstance(row[i], Score) for row in self.rows) for i in range(len(self.header))]
         aligns = ["r" if numeric else "l" for numeric in self.is_numeric]
         columns = "".join("r@{}l" if split else align for split, align in zip(is_split, aligns, strict=True))
-        lines = [
-            list(map(_latex_heading, self.header, is_split)),
-            *(list(map(_latex_cell, row, is_split)) for row in self.rows),
-        ]
+        header = [list(map(_latex_heading, self.header, is_split))]
+        if any(notes := list(map(_note, self.header))):
+            header.append(list(map(_latex_note, notes, is_split)))
+        rows = [list(map(_latex_cell, row, is_split)) for row in self.rows]
         width = sum(max(map(_width, column)) + 2 for column in zip(self.header, *self.rows, strict=True))
         is_wide = width > _FITS_A_COLUMN
-        return latex_table(self.bold_caption, columns, lines, self.group_starts, is_wide=is_wide)
+        return latex_table(self.bold_caption, columns, header, rows, self.group_starts, is_wide=is_wide)
 
 
 def _width(cell: str) -> int:
     """The characters in the cell's longest line."""
-    return max(map(len, cell.lines)) if isinstance(cell, Heading) else len(cell)
+    return max(map(len, (*heading_lines(cell), _note(cell))))
+
+
+def _spanning(text: str, is_split: bool) -> str:
+    return rf"\multicolumn{{2}}{{c}}{{{text}}}" if is_split else text
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
-    text = latex_with_norms(title)
-    if isinstance(title, Heading) and len(title.lines) > 1:
-        lines = map(latex_with_norms, title.lines)
-        text = r"\begin{tabular}[b]{@{}c@{}}" + r"\\".join(lines) + r"\end{tabular}"
-    return rf"\multicolumn{{2}}{{c}}{{{text}}}" if is_split else text
+    text = r"\\".join(map(latex_with_norms, lines := heading_lines(title)))
+    if len(lines) > 1:
+        text = r"\begin{tabular}[b]{@{}c@{}}" + text + r"\end{tabular}"
+    return _spanning(text, is_split)
+
+
+def _latex_note(note: str, is_split: bool) -> str:
+    return _spanning(rf"\scriptsize ({escape_latex(note)})" if note else "", is_split)
 
 
 def _latex_cell(cell: str, is_split: bool) -> str:

@@ -191,10 +191,10 @@ def write_report(
         baseline: The name of the setting that the others are compared with. By default it is the setting
             named `baseline`, or else the first.
         names: A mapping from present names to new ones. A present name is that of a setting, a part that
-            several names share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, or a
-            column of `tables/paper`.
+            several names share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, a
+            column of `tables/paper`, or the source of a transfer attack.
         settings: The settings to show, in order. An entry can also be a shared part or a folder.
-        columns: The columns of `tables/paper`, in order.
+        columns: The columns of `tables/paper`, in order. Their protocols always get figures.
         within: The swept keys that the rows of `tables/paper` are grouped by, as for `paper_table`.
         latency: A batch size. Each run's network is opened and timed with it, and the tables get a column.
         gradients: Open the runs' networks, and draw their input gradients and loss surfaces. It needs an
@@ -235,7 +235,7 @@ def write_report(
     sources = read_sources(paths, Arrangement.parse(baseline, names, settings))
     folder = _report_folder(sources.only_path, output_dir)
     contents = Contents(sources, latency, device)
-    table, sections = contents.table(columns, within), contents.sections(gradients)
+    table, sections = contents.table(columns, within), contents.sections(gradients, columns)
     if first_study := next((section for section in sections if section.protocol), None):
         first_study.warnings += contents.networks.failures
     left_out = problems_table(list(dict.fromkeys(sources.records.problems)))

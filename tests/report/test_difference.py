@@ -53,7 +53,8 @@ def test_one_seed_gives_the_paired_interval_and_no_verdict():
 
 def test_identical_verdicts():
     verdicts = np.ones((3, 10), dtype=bool)
-    assert (
-        estimate_difference(verdicts, verdicts).interval(5) == (0, 0)
-        and not estimate_difference(verdicts, verdicts).is_clear()
-    )
+    difference = estimate_difference(verdicts, verdicts)
+    low, high = difference.interval(5)
+    # If the settings differed on that share of all images, ten would miss it with this chance.
+    assert low == -high and stats.binom.pmf(0, 10, high) == pytest.approx(0.05 / 10)
+    assert not difference.is_clear()

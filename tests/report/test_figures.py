@@ -38,7 +38,7 @@ def test_a_numeric_sweep_is_drawn_against_its_value(stage):
     plot = report_figures("sweep", names={"method.beta": "β"})["sweep"]
     axes = drawn(plot)
     assert lines(axes) == [[[1, 30], [3, 40], [6, 50]]] and axes.get_xscale() == "linear"
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("β", "Robust accuracy (%)")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("β", "Robust accuracy (%)\nunder fast, Linf 0.05")
     assert plot.caption.endswith("Protocol: fast, Linf eps 0.05, 360 test images.")
     plot.save("out/figures/sweep.csv")
     found = [(row["method.beta"], row["robust % mean"]) for row in rows("sweep", "out", "figures")]
@@ -128,7 +128,7 @@ def test_figures_with_nothing_to_show_are_left_out(stage):
     assert list(figures) == ["differences", "classes"]
     assert [axes.get_ylabel() for axes in figures["classes"].draw(Figure().subplots())] == [
         "Class",
-        "Robust accuracy (%)",
+        "Robust accuracy (%)\nunder fast, Linf 0.05",
     ]
 
 

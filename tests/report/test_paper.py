@@ -10,6 +10,7 @@ from report_support import NAMES, rows
 from support import linear_model
 
 from ra_blocks import InputError, Result, compare, paper_table, report_figures, write_report
+from ra_blocks.evaluation.provenance import weights_hash
 
 
 @pytest.fixture
@@ -37,16 +38,16 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
     table = paper_table(reviewed)
     assert {title: cells for title, *cells in zip(table.header, *table.rows, strict=True)} | {"MACs": 0} == {
         "Setting": ["baseline", "ours"],
-        "Parameters": ["5k", "6k"],
+        "Parameters": ["5.00k", "6.00k"],
         "MACs": 0,
         "Clean": ["100.00 ± 0.00", "100.00 ± 0.00 (+0.00)"],
         "fast Linf 0.05": ["50.00 ± 0.00", "60.00 ± 0.00 (+10.00)"],
         "fast L2 0.5": ["45.00 ± 7.07", "55.00 ± 7.07 (+10.00)"],
         "fast L1 3": ["55.00 ± 7.07", "45.00 ± 7.07 (−10.00)"],
         "Transfer Linf 0.05": ["65.00 ± 7.07", "75.00 ± 7.07 (+10.00)"],
-        "AutoAttack Linf 0.05": ["30.00", "35.00 (+5.00)"],
+        "AutoAttack Linf 0.05 (1 seed)": ["30.00", "35.00 (+5.00)"],
     }
-    assert "360 test images, 2 seeds. AutoAttack Linf 0.05: 360 test images, 1 seed." in table.caption
+    assert "on 360 test images with 2 seeds, except where a heading says otherwise." in table.caption
     assert table.caption in shown and table.latex() == Path("sweep/report/tables/paper.tex").read_text()
     first, second = (line for line in table.latex().splitlines() if line.startswith(("baseline", "ours")))
     assert first.count("textbf") == 1 and r"\textbf{55.00}" in first and second.count("textbf") == 4
@@ -60,11 +61,11 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
 
 
 @pytest.mark.slow
-def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures):
+def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures, unsaved_figures):
     names = "names={AutoAttack Linf 0.05: AA, ours: Ra}"
     ra("report", reviewed, names, "columns=[AA,fast L2 0.5]", "settings=[Ra,baseline]", "baseline=Ra")
     assert Path("sweep/report/tables/paper.md").read_text("utf-8").splitlines()[:4] == [
-        "| Setting | AA | fast L2 0.5 |",
+        "| Setting | AA (1 seed) | fast L2 0.5 |",
         "| --- | --: | --: |",
         "| Ra | **35.00** | **55.00** ± 7.07 |",
         "| baseline | 30.00 (−5.00) | 45.00 ± 7.07 (−10.00) |",
@@ -80,7 +81,7 @@ def test_other_images_are_another_column_and_the_most_images_lead(measure, no_fi
 
     settings = {"a": results(30), "b": results(40), "c": measure(5, eps=0.2)}
     table = paper_table(settings)
-    assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.01 (2)", "PGD-20 Linf 0.2"]
+    assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.01 (2) (10 images)", "PGD-20 Linf 0.2"]
     assert "(2) differs from the first in the number of images (10 against 100)" in table.caption
     assert table.rows[1][2] == "40.00 (+10.00)" and table.rows[2][2:] == ["–", "–", "5.00"]
     assert compare(settings).protocol.endswith("100 given images")
@@ -100,7 +101,7 @@ def test_budgets_rise_and_latex_writes_norms_as_papers_do(measure):
     table = paper_table([measure(eps=0.02, budgets=[0.03, 0.01]), measure(norm="L2", samples=10)])
     assert table.header[2:5] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.02", "PGD-20 Linf 0.03"]
     latex = table.latex()
-    assert r"\\$\ell_\infty$ 0.02" in latex and r"$\ell_2$ 0.01: 10 given images" in latex
+    assert r"\\$\ell_\infty$ 0.02" in latex and r"{\scriptsize (10 images)} \\" in latex
     assert "Linf" not in latex and "L2" not in latex
 
 
@@ -127,7 +128,10 @@ def test_transfer_from_two_sources_is_two_columns(measure):
 
     table = paper_table({"a": [attacked(50), attacked(51)], "b": attacked(50)})
     assert table.header[2:] == ["Transfer Linf 0.01", "Transfer Linf 0.01 (2)"]
-    assert "source_sha256" in table.caption and table.rows[1][3] == "–"
+    for title, seed in zip(table.header[2:], (50, 51), strict=True):
+        source = weights_hash(linear_model(16, 2, seed))[:8]
+        assert f"For {title}, the attack was made on network {source}." in table.caption
+    assert "sha256" not in table.caption and table.rows[1][3] == "–"
 
 
 def test_nothing_to_tabulate_and_an_unknown_format(measure):

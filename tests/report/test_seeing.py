@@ -80,6 +80,7 @@ def test_a_linear_models_gradient_is_its_weights_and_a_masked_one_is_flat():
     assert torch.allclose(pixels(plot)[3], expected, atol=1e-5)
     norms = model(IMAGES).softmax(1)[:, 1] * gap.norm()
     assert [row["L2 norm"] for row in plot.data] == pytest.approx(norms.tolist(), rel=1e-4)
+    assert f"Gradient\nnorm {norms[0]:.2g}" in [axes.get_title() for axes in plot.draw(Figure().subplots())]
     masked = plot_gradients(nn.Sequential(Rounding(), model), IMAGES, labels)
     assert masked.data[0]["share of zeros"] == 1 and (pixels(masked)[3] == 0.5).all()
 
@@ -145,7 +146,7 @@ def test_latency_is_the_median_after_warming_up(clock):
     model.register_forward_hook(lambda _, __, logits: sizes.append((len(logits), logits.requires_grad)))
     found = measure_latency(model, (1, 4, 4), batch_size=7, seconds=0.1)
     assert [found.milliseconds, *found.quartiles] == pytest.approx([3, 2, 4])
-    assert sizes[1:] == [(7, False)] * 8 and "a batch of 7 on" in repr(found) and "1 threads" in repr(found)
+    assert sizes[1:] == [(7, False)] * 8 and "a batch of 7 on" in repr(found) and "1 thread)" in repr(found)
 
 
 @pytest.mark.slow

@@ -1,0 +1,123 @@
+"""What a reader must be able to tell from a table, figure or warning alone."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from ra_blocks import Latency, Result, compare, paper_table, report_figures, write_report
+from ra_blocks.evaluation.canvas import BLUE, ORANGE, Plot
+from ra_blocks.report import sections
+
+
+def drawn(plot):
+    return plot.draw(Figure().subplots())[0]
+
+
+def transferred(result, weights, command=""):
+    protocol = result.protocol | {"options": {"source_sha256": weights}}
+    attacks = [{"name": n, "robust_accuracy": 0.0, "settings": {"source_sha256": weights}} for n in "ab"]
+    context = result.context | {"command": command}
+    return dataclasses.replace(result, suite="transfer", protocol=protocol, attacks=attacks, context=context)
+
+
+@pytest.mark.slow
+def test_a_source_in_the_table_is_named_and_warned_of(stage, caplog):
+    base, ours = (Result.load(stage(name) / "result.json") for name in ("base", "ours"))
+    source = base.protocol["weights_sha256"]
+    results = {"base": transferred(base, source), "ours": transferred(ours, source)}
+    comparison = compare(results)
+    assert comparison.protocol.startswith("transfer from base (seed 0), Linf")
+    assert comparison.warnings[0].startswith("base: The source of the transfer attack, base (seed 0), is in")
+    caption = paper_table(results, names={"base": "WRN"}).caption
+    assert "made on WRN (seed 0), whose own figure is therefore white-box." in caption
+    assert "Evaluate again with a source that is not in the table" in caplog.text
+    assert "made on base (seed 0)." in paper_table(results, settings=["ours"]).caption
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("ra eval suite=transfer transfer.source=/runs/natural", "natural"),
+        ("ra eval \"+transfer.source='runs/a=1,b=2/checkpoints/last.ckpt'\"", "a=1,b=2"),
+        ("ra eval 'transfer.source=cut", "network 01234567"),
+    ],
+)
+def test_a_source_outside_the_table_is_named_as_it_was_typed(measure, command, name):
+    result = transferred(measure(), "0123456789", command)
+    assert f"the attack was made on {name}." in paper_table(result).caption
+    assert "made on ResNet." in paper_table(result, names={name: "ResNet"}).caption
+    assert not compare({"a": result}).warnings
+
+
+def test_a_heading_has_its_own_number_of_images(measure):
+    results = {"a": [measure(), measure(norm="L2", samples=10)]}
+    table = paper_table(results, names={"PGD-20 L2 0.01": "L2"})
+    assert table.header == ["Setting", "Clean", "PGD-20 Linf 0.01", "L2 (10 images)"]
+    assert table.caption == (
+        "Accuracy (%) on 100 given images with 1 seed, except where a heading says otherwise."
+    )
+    assert dict(zip(*table.for_csv(), strict=True))["L2 images"] == 10
+    alone = paper_table(results, columns=["PGD-20 L2 0.01 (10 images)"])
+    assert alone.header[1:] == ["PGD-20 L2 0.01"]
+    assert alone.caption == "Accuracy (%) on 10 given images with 1 seed."
+
+
+@pytest.mark.slow
+def test_autoattack_and_chosen_columns_get_figures_and_one_warning_names_the_rest(measure, monkeypatch):
+    monkeypatch.setattr(sections, "_study_figures", lambda study, _: [Plot("p", study.title, [], print)])
+    monkeypatch.setattr(Plot, "_usual_files", {"png": b"", "pdf": b""})
+    first = measure(samples=10)
+    results = [dataclasses.replace(first, eps=step / 10) for step in range(1, 8)]
+    results.append(dataclasses.replace(first, suite="autoattack"))
+    report = write_report({"a": results}, columns=["Clean", "PGD-20 Linf 0.6"])
+    assert [len(section.pictures) for section in report.sections] == [1, 1, 1, 1, 0, 1, 0, 1]
+    (warning,) = [warning for section in report.sections for warning in section.warnings]
+    assert "for “pgd-20, Linf eps 0.5, 10 given images”, “pgd-20, Linf eps 0.7, 10 given images”." in warning
+
+
+def test_a_budget_that_breaks_everything_compares_nothing(measure):
+    comparison = compare({name: [measure(0), measure(0)] for name in "ab"})
+    assert comparison.differences["b"].interval == pytest.approx((-0.0295, 0.0295), abs=1e-4)
+    assert "cannot tell them apart" in str(comparison) and "lead" not in str(comparison)
+
+
+@pytest.mark.slow
+def test_a_setting_keeps_its_style_and_axes_name_the_attack(measure):
+    curve = measure(norm="L2", budgets=[0.5], samples=10)
+    traded = dataclasses.replace(measure(60), clean=measure(80).robust)
+    figures = report_figures({"a": measure(10), "b": [traded, curve]})
+    axes = drawn(figures["clean-and-robust"])
+    assert [(line.get_color(), line.get_marker()) for line in axes.lines] == [(BLUE, "o"), (ORANGE, "s")]
+    (line,) = drawn(figures["budgets"]).lines
+    assert (line.get_color(), line.get_marker()) == (ORANGE, "s")
+    label = drawn(figures["differences"]).get_xlabel()
+    assert label == "Robust accuracy gain (points)\nover a\nunder PGD-20, Linf 0.01"
+
+
+@pytest.mark.slow
+def test_accuracy_under_corruption_is_not_called_robust(measure):
+    def corrupted(count):
+        result = measure(count)
+        changes = {"suite": "corruptions", "eps": None, "norm": None, "robust_shares": result.robust.double()}
+        return dataclasses.replace(result, **changes)
+
+    results = {"a": corrupted(10), "b": corrupted(20)}
+    figures = report_figures(results)
+    label = drawn(figures["differences"]).get_xlabel()
+    assert label == "Accuracy gain (points)\nover a\nunder 15 corruptions"
+    texts = [str(compare(results)), str(compare({"a": results["a"]})), *map(repr, figures.values())]
+    assert not any("robust accuracy" in text.lower() for text in texts)
+
+
+def test_latencies_have_three_digits():
+    assert repr(Latency(1.4, (0.5, 99.97), 1, "x")).startswith("1.40 ms (quartiles 0.500 to 100)")
+
+
+@pytest.mark.slow
+def test_validation_sets_are_told_apart_without_their_checksums(stage, no_figures):
+    stage("a"), stage("b", found__data={"val": "ef9bc512"})
+    write_report("sweep")
+    first, second = (Path(f"sweep/report/tables/best-to-last{end}.md").read_text() for end in ("", "-2"))
+    assert "validation set 1 of 2" in first and "validation set 2 of 2" in second and "ef9b" not in second
