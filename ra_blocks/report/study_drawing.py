@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
 MAX_IN_LEGEND = 10
+_FITS_AN_AXIS = 25
+"""The characters in a line that an upright axis has room for."""
 
 ErrorBar = Callable[[Setting], tuple[float, float]]
 """Gives the two ends of a setting's error bar, in per cent."""
@@ -59,7 +61,8 @@ def with_attack(study: Study, label: str) -> str:
     """An axis's label, with the attack and its budget on a further line."""
     eps = study.protocol.eps
     budget = "" if eps is None else f", {study.protocol.norm} {format_eps(eps)}"
-    return f"{label}\nunder {shorten(attack_name(study.attack), 18)}{budget}"
+    attack = f"under {shorten(attack_name(study.attack), 18)}{budget}"
+    return f"{label}\n" + (attack if len(attack) <= _FITS_AN_AXIS else attack.replace(", ", ",\n"))
 
 
 def accuracy_label(study: Study) -> str:
