@@ -1,6 +1,6 @@
 kind: timm
 name: null
-pretrained: null  # False for `ra train`; true for `ra eval` without a checkpoint.
+pretrained: null  # true loads timm's weights. null is false in `ra train`, and true in `ra eval` without a checkpoint.
 mean: null
 std: null
 args: {}  # For timm.create_model, as in +model.args.drop_path_rate=0.1

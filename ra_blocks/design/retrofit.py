@@ -48,13 +48,18 @@ class RetrofitReport:
     keeps_function: bool = True
 
     def __str__(self) -> str:
-        lines = [f"Retrofit, traced on images of {'×'.join(map(str, self.image_shape))}:"]
-        for word, sentences in (("Changed", self.changed), ("Left", self.left)):
-            lines += [f"  {word}: {sentence}" for listed in sentences.values() for sentence in listed]
         if self.keeps_function:
-            return "\n".join([*lines, "  The network starts with the same outputs as before."])
+            return f"{changes_in(self)}\n  The network starts with the same outputs as before."
         cause = "A new stem" if "stem" in self.changed else "This"
-        return "\n".join([*lines, f"  {cause} changes the function: fine-tune the network before using it."])
+        return f"{changes_in(self)}\n  {cause} changes the function: fine-tune the network before using it."
+
+
+def changes_in(report: RetrofitReport) -> str:
+    """The report without its advice, for a network that is about to be trained."""
+    lines = [f"Retrofit, traced on images of {'×'.join(map(str, report.image_shape))}:"]
+    for word, sentences in (("Changed", report.changed), ("Left", report.left)):
+        lines += [f"  {word}: {sentence}" for listed in sentences.values() for sentence in listed]
+    return "\n".join(lines)
 
 
 def _are_close(outputs: list[Tensor], wanted: list[Tensor]) -> bool:

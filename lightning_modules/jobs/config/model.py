@@ -86,6 +86,10 @@ class SpecModel:
     def label(self) -> str:
         return str(self.name or self.path)
 
+    def weights(self, *, pretrained: bool) -> str:
+        """What `build` gives the network, in a few words."""
+        return "random weights"
+
     def source(self) -> dict[str, str]:
         return {}
 
@@ -149,14 +153,27 @@ class TimmModel:
     def source(self) -> dict[str, str]:
         return {}
 
+    def _is_pretrained(self, default: bool) -> bool:
+        return default if self.pretrained is None else check_bool("model.pretrained", self.pretrained)
+
+    def weights(self, *, pretrained: bool) -> str:
+        if file := self.args.get("checkpoint_path"):
+            return f"weights loaded from {file}"
+        return "pretrained weights" if self._is_pretrained(pretrained) else "random weights"
+
+    @property
+    def may_lack_weights(self) -> bool:
+        """Whether a tag, a source or a retrofit suggests trained weights, and none are asked for."""
+        names_weights = any(mark in self.label for mark in ".:/")
+        is_unsaid = self.pretrained is None and not self.args.get("checkpoint_path")
+        return is_unsaid and (names_weights or self.retrofit is not None)
+
     def build(self, *, pretrained: bool, any_size: bool = False, **data: object) -> TimmClassifier:
         """`pretrained` holds where the config does not say. `data` has the channels, classes and size."""
         if self.name is None:
             raise InputError("model=timm needs model.name=NAME.")
         name = f"hf-hub:{self.label}" if "/" in self.label and ":" not in self.label else self.label
-        pretrained = (
-            pretrained if self.pretrained is None else check_bool("model.pretrained", self.pretrained)
-        )
+        pretrained = self._is_pretrained(pretrained)
         args = (any_size_arguments(name) if any_size else {}) | check_mapping("model.args", self.args) | data
         return call(
             TimmClassifier, "model.args", args, name, pretrained=pretrained, mean=self.mean, std=self.std
@@ -175,6 +192,9 @@ class PythonModel:
     @property
     def label(self) -> str:
         return str(self.file)
+
+    def weights(self, *, pretrained: bool) -> str:
+        return f"the weights that {self.function}() gives it"
 
     def source(self) -> dict[str, str]:
         """A checksum of the file, since the same path can hold another network tomorrow."""

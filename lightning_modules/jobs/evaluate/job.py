@@ -157,7 +157,7 @@ class Evaluation:
 
     def announce(self) -> None:
         show_splits({self.config.split: self.split}, len(self.split.labels.unique()), self.splits.notes)
-        say(f"Model: {self.subject.name}, {self.parameters:,} parameters")
+        say(f"Model: {self.subject.name}, {self.parameters:,} parameters, with {self.subject.weights}")
         for warning in (*self.placement.warnings, *self.warnings):
             warn(warning)
 

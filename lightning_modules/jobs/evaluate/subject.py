@@ -37,6 +37,7 @@ class Subject:
         name: The checkpoint or model, as typed.
         source: A checksum of its Python file, where it has one.
         is_trained_here: Whether its weights come from one of our runs.
+        weights: Where its weights come from, in a few words.
     """
 
     model: nn.Module
@@ -45,12 +46,14 @@ class Subject:
     image_shape: list[int] | None
     classes: list[str] | None
     is_trained_here: bool
+    weights: str
 
 
 def load_subject(config: EvalConfig) -> Subject:
     is_saved, checkpoint = config.model["kind"] == "saved", config.checkpoint
     weights = config.weights or "averaged"
     saved = None if checkpoint is None else read_saved_model(checkpoint, infer=is_saved, weights=weights)
+    origin = "loaded weights"
     if is_saved and saved is not None:
         model, name, source = saved.build(**spec_changes(config.model)), str(checkpoint), {}
     else:
@@ -61,11 +64,13 @@ def load_subject(config: EvalConfig) -> Subject:
             model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
         if saved is not None:
             model = load_into(model, saved)
+        else:
+            origin = named.weights(pretrained=True)
     model = as_module(model)
     header, sized = saved.header if saved else {}, getattr(model, "spec", model)
     channels, size = getattr(sized, "in_chans", None), getattr(sized, "input_size", None)
     shape = header.get("image_shape", [channels, *size] if channels and size else None)
-    return Subject(model, name, source, shape, header.get("classes"), "epoch" in header)
+    return Subject(model, name, source, shape, header.get("classes"), "epoch" in header, origin)
 
 
 def _as_timm_would(config: EvalConfig, subject: Subject, warn: Warn) -> dict[str, object]:

@@ -17,7 +17,7 @@ from lightning_modules.jobs.train.folder import check_folder, check_writable
 from lightning_modules.jobs.train.reading import RunData
 from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.methods import Method
-from lightning_modules.runtime.console import say, show_table
+from lightning_modules.runtime.console import say, show_table, warn
 from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import Cost, RaNet, cost
 from ra_blocks.arguments import check_size
@@ -120,7 +120,9 @@ class _Stopwatch:
 def show_plan(jobs: Mapping[str, Values], *, in_sweep: bool = False) -> None:
     """Nothing is written."""
     rows, total, stopwatch, candidates = [], 0.0, _Stopwatch(), []
+    cautions: list[str] = []
     for name, training in _checked(jobs, in_sweep):
+        cautions += training.start_warnings
         size, placement = _size(training), training.placement
         if isinstance(training.model, RaNet):
             candidates.append(Candidate(name, structure(training.model), flatten(training.config.values)))
@@ -133,6 +135,8 @@ def show_plan(jobs: Mapping[str, Values], *, in_sweep: bool = False) -> None:
     machine = hardware(placement.device)
     say(f"\n{len(jobs)} job(s), about {format_duration(total)} one after another on {machine}.")
     say("That is a rough estimate, from timing a few float32 passes here. Nothing was run or written.")
+    for caution in dict.fromkeys(cautions):
+        warn(caution)
     keys = {key for candidate in candidates for key in candidate.config}
     for warning in twin_warnings(
         candidates, (key for key in keys if not is_under(key, keys_with(Role.NEUTRAL)))

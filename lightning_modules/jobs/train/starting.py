@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.ablations import with_spec
+from lightning_modules.jobs.config.model import TimmModel
 from lightning_modules.jobs.config.train import TrainConfig
 from ra_blocks.arguments import check_size
 from ra_blocks.attacks.guard import untouched
@@ -45,6 +46,24 @@ def starting_network(config: TrainConfig, checkpoint: Path | None, data: ImageDa
                     f"({first_line(error)}). Give that phase another size, or set 'data.phases=[]'."
                 ) from error
     return model
+
+
+def initial_weights(config: TrainConfig) -> str:
+    """What the run's first step starts from, in a few words."""
+    if config.init_from is not None:
+        return f"weights loaded from {config.init_from}"
+    return config.model.weights(pretrained=False)
+
+
+def random_start_warnings(config: TrainConfig) -> list[str]:
+    """A warning for a run that looks like fine-tuning, and is not."""
+    model = config.model
+    if config.init_from is not None or not (isinstance(model, TimmModel) and model.may_lack_weights):
+        return []
+    return [
+        f"{model.label} starts from RANDOM weights. To fine-tune its pretrained ones, add "
+        "model.pretrained=true. To train from scratch without this warning, add model.pretrained=false."
+    ]
 
 
 def _with_initial_weights(

@@ -35,7 +35,7 @@ from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.train.continuity import find_earlier
 from lightning_modules.jobs.train.reading import RunData, read_data
 from lightning_modules.jobs.train.scoring import Scoring
-from lightning_modules.jobs.train.starting import starting_network
+from lightning_modules.jobs.train.starting import initial_weights, random_start_warnings, starting_network
 from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.single_step import SingleStep
@@ -45,6 +45,7 @@ from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import RaNet, cost, load_model
 from ra_blocks.arguments import check_choice, some_of
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.design.retrofit import changes_in
 from ra_blocks.errors import InputError, memory_errors
 from ra_blocks.evaluation.provenance import hardware, weights_hash
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
@@ -207,12 +208,18 @@ class Training:
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
+    @property
+    def start_warnings(self) -> list[str]:
+        """A run that has begun cannot follow their advice, so it has none."""
+        return [] if self.job.folder.last.is_file() or self.resumption else random_start_warnings(self.config)
+
     def announce(self) -> None:
         data, method, folder = self.data, self.method, self.job.folder
         for warning in (
             *self.job.warnings,
             *self.placement.warnings,
             *(event["note"] for event in self.news),
+            *self.start_warnings,
         ):
             warn(warning)
         if data.skipped:
@@ -222,9 +229,10 @@ class Training:
             say("  So few validation images cannot tell which epoch is best. Raise data.val_size.")
         if pool := data.generated:
             say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
-        say(f"Model: {self.config.model.label}, {self.parameters:,} parameters")
+        weights = initial_weights(self.config)
+        say(f"Model: {self.config.model.label}, {self.parameters:,} parameters, starting from {weights}")
         if report := getattr(self.model, "retrofit_report", None):
-            say(str(report))
+            say(changes_in(report))
         say(
             f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
             f"batch {data.batch_size} on {self.placement.world_size} × {self.placement.accelerator}"
