@@ -14,6 +14,7 @@ from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import NormalizedAttack
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation import batches
+from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 
 class RobustValidation(Callback):
@@ -24,7 +25,8 @@ class RobustValidation(Callback):
     to the budget and scored in float32, and each image counts once on any number of processes.
 
     Args:
-        attack: Any `Attack`. For a loader that normalises, pass `attack.normalized(mean, std)`.
+        attack: Any `Attack`. For a loader that normalises, pass `attack.normalized(mean, std)`. Checkpoints
+            then record those values, so that `load_model` returns a network that takes pixels.
         name: Takes the place of `robust` in the logged names, so that several attacks can be logged.
         network: The attribute that maps images (N, C, H, W) to logits (N, classes), such as `"backbone"`.
             The default is the module's own `forward`.
@@ -110,6 +112,16 @@ class RobustValidation(Callback):
             figures = self._scoreboard.figures(**names)
             pl_module.log_dict(figures, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
         self._scoreboard = None
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Record how the module's images are normalised. A `Method` does that itself."""
+        # With both of these, `unpack` may normalise for the inner network, and `forward` take pixels.
+        is_unknown = self.network is not None and self.unpack is not None
+        if self.statistics and not is_unknown and not isinstance(pl_module, Method):
+            loader = {"mean": list(self.statistics.mean), "std": list(self.statistics.std)}
+            checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).setdefault("loader", loader)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_end = on_validation_batch_end

@@ -15,6 +15,9 @@ from ra_blocks.lanes import sent_to
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor
 
+ABSORBED = "_absorbed_statistics"
+"""The attribute of a loaded network whose own normalisation has taken over that of its loader."""
+
 
 def as_logits(output: object) -> Tensor:
     """The logits within what a network returned, where there can be no doubt about which they are."""
@@ -77,6 +80,14 @@ class Statistics:
             return tuple(check_number(name, value, low) for value in listed)
 
         return cls(checked("mean", mean, -1e6), checked("std", std, 1e-6))
+
+    def matches(self, other: Self) -> bool:
+        """Whether both normalise alike, give or take rounding. One value stands for every channel."""
+        pairs = (self.mean, other.mean), (self.std, other.std)
+        return all(
+            (len(a) == len(b) or 1 in (len(a), len(b))) and torch.allclose(torch.tensor(a), torch.tensor(b))
+            for a, b in pairs
+        )
 
     def _as_tensors(self, images: Tensor) -> list[Tensor]:
         if not {len(self.mean), len(self.std)} <= {1, images.shape[1]}:

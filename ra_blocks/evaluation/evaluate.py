@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ra_blocks.arguments import check_bool, check_choice, check_int
 from ra_blocks.attacks import Attack
-from ra_blocks.attacks.classifier import ChannelValues, Statistics, on_pixels
+from ra_blocks.attacks.classifier import ChannelValues, Statistics
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.noise import uniform
 from ra_blocks.attacks.threat import Threat, parse_eps
@@ -25,7 +25,12 @@ from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.given_attacks import GivenAttacks
 from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings, majority_warnings
-from ra_blocks.evaluation.models import as_module, scored_network, with_backward_pass
+from ra_blocks.evaluation.models import (
+    normalisation_warnings,
+    pixel_module,
+    scored_network,
+    with_backward_pass,
+)
 from ra_blocks.evaluation.precision import full_precision
 from ra_blocks.evaluation.progress import Progress
 from ra_blocks.evaluation.randomness import is_random
@@ -105,7 +110,8 @@ def evaluate(
         distributed: Share the work over the default process group. Every process makes the same
             call, and gets the whole result.
         on_progress: Called with the fraction done.
-        mean: If the images are normalised, as the model expects them, the mean that was subtracted.
+        mean: If the images are normalised, as the model expects them, the mean that was subtracted. A model
+            from `load_model`, or a `Classifier`, that applies the same values itself is given pixels.
         std: The deviation that they were divided by. The budget stays in pixel units.
         random_draws: For a random model, the calls that each score and each gradient is averaged over.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`, or `source` for `transfer`.
@@ -134,10 +140,11 @@ def evaluate(
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
     batch_size = check_int("batch_size", batch_size)
     random_draws = check_int("random_draws", random_draws, 2)
-    model, statistics = scored_network(model, Statistics.parse(mean, std))
+    statistics = scored_network(model, Statistics.parse(mean, std))[1]
+    warnings = normalisation_warnings(model, statistics)
     source, all_labels = inputs.checked_inputs(images, labels, batch_size, statistics)
     indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
-    model = on_pixels(as_module(model, source[indices[:1]].detach().float()), statistics)
+    model = pixel_module(model, source[indices[:1]].detach().float(), statistics)
     device = device_of(model)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     if distributed:
@@ -150,11 +157,12 @@ def evaluate(
         first = load(torch.tensor([0]))[0]
         classes = inputs.count_classes(model, first, all_labels)
         chosen.prepare(all_labels, first.shape[1:])
-        counted, draws, warnings = provenance.Counted(model), None, list[str]()
+        counted, draws = provenance.Counted(model), None
         if has_budget:
             seed_globally(seed)
             draws = random_draws if is_random(counted, first) else None
-            counted.model, warnings = with_backward_pass(model, first)
+            counted.model, faults = with_backward_pass(model, first)
+            warnings += faults
             counted.passes += 2
         if chosen.allows_stand_in:
             counted.stand_in = _stand_in(counted, first, batch_size, check_bool("compile", compile))

@@ -11,10 +11,18 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import Statistics, as_logits, forward_logits, on_pixels
+from ra_blocks.attacks.classifier import (
+    ABSORBED,
+    Classifier,
+    Statistics,
+    as_logits,
+    forward_logits,
+    on_pixels,
+)
 from ra_blocks.attacks.guard import is_device_error, untouched
 from ra_blocks.attacks.watching import is_watched
 from ra_blocks.errors import InputError, first_line
+from ra_blocks.layers.normalize import Normalize
 
 
 class _Function(nn.Module):
@@ -103,10 +111,34 @@ def scored_network(model: Any, statistics: Statistics | None = None) -> tuple[An
     return network, statistics or stated
 
 
+def _applies(model: Any, statistics: Statistics | None) -> bool:
+    """Whether `model` takes pixels and applies these very statistics, as one from `load_model` does."""
+    own = model.statistics if isinstance(model, Classifier) else getattr(model, ABSORBED, None)
+    return statistics is not None and isinstance(own, Statistics) and own.matches(statistics)
+
+
+def _normalises(layer: nn.Module) -> bool:
+    if isinstance(layer, Normalize):
+        return bool(layer.mean.any() or (layer.std != 1).any())
+    return isinstance(layer, Classifier) and layer.statistics is not None
+
+
+def normalisation_warnings(model: Any, statistics: Statistics | None) -> list[str]:
+    """A warning if `statistics` go in front of a network that normalises too. A method was trained so."""
+    if statistics is None or not isinstance(model, nn.Module) or hasattr(type(model), "for_evaluation"):
+        return []
+    if _applies(model, statistics) or not any(map(_normalises, model.modules())):
+        return []
+    return [
+        "Normalised twice: the model normalises inside, and mean= and std= put another normalisation in "
+        "front of that. Unless it was trained so, pass pixels in [0, 1], and leave mean and std out."
+    ]
+
+
 def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics | None = None) -> nn.Module:
     """The `scored_network` as a module that takes pixels. `image` is as for `as_module`."""
-    network, statistics = scored_network(model, statistics)
-    return on_pixels(as_module(network, image), statistics)
+    network, expected = scored_network(model, statistics)
+    return on_pixels(as_module(network, image), None if _applies(model, statistics) else expected)
 
 
 class _SavingCopies(nn.Module):

@@ -3,21 +3,19 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_choice, check_mapping
-from ra_blocks.attacks.classifier import Statistics, on_pixels
+from ra_blocks.attacks.classifier import ABSORBED, Statistics, on_pixels
 from ra_blocks.errors import InputError, MissingFileError, file_errors
 from ra_blocks.io.downloads import local_copy
 from ra_blocks.io.files import PathLike, as_stored, check_format, existing_file
-from ra_blocks.io.plain_objects import Attributes
 from ra_blocks.io.tensors import read_weights_file
 from ra_blocks.io.text import read_json
 from ra_blocks.models import published, wrappers
@@ -27,6 +25,7 @@ from ra_blocks.models.part_args import plain
 from ra_blocks.models.sameness import weightless_layers
 from ra_blocks.models.shipped import FOLDER, SHIPPED
 from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
+from ra_blocks.models.timm_checkpoints import trained_by_timm
 from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
 from ra_blocks.records.folders import RunFolder
 
@@ -82,18 +81,22 @@ def _holds(model: nn.Module, values: list[float]) -> bool:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """What a weights file holds. `assumed` lists the spec fields that it does not state."""
+    """What a weights file holds. `assumed` lists the spec fields that it does not state.
+
+    `loader` is for a file without a header, in which a callback of ours recorded a mean and std.
+    """
 
     path: Path
     weights: dict[str, Tensor]
     header: dict[str, Any]
     assumed: dict[str, Any] = field(default_factory=dict)
+    loader: Statistics | None = None
 
     @property
     def loader_statistics(self) -> Statistics | None:
         """How the loader normalised the images that the network was trained on, if it did."""
         stated = self.header.get("loader") or {}
-        return Statistics.parse(stated.get("mean"), stated.get("std"))
+        return Statistics.parse(stated.get("mean"), stated.get("std")) or self.loader
 
     def for_network(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights under the names that `model` uses."""
@@ -167,6 +170,8 @@ class SavedModel:
                 self.path,
                 ", ".join(assumed),
             )
+        if statistics and not statistics.keys() & overrides:
+            vars(model)[ABSORBED] = self.loader_statistics
         is_bare = self.header["model"]["kind"] == "timm_network"
         return on_pixels(model, self.loader_statistics if is_bare else None).eval()
 
@@ -194,17 +199,18 @@ def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "aver
     config = path.with_name("config.json")
     is_export = path.name == EXPORTED_WEIGHTS and config.is_file()
     described = (read_json(config) if is_export else content).get(HEADER)
+    loader = None
     if isinstance(described, Mapping):
         check_format(config if is_export else path, described, FORMAT_VERSION)
         if check_choice("weights", weights, wrappers.KINDS) == "live":
             described = {key: value for key, value in described.items() if key != "weights"}
         if "model" not in described and not is_export:
             # Our callbacks saved it, in a module that is not ours.
-            content, described = described.get("weights", content), None
+            content, loader, described = described.get("weights", content), described.get("loader"), None
     try:
         with _naming(path):
             if not isinstance(described, Mapping):
-                return _read_foreign(path, content, infer, weights)
+                return _behind(loader, _read_foreign(path, content, infer, weights))
             check_mapping("its description", described["model"])
             read = _exported_weights if is_export else _trained_weights
             rest = {key: value for key, value in described.items() if key != "weights"}
@@ -222,7 +228,7 @@ def _read_foreign(path: Path, content: dict[str, Any], infer: bool, wanted: str)
     weights = wrappers.unprefixed(sets[name])
     if not infer:
         return SavedModel(path, weights, {})
-    if trained := _trained_by_timm(content.get("args")):
+    if trained := trained_by_timm(content.get("args")):
         return SavedModel(
             path, {f"network.{key}": value for key, value in weights.items()}, {"model": trained}
         )
@@ -231,22 +237,17 @@ def _read_foreign(path: Path, content: dict[str, Any], infer: bool, wanted: str)
     return SavedModel(path, published.rename(weights), described, assumed)
 
 
-def _trained_by_timm(arguments: object) -> dict[str, Any] | None:
-    """The description of a network, from the arguments that timm's training script saves with it."""
-    given = vars(arguments) if isinstance(arguments, Attributes) else {}
-    name = given.get("model")
-    if not (isinstance(name, str) and "crop_pct" in given and ":" not in name and timm.is_model(name)):
-        return None
-    shape = given.get("input_size") or [given.get("in_chans"), *[given.get("img_size")] * 2]
-    options = {"num_classes": given.get("num_classes"), "global_pool": given.get("gp"), "in_chans": shape[0]}
-    options |= {"bn_eps": given.get("bn_eps"), **(given.get("model_kwargs") or {})}
-    return {
-        "kind": "timm",
-        "name": name,
-        "args": {key: value for key, value in options.items() if value is not None},
-        "input_size": list(shape[1:]) if shape[1] else None,
-        **{key: given.get(key) and list(given[key]) for key in ("mean", "std")},
-    }
+def _behind(loader: object, saved: SavedModel) -> SavedModel:
+    """`saved` with the mean and std that a callback recorded. They replace any that would be assumed."""
+    stated = check_mapping("its loader", loader or {})
+    statistics = Statistics.parse(stated.get("mean"), stated.get("std"))
+    if statistics is None or "mean" not in saved.assumed:
+        return replace(saved, loader=statistics)
+    spec = saved.header["model"]["spec"] | {"mean": [0.0], "std": [1.0]}
+    assumed = saved.assumed | {"mean": statistics.mean, "std": statistics.std}
+    return SavedModel(
+        saved.path, saved.weights, {"model": {"kind": "spec", "spec": spec}}, assumed, statistics
+    )
 
 
 def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -285,7 +286,8 @@ def load_model(
     Returns:
         The network in eval mode. Without `into`, it is what was saved, on the CPU: a `RaNet`, a
         `TimmClassifier` or a network of timm's. Otherwise it is `into` itself. It takes the images that it
-        was trained on as pixels in [0, 1], within a `Classifier` if a loader or the file normalised.
+        was trained on as pixels in [0, 1], within a `Classifier` if a loader or the file normalised. If the
+        file does not record a loader's normalisation, the network still expects normalised images.
 
     Raises:
         InputError: If the file is missing or damaged, or does not fit the network.

@@ -8,6 +8,7 @@ import torch
 from timm.layers import DropPath
 from torch import nn
 
+from ra_blocks.attacks.classifier import ABSORBED
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.layers.rerouting import authors_class
 from ra_blocks.models.edits import EDITS
@@ -16,7 +17,7 @@ from ra_blocks.models.weights import uncompiled_name
 
 _IDLE_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd, DropPath)
 _TRAINING_SETTINGS = {"training", "momentum", "drop_rate", "drop_path_rate", "grad_checkpointing"}
-_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", EDITS, "pretrained_cfg", "default_cfg"}
+_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", ABSORBED, EDITS, "pretrained_cfg", "default_cfg"}
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
