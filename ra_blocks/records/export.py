@@ -15,7 +15,8 @@ from timm.models import get_model_args
 from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
-from ra_blocks.attacks.classifier import Classifier
+from ra_blocks.arguments import check_mapping
+from ra_blocks.attacks.classifier import Classifier, Statistics
 from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.errors import FileError, InputError, file_errors
 from ra_blocks.evaluation.models import scored_network
@@ -30,6 +31,8 @@ from ra_blocks.models.retrofitted import RETROFITTED
 from ra_blocks.models.weights import uncompiled_name
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.model_card import model_card
+from ra_blocks.records.preprocessing import PREPROCESSING, preprocessing_of, timm_transform
+from ra_blocks.records.reading import read_config
 from ra_blocks.records.result_files import may_be_result
 
 
@@ -57,8 +60,17 @@ def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.M
     ]
 
 
+def _header_of(saved: SavedModel) -> dict[str, Any]:
+    """Where an older checkpoint does not say how its images were prepared, its run's config does."""
+    run = None if PREPROCESSING in saved.header else RunFolder.of_checkpoint(saved.path)
+    if run is None:
+        return saved.header
+    return saved.header | preprocessing_of(check_mapping("data", read_config(run.config).get("data", {})))
+
+
 def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """The network within `module`, and its header."""
+    statistics: Statistics | None
     if type(module) is Classifier and module.output is None:
         module, statistics = module.network, module.statistics
     else:
@@ -77,7 +89,7 @@ def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
 def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
     """A function that writes config.json in a form from which timm can build the network too."""
     description = described["model"]
-    data: dict[str, Any] = {}
+    data = timm_transform(described)
     if description["kind"] == "spec":
         args = {"spec": description["spec"], "global_pool": description["global_pool"]}
         network: Any = timm.create_model(GENERIC, device="meta", **args)
@@ -149,6 +161,7 @@ def export_model(
     The folder holds `config.json`, `model.safetensors` and a model card, `README.md`. After
     `import ra_blocks`, `timm.create_model("local-dir:FOLDER", pretrained=True)` loads it. A
     `TimmClassifier` is exported as timm's own architecture, so timm returns it without its normalisation.
+    The config of a run's export has that run's size, crop and interpolation, for timm's transform.
     A network whose code is your own is loaded with `load_model(folder, into=network)` instead.
 
     Args:
@@ -195,11 +208,11 @@ def export_model(
     model: nn.Module | None = None
     if saved is not None and not _needs_code(saved.header["model"]):
         model, rebuilt = _in_memory(saved.build(**overrides))
-        described = saved.header | rebuilt
+        described = _header_of(saved) | rebuilt
     elif overrides:
         raise InputError(f"{', '.join(overrides)} can only change a network that is built from a file.")
     elif saved is not None:
-        described = saved.header
+        described = _header_of(saved)
     else:
         model, described = _in_memory(cast(nn.Module, path))
 

@@ -10,6 +10,7 @@ from ra_blocks.io.text import escape_markdown
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.norms import NORM_LAYERS
 from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.records.preprocessing import PREPROCESSING
 
 _BUILT_IN = {"block": BLOCKS.built_in, "stem": STEMS.built_in, "norm_layer": NORM_LAYERS.built_in}
 _BUILT_IN |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
@@ -45,6 +46,7 @@ def model_card(
         name=description.get("subclass") or description.get("class"),
         is_retrofitted=header.get("retrofitted", False),
         loader=header.get("loader"),
+        has_transform=PREPROCESSING in header,
         description=fields,
         size=size,
         foreign=_registered_parts(description),

@@ -51,6 +51,7 @@ from ra_blocks.evaluation.provenance import hardware, weights_hash
 from ra_blocks.evaluation.result_parts import Context, ModelRecord
 from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
 from ra_blocks.records.folders import RunFolder
+from ra_blocks.records.preprocessing import preprocessing_of
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class Training:
         self.history = History(folder.metrics, [progress.show_epoch])
         self.pruning = StopIfBehind(self.history, floors) if floors else None
         header = {"classes": self.data.classes, "image_shape": list(self.data.test_split.image_shape)}
+        header |= preprocessing_of(config.values["data"])
         self.checkpoints = BestAndLast(folder.checkpoints, header)
         accumulated = self.earlier and self.earlier.accumulation()
         self.resumable = call(Resumable, "saving", config.saving, self.checkpoints, accumulated)
