@@ -229,7 +229,8 @@ def evaluate(
         columns, started, counted.passes = total["columns"], time.perf_counter(), passes_before
         metrics = chosen.metrics(columns)
         seed_globally(seed)
-        warnings += chosen.notes(conditions) + _run_warnings(total, draws) + chosen._findings(metrics)
+        warnings += chosen.notes(conditions) + chosen._cautions(request)
+        warnings += _run_warnings(total, draws) + chosen._findings(metrics)
         warnings += majority_warnings(all_labels[indices], share(columns["clean"]))
         warnings += false_robustness_warnings(
             counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen

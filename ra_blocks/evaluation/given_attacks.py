@@ -18,6 +18,7 @@ from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.models import pixel_module
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import Request
 from ra_blocks.evaluation.suite import Conditions, Suite
 
 
@@ -85,6 +86,12 @@ class _Transferred(Attack):
         return attacked.to(images.device)
 
 
+def _is_its_own_source(request: Request) -> bool:
+    """Two models that show no weights have one hash, and need not be the same."""
+    own = request["weights_sha256"]
+    return request["options"].get("source_sha256") == own != weights_hash(nn.Identity())
+
+
 @dataclass(frozen=True)
 class TransferSuite(Suite):
     """PGD on a source model, with the cross-entropy and then the margin. It is run to its last step.
@@ -123,6 +130,15 @@ class TransferSuite(Suite):
     def _options(self) -> dict[str, Any]:
         return {"source_sha256": weights_hash(self.source), "steps": self.steps}
 
+    def _cautions(self, request: Request) -> list[str]:
+        warning = (
+            "Not a transfer: the source has the same weights as the model, so this is a white-box figure. "
+            "Choose a source that was trained separately."
+        )
+        return [warning] if _is_its_own_source(request) else []
+
     @classmethod
     def remarks(cls, result: Result) -> list[str]:
+        if _is_its_own_source(result.protocol):
+            return ["The attack was made on these very weights, and not on another model."]
         return ["The attack was made on another model. An attack on this model itself would break more."]

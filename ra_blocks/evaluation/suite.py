@@ -13,7 +13,7 @@ from ra_blocks.attacks.threat import Threat
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import PlainMetrics
+from ra_blocks.evaluation.result_parts import PlainMetrics, Request
 
 Columns = dict[str, Tensor]
 """Per-image values by name. `standing/NAME` is the verdict after the attack NAME."""
@@ -135,6 +135,10 @@ class Suite:
     def _shares(self, columns: Columns) -> Tensor | None:
         """Each image's score, where the headline is a mean and no worst case."""
         return None
+
+    def _cautions(self, request: Request) -> list[str]:
+        """Warnings that follow from what it was asked to evaluate."""
+        return []
 
     def _findings(self, metrics: dict[str, Any]) -> list[str]:
         """Warnings that follow from what its attacks found."""
