@@ -28,7 +28,9 @@ def run(options: argparse.Namespace) -> None:
     from lightning_modules.jobs.evaluate.launch import plan_evaluations, run_evaluations
 
     if wants_config(options):
-        first, *_ = plan_evaluations(options.overrides, multirun=options.multirun).values()
+        first, *_ = plan_evaluations(
+            options.overrides, options.config_dir, multirun=options.multirun
+        ).values()
         print_config(load_eval_config(first, options.config_dir))
     else:
         run_evaluations(options.overrides, options.config_dir, multirun=options.multirun)

@@ -177,10 +177,12 @@ def _check_keywords(field: str, build: Callable[..., object], positional: int, k
 
 def check_part_args(spec: NetworkSpec) -> None:
     """Refuse options that the block or stem does not take."""
-    parts = (("block_args", BLOCKS[spec.block].build, 5), ("stem_args", STEMS[spec.stem], 1))
-    for field, build, positional in parts:
-        if keys := tuple(getattr(spec, field)):
-            _check_keywords(field, build, positional, keys)
+    for part, build, positional in (("block", BLOCKS[spec.block].build, 5), ("stem", STEMS[spec.stem], 1)):
+        if keys := tuple(getattr(spec, f"{part}_args")):
+            try:
+                _check_keywords(f"{part}_args", build, positional, keys)
+            except InputError as error:
+                raise InputError(f"For the {part} {getattr(spec, part)!r}: {error}") from None
 
 
 def register_stem(name: str, build: StemBuilder) -> None:

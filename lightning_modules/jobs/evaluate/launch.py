@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -10,13 +11,15 @@ import torch.distributed as dist
 from lightning_modules.jobs.config.composing import combinations, parse_overrides, refuse_sweeps
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import command_line, only, quote_paths, quoted, without
+from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config, value_of
 from lightning_modules.jobs.evaluate.job import run_evaluation
 from lightning_modules.runtime.console import report_error, say, warn
 from lightning_modules.runtime.peers import tied_to_peers
 from ra_blocks.errors import InputError
+from ra_blocks.models.spec import saved_spec
 from ra_blocks.records.folders import RunFolder, SearchFolder, SweepFolder
-from ra_blocks.records.reading import find_records
+from ra_blocks.records.reading import Run, find_records
 
 
 def _path(overrides: Sequence[str], key: str) -> Path | None:
@@ -24,7 +27,7 @@ def _path(overrides: Sequence[str], key: str) -> Path | None:
     return None if value is None else Path(value).expanduser()
 
 
-def _runs_in(folder: Path | None) -> list[Path] | None:
+def _runs_in(folder: Path | None) -> list[Run] | None:
     """The finished runs of a sweep or a live search, or `None` for anything else."""
     if folder is None or not (SweepFolder(folder).jobs.is_file() or SearchFolder(folder).log.is_file()):
         return None
@@ -34,10 +37,28 @@ def _runs_in(folder: Path | None) -> list[Path] | None:
             warn(f"Left out, {problem.state}: {problem.path}")
     if not records.runs:
         raise InputError(f"{folder} holds no finished run. Run its command again to finish them.")
-    return [run.folder for run in records.runs]
+    return records.runs
 
 
-def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[str]]:
+def _check_parts(run: Run, overrides: Sequence[str], config_dir: str | None) -> None:
+    """Refuse a run whose parts are not registered now, and not after the runs before it are evaluated."""
+    if not isinstance(spec := run.result.context["model"].get("spec"), dict):
+        return
+    with suppress(InputError):  # Most runs need no imports, and so no config yet.
+        saved_spec(spec)
+        return
+    config = load_eval_config(overrides, config_dir)
+    import_modules(config["imports"])
+    try:
+        if config["model"]["kind"] == "saved":
+            saved_spec(spec)
+    except InputError as error:
+        raise InputError(f"Nothing was evaluated, because {run.folder} cannot be built: {error}") from None
+
+
+def plan_evaluations(
+    typed: Sequence[str], config_dir: str | None = None, *, multirun: bool
+) -> dict[str, list[str]]:
     """Each job's overrides, under a name that tells it from the others. A lone job has no name."""
     if launcher := next((o for o in typed if o.startswith(("cluster=", "hydra/"))), None):
         raise InputError(
@@ -54,8 +75,9 @@ def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[
         if runs is None:
             jobs[varied] = overrides
         for run in runs or ():
-            name = f"{run.name},{varied}" if varied else run.name
-            jobs[name] = [f"checkpoint={quoted(str(run))}", *without(overrides, "checkpoint")]
+            name = f"{run.folder.name},{varied}" if varied else run.folder.name
+            jobs[name] = [f"checkpoint={quoted(str(run.folder))}", *without(overrides, "checkpoint")]
+            _check_parts(run, jobs[name], config_dir)
     for name, overrides in jobs.items():
         if name and (folder := _path(overrides, "output_dir")):
             jobs[name] = [*without(overrides, "output_dir"), f"output_dir={quoted(str(folder / name))}"]
@@ -65,7 +87,7 @@ def plan_evaluations(typed: Sequence[str], *, multirun: bool) -> dict[str, list[
 @tied_to_peers()
 def run_evaluations(typed: Sequence[str], config_dir: str | None, *, multirun: bool) -> list[Path]:
     """Returns the records. Of several jobs, one that fails leaves the others to run."""
-    jobs, records, failed = plan_evaluations(typed, multirun=multirun), [], []
+    jobs, records, failed = plan_evaluations(typed, config_dir, multirun=multirun), [], []
     for name, overrides in jobs.items():
         if name:
             say(f"\n== {name}")
