@@ -171,6 +171,17 @@ class Split:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NamedSplit(Split):
+    """A split with the name of each label, for the messages of `evaluate`."""
+
+    class_names: list[str]
+
+    @classmethod
+    def of(cls, split: Split, names: list[str]) -> Self:
+        return cls(split.images, split.labels, split.origin, split.rows, class_names=names)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Splits:
     """A data set: its class names, and its training, validation and test images.
 

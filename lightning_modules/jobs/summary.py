@@ -9,7 +9,7 @@ from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
 from ra_blocks.evaluation.summary import summary_rows
 
 
-def show_splits(splits: Mapping[str, Split], classes: int, notes: Sequence[str]) -> None:
+def show_splits(splits: Mapping[str, Split], classes: int | str, notes: Sequence[str]) -> None:
     channels, height, width = next(iter(splits.values())).image_shape
     say(f"Data: {classes} classes, {height}×{width} px, {channels} channel(s)")
     for name, split in splits.items():

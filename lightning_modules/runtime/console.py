@@ -84,6 +84,24 @@ def warn(line: str) -> None:
     logging.getLogger("ra_blocks").warning("%s", line)
 
 
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Show each warning once, whatever its prefix, such as the suite in `fast: …`."""
+    logger, shown = logging.getLogger("ra_blocks"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        text = record.getMessage().split(": ", 1)[-1]
+        was_shown = text in shown
+        shown.add(text)
+        return not was_shown
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):

@@ -231,7 +231,8 @@ def evaluate(
         seed_globally(seed)
         warnings += chosen.notes(conditions) + chosen._cautions(request)
         warnings += _run_warnings(total, draws) + chosen._findings(metrics)
-        warnings += majority_warnings(all_labels[indices], share(columns["clean"]))
+        names = getattr(images, "class_names", ())  # `ra` gives its splits those.
+        warnings += majority_warnings(all_labels[indices], share(columns["clean"]), names, classes)
         warnings += false_robustness_warnings(
             counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen
         )

@@ -1,7 +1,7 @@
 """Signs that a robust accuracy is too good to be true (Athalye et al. 2018; Carlini et al. 2019)."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -25,6 +25,7 @@ from ra_blocks.attacks.objectives import (
 )
 from ra_blocks.attacks.threat import Threat, format_eps
 from ra_blocks.errors import first_line
+from ra_blocks.evaluation.class_names import class_name
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import WEAKENED
 from ra_blocks.evaluation.suite import Conditions, Suite
@@ -112,7 +113,7 @@ def false_robustness_warnings(
     return [warning for warning in found if warning]
 
 
-def majority_warnings(labels: Tensor, clean_accuracy: float) -> list[str]:
+def majority_warnings(labels: Tensor, clean_accuracy: float, names: Sequence[str], classes: int) -> list[str]:
     """Warn unless the model beats always answering the commonest class by more than a standard error."""
     label = int(labels.mode().values)
     most = int((labels == label).sum()) / len(labels)
@@ -120,7 +121,7 @@ def majority_warnings(labels: Tensor, clean_accuracy: float) -> list[str]:
         return []
     return [
         f"Majority class: a clean accuracy of {clean_accuracy:.1%} is no better than always answering "
-        f"class {label}, which holds {most:.1%} of these images."
+        f"class {class_name(label, names, classes) or label}, which holds {most:.1%} of these images."
     ]
 
 

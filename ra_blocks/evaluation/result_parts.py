@@ -86,7 +86,10 @@ class ProtocolRecord(Request):
 
 
 class DataRecord(TypedDict):
-    """`name` has no path in it, and `origin` says where the images were read."""
+    """`name` has no path in it, and `origin` says where the images were read.
+
+    `classes` are in the model's order, so that a result's labels index them.
+    """
 
     name: str
     origin: str

@@ -1,6 +1,7 @@
 """One result as a table, for the terminal and for notebooks."""
 
 from ra_blocks.attacks.threat import format_eps
+from ra_blocks.evaluation.class_names import class_name
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval
 from ra_blocks.evaluation.suite import Figure
@@ -21,7 +22,9 @@ def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
 
     by_class = result.class_accuracies
     label = min(by_class, key=by_class.__getitem__)
-    worst = Figure(f"worst class (no. {label})", by_class[label], has_interval=False)
+    names = result.context["data"]["classes"] if "data" in result.context else []
+    name = class_name(label, names, result.protocol["classes"]) or f"no. {label}"
+    worst = Figure(f"worst class ({name})", by_class[label], has_interval=False)
     curve = [Figure(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
     attacked = [*suite_of(result).summary(result), worst, *curve]
     rows = [row(Figure("clean", result.clean_accuracy), "")]

@@ -83,6 +83,7 @@ class Evaluation:
         self.split = in_model_order(
             split, self.splits.classes, self.subject.classes, outputs, self.warnings.append
         )
+        self.outputs = outputs
         self.parameters = sum(parameter.numel() for parameter in self.subject.model.parameters())
 
         is_transfer = config.arguments["suite"] == "transfer"
@@ -156,7 +157,9 @@ class Evaluation:
         return folder / f"{name}.json", folder / f"{PROGRESS}-{request}{progress_suffix(arguments['suite'])}"
 
     def announce(self) -> None:
-        show_splits({self.config.split: self.split}, len(self.split.labels.unique()), self.splits.notes)
+        present = len(self.split.labels.unique())
+        classes = present if present == self.outputs else f"{present:,} of the model's {self.outputs:,}"
+        show_splits({self.config.split: self.split}, classes, self.splits.notes)
         say(f"Model: {self.subject.name}, {self.parameters:,} parameters, with {self.subject.weights}")
         for warning in (*self.placement.warnings, *self.warnings):
             warn(warning)
@@ -216,7 +219,7 @@ class Evaluation:
             "command": self.command,
             "identity": self.identity,
             "split": self.config.split,
-            "data": self.config.data.record(self.split, self.splits.classes),
+            "data": self.config.data.record(self.split, self.split.class_names),
             "model": cast(ModelRecord, network),
             "subject": self.subject.name,
             "logits": self.logits.tolist(),

@@ -14,6 +14,7 @@ from torch import nn
 from lightning_modules.data import Split, Splits
 from lightning_modules.data.cautions import missing_classes, sliver_warnings
 from lightning_modules.data.class_folders import order_notes
+from lightning_modules.data.splits import NamedSplit
 from lightning_modules.data.unreadable import Sieve
 from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
 from lightning_modules.jobs.evaluate.config import EvalConfig
@@ -134,10 +135,16 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
         warn(caution)
     # `in_model_order` says how the classes were ordered.
     notes = [note for note in splits.notes if note not in order_notes(splits.classes)]
-    splits = dataclasses.replace(splits, notes=(*notes, *missing_classes({name: split}, splits.classes)))
+    if not _are_numbers(splits.classes):  # A reader makes up the numbers that lie between the labels.
+        notes += missing_classes({name: split}, splits.classes)
+    splits = dataclasses.replace(splits, notes=tuple(notes))
     if config.found and not _is_the_runs(split, config.found, name):
         warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")
     return split, splits
+
+
+def _are_numbers(classes: list[str]) -> bool:
+    return all(str(name).isdecimal() for name in classes)
 
 
 def _is_the_runs(split: Split, found: Mapping[str, Any], name: str) -> bool:
@@ -150,12 +157,12 @@ def _is_the_runs(split: Split, found: Mapping[str, Any], name: str) -> bool:
 
 def in_model_order(
     split: Split, classes: list[str], trained_on: list[str] | None, outputs: int, warn: Warn
-) -> Split:
+) -> NamedSplit:
     """Number the labels as the model does. A folder with fewer classes would otherwise shift them all."""
     if trained_on is not None and set(classes) <= set(trained_on):
-        numbers = [trained_on.index(name) for name in classes]
+        numbers, names = [trained_on.index(name) for name in classes], trained_on
     elif all(name.isdecimal() and int(name) < outputs for name in classes):
-        numbers = [int(name) for name in classes]
+        numbers, names = [int(name) for name in classes], list(map(str, range(outputs)))
         if numbers != sorted(numbers):
             warn("The class folders' names are taken as class numbers, and are not sorted as text.")
     elif len(classes) == outputs:
@@ -163,10 +170,10 @@ def in_model_order(
             warn("The class names differ from the model's, so they are matched in sorted order.")
         for note in order_notes(classes):
             warn(note)
-        return split
+        return NamedSplit.of(split, classes)
     else:
         raise InputError(
             f"The data has {len(classes)} classes ({some_of(classes)}) and the model {outputs}, and their "
             "names do not say which is which. Name the classes by the model's numbers, from 0."
         )
-    return dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels])
+    return NamedSplit.of(dataclasses.replace(split, labels=torch.tensor(numbers)[split.labels]), names)

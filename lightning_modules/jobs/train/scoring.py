@@ -12,7 +12,7 @@ from lightning_modules.data import Split
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.scoring import Score, ScoringConfig
-from lightning_modules.runtime.console import console
+from lightning_modules.runtime.console import console, without_repeats
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks import Result, evaluate
 from ra_blocks.attacks.threat import Threat, parse_eps
@@ -55,6 +55,11 @@ class Scoring:
         """A rough count of what it will take."""
         count = len(self.images)
         return sum(min(s.samples or count, count) * s.build().passes_per_image for s in self.scores)
+
+    def results(self, model: nn.Module) -> tuple[Result, dict[str, Result]]:
+        """The run's own result and the further ones. A warning that several share is shown once."""
+        with without_repeats():
+            return self.result(model), self.further(model)
 
     def result(self, model: nn.Module) -> Result:
         """The configured suite, with PGD-20 beside it."""

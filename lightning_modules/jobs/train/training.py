@@ -28,6 +28,7 @@ from lightning_modules.callbacks.progress import TrainingProgress
 from lightning_modules.callbacks.pruning import StopIfBehind
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.callbacks.staying import StaysPut
+from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.targets import call
 from lightning_modules.jobs.config.train import TrainConfig
@@ -137,7 +138,7 @@ class Training:
                 earlier.check_extension(self.record)
         self.scoring = Scoring(
             config.eval,
-            self.data.splits[config.eval.split],
+            NamedSplit.of(self.data.splits[config.eval.split], self.data.classes),
             cast(str, self._checksums[config.eval.split]),
             config.seed,
             job.folder,
@@ -270,7 +271,7 @@ class Training:
 
             from_first(self.placement, self.staying.check)  # And the others wait for its last checkpoint.
             load_model(folder.path, into=self.model).to(self.placement.device)
-            result, further = self.scoring.result(self.model), self.scoring.further(self.model)
+            result, further = self.scoring.results(self.model)
             if is_first:
                 self.staying.check()
                 context = self._context()
