@@ -235,7 +235,8 @@ class ImageData(LightningDataModule):
         if not self.phases or self.trainer is None:
             return None
         # Not `current_epoch`, which lags by one while a run that was saved at an epoch's end resumes.
-        epoch, epochs = self.trainer.fit_loop.epoch_progress.current.processed, self.trainer.max_epochs or 0
+        progress: Any = self.trainer.fit_loop.epoch_progress.current  # Lightning declares it as a base class.
+        epoch, epochs = progress.processed, self.trainer.max_epochs or 0
         return next((phase for phase in self.phases if epoch < round(phase.until * epochs)), None)
 
     def _epoch_and_batch(self) -> tuple[int, int]:

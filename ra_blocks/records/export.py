@@ -16,7 +16,7 @@ from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
 from ra_blocks.arguments import check_mapping
-from ra_blocks.attacks.classifier import Classifier, Statistics
+from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.errors import FileError, InputError, file_errors
 from ra_blocks.evaluation.models import scored_network
@@ -70,9 +70,9 @@ def _header_of(saved: SavedModel) -> dict[str, Any]:
 
 def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """The network within `module`, and its header."""
-    statistics: Statistics | None
     if type(module) is Classifier and module.output is None:
-        module, statistics = module.network, module.statistics
+        statistics = module.statistics
+        module = module.network
     else:
         module, statistics = scored_network(module)
     described = header(
