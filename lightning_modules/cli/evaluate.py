@@ -28,9 +28,8 @@ def run(options: argparse.Namespace) -> None:
     from lightning_modules.jobs.evaluate.launch import plan_evaluations, run_evaluations
 
     if wants_config(options):
-        first, *_ = plan_evaluations(
-            options.overrides, options.config_dir, multirun=options.multirun
-        ).values()
+        jobs = plan_evaluations(options.overrides, options.config_dir, multirun=options.multirun)
+        first, *_ = jobs.values()
         print_config(load_eval_config(first, options.config_dir))
     else:
         run_evaluations(options.overrides, options.config_dir, multirun=options.multirun)

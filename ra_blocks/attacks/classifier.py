@@ -146,6 +146,11 @@ class Classifier(nn.Module):
         self.network, self.statistics, self.output = network, Statistics.parse(mean, std), output
         self.training = getattr(network, "training", False)  # A frozen module has no mode.
 
+    @property
+    def _normalises_pixels(self) -> bool:
+        """Evaluation asks every layer this, to warn of a second normalisation."""
+        return self.statistics is not None
+
     def forward(self, images: Tensor) -> Any:
         output = self.network(self.statistics.normalize(images) if self.statistics else images)
         if callable(self.output):

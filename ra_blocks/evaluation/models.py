@@ -22,7 +22,6 @@ from ra_blocks.attacks.classifier import (
 from ra_blocks.attacks.guard import is_device_error, untouched
 from ra_blocks.attacks.watching import is_watched
 from ra_blocks.errors import InputError, first_line
-from ra_blocks.layers.normalize import Normalize
 
 
 class _Function(nn.Module):
@@ -117,17 +116,12 @@ def _applies(model: Any, statistics: Statistics | None) -> bool:
     return statistics is not None and isinstance(own, Statistics) and own.matches(statistics)
 
 
-def _normalises(layer: nn.Module) -> bool:
-    if isinstance(layer, Normalize):
-        return bool(layer.mean.any() or (layer.std != 1).any())
-    return isinstance(layer, Classifier) and layer.statistics is not None
-
-
 def normalisation_warnings(model: Any, statistics: Statistics | None) -> list[str]:
     """A warning if `statistics` go in front of a network that normalises too. A method was trained so."""
     if statistics is None or not isinstance(model, nn.Module) or hasattr(type(model), "for_evaluation"):
         return []
-    if _applies(model, statistics) or not any(map(_normalises, model.modules())):
+    normalises = any(getattr(layer, "_normalises_pixels", False) is True for layer in model.modules())
+    if _applies(model, statistics) or not normalises:
         return []
     return [
         "Normalised twice: the model normalises inside, and mean= and std= put another normalisation in "

@@ -10,6 +10,7 @@ from lightning_modules import Natural
 from lightning_modules.callbacks import RobustValidation
 from ra_blocks import Classifier, RaNet, evaluate, export_model, load_model
 from ra_blocks.attacks import FGSM
+from ra_blocks.layers import Normalize
 
 STATISTICS = {"mean": 0.3, "std": 0.1}
 PIXELS = torch.rand(8, 1, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -77,4 +78,6 @@ def test_a_network_that_absorbed_its_loaders_statistics_is_given_pixels():
 
 def test_other_statistics_in_front_of_a_networks_own_are_a_warning(trained):
     assert len(seen_by(trained, Classifier(trained, mean=0.5, std=0.5), **STATISTICS)[1]) == 1
+    assert len(seen_by(trained, torch.nn.Sequential(Normalize([0.5], [2]), trained), **STATISTICS)[1]) == 1
+    assert seen_by(trained, torch.nn.Sequential(Normalize([0], [1]), trained), **STATISTICS)[1] == []
     assert seen_by(trained, Classifier(trained), **STATISTICS)[1] == []
