@@ -24,6 +24,7 @@ from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
 from ra_blocks.io.files import PathLike
 from ra_blocks.io.text import write_json
+from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
 from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
 from ra_blocks.models.registry import GENERIC
@@ -32,7 +33,6 @@ from ra_blocks.models.weights import uncompiled_name
 from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.model_card import model_card
 from ra_blocks.records.preprocessing import PREPROCESSING, preprocessing_of, timm_transform
-from ra_blocks.records.reading import read_config
 from ra_blocks.records.result_files import may_be_result
 
 
@@ -65,7 +65,8 @@ def _header_of(saved: SavedModel) -> dict[str, Any]:
     run = None if PREPROCESSING in saved.header else RunFolder.of_checkpoint(saved.path)
     if run is None:
         return saved.header
-    return saved.header | preprocessing_of(check_mapping("data", read_config(run.config).get("data", {})))
+    config = check_mapping(str(run.config), read_yaml(run.config, is_typed=False))
+    return saved.header | preprocessing_of(check_mapping(f"data in {run.config}", config.get("data", {})))
 
 
 def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
