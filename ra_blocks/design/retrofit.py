@@ -55,7 +55,7 @@ class RetrofitReport:
 
 
 def changes_in(report: RetrofitReport) -> str:
-    """The report without its advice, for a network that is about to be trained."""
+    """The report without its advice, for a network that has learned nothing yet."""
     lines = [f"Retrofit, traced on images of {'×'.join(map(str, report.image_shape))}:"]
     for word, sentences in (("Changed", report.changed), ("Left", report.left)):
         lines += [f"  {word}: {sentence}" for listed in sentences.values() for sentence in listed]

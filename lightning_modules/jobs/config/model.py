@@ -30,6 +30,8 @@ logger = logging.getLogger("ra_blocks")
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
 
+RANDOM_WEIGHTS = "random weights"
+
 _reallocated = cached_until_registration(64)(fit_stages)
 
 _CHOSEN = "_chosen_"
@@ -88,7 +90,7 @@ class SpecModel:
 
     def weights(self, *, pretrained: bool) -> str:
         """What `build` gives the network, in a few words."""
-        return "random weights"
+        return RANDOM_WEIGHTS
 
     def source(self) -> dict[str, str]:
         return {}
@@ -159,7 +161,7 @@ class TimmModel:
     def weights(self, *, pretrained: bool) -> str:
         if file := self.args.get("checkpoint_path"):
             return f"weights loaded from {file}"
-        return "pretrained weights" if self._is_pretrained(pretrained) else "random weights"
+        return "pretrained weights" if self._is_pretrained(pretrained) else RANDOM_WEIGHTS
 
     @property
     def may_lack_weights(self) -> bool:

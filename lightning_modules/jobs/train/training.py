@@ -30,6 +30,7 @@ from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.callbacks.staying import StaysPut
 from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.config import Values
+from lightning_modules.jobs.config.model import RANDOM_WEIGHTS
 from lightning_modules.jobs.config.targets import call
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.summary import show_splits
@@ -235,7 +236,7 @@ class Training:
         weights = initial_weights(self.config)
         say(f"Model: {self.config.model.label}, {self.parameters:,} parameters, starting from {weights}")
         if report := getattr(self.model, "retrofit_report", None):
-            say(changes_in(report))
+            say(changes_in(report) if weights == RANDOM_WEIGHTS else str(report))
         say(
             f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
             f"batch {data.batch_size} on {self.placement.world_size} × {self.placement.accelerator}"
