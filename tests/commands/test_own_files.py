@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 
@@ -98,6 +99,7 @@ def build():
 def test_a_model_file_of_your_own(ra):
     model = ["model=python", "model.file=net.py"]
     Path("net.py").write_text(WRAPPER % "192, 2")
+    os.utime("net.py", (0, 0))
     torch.save(runpy.run_path("net.py")["build"]().state_dict(), "w.pt")
     class_folders(Path("photos"), splits=[""])
     out = ra(
@@ -106,6 +108,7 @@ def test_a_model_file_of_your_own(ra):
     assert "12 test images" in out
 
     Path("net.py").write_text(WRAPPER % "64, 10")
+    os.utime("net.py", (0, 0))  # Python's cache of bytecode would take it for the same file.
     ra("train", *QUICK[2:], *model, "output_dir=run")
     Path("net.py").write_text(WRAPPER % "64, 10, bias=False")
     ra("train", *QUICK[2:], *model, "output_dir=run", fails="found.network.file_sha256")

@@ -9,18 +9,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from matplotlib.figure import Figure
 from report_support import NAMES
 from support import linear_model
 
 from ra_blocks import evaluate
 from ra_blocks.report import sections
-
-
-@pytest.fixture
-def unsaved_figures(monkeypatch):
-    """Figures are painted, and their files are empty. Laying them out is most of a report's time."""
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

@@ -207,11 +207,12 @@ class PythonModel:
             raise InputError("model=python needs model.file=FILE.py.")
         path = existing_file(self.label, "model.file")
         module_spec = importlib.util.spec_from_file_location(f"ra_user_{path.stem}", path)
-        if module_spec is None or module_spec.loader is None:
+        if module_spec is None:
             raise InputError(f"model.file={path} is not a Python file.")
         module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
         sys.path.append(str(path.resolve().parent))
-        module_spec.loader.exec_module(module)
+        # Not the loader, whose cached bytecode misses an edit of the same length within one second.
+        exec(compile(read_bytes(path), path, "exec"), vars(module))
         names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
         function = getattr(module, check_choice("model.function", self.function, names))
         model = call(function, "model.args", self.args)
