@@ -16,6 +16,8 @@ from ra_blocks import Result, evaluate
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.records.keys import flatten
 
+pytestmark = pytest.mark.slow
+
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TASKS = re.split(r"^## ", (ROOT / "docs/tasks.md").read_text(), flags=re.MULTILINE)[1:]
 SHORTER = {"train": ["trainer.max_epochs=1", "eval.samples=10"], "eval": ["samples=2"]}
@@ -47,7 +49,6 @@ def follow(text, run_command):
                 run_command(command)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task[0])
 def test_a_task(unsaved_figures, ra, task, monkeypatch):
     """Its commands run as written, but for fewer epochs and images, and one job of the sweep."""
@@ -64,7 +65,6 @@ def test_a_task(unsaved_figures, ra, task, monkeypatch):
         ACTIVATIONS.pop("mish", None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in ("docs/tasks.md", "docs/blocks.md")])
 def test_a_page(ra, page, finished_run):
     """Python runs. Commands name folders such as DIR, so their values need only reach the config."""
@@ -85,7 +85,6 @@ def test_a_page(ra, page, finished_run):
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
 
 
-@pytest.mark.slow
 def test_a_depthwise_block_reaches_a_report_at_one_budget(unsaved_figures, ra, monkeypatch):
     monkeypatch.syspath_prepend(".")
 
@@ -100,7 +99,6 @@ def test_a_depthwise_block_reaches_a_report_at_one_budget(unsaved_figures, ra, m
     assert Path("kernels/report/index.html").is_file()
 
 
-@pytest.mark.slow
 def test_five_lines_make_a_plain_classifier_robust():
     """Without its marked lines, the page's script is the plain classifier."""
     script = blocks((ROOT / "docs/lightning.md").read_text())[0][2]
@@ -118,7 +116,6 @@ def test_five_lines_make_a_plain_classifier_robust():
     assert after > before + 0.1 and after <= logged["val_robust_accuracy"] < after + 0.05
 
 
-@pytest.mark.slow
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(ROOT / "docs/compare.ipynb", as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

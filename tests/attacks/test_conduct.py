@@ -130,6 +130,7 @@ def test_a_copy_with_another_budget_gets_its_own_step():
     assert dataclasses.replace(PGD(0.01), eps=0.2).settings() == PGD(0.2).settings()
 
 
+@pytest.mark.slow
 def test_an_attack_of_your_own_draws_from_either_kind_of_generator(trained, digit_batch):
     class Noise(Attack):
         def perturb(self, model, images, labels, generator):

@@ -26,6 +26,8 @@ from ra_blocks import RaNet, Result
 from ra_blocks.evaluation.chunks import run_chunk
 from ra_blocks.records.reading import read_config
 
+pytestmark = pytest.mark.slow
+
 DAMAGE = [zero_a_tensor, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 
 
@@ -46,7 +48,6 @@ def test_a_run_goes_on_with_other_accumulation_or_precision(ra, steps, before, c
     ra(*RUN, *before, fails="another config")  # A finished run is what it is.
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_with_other_devices(ra, steps):
     cut_after(steps, 5)
     ra(*RUN, "trainer.devices=2")
@@ -130,7 +131,7 @@ def test_damaged_checkpoints_are_refused_by_name(ra, steps):
     assert steps[0] == 0
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("remedy", ["remove", "skip"])
 def test_an_unreadable_image_saves_first_and_costs_no_step(ra, steps, images, remedy, workers):
     command = [*STREAMED, "trainer.max_epochs=2", f"data.workers={workers}"]
@@ -145,7 +146,6 @@ def test_an_unreadable_image_saves_first_and_costs_no_step(ra, steps, images, re
     assert "cat/10.jpg" in events() and "cat/10.jpg" in events("skipping")
 
 
-@pytest.mark.slow
 def test_one_process_of_two_meets_an_unreadable_image(ra, images):
     command = [*STREAMED, "trainer.max_epochs=1", "trainer.devices=2"]
     cut_short(bad := images / "train/cat/10.jpg")

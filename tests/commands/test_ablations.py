@@ -29,6 +29,7 @@ def test_the_papers_scale_has_the_papers_rows(name):
     assert len(plan_sweep([f"ablation={name}"], None).jobs) == NETWORKS[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "wrn10_1"])
 def test_sampled_networks_share_a_budget_and_span_the_range(name):
     sizes = [cost(spec) for spec in list(across_wd_ratios(get_spec(name), 10).values())[1:]]
@@ -96,6 +97,7 @@ def test_a_sweep_over_the_papers_recipes_takes_a_data_folder(unsaved_figures, ra
     assert "What varied: method, over 3 settings" in ra("report", "s").out
 
 
+@pytest.mark.slow
 def test_an_ablation_of_your_own(ra):
     Path("mine/ablation").mkdir(parents=True)
     Path("mine/ablation/pad.yaml").write_text(

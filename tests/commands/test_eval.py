@@ -30,6 +30,7 @@ def test_a_moved_run_folder_is_all_that_it_needs(ra, run):
     assert (run / "result.json").read_bytes() == original
 
 
+@pytest.mark.slow
 def test_budgets_images_and_foreign_attacks(ra, run, tmp_path):
     options = [
         "suite=torchattacks",
@@ -73,6 +74,7 @@ def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
         table_of_runs(find_records([run, other]).runs, "both")
 
 
+@pytest.mark.slow
 def test_a_model_from_a_python_file(ra, trained, tmp_path, digit_batch):
     (tmp_path / "mine.py").write_text(
         "from support import smooth_mlp\ndef build(): return smooth_mlp(seed=5)"
@@ -141,6 +143,7 @@ def test_a_runs_config_is_never_interpolated(ra, run, monkeypatch):
     ra("eval", "checkpoint=run", fails="${oc.env:SIDE}")
 
 
+@pytest.mark.slow
 def test_export_and_design(ra, run, tmp_path):
     ra("export", "checkpoint=run")
     assert load_model("exports/run").spec == load_model(run).spec

@@ -34,6 +34,7 @@ def step(trained):
     return Path("step.txt").write_text
 
 
+@pytest.mark.slow
 def test_a_result_is_reused_only_while_the_logits_hold(ra, step):
     step(ROUNDED)
     first, again = ra(*MEASURE), ra(*MEASURE)
@@ -72,6 +73,7 @@ def test_a_suspect_figure_is_marked_wherever_it_stands(ra, finished_run, tmp_pat
     assert row["suspect"] == "yes"
 
 
+@pytest.mark.slow
 def test_the_two_protocols_of_fast_share_no_column(trained, digit_batch, finished_run, tmp_path):
     old, new = (evaluate(trained, *digit_batch, eps=0.1, samples=20, escalate=e) for e in (False, True))
     comparison = compare({"network": [old, new]})
@@ -86,6 +88,7 @@ def test_the_two_protocols_of_fast_share_no_column(trained, digit_batch, finishe
     assert {"test_fast", "test_fast_0_1"} <= set(table_of_runs(find_records(["runs"]).runs, "runs").columns)
 
 
+@pytest.mark.slow
 def test_transfer_from_a_run(ra, finished_run, step):
     step("x")
     ra(*MEASURE, "suite=transfer", f"transfer.source={finished_run}", "output_dir=out")

@@ -35,6 +35,7 @@ def rates_in(run):
         return [float(row["lr"]) for row in csv.DictReader(file)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "rates"),
     [
@@ -117,6 +118,7 @@ def test_resuming_with_their_scheduler_is_exact(mine, monkeypatch, schedule, ste
     )
 
 
+@pytest.mark.slow
 def test_tensorboard(ra):
     monitor = "callbacks=[{_target_:lightning.pytorch.callbacks.LearningRateMonitor}]"
     ra("train", *SHORT, "logger=tensorboard", monitor, "output_dir=run")
@@ -129,6 +131,7 @@ def test_tensorboard(ra):
     )
 
 
+@pytest.mark.slow
 def test_several_loggers_by_target(ra):
     text = "\n".join(
         f"{name}: {{_target_: lightning.pytorch.loggers.CSVLogger, name: {name}}}" for name in "ab"
@@ -201,6 +204,7 @@ def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(unsa
     assert len(list(Path("out").glob("*/result.json"))) == 3
 
 
+@pytest.mark.slow
 def test_train_from_python_is_the_command(ra, capsys):
     handlers = logging.getLogger("ra_blocks").handlers[:]
     result = lightning_modules.train(*SHORT, "output_dir=python", quiet=True)
@@ -219,6 +223,7 @@ def test_train_from_python_is_the_command(ra, capsys):
             lightning_modules.train(*overrides)
 
 
+@pytest.mark.slow
 def test_it_can_be_called_from_a_hydra_application():
     write_files(Path("app"), {"config.yaml": b"mine: 1"})
     with hydra.initialize_config_dir(str(Path("app").absolute()), version_base="1.3"):

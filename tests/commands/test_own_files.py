@@ -96,6 +96,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_a_model_file_of_your_own(ra):
     model = ["model=python", "model.file=net.py"]
     Path("net.py").write_text(WRAPPER % "192, 2")

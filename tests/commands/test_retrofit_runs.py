@@ -15,6 +15,7 @@ SHORT = [setting for setting in QUICK if not setting.startswith("model.")]
 TIMM = [*SHORT, "model=timm", "model.name=test_resnet", "data.size=32", "data.train_size=128"]
 
 
+@pytest.mark.slow
 def test_a_timm_model_is_retrofitted_evaluated_exported_and_trained_on(ra):
     ra("train", *TIMM, "output_dir=plain")
     assert (
@@ -52,6 +53,7 @@ def test_a_timm_model_is_retrofitted_evaluated_exported_and_trained_on(ra):
     assert type(load_model("hub").network.act1) is nn.SiLU
 
 
+@pytest.mark.slow
 def test_a_network_in_a_file_is_retrofitted_and_exported_with_its_result(ra):
     Path("mine.py").write_text("import home_made\ndef build(): return home_made.PreActResNet(channels=1)\n")
     model = ["model=python", "model.file=mine.py", "model.retrofit.se_ratio=null"]
@@ -87,6 +89,7 @@ def test_a_retrofit_and_a_robust_resnet_train_on_two_processes(ra):
     assert load_model("rival").spec.block == "robust_res"
 
 
+@pytest.mark.slow
 def test_the_rivals_stand_beside_ra_wrns_of_their_macs(ra):
     rows = [
         line.split()

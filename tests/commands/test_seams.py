@@ -64,6 +64,7 @@ STOP = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "typed"),
     [
@@ -82,6 +83,7 @@ def test_lightnings_own_callback_stops_a_run(ra, files, typed):
     ra(*command, fails="another config: callbacks")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_callback_leaves_the_runs_own_files_alone(ra):
     saver = (
         "{_target_: lightning.pytorch.callbacks.ModelCheckpoint, save_last: true, save_weights_only: true}"

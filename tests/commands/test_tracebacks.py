@@ -103,6 +103,7 @@ def test_a_missing_file_is_both_kinds_of_error():
     assert isinstance(error.value, InputError) and isinstance(error.value, ValueError)
 
 
+@pytest.mark.slow
 def test_lightnings_warnings_reach_the_user(ra):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -227,6 +227,7 @@ def test_starting_from_trained_weights(ra, finished_run, tmp_path):
     ra("train", f"init_from={finished_run}", fails="do not fit")
 
 
+@pytest.mark.slow
 def test_any_timm_model_trains(ra, tmp_path):
     data = f"data.root={class_folders(tmp_path / 'd', size=(32, 32))}"
     ra("train", *FOLDER, data, "model=timm", "model.name=test_vit", "output_dir=run")
@@ -237,6 +238,7 @@ def test_any_timm_model_trains(ra, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_designed_spec_trains(ra):
     shown = ra("design", "robustify=wrn10_1", "match=macs", "output=mine.json").out
     assert "12,501,632" in shown and "WD ratio in [7.5, 13.5]" in shown
@@ -254,6 +256,7 @@ def test_a_designed_spec_trains(ra):
     )
 
 
+@pytest.mark.slow
 def test_a_users_method_data_and_activation(ra, tmp_path):
     module = b"""
 import torch, ra_blocks

@@ -135,6 +135,7 @@ def test_workers_change_nothing_and_report_faults_plainly(streamed, tmp_path):
         list(data.train_dataloader())
 
 
+@pytest.mark.slow
 def test_phases_run_in_one_fit(streamed):
     seen = []
 

@@ -126,6 +126,7 @@ def test_generated_images_come_evenly_and_in_few_reads(tmp_path, monkeypatch):
     assert len(counts) == 1000 and counts.min() > 0.9 * counts.max()
 
 
+@pytest.mark.slow
 def test_ra_eval_opens_its_sample_and_lists_its_split_alone(ra, tmp_path, opened, monkeypatch):
     class_folders(tmp_path / "images", count=6)
     for i in range(6, 600):

@@ -106,6 +106,7 @@ def test_a_shortcut_must_match_in_outputs_and_gradients(trained, few):
         assert not agrees(Then(trained, wrong), trained, few[0])
 
 
+@pytest.mark.slow
 def test_a_patched_network_is_attacked_as_it_is(few):
     torch.manual_seed(0)
     model = RaNet(TINY).eval()

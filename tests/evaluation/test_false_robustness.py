@@ -37,6 +37,7 @@ def test_a_suite_that_a_head_can_fool_warns(trained, digit_batch, head, warning)
     assert warning in warned(evaluate(Then(trained, HEADS[head]), *digit_batch, eps=0.15, suite="pgd"))
 
 
+@pytest.mark.slow
 def test_a_step_function_is_exposed(trained, digit_batch):
     stepped = Then(trained, before=lambda x: (x * 16).round() / 16)
     fooled, right = (evaluate(stepped, *digit_batch, eps=0.2, samples=60, suite=s) for s in ("pgd", "fast"))

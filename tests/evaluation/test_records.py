@@ -78,6 +78,7 @@ def test_a_killed_evaluation_goes_on_or_refuses(trained, digit_batch):
     assert resumed.to_dict() | {"seconds": 0} == unbroken.to_dict() | {"seconds": 0}
 
 
+@pytest.mark.slow
 def test_saved_images_bear_the_verdicts_out(trained, digit_batch, tmp_path):
     x, y = digit_batch
     result = evaluate(

@@ -93,6 +93,7 @@ def test_bad_attacks_are_refused(trained, digit_batch, options, message):
         evaluate(trained, *digit_batch, **options)
 
 
+@pytest.mark.slow
 def test_the_worst_class():
     images = torch.tensor([[0.9, 0.1], [0.55, 0.45], [0.1, 0.9], [0.2, 0.8], [0.45, 0.55], [0.0, 1.0]])
     result = evaluate(lambda x: x, images, [0, 0, 1, 1, 1, 1], eps=0.1)

@@ -60,6 +60,7 @@ def test_batch_size_and_order_change_no_verdict(trained, digit_batch, suite):
     assert torch.equal(evaluate(trained, *digit_batch, **options).robust, flipped.robust.flip(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
 def test_train_mode_scores_as_eval_mode_and_is_left_alone(few, suite):
     torch.manual_seed(0)
@@ -141,6 +142,7 @@ def test_the_referee_does_not_take_an_attacks_word(trained, few, cheat):
     assert torch.equal(referee.standing, referee.clean) and referee.faults["cheat"] == referee.clean.sum()
 
 
+@pytest.mark.slow
 def test_a_foreign_attack_without_a_budget_is_held_to_ours(trained, few):
     result = evaluate(
         trained, *few, eps=0.01, suite="torchattacks", attack="DeepFool", attack_args={"steps": 5}

@@ -28,6 +28,7 @@ def epoch_of(path):
     return torch.load(path, weights_only=True)["epoch"]
 
 
+@pytest.mark.slow
 def test_the_average_follows_the_published_rule(digits):
     states = []
 

@@ -105,6 +105,7 @@ def test_resuming_from_a_model_checkpoint_is_exact(method, options):
     assert same_tensors(whole.state_dict(), resumed.state_dict())
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_comes_back_with_its_settings(method):
     module = build(
         method, RaNet(TINY, drop_rate=0.25), optimizer=ADAMW, schedule=HALVING, label_smoothing=0.1
@@ -149,6 +150,7 @@ def test_tensorboard_shows_the_rate_that_was_applied_and_the_budget(method):
     assert yaml.safe_load(Path("tb/hparams.yaml").read_text().replace("!!python/tuple", ""))["eps"] == EPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, ADAMW], ids=["ours", "theirs"])
 def test_the_tuner_tries_its_own_rates_and_its_choice_is_used(method, optimizer):
     module, tried = build(method, optimizer=optimizer, schedule=StepSchedule(milestones=[])), []
@@ -164,6 +166,7 @@ def test_the_tuner_tries_its_own_rates_and_its_choice_is_used(method, optimizer)
     assert method.load_from_checkpoint("tuned.ckpt", model=smooth_mlp()).lr == finder.suggestion()
 
 
+@pytest.mark.slow
 def test_the_tuner_scales_the_batch(method):
     trainer, data = quiet_trainer(callbacks=[applied := Applied()]), Digits(2)
     Tuner(trainer).scale_batch_size(
@@ -174,6 +177,7 @@ def test_the_tuner_scales_the_batch(method):
     assert data.hparams.batch_size > 2 and set(applied.rates) == {0.004}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -51,6 +51,7 @@ def test_each_method_makes_its_passes(method, options, expected, loader):
     assert passes_per_image(method(smooth_mlp(), eps=0.1, **options), loader) == expected
 
 
+@pytest.mark.slow
 def test_validation_the_guard_averaging_and_the_fast_paths_add_none(loader, monkeypatch):
     for fewest in (0, 2**30):  # With the frozen pass, and where that hands the images on to the network.
         monkeypatch.setattr(frozen, "_FEWEST_VALUES", fewest)

@@ -27,6 +27,7 @@ def saved(module, loader, **options):
     return "saved.ckpt"
 
 
+@pytest.mark.slow
 def test_every_setting_comes_back(loader):
     settings = {
         "norm": "L2",
@@ -55,6 +56,7 @@ def test_every_setting_comes_back(loader):
     assert TRADES.load_from_checkpoint(path, beta=9).beta == 9
 
 
+@pytest.mark.slow
 def test_a_timm_model_is_rebuilt_and_another_is_asked_for(loader):
     network = TimmClassifier("test_resnet", in_chans=1, num_classes=10)
     assert same_tensors(
@@ -83,6 +85,7 @@ def test_a_subclass_is_called_as_it_was(loader):
     assert (back.hparams.weight, back.eps) == (4, 0.02)
 
 
+@pytest.mark.slow
 def test_what_was_code_must_be_passed_again(loader):
     with pytest.raises(InputError, match="Pass note="):
         Fixed.load_from_checkpoint(saved(Fixed(8, note=object()), loader))
@@ -129,6 +132,7 @@ def test_another_methods_checkpoint_is_not_taken_for_this_ones(loader, caplog):
     assert (back.eps, back.batchnorm) == (0.02, "train") and "was saved by a TRADES" in caplog.text
 
 
+@pytest.mark.slow
 def test_live_and_averaged_weights(loader):
     module, averaging = Natural(RaNet(TINY)), WeightAveraging(0.9, warmup=0)
     path = saved(module, loader, callbacks=[averaging])
@@ -147,6 +151,7 @@ def test_live_and_averaged_weights(loader):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [True, False])
 def test_a_compiled_network_resumes_uncompiled_and_back(loader, first):
     def run(is_compiled, epochs, **options):

@@ -154,6 +154,7 @@ def test_wrong_statistics_are_refused(pairs):
         fit(SAT(smooth_mlp(), mean=0.5, std=0.5), loader_of(pairs, lambda x, y: ((x - 0.3) / 0.2, y)))
 
 
+@pytest.mark.slow
 def test_several_validation_loaders_are_scored_apart(trained, pairs):
     loaders = {"right": loader_of(pairs), "wrong": loader_of(pairs, lambda x, y: (x, (y + 1) % 10))}
     module = SAT(trained, eps=0.1, seed=0)

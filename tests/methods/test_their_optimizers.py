@@ -235,6 +235,7 @@ def test_an_optimiser_by_name_lowers_the_loss(name, loader):
     assert nn.functional.cross_entropy(model(images), labels) < before
 
 
+@pytest.mark.slow
 def test_every_name_builds_or_says_why_not():
     built = []
     for name in timm.optim.list_optimizers():

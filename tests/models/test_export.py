@@ -52,6 +52,7 @@ torch.save([model(torch.load("x.pt")) for model in models], "logits.pt")"""
     torch.testing.assert_close(torch.load("logits.pt"), expected)
 
 
+@pytest.mark.slow
 def test_the_card_holds_the_results_of_these_weights_only(finished_run, tmp_path):
     (result,) = export_model(finished_run, "best")
     assert (

@@ -33,6 +33,7 @@ def test_a_tag_loads_without_a_network_as_the_one_on_its_card(tag, monkeypatch):
     assert weights_hash(model) in card(tag) and "AutoAttack" in card(tag) and "\nra train " in card(tag)
 
 
+@pytest.mark.slow
 def test_the_digits_network_is_as_robust_as_its_card_says(digit_batch):
     clean, robust = (
         float(figure) / 100 for figure in re.findall(r"\| (\d+\.\d+)%", card("ra_wrn_tiny.digits"))[:2]
@@ -64,6 +65,7 @@ def test_timms_habits_work_on_them(tmp_path):
     assert str(FOLDER) not in (tmp_path / "again/config.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_tag(ra):
     assert (
         "100.00%" in ra("eval", "checkpoint=ra_wrn_tiny.digits", "data=digits", "eps=0.01", "samples=5").out

@@ -49,6 +49,7 @@ def test_published_sizes(name):
     assert found.wd_ratio == pytest.approx(ratio, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ours", "theirs"), [("resnet101", "resnet101"), ("wrn101_2", "wide_resnet101_2")])
 def test_baselines_are_torchvisions(ours, theirs):
     with torch.device("meta"):

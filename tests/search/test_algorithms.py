@@ -104,6 +104,7 @@ def test_evolution_drops_the_oldest_even_if_it_is_the_best():
     assert sum(vector in SPACE.neighbours(asked[0]) for vector in asked) < 10
 
 
+@pytest.mark.slow
 def test_the_gaussian_process_finds_a_smooth_peak_in_few_queries():
     assert drive(GaussianProcess(SPACE, queries=60), BOWL).best == PEAK
 
