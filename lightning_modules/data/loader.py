@@ -1,6 +1,7 @@
 """The iterable that Lightning gets: workers read uint8, and the device does the rest."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,6 +46,12 @@ class Loader:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     on_unreadable: Callable[[Failures], None] = refuse
     _pool: DataLoader[Any] | None = field(default=None, repr=False)
+    _anchored: list[DataLoader[Any]] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        # Were the garbage collector to take the pool along with us, it would close the workers' queues
+        # before they are told to end. PyTorch then waits five seconds for each worker.
+        weakref.finalize(self, self._anchored.clear)
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -76,6 +83,7 @@ class Loader:
         if self.workers:
             pool = self._start_pool(reader) if self._pool is None else self._pool
             self._pool = None  # This iterator has the workers to itself, until it ends or is dropped.
+            self._anchored[:] = [pool]
             pool.sampler[:] = places  # type: ignore[index]
         try:
             reads = map(reader.__getitem__, places) if pool is None else pool
@@ -92,6 +100,7 @@ class Loader:
     def close(self) -> None:
         """Let the workers end."""
         self._pool = None
+        self._anchored.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Tells Lightning that this loader can resume. The loop's counters are all the state there is."""

@@ -1,5 +1,7 @@
 """Workers, the cache, the resized crop, generated images, and reading no more than is needed."""
 
+import gc
+import multiprocessing
 import os
 import pickle
 from pathlib import Path
@@ -148,3 +150,18 @@ def test_ra_eval_opens_its_sample_and_lists_its_split_alone(ra, tmp_path, opened
 def test_data_that_has_been_looked_at_can_be_pickled(digits):
     images, _ = next(iter((data := ImageData(digits, workers=1)).train_dataloader()))
     assert torch.equal(next(iter(pickle.loads(pickle.dumps(data)).train_dataloader()))[0], images)
+
+
+def test_the_workers_of_forgotten_data_end_by_themselves(monkeypatch, digits):
+    monkeypatch.setattr(Split, "fits_in_memory", False)
+    others = set(multiprocessing.active_children())
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 60.0)
+    data = ImageData(digits, workers=1, train_size=8)
+    data.cycle = data  # As a trainer or a traceback makes one.
+    list(data.train_dataloader())
+    (worker,) = set(multiprocessing.active_children()) - others
+    terminated, terminate = [], worker.terminate
+    worker.terminate = lambda: terminated.append(terminate())
+    del data
+    gc.collect()
+    assert worker.exitcode == 0 and not terminated

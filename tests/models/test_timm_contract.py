@@ -26,6 +26,7 @@ def test_the_registry_holds_ours_and_leaves_timms():
 
 
 @pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.slow
 def test_contract_at_full_size(name):
     model = timm.create_model(name, device="meta", dtype=torch.float16).eval()
     cfg = model.pretrained_cfg
