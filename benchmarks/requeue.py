@@ -72,9 +72,11 @@ def main() -> int:
             wait_for(lambda: queue("%T").strip() == "PENDING")
             subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=env, check=True)
 
-        expected = train(unbroken, env, [], lambda: None)
-        limit = [] if options.signal_now else ["hydra.launcher.timeout_min=4"]
-        found = train(cut, env, limit, hurry if options.signal_now else lambda: None)
+        short = ["data.train_size=400"] if options.signal_now else []
+        expected = train(unbroken, env, short, lambda: None)
+        found = train(
+            cut, env, short or ["hydra.launcher.timeout_min=4"], hurry if options.signal_now else lambda: None
+        )
         attempts, steps = zip(*map(str.split, (cut / "steps").read_text().splitlines()), strict=True)
     outcome = {
         "identical": all(torch.equal(tensor, found[key]) for key, tensor in expected.items()),

@@ -32,6 +32,7 @@ def local_slurm(folder):
         "MpiDefault": "none",
         "SelectType": "select/cons_tres",
         "SlurmdParameters": "config_overrides",
+        "KillWait": 2,
         "ReturnToService": 2,
         "StateSaveLocation": folder / "state",
         "SlurmdSpoolDir": folder / "spool",

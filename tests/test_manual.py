@@ -123,5 +123,5 @@ def test_the_notebook(tmp_path):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     trained, curve, comparison = (cell.outputs[-1].data["text/html"] for cell in code[1:4])
     assert "robust (fast)" in trained and "at eps 0.2" in curve
-    assert "<table" in comparison and "fast_at" in comparison
+    assert "<table" in comparison and "fast_at" in comparison and "by more than the noise" in comparison
     assert (tmp_path / "runs/report/index.html").is_file()
