@@ -142,6 +142,6 @@ def order_notes(classes: list[str]) -> tuple[str, ...]:
         return ()
     first = next(index for index, name in enumerate(classes) if name != counted[index])
     return (
-        f"The class folders are sorted as text, so label {first} is {classes[first]!r} and not "
-        f"{counted[first]!r}. To sort them as numbers, pad their names with zeros.",
+        f"The class folders are in alphabetical order, so label {first} is {classes[first]!r} and not "
+        f"{counted[first]!r}. For numerical order, pad their names with zeros.",
     )

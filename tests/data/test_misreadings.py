@@ -28,7 +28,7 @@ from ra_blocks.search import load_space
 @pytest.mark.parametrize(
     ("names", "note"),
     [
-        (["1", "2", "10"], "label 1 is '10' and not '2'"),
+        (["1", "2", "10"], "in alphabetical order, so label 1 is '10' and not '2'"),
         (["class2", "class11"], "label 0 is 'class11' and not 'class2'"),
         (["01", "02", "10"], None),
     ],
