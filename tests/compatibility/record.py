@@ -61,6 +61,7 @@ def _write():
         *Path().rglob("*.png"),
         *Path().glob("search/trials/*/checkpoints/*"),
         *Path().glob("sweep/seed=1/checkpoints/*"),
+        Path("sweep/multirun.yaml"),  # Hydra's own, with this machine's paths.
     ):
         path.unlink()
     for path in (*Path().rglob("*.yaml"), *Path().rglob("*.json")):
