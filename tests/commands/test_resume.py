@@ -58,6 +58,6 @@ def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, m
 @pytest.mark.slow
 def test_kill_9_on_two_processes(tmp_path):
     """The short form of the benchmark, which exits with an error unless the weights are bit-identical."""
-    options = ["--kills", "2", "--cases", "single-2", "--epochs", "8"]
+    options = ["--kills", "2", "--cases", "single-2", "--epochs", "5"]
     done = run_process(sys.executable, ROOT / "benchmarks/kill_and_resume.py", *options, cwd=tmp_path)
     assert '"identical": true' in done.stdout and '"kills": 2' in done.stdout

@@ -1,15 +1,15 @@
 """Workers, the cache, the resized crop, generated images, and reading no more than is needed."""
 
-import gc
-import multiprocessing
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from processes import run_process
 from support import QUICK, class_folders, fit, linear_model, random_images, write_pool
 from torchvision import transforms
 from torchvision.transforms import functional as transform
@@ -152,16 +152,22 @@ def test_data_that_has_been_looked_at_can_be_pickled(digits):
     assert torch.equal(next(iter(pickle.loads(pickle.dumps(data)).train_dataloader()))[0], images)
 
 
-def test_the_workers_of_forgotten_data_end_by_themselves(monkeypatch, digits):
-    monkeypatch.setattr(Split, "fits_in_memory", False)
-    others = set(multiprocessing.active_children())
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 60.0)
-    data = ImageData(digits, workers=1, train_size=8)
-    data.cycle = data  # As a trainer or a traceback makes one.
-    list(data.train_dataloader())
-    (worker,) = set(multiprocessing.active_children()) - others
-    terminated, terminate = [], worker.terminate
-    worker.terminate = lambda: terminated.append(terminate())
-    del data
-    gc.collect()
-    assert worker.exitcode == 0 and not terminated
+FORGETTING = """import gc, multiprocessing, torch
+from lightning_modules.data import ImageData, Split, read_digits
+
+Split.fits_in_memory, torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = False, 60.0
+data = ImageData(read_digits(), workers=1, train_size=8)
+data.cycle = data  # As a trainer or a traceback makes one.
+list(data.train_dataloader())
+(worker,) = multiprocessing.active_children()
+worker.terminate = lambda terminate=worker.terminate: print("terminated", terminate())
+del data
+gc.collect()
+print(worker.exitcode)
+"""
+
+
+@pytest.mark.slow
+def test_the_workers_of_forgotten_data_end_by_themselves(tmp_path):
+    """In a process of its own, which has no other test's threads and garbage."""
+    assert run_process(sys.executable, "-c", FORGETTING, cwd=tmp_path).stdout == "0\n"

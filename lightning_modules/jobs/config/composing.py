@@ -74,7 +74,7 @@ def apart_from_callers_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs, their_job
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _built_in_config(name: str, *choices: str) -> DictConfig:
     return compose(name, list(choices))
 
