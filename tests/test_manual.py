@@ -47,6 +47,7 @@ def follow(text, run_command):
         elif language == "sh":
             for command in commands(content):
                 run_command(command)
+    return names
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task[0])
@@ -80,7 +81,12 @@ def test_a_page(ra, page, finished_run):
         else:
             assert _parse(command).overrides
 
-    follow(text := (ROOT / page).read_text(), compose)
+    names = follow(text := (ROOT / page).read_text(), compose)
+    if page == "README.md":  # Its example evaluates the shipped digits network, whose card has the figures.
+        card = (ROOT / "ra_blocks/pretrained/ra_wrn_tiny.digits/README.md").read_text()
+        clean, robust = (float(figure) / 100 for figure in re.findall(r"\| (\d+\.\d+)%", card)[:2])
+        assert names["result"].clean_accuracy == pytest.approx(clean, abs=0.001)
+        assert names["result"].robust_accuracy == pytest.approx(robust, abs=0.01)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
 

@@ -43,6 +43,8 @@ def small_files(name, root):
 def test_every_experiment_runs_two_steps(ra, tmp_path, name):
     small = ["model.pretrained=false"] if "finetune" in name else ["model.depths=[1,1]", "model.widths=[4,4]"]
     short = ["trainer.max_steps=2", "eval.samples=2", *small, "output_dir=run"]
+    if name == "imagenet_sat":  # Square would make 5,000 queries of a network whose answer never changes.
+        short += ["eval.also.autoattack.suite=aa-compact"]
     ra("train", f"experiment={name}", *small_files(name, tmp_path / "data"), *short)
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["context"]["training"]["best_row"]["step"] in (1, 2) and result["samples"] == 2

@@ -1,6 +1,5 @@
-"""The weights that come with the package, against the figures on their cards."""
+"""The weights that come with the package. test_manual.py holds the README's example to its card."""
 
-import re
 import socket
 
 import pytest
@@ -8,7 +7,7 @@ import timm
 import torch
 from support import QUICK, same_tensors
 
-from ra_blocks import evaluate, export_model, get_spec, load_model
+from ra_blocks import export_model, get_spec, load_model
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.models.shipped import FOLDER, SHIPPED
@@ -31,17 +30,6 @@ def test_a_tag_loads_without_a_network_as_the_one_on_its_card(tag, monkeypatch):
     assert model.spec == exported.spec and same_tensors(model.state_dict(), exported.state_dict())
     assert model.pretrained_cfg["input_size"] == (model.spec.in_chans, *model.spec.input_size)
     assert weights_hash(model) in card(tag) and "AutoAttack" in card(tag) and "\nra train " in card(tag)
-
-
-@pytest.mark.slow
-def test_the_digits_network_is_as_robust_as_its_card_says(digit_batch):
-    clean, robust = (
-        float(figure) / 100 for figure in re.findall(r"\| (\d+\.\d+)%", card("ra_wrn_tiny.digits"))[:2]
-    )
-    model = timm.create_model("ra_wrn_tiny.digits", pretrained=True).eval()
-    result = evaluate(model, *digit_batch, eps=0.15, checks="none")
-    assert result.clean_accuracy == pytest.approx(clean, abs=0.001)
-    assert result.robust_accuracy == pytest.approx(robust, abs=0.01)
 
 
 def test_a_tag_is_the_default_only_of_the_preset_that_it_was_trained_in():

@@ -82,7 +82,7 @@ def _built_in_config(name: str, *choices: str) -> DictConfig:
 def _is_built_in(choice: Override) -> bool:
     """Whether it chooses a config that comes with the package, and so stays the same while we run."""
     group, option = choice.key_or_group, str(choice.value())
-    is_preset = group == "model" and option in PRESETS.keys() - REGISTERED.keys()
+    is_preset = group == "model" and option in {*PRESETS, "spec", "nares"} - REGISTERED.keys()
     is_plain = choice.input_line == f"{group}={option}" and option.isidentifier()
     return is_plain and (is_preset or (resources.files(MODULE) / group / f"{option}.yaml").is_file())
 
