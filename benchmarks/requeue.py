@@ -40,7 +40,9 @@ JOB = [
 ]
 
 
-def train(folder: Path, env: dict[str, str], more: list[str], meanwhile: Callable[[], None]) -> dict:
+def train(
+    folder: Path, env: dict[str, str], more: list[str], meanwhile: Callable[[], None] = lambda: None
+) -> dict:
     (folder / "pacing.py").write_text(PACING)
     with subprocess.Popen([*JOB, *more], cwd=folder, env=env, stdout=sys.stderr) as launcher:
         try:
@@ -72,11 +74,11 @@ def main() -> int:
             wait_for(lambda: queue("%T").strip() == "PENDING")
             subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=env, check=True)
 
-        short = ["data.train_size=400"] if options.signal_now else []
-        expected = train(unbroken, env, short, lambda: None)
-        found = train(
-            cut, env, short or ["hydra.launcher.timeout_min=4"], hurry if options.signal_now else lambda: None
-        )
+        if options.signal_now:
+            short = ["data.train_size=400"]
+            expected, found = train(unbroken, env, short), train(cut, env, short, hurry)
+        else:
+            expected, found = train(unbroken, env, []), train(cut, env, ["hydra.launcher.timeout_min=4"])
         attempts, steps = zip(*map(str.split, (cut / "steps").read_text().splitlines()), strict=True)
     outcome = {
         "identical": all(torch.equal(tensor, found[key]) for key, tensor in expected.items()),

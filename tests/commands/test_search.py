@@ -78,6 +78,7 @@ def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
     command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=12"]
     process = subprocess.Popen([RA, *command, "output_dir=s"], stdout=subprocess.DEVNULL)
     wait_for(lambda: Path("s/trials/007/config.yaml").exists() or process.poll() is not None)
+    assert process.poll() is None
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
     before = {path: path.stat().st_mtime_ns for path in Path("s").glob("trials/*/result.json")}

@@ -28,7 +28,7 @@ from lightning_modules.jobs.config.targets import import_modules
 from ra_blocks.arguments import suggestion
 from ra_blocks.errors import InputError
 from ra_blocks.io.yaml_files import read_yaml
-from ra_blocks.models.presets import CIFAR_STATISTICS, PRESETS, REGISTERED
+from ra_blocks.models.presets import CIFAR_STATISTICS, REGISTERED
 from ra_blocks.records.keys import flatten, is_under
 
 Values = dict[str, Any]
@@ -82,7 +82,7 @@ def _built_in_config(name: str, *choices: str) -> DictConfig:
 def _is_built_in(choice: Override) -> bool:
     """Whether it chooses a config that comes with the package, and so stays the same while we run."""
     group, option = choice.key_or_group, str(choice.value())
-    is_preset = group == "model" and option in {*PRESETS, "spec", "nares"} - REGISTERED.keys()
+    is_preset = group == "model" and option in model_choices() and option not in REGISTERED
     is_plain = choice.input_line == f"{group}={option}" and option.isidentifier()
     return is_plain and (is_preset or (resources.files(MODULE) / group / f"{option}.yaml").is_file())
 
