@@ -9,17 +9,13 @@ import pytest
 import torch
 from processes import RA, run_process
 from support import LEARNS, QUICK, TINY, fit
-from timm.layers import StdConv2d
 
-from benchmarks.speed import table
 from lightning_modules import MART, SAT, TRADES, FastAT
 from lightning_modules.callbacks import BestAndLast, Speed, WeightAveraging
 from lightning_modules.data import Augmentation, ImageData, Split
-from ra_blocks import RaNet, Result, evaluate, get_spec, load_model
+from ra_blocks import RaNet, Result, evaluate, load_model
 from ra_blocks.attacks import APGD
 from ra_blocks.attacks.noise import image_generators
-from ra_blocks.io.text import write_json
-from ra_blocks.speed import frozen
 from ra_blocks.speed.channels_last import prefers_channels_last
 from ra_blocks.speed.compiling import Compiled
 
@@ -33,68 +29,6 @@ def traced():
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         yield graphs
-
-
-@pytest.fixture(autouse=True)
-def frozen_passes_at_any_size(monkeypatch):
-    monkeypatch.setattr(frozen, "_FEWEST_VALUES", 0)
-
-
-def with_statistics(spec, **options):
-    torch.manual_seed(0)
-    model = RaNet(spec, **options)
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
-                tensor.data.uniform_(0.3, 1.2)
-    return model.eval()
-
-
-@pytest.mark.parametrize("name", ["ra_wrn_tiny", "ra_resnet_tiny", "wrn10_1"])
-@pytest.mark.parametrize("stem", ["postponed", "patchify"])
-def test_the_copy_for_attacks_has_the_same_logits_and_gradients(name, stem):
-    model = with_statistics(get_spec(name).replace(stem=stem)).double()
-    twin, x = model.copy_for_attacks(), torch.rand(2, 3, 33, 33, dtype=torch.double, requires_grad=True)
-    assert repr(twin).count("BatchNorm") < repr(model).count("BatchNorm")
-    torch.testing.assert_close(twin(x), model(x))
-    torch.testing.assert_close(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in (twin, model)))
-
-
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"widths": [4, 6, 40], "in_chans": 1},
-        {"se_residual": True, "se_activation": "psilu", "activation": "pssilu"},
-        {"se_ratio": None, "padding": "symmetric", "omit_activations": [1], "stem": "resnet"},
-    ],
-)
-def test_a_frozen_pass_has_autograds_logits_gradients_and_statistics(changes, training):
-    spec = get_spec("ra_wrn_tiny").replace(**changes)
-    model = with_statistics(spec, drop_path_rate=0.5).double().train(training).requires_grad_(False)
-    x, found = torch.rand(5, spec.in_chans, 19, 22, dtype=torch.double, requires_grad=True), []
-    twin = copy.deepcopy(model)
-    assert frozen.FrozenPass.suits(twin, x.device)
-    twin.stages[0][0].forward = None  # The pass must not fall back on the blocks.
-    for network in (model, frozen.FrozenPass(twin)):
-        torch.manual_seed(0)
-        logits = network(x)
-        found.append((logits, torch.autograd.grad(logits.square().sum(), x)[0]))
-    torch.testing.assert_close(*found, atol=1e-13, rtol=1e-8)
-    torch.testing.assert_close(twin.state_dict(), model.state_dict())
-    assert found[1][1].is_contiguous()
-
-
-def test_a_frozen_pass_takes_activations_that_work_in_place_and_no_other_blocks():
-    model, cpu = with_statistics(TINY).train().requires_grad_(False), torch.device("cpu")
-    model.stages[0][0].act1 = torch.nn.Mish(inplace=True)
-    x = torch.rand(4, 1, 8, 8, requires_grad=True)
-    passes = (model, frozen.FrozenPass(model))
-    torch.testing.assert_close(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in passes))
-    assert not frozen.FrozenPass.suits(RaNet("ra_resnet_tiny"), cpu)
-    model.stages[0][0].conv1 = StdConv2d(8, 8, 3)
-    assert not frozen.FrozenPass.suits(model, cpu)
 
 
 def test_targets_that_share_a_batch_find_the_same_images(trained, digit_batch):
@@ -115,27 +49,6 @@ def test_a_network_that_would_crash_in_channels_last_is_kept_from_it(ra):
     narrow, cpu = RaNet(TINY.replace(widths=[4, 8])), torch.device("cpu")
     assert prefers_channels_last(RaNet(WIDE), cpu) and not prefers_channels_last(narrow, cpu)
     ra("train", *QUICK, "speed.channels_last=true", "trainer.accelerator=cpu", fails="crashes PyTorch")
-
-
-def test_an_altered_network_is_attacked_as_it_is():
-    model = RaNet(TINY)
-    model.stages[0][0].conv1.register_forward_hook(lambda module, inputs, output: -output)
-    assert model.copy_for_attacks() is None
-
-
-@pytest.mark.parametrize("suite", ["fast", "pgd"])
-@pytest.mark.slow
-def test_evaluation_finds_the_same_on_each_path_and_rules_on_the_model(
-    finished_run, digit_batch, suite, monkeypatch
-):
-    model, batch = load_model(finished_run), [values[:120] for values in digit_batch]
-    folded = evaluate(model, *batch, eps=0.1, suite=suite)
-    plain = evaluate(torch.nn.Sequential(model), *batch, eps=0.1, suite=suite)
-    assert 20 < plain.robust.sum() < plain.clean.sum() and (folded.robust != plain.robust).sum() <= 1
-
-    monkeypatch.setattr(RaNet, "copy_for_attacks", lambda self: RaNet(self.spec).eval())
-    misled = evaluate(model, *batch, eps=1e-6, suite=suite, checks="none")
-    assert torch.equal(misled.robust, plain.clean)
 
 
 @pytest.mark.slow
@@ -231,35 +144,6 @@ def test_batches_are_made_on_the_device_that_holds_the_images():
         split.take(torch.arange(4)), torch.Generator()
     )
     assert batch.is_meta and batch.shape == (4, 3, 8, 8)
-
-
-def test_the_manuals_table_is_the_measured_one():
-    assert table.rewritten_page() == table.PAGE.read_text()
-
-
-def test_the_table_has_only_the_devices_and_rows_with_results(tmp_path, monkeypatch):
-    timed = {
-        "ratios": {"plain": {"median": 2, "low": 1, "high": 3}},
-        "sides": {"ours": {"warm_up_seconds": 9}},
-    }
-
-    def rows(**devices):
-        for device, keys in devices.items():
-            found = dict.fromkeys(keys, timed)
-            write_json(tmp_path / f"{device}.json", {"hardware": "", "versions": {}, "comparisons": found})
-        return [line for line in table.markdown().splitlines() if line.startswith("| ")]
-
-    monkeypatch.setattr(table, "RESULTS", tmp_path)
-    assert rows(cpu=["loader"], cuda=[]) == [
-        "| Work | Target | CPU |",
-        "| Augmented CIFAR batches | 10× | 2.00× (1.00–3.00) |",
-    ]
-    assert rows(cuda=["compile/trades"]) == [
-        "| Work | Target | CPU | GPU |",
-        "| TRADES training, `ra_wrn_small`, with `speed.compile` | 1.3×; GPU 3×, 1.5× tuned "
-        "|  | 2.00× (1.00–3.00), after 9 s |",
-        "| Augmented CIFAR batches | 10× | 2.00× (1.00–3.00) |  |",
-    ]
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -17,7 +17,6 @@ from lightning_modules.data import Augmentation, ImageData, Split, Splits
 from lightning_modules.data.splits import from_channels_last
 from ra_blocks import RaNet, keep_freed_memory
 from ra_blocks.speed.channels_last import prefers_channels_last
-from ra_blocks.speed.frozen import FrozenPass
 
 
 def read_noise(*, count: int = 50_000) -> Splits:
@@ -70,9 +69,8 @@ def bare_passes(
     if prefers_channels_last(model, torch.device(turns.device)):
         model.to(memory_format=torch.channels_last)
     images, is_trades = torch.rand(batch_size, 3, 32, 32, device=turns.device), method == "trades"
-    attacked = FrozenPass(model) if FrozenPass.suits(model, images.device) else model
 
-    def forward(x: torch.Tensor, model: torch.nn.Module = model) -> torch.Tensor:
+    def forward(x: torch.Tensor) -> torch.Tensor:
         with torch.autocast(turns.device, torch.bfloat16, enabled=mixed):
             return model(x).square().mean()
 
@@ -80,9 +78,9 @@ def bare_passes(
         for _ in range(steps):
             model.train(not is_trades).requires_grad_(False)
             if is_trades:
-                forward(images, attacked)
+                forward(images)
             for _ in range(1 if method == "fast_at" else 10):
-                torch.autograd.grad(forward(x := images.detach().requires_grad_(), attacked), x)
+                torch.autograd.grad(forward(x := images.detach().requires_grad_()), x)
             model.train().requires_grad_(True).zero_grad()
             (forward(images) + (forward(images) if is_trades else 0)).backward()
 

@@ -7,7 +7,6 @@ from lightning_modules.methods import Method
 from ra_blocks.arguments import check_bool
 from ra_blocks.errors import InputError
 from ra_blocks.models.network import RaNet
-from ra_blocks.seeds import seeded_generator
 from ra_blocks.speed.channels_last import (
     NARROWEST_STRIDED_INPUT,
     allows_channels_last,
@@ -15,20 +14,12 @@ from ra_blocks.speed.channels_last import (
     prefers_channels_last,
 )
 from ra_blocks.speed.compiling import Compiled, check_compile
-from ra_blocks.speed.frozen import FrozenPass
 from ra_blocks.speed.memory import keep_freed_memory
-from ra_blocks.speed.proof import agrees
 
 
 def _is_all_ours(method: Method) -> bool:
     is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
     return is_ours and not getattr(method, "has_foreign_attack", False) and is_stock(method.model)
-
-
-def _frozen_pass_agrees(model: RaNet) -> bool:
-    shape, like = (4, model.spec.in_chans, *model.spec.input_size), model.stem.normalize.mean
-    images = torch.rand(shape, generator=seeded_generator("frozen pass")).to(like)
-    return all(agrees(FrozenPass(model), model, images, mode) for mode in ("eval", "batch"))
 
 
 class Speed(Callback):
@@ -39,7 +30,6 @@ class Speed(Callback):
 
     Args:
         channels_last: `"auto"` takes that layout for a `RaNet` under our own attacks, where it is faster.
-            `False` also keeps attacks on a CPU from their leaner pass, which has that layout.
         compile: `True` for `torch.compile`, or `"cuda_graphs"` to record the passes on a GPU as well.
 
     Examples:
@@ -94,14 +84,6 @@ class Speed(Callback):
         if self.compile:
             compiled = Compiled(model, self.compile)
             pl_module._route(attack=compiled, loss=compiled)
-        elif (
-            self.channels_last
-            and type(model) is RaNet
-            and _is_all_ours(pl_module)
-            and FrozenPass.suits(model, pl_module.device)
-            and _frozen_pass_agrees(model)
-        ):
-            pl_module._route(attack=FrozenPass(model))
 
     def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
         pl_module._route()

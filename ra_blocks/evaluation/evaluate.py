@@ -6,7 +6,6 @@ import json
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from ra_blocks.arguments import check_bool, check_choice, check_int
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import ChannelValues, Statistics
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
-from ra_blocks.attacks.noise import uniform
 from ra_blocks.attacks.threat import Threat, parse_eps
 from ra_blocks.errors import InputError
 from ra_blocks.evaluation import inputs, provenance
@@ -41,9 +39,7 @@ from ra_blocks.evaluation.sharing import even_chunk_size, gathered, waiting_grou
 from ra_blocks.evaluation.suite import Conditions, Suite
 from ra_blocks.io.files import PathLike
 from ra_blocks.lanes import has_idle_lanes
-from ra_blocks.seeds import seeded_generator
 from ra_blocks.speed.compiling import Compiled
-from ra_blocks.speed.proof import agrees
 
 logger = logging.getLogger("ra_blocks")
 
@@ -164,8 +160,8 @@ def evaluate(
             counted.model, faults = with_backward_pass(model, first)
             warnings += faults
             counted.passes += 2
-        if chosen.allows_stand_in:
-            counted.stand_in = _stand_in(counted, first, batch_size, check_bool("compile", compile))
+        if chosen.allows_stand_in and check_bool("compile", compile):
+            counted.stand_in = Compiled(counted.model, batch_size=batch_size)
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
         attacks = {
             key: _as_plain_data(attack.settings()) for key, attack in chosen.attacks(conditions).items()
@@ -280,20 +276,6 @@ def evaluate(
             "versions": provenance.versions(),
         },
     )
-
-
-def _stand_in(counted: provenance.Counted, image: Tensor, batch_size: int, compile: bool) -> nn.Module | None:
-    """A faster form of the model for attacks to take gradients from, if there is one that agrees with it."""
-    model, faster = counted.model, None
-    if hasattr(type(model), "copy_for_attacks"):
-        with suppress(Exception):  # It may hold something that cannot be copied.
-            faster = model.copy_for_attacks()  # type: ignore[operator]
-    if faster is not None:
-        # With noise, since a step that rounds its input leaves a clean image as it is.
-        images = torch.cat([image, (image + 0.05 * uniform(image, seeded_generator("proof"))).clamp(0, 1)])
-        faster = faster if agrees(faster, model, images) else None
-        counted.passes += 4 * len(images)
-    return Compiled(model if faster is None else faster, batch_size=batch_size) if compile else faster
 
 
 def _as_plain_data(settings: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,6 @@ from ra_blocks.models.formulas import totals
 from ra_blocks.models.parts import BLOCKS, build_block, build_stem, first_stage_stride
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.speed.folding import folded_copy
-from ra_blocks.speed.frozen import FrozenPass
 
 _POOLINGS = ("avg", "max", "avgmax", "catavgmax")
 
@@ -205,17 +203,6 @@ class RaNet(nn.Module):
     def get_classifier(self) -> nn.Module:
         """Return the last linear layer, which is an `nn.Identity` if there are no classes."""
         return self.head.fc
-
-    @torch.jit.ignore
-    def copy_for_attacks(self) -> nn.Module | None:
-        """A faster eval-mode copy for `evaluate` to take gradients through, or `None` if there is none.
-
-        The copy only guides the attack. The adversarial images are scored on this network itself.
-        """
-        folded = folded_copy(self)
-        if folded is not None and FrozenPass.suits(folded, self.stem.normalize.mean.device):
-            return FrozenPass(folded)
-        return folded
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Replace the classifier with a new, untrained one, and update `spec`.

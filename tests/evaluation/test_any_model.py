@@ -9,8 +9,6 @@ from support import TINY, Then, random_images
 from torch import nn
 
 from ra_blocks import InputError, RaNet, evaluate
-from ra_blocks.speed.frozen import FrozenPass
-from ra_blocks.speed.proof import agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 EXAMPLE = torch.zeros(4, 1, 8, 8)
@@ -97,22 +95,11 @@ def test_what_cannot_be_scored_is_refused_with_a_remedy(few, model, remedy):
         evaluate(model(), *few, eps=0.1)
 
 
-def test_a_shortcut_must_match_in_outputs_and_gradients(trained, few):
-    def fails(_):
-        raise ValueError
-
-    assert agrees(Then(trained), trained, few[0])
-    for wrong in (lambda z: z + 0.1, lambda z: 2 * z - z.detach(), fails):
-        assert not agrees(Then(trained, wrong), trained, few[0])
-
-
 @pytest.mark.slow
 def test_a_patched_network_is_attacked_as_it_is(few):
     torch.manual_seed(0)
     model = RaNet(TINY).eval()
-    assert agrees(FrozenPass(model), model, few[0])
     model.forward_features = lambda x: RaNet.forward_features(model, 1 - x.mT)
-    assert not agrees(FrozenPass(model), model, few[0])
     with torch.no_grad():
         model.get_classifier().bias.sub_(model(few[0]).mean(0))
     labels = model(few[0]).argmax(1)

@@ -13,7 +13,6 @@ from torch import nn
 
 from ra_blocks import InputError, Result, Suite, evaluate, export_model, load_model
 from ra_blocks.attacks import FGSM
-from ra_blocks.speed.proof import agrees
 
 
 def _linear():
@@ -40,12 +39,6 @@ def test_a_failed_allocation_on_a_cpu_is_not_blamed_on_the_model(always):
     model, images, labels = _linear()
     with pytest.raises(RuntimeError, match="allocate memory"):
         evaluate(_Hungry(model, always), images, labels, eps=0.1, suite="pgd", checks="none")
-
-
-def test_a_failed_allocation_on_a_cpu_is_not_taken_for_a_faulty_shortcut():
-    model, images, _ = _linear()
-    with pytest.raises(RuntimeError, match="allocate memory"):
-        agrees(_Hungry(model, always=True), model, images)
 
 
 def test_images_too_small_for_the_square_attack_still_get_a_black_box_probe():

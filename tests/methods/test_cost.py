@@ -15,7 +15,6 @@ from lightning_modules.callbacks import CollapseGuard, Speed, TrainingCost, Weig
 from lightning_modules.data import Indexed
 from ra_blocks import RaNet
 from ra_blocks.errors import InputError
-from ra_blocks.speed import frozen
 
 IMAGES = 40
 
