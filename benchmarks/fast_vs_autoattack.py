@@ -25,9 +25,9 @@ import ra_blocks
 from lightning_modules import MART, SAT, TRADES
 from lightning_modules.data import ImageData, Split, Splits, read_digits, read_folder
 from lightning_modules.data.image_files import ImageFiles
+from ra_blocks.core.seeds import stratified_sample
 from ra_blocks.evaluation.provenance import hardware, versions, weights_hash
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.sampling import stratified_sample
 
 DRAWS = 20
 

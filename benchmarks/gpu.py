@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed import table
-from ra_blocks.io.text import write_text
+from ra_blocks.core.text import write_text
 
 TESTS_SHARE = 0.35
 SECONDS_TO_FINISH = 15

@@ -10,9 +10,9 @@ from lightning_modules.jobs.train.launch import Request
 from lightning_modules.runtime.console import command_output
 from lightning_modules.runtime.signals import Interrupted
 from ra_blocks import NetworkSpec, Result
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import PathLike
-from ra_blocks.records.folders import RunFolder, SweepFolder
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.folders import RunFolder, SweepFolder
 from ra_blocks.records.reading import find_records, read_record
 
 

@@ -4,15 +4,13 @@ Importing this package registers its networks with timm.
 """
 
 from ra_blocks.attacks.classifier import Classifier
+from ra_blocks.core.devices import keep_freed_memory
+from ra_blocks.core.errors import InputError
 from ra_blocks.design.allocator import allocate
 from ra_blocks.design.principles import roadmap, robustify
 from ra_blocks.design.retrofit import RetrofitReport, retrofit
-from ra_blocks.errors import InputError
-from ra_blocks.evaluation.canvas import Plot
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.latency import Latency, measure_latency
-from ra_blocks.evaluation.pictures import plot_attack, plot_gradients, plot_loss_surface
-from ra_blocks.evaluation.plots import plot_curves
 from ra_blocks.evaluation.registry import register_suite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
@@ -36,7 +34,9 @@ from ra_blocks.models.spec import NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.export import export_model
 from ra_blocks.report import Comparison, compare, paper_table, report_figures, write_report
-from ra_blocks.speed.memory import keep_freed_memory
+from ra_blocks.report.canvas import Plot
+from ra_blocks.report.pictures import plot_attack, plot_gradients, plot_loss_surface
+from ra_blocks.report.plots import plot_curves
 
 __all__ = [
     "BasicBlock",

@@ -1,7 +1,7 @@
 """The table that the benchmarks write into the manual."""
 
 from benchmarks.speed import table
-from ra_blocks.io.text import write_json
+from ra_blocks.core.text import write_json
 
 
 def test_the_manuals_table_is_the_measured_one():

@@ -18,7 +18,7 @@ from support import (
 from lightning_modules.data import GeneratedPool, read_cifar10, read_tiny_imagenet
 from lightning_modules.data.image_files import ImageFiles
 from ra_blocks import NetworkSpec, RaNet, load_model
-from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.core.text import read_yaml
 from ra_blocks.search import open_table
 
 

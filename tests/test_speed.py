@@ -16,8 +16,7 @@ from lightning_modules.data import Augmentation, ImageData, Split
 from ra_blocks import RaNet, Result, evaluate, load_model
 from ra_blocks.attacks import APGD
 from ra_blocks.attacks.noise import image_generators
-from ra_blocks.speed.channels_last import prefers_channels_last
-from ra_blocks.speed.compiling import Compiled
+from ra_blocks.core.devices import Compiled, prefers_channels_last
 
 WIDE = TINY.replace(widths=[16, 16])
 

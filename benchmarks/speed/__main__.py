@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.speed import table
 from benchmarks.speed.comparisons import Comparisons
+from ra_blocks.core.text import write_json, write_text
 from ra_blocks.evaluation.provenance import hardware, versions
-from ra_blocks.io.text import write_json, write_text
 
 
 def main() -> int:

@@ -18,7 +18,7 @@ from benchmarks.speed.race import race, ratio
 from lightning_modules.data import Split, read_digits, read_folder
 from lightning_modules.runtime.placement import Placement
 from ra_blocks import Result, evaluate, load_model
-from ra_blocks.sampling import stratified_sample
+from ra_blocks.core.seeds import stratified_sample
 
 METHODS = ("sat", "trades", "fast_at")
 NETWORKS = ("ra_wrn_tiny", "ra_wrn_small", "ra_wrn28_10")

@@ -16,7 +16,7 @@ from lightning_modules import cli
 from lightning_modules.data import Augmentation, ImageData, Split, Splits
 from lightning_modules.data.splits import from_channels_last
 from ra_blocks import RaNet, keep_freed_memory
-from ra_blocks.speed.channels_last import prefers_channels_last
+from ra_blocks.core.devices import prefers_channels_last
 
 
 def read_noise(*, count: int = 50_000) -> Splits:

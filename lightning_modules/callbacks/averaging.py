@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.position import position
-from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_number
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
-from ra_blocks.models.weights import glimpse, named_as
+from ra_blocks.models.weights import named_as, sample_weights
 
 
 def _network_of(module: LightningModule) -> nn.Module:
@@ -69,7 +69,7 @@ class WeightAveraging(Callback):
         self._is_swapped = False
         self._names: list[str] = []
         self._trained: Tensor | None = None
-        """After training, a glimpse of the live weights that the average belongs to."""
+        """After training, a sample of the live weights that the average belongs to."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         network, self._trained = _network_of(pl_module), None
@@ -128,7 +128,7 @@ class WeightAveraging(Callback):
                 kept.copy_(live)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trained = glimpse(_network_of(pl_module))
+        self._trained = sample_weights(_network_of(pl_module))
         if self.average is not None and isinstance(pl_module, Method):
             pl_module.score_with(self.average, is_final=True)
 
@@ -145,8 +145,12 @@ class WeightAveraging(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.average is None and self._saved_weights is not None:  # A checkpoint is being scored.
             self._start_from(_network_of(pl_module))
-            self._trained = None if trainer.state.fn == TrainerFn.FITTING else glimpse(_network_of(pl_module))
-        elif self._trained is not None and not torch.equal(self._trained, glimpse(_network_of(pl_module))):
+            self._trained = (
+                None if trainer.state.fn == TrainerFn.FITTING else sample_weights(_network_of(pl_module))
+            )
+        elif self._trained is not None and not torch.equal(
+            self._trained, sample_weights(_network_of(pl_module))
+        ):
             self._averages = []  # Other weights have been loaded, or this is another module.
         self._swap(pl_module, averaged=True)
 

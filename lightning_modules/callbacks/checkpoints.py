@@ -16,13 +16,12 @@ from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods.method import AFTER_DIVERGENCE
 from lightning_modules.methods.overflows import RUNNING_STATISTICS
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import DivergenceError, InputError
-from ra_blocks.io.downloads import is_url
-from ra_blocks.io.files import PathLike
-from ra_blocks.io.tensors import read_tensors, write_tensors
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import DivergenceError, InputError
+from ra_blocks.core.files import PathLike, is_url
+from ra_blocks.core.folders import BEST_CHECKPOINT, LAST_CHECKPOINT
+from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
-from ra_blocks.records.folders import BEST_CHECKPOINT, LAST_CHECKPOINT
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -11,10 +11,10 @@ from torch import Tensor
 from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.scoreboard import refereed
-from ra_blocks.arguments import check_int, check_number
 from ra_blocks.attacks import FGSM, Attack, Fast
 from ra_blocks.attacks.labels import as_labels, top_class
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.errors import InputError
 
 logger = logging.getLogger("ra_blocks")
 

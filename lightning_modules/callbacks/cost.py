@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.passes import PassCounter
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 _KEY = "training_cost"
 

@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.position import KnowsEarlierEpochs
-from ra_blocks.io.files import PathLike
-from ra_blocks.io.text import write_csv
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.text import write_csv
 
 Row = dict[str, float]
 

@@ -17,10 +17,10 @@ from lightning_modules.data.unreadable import Failures
 from lightning_modules.methods import Method
 from lightning_modules.methods.method import TRAIN_METRICS
 from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals
-from ra_blocks.arguments import check_int, check_number
-from ra_blocks.errors import SetbackError, UnreadableImageError
-from ra_blocks.records.folders import LAST_CHECKPOINT
-from ra_blocks.seeds import derive_seed
+from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.errors import ResumableError, UnreadableImageError
+from ra_blocks.core.folders import LAST_CHECKPOINT
+from ra_blocks.core.seeds import derive_seed
 
 SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100
 SECONDS_TO_END_VALIDATION = 60
@@ -137,7 +137,7 @@ class Resumable(Checkpoint):
 
     def _stop_on(self, number: int, unreadable: Failures) -> None:
         if unreadable:
-            raise SetbackError(
+            raise ResumableError(
                 f"{UnreadableImageError(unreadable)} Or set data.skip_unreadable=true. The run is saved, "
                 "and the same command then goes on."
             )

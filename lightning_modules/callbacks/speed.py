@@ -4,17 +4,18 @@ import torch
 from lightning import Callback, Trainer
 
 from lightning_modules.methods import Method
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError
-from ra_blocks.models.network import RaNet
-from ra_blocks.speed.channels_last import (
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.devices import (
     NARROWEST_STRIDED_INPUT,
+    Compiled,
     allows_channels_last,
+    check_compile,
     is_stock,
+    keep_freed_memory,
     prefers_channels_last,
 )
-from ra_blocks.speed.compiling import Compiled, check_compile
-from ra_blocks.speed.memory import keep_freed_memory
+from ra_blocks.core.errors import InputError
+from ra_blocks.models.network import RaNet
 
 
 def _is_all_ours(method: Method) -> bool:

@@ -4,11 +4,11 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from ra_blocks.errors import SetbackError
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.core.errors import ResumableError
+from ra_blocks.core.folders import RunFolder
 
 
-class FolderGoneError(SetbackError):
+class FolderGoneError(ResumableError):
     """Nothing may be written to the folder, not even that the run failed."""
 
 

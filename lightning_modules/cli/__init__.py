@@ -81,8 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _first_imports():
             from lightning_modules.runtime.console import report_error, set_up_output
             from lightning_modules.runtime.signals import Interrupted, interrupt, on_stop_signals
-            from ra_blocks.errors import memory_errors
-            from ra_blocks.speed.memory import keep_freed_memory
+            from ra_blocks.core.devices import keep_freed_memory
+            from ra_blocks.core.errors import memory_errors
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

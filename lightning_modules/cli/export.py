@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     from lightning_modules.jobs.config.targets import import_modules
     from lightning_modules.runtime.console import say
     from ra_blocks import export_model
-    from ra_blocks.errors import InputError
+    from ra_blocks.core.errors import InputError
 
     settings, fields = parse_settings(options.overrides, ("checkpoint", "output_dir", "imports"))
     if "checkpoint" not in settings:

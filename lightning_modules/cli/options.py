@@ -29,9 +29,9 @@ def parse_settings(overrides: Sequence[str], keys: Sequence[str]) -> tuple[dict[
     """For commands without a Hydra config: their own settings as typed, and the `model.FIELD` values."""
     import yaml
 
-    from ra_blocks.arguments import check_choice
-    from ra_blocks.errors import InputError
-    from ra_blocks.io.yaml_files import parse_value
+    from ra_blocks.core.arguments import check_choice
+    from ra_blocks.core.errors import InputError
+    from ra_blocks.core.text import parse_value
     from ra_blocks.models.spec import FIELDS
 
     settings, fields = dict[str, str](), dict[str, Any]()

@@ -47,7 +47,7 @@ def _collection(settings: dict[str, str], key: str, kind: type, example: str) ->
     """A list or mapping as typed. Its entries stay text, so that `1e-3` or `null` can name a setting."""
     import yaml
 
-    from ra_blocks.errors import InputError
+    from ra_blocks.core.errors import InputError
 
     if key not in settings:
         return None
@@ -88,7 +88,7 @@ def _scalar(text: str | None) -> Any:
 def run(options: argparse.Namespace) -> None:
     from lightning_modules.jobs.config.targets import import_modules
     from lightning_modules.runtime.console import say, show_table
-    from ra_blocks.errors import InputError
+    from ra_blocks.core.errors import InputError
     from ra_blocks.report import write_report
     from ra_blocks.report.outcome import problem_lines
     from ra_blocks.report.writing import overview

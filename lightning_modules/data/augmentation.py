@@ -16,9 +16,9 @@ from lightning_modules.data.mixing import CutMix, MixUp
 from lightning_modules.data.operations import rotated
 from lightning_modules.data.policies import IDBH, IDBH_ERASING, STRONGEST, RandAugment
 from lightning_modules.data.transforms import BatchTransform, Mixing, as_step
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number
-from ra_blocks.errors import InputError
-from ra_blocks.lanes import sent_to
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number
+from ra_blocks.core.devices import sent_to
+from ra_blocks.core.errors import InputError
 
 # The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
 _COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))

@@ -15,8 +15,8 @@ from lightning_modules.data.read_ahead import ReadAhead
 from lightning_modules.data.shrinking import Shrinking
 from lightning_modules.data.splits import Split
 from lightning_modules.data.unreadable import Failures, read_the_rest, read_with_stand_ins
-from ra_blocks.lanes import sent_to
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.devices import sent_to
+from ra_blocks.core.seeds import seeded_generator
 
 Batch = tuple[Tensor, ...]
 """Images and labels, and then the images' indices for a method that asks for them."""

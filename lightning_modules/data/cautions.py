@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from lightning_modules.data.splits import Split
-from ra_blocks.arguments import some_of
+from ra_blocks.core.arguments import some_of
 
 SAMPLE = 32
 FEWEST_LEVELS = 65

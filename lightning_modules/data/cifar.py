@@ -14,11 +14,10 @@ from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
 from lightning_modules.data.locations import check_path, check_url
 from lightning_modules.data.splits import Split, Splits, from_channels_last
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io import downloads
-from ra_blocks.io.files import ZIP_ERRORS, unreadable
-from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, download_file, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
 
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -155,7 +154,7 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
         )
     if source is None:
         url = check_url("data.url", url or SITE + edition.archive)
-        source = downloads.download(url, root / edition.archive, checksum or f"md5:{edition.md5}")
+        source = download_file(url, root / edition.archive, checksum or f"md5:{edition.md5}")
     if source.suffix == ".parquet":
         source = source.parent
 

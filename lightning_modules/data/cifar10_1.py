@@ -7,10 +7,10 @@ import torch
 
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, from_channels_last
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io import downloads
-from ra_blocks.io.tensors import read_array
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import download_file
+from ra_blocks.core.tensor_files import read_array
 
 URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"
 FILES = {
@@ -34,7 +34,7 @@ def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
                 f"{root} lacks {name}. Set data.cifar10_1 to the folder that holds it, "
                 "or add data.download=true."
             )
-        arrays.append(read_array(path or downloads.download(URL.format(name=name), root / name, checksum)))
+        arrays.append(read_array(path or download_file(URL.format(name=name), root / name, checksum)))
     images, labels = arrays
     if labels.ndim != 1 or labels.dtype.kind not in "uif":
         raise InputError(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_modules.data.image_files import open_image
 from lightning_modules.data.locations import check_path
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information", "lost+found"}

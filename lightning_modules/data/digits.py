@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_int, check_size
+from ra_blocks.core.arguments import check_int, check_size
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from PIL import ExifTags
 from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_number, some_of
-from ra_blocks.errors import InputError, UnreadableImageError, file_errors
+from ra_blocks.core.arguments import check_number, some_of
+from ra_blocks.core.errors import InputError, UnreadableImageError, file_errors
 
 MAX_DEFAULT_SIDE = 224
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.

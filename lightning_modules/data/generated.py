@@ -19,9 +19,9 @@ from torch import Tensor
 
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import from_channels_last
-from ra_blocks.errors import FileError, InputError, MissingFileError, file_errors
-from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
-from ra_blocks.io.limits import MAX_POOL_BYTES, TooLargeError, check_expansion
+from ra_blocks.core.errors import FileError, InputError, MissingFileError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
+from ra_blocks.core.limits import MAX_POOL_BYTES, TooLargeError, check_expansion
 
 logger = logging.getLogger("ra_blocks")
 

@@ -21,10 +21,10 @@ from torchvision.transforms import functional as transform
 
 from lightning_modules.data.shrinking import INTERPOLATIONS, Shrinking
 from lightning_modules.runtime.placement import allotted_cores
-from ra_blocks.arguments import check_choice, check_int, check_size
-from ra_blocks.errors import InputError, UnreadableImageError, file_errors
-from ra_blocks.io.files import ZIP_ERRORS, unreadable
-from ra_blocks.io.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+from ra_blocks.core.arguments import check_choice, check_int, check_size
+from ra_blocks.core.errors import InputError, UnreadableImageError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, unreadable
+from ra_blocks.core.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 SIDE_FOR_THREADS = 96
 _AT_ONCE = 1024

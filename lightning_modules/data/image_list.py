@@ -11,9 +11,9 @@ from lightning_modules.data.class_folders import existing_folder
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io.files import as_stored
-from ra_blocks.io.text import read_text
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import as_stored
+from ra_blocks.core.text import read_text
 
 MAX_LABEL = 10**6
 

@@ -11,8 +11,8 @@ from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.imagenet_labels import list_flat
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io.text import read_text
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.text import read_text
 
 _KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
 _TEST_FOLDERS = ("val", "ILSVRC2012_img_val")

@@ -6,10 +6,10 @@ import tarfile
 from pathlib import Path
 
 from lightning_modules.data.class_folders import Listing, is_hidden, is_image
-from ra_blocks.errors import InputError, MissingFileError
-from ra_blocks.io.files import ZIP_ERRORS, read_bytes, unreadable
-from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
-from ra_blocks.io.text import decode_text, read_text
+from ra_blocks.core.errors import InputError, MissingFileError
+from ra_blocks.core.files import ZIP_ERRORS, read_bytes, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.text import decode_text, read_text
 
 KAGGLE_TABLE, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12"
 _DEVKIT_FILES = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")

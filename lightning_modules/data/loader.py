@@ -13,7 +13,7 @@ from lightning_modules.data.batches import Batch, Batches, Read
 from lightning_modules.data.splits import Split
 from lightning_modules.data.unreadable import Failures
 from lightning_modules.runtime.signals import leave_stopping_to_parent
-from ra_blocks.errors import InputError, UnreadableImageError
+from ra_blocks.core.errors import InputError, UnreadableImageError
 
 
 def refuse(failures: Failures) -> None:

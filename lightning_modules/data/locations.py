@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import as_stored
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import as_stored
 
 
 def check_path(name: str, value: object) -> Path:

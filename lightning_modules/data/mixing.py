@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_modules.data.operations import boxes
 from lightning_modules.data.transforms import Mixing
-from ra_blocks.lanes import sent_to
+from ra_blocks.core.devices import sent_to
 
 
 def _shares(alpha: float, count: int, generator: torch.Generator) -> Tensor:

@@ -12,10 +12,10 @@ from torchvision import datasets
 
 from lightning_modules.data.locations import check_path
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError, MissingFileError, file_errors, first_line
-from ra_blocks.io.files import unreadable
-from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors, first_line
+from ra_blocks.core.files import unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
 
 _DIGITS = [str(digit) for digit in range(10)]
 

@@ -22,11 +22,10 @@ from lightning_modules.data.shrinking import Shrinking
 from lightning_modules.data.splits import Split, Splits
 from lightning_modules.data.unreadable import Failures, Sieve
 from lightning_modules.runtime.placement import allotted_cores
-from ra_blocks.arguments import check_bool, check_int, check_list, check_number, check_size
-from ra_blocks.errors import InputError
-from ra_blocks.io.limits import MAX_IMAGE_SIDE
-from ra_blocks.sampling import stratified_sample
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.arguments import check_bool, check_int, check_list, check_number, check_size
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.limits import MAX_IMAGE_SIDE
+from ra_blocks.core.seeds import seeded_generator, stratified_sample
 
 logger = logging.getLogger("ra_blocks")
 

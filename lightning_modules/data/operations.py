@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
 
-from ra_blocks.lanes import sent_to
+from ra_blocks.core.devices import sent_to
 
 Operation = Callable[[Tensor, Tensor], Tensor]
 

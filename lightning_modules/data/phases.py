@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from lightning_modules.data.shrinking import INTERPOLATIONS
-from ra_blocks.arguments import check_choice, check_int, check_number, check_size
-from ra_blocks.io.limits import MAX_IMAGE_SIDE
+from ra_blocks.core.arguments import check_choice, check_int, check_number, check_size
+from ra_blocks.core.limits import MAX_IMAGE_SIDE
 
 
 @dataclass(frozen=True, kw_only=True)

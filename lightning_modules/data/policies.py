@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_modules.data import operations as ops
 from lightning_modules.data.transforms import BatchTransform
-from ra_blocks.lanes import sent_to
+from ra_blocks.core.devices import sent_to
 
 STRONGEST = 30
 """RandAugment's magnitudes go from 0 to this."""

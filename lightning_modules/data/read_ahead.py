@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_modules.data.generated import GeneratedPool
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.seeds import seeded_generator
 
 UPDATES = 64
 """The updates in a window, whose images are read together and then shuffled."""

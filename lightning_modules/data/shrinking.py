@@ -11,8 +11,8 @@ from pathlib import Path
 from PIL import Image
 from torchvision.transforms import functional as transform
 
-from ra_blocks.errors import FileError
-from ra_blocks.io.files import atomic_write
+from ra_blocks.core.errors import FileError
+from ra_blocks.core.files import atomic_write
 
 INTERPOLATIONS = {
     "bilinear": transform.InterpolationMode.BILINEAR,

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ra_blocks.arguments import check_int, check_number
-from ra_blocks.errors import InputError
-from ra_blocks.sampling import stratified_sample
+from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.seeds import stratified_sample
 
 MAX_SIDE_IN_MEMORY = 128
 MAX_BYTES_IN_MEMORY = 4 * 2**30

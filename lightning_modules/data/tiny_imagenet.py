@@ -10,12 +10,11 @@ from lightning_modules.data.class_folders import is_hidden
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.locations import check_path, check_url
 from lightning_modules.data.splits import Split, Splits
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io import downloads
-from ra_blocks.io.files import ZIP_ERRORS, unreadable
-from ra_blocks.io.limits import MAX_SMALL_SET_BYTES, check_expansion
-from ra_blocks.io.text import decode_text
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, download_file, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.text import decode_text
 
 NAME = "tiny-imagenet-200"
 URL = f"http://cs231n.stanford.edu/{NAME}.zip"
@@ -130,9 +129,7 @@ def read_tiny_imagenet(
             f"{root} holds neither {NAME}.zip nor a folder `val`. Check data.root, or add data.download=true."
         )
     if source is None:
-        source = downloads.download(
-            check_url("data.url", url or URL), root / f"{NAME}.zip", checksum or CHECKSUM
-        )
+        source = download_file(check_url("data.url", url or URL), root / f"{NAME}.zip", checksum or CHECKSUM)
     prefix, names, annotations = _contents(source)
 
     train = _in_class_folders(names, "train")

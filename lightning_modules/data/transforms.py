@@ -14,8 +14,8 @@ from torchvision.transforms import v2
 
 from ra_blocks.attacks.attack import PIXEL_TOLERANCE
 from ra_blocks.attacks.guard import kept_random_state, seed_globally
-from ra_blocks.errors import InputError
-from ra_blocks.lanes import has_idle_lanes
+from ra_blocks.core.devices import is_accelerator
+from ra_blocks.core.errors import InputError
 
 _NEED_PIL = (v1.ToTensor, v1.PILToTensor, v2.PILToTensor)
 _NEED_BYTES = (
@@ -119,7 +119,7 @@ class EachImage(BatchTransform):
                     f"returned {made}. To train at another size, set data.size."
                 )
         changed = v2.functional.to_dtype(torch.stack(images).as_subclass(Tensor), pixels.dtype, scale=True)
-        if not has_idle_lanes(changed.device) and (changed - 0.5).abs().max() > 0.5 + PIXEL_TOLERANCE:
+        if not is_accelerator(changed.device) and (changed - 0.5).abs().max() > 0.5 + PIXEL_TOLERANCE:
             raise InputError(
                 f"The transform {name} made pixels outside [0, 1]. Clamp them, and do not normalise."
             )

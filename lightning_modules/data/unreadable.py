@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.splits import Split
-from ra_blocks.errors import UnreadableImageError
+from ra_blocks.core.errors import UnreadableImageError
 
 MOST_IN_A_ROW = 100
 """With more unreadable files than this side by side, it is the disk that has failed."""

@@ -13,9 +13,9 @@ from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.runtime.console import say, show_table
 from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
-from ra_blocks.arguments import check_choice, parse_count
+from ra_blocks.core.arguments import check_choice, parse_count
+from ra_blocks.core.errors import InputError
 from ra_blocks.design.principles import principles_met
-from ra_blocks.errors import InputError
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
 from ra_blocks.models.network import check_parameter_limit

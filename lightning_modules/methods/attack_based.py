@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method
-from ra_blocks.arguments import check_number
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.pgd import parse_step_size
 from ra_blocks.attacks.threat import parse_pixels
+from ra_blocks.core.arguments import check_number
 
 
 class AttackBased(Method):

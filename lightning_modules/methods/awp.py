@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ra_blocks.attacks.objectives import underflow_scale
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 Network = Callable[[Tensor], Tensor]
 

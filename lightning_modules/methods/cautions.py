@@ -4,7 +4,7 @@ import logging
 import math
 from typing import TYPE_CHECKING
 
-from ra_blocks.arguments import some_of
+from ra_blocks.core.arguments import some_of
 
 if TYPE_CHECKING:
     from lightning_modules.methods.method import Method

@@ -12,10 +12,10 @@ from lightning_modules.methods.awp import Network
 from lightning_modules.methods.inherited import shows_inherited
 from lightning_modules.methods.prior import Prior, check_room, dataset_size
 from lightning_modules.methods.single_step import SingleStep
-from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.objectives import input_gradient
+from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.evaluation import batches
 
 if TYPE_CHECKING:

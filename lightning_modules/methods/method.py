@@ -20,18 +20,18 @@ from lightning_modules.methods.position import position
 from lightning_modules.methods.relaxing import Relax
 from lightning_modules.methods.saving import Saving
 from lightning_modules.methods.scoreboard import Scoreboard
-from ra_blocks.arguments import check_int, check_number
 from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics, forward_logits, on_pixels
 from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
 from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.threat import parse_eps
-from ra_blocks.errors import DivergenceError, InputError
+from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.devices import is_accelerator
+from ra_blocks.core.errors import DivergenceError, InputError
+from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation import batches
-from ra_blocks.lanes import has_idle_lanes
 from ra_blocks.layers.relaxing import relaxation
-from ra_blocks.seeds import seeded_generator
 
 if TYPE_CHECKING:
     from lightning_modules.data import ImageData
@@ -217,7 +217,7 @@ class Method(Saving):
         return pixels, labels
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        may_wait = not has_idle_lanes(self.device) or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
+        may_wait = not is_accelerator(self.device) or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
         images, labels = self._training_batch(batch, may_wait=may_wait)
         self._begin_step(batch_index)
         if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:

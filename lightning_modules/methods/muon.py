@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from ra_blocks.arguments import check_number
+from ra_blocks.core.arguments import check_number
 
 _STEPS, _COEFFICIENTS = 5, [(3.4445, -4.775, 2.0315)]  # Of the authors' Newton-Schulz iteration.
 _NARROWEST = 8

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from lightning_modules.methods.muon import Muon, with_orthogonal_groups
 from lightning_modules.methods.rates import ScheduledRates
 from lightning_modules.methods.schedules import ScheduleValue
-from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.core.errors import InputError
 
 _DEFAULTS = {
     "sgd": {"lr": 0.1, "weight_decay": 5e-4},

@@ -16,8 +16,8 @@ from lightning_modules.methods.optimizer import Optimizer
 from lightning_modules.methods.position import position
 from lightning_modules.methods.rates import ScheduledRates, makes_scheduler, scheduler_config
 from lightning_modules.methods.schedules import CosineSchedule, Schedule
-from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_number
+from ra_blocks.core.errors import InputError
 
 logger = logging.getLogger("ra_blocks")
 

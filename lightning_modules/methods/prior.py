@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import Subset
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 _LEVELS = 120
 """A perturbation is kept in this many steps of the budget, which holds whole 255ths exactly at 8/255."""

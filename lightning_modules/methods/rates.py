@@ -8,7 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_modules.methods.schedules import Schedule
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 _NOTE = "scheduled"
 """In a parameter group: the rate that was last written, and the peak rate and momentum."""

@@ -5,7 +5,7 @@ import math
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_modules.methods.position import position
-from ra_blocks.arguments import check_number
+from ra_blocks.core.arguments import check_number
 from ra_blocks.layers.relaxing import DEFAULT_SPAN, relax, relaxation
 
 

@@ -10,11 +10,10 @@ from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hpara
 from torch import nn
 
 from lightning_modules.methods.settings import NETWORK, Missing, NotSaved, constructor_of, decode
-from ra_blocks.arguments import keywords_of
-from ra_blocks.errors import InputError
-from ra_blocks.io.downloads import local_copy
-from ra_blocks.io.files import PathLike, check_format, existing_file
-from ra_blocks.io.tensors import read_tensors
+from ra_blocks.core.arguments import keywords_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
+from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 

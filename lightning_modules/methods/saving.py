@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from lightning_modules.methods import settings
 from lightning_modules.methods.optimizing import Optimizing
 from lightning_modules.methods.restoring import read_checkpoint, read_hparams, rebuild
-from ra_blocks.arguments import check_choice, keywords_of
 from ra_blocks.attacks.classifier import Statistics
-from ra_blocks.io.files import PathLike
+from ra_blocks.core.arguments import check_choice, keywords_of
+from ra_blocks.core.files import PathLike
 from ra_blocks.models.descriptions import uncompiled
 from ra_blocks.models.loading import HEADER, header
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.weights import glimpse, named_as
+from ra_blocks.models.weights import named_as, sample_weights
 
 logger = logging.getLogger("ra_blocks")
 
@@ -37,7 +37,7 @@ class Saving(Optimizing):
     seed: int
     loader_statistics: Statistics | None
     _average: tuple[nn.Module, Tensor | None] | None = None
-    """The averaged network, and for a final one a glimpse of the live weights that it belongs to.
+    """The averaged network, and for a final one a sample of the live weights that it belongs to.
 
     Within a tuple, the network stays out of the state dict and of DDP.
     """
@@ -76,11 +76,11 @@ class Saving(Optimizing):
         if self._average is None:
             return self.model
         average, trained = self._average
-        return average if trained is None or torch.equal(trained, glimpse(self.model)) else self.model
+        return average if trained is None or torch.equal(trained, sample_weights(self.model)) else self.model
 
     def score_with(self, model: nn.Module | None, *, is_final: bool = False) -> None:
         """Score this average of the network. A final one holds until other weights are loaded."""
-        self._average = None if model is None else (model, glimpse(self.model) if is_final else None)
+        self._average = None if model is None else (model, sample_weights(self.model) if is_final else None)
 
     def _saved_settings(self) -> dict[str, Any]:
         arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))

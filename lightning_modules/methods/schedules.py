@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ra_blocks.arguments import check_bool, check_list, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_list, check_number
+from ra_blocks.core.errors import InputError
 
 
 class ScheduleValue(NamedTuple):

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_modules.methods.optimizer import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
 from ra_blocks.attacks import Attack
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 NETWORK = {"class_path": "network"}
 """Stands for the argument that is the method's network, which the checkpoint describes apart."""

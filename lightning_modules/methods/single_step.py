@@ -8,7 +8,7 @@ from lightning_modules.methods.attack_based import AttackBased
 from lightning_modules.methods.inherited import shows_inherited
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.pgd import NoisyFGSM
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 
 class SingleStep(AttackBased):

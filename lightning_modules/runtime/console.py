@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 _NOTHING_TO_ACT_ON = (
     "`isinstance(treespec, LeafSpec)` is deprecated",  # Lightning's own use of PyTorch.

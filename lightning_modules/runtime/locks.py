@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ra_blocks.errors import InputError, file_errors
-from ra_blocks.records.folders import LOCK
+from ra_blocks.core.errors import InputError, file_errors
+from ra_blocks.core.folders import LOCK
 
 
 @contextmanager

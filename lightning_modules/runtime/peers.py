@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_modules.runtime.console import is_one_line
 from lightning_modules.runtime.placement import Placement, launched_size
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.sharing import wait_for_all, waiting_group
 
 COLLECTIVE_TIMEOUT = timedelta(hours=1)

@@ -7,8 +7,8 @@ import joblib
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from ra_blocks.arguments import check_choice, check_int
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int
+from ra_blocks.core.errors import InputError
 
 _SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_GPUS = ("", "-1", "NoDevFiles")

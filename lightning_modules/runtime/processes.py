@@ -15,8 +15,8 @@ from torch.multiprocessing import ProcessExitedException, start_processes
 from lightning_modules.runtime.console import is_one_line, set_up_output
 from lightning_modules.runtime.peers import leave_at_once
 from lightning_modules.runtime.signals import Interrupted, interrupt, is_preemption, on_stop_signals
-from ra_blocks.errors import InputError, ProcessDiedError
-from ra_blocks.speed.memory import keep_freed_memory
+from ra_blocks.core.devices import keep_freed_memory
+from ra_blocks.core.errors import InputError, ProcessDiedError
 
 _MOST_CHARACTERS = 30_000
 

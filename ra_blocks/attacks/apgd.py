@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators, per_image
@@ -20,6 +19,7 @@ from ra_blocks.attacks.objectives import (
     targeted_dlr,
 )
 from ra_blocks.attacks.threat import parse_pixels
+from ra_blocks.core.arguments import check_choice, check_int
 
 
 def checkpoints(steps: int) -> dict[int, int]:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_number
-from ra_blocks.errors import InputError
-from ra_blocks.lanes import sent_to
+from ra_blocks.core.arguments import check_number
+from ra_blocks.core.devices import sent_to
+from ra_blocks.core.errors import InputError
 
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor

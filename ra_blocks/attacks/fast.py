@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_bool, check_int
 from ra_blocks.attacks import ascents, noise, square_search
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.bpda import Approximated
@@ -16,7 +15,8 @@ from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.margin_search import MarginSearch
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
-from ra_blocks.errors import first_line
+from ra_blocks.core.arguments import check_bool, check_int
+from ra_blocks.core.errors import first_line
 
 PROTOCOL = 2
 """Release 0.1 had the first stage alone, and recorded no protocol."""

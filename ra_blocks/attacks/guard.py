@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import is_out_of_memory
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import is_out_of_memory
 
 BATCHNORM_MODES = ("eval", "batch", "train")
 # PyTorch 2.8 added the second.

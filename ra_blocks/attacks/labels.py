@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 
 def as_labels(labels: object) -> Tensor:

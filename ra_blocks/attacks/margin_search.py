@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ra_blocks.attacks.noise import per_image
 from ra_blocks.attacks.objectives import input_gradient, is_correct, logits_of, pick, targeted_margin, without
 from ra_blocks.attacks.threat import Threat
-from ra_blocks.lanes import has_idle_lanes, sent_to
+from ra_blocks.core.devices import is_accelerator, sent_to
 
 BeforeStep = Callable[[Tensor, Tensor], None]
 """A function of the pairs that make up the next batch, and of the share of its steps that each has taken."""
@@ -82,7 +82,7 @@ class MarginSearch:
         self.progress = torch.zeros_like(logits)
         """The most progress of each image against each class, whichever class the search was for."""
         self.passes = torch.zeros_like(labels)
-        self.fills_batches = has_idle_lanes(images.device)
+        self.fills_batches = is_accelerator(images.device)
         """Whether to run work ahead that may turn out not to be needed."""
 
     def subset(self, image: Tensor) -> "MarginSearch":

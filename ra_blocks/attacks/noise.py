@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.seeds import seeded_generator
 
 Generators = torch.Generator | Sequence[torch.Generator]
 """One generator for a batch, or one for each image."""

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ra_blocks.arguments import check_choice
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.noise import Generators, per_image
-from ra_blocks.errors import InputError
-from ra_blocks.registries import Registry
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import Registry
 
 
 class Norm(ABC):

@@ -123,3 +123,9 @@ def underflow_scale(device: torch.device) -> float:
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     """One forward pass."""
     return forward_logits(model, images).float()
+
+
+def differ(first: Tensor, second: Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether two sets of logits differ by more than rounding."""
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return first.shape != second.shape or bool((first - second).abs().max() > tolerance * first.abs().max())

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_int, check_number
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators
@@ -21,7 +20,8 @@ from ra_blocks.attacks.objectives import (
     logits_of,
 )
 from ra_blocks.attacks.threat import parse_pixels
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int, check_number
+from ra_blocks.core.errors import InputError
 
 LOSSES: dict[str, Objective] = {"ce": cross_entropy, "kl": kl_divergence, "cw": cw_margin}
 _NUDGE = 1e-3

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.margin_search import Findings, MarginSearch, Pairs
-from ra_blocks.lanes import sent_to
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.devices import sent_to
+from ra_blocks.core.seeds import seeded_generator
 
 
 class Restart(NamedTuple):

@@ -12,8 +12,8 @@ from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.margin_search import Findings, MarginSearch
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
 from ra_blocks.attacks.objectives import logits_of
-from ra_blocks.lanes import sent_to
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.core.devices import sent_to
+from ra_blocks.core.seeds import seeded_generator
 
 LARGEST_SHARE = 0.3
 """Of the image's area. Each window's side is drawn from there down to one pixel, evenly on a log scale."""

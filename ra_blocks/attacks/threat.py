@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ra_blocks.attacks.noise import Generators, gaussian
 from ra_blocks.attacks.norms import Norm, get_norm
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 
 def parse_pixels(name: str, value: object) -> float:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ra_blocks.arguments import check_choice, check_int, parse_count
-from ra_blocks.errors import InputError
-from ra_blocks.io.limits import MAX_PARAMETERS
+from ra_blocks.core.arguments import check_choice, check_int, parse_count
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.limits import MAX_PARAMETERS
 from ra_blocks.models.formulas import totals
 from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS

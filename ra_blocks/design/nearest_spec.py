@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalize import Normalize
 from ra_blocks.models.anatomy import Anatomy

@@ -1,6 +1,6 @@
 """The design principles of Peng et al. (2023): checking them, and applying them to a network."""
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.core.arguments import check_choice
 from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
 from ra_blocks.design.nearest_spec import nearest_spec
 from ra_blocks.models.anatomy import Anatomy

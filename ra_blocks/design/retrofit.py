@@ -9,9 +9,9 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_bool, check_choice, check_number
+from ra_blocks.core.arguments import check_bool, check_choice, check_number
+from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.design.retrofit_steps import Plan, activation_plans, gate_plan, stem_plans
-from ra_blocks.errors import InputError, first_line
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.descriptions import uncompiled

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from timm.layers import HardSwish
 from torch import nn
 
-from ra_blocks.arguments import some_of
+from ra_blocks.core.arguments import some_of
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.layers.stems import OverlappingPatches
 from ra_blocks.models.anatomy import OTHER_KINKS, SMOOTH, Anatomy, Residual

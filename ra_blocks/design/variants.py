@@ -3,13 +3,13 @@
 import math
 import random
 
-from ra_blocks.arguments import check_int
+from ra_blocks.core.arguments import check_int
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, allocate, bisect_scale
 from ra_blocks.design.principles import RA_STEM_WIDTH, roadmap, robustify
-from ra_blocks.errors import InputError
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import DATA_FIELDS, MAX_WIDTH, NetworkSpec, wd_ratio
-from ra_blocks.registries import cached_until_registration
 
 WD_SPAN = (2.5, 50.0)
 _CANDIDATES = 1500

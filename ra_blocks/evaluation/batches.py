@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 Unpack = Callable[[object], tuple[Tensor, Tensor]]
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.guard import seed_globally
-from ra_blocks.attacks.objectives import margin
+from ra_blocks.attacks.objectives import differ, margin
 from ra_blocks.attacks.threat import Threat
+from ra_blocks.core.seeds import derive_seed
+from ra_blocks.core.tensor_files import write_tensors
 from ra_blocks.evaluation.provenance import Counted
-from ra_blocks.evaluation.randomness import RandomReferee, differ
+from ra_blocks.evaluation.randomness import RandomReferee
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.suite import Columns, Conditions, Suite
-from ra_blocks.io.tensors import write_tensors
-from ra_blocks.seeds import derive_seed
 
 ADVERSARIAL_FORMAT_VERSION = 1
 _EXAMPLES = 4

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError, MissingFileError
+from ra_blocks.core.files import as_stored
+from ra_blocks.core.tensor_files import read_array
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result, share
 from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
-from ra_blocks.io.files import as_stored
-from ra_blocks.io.tensors import read_array
 
 GROUPS = {
     "noise": ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),

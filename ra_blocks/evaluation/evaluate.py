@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_bool, check_choice, check_int
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import ChannelValues, Statistics
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.threat import Threat, parse_eps
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_choice, check_int
+from ra_blocks.core.devices import Compiled, is_accelerator
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike
 from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
 from ra_blocks.evaluation.given_attacks import GivenAttacks
@@ -37,9 +39,6 @@ from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
 from ra_blocks.evaluation.result_parts import Request
 from ra_blocks.evaluation.sharing import even_chunk_size, gathered, waiting_group
 from ra_blocks.evaluation.suite import Conditions, Suite
-from ra_blocks.io.files import PathLike
-from ra_blocks.lanes import has_idle_lanes
-from ra_blocks.speed.compiling import Compiled
 
 logger = logging.getLogger("ra_blocks")
 
@@ -191,7 +190,7 @@ def evaluate(
             "full_checks": (chosen.looks_past_masking and checks == "full") or None,
         }
         largest = BATCHES_PER_CHUNK * batch_size
-        if chosen.pools_images and has_idle_lanes(device):
+        if chosen.pools_images and is_accelerator(device):
             largest = max(largest, POOLED_VALUES // first.numel())
         chunk_size = even_chunk_size(len(indices), largest, world_size)
         progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.attack import changed
 from ra_blocks.attacks.eot import ExpectedMargin
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.threat import Threat, parse_eps
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_int
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.models import pixel_module
 from ra_blocks.evaluation.provenance import weights_hash

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_int
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics, as_logits
 from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.labels import is_soft
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.core.arguments import check_choice, check_int
+from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.limits import MAX_IMAGE_SIDE
+from ra_blocks.core.seeds import stratified_sample
 from ra_blocks.evaluation.loaders import SpooledImages
-from ra_blocks.io.limits import MAX_IMAGE_SIDE
-from ra_blocks.sampling import stratified_sample
 
 
 class ImageSource(Protocol):

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int, check_list, check_number
 from ra_blocks.attacks.guard import device_of, untouched
-from ra_blocks.errors import InputError, memory_errors
+from ra_blocks.core.arguments import check_int, check_list, check_number
+from ra_blocks.core.errors import InputError, memory_errors
+from ra_blocks.core.limits import MAX_IMAGE_SIDE
+from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.models import pixel_module
 from ra_blocks.evaluation.provenance import hardware
-from ra_blocks.io.limits import MAX_IMAGE_SIDE
-from ra_blocks.seeds import seeded_generator
 
 _WARM_UP, _FEWEST_PASSES = 3, 5
 

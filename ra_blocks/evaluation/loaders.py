@@ -13,9 +13,9 @@ from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.attacks.labels import as_labels, check_label_values, class_numbers
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.core.errors import InputError, file_errors
+from ra_blocks.core.files import cache_folder
 from ra_blocks.evaluation.batches import unpack
-from ra_blocks.io.files import cache_folder
 
 _ROUNDING = 1e-6
 """What normalising and undoing it can do to a pixel."""

@@ -24,13 +24,13 @@ from ra_blocks.attacks.objectives import (
     targeted_margin,
 )
 from ra_blocks.attacks.threat import Threat, format_eps
-from ra_blocks.errors import first_line
+from ra_blocks.core.devices import is_accelerator
+from ra_blocks.core.errors import first_line
+from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.class_names import class_name
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import WEAKENED
 from ra_blocks.evaluation.suite import Conditions, Suite
-from ra_blocks.lanes import has_idle_lanes
-from ra_blocks.seeds import seeded_generator
 
 CHECKS = ("quick", "full", "none")
 SMOOTHING = 0.25
@@ -198,7 +198,7 @@ def _black_box(
     threat = conditions.threat
     referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
     # On a GPU, the reference's Square attack would make the host wait ten times for each query.
-    uses_reference = Square.suits(images, threat.norm) and not has_idle_lanes(images.device)
+    uses_reference = Square.suits(images, threat.norm) and not is_accelerator(images.device)
     if uses_reference:
         with referee.if_it_runs("square"):
             referee.challenge("square", Square(**vars(threat), queries=queries))

@@ -21,7 +21,7 @@ from ra_blocks.attacks.classifier import (
 )
 from ra_blocks.attacks.guard import is_device_error, untouched
 from ra_blocks.attacks.watching import is_watched
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.core.errors import InputError, first_line
 
 
 class _Function(nn.Module):

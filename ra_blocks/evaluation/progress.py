@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ra_blocks.errors import FileError, InputError
-from ra_blocks.io.files import PathLike, check_format
-from ra_blocks.io.tensors import read_tensors, write_tensors
-from ra_blocks.io.text import read_json, write_json
+from ra_blocks.core.errors import FileError, InputError
+from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.tensor_files import read_tensors, write_tensors
+from ra_blocks.core.text import read_json, write_json
 
 FORMAT_VERSION = 1
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ra_blocks.attacks.attack import Attack, changed
 from ra_blocks.attacks.eot import Averaged
 from ra_blocks.attacks.guard import seed_globally
-from ra_blocks.attacks.objectives import is_correct, logits_of, margin
+from ra_blocks.attacks.objectives import differ, is_correct, logits_of, margin
+from ra_blocks.core.seeds import derive_seed
 from ra_blocks.evaluation.referee import Referee
-from ra_blocks.seeds import derive_seed
 
 CALLS = 16
 """A model that tosses one coin for each call passes for deterministic once in 2**15 times."""
@@ -23,12 +23,6 @@ CALLS_AFTER_A_DRAW = 400
 def _random_states(device: torch.device) -> bytes:
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps([[state.numpy() for state in states], random.getstate(), np.random.get_state()])
-
-
-def differ(first: Tensor, second: Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether two sets of logits differ by more than rounding."""
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return first.shape != second.shape or bool((first - second).abs().max() > tolerance * first.abs().max())
 
 
 def is_random(model: nn.Module, images: Tensor) -> bool:

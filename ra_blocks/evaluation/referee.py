@@ -11,7 +11,7 @@ from ra_blocks.attacks.attack import Attack, changed
 from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of, margin
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.evaluation.inputs import check_logits
 from ra_blocks.evaluation.precision import attack_precision, attacks_use_tf32
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice, check_options
 from ra_blocks.attacks import Attack
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_options
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import Registry
 from ra_blocks.evaluation import suites
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.fast_suite import FastSuite
 from ra_blocks.evaluation.given_attacks import GivenAttacks, TransferSuite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
-from ra_blocks.registries import Registry
 
 SUITES: Registry[type[Suite]] = Registry(
     "suite",

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.threat import format_eps
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.text import read_json, write_json
 from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ProtocolRecord
-from ra_blocks.io.files import PathLike, check_format
-from ra_blocks.io.text import read_json, write_json
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.threat import Threat
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.referee import Referee
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.result_parts import PlainMetrics, Request

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.registries import Registry, check_factory
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.registry import Registry, check_factory
 
 Activation = str | Callable[[], nn.Module]
 Device = torch.device | str | None

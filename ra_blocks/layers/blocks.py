@@ -6,8 +6,8 @@ from typing import Any
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_int, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int, check_number
+from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.norms import NormLayer, create_norm
 from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_list, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_list, check_number
+from ra_blocks.core.errors import InputError
 
 
 def fit_statistics(values: Sequence[float], channels: int) -> tuple[float, ...]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from timm.layers import LayerNorm2d
 from torch import nn
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.registries import Registry, check_factory
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.registry import Registry, check_factory
 
 NormLayer = str | Callable[[int], nn.Module]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_number
+from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import create_activation
 
 KINKED = ("relu", "relu6", "leaky_relu", "hardswish")

@@ -6,7 +6,7 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int, check_number
+from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.layers.activations import Activation
 from ra_blocks.layers.blocks import block_activations, check_block
 from ra_blocks.layers.norms import NormLayer, create_norm

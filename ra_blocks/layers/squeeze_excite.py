@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int, check_number
+from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.layers.activations import Activation, Device, create_activation
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_bool, check_int
+from ra_blocks.core.arguments import check_bool, check_int
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.norms import NormLayer, create_norm
 

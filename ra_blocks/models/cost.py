@@ -8,8 +8,8 @@ import timm
 import torch
 from torch import nn
 
-from ra_blocks.arguments import suggestion
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import suggestion
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.formulas import count_macs, totals
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec

@@ -14,7 +14,7 @@ from torch import nn
 
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.guard import device_of, kept_random_state
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.edits import apply_edits, edits_of
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.parts import BLOCKS, STEMS

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ra_blocks.arguments import check_choice
 from ra_blocks.attacks.guard import device_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.relaxing import Change, RelaxingActivation, settle
 from ra_blocks.layers.rerouting import reroute

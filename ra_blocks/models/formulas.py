@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ra_blocks.arguments import check_int
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.watching import watching
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_int
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.blocks import check_shortcut_kernel
 from ra_blocks.layers.norms import NORM_LAYERS, create_norm
@@ -26,7 +27,6 @@ from ra_blocks.layers.robust_res_block import (
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.parts import BLOCKS, STEMS, build_block, build_stem, first_stage_stride, stem_geometry
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.registries import cached_until_registration
 
 Shape = tuple[int, int, int]
 

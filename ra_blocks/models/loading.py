@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_mapping
 from ra_blocks.attacks.classifier import ABSORBED, Statistics, on_pixels
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io.downloads import local_copy
-from ra_blocks.io.files import PathLike, as_stored, check_format, existing_file
-from ra_blocks.io.tensors import read_weights_file
-from ra_blocks.io.text import read_json
+from ra_blocks.core.arguments import check_choice, check_mapping
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, local_copy
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.tensor_files import read_weights_file
+from ra_blocks.core.text import read_json
 from ra_blocks.models import published, wrappers
 from ra_blocks.models.descriptions import builder, claim, describe, statistics_behind, uncompiled
 from ra_blocks.models.edits import edits_of
@@ -27,7 +27,6 @@ from ra_blocks.models.shipped import FOLDER, SHIPPED
 from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
 from ra_blocks.models.timm_checkpoints import trained_by_timm
 from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
-from ra_blocks.records.folders import RunFolder
 
 FORMAT_VERSION = 1
 HEADER = "ra_blocks"

@@ -10,9 +10,9 @@ from timm.models import checkpoint_seq
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_choice, check_number
-from ra_blocks.errors import InputError
-from ra_blocks.io.limits import MAX_PARAMETERS
+from ra_blocks.core.arguments import check_choice, check_number
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.limits import MAX_PARAMETERS
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalize import Normalize
 from ra_blocks.layers.norms import create_norm

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from ra_blocks.arguments import check_mapping
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_mapping
+from ra_blocks.core.errors import InputError
 
 
 def _frozen(name: str, value: object) -> object:

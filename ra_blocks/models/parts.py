@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from ra_blocks.arguments import check_bool, check_options, keywords_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_options, keywords_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import Registry, check_factory
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
 from ra_blocks.layers.robust_res_block import BASE_WIDTH, CARDINALITY, SCALES, RobustResBlock
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
-from ra_blocks.registries import Registry, check_factory
 
 if TYPE_CHECKING:
     from ra_blocks.models.spec import NetworkSpec

@@ -1,8 +1,8 @@
 """Named networks: the published Ra networks, their baselines, and small ones for a laptop."""
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.registry import Registry
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.registries import Registry
 
 NO_NORMALISATION = {"mean": (0.0,), "std": (1.0,)}
 IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models import robustbench
 from ra_blocks.models.nares import WRN_34_10, nares_spec

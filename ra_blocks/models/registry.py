@@ -17,8 +17,8 @@ from timm.models import (
 )
 from torch import nn
 
-from ra_blocks.errors import InputError, first_line
-from ra_blocks.io.tensors import read_weights_file
+from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.models import published
 from ra_blocks.models.formulas import parts
 from ra_blocks.models.loading import EXPORTED_WEIGHTS

@@ -8,7 +8,7 @@ from timm.models import build_model_with_cfg
 from timm.models._features import FeatureGetterNet
 from torch import nn
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.descriptions import LOADING_ARGS
 from ra_blocks.models.edits import EDITS, apply_edits
 from ra_blocks.models.timm_classifier import check_timm_name

@@ -5,7 +5,7 @@ Its files are named after their models, and many lack the normalisation that the
 
 from typing import Any
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.presets import CIFAR_STATISTICS, NO_NORMALISATION
 from ra_blocks.models.spec import NetworkSpec
 

@@ -7,10 +7,10 @@ from typing import Any, Self, cast
 
 import torch
 
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import PathLike, check_format
-from ra_blocks.io.text import read_json, write_json
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import PADDINGS
 from ra_blocks.layers.normalize import check_statistics, fit_statistics

@@ -4,7 +4,7 @@ from typing import Any
 
 import timm
 
-from ra_blocks.io.plain_objects import Attributes
+from ra_blocks.core.tensor_files import Attributes
 
 
 def trained_by_timm(arguments: object) -> dict[str, Any] | None:

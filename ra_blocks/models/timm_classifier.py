@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_bool, check_size, suggestion
-from ra_blocks.errors import InputError, first_line
+from ra_blocks.core.arguments import check_bool, check_size, suggestion
+from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
 
 # timm has no error class of its own: it reports a bad name, argument or file as any of these.

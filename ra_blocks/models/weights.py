@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
 
 
 class MisfitError(InputError):
@@ -66,7 +66,7 @@ def named_as(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tenso
     return renamed
 
 
-def glimpse(model: nn.Module) -> Tensor:
+def sample_weights(model: nn.Module) -> Tensor:
     """A few values of each parameter: enough to tell whether other weights have been loaded since."""
     values = [p.detach().flatten()[:8].cpu().real.double() for p in model.parameters() if not is_lazy(p)]
     return torch.cat([torch.zeros(0, dtype=torch.float64), *values]).nan_to_num()

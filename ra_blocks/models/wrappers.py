@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError
 
 Weights = dict[str, Tensor]
 StoredStatistics = dict[str, list[float]]

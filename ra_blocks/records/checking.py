@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from ra_blocks.errors import InputError
-from ra_blocks.io.text import printable
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.text import printable
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -15,22 +15,21 @@ from timm.models import get_model_args
 from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_mapping
 from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.attacks.guard import kept_random_state
-from ra_blocks.errors import FileError, InputError, file_errors
+from ra_blocks.core.arguments import check_mapping
+from ra_blocks.core.errors import FileError, InputError, file_errors
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.text import read_yaml, write_json
 from ra_blocks.evaluation.models import scored_network
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.files import PathLike
-from ra_blocks.io.text import write_json
-from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
 from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
 from ra_blocks.models.registry import GENERIC
 from ra_blocks.models.retrofitted import RETROFITTED
 from ra_blocks.models.weights import uncompiled_name
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.model_card import model_card
 from ra_blocks.records.preprocessing import PREPROCESSING, preprocessing_of, timm_transform
 from ra_blocks.records.result_files import may_be_result

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ra_blocks.arguments import check_int, check_mapping, check_size
+from ra_blocks.core.arguments import check_int, check_mapping, check_size
 
 PREPROCESSING = "preprocessing"
 """Its key in the header of a checkpoint or an export."""

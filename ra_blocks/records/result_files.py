@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from ra_blocks.arguments import parse_count
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import parse_count
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import check_format, read_bytes
+from ra_blocks.core.tensor_files import read_tensors
+from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
@@ -27,9 +30,6 @@ from ra_blocks.evaluation.result_parts import (
     ModelRecord,
     ProtocolRecord,
 )
-from ra_blocks.io.files import check_format, read_bytes
-from ra_blocks.io.tensors import read_tensors
-from ra_blocks.io.text import parse_json
 from ra_blocks.records.checking import checked, damaged, has_type
 
 _RESULT_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"suite":[^{\[]*"clean_accuracy":')

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ra_blocks.evaluation.canvas import BLUE, HEIGHT, ORANGE, Plot, legend_below, panels, series, shorten
 from ra_blocks.records.search_files import Analyses, Box
+from ra_blocks.report.canvas import BLUE, HEIGHT, ORANGE, Plot, legend_below, panels, series, shorten
 from ra_blocks.report.drawing import cost_axis, count_ticks, heat_map, heat_map_height, whole_number_ticks
 from ra_blocks.report.metric_names import COST_NAMES, metric_parts, scale_and_label, short_label
 from ra_blocks.search.table import is_accuracy

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ra_blocks.core.text import printable
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.io.text import printable
 from ra_blocks.records.keys import Role, keys_with
 from ra_blocks.report.difference import estimate_difference
 from ra_blocks.report.settings import Setting, Study

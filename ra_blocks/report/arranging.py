@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from ra_blocks.arguments import check_list, check_mapping, suggestion
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_list, check_mapping, suggestion
+from ra_blocks.core.errors import InputError
 from ra_blocks.report.grouping import in_order
 from ra_blocks.report.settings import Setting, Study, all_settings, joined
 from ra_blocks.report.transfer import name_sources

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ra_blocks.errors import InputError
-from ra_blocks.io.html_text import html_output
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.text import html_output
 from ra_blocks.report import answer
 from ra_blocks.report.arranging import Arrangement
 from ra_blocks.report.named_settings import absences

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ra_blocks.arguments import check_bool
-from ra_blocks.errors import InputError
-from ra_blocks.evaluation.canvas import Plot
+from ra_blocks.core.arguments import check_bool
+from ra_blocks.core.errors import InputError
 from ra_blocks.report.arranging import Arrangement, check_names
+from ra_blocks.report.canvas import Plot
 from ra_blocks.report.networks import Networks
 from ra_blocks.report.outcome import problem_lines
 from ra_blocks.report.sources import Given, Sources, read_sources

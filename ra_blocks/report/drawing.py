@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ra_blocks.evaluation.canvas import GREY, short_names
+from ra_blocks.report.canvas import GREY, short_names
 from ra_blocks.search.analysis import pareto_front
 
 if TYPE_CHECKING:

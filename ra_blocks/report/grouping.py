@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from pathlib import Path
 
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.text import printable
 from ra_blocks.evaluation.protocol import protocol_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.text import printable
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.report.settings import Measurement, Setting, Study, joined
 from ra_blocks.report.varied import (

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from ra_blocks.evaluation.canvas import Plot, panels, shorten
+from ra_blocks.core.folders import adversarial_folder
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
-from ra_blocks.evaluation.pictures import attack_plot, plot_gradients, plot_loss_surface, show_image
 from ra_blocks.evaluation.result import Result
-from ra_blocks.records.folders import adversarial_folder
 from ra_blocks.records.reading import Records
 from ra_blocks.records.result_files import AdversarialImages, read_adversarial_images
+from ra_blocks.report.canvas import Plot, panels, shorten
 from ra_blocks.report.networks import Networks
+from ra_blocks.report.pictures import attack_plot, plot_gradients, plot_loss_surface, show_image
 from ra_blocks.report.settings import Measurement, Setting, Study, class_names
 
 if TYPE_CHECKING:

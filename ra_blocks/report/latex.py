@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from ra_blocks.io.text import printable
+from ra_blocks.core.text import printable
 
 _SMALL_GREEK = "αβγδεζηθικλμνξπρστυφχψω"
 _CAPITAL_GREEK = "ΓΔΘΛΞΠΣΥΦΨΩ"

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ra_blocks.arguments import check_int
-from ra_blocks.errors import InputError, TooMuchAtOnceError, first_line
+from ra_blocks.core.arguments import check_int
+from ra_blocks.core.errors import InputError, OutOfMemoryError, first_line
+from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import Latency, measure_latency
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.io.text import printable
 from ra_blocks.models.loading import load_model
 from ra_blocks.report.settings import Measurement, Setting, Study, all_settings
 
@@ -36,7 +36,7 @@ class Networks:
         """Record a failure, and skip the rest of the block, if that raises an `InputError`."""
         try:
             yield
-        except TooMuchAtOnceError:
+        except OutOfMemoryError:
             raise
         except InputError as error:
             self.failures[printable(f"The network of {setting.name} was not opened. {error}")] = None

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ra_blocks.io.html_text import html_paragraph, html_warning
-from ra_blocks.io.text import printable
+from ra_blocks.core.text import html_paragraph, html_warning, printable
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.tables import TextTable
 

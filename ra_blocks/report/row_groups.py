@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ra_blocks.arguments import suggestion
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import suggestion
+from ra_blocks.core.errors import InputError
 from ra_blocks.report.arranging import check_names
 from ra_blocks.report.settings import Setting, Study
 from ra_blocks.report.varied import is_network_key, key_spellings

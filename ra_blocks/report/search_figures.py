@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from ra_blocks.evaluation.canvas import BLUE, GREY, ORANGE, Plot, height_with_legend, legend_below, series
 from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog
+from ra_blocks.report.canvas import BLUE, GREY, ORANGE, Plot, height_with_legend, legend_below, series
 from ra_blocks.report.difference import mean_half_width
 from ra_blocks.report.drawing import cost_axis, differ_in_cost, draw_front, whole_number_ticks
 from ra_blocks.report.metric_names import COST_NAMES, scale_and_label

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ra_blocks.io.text import printable
+from ra_blocks.core.text import printable
 from ra_blocks.records.search_files import LiveSearchLog, SearchRun, TableSearchLog, Trial
 from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, count, mean_and_spread
 from ra_blocks.search.table import is_accuracy

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import SearchFolder, adversarial_folder
+from ra_blocks.core.text import printable
 from ra_blocks.design.allocator import WD_RANGE
-from ra_blocks.errors import InputError
-from ra_blocks.evaluation.canvas import Plot
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.io.text import printable
-from ra_blocks.records.folders import SearchFolder, adversarial_folder
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.records.search_files import (
     Analyses,
@@ -24,6 +23,7 @@ from ra_blocks.records.search_files import (
 )
 from ra_blocks.report import answer, image_figures, search_figures, study_figures, study_tables, sweep_figures
 from ra_blocks.report.analysis_figures import analysis_figures
+from ra_blocks.report.canvas import Plot
 from ra_blocks.report.published import published_table
 from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
 from ra_blocks.report.settings import Study

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import InputError, file_errors
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError, file_errors
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.files import PathLike
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import NamedResult, Records, find_records
 from ra_blocks.records.result_files import read_saved_result, with_usable_context
 from ra_blocks.report.arranging import Arrangement, arranged, check_name

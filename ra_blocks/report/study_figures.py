@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ra_blocks.design.allocator import WD_RANGE
-from ra_blocks.evaluation.canvas import (
+from ra_blocks.report.canvas import (
     BLUE,
     GREEN,
     GREY,
@@ -19,7 +19,6 @@ from ra_blocks.evaluation.canvas import (
     short_names,
     shorten,
 )
-from ra_blocks.evaluation.plots import curves_plot
 from ra_blocks.report.drawing import (
     cost_axis,
     differ_in_cost,
@@ -29,6 +28,7 @@ from ra_blocks.report.drawing import (
     whole_number_ticks,
 )
 from ra_blocks.report.metric_names import attack_name
+from ra_blocks.report.plots import curves_plot
 from ra_blocks.report.settings import Setting, Study, class_names, latency_note
 from ra_blocks.report.study_drawing import (
     MAX_IN_LEGEND,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ra_blocks.evaluation.canvas import Plot, height_with_legend, legend_below, series, shorten
+from ra_blocks.report.canvas import Plot, height_with_legend, legend_below, series, shorten
 from ra_blocks.report.drawing import count_ticks, heat_map, heat_map_height, log_axis
 from ra_blocks.report.settings import Setting, Study, joined
 from ra_blocks.report.study_drawing import (

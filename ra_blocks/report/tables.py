@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from ra_blocks.arguments import check_choice
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.text import escape_markdown, html_output, html_table, printable, write_csv, write_text
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.io.files import PathLike
-from ra_blocks.io.html_text import html_output, html_table
-from ra_blocks.io.text import escape_markdown, printable, write_csv, write_text
 from ra_blocks.report.latex import escape_latex, latex_table, latex_with_norms
 
 TABLE_FORMATS = ("csv", "md", "tex")

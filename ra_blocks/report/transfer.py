@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 
-from ra_blocks.io.text import printable
+from ra_blocks.core.text import printable
 from ra_blocks.report.settings import Measurement, Setting, Study, all_settings
 
 

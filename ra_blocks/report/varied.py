@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ra_blocks.arguments import parse_count
 from ra_blocks.attacks.threat import parse_pixels
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import parse_count
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import SearchFolder
+from ra_blocks.core.text import printable
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.text import printable
-from ra_blocks.records.folders import SearchFolder
 from ra_blocks.records.keys import FOUND_AT, Role, is_under, keys_with
 from ra_blocks.records.reading import Run, varied_keys
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ra_blocks.arguments import check_int, check_mapping, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_int, check_mapping, check_number
+from ra_blocks.core.errors import InputError
 from ra_blocks.report.difference import SIGNIFICANCE_LEVEL
 
 Span = tuple[float, float]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ra_blocks.arguments import some_of
+from ra_blocks.core.arguments import some_of
 
 SPREAD_NOTE = "Mean ± standard deviation over seeds."
 

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
-from ra_blocks.evaluation.canvas import Plot
-from ra_blocks.io.files import PathLike
-from ra_blocks.io.html_text import html_output, html_paragraph
-from ra_blocks.io.text import printable, read_text, write_text
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import ForbiddenFileError, InputError, file_errors
+from ra_blocks.core.files import PathLike
+from ra_blocks.core.text import html_output, html_paragraph, printable, read_text, write_text
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.arranging import Arrangement
+from ra_blocks.report.canvas import Plot
 from ra_blocks.report.contents import Contents, figures_of, file_stems
 from ra_blocks.report.outcome import outcome_html, problem_lines
 from ra_blocks.report.sources import Given, read_sources

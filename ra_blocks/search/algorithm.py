@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ra_blocks.arguments import check_int
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_int
+from ra_blocks.core.errors import InputError
 from ra_blocks.search.space import Space, Vector, as_vector
 
 _MAX_REPEATS = 2000

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES, GROUPS
 from ra_blocks.records.search_files import COSTS, Analyses, Box, Correlations
 from ra_blocks.search.benchmark import headline_metrics

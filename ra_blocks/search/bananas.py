@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ra_blocks.arguments import check_int
+from ra_blocks.core.arguments import check_int
 from ra_blocks.search.algorithm import Algorithm
 from ra_blocks.search.predictors import Ensemble
 from ra_blocks.search.space import Space, Vector

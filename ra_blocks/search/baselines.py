@@ -4,7 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Iterator
 
-from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.search.algorithm import Algorithm
 from ra_blocks.search.space import Space, Vector
 

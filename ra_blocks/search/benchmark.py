@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice, check_options
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_options
+from ra_blocks.core.errors import InputError
 from ra_blocks.records.search_files import SearchOutcome, SearchRun
 from ra_blocks.search.algorithm import Algorithm
 from ra_blocks.search.bananas import Bananas

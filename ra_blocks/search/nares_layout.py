@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice, check_int, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int, check_number
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.io.text import parse_json
 from ra_blocks.models import nares
 from ra_blocks.search.table import is_accuracy, padded
 

@@ -14,9 +14,9 @@ from typing import cast
 
 import numpy as np
 
-from ra_blocks.errors import InputError, file_errors
-from ra_blocks.io.files import ZIP_ERRORS, atomic_write, cache_folder, is_web_page, unreadable
-from ra_blocks.io.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
+from ra_blocks.core.errors import InputError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, atomic_write, cache_folder, is_web_page, unreadable
+from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
 from ra_blocks.search.nares_layout import parse
 from ra_blocks.search.spaces import nares_space
 from ra_blocks.search.table import Table

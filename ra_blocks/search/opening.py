@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from ra_blocks.errors import InputError, MissingFileError, file_errors
-from ra_blocks.io import downloads
-from ra_blocks.io.files import PathLike, cache_folder, existing_file
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import PathLike, cache_folder, download_file, existing_file
 from ra_blocks.records.reading import find_records
 from ra_blocks.search.nares_table import MEMBER, URL, read_nares_table
 from ra_blocks.search.run_table import table_of_runs
@@ -51,7 +50,7 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
     if found := _table_file(path):
         return read_nares_table(found)
     if download:
-        archive = downloads.download(url or URL, path if path.suffix == ".txz" else path / ARCHIVE, None)
+        archive = download_file(url or URL, path if path.suffix == ".txz" else path / ARCHIVE, None)
         try:
             return read_nares_table(archive)
         except InputError as error:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.evaluation.protocol import protocol_of
@@ -20,7 +21,6 @@ from ra_blocks.evaluation.result_parts import CorruptionMetrics
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec
 from ra_blocks.records.checking import has_type
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.reading import Run, varied_keys
 from ra_blocks.search.spaces import space_of
 from ra_blocks.search.table import Table, padded

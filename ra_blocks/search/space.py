@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.models.spec import NetworkSpec
 
 Vector = tuple[Any, ...]

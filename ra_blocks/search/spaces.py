@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ra_blocks.arguments import check_choice, check_int, check_list
+from ra_blocks.core.arguments import check_choice, check_int, check_list
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike, check_format, existing_file
+from ra_blocks.core.text import read_yaml
 from ra_blocks.design.allocator import Budget, fit_stages
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import PathLike, check_format, existing_file
-from ra_blocks.io.yaml_files import read_yaml
 from ra_blocks.models import nares
 from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec

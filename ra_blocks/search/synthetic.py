@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice, check_int
+from ra_blocks.core.arguments import check_choice, check_int
+from ra_blocks.core.files import PathLike, atomic_write
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.io.files import PathLike, atomic_write
 from ra_blocks.models import nares
 from ra_blocks.search.nares_layout import CURVES, MAX_EPOCHS, TESTS
 from ra_blocks.search.spaces import nares_space

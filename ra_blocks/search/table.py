@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice, check_int
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
 from ra_blocks.search.space import Space, Vector, frozen
 

@@ -18,18 +18,18 @@ from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.runtime.placement import Placement, allotted_cores, place
-from ra_blocks import RaNet, evaluate, lanes
+from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import PGD, Fast
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient
-from ra_blocks.errors import DivergenceError, InputError
+from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.evaluation.precision import attack_precision, full_precision
 from ra_blocks.evaluation.sharing import even_chunk_size
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    return lambda: monkeypatch.setattr(lanes, "NARROW_DEVICES", ())
+    return lambda: monkeypatch.setattr("ra_blocks.core.devices.HOST_DEVICES", ())
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support import ROOT, TINY
 from lightning_modules.jobs.config.ablations import expand, variants
 from lightning_modules.jobs.config.composing import first_job, load_config
 from ra_blocks import InputError
-from ra_blocks.records.folders import SweepFolder
+from ra_blocks.core.folders import SweepFolder
 
 
 def test_an_option_that_a_block_lacks_names_the_block():

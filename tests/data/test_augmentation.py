@@ -17,7 +17,7 @@ from lightning_modules.data.policies import RandAugment, crop_shifted, erased
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.data import DataConfig
 from ra_blocks import Result
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 BYTES = (random_images(8, 3, 24, 32) ** 2 * 200 + 20).byte()
 

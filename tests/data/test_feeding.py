@@ -19,7 +19,7 @@ from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Split
 from lightning_modules.data.augmentation import _crop_box, jittered
 from lightning_modules.data.generated import _DiskArray
 from lightning_modules.data.read_ahead import UPDATES, ReadAhead
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 
 class WhoReads:

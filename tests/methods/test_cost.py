@@ -14,7 +14,7 @@ from lightning_modules import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Natural
 from lightning_modules.callbacks import CollapseGuard, Speed, TrainingCost, WeightAveraging
 from lightning_modules.data import Indexed
 from ra_blocks import RaNet
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 IMAGES = 40
 
@@ -51,13 +51,11 @@ def test_each_method_makes_its_passes(method, options, expected, loader):
 
 
 @pytest.mark.slow
-def test_validation_the_guard_averaging_and_the_fast_paths_add_none(loader, monkeypatch):
-    for fewest in (0, 2**30):  # With the frozen pass, and where that hands the images on to the network.
-        monkeypatch.setattr(frozen, "_FEWEST_VALUES", fewest)
-        callbacks = Speed(), CollapseGuard(drop=0), WeightAveraging()
-        module = FastAT(RaNet(TINY), eps=0.01)
-        assert passes_per_image(module, loader, *callbacks, accumulate_grad_batches=2) == 5
-        assert not any(part._forward_hooks for part in module.modules())
+def test_validation_the_guard_averaging_and_the_fast_paths_add_none(loader):
+    callbacks = Speed(), CollapseGuard(drop=0), WeightAveraging()
+    module = FastAT(RaNet(TINY), eps=0.01)
+    assert passes_per_image(module, loader, *callbacks, accumulate_grad_batches=2) == 5
+    assert not any(part._forward_hooks for part in module.modules())
 
 
 @pytest.mark.parametrize(

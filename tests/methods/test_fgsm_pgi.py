@@ -15,7 +15,7 @@ from lightning_modules import FGSMPGI
 from lightning_modules.data import GeneratedPool, ImageData, Indexed, read_digits
 from lightning_modules.methods.prior import Prior
 from ra_blocks import RaNet
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 EPS, COUNT = 8 / 255, 24
 

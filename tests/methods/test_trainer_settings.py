@@ -11,7 +11,7 @@ from lightning_modules.callbacks import BestAndLast, TrainingCost
 from lightning_modules.data import Augmentation, ImageData, Phase, read_folder
 from lightning_modules.methods import passes, prior
 from ra_blocks.attacks import FGSM
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 
 def natural():

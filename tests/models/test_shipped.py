@@ -8,7 +8,7 @@ import torch
 from support import QUICK, same_tensors
 
 from ra_blocks import export_model, get_spec, load_model
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.models.shipped import FOLDER, SHIPPED
 

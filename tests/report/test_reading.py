@@ -7,8 +7,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from ra_blocks import Latency, Result, compare, paper_table, report_figures, write_report
-from ra_blocks.evaluation.canvas import BLUE, ORANGE, Plot
 from ra_blocks.report import sections
+from ra_blocks.report.canvas import BLUE, ORANGE, Plot
 
 
 def drawn(plot):

@@ -9,9 +9,9 @@ from lightning_modules.jobs.config.model import ModelConfig, SpecModel, parse_mo
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.retrofit import RetrofitConfig
 from lightning_modules.jobs.config.targets import import_modules
-from ra_blocks.arguments import check_choice, check_mapping
+from ra_blocks.core.arguments import check_choice, check_mapping
+from ra_blocks.core.errors import InputError
 from ra_blocks.design.variants import across_wd_ratios, beside_ra_wrn, roadmap_with_equal_macs
-from ra_blocks.errors import InputError
 from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.records.keys import is_under
 

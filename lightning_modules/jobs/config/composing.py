@@ -25,9 +25,9 @@ from lightning_modules.jobs.config.model import check_model_name, model_choices
 from lightning_modules.jobs.config.overrides import key_of, only, quote_paths
 from lightning_modules.jobs.config.own_folder import GROUPS, search_path
 from lightning_modules.jobs.config.targets import import_modules
-from ra_blocks.arguments import suggestion
-from ra_blocks.errors import InputError
-from ra_blocks.io.yaml_files import read_yaml
+from ra_blocks.core.arguments import suggestion
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.text import read_yaml
 from ra_blocks.models.presets import CIFAR_STATISTICS, REGISTERED
 from ra_blocks.records.keys import flatten, is_under
 

@@ -10,8 +10,8 @@ from typing import Any, Self
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
 from lightning_modules.data.cifar10_1 import read_cifar10_1
 from lightning_modules.jobs.config.targets import Target, call, parse_targets
-from ra_blocks.arguments import check_list
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.core.arguments import check_list
+from ra_blocks.core.errors import InputError, MissingFileError
 from ra_blocks.evaluation.result_parts import DataRecord
 
 

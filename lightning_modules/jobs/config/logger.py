@@ -8,8 +8,8 @@ from typing import Self
 from lightning.pytorch.loggers import Logger
 
 from lightning_modules.jobs.config.targets import Target, parse_targets
-from ra_blocks.arguments import check_choice, check_mapping
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_mapping
+from ra_blocks.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

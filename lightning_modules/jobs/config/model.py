@@ -13,17 +13,17 @@ from torch.export import ExportedProgram
 
 from lightning_modules.jobs.config.retrofit import RetrofitConfig
 from lightning_modules.jobs.config.targets import call
-from ra_blocks.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.core.arguments import check_bool, check_choice, check_mapping, check_number
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import existing_file, read_bytes
+from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.design.allocator import Budget, fit_stages
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import existing_file, read_bytes
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.part_args import plain
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
 from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec
 from ra_blocks.models.timm_classifier import TimmClassifier, any_size_arguments
-from ra_blocks.registries import cached_until_registration
 
 logger = logging.getLogger("ra_blocks")
 

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_modules.jobs.config.targets import Target, call
 from lightning_modules.methods import Optimizer, StepSchedule
 from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
-from ra_blocks.arguments import check_choice
+from ra_blocks.core.arguments import check_choice
 
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
 """The keys of a torch scheduler's config that say when Lightning steps it."""

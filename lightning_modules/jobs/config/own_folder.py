@@ -6,10 +6,10 @@ from importlib import resources
 from pathlib import Path
 
 from lightning_modules.jobs.config.overrides import quoted
-from ra_blocks.errors import InputError, MissingFileError
-from ra_blocks.io.files import read_bytes
-from ra_blocks.io.limits import MAX_YAML_BYTES
-from ra_blocks.io.yaml_files import octal_number, read_yaml
+from ra_blocks.core.errors import InputError, MissingFileError
+from ra_blocks.core.files import read_bytes
+from ra_blocks.core.limits import MAX_YAML_BYTES
+from ra_blocks.core.text import octal_number, read_yaml
 from ra_blocks.models.presets import PRESETS
 
 GROUPS = (

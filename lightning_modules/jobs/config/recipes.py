@@ -6,8 +6,8 @@ from contextlib import suppress
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.overrides import key_of
 from lightning_modules.jobs.config.own_folder import GROUPS
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
 from ra_blocks.records.keys import Role, is_under, keys_with
 
 _TUNED_GROUPS = ("method", "optimizer", "schedule")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ra_blocks.arguments import check_choice, check_int, check_mapping
 from ra_blocks.attacks.threat import parse_eps
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int, check_mapping
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.registry import SUITES, create_suite
 from ra_blocks.evaluation.suite import Suite
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
-from ra_blocks.arguments import check_bool, check_list, check_mapping, check_options, keywords_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_list, check_mapping, check_options, keywords_of
+from ra_blocks.core.errors import InputError
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.targets import call
 from lightning_modules.runtime.peers import COLLECTIVE_TIMEOUT
 from lightning_modules.runtime.placement import Placement, place
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping, check_number
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_mapping, check_number
+from ra_blocks.core.errors import InputError
 
 _TOLERANT_DDP = "ddp_find_unused_parameters_true"
 

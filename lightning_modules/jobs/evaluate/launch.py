@@ -16,9 +16,9 @@ from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config,
 from lightning_modules.jobs.evaluate.job import run_evaluation
 from lightning_modules.runtime.console import report_error, say, warn
 from lightning_modules.runtime.peers import tied_to_peers
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.models.spec import saved_spec
-from ra_blocks.records.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.reading import Run, find_records
 
 

@@ -11,10 +11,9 @@ from lightning_modules.data import Split
 from ra_blocks import Result
 from ra_blocks.attacks.guard import seed_globally, untouched
 from ra_blocks.attacks.noise import uniform
-from ra_blocks.attacks.objectives import logits_of
-from ra_blocks.evaluation.randomness import differ
-from ra_blocks.records.folders import adversarial_folder
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.attacks.objectives import differ, logits_of
+from ra_blocks.core.folders import adversarial_folder
+from ra_blocks.core.seeds import seeded_generator
 
 IMAGES, CLASSES = 4, 12
 

@@ -19,8 +19,8 @@ from lightning_modules.data.unreadable import Sieve
 from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
 from lightning_modules.jobs.evaluate.config import EvalConfig
 from lightning_modules.jobs.train.file_list import as_begun
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.models import as_module
 from ra_blocks.models.loading import load_into, read_saved_model
 from ra_blocks.models.timm_classifier import TimmClassifier

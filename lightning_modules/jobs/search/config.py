@@ -10,9 +10,9 @@ from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.composing import refuse_misspelt
 from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import key_of, without
-from ra_blocks.arguments import check_bool, check_choice, check_int, check_mapping
-from ra_blocks.errors import InputError
-from ra_blocks.records.folders import SearchFolder
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_mapping
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import SearchFolder
 from ra_blocks.records.keys import is_under
 from ra_blocks.search.benchmark import ALGORITHMS
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.search.config import load_search_config
-from ra_blocks.records.folders import SearchFolder
+from ra_blocks.core.folders import SearchFolder
 
 
 def run_search(typed: Sequence[str], config_dir: str | None) -> SearchFolder:

@@ -20,11 +20,11 @@ from lightning_modules.jobs.summary import show_splits
 from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
-from ra_blocks.errors import InputError, MissingFileError
+from ra_blocks.core.errors import InputError, MissingFileError
+from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.suite import metric_name
 from ra_blocks.evaluation.suites import PGDSuite
 from ra_blocks.models.spec import DATA_FIELDS
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with
 from ra_blocks.records.search_files import LiveSearchLog
 from ra_blocks.report.search_tables import trials_table

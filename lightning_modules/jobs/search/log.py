@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning_modules.jobs.config import Values
 from lightning_modules.runtime.locks import exclusive
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
-from ra_blocks.io.text import write_csv, write_json
-from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.keys import Role, changes, keys_with, with_added_keys
 from ra_blocks.records.reading import read_record
 from ra_blocks.records.search_files import read_search_log

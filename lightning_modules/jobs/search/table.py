@@ -12,8 +12,8 @@ from lightning_modules.jobs.search.config import SearchConfig
 from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
 from lightning_modules.runtime.console import console, say, show_table
 from lightning_modules.runtime.progress_line import ProgressLine
-from ra_blocks.io.text import write_csv, write_json
-from ra_blocks.records.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.core.folders import FORMAT_VERSION, SearchFolder
+from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.search_files import TableSearchLog
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table

@@ -13,9 +13,9 @@ from lightning_modules.jobs.train.job import release_memory, run_job
 from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
-from ra_blocks.errors import SetbackError
+from ra_blocks.core.errors import ResumableError
+from ra_blocks.core.folders import RunFolder, SearchFolder
 from ra_blocks.evaluation.fast_suite import is_first_protocol
-from ra_blocks.records.folders import RunFolder, SearchFolder
 from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
 from ra_blocks.search.run_table import metrics_of
@@ -97,7 +97,7 @@ class Trials:
         try:
             result = self._train(spec, RunFolder(self.log.folder.path / folder))
         except Exception as error:
-            if isinstance(error, OSError | SetbackError) and not isinstance(error, ChildProcessError):
+            if isinstance(error, OSError | ResumableError) and not isinstance(error, ChildProcessError):
                 raise  # A full disk or a cut file is no fault of this network, whose trial goes on next time.
             report_error(error, f"error in trial {number}")
             trial |= {"status": "failed", "value": None, "error": str(error)}

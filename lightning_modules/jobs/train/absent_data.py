@@ -12,8 +12,8 @@ from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.targets import call
 from lightning_modules.runtime.console import warn
-from ra_blocks.arguments import check_options
-from ra_blocks.errors import MissingFileError
+from ra_blocks.core.arguments import check_options
+from ra_blocks.core.errors import MissingFileError
 
 
 class _Published(NamedTuple):

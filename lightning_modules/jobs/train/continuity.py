@@ -6,9 +6,9 @@ from pathlib import Path
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.resuming import Resumption, find_resumption
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import RunFolder
 from ra_blocks.records.keys import Role, changes, flatten, is_under, keys_with
 from ra_blocks.records.reading import read_config
 

@@ -20,12 +20,12 @@ from lightning_modules.methods import Method
 from lightning_modules.runtime.console import say, show_table, warn
 from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import Cost, RaNet, cost
-from ra_blocks.arguments import check_size
 from ra_blocks.attacks.objectives import input_gradient
+from ra_blocks.core.arguments import check_size
+from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.provenance import Counted, hardware
 from ra_blocks.models.descriptions import structure
 from ra_blocks.models.formulas import measure
-from ra_blocks.records.folders import RunFolder
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with
 from ra_blocks.records.twins import Candidate, twin_warnings
 

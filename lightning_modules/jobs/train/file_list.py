@@ -15,9 +15,9 @@ import torch
 from lightning_modules.data import Split, Splits
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.unreadable import paths_of
-from ra_blocks.errors import file_errors
-from ra_blocks.io.files import atomic_write, check_format, unreadable
-from ra_blocks.records.folders import FORMAT_VERSION
+from ra_blocks.core.errors import file_errors
+from ra_blocks.core.files import atomic_write, check_format, unreadable
+from ra_blocks.core.folders import FORMAT_VERSION
 
 MOST_GONE = 0.01
 """Up to this share of the files, or ten of them, may go. With more, it is other data."""

@@ -13,11 +13,11 @@ from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.train.continuity import comparable
 from lightning_modules.jobs.train.restoring import restoring_command
 from lightning_modules.runtime.locks import exclusive
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import ForbiddenFileError, InputError, file_errors
-from ra_blocks.io.files import PARTIAL_SUFFIX
-from ra_blocks.io.text import write_json, write_text
-from ra_blocks.records.folders import FORMAT_VERSION, RunFolder, SearchFolder, SweepFolder
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import ForbiddenFileError, InputError, file_errors
+from ra_blocks.core.files import PARTIAL_SUFFIX
+from ra_blocks.core.folders import FORMAT_VERSION, RunFolder, SearchFolder, SweepFolder
+from ra_blocks.core.text import write_json, write_text
 from ra_blocks.records.keys import Role, changes, keys_with
 from ra_blocks.records.reading import read_config
 

@@ -16,7 +16,7 @@ from lightning_modules.runtime import processes
 from lightning_modules.runtime.console import say, warn
 from lightning_modules.runtime.peers import from_first
 from ra_blocks import Result
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.core.folders import RunFolder
 
 
 def run_job(job: Job, *, brief: bool = False) -> None:

@@ -11,8 +11,8 @@ from lightning_modules.jobs.config.naming import folder_name
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.config.recipes import recipe_warnings
 from lightning_modules.runtime.console import warn
-from ra_blocks.errors import InputError
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import RunFolder
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.file_list import FileList, as_begun
 from lightning_modules.runtime.peers import from_first
 from lightning_modules.runtime.placement import Placement
-from ra_blocks.errors import SetbackError, UnreadableImageError
+from ra_blocks.core.errors import ResumableError, UnreadableImageError
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def read_data(config: TrainConfig, saved: Path | None, placement: Placement) -> 
     except UnreadableImageError as error:
         if saved is None or not saved.is_file():
             raise
-        raise SetbackError(
+        raise ResumableError(
             f"{error} Or set data.skip_unreadable=true. The run has begun, so if you restore the file, "
             "it must be the original image."
         ) from None

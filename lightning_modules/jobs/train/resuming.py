@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_modules.callbacks import BestAndLast
-from ra_blocks.errors import FileError, InputError, SetbackError, file_errors
-from ra_blocks.io.files import atomic_write
-from ra_blocks.io.tensors import read_tensors, write_tensors
-from ra_blocks.records.folders import RunFolder
+from ra_blocks.core.errors import FileError, InputError, ResumableError, file_errors
+from ra_blocks.core.files import atomic_write
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.tensor_files import read_tensors, write_tensors
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def find_resumption(folder: RunFolder) -> Resumption | None:
             steps[path] = content.get("global_step", 0)
             has_epochs &= bool(content.get("callbacks", {}).get("History", {}).get("rows"))
     if errors and not steps:
-        raise SetbackError(
+        raise ResumableError(
             f"{'. '.join(errors)}. Restore a checkpoint from a copy, or remove them to start again."
         )
     if not steps:

@@ -31,9 +31,9 @@ from lightning_modules.runtime.locks import free_slots
 from lightning_modules.runtime.peers import leave_at_once, tied_to_peers
 from lightning_modules.runtime.signals import requeueing_once_saved
 from ra_blocks import Result
-from ra_blocks.errors import InputError
-from ra_blocks.io.text import write_json
-from ra_blocks.records.folders import FORMAT_VERSION, RunFolder, SweepFolder
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import FORMAT_VERSION, RunFolder, SweepFolder
+from ra_blocks.core.text import write_json
 from ra_blocks.records.reading import find_records, read_config
 
 

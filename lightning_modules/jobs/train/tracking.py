@@ -20,12 +20,11 @@ from ra_blocks.attacks import PGD
 from ra_blocks.attacks.guard import device_of
 from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.objectives import logits_of
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.seeds import seeded_generator, stratified_sample
+from ra_blocks.core.text import write_text
 from ra_blocks.evaluation.result import Result
-from ra_blocks.io.text import write_text
-from ra_blocks.records.folders import RunFolder
-from ra_blocks.sampling import stratified_sample
-from ra_blocks.seeds import seeded_generator
 
 if TYPE_CHECKING:
     from wandb.sdk.wandb_run import Run

@@ -1,6 +1,6 @@
 """Sizes past any real use. Input beyond them is refused before memory is spent on it."""
 
-from ra_blocks.errors import InputError
+from ra_blocks.core.errors import InputError
 
 MAX_PARAMETERS = 5 * 10**9
 MAX_IMAGE_PIXELS = 250 * 10**6

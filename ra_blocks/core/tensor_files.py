@@ -4,7 +4,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,50 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ra_blocks.arguments import some_of
-from ra_blocks.errors import InputError, file_errors, is_out_of_memory
-from ra_blocks.io.files import ZIP_ERRORS, PathLike, atomic_write, existing_file, is_web_page, unreadable
-from ra_blocks.io.limits import MAX_EXPANDED_BYTES, check_expansion
-from ra_blocks.io.plain_objects import plain_objects_allowed
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError, file_errors, is_out_of_memory
+from ra_blocks.core.files import ZIP_ERRORS, PathLike, atomic_write, existing_file, is_web_page, unreadable
+from ra_blocks.core.limits import MAX_EXPANDED_BYTES, check_expansion
+
+
+class Attributes:
+    """Stands for an `argparse.Namespace`. The loader fills in its attributes."""
+
+
+class Ignored:
+    """Stands for a value that loading has no use for, such as a NumPy scalar."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _empty_dictionary(*_: object) -> dict[Any, Any]:
+    return {}
+
+
+_IGNORED = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "datetime.datetime", "datetime.timedelta"),
+    *(f"pathlib{inner}.{kind}Path" for inner in ("", "._local") for kind in ("Posix", "Windows")),
+    *(f"builtins.{name}" for name in ("dict", "list", "int", "float", "range", "slice")),
+    *("dill._dill._load_type", "dill._dill._create_array"),
+)
+_STAND_INS: dict[str, Any] = {
+    **dict.fromkeys(("argparse.Namespace", "types.SimpleNamespace"), Attributes),
+    "collections.defaultdict": _empty_dictionary,
+    **dict.fromkeys(_IGNORED, Ignored),
+}
+
+
+def plain_objects_allowed() -> AbstractContextManager[None]:
+    """Admit the plain data that training scripts save beside their weights.
+
+    Each name in a file is answered with a class of ours that does nothing but hold values.
+    """
+    return torch.serialization.safe_globals([(stand_in, name) for name, stand_in in _STAND_INS.items()])
 
 
 def write_tensors(path: PathLike, content: Mapping[str, Any]) -> None:

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ra_blocks.arguments import check_choice
-from ra_blocks.errors import InputError
-from ra_blocks.io.files import PathLike, atomic_write
-from ra_blocks.io.text import printable, write_csv
+from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike, atomic_write
+from ra_blocks.core.text import printable, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.arguments import check_int, check_list
 from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.noise import gaussian
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient, margin
 from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
-from ra_blocks.errors import InputError
-from ra_blocks.evaluation.canvas import Plot, panels, shorten
+from ra_blocks.core.arguments import check_int, check_list
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import checked_inputs, count_classes
 from ra_blocks.evaluation.models import pixel_module, with_backward_pass
 from ra_blocks.evaluation.precision import full_precision
-from ra_blocks.seeds import seeded_generator
+from ra_blocks.report.canvas import Plot, panels, shorten
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from ra_blocks.errors import InputError
-from ra_blocks.io.limits import MAX_IMAGE_SIDE
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.limits import MAX_IMAGE_SIDE
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

@@ -43,11 +43,11 @@ class ProcessDiedError(ChildProcessError, InputError):
     """A process of the job was killed from outside, so there is no traceback to show."""
 
 
-class SetbackError(InputError):
+class ResumableError(InputError):
     """The work so far is kept, and can go on once the cause is mended. A search stops and fails no trial."""
 
 
-class UnreadableImageError(SetbackError):
+class UnreadableImageError(ResumableError):
     """Image files cannot be decoded. `files` has the message for each path, and the error shows the first."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
@@ -63,7 +63,7 @@ class TooLargeToFitError(InputError, MemoryError):
     """The work does not fit into the device's memory."""
 
 
-class TooMuchAtOnceError(TooLargeToFitError, SetbackError):
+class OutOfMemoryError(TooLargeToFitError, ResumableError):
     """The work does not fit into memory, but may fit in smaller batches."""
 
 
@@ -85,7 +85,7 @@ def memory_errors(remedy: str, *, can_divide: bool = True) -> Iterator[None]:
             raise
         message = first_line(error).rpartition("] ")[2]  # Without the place in PyTorch's source.
         cause = ". ".join(message.split(". ")[:2])
-        kind = TooMuchAtOnceError if can_divide else TooLargeToFitError
+        kind = OutOfMemoryError if can_divide else TooLargeToFitError
         raise kind(f"Out of memory ({cause}). {remedy}") from None
 
 
