@@ -13,6 +13,7 @@ from lightning_modules.methods.settings import NETWORK, Missing, NotSaved, const
 from ra_blocks.core.arguments import keywords_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
+from ra_blocks.core.migrations_methods import shorten_class_paths
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
@@ -36,14 +37,14 @@ def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[st
         )
     if HEADER in checkpoint:
         check_format(str(source), checkpoint[HEADER], FORMAT_VERSION)
-    return checkpoint
+    return shorten_class_paths(checkpoint)
 
 
 def read_hparams(path: PathLike) -> dict[str, Any]:
     file = str(existing_file(local_copy(path), "hparams_file"))
     if file.endswith(".csv"):
         return load_hparams_from_tags_csv(file)
-    return load_hparams_from_yaml(file, use_omegaconf=False)
+    return shorten_class_paths(load_hparams_from_yaml(file, use_omegaconf=False))
 
 
 def _network(header: Mapping[str, Any], argument: str) -> nn.Module:

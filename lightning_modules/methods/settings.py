@@ -15,13 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_modules.methods.optimizer import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
-from ra_blocks.attacks import Attack
+from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
 from ra_blocks.core.errors import InputError
 
 NETWORK = {"class_path": "network"}
 """Stands for the argument that is the method's network, which the checkpoint describes apart."""
 
-_OURS = ("lightning_modules.methods.", "ra_blocks.attacks.")
+_SETTINGS = (Optimizer, CosineSchedule, CyclicSchedule, StepSchedule, APGD, FGSM, PGD, Fast, TorchAttack)
+_REGISTERED: dict[str, type] = {kind.__name__: kind for kind in _SETTINGS}
 _OPTIMIZING = ("torch.optim.", "timm.optim.")
 
 
@@ -64,8 +65,8 @@ def encode(value: object) -> Any:
         return items if type(value) is dict else {"attributes": items}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         return tuple(map(encode, value)) if isinstance(value, tuple) else list(map(encode, value))
-    if dataclasses.is_dataclass(value) and _path(type(value)).startswith(_OURS):
-        return {"class_path": _path(type(value)), "init_args": encode(vars(value))}
+    if type(value) in _SETTINGS:
+        return {"class_path": type(value).__name__, "init_args": encode(vars(value))}
     function = value.func if isinstance(value, functools.partial) and not value.args else value
     if isinstance(function, type) and _path(function).startswith(_OPTIMIZING):
         return {"partial": _path(function), "init_args": encode(getattr(value, "keywords", {}))}
@@ -98,9 +99,8 @@ def decode(value: Any) -> Any:
         return AttributeDict(decode(value["attributes"]))
     if value.keys() == {"tensor"}:
         return torch.tensor(value["tensor"])
-    if value.keys() == {"class_path", "init_args"} and str(value["class_path"]).startswith(_OURS):
-        settings = (Attack, Optimizer, CosineSchedule, CyclicSchedule, StepSchedule)
-        return _class_named(value["class_path"], _OURS, settings)(**decode(value["init_args"]))
+    if value.keys() == {"class_path", "init_args"} and str(value["class_path"]) in _REGISTERED:
+        return _REGISTERED[value["class_path"]](**decode(value["init_args"]))
     if value.keys() == {"partial", "init_args"}:
         kind = _class_named(value["partial"], _OPTIMIZING, (torch.optim.Optimizer, LRScheduler))
         return functools.partial(kind, **decode(value["init_args"]))
