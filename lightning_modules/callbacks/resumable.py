@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning_modules.callbacks.checkpoints import BestAndLast
 from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.data import ImageData
-from lightning_modules.data.unreadable import Failures
+from lightning_modules.data.image_files import Failures
 from lightning_modules.methods import Method
 from lightning_modules.methods.method import TRAIN_METRICS
 from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals

@@ -12,10 +12,18 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import rgb_to_grayscale
 
-from lightning_modules.data.mixing import CutMix, MixUp
-from lightning_modules.data.operations import rotated
-from lightning_modules.data.policies import IDBH, IDBH_ERASING, STRONGEST, RandAugment
-from lightning_modules.data.transforms import BatchTransform, Mixing, as_step
+from lightning_modules.data.transforms import (
+    IDBH,
+    IDBH_ERASING,
+    STRONGEST,
+    BatchTransform,
+    CutMix,
+    Mixing,
+    MixUp,
+    RandAugment,
+    as_step,
+    rotated,
+)
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number
 from ra_blocks.core.devices import sent_to
 from ra_blocks.core.errors import InputError

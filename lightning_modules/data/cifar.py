@@ -1,23 +1,67 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton) in their Python, binary and Parquet forms."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton), and CIFAR-10.1 v6 (Recht et al. 2018)."""
 
 import io
+import pickle
 import tarfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_modules.data.array_pickles import read_array_pickle
 from lightning_modules.data.image_files import flatten, open_image
-from lightning_modules.data.locations import check_path, check_url
-from lightning_modules.data.splits import Split, Splits, from_channels_last
+from lightning_modules.data.splits import Split, Splits, check_path, check_url, from_channels_last
 from ra_blocks.core.arguments import check_bool
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import ZIP_ERRORS, download_file, unreadable
 from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.tensor_files import read_array
+
+_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+
+
+class _Recorded:
+    """Stands in for a NumPy object, and only remembers how the pickle would have built it."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def to_array(self) -> np.ndarray:
+        if self.state is None:  # Protocol 5 passes the buffer as an argument.
+            data, dtype, shape, order = self.arguments
+        else:
+            _, shape, dtype, fortran, data = self.state
+            order = "F" if fortran else "C"
+        kind = np.dtype(dtype.arguments[0])
+        if kind.kind not in "ui":
+            raise pickle.UnpicklingError(f"it holds an array of {kind}")
+        data = data.encode("latin1") if isinstance(data, str) else data
+        return np.frombuffer(data, kind).reshape(shape, order=order)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
+            return _Recorded
+        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
+            return lambda text, _: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
+
+
+def read_array_pickle(data: bytes) -> dict[str, Any]:
+    """A pickled dictionary of integer arrays and plain values, with text keys."""
+    content = _Unpickler(io.BytesIO(data), encoding="latin1").load()
+    content = {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+    return content | {key: value.to_array() for key, value in content.items() if isinstance(value, _Recorded)}
+
 
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -293,3 +337,44 @@ def _class_names(edition: _Edition, files: dict[str, bytes]) -> list[str]:
         except Exception as error:
             raise InputError(f"CIFAR-100's file `meta` is damaged ({error}). Fetch it again.") from None
     return names if len(names) == 100 else [str(label) for label in range(100)]
+
+
+CIFAR10_1_URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"
+CIFAR10_1_FILES = {
+    "cifar10.1_v6_data.npy": "sha256:2997188e5816f5bd545dc77771b6227828c28146049fcecf3fa10775474cacc6",
+    "cifar10.1_v6_labels.npy": "sha256:ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
+}
+
+
+@file_errors()
+def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
+    """Read the two `.npy` files from `root`, or from where a clone of the authors' repository has them."""
+    root = check_path("data.cifar10_1", root)
+    check_bool("data.download", download)
+    root = root.parent if root.is_file() else root
+    places = (root, root / "datasets", root / "CIFAR-10.1" / "datasets")
+    arrays = []
+    for name, checksum in CIFAR10_1_FILES.items():
+        path = next((place / name for place in places if (place / name).is_file()), None)
+        if path is None and not download:
+            raise MissingFileError(
+                f"{root} lacks {name}. Set data.cifar10_1 to the folder that holds it, "
+                "or add data.download=true."
+            )
+        arrays.append(
+            read_array(path or download_file(CIFAR10_1_URL.format(name=name), root / name, checksum))
+        )
+    images, labels = arrays
+    if labels.ndim != 1 or labels.dtype.kind not in "uif":
+        raise InputError(
+            f"CIFAR-10.1 in {root} has {labels.dtype} labels of shape {labels.shape}, "
+            "where a list of class numbers belongs. Fetch it again."
+        )
+    if images.dtype != np.uint8 or images.shape != (len(labels), 32, 32, 3):
+        raise InputError(
+            f"CIFAR-10.1 in {root} has {images.dtype} images {images.shape} for {len(labels)} labels. "
+            "Fetch it again."
+        )
+    return Split(
+        from_channels_last(images), torch.from_numpy(labels.astype(np.int64)), f"CIFAR-10.1 v6 in {root}"
+    )

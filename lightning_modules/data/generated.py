@@ -9,6 +9,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +18,11 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from lightning_modules.data.locations import check_path
-from lightning_modules.data.splits import from_channels_last
+from lightning_modules.data.splits import check_path, from_channels_last
 from ra_blocks.core.errors import FileError, InputError, MissingFileError, file_errors
 from ra_blocks.core.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
 from ra_blocks.core.limits import MAX_POOL_BYTES, TooLargeError, check_expansion
+from ra_blocks.core.seeds import seeded_generator
 
 logger = logging.getLogger("ra_blocks")
 
@@ -212,3 +213,41 @@ class GeneratedPool:
             images[files == file] = stored_images.read(*runs)
             labels[files == file] = stored_labels.read(*runs)
         return from_channels_last(images[places]), torch.from_numpy(labels[places])
+
+
+UPDATES = 64
+"""The updates in a window, whose images are read together and then shuffled."""
+BLOCKS = 256
+"""The runs of neighbouring images in a window. Each starts in its own part of the pool, so that a pool that
+is sorted by class still gives balanced batches."""
+
+
+class ReadAhead:
+    """The generated images of each update. Every image is as likely as any other, and the seed decides."""
+
+    def __init__(self, pool: GeneratedPool, per_update: int, seed: int) -> None:
+        self.pool, self.per_update, self.seed = pool, per_update, seed
+        self._windows: dict[int, Future[tuple[Tensor, Tensor]]] = {}
+
+    def rows(self, window: int) -> Tensor:
+        generator, count = seeded_generator(self.seed, "generated", window), UPDATES * self.per_update
+        offsets = torch.rand(BLOCKS, generator=generator, dtype=torch.float64)
+        places = (torch.arange(BLOCKS) + offsets) / BLOCKS
+        runs = (places * len(self.pool)).long()[:, None] + torch.arange(math.ceil(count / BLOCKS))
+        # The rows that are too many come off the ends of runs, since a gap would cost a read.
+        rows = runs[torch.randperm(BLOCKS, generator=generator)].T.flatten()[:count]
+        return rows[torch.randperm(count, generator=generator)] % len(self.pool)
+
+    def _begin(self, window: int) -> Future[tuple[Tensor, Tensor]]:
+        reader = ThreadPoolExecutor(1)
+        reading = reader.submit(self.pool.take, self.rows(window))
+        reader.shutdown(wait=False)
+        return reading
+
+    def batch(self, update: int) -> tuple[Tensor, Tensor]:
+        """uint8 images and their labels, for an update that is counted from the start of the run."""
+        window, place = divmod(update, UPDATES)
+        self._windows = {w: self._windows.get(w) or self._begin(w) for w in (window, window + 1)}
+        images, labels = self._windows[window].result()
+        part = slice(place * self.per_update, (place + 1) * self.per_update)
+        return images[part], labels[part]

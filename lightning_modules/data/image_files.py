@@ -1,14 +1,16 @@
-"""Image files as people keep them, decoded by content into one size."""
+"""Image files, decoded on demand into one size, and what is done about those that cannot be read."""
 
 import copy
 import functools
+import hashlib
 import io
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -19,12 +21,68 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torchvision.transforms import functional as transform
 
-from lightning_modules.data.shrinking import INTERPOLATIONS, Shrinking
+from lightning_modules.data.splits import Split
 from lightning_modules.runtime.placement import allotted_cores
 from ra_blocks.core.arguments import check_choice, check_int, check_size
-from ra_blocks.core.errors import InputError, UnreadableImageError, file_errors
-from ra_blocks.core.files import ZIP_ERRORS, unreadable
+from ra_blocks.core.errors import FileError, InputError, UnreadableImageError, file_errors
+from ra_blocks.core.files import ZIP_ERRORS, atomic_write, unreadable
 from ra_blocks.core.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+
+INTERPOLATIONS = {
+    "bilinear": transform.InterpolationMode.BILINEAR,
+    "bicubic": transform.InterpolationMode.BICUBIC,
+    "lanczos": transform.InterpolationMode.LANCZOS,
+    "nearest": transform.InterpolationMode.NEAREST,
+}
+QUALITY = 95
+
+
+@dataclass(frozen=True)
+class Shrinking:
+    """Resizes an image to `short_side`. With a `cache`, it keeps the result there as a JPEG file.
+
+    The cache fills as images are asked for. An image passes through JPEG the first time too, so a batch
+    does not depend on what the cache holds.
+    """
+
+    short_side: int | None = None
+    interpolation: str = "bilinear"
+    cache: Path | None = None
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        mode = INTERPOLATIONS[self.interpolation]
+        return transform.resize(image, [self.short_side], mode) if self.short_side else image
+
+    def __call__(self, source: str | Path, key: str, decode: Callable[[], Image.Image]) -> Image.Image:
+        """The image that `decode` reads from the file `source`, shrunk. `key` identifies it in the cache."""
+        if self.cache is None or not self.short_side:
+            return self._resized(decode())
+        try:
+            stat = os.stat(source)  # noqa: PTH116
+        except OSError:
+            return self._resized(decode())  # Which names the file in its error.
+        identity = (key, stat.st_size, stat.st_mtime_ns, self.interpolation)
+        name = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+        file = self.cache / str(self.short_side) / name[:3] / f"{name[3:]}.jpg"
+        with suppress(OSError, SyntaxError):  # It is not there yet, or is damaged.
+            return _decoded(file.read_bytes())
+        self._resized(decode()).save(encoded := io.BytesIO(), "JPEG", quality=QUALITY, subsampling=0)
+        try:
+            with atomic_write(file, durable=False) as written:
+                written.write(encoded.getvalue())
+        except FileError as error:
+            raise FileError(
+                f"Cannot write to the cache {self.cache} ({error.strerror}). "
+                "Free some space, or set data.cache to another folder."
+            ) from None
+        return _decoded(encoded.getvalue())
+
+
+def _decoded(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=["JPEG"])
+    image.load()
+    return image
+
 
 SIDE_FOR_THREADS = 96
 _AT_ONCE = 1024
@@ -189,3 +247,91 @@ class ImageFiles:
             cover = [max(round(image.height * scale), height), max(round(image.width * scale), width)]
             image = transform.resize(image, cover, self.interpolation)
         return image if image.size == (width, height) else transform.center_crop(image, [height, width])
+
+
+MOST_IN_A_ROW = 100
+"""With more unreadable files than this side by side, it is the disk that has failed."""
+
+_TRIED_AT_ONCE = 512
+
+Failures = dict[str, str]
+"""The error of each file, by its path."""
+
+
+def paths_of(split: Split, indices: Tensor | None = None) -> list[str]:
+    """The files at `indices`, or all, of a split whose images are files."""
+    assert isinstance(split.images, ImageFiles)
+    return split.images.paths(split.store_rows(torch.arange(len(split)) if indices is None else indices))
+
+
+def _is_among(split: Split, indices: Tensor, files: Collection[str]) -> Tensor:
+    return torch.tensor([path in files for path in paths_of(split, indices)], dtype=torch.bool)
+
+
+def read_with_stand_ins(
+    split: Split, indices: Tensor, read: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Failures]:
+    """`read` of `indices`, where the split's next image stands in for one that cannot be read.
+
+    Returns the images, the indices that were read, and the files that were passed over.
+    """
+    failures: Failures = {}
+    for _ in range(min(MOST_IN_A_ROW, len(split))):
+        try:
+            return read(indices), indices, failures
+        except UnreadableImageError as error:
+            if not isinstance(split.images, ImageFiles):
+                raise
+            failures |= error.files
+            indices = (indices + _is_among(split, indices, failures)) % len(split)
+    raise UnreadableImageError(failures)
+
+
+def read_the_rest(split: Split, indices: Tensor) -> tuple[Tensor, Tensor, Failures]:
+    """Like `read_with_stand_ins`, but it leaves such images out. In scoring, a stand-in would count twice."""
+    try:
+        return split.take(indices), indices, {}
+    except UnreadableImageError as error:
+        if not isinstance(split.images, ImageFiles):
+            raise
+        indices = indices[~_is_among(split, indices, error.files)]
+        return split.take(indices), indices, error.files
+
+
+@dataclass
+class SkippedFiles:
+    """Takes files out of splits, and remembers which.
+
+    Attributes:
+        files: Those that are taken out, at first only the ones known to be gone.
+        skips: Whether to look for unreadable ones too.
+    """
+
+    files: set[str] = field(default_factory=set)
+    skips: bool = False
+
+    def among(self, split: Split) -> list[str]:
+        return sorted(self.files.intersection(paths_of(split)))
+
+    def for_scoring(self, split: Split) -> Split:
+        """The split without those files, in memory if it fits."""
+        if not isinstance(split.images, ImageFiles) or not (self.files or self.skips):
+            return split.in_memory()
+        indices = torch.arange(len(split))
+        if self.skips:
+            for part in indices.split(_TRIED_AT_ONCE):
+                self.files |= read_the_rest(split, part)[2].keys()
+        return split.subset(indices[~_is_among(split, indices, self.files)], split.origin).in_memory()
+
+    def for_training(self, split: Split, *, is_streamed: bool) -> Split:
+        """The split with stand-ins for those files, so that the other images keep their places in a run."""
+        if isinstance(split.images, ImageFiles) and (self.files or self.skips):
+            indices = torch.arange(len(split))
+            if self.skips:  # Only the files that are read before training starts. The loader finds the rest.
+                read_early = split.sampled() if is_streamed or not split.fits_in_memory else indices
+                for part in read_early.split(_TRIED_AT_ONCE):
+                    self.files |= read_with_stand_ins(split, part, split.take)[2].keys()
+            kept = indices[~_is_among(split, indices, self.files)]
+            if len(kept):
+                split = split.subset(kept[torch.searchsorted(kept, indices) % len(kept)], split.origin)
+        return split if is_streamed else split.in_memory()

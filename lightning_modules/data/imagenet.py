@@ -1,18 +1,96 @@
-"""ImageNet (Deng et al. 2009) in class folders, as it unpacks, or as Kaggle has it."""
+"""ImageNet (Deng et al. 2009) and Tiny-ImageNet (Le and Yang 2015), in the layouts that they come in."""
 
+import csv
+import io
+import re
+import tarfile
 import unicodedata
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import torch
 
-from lightning_modules.data import class_folders
 from lightning_modules.data.image_files import ImageFiles
-from lightning_modules.data.imagenet_labels import list_flat
-from lightning_modules.data.locations import check_path
-from lightning_modules.data.splits import Split, Splits
+from lightning_modules.data.image_folders import (
+    Listing,
+    existing_folder,
+    is_hidden,
+    is_image,
+    left_out,
+    list_classes,
+    name_classes,
+    shared_classes,
+    subfolders,
+)
+from lightning_modules.data.splits import Split, Splits, check_path, check_url
+from ra_blocks.core.arguments import check_bool
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
-from ra_blocks.core.text import read_text
+from ra_blocks.core.files import ZIP_ERRORS, download_file, read_bytes, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.text import decode_text, read_text
+
+KAGGLE_TABLE, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12"
+_DEVKIT_FILES = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")
+
+
+def _from_kaggle(table: Path) -> dict[str, str]:
+    """A row has an image's name, and then its class and box, once for each object."""
+    labels = {}
+    for number, row in enumerate(csv.reader(read_text(table).splitlines()), 1):
+        if (cells := " ".join(row).split()) and cells[0] != "ImageId":
+            if len(cells) < 2 or cells[0] in labels:
+                raise InputError(f"Line {number} of {table} has no class, or repeats an image.")
+            labels[cells[0]] = cells[1]
+    return labels
+
+
+def _devkit_files(devkit: Path) -> list[bytes]:
+    if devkit.is_dir():
+        return [read_bytes(devkit / name) for name in _DEVKIT_FILES]
+    try:
+        with tarfile.open(devkit) as archive:
+            members = [archive.getmember(f"{DEVKIT}/{name}") for name in _DEVKIT_FILES]
+            check_expansion(devkit, sum(member.size for member in members), MAX_SMALL_SET_BYTES)
+            return [archive.extractfile(member).read() for member in members]  # type: ignore[union-attr]
+    except (*ZIP_ERRORS, tarfile.TarError, KeyError) as error:
+        raise unreadable(devkit, "ImageNet's development kit", error) from None
+
+
+def _from_devkit(devkit: Path) -> dict[str, str]:
+    """Its class numbers are in an order of their own, which `meta.mat` turns into WordNet ids."""
+    from scipy.io import loadmat
+
+    meta, truth = _devkit_files(devkit)
+    try:
+        synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
+        numbers = decode_text(truth, devkit).split()
+        return {f"ILSVRC2012_val_{index:08}": wnids[int(number)] for index, number in enumerate(numbers, 1)}
+    except Exception as error:  # SciPy reports damage as nearly every built-in exception.
+        raise unreadable(devkit, "ImageNet's development kit", error) from None
+
+
+def list_flat(folder: Path, places: list[Path]) -> Listing:
+    """The images of `folder` by class, with their labels from the first of `places` that has any."""
+    readers = {KAGGLE_TABLE: _from_kaggle, DEVKIT: _from_devkit, f"{DEVKIT}.tar.gz": _from_devkit}
+    source = next((place / name for place in places for name in readers if (place / name).exists()), None)
+    if source is None:
+        raise MissingFileError(
+            f"{folder} has no class folders, so its labels are needed. Put {DEVKIT}.tar.gz or Kaggle's "
+            f"{KAGGLE_TABLE} into {places[0]}."
+        )
+    labels = readers[source.name](source)
+    listing = Listing(folder, {wnid: [] for wnid in labels.values()})
+    for path in sorted(path for path in folder.iterdir() if not is_hidden(path.name) and path != source):
+        if path.stem in labels:
+            listing.files[labels[path.stem]].append(str(path))
+        elif is_image(str(path)):
+            raise InputError(f"The image {path} has no label in {source}. Remove it.")
+        else:
+            listing.others.append(str(path))
+    return listing
+
 
 _KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
 _TEST_FOLDERS = ("val", "ILSVRC2012_img_val")
@@ -32,16 +110,16 @@ def _find_val(root: Path) -> Path:
     return found
 
 
-def _list_val(val: Path) -> class_folders.Listing:
-    if class_folders.subfolders(val):
-        return class_folders.list_classes(val)
+def _list_val(val: Path) -> Listing:
+    if subfolders(val):
+        return list_classes(val)
     # The labels lie beside `val` or in it. In Kaggle's layout, they can also be in any of its folders above.
     parents = val.absolute().parents
     levels = len(_KAGGLE_FOLDERS) + 1 if parents[0].name == _KAGGLE_FOLDERS[-1] else 1
     return list_flat(val, [*reversed(parents[:levels]), val])
 
 
-def _listed(split: Split, listing: class_folders.Listing, file_list: str | Path, setting: str) -> Split:
+def _listed(split: Split, listing: Listing, file_list: str | Path, setting: str) -> Split:
     """The images that a text file names, one `<wnid>/<file>` a line, in its order."""
     folder = listing.folder
     names = [
@@ -119,13 +197,13 @@ def read_imagenet(
         >>> read_imagenet("imagenet", test_list="subset.txt").test.labels
         tensor([1])
     """
-    root = class_folders.existing_folder(root)
+    root = existing_folder(root)
     val = _find_val(root)
     train = val.with_name("train")
-    list_train = class_folders.name_classes if test_only else class_folders.list_classes
+    list_train = name_classes if test_only else list_classes
     listings = {"train": list_train(train)} if train.is_dir() else {}
     listings["test"] = _list_val(val)
-    classes = class_folders.shared_classes(list(listings.values()))
+    classes = shared_classes(list(listings.values()))
     splits = {}
     for role, listing in listings.items():
         if test_only and role != "test":
@@ -135,4 +213,144 @@ def read_imagenet(
         splits[role] = Split(images, listing.labels(classes), str(listing.folder))
         if file_list := train_list if role == "train" else test_list:
             splits[role] = _listed(splits[role], listing, file_list, f"data.{role}_list")
-    return Splits(classes=classes, notes=class_folders.left_out(list(listings.values())), **splits)
+    return Splits(classes=classes, notes=left_out(list(listings.values())), **splits)
+
+
+TINY_NAME = "tiny-imagenet-200"
+TINY_URL = f"http://cs231n.stanford.edu/{TINY_NAME}.zip"
+TINY_CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
+_ANNOTATIONS = "val/val_annotations.txt"
+_UNSORTED = re.compile(r"val/images/[^/]+")
+
+
+def _contents(source: Path) -> tuple[str, list[str], bytes | None]:
+    """The prefix of every path, the visible files below it, and the annotations if there are any."""
+    if source.is_dir():
+        prefix, file = f"{source}/", source / _ANNOTATIONS
+        annotations = file.read_bytes() if file.is_file() else None
+        paths = (path for split in ("train", "val") for path in (source / split).rglob("*"))
+        names = [path.relative_to(source).as_posix() + "/" * path.is_dir() for path in paths]
+    else:
+        try:
+            with zipfile.ZipFile(source) as archive:
+                check_expansion(source, sum(i.file_size for i in archive.infolist()), MAX_SMALL_SET_BYTES)
+                entries = [name for name in archive.namelist() if not any(map(is_hidden, name.split("/")))]
+                prefix = next(m[1] for name in entries if (m := re.match(r"(|.*?/)val/.", name)))
+                names = [name.removeprefix(prefix) for name in entries if name.startswith(prefix)]
+                annotations = archive.read(prefix + _ANNOTATIONS) if _ANNOTATIONS in names else None
+        except (*ZIP_ERRORS, StopIteration) as error:
+            raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or "no folder val") from None
+    return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
+
+
+def _in_class_folders(names: list[str], split: str) -> dict[str, str]:
+    """The class of each image in `<wnid>/`, `<wnid>/images/` or `images/<wnid>/`, as scripts sort them."""
+    pattern = re.compile(rf"{split}/(?:images/)?(?!images/)([^/]+)/(?:images/)?[^/]+(?<!\.txt)")
+    return {name: match[1] for name in names if (match := pattern.fullmatch(name))}
+
+
+def _annotated(names: list[str], annotations: bytes, classes: list[str], where: str) -> dict[str, str]:
+    val = {}
+    for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
+        if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
+            if len(cells) < 2 or cells[1] not in classes:
+                raise InputError(f"Line {line_number} of {where} names no training class: {line!r}.")
+            val[f"val/images/{cells[0]}"] = cells[1]
+    if unmatched := sorted(val.keys() ^ set(filter(_UNSORTED.fullmatch, names))):
+        raise InputError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
+    return val
+
+
+def _validation_classes(
+    names: list[str], annotations: bytes | None, classes: list[str], source: Path
+) -> dict[str, str]:
+    val, has_unsorted = _in_class_folders(names, "val"), any(map(_UNSORTED.fullmatch, names))
+    if annotations is not None and (has_unsorted or not val):  # Some scripts copy, and leave both.
+        return _annotated(names, annotations, classes, f"{_ANNOTATIONS} of {source}")
+    if has_unsorted or not val:
+        raise MissingFileError(f"{source} has neither {_ANNOTATIONS} nor all of `val` in class folders.")
+    if unknown := sorted(set(val.values()) - set(classes)):
+        raise InputError(f"The class {unknown[0]!r} of `val` in {source} is no training class.")
+    return val
+
+
+@file_errors()
+def read_tiny_imagenet(
+    root: str | Path,
+    *,
+    download: bool = False,
+    url: str | None = None,
+    checksum: str | None = None,
+    halve_val: bool = True,
+    split_seed: int = 0,
+) -> Splits:
+    """Read Tiny-ImageNet from its zip file or its folder.
+
+    Labels follow the sorted WordNet ids. The published test images have no labels, so the test split comes
+    from the `val` folder. That can be as published, or sorted into class folders.
+
+    Args:
+        root: The zip file, the unpacked folder, or the folder that holds either.
+        download: Whether to fetch the zip file into `root` if the data is not there.
+        url: The address of a mirror to download from, in place of Stanford's site.
+        checksum: The download's `md5:HEX` or `sha256:HEX`, if it is not the published file.
+        halve_val: Whether to divide `val` into a validation half and a test half, as NARes does. Otherwise
+            all of it is the test split.
+        split_seed: The seed that chooses the halves, in proportion to the classes.
+
+    Returns:
+        `Splits` with `train` and `test`, and with `val` if `halve_val` is set. The images (N, 3, 64, 64) are
+        decoded on demand.
+
+    Raises:
+        InputError: If the data is missing or damaged, or the download fails.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from lightning_modules.data import read_tiny_imagenet
+        >>> for name in ("train/n01/images/a", "train/n02/images/b", "val/images/c", "val/images/d"):
+        ...     Path("tiny", name).parent.mkdir(parents=True, exist_ok=True)
+        ...     Image.new("RGB", (64, 64)).save(f"tiny/{name}.JPEG")
+        >>> with open("tiny/val/val_annotations.txt", "w") as annotations:
+        ...     print("c.JPEG n02", file=annotations)
+        ...     print("d.JPEG n01", file=annotations)
+        >>> splits = read_tiny_imagenet("tiny", halve_val=False)
+        >>> splits.classes, splits.test.labels
+        (['n01', 'n02'], tensor([1, 0]))
+    """
+    root = check_path("data.root", root)
+    check_bool("data.download", download)
+    check_bool("data.halve_val", halve_val)
+    source = next((p for p in (root / TINY_NAME, root) if (p / "val").is_dir()), None)
+    source = source or next((p for p in (root, root / f"{TINY_NAME}.zip") if p.is_file()), None)
+    if source is None and not download:
+        raise MissingFileError(
+            f"{root} holds neither {TINY_NAME}.zip nor a folder `val`. "
+            "Check data.root, or add data.download=true."
+        )
+    if source is None:
+        source = download_file(
+            check_url("data.url", url or TINY_URL), root / f"{TINY_NAME}.zip", checksum or TINY_CHECKSUM
+        )
+    prefix, names, annotations = _contents(source)
+
+    train = _in_class_folders(names, "train")
+    classes = sorted({match[1] for name in names if (match := re.match(r"train/([^/]+)/", name))})
+    if empty := sorted(set(classes) - set(train.values())):
+        raise InputError(f"The class {empty[0]!r} has no images in {source}. Fetch the data again.")
+    number = {name: label for label, name in enumerate(classes)}
+    val = _validation_classes(names, annotations, classes, source)
+
+    def split(files: dict[str, str], role: str) -> Split:
+        # In one order for every layout, so that the halves are the same.
+        paths = sorted(files, key=lambda path: path.rpartition("/")[2] if role == "val" else path)
+        images = ImageFiles(
+            [prefix + p for p in paths], size=64, archive=source if source.is_file() else None
+        )
+        return Split(images, torch.tensor([number[files[p]] for p in paths]), f"{source} ({role})")
+
+    test, half = split(val, "val"), None
+    if halve_val:
+        test, half = test.divide(len(test) // 2, split_seed)
+    return Splits(classes=classes, train=split(train, "train"), val=half, test=test)

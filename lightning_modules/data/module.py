@@ -3,6 +3,7 @@
 import logging
 import reprlib
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,63 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from lightning_modules.data.augmentation import Augmentation, check_augmentation
-from lightning_modules.data.batches import Batches, EvalBatches, TrainBatches
-from lightning_modules.data.cautions import missing_classes, sliver_warnings
 from lightning_modules.data.generated import GeneratedPool
-from lightning_modules.data.image_files import ImageFiles
-from lightning_modules.data.loader import Loader, refuse
-from lightning_modules.data.locations import check_path
-from lightning_modules.data.phases import Phase
-from lightning_modules.data.shrinking import Shrinking
-from lightning_modules.data.splits import Split, Splits
-from lightning_modules.data.unreadable import Failures, Sieve
+from lightning_modules.data.image_files import INTERPOLATIONS, Failures, ImageFiles, Shrinking, SkippedFiles
+from lightning_modules.data.loader import Batches, EvalBatches, Loader, TrainBatches, refuse
+from lightning_modules.data.splits import (
+    Split,
+    Splits,
+    check_path,
+    missing_class_warnings,
+    narrow_range_warnings,
+)
 from lightning_modules.runtime.placement import allotted_cores
-from ra_blocks.core.arguments import check_bool, check_int, check_list, check_number, check_size
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
 from ra_blocks.core.seeds import seeded_generator, stratified_sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """An early part of training that has its own crop size and batch size, for progressive resizing.
+
+    Pass a list of them to `ImageData`. After the last phase, training uses the image size of the data and the
+    batch size of the `ImageData`.
+
+    Attributes:
+        until: The fraction of the epochs after which the phase ends, from 0 to 1. It is rounded to a whole
+            epoch.
+        size: The side of the random resized crops, in pixels.
+        batch_size: The number of images in each update, over all devices and accumulation steps.
+        short_side: The length to resize each image's short side to before the crop. `None` crops from the
+            image at its original size.
+        interpolation: How to do that: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
+
+    Examples:
+        >>> from lightning_modules.data import Phase
+        >>> phases = [
+        ...     Phase(until=0.4, size=128, batch_size=512, short_side=160),
+        ...     Phase(until=0.8, size=224, batch_size=224, short_side=352),
+        ... ]
+        >>> [(phase.size, round(phase.until * 15)) for phase in phases]  # When each ends, of 15 epochs.
+        [(128, 6), (224, 12)]
+    """
+
+    until: float
+    size: int
+    batch_size: int
+    short_side: int | None = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        check_number("A phase's until", self.until, 0, 1)
+        check_int("A phase's batch_size", self.batch_size)
+        check_size("A phase's size", self.size)
+        check_choice("A phase's interpolation", self.interpolation, INTERPOLATIONS)
+        if self.short_side:
+            check_int("A phase's short_side", self.short_side, 1, 2 * MAX_IMAGE_SIDE)
+
 
 logger = logging.getLogger("ra_blocks")
 
@@ -143,14 +186,14 @@ class ImageData(LightningDataModule):
             raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
         check_augmentation(self.augmentation, train.image_shape)
         self.classes, self.notes = splits.classes, splits.notes
-        self._sieve = Sieve(set(without), check_bool("data.skip_unreadable", skip_unreadable))
+        self._sieve = SkippedFiles(set(without), check_bool("data.skip_unreadable", skip_unreadable))
         self.train_split = self._sieve.for_training(train, is_streamed=self.augmentation.resized_crop)
         self.val_split, self.test_split = map(self._sieve.for_scoring, (val, splits.test))
         self.on_unreadable: Callable[[Failures], None] = refuse
         """Called with the files that a batch was made without, unless `skip_unreadable` is set."""
         self._loaders: dict[str, tuple[object, Loader]] = {}
-        self.warnings = sliver_warnings(self.test_split)
-        self.warnings += missing_classes({"train": train, "test": splits.test}, self.classes)
+        self.warnings = narrow_range_warnings(self.test_split)
+        self.warnings += missing_class_warnings({"train": train, "test": splits.test}, self.classes)
         self._on_gpu: Split | None = None
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
 

@@ -1,17 +1,22 @@
 """Labelled images, and which of them serve for training, validation and testing."""
 
 import dataclasses
+import os
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.arguments import check_int, check_number, some_of
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import as_stored
 from ra_blocks.core.seeds import stratified_sample
 
 MAX_SIDE_IN_MEMORY = 128
@@ -252,3 +257,77 @@ class Splits:
             size = max(round(size * len(self.train)), 1 if size else 0)
         train, val = self.train.divide(check_int("data.val_size", size), seed)
         return dataclasses.replace(self, train=train, val=val)
+
+
+SAMPLE = 32
+FEWEST_LEVELS = 65
+"""Data of up to 14 bits in a 16-bit file spans fewer of the 256 levels."""
+
+
+def narrow_range_warnings(split: Split) -> list[str]:
+    rows = torch.linspace(0, len(split) - 1, min(len(split), SAMPLE)).long()
+    low, high = map(int, split.take(rows).aminmax())
+    if not 0 < high - low < FEWEST_LEVELS:
+        return []
+    return [
+        f"The images of {split.origin} use a sliver of their range: in {len(rows)} of them, the darkest "
+        f"value is {low} of 255 and the brightest {high}. A budget is then a far larger share of the signal. "
+        "If they are 12-bit data in 16-bit files, scale them to the whole range."
+    ]
+
+
+def missing_class_warnings(splits: Mapping[str, Split], classes: list[str]) -> list[str]:
+    found = []
+    for name, split in splits.items():
+        counts = split.labels.bincount(minlength=len(classes)).tolist()
+        if absent := [repr(own) for own, count in zip(classes, counts, strict=True) if not count]:
+            found.append(f"The {name} split has no image of {len(absent)} class(es): {some_of(absent)}.")
+    return found
+
+
+class Indexed(Dataset[Any]):
+    """Adds each example's index to it, for a method that keeps something for each image, as `FGSMPGI` does.
+
+    A tuple gets the index as its last part, and a dictionary gets it under the key `index`.
+
+    Args:
+        dataset: Any dataset that has a length and is read by index.
+
+    Examples:
+        >>> from lightning_modules.data import Indexed
+        >>> Indexed([("a cat", 3), ("a dog", 5)])[1]
+        ('a dog', 5, 1)
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        example = self.dataset[index]
+        return {**example, "index": index} if isinstance(example, Mapping) else (*example, index)
+
+
+def check_path(name: str, value: object) -> Path:
+    """The setting `name` as a path, with `~` expanded.
+
+    A number is accepted, because a folder called `2024` arrives from the command line as one.
+    """
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | int | float):
+        raise InputError(f"{name} must be the path of a file or folder, not {value!r}.")
+    try:
+        return as_stored(Path(value if isinstance(value, os.PathLike) else str(value)).expanduser())
+    except RuntimeError:
+        raise InputError(f"{name}={value} starts with an unknown home folder. Give the full path.") from None
+
+
+def check_url(name: str, value: object) -> str:
+    """The setting `name` as an address that can be downloaded."""
+    if not isinstance(value, str) or not re.match(r"(?i)(https?|ftp)://|file:", value):
+        raise InputError(
+            f"{name} must be an address such as https://HOST/FILE, not {value!r}. "
+            "For a file on this machine, set data.root."
+        )
+    return value

@@ -32,8 +32,7 @@ from ra_blocks.report.varied import is_network_key
 from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
 from ra_blocks.report.wording import counted, listed
 from ra_blocks.search.analysis import analyse
-from ra_blocks.search.nares_table import read_nares_table
-from ra_blocks.search.run_table import table_of_runs, training_keys
+from ra_blocks.search.table import read_nares_table, table_of_runs, training_keys
 
 STUDIES_WITH_FIGURES = 4
 _MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")

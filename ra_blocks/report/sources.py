@@ -69,7 +69,7 @@ def _result_name(result: Result, place: int) -> str:
 
 def _read_listed(given: Source | Iterable[Source], asked: Arrangement) -> Sources:
     """Read results and paths without names. The runs' configs say which of them form a setting."""
-    from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES  # The searches would slow every import.
+    from ra_blocks.search.table import ARCHIVE_SUFFIXES
 
     if not (items := _as_list(given, "paths")):
         raise InputError("paths is empty. Name a Result, run, sweep, evaluation or search to report.")

@@ -1,16 +1,18 @@
 """Architecture search: spaces, tables of results, and algorithms that ask and are told."""
 
-from ra_blocks.search.algorithm import Algorithm
+from ra_blocks.search.algorithms import (
+    Algorithm,
+    Bananas,
+    GaussianProcess,
+    LocalSearch,
+    RandomSearch,
+    RegularizedEvolution,
+)
 from ra_blocks.search.analysis import analyse
-from ra_blocks.search.bananas import Bananas
-from ra_blocks.search.baselines import LocalSearch, RandomSearch, RegularizedEvolution
 from ra_blocks.search.benchmark import search_table
-from ra_blocks.search.gaussian_process import GaussianProcess
-from ra_blocks.search.opening import open_table
-from ra_blocks.search.space import Space
-from ra_blocks.search.spaces import load_space, nares_space, ra_space
+from ra_blocks.search.spaces import Space, load_space, nares_space, ra_space
 from ra_blocks.search.synthetic import write_synthetic_table
-from ra_blocks.search.table import Table
+from ra_blocks.search.table import Table, open_table
 
 __all__ = [
     "Algorithm",

@@ -8,30 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ra_blocks.core.arguments import check_choice, check_options
+from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
 from ra_blocks.records.search_files import SearchOutcome, SearchRun
-from ra_blocks.search.algorithm import Algorithm
-from ra_blocks.search.bananas import Bananas
-from ra_blocks.search.baselines import LocalSearch, RandomSearch, RegularizedEvolution
-from ra_blocks.search.gaussian_process import GaussianProcess
-from ra_blocks.search.space import Space, Vector
+from ra_blocks.search.algorithms import (
+    ALGORITHMS,
+    Algorithm,
+    create_algorithm,
+)
+from ra_blocks.search.spaces import Space, Vector
 from ra_blocks.search.table import Table, is_accuracy
 
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    "random": RandomSearch,
-    "local": LocalSearch,
-    "evolution": RegularizedEvolution,
-    "bananas": Bananas,
-    "gp": GaussianProcess,
-}
 _PAPER_ORDER = ("clean", "fgsm", "pgd20", "cw40", "aa_compact", "corruption")
-
-
-def create_algorithm(name: str, space: Space, *, queries: int, seed: int, **options: Any) -> Algorithm:
-    kind = ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)]
-    check_options(name, kind, options, supplied=("space", "queries", "seed"))
-    return kind(space, queries=queries, seed=seed, **options)
 
 
 def share_options(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

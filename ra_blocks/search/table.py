@@ -1,18 +1,53 @@
-"""A table of results for many networks."""
+"""Tables of results for many networks: NARes's, and those made of our own runs."""
 
 import functools
+import hashlib
+import io
+import json
+import logging
+import lzma
 import math
-from collections.abc import Hashable, Mapping, Sequence
+import tarfile
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ra_blocks.core.arguments import check_choice, check_int
-from ra_blocks.core.errors import InputError
+from ra_blocks.core.arguments import check_choice, check_int, check_number, some_of
+from ra_blocks.core.errors import InputError, MissingFileError, file_errors
+from ra_blocks.core.files import (
+    ZIP_ERRORS,
+    PathLike,
+    atomic_write,
+    cache_folder,
+    download_file,
+    existing_file,
+    is_web_page,
+    unreadable,
+)
+from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
+from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
-from ra_blocks.search.space import Space, Vector, frozen
+from ra_blocks.evaluation.fast_suite import is_first_protocol
+from ra_blocks.evaluation.protocol import protocol_of
+from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result_parts import CorruptionMetrics
+from ra_blocks.models import nares
+from ra_blocks.models.descriptions import is_plain_spec
+from ra_blocks.models.spec import NetworkSpec, saved_spec
+from ra_blocks.records.checking import has_type
+from ra_blocks.records.reading import Run, find_records, varied_keys
+from ra_blocks.search.spaces import Space, Vector, frozen, nares_space, space_of
 
 Network = int | Sequence[Any]
 """An id or a vector."""
@@ -209,3 +244,395 @@ def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row
     return array
+
+
+MAX_EPOCHS = 2000
+
+CURVES = {
+    "train_loss": "train_loss",
+    "train_acc": "train_accuracy",
+    "val_loss": "val_loss",
+    "val_acc": "val_clean",
+    **{
+        f"{theirs}{suffix}": f"val_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (
+            ("", ""),
+            ("_stable", "_stable"),
+            ("_lip", "_lipschitz"),
+            ("_loss", "_loss"),
+        )
+    },
+}
+TESTS = {
+    "test_clean_acc": "test_clean",
+    "test_loss": "test_loss",
+    "Linf_fgsm_acc": "test_fgsm",
+    "Linf_fgsm_stable": "test_fgsm_stable",
+    **{
+        f"Linf_{theirs}_{suffix}": f"test_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (("acc", ""), ("stable", "_stable"), ("lip", "_lipschitz"))
+    },
+    "Linf_aa_acc": "test_aa_compact",
+}
+_TYPE_ROWS = {name: row for row, name in enumerate(ALL_TYPES)}
+
+
+def _numbers(key: str, values: object, *, percent: bool) -> np.ndarray:
+    """A list of numbers as an array. Nulls become NaN, and percentages become fractions."""
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, float, type(None)}:
+        raise InputError(f"{key} must hold numbers, not {str(values)[:60]}")
+    array = np.array(values, dtype=float)
+    if np.isinf(array).any() or (percent and ((array < 0) | (array > 100)).any()):
+        raise InputError(f"{key} must hold {'percentages' if percent else 'finite numbers'}")
+    return array / 100 if percent else array
+
+
+def _object(name: str, value: object, required: Iterable[str] = ()) -> Mapping[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"it is not in the layout of NARes's table, where {name} is an object")
+    for key in required:
+        if key not in value:
+            raise InputError(f"{name} lacks {key!r}")
+    return value
+
+
+def _only_run(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    runs = record.get(key) or [{}]
+    if not isinstance(runs, list) or len(runs) != 1 or not isinstance(runs[0], dict):
+        raise InputError(f"{key} must be a list of one object")
+    return runs[0]
+
+
+def _corruptions(found: object) -> dict[str, np.ndarray]:
+    cells: dict[str, list[Any]] = {key: [None] * (5 * len(ALL_TYPES)) for key in ("acc", "loss")}
+    for name, levels in _object("corruptions", found).items():
+        start = 5 * _TYPE_ROWS[check_choice("corruption", name, _TYPE_ROWS)] - 1
+        for level, entry in _object(name, levels).items():
+            values = _object("each severity", entry)
+            cell = start + int(check_choice("severity", level, ("1", "2", "3", "4", "5")))
+            cells["acc"][cell], cells["loss"][cell] = values.get("acc"), values.get("loss")
+    return {
+        "corruptions/accuracy": _numbers("corruptions' acc", cells["acc"], percent=True),
+        "corruptions/loss": _numbers("corruptions' loss", cells["loss"], percent=False),
+    }
+
+
+def _row(record: Mapping[str, Any]) -> dict[str, Any]:
+    arch = _object("arch", record["arch"], nares.NAMES)
+    vector = [check_int(name, arch[name]) for name in nares.NAMES]
+    if not nares.is_in_space(vector):
+        raise InputError(f"{vector} is not in the NARes space")
+    row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
+    train, test = _only_run(record, "train"), _only_run(record, "test_best")
+    best = train.get("best_epoch")
+    if best is not None:
+        row["columns/best_epoch"] = check_int("best_epoch", best, 0, MAX_EPOCHS)
+    for key, metric in CURVES.items():
+        if train.get(key):
+            row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
+            if key == "train_acc" and not (curve > 0.01).any():
+                curve *= 100  # Their trainer logs a fraction, and the table's unit is unconfirmed.
+            if len(curve) > MAX_EPOCHS:
+                raise InputError(f"{key} has {len(curve)} epochs, over the limit of {MAX_EPOCHS}")
+            if best is not None and best >= len(curve):
+                raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
+            row[f"columns/{metric}"] = math.nan if best is None else curve[best]
+    for key, metric in TESTS.items():
+        value = test.get(key)
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            continue
+        if is_accuracy(metric):
+            row[f"columns/{metric}"] = check_number(key, value, 0, 100) / 100
+        else:
+            row[f"columns/{metric}"] = check_number(key, value)
+    if test.get("corruptions"):
+        row |= _corruptions(test["corruptions"])
+        row["columns/test_corruption"] = row["corruptions/accuracy"].mean()  # NaN unless all 95 are there.
+    if train.get("training_time") is not None:
+        row["columns/seconds"] = 86400 * check_number("training_time", train["training_time"])
+    for key in ("Params", "MACs"):
+        if record.get(key) is not None:
+            row[f"columns/published_{key.lower()}"] = check_number(key, record[key])
+    return row
+
+
+def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
+    """Read a table into arrays. `source` names it in errors.
+
+    The keys are `ids`, `vectors`, `synthetic`, and each metric under `columns/`, `curves/` or `corruptions/`.
+    """
+    rows, first_lines, synthetic = [], dict[object, int](), False
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            content = parse_json(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
+        try:
+            row = _row(record := _object("the line", content, ("arch", "arch_id")))
+        except (InputError, OverflowError) as error:  # JSON has whole numbers that no float can hold.
+            raise InputError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
+        for what, key in (("network", row["vectors"]), ("arch_id", row["ids"])):
+            if (first := first_lines.setdefault(key, number)) != number:
+                shown = list(key) if what == "network" else key
+                raise InputError(f"{source}, line {number}, repeats the {what} {shown} of line {first}.")
+        synthetic |= bool(record.get("synthetic"))
+        rows.append(row)
+    if not rows:
+        raise InputError(f"{source} holds no networks.")
+    return _arrays(rows) | {"synthetic": np.array(synthetic)}
+
+
+def _arrays(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    sizes = np.array(nares.sizes([row["vectors"] for row in rows]), dtype=float)
+    arrays = {"columns/params": sizes[:, 0], "columns/macs": sizes[:, 1]}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        if key.startswith(("curves/", "corruptions/")):
+            array = padded([row.pop(key, ()) for row in rows])
+            arrays[key] = array if key.startswith("curves/") else array.reshape(len(rows), -1, 5)
+        else:
+            arrays[key] = np.array([row.get(key, math.nan) for row in rows])
+    return arrays
+
+
+logger = logging.getLogger("ra_blocks")
+
+URL = "https://github.com/zhichao-lu/arch-dataset-adv-robustness/releases/download/v1.0/nares.txz"
+MEMBER = "cifar10.jsonl"
+ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
+_CACHE_VERSION = 2
+
+
+def _lines(file: io.BufferedReader, source: str) -> Iterator[str]:
+    """The file is too large to decode whole, so it is streamed in the encoding that `json.loads` takes."""
+    text, number = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"), 0
+    while line := text.readline(MAX_LINE_LENGTH + 1):
+        number += 1
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
+        yield line
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    if is_web_page(path):
+        raise unreadable(path, "NARes's table", "")
+    if path.suffix.lower() not in ARCHIVE_SUFFIXES:
+        with path.open("rb") as file:
+            return parse(_lines(file, str(path)), str(path))
+    try:
+        with tarfile.open(path) as archive:  # Nothing is extracted.
+            for member in archive:
+                check_expansion(path, member.offset_data + member.size, MAX_EXPANDED_BYTES)
+                if member.isfile() and PurePosixPath(member.name).name == MEMBER:
+                    source = f"{MEMBER} in {path}"
+                    return parse(_lines(cast(io.BufferedReader, archive.extractfile(member)), source), source)
+    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, OSError) as error:
+        raise unreadable(path, "a tar archive", error) from None
+    raise InputError(f"{path} holds no {MEMBER}.")
+
+
+@file_errors()
+def _read_through_cache(path: Path) -> dict[str, np.ndarray]:
+    status = path.stat()
+    identity = (_CACHE_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    cache = cache_folder() / "tables" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.npz"
+    with suppress(*ZIP_ERRORS, ValueError), np.load(cache) as saved:  # Reading tests its checksums.
+        return dict(saved)
+    if status.st_size > 2**24:
+        logger.info("Reading %s. This is done once.", path)
+    arrays = _read(path)
+    try:
+        with atomic_write(cache) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+    except OSError as error:
+        logger.warning("Could not cache the table (%s). Set RA_BLOCKS_CACHE to a folder with room.", error)
+    return arrays
+
+
+def read_nares_table(path: Path) -> Table:
+    arrays = _read_through_cache(path)
+    vectors = list(map(tuple, arrays["vectors"].tolist()))
+
+    def group_of_arrays(group: str) -> dict[str, np.ndarray]:
+        return {k.partition("/")[2]: v for k, v in sorted(arrays.items()) if k.startswith(f"{group}/")}
+
+    return Table(
+        name=f"{path.name} (synthetic, not NARes's results)" if arrays["synthetic"].any() else path.name,
+        space=nares_space().only(vectors),
+        ids=arrays["ids"].tolist(),
+        vectors=vectors,
+        columns={name: values.astype(float) for name, values in group_of_arrays("columns").items()},
+        curves=group_of_arrays("curves"),
+        corruptions=group_of_arrays("corruptions"),
+    )
+
+
+_RUN_CURVES = {
+    "train_loss": "train_loss",
+    "train_accuracy": "train_accuracy",
+    "val_clean_accuracy": "val_clean",
+    "val_robust_accuracy": "val_robust",
+}
+
+
+def metrics_of(result: Result) -> dict[str, float]:
+    """A result's figures, under the names that tables use."""
+    figures = {"clean": result.clean_accuracy} | suite_of(result).table_metrics(result)
+    return {f"{result.context.get('split', 'test')}_{name}": value for name, value in figures.items()}
+
+
+def _corruption_result(run: Run) -> Result | None:
+    """Of the evaluations of the run's best checkpoint on corruptions, the one with most types and images."""
+    found = [
+        r for _, r in run.evaluations if has_type(CorruptionMetrics, r.metrics) and run.is_best_checkpoint(r)
+    ]
+    return max(found, key=lambda r: (len(r.metrics["by_type_and_severity"]), r.samples), default=None)
+
+
+def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
+    """A run's figures. If the table mixes two releases' `fast`, release 0.1's gets a column of its own."""
+    model, training = run.result.context["model"], run.result.context["training"]
+    row: dict[str, ArrayLike] = {
+        ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _RUN_CURVES.items()
+    }
+    row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
+    row |= {"best_epoch": training["best_epoch"], "seconds": training["seconds"]}
+    if is_mixed and is_first_protocol(run.result):
+        row = {f"{key}_0_1" if key.endswith("_fast") else key: value for key, value in row.items()}
+    if (later := _corruption_result(run)) is not None:
+        by_type = later.metrics["by_type_and_severity"]
+        row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
+    return row
+
+
+def _spec(run: Run) -> NetworkSpec:
+    try:
+        return saved_spec(run.result.context["model"]["spec"])
+    except InputError as error:
+        raise InputError(f"{RunFolder(run.folder).result}: {error}") from None
+
+
+def _mean(values: Sequence[ArrayLike] | np.ndarray) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All missing stays missing.
+        return np.nanmean(np.asarray(values, dtype=float), axis=0)
+
+
+def training_keys(runs: Sequence[Run]) -> list[str]:
+    """The config keys in which the runs differ, apart from those that choose the network."""
+    return [
+        key
+        for key in varied_keys(runs)
+        if key.partition(".")[0] not in ("model", "variant", "ablation") or key.startswith("model.drop_")
+    ]
+
+
+def table_of_runs(runs: Sequence[Run], name: str) -> Table:
+    """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
+
+    Trials that were stopped early are left out.
+    """
+    if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
+        raise InputError(f"{name} holds no table and no finished run.")
+    if without_spec := [run for run in runs if not is_plain_spec(run.result.context["model"])]:
+        raise InputError(
+            f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
+        )
+    others = training_keys(runs)
+    older = [run.result for run in runs if is_first_protocol(run.result)]
+    newer = [run.result for run in runs if not is_first_protocol(run.result)]
+    columns = [older, newer, [r for run in runs if (r := _corruption_result(run)) is not None]]
+    conditions = {protocol_of(run.result)._replace(attacks="") for run in runs}
+    if others or len(conditions) > 1 or any(len(set(map(protocol_of, results))) > 1 for results in columns):
+        raise InputError(
+            f"The runs in {name} differ in {', '.join(others[:5]) or 'their evaluation'}, "
+            "and a table compares networks that were trained and scored alike."
+        )
+    if suspect := [run.folder.name for run in runs if run.result.is_suspect]:
+        logger.warning("The robust figures of %s are suspect. `ra report` says why.", some_of(suspect))
+    seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
+    for run in runs:
+        seeds[_spec(run)].append(run)
+    space, vectors = space_of(list(seeds))
+    rows = [[_run_row(run, is_mixed=bool(older and newer)) for run in group] for group in seeds.values()]
+
+    def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
+        return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])
+
+    def curve(group: list[Run], key: str) -> np.ndarray:
+        return _mean(padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
+
+    keys = {key for group in rows for row in group for key in row}
+    gaps = np.full((len(ALL_TYPES), 5), np.nan)
+    return Table(
+        name=name,
+        space=space,
+        ids=range(1, len(vectors) + 1),
+        vectors=vectors,
+        columns={key: column(key) for key in sorted(keys - {"corruptions"})},
+        curves={
+            ours: padded([curve(g, theirs) for g in seeds.values()]) for theirs, ours in _RUN_CURVES.items()
+        },
+        corruptions={"accuracy": column("corruptions", gaps)} if "corruptions" in keys else {},
+    )
+
+
+ARCHIVE = "nares.txz"
+
+
+@file_errors()
+def _table_file(path: Path) -> Path | None:
+    """The file of NARes's table that `path` is or holds."""
+    if path.is_file() or path.suffix == ".jsonl":
+        return existing_file(path, "The table")
+    return next((path / name for name in (MEMBER, ARCHIVE) if (path / name).is_file()), None)
+
+
+def open_table(path: PathLike = "nares", *, download: bool = False, url: str | None = None) -> Table:
+    """Open NARes's table of results, or make a table from your own finished runs.
+
+    A file is parsed once, and is then read from a cache in `$RA_BLOCKS_CACHE`. Runs must differ only in their
+    network and seed, and each network's seeds are averaged.
+
+    Args:
+        path: `cifar10.jsonl`, the archive that holds it, a folder with either, or a folder of runs.
+            `"nares"` stands for the downloaded copy in the cache.
+        download: Whether to fetch the archive if `path` has no table.
+        url: Where to fetch it from. By default it is the authors' release.
+
+    Returns:
+        A `Table`. docs/search.md lists the names of its metrics.
+
+    Examples:
+        >>> import json, pathlib
+        >>> from ra_blocks.search import open_table
+        >>> arch = {"D1": 4, "W1": 8, "D2": 4, "W2": 8, "D3": 4, "W3": 8}
+        >>> line = {"arch_id": 1, "arch": arch, "train": [{"best_epoch": 1, "pgd": [30.0, 50.0, 45.0]}]}
+        >>> _ = pathlib.Path("invented.jsonl").write_text(json.dumps(line))
+        >>> table = open_table("invented.jsonl")
+        >>> table.query(1, "val_pgd20"), table.query(1, "params"), table.curve(1, "val_pgd20").tolist()
+        (0.5, 23354842.0, [0.3, 0.5, 0.45])
+    """
+    is_cached = str(path) == "nares" and not Path(path).exists()
+    path = cache_folder() / "nares" if is_cached else Path(path).expanduser()
+    if found := _table_file(path):
+        return read_nares_table(found)
+    if download:
+        archive = download_file(url or URL, path if path.suffix == ".txz" else path / ARCHIVE, None)
+        try:
+            return read_nares_table(archive)
+        except InputError as error:
+            with file_errors():
+                kept = archive.replace(archive.with_name(f"{archive.name}.unreadable"))
+            raise InputError(f"{error} The download was moved to {kept}.") from None
+    if not path.is_dir():
+        raise MissingFileError(
+            f"There is no table at {path}. Name {MEMBER}, {ARCHIVE} or a folder of runs, "
+            "or add download=true."
+        )
+    records = find_records([path])
+    if damaged := [problem for problem in records.problems if problem.state == "damaged"]:
+        raise InputError(damaged[0].message)
+    return table_of_runs(records.runs, str(path))

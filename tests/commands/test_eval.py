@@ -8,7 +8,7 @@ import torch
 from ra_blocks import Result, load_model
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.records.reading import find_records
-from ra_blocks.search.run_table import table_of_runs
+from ra_blocks.search.table import table_of_runs
 
 
 @pytest.fixture

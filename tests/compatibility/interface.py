@@ -17,7 +17,7 @@ from ra_blocks.evaluation.registry import SUITES
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.records.keys import flatten
-from ra_blocks.search.benchmark import ALGORITHMS
+from ra_blocks.search.algorithms import ALGORITHMS
 
 RECORDED = Path(__file__).with_name("interface.json")
 CONF = Path(__file__).parents[2] / "conf"

@@ -12,8 +12,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.autoaugment import _apply_op
 
-from lightning_modules.data import Augmentation, ImageData, operations
-from lightning_modules.data.policies import RandAugment, crop_shifted, erased
+from lightning_modules.data import Augmentation, ImageData
+from lightning_modules.data import transforms as operations
+from lightning_modules.data.transforms import RandAugment, crop_shifted, erased
 from lightning_modules.jobs.config import load_config
 from lightning_modules.jobs.config.data import DataConfig
 from ra_blocks import Result

@@ -24,7 +24,7 @@ from lightning_modules.data import (
     read_imagenet,
     read_tiny_imagenet,
 )
-from lightning_modules.data.cifar10_1 import read_cifar10_1
+from lightning_modules.data.cifar import read_cifar10_1
 from ra_blocks import InputError
 
 DOWNLOADING = [read_cifar10, read_cifar100, read_tiny_imagenet]

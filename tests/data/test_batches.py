@@ -9,7 +9,7 @@ from support import TINY, WEB_PAGE, class_folders, fit, pixels, write_pool
 
 from lightning_modules import Natural
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, read_imagenet
-from lightning_modules.data.batches import EvalBatches, TrainBatches
+from lightning_modules.data.loader import EvalBatches, TrainBatches
 from ra_blocks import InputError, RaNet
 
 NUMBERED = Split(torch.zeros(50, 1, 8, 8, dtype=torch.uint8), torch.arange(50))

@@ -17,8 +17,7 @@ from torchvision.transforms import functional as transform
 from lightning_modules import FastAT
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Split, Splits, read_folder
 from lightning_modules.data.augmentation import _crop_box, jittered
-from lightning_modules.data.generated import _DiskArray
-from lightning_modules.data.read_ahead import UPDATES, ReadAhead
+from lightning_modules.data.generated import UPDATES, ReadAhead, _DiskArray
 from ra_blocks.core.errors import InputError
 
 

@@ -19,7 +19,7 @@ from lightning_modules.data import (
     read_folder,
     read_image_list,
 )
-from lightning_modules.data.operations import rotated
+from lightning_modules.data.transforms import rotated
 from lightning_modules.jobs.config import load_config
 from ra_blocks import InputError, NetworkSpec, Result, evaluate
 from ra_blocks.search import load_space

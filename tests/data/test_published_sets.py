@@ -8,9 +8,9 @@ import support
 import torch
 from support import WEB_PAGE, RunsCode, cifar_arrays, cifar_files, write_archive, write_files
 
-from lightning_modules.data import cifar10_1, read_cifar10, read_cifar100, read_tiny_imagenet
-from lightning_modules.data.array_pickles import read_array_pickle
-from lightning_modules.data.cifar10_1 import read_cifar10_1
+from lightning_modules.data import cifar as cifar10_1
+from lightning_modules.data import read_cifar10, read_cifar100, read_tiny_imagenet
+from lightning_modules.data.cifar import read_array_pickle, read_cifar10_1
 from ra_blocks import InputError
 
 READERS = {10: read_cifar10, 100: read_cifar100}
@@ -100,8 +100,8 @@ def test_cifar10_1(server, monkeypatch):
         p.name: f"sha256:{hashlib.sha256(p.read_bytes()).hexdigest()}"
         for p in sorted(server.folder.iterdir())
     }
-    monkeypatch.setattr(cifar10_1, "FILES", checksums)
-    monkeypatch.setattr(cifar10_1, "URL", server.url + "/{name}")
+    monkeypatch.setattr(cifar10_1, "CIFAR10_1_FILES", checksums)
+    monkeypatch.setattr(cifar10_1, "CIFAR10_1_URL", server.url + "/{name}")
     with pytest.raises(FileNotFoundError, match="v6_data"):
         read_cifar10_1("data")
     split = read_cifar10_1("data", download=True)

@@ -15,8 +15,8 @@ from ra_blocks.search import (
     nares_space,
     ra_space,
 )
-from ra_blocks.search.benchmark import ALGORITHMS, create_algorithm, drive
-from ra_blocks.search.predictors import MEMBERS, Ensemble
+from ra_blocks.search.algorithms import ALGORITHMS, MEMBERS, Ensemble, create_algorithm
+from ra_blocks.search.benchmark import drive
 
 SPACE = nares_space()
 PEAK = (7, 14, 5, 10, 9, 12)

@@ -11,7 +11,9 @@ from support import WEB_PAGE
 
 from ra_blocks import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.search import RandomSearch, analyse, nares_layout, nares_table, open_table, search_table
+from ra_blocks.search import RandomSearch, analyse, open_table, search_table
+from ra_blocks.search import table as nares_layout
+from ra_blocks.search import table as nares_table
 from ra_blocks.search.analysis import pareto_front
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
-from lightning_modules.data.cifar10_1 import read_cifar10_1
+from lightning_modules.data.cifar import read_cifar10_1
 from lightning_modules.jobs.config.targets import Target, call, parse_targets
 from ra_blocks.core.arguments import check_list
 from ra_blocks.core.errors import InputError, MissingFileError

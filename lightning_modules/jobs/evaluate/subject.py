@@ -12,10 +12,9 @@ from timm.data.constants import DEFAULT_CROP_PCT
 from torch import nn
 
 from lightning_modules.data import Split, Splits
-from lightning_modules.data.cautions import missing_classes, sliver_warnings
-from lightning_modules.data.class_folders import order_notes
-from lightning_modules.data.splits import NamedSplit
-from lightning_modules.data.unreadable import Sieve
+from lightning_modules.data.image_files import SkippedFiles
+from lightning_modules.data.image_folders import order_notes
+from lightning_modules.data.splits import NamedSplit, missing_class_warnings, narrow_range_warnings
 from lightning_modules.jobs.config.model import SpecModel, parse_model, spec_changes
 from lightning_modules.jobs.evaluate.config import EvalConfig
 from lightning_modules.jobs.train.file_list import as_begun
@@ -120,7 +119,7 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
         splits, _, gone = as_begun(splits, listed)
     if name == "val":
         splits = splits.with_validation(data.val_size, data.split_seed)
-    split, sieve = splits.present()[name], Sieve(gone, data.skip_unreadable)
+    split, sieve = splits.present()[name], SkippedFiles(gone, data.skip_unreadable)
     samples = config.arguments["samples"]
     is_sampled = isinstance(samples, int) and max(samples, MOST_DECODED_IN_VAIN) < len(split)
     whole = split
@@ -131,12 +130,12 @@ def load_split(config: EvalConfig, subject: Subject, warn: Warn) -> tuple[Split,
     if shape and list(split.image_shape[1:]) != list(shape[1:]):
         sides = *split.image_shape[1:], *shape[1:]
         warn("The images are {}×{} px, and the model was made for {}×{}. Set data.size.".format(*sides))
-    for caution in sliver_warnings(split):
+    for caution in narrow_range_warnings(split):
         warn(caution)
     # `in_model_order` says how the classes were ordered.
     notes = [note for note in splits.notes if note not in order_notes(splits.classes)]
     if not _are_numbers(splits.classes):  # A reader makes up the numbers that lie between the labels.
-        notes += missing_classes({name: split}, splits.classes)
+        notes += missing_class_warnings({name: split}, splits.classes)
     splits = dataclasses.replace(splits, notes=tuple(notes))
     if config.found and not _is_the_runs(split, config.found, name):
         warn(f"The {name} images are not those that the run had, and may include ones that it trained on.")

@@ -14,7 +14,7 @@ from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import SearchFolder
 from ra_blocks.records.keys import is_under
-from ra_blocks.search.benchmark import ALGORITHMS
+from ra_blocks.search.algorithms import ALGORITHMS
 
 _TABLE_KEYS = ("download", "url", "seeds", "workers")
 _LIVE_KEYS = ("space", "params", "macs", "prune")

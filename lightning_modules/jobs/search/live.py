@@ -29,8 +29,8 @@ from ra_blocks.records.keys import Role, flatten, is_under, keys_with
 from ra_blocks.records.search_files import LiveSearchLog
 from ra_blocks.report.search_tables import trials_table
 from ra_blocks.search import Space, load_space, nares_space, ra_space
-from ra_blocks.search.benchmark import create_algorithm
-from ra_blocks.search.space import frozen
+from ra_blocks.search.algorithms import create_algorithm
+from ra_blocks.search.spaces import frozen
 from ra_blocks.search.table import check_objective
 
 _FAILURES_TO_GIVE_UP = 5

@@ -17,7 +17,7 @@ from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.search_files import TableSearchLog
 from ra_blocks.report.search_tables import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
-from ra_blocks.search.space import Vector
+from ra_blocks.search.spaces import Vector
 
 _SECONDS_BETWEEN_SAVES = 10
 

@@ -18,8 +18,8 @@ from ra_blocks.core.folders import RunFolder, SearchFolder
 from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
-from ra_blocks.search.run_table import metrics_of
-from ra_blocks.search.space import Vector
+from ra_blocks.search.spaces import Vector
+from ra_blocks.search.table import metrics_of
 
 _TRIALS_BEFORE_STOPPING = 3
 

@@ -13,8 +13,7 @@ from typing import Self
 import torch
 
 from lightning_modules.data import Split, Splits
-from lightning_modules.data.image_files import ImageFiles
-from lightning_modules.data.unreadable import paths_of
+from lightning_modules.data.image_files import ImageFiles, paths_of
 from ra_blocks.core.errors import file_errors
 from ra_blocks.core.files import atomic_write, check_format, unreadable
 from ra_blocks.core.folders import FORMAT_VERSION
