@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from ra_blocks.attacks.labels import as_labels, top_class
+from ra_blocks.attacks.classifier import as_labels, top_class
 from ra_blocks.attacks.objectives import is_correct
 
 

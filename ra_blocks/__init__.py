@@ -11,9 +11,9 @@ from ra_blocks.design.principles import roadmap, robustify
 from ra_blocks.design.retrofit import RetrofitReport, retrofit
 from ra_blocks.evaluation.evaluate import evaluate
 from ra_blocks.evaluation.latency import Latency, measure_latency
-from ra_blocks.evaluation.registry import register_suite
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
+from ra_blocks.evaluation.suites import register_suite
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
 from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
 from ra_blocks.layers.normalize import Normalize

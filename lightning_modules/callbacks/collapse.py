@@ -12,7 +12,7 @@ from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.scoreboard import refereed
 from ra_blocks.attacks import FGSM, Attack, Fast
-from ra_blocks.attacks.labels import as_labels, top_class
+from ra_blocks.attacks.classifier import as_labels, top_class
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.errors import InputError
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from lightning import Trainer
 
-from ra_blocks.evaluation.sharing import gathered
+from ra_blocks.evaluation.chunks import gathered
 
 Value = TypeVar("Value")
 

@@ -13,7 +13,7 @@ from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import NormalizedAttack
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation import batches
+from ra_blocks.evaluation import inputs as batches
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 

@@ -9,8 +9,8 @@ from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.norms import parse_pixels
 from ra_blocks.attacks.pgd import parse_step_size
-from ra_blocks.attacks.threat import parse_pixels
 from ra_blocks.core.arguments import check_number
 
 

@@ -16,7 +16,7 @@ from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_choice, check_int, check_number
-from ra_blocks.evaluation import batches
+from ra_blocks.evaluation import inputs as batches
 
 if TYPE_CHECKING:
     from lightning_modules.data import ImageData

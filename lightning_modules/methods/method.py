@@ -22,15 +22,20 @@ from lightning_modules.methods.saving import Saving
 from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
 from ra_blocks.attacks.attack import check_pixels
-from ra_blocks.attacks.classifier import Statistics, forward_logits, on_pixels
-from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
-from ra_blocks.attacks.norms import DEFAULT_NORM
-from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.attacks.classifier import (
+    Statistics,
+    as_labels,
+    check_label_values,
+    forward_logits,
+    on_pixels,
+    top_class,
+)
+from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.seeds import seeded_generator
-from ra_blocks.evaluation import batches
+from ra_blocks.evaluation import inputs as batches
 from ra_blocks.layers.relaxing import relaxation
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_modules.methods.attack_based import MultiStep
 from lightning_modules.methods.inherited import shows_inherited
 from ra_blocks.attacks import APGD, Attack, TorchAttack
-from ra_blocks.attacks.threat import Threat
+from ra_blocks.attacks.norms import Threat
 from ra_blocks.core.arguments import check_choice, check_mapping
 from ra_blocks.core.errors import InputError
 

@@ -16,12 +16,10 @@ from torchmetrics import Metric
 from lightning_modules.metrics import RobustAccuracy, WorstClassAccuracy
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import check_pixels
-from ra_blocks.attacks.classifier import Statistics, on_pixels
+from ra_blocks.attacks.classifier import Statistics, as_labels, check_label_values, on_pixels, top_class
 from ra_blocks.attacks.guard import untouched
-from ra_blocks.attacks.labels import as_labels, check_label_values, top_class
+from ra_blocks.evaluation.evaluator import Evaluator, full_precision
 from ra_blocks.evaluation.inputs import check_logits
-from ra_blocks.evaluation.precision import full_precision
-from ra_blocks.evaluation.referee import Referee
 
 
 def _own_images(loader: object) -> float:
@@ -52,7 +50,7 @@ def refereed(
     *,
     seed: int,
     batch_size: int,
-) -> Iterator[Referee]:
+) -> Iterator[Evaluator]:
     """A referee for images as a loader gives them, with the network in eval mode and in float32."""
     if images.is_floating_point():
         images = images.to(torch.promote_types(images.dtype, torch.float32))
@@ -60,7 +58,7 @@ def refereed(
     check_pixels(pixels, statistics)
     materialize(model := on_pixels(model, statistics), pixels)
     with untouched(model), full_precision(pixels.device):
-        yield Referee(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=batch_size)
+        yield Evaluator(model, pixels.clamp(0, 1), labels.clone(), seed=seed, batch_size=batch_size)
 
 
 @dataclass

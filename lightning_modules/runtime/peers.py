@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning_modules.runtime.console import is_one_line
 from lightning_modules.runtime.placement import Placement, launched_size
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation.sharing import wait_for_all, waiting_group
+from ra_blocks.evaluation.chunks import wait_for_all, waiting_group
 
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 """Of the training group, on which no process waits for more than a validation or a checkpoint's write."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators, per_image
+from ra_blocks.attacks.norms import parse_pixels
 from ra_blocks.attacks.objectives import (
     Objective,
     cross_entropy,
@@ -18,7 +19,6 @@ from ra_blocks.attacks.objectives import (
     logits_of,
     targeted_dlr,
 )
-from ra_blocks.attacks.threat import parse_pixels
 from ra_blocks.core.arguments import check_choice, check_int
 
 

@@ -10,11 +10,17 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.classifier import ChannelValues, Statistics, on_pixels
+from ra_blocks.attacks.classifier import (
+    ChannelValues,
+    Statistics,
+    as_labels,
+    check_label_values,
+    class_numbers,
+    on_pixels,
+)
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
-from ra_blocks.attacks.labels import as_labels, check_label_values, class_numbers
 from ra_blocks.attacks.noise import Generators, fresh_generator
-from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
 

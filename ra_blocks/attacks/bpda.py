@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from ra_blocks.attacks.guard import function_name, watching
 from ra_blocks.attacks.noise import per_image
-from ra_blocks.attacks.watching import function_name, watching
 
 MASK_WIDTH = 0.15
 """How far around its threshold a comparison has a gradient, in standard deviations."""

@@ -1,15 +1,19 @@
-"""Run a model under attack and hand it back as it was."""
+"""Running a model under attack, or with its torch functions intercepted, and handing it back as it was."""
 
 import itertools
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import is_out_of_memory
@@ -97,3 +101,31 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
                 module.training = training
             for buffer, saved in buffers:
                 buffer.data.copy_(saved)
+
+
+is_watched: ContextVar[bool] = ContextVar("is_watched", default=False)
+"""While it is set, the model itself must run, and no faster copy of it."""
+
+
+@contextmanager
+def watching(mode: TorchFunctionMode) -> Iterator[None]:
+    token = is_watched.set(True)
+    try:
+        # Asking for a stance would import the compiler, which takes seconds.
+        with (
+            torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
+            mode,
+        ):
+            yield
+    finally:
+        is_watched.reset(token)
+
+
+def function_name(function: Any) -> tuple[str, bool]:
+    """One name for a function, its method, its operator and its ATen form, and whether it works in place."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name == "__get__":  # A property, such as `data`.
+        name = getattr(function.__self__, "__name__", "")
+    if name in ("__imul__", "__iadd__", "__isub__", "__idiv__", "__itruediv__", "__ifloordiv__"):
+        return name[3:-2], True
+    return name.strip("_").removeprefix("special_"), name.endswith("_") and not name.endswith("__")

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.classifier import as_logits
+from ra_blocks.attacks.guard import function_name, watching
 from ra_blocks.attacks.objectives import pick
-from ra_blocks.attacks.watching import function_name, watching
 
 _SATURATING = {
     *("softmax", "sigmoid", "expit", "log_sigmoid", "tanh", "atan", "arctan", "erf", "softsign", "exp"),

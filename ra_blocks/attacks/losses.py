@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ra_blocks.attacks.labels import as_labels, is_soft
+from ra_blocks.attacks.classifier import as_labels, is_soft
 from ra_blocks.attacks.objectives import kl_divergence, pick, without
 
 

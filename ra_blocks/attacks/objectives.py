@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ra_blocks.attacks.classifier import forward_logits
-from ra_blocks.attacks.labels import top_class
+from ra_blocks.attacks.classifier import forward_logits, top_class
 from ra_blocks.attacks.noise import per_image
 
 

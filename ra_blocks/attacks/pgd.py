@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators
-from ra_blocks.attacks.norms import get_norm
+from ra_blocks.attacks.norms import get_norm, parse_pixels
 from ra_blocks.attacks.objectives import (
     Objective,
     cross_entropy,
@@ -19,7 +19,6 @@ from ra_blocks.attacks.objectives import (
     kl_divergence,
     logits_of,
 )
-from ra_blocks.attacks.threat import parse_pixels
 from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
 

@@ -14,9 +14,9 @@ from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError, MissingFileError
 from ra_blocks.core.files import as_stored
 from ra_blocks.core.tensor_files import read_array
-from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.result import Result, share
-from ra_blocks.evaluation.result_parts import CorruptionMetrics
+from ra_blocks.evaluation.schema import CorruptionMetrics
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
 
 GROUPS = {
@@ -112,7 +112,7 @@ class CorruptionsSuite(Suite):
                     f"{self._path(name)} holds {images.dtype} {images.shape}, not uint8 {expected}."
                 )
 
-    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         columns = {}
         for name in self.names:
             stored = read_array(self._path(name))

@@ -16,29 +16,33 @@ from torch import Tensor, nn
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import ChannelValues, Statistics
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
-from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_bool, check_choice, check_int
 from ra_blocks.core.devices import Compiled, is_accelerator
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
 from ra_blocks.evaluation import inputs, provenance
-from ra_blocks.evaluation.chunks import merge, run_chunk, what_changed
-from ra_blocks.evaluation.given_attacks import GivenAttacks
-from ra_blocks.evaluation.masking import CHECKS, false_robustness_warnings, majority_warnings
-from ra_blocks.evaluation.models import (
+from ra_blocks.evaluation.chunks import (
+    Progress,
+    even_chunk_size,
+    gathered,
+    merge,
+    run_chunk,
+    waiting_group,
+    what_changed,
+)
+from ra_blocks.evaluation.evaluator import full_precision, is_random
+from ra_blocks.evaluation.probes import CHECKS, false_robustness_warnings, majority_warnings
+from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
+from ra_blocks.evaluation.schema import Request
+from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.evaluation.suites import GivenAttacks, create_suite, name_of
+from ra_blocks.evaluation.wrappers import (
     normalisation_warnings,
     pixel_module,
     scored_network,
     with_backward_pass,
 )
-from ra_blocks.evaluation.precision import full_precision
-from ra_blocks.evaluation.progress import Progress
-from ra_blocks.evaluation.randomness import is_random
-from ra_blocks.evaluation.registry import create_suite, name_of
-from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
-from ra_blocks.evaluation.result_parts import Request
-from ra_blocks.evaluation.sharing import even_chunk_size, gathered, waiting_group
-from ra_blocks.evaluation.suite import Conditions, Suite
 
 logger = logging.getLogger("ra_blocks")
 

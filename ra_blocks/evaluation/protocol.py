@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple
 
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.suites import suite_of
 
 
 class Protocol(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import as_logits, forward_logits
-from ra_blocks.attacks.watching import is_watched
+from ra_blocks.attacks.guard import is_watched
 
 
 def _packed_weights(model: nn.Module) -> Iterator[Tensor]:

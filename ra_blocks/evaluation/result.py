@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.text import read_json, write_json
-from ra_blocks.evaluation.result_parts import AttackRecord, Context, CurvePoint, ProtocolRecord
+from ra_blocks.evaluation.schema import AttackRecord, Context, CurvePoint, ProtocolRecord
 
 FORMAT_VERSION = 1
 

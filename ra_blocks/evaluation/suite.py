@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import Statistics
-from ra_blocks.attacks.threat import Threat
+from ra_blocks.attacks.norms import Threat
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import PlainMetrics, Request
+from ra_blocks.evaluation.schema import PlainMetrics, Request
 
 Columns = dict[str, Tensor]
 """Per-image values by name. `standing/NAME` is the verdict after the attack NAME."""
@@ -112,7 +112,7 @@ class Suite:
         """Warnings for the result, where the suite must depart from its usual form under `conditions`."""
         return []
 
-    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         """Attack one chunk of images. `indices` says which of all the images they are."""
         columns = {}
         for name, attack in self.attacks(conditions).items():
@@ -125,7 +125,7 @@ class Suite:
             columns[f"standing/{name}"] = referee.verdicts()
         return columns
 
-    def _challenge(self, referee: Referee, name: str, attack: Attack) -> None:
+    def _challenge(self, referee: Evaluator, name: str, attack: Attack) -> None:
         referee.challenge(name, attack)
 
     def _options(self) -> dict[str, Any]:

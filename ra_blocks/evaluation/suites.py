@@ -1,21 +1,183 @@
-"""The built-in suites of attacks."""
+"""The built-in suites of attacks, and all suites by name."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
-from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttackStage
-from ra_blocks.attacks.objectives import is_correct
-from ra_blocks.evaluation.referee import Referee
+from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttackStage, Square
+from ra_blocks.attacks.attack import changed
+from ra_blocks.attacks.eot import ExpectedMargin
+from ra_blocks.attacks.fast import Fast
+from ra_blocks.attacks.fast.stages import PROTOCOL, STAGES, StageLog
+from ra_blocks.attacks.guard import device_of, untouched
+from ra_blocks.attacks.noise import Generators
+from ra_blocks.attacks.norms import Threat, parse_eps
+from ra_blocks.attacks.objectives import is_correct, margin
+from ra_blocks.core.arguments import check_choice, check_int, check_options
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.registry import Registry
+from ra_blocks.evaluation.corruptions import CorruptionsSuite
+from ra_blocks.evaluation.evaluator import Evaluator
+from ra_blocks.evaluation.inputs import count_classes
+from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import AttackMetrics
+from ra_blocks.evaluation.schema import AttackMetrics, FastMetrics, Request
 from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite, metric_name
+from ra_blocks.evaluation.wrappers import pixel_module
+
+_LOGGED_STAGES = (*STAGES, "square")
+FULL_CHECK_IMAGES, FULL_CHECK_QUERIES = 128, 1000
+TELLING_SHARE = 0.1
+"""Gradients have failed where queries break more than this share of the images that they left standing."""
+
+
+def progress_suffix(suite: str) -> str:
+    """Ends the name of a progress folder, so that `fast` never meets the chunks of an earlier protocol."""
+    return f"-v{PROTOCOL}" if suite == "fast" else ""
+
+
+def is_first_protocol(result: Result) -> bool:
+    """Whether it was measured by `fast` with plain gradients alone, as in release 0.1."""
+    return any(a["name"] == "fast" and "protocol" not in a["settings"] for a in result.attacks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LoggedFast(Fast):
+    """`Fast` with a log that the suite can read after the call."""
+
+    log: StageLog | None = None
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        return self._search(model, images, labels, generator, self.log or StageLog())
+
+
+_LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
+
+
+@dataclass(frozen=True)
+class FastSuite(Suite):
+    """Our own `Fast` attack, or ascents on the expected margin for a random model.
+
+    Attributes:
+        escalate: `False` is the protocol of release 0.1, for a figure to set beside that release's.
+    """
+
+    follows_cross_entropy = False
+    allows_stand_in = pools_images = True
+    passes_per_image = 80
+    metrics_layout = FastMetrics
+
+    escalate: bool = True
+
+    @property
+    def looks_past_masking(self) -> bool:  # type: ignore[override]
+        return self.escalate
+
+    def _options(self) -> dict[str, Any]:
+        return {} if self.escalate else {"escalate": False}
+
+    def _fast_options(self, conditions: Conditions) -> dict[str, Any]:
+        return vars(conditions.threat) | {"batch_size": conditions.batch_size, "escalate": self.escalate}
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        if not conditions.draws:
+            return {"fast": Fast(**self._fast_options(conditions))}
+        # Momentum makes up for the smaller number of draws in each step.
+        shared = {**vars(conditions.threat), "draws": max(conditions.draws // 4, 1)}
+        ranks = range(min(conditions.classes - 1, 3))
+        return {
+            "eot": ExpectedMargin(**shared),
+            "eot-bpda": ExpectedMargin(**shared, steps=40, bpda=True),
+            **{f"eot-target-{rank + 1}": ExpectedMargin(**shared, target=rank) for rank in ranks},
+        }
+
+    def _challenge(self, referee: Evaluator, name: str, attack: Attack) -> None:
+        with referee.if_it_runs(name) if name == "eot-bpda" else nullcontext():
+            referee.challenge(name, attack)
+
+    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
+        if conditions.draws:
+            return super().run(referee, conditions, indices)
+        attacked = referee.standing.clone()
+        log = StageLog()
+        attack = _LoggedFast(
+            **self._fast_options(conditions), clean_outputs=referee.logits[attacked], log=log
+        )
+        referee.challenge("fast", attack)
+        referee.left_out |= log.failed
+        columns: Columns = {}
+        for stage in _LOGGED_STAGES:
+            passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
+            if stage in log.passes:
+                passes[attacked], broken[attacked] = log.passes[stage], log.broken[stage]
+            elif stage == "square" and self.escalate and conditions.checks == "full":
+                self._full_check(referee, conditions, passes, broken)
+            columns |= {f"passes/{stage}": passes, f"broken/{stage}": broken}
+        # The referee has the last word on what was broken.
+        columns |= {key: value & ~referee.standing for key, value in columns.items() if "broken/" in key}
+        return columns | {"standing/fast": referee.verdicts()}
+
+    @staticmethod
+    def _full_check(referee: Evaluator, conditions: Conditions, passes: Tensor, broken: Tensor) -> None:
+        """Run the reference's Square attack on the images of least margin. Fills in `passes` and `broken`."""
+        rows = referee.standing.nonzero()[:, 0]
+        rows = rows[margin(referee.logits, referee.labels)[rows].argsort(descending=True)[:FULL_CHECK_IMAGES]]
+        if len(rows) and conditions.threat.eps and Square.suits(referee.images, conditions.threat.norm):
+            with referee.if_it_runs("square"):
+                for batch in rows.split(conditions.batch_size):
+                    attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
+                    before = cast(int, referee.model.passes)
+                    referee.attack_rows("square", attack, batch)
+                    passes[batch] = max((cast(int, referee.model.passes) - before) // len(batch), 1)
+            broken[rows] = ~referee.standing[rows]
+
+    def metrics(self, columns: Columns) -> dict[str, Any]:
+        stages = {}
+        for stage in _LOGGED_STAGES:
+            if (passes := columns.get(f"passes/{stage}")) is not None and passes.any():
+                tried, broken = int((passes > 0).sum()), int(columns[f"broken/{stage}"].sum())
+                stages[stage] = {"tried": tried, "broken": broken, "passes": int(passes.sum())}
+        return {"stages": stages} if stages else {}
+
+    def _findings(self, metrics: dict[str, Any]) -> list[str]:
+        stages, found = metrics.get("stages", {}), []
+        if broken := stages.get("bpda", {}).get("broken"):
+            found.append(
+                f"BPDA: the model hides its gradients, and {broken} image(s) fell only to an approximate "
+                "backward pass. They count as broken here, and other attacks will overstate this model."
+            )
+        broken = sum(stages.get(name, {}).get("broken", 0) for name in ("black-box", "square"))
+        tried = stages.get("black-box", {}).get("tried", 0)
+        if broken > max(TELLING_SHARE * tried, 1) and broken < tried:
+            found.append(
+                f"Black box: queries without gradients broke {broken} of the {tried} images that gradients "
+                "did not break. They count as broken, but an attack made for this model may break more."
+            )
+        return found
+
+    @classmethod
+    def headline(cls, result: Result) -> str:
+        if "random_draws" in result.protocol:
+            return f"{result.suite} with EOT"
+        return f"{result.suite} 0.1" if is_first_protocol(result) else result.suite
+
+    @classmethod
+    def details(cls, result: Result) -> list[list[str]]:
+        keys, stages = ("tried", "broken", "passes"), result.metrics.get("stages", {})
+        rows = [[name, *(f"{stage[key]:,}" for key in keys)] for name, stage in stages.items()]
+        return [["stage", "images tried", "broken", "passes"], *rows] if rows else []
+
+    @classmethod
+    def variant(cls, result: Result) -> object:
+        return True if "square" in result.metrics.get("stages", {}) else None
 
 
 @dataclass(frozen=True)
@@ -94,7 +256,7 @@ class AutoAttackSuite(Suite):
         )
         return [note] if conditions.classes < 10 else []
 
-    def _challenge(self, referee: Referee, name: str, attack: Attack) -> None:
+    def _challenge(self, referee: Evaluator, name: str, attack: Attack) -> None:
         # Its logger would repeat, for every stage and chunk, what our checks say once.
         with _silenced("auto-attack"), referee.if_it_runs(name):
             referee.challenge(name, attack)
@@ -149,7 +311,7 @@ class NaresSuite(CompactSuite):
             **super().attacks(conditions),
         }
 
-    def run(self, referee: Referee, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         attacks, columns = self.attacks(conditions), {}
         every_row = torch.arange(len(indices), device=referee.images.device)
         for name in ("fgsm", "pgd-20", "pgd-cw-40"):
@@ -204,3 +366,203 @@ class NaresSuite(CompactSuite):
             for metric, value in found.items()
             if metric in suffixes and value is not None
         }
+
+
+@dataclass(frozen=True)
+class GivenAttacks(Suite):
+    """What `suite=` makes of an `Attack`, or of a list of them."""
+
+    given: Sequence[Attack]
+
+    def __post_init__(self) -> None:
+        if not self.given or not all(isinstance(attack, Attack) for attack in self.given):
+            kinds = ", ".join(type(attack).__name__ for attack in self.given) or "an empty list"
+            raise InputError(
+                f"suite takes a name, a Suite, an Attack or a list of Attacks, not {kinds}. For an attack "
+                "of your own, subclass ra_blocks.attacks.Attack. For normalised images, pass mean= and std=."
+            )
+
+    def threat(self, eps: object, norm: str) -> Threat:
+        """The attacks' budget, which must be the evaluation's where that has one."""
+        threats = [attack.threat for attack in self.given]
+        threats += [] if eps is None else [Threat(parse_eps(eps, norm), norm)]
+        if len(set(threats)) > 1:
+            listed = ", ".join(f"{threat.norm} {threat.eps:g}" for threat in dict.fromkeys(threats))
+            raise InputError(
+                f"One evaluation has one budget, and this one has {listed}. Give every attack the same, and "
+                "leave eps out."
+            )
+        return threats[0]
+
+    @property
+    def names(self) -> list[str]:
+        kinds = [type(attack).__name__ for attack in self.given]
+        return [
+            f"{kind}-{kinds[: index + 1].count(kind)}" if kinds.count(kind) > 1 else kind
+            for index, kind in enumerate(kinds)
+        ]
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        attacks = [changed(attack, eps=conditions.threat.eps, batchnorm="eval") for attack in self.given]
+        return dict(zip(self.names, attacks, strict=True))
+
+    def _options(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Transferred(Attack):
+    """Runs `attack` on `source`, and never calls the model under evaluation."""
+
+    averages_draws = True
+
+    attack: Attack
+    source: nn.Module
+    classes: int
+
+    def settings(self) -> dict[str, Any]:
+        return self.attack.settings() | {"source_sha256": weights_hash(self.source)}
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        source, device = self.source, device_of(self.source)
+        with untouched(source):
+            if (classes := count_classes(source, images[:1].to(device), labels.new_zeros(1))) != self.classes:
+                raise InputError(f"The source has {classes} classes, and the model {self.classes}.")
+        attacked = self.attack(source, images.to(device), labels.to(device), generator=generator)
+        return attacked.to(images.device)
+
+
+def _is_its_own_source(request: Request) -> bool:
+    """Two models that show no weights have one hash, and need not be the same."""
+    own = request["weights_sha256"]
+    return request["options"].get("source_sha256") == own != weights_hash(nn.Identity())
+
+
+@dataclass(frozen=True)
+class TransferSuite(Suite):
+    """PGD on a source model, with the cross-entropy and then the margin. It is run to its last step.
+
+    Attributes:
+        source: A module that takes the same images as the model.
+    """
+
+    is_probed = False
+    passes_per_image = 3
+
+    source: Any = None
+    steps: int = 50
+
+    def __post_init__(self) -> None:
+        check_int("steps", self.steps)
+        if self.source is None:
+            raise InputError("The transfer suite needs source=MODEL. In `ra eval`, set transfer.source=RUN.")
+        if not isinstance(self.source, nn.Module):
+            raise InputError(
+                f"source must be a module, not a {type(self.source).__name__}. "
+                "Open a checkpoint with ra_blocks.load_model(path)."
+            )
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        threat, source = vars(conditions.threat), pixel_module(self.source, statistics=conditions.statistics)
+        attacks = {
+            "transfer-ce": PGD(**threat, steps=self.steps),
+            "transfer-margin": ExpectedMargin(**threat, steps=self.steps, draws=1),
+        }
+        return {
+            name: _Transferred(**threat, attack=attack, source=source, classes=conditions.classes)
+            for name, attack in attacks.items()
+        }
+
+    def _options(self) -> dict[str, Any]:
+        return {"source_sha256": weights_hash(self.source), "steps": self.steps}
+
+    def _cautions(self, request: Request) -> list[str]:
+        warning = (
+            "Not a transfer: the source has the same weights as the model, so this is a white-box figure. "
+            "Choose a source that was trained separately."
+        )
+        return [warning] if _is_its_own_source(request) else []
+
+    @classmethod
+    def remarks(cls, result: Result) -> list[str]:
+        if _is_its_own_source(result.protocol):
+            return ["The attack was made on these very weights, and not on another model."]
+        return ["The attack was made on another model. An attack on this model itself would break more."]
+
+
+SUITES: Registry[type[Suite]] = Registry(
+    "suite",
+    {
+        "fast": FastSuite,
+        "pgd": PGDSuite,
+        "aa-compact": CompactSuite,
+        "autoattack": AutoAttackSuite,
+        "nares": NaresSuite,
+        "corruptions": CorruptionsSuite,
+        "transfer": TransferSuite,
+        "torchattacks": TorchAttacksSuite,
+    },
+)
+
+
+def register_suite(name: str, suite: type[Suite]) -> None:
+    """Make a subclass of `Suite` available as `suite=name`, in this process.
+
+    For `ra eval` and `ra train`, list the module that makes this call in `imports`. Under `ra eval`, the
+    suite's options are then the keys below its name, as in `+mine.steps=5`.
+
+    Args:
+        name: What results call the suite: letters, digits, hyphens and underscores. Registering it again
+            replaces the suite.
+        suite: The class. Its fields are its options.
+
+    Examples:
+        >>> import dataclasses, torch
+        >>> from ra_blocks import Suite, evaluate, register_suite
+        >>> from ra_blocks.attacks import APGD
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class ShortAPGD(Suite):
+        ...     steps: int = 10
+        ...
+        ...     def attacks(self, conditions):
+        ...         threat = conditions.threat
+        ...         return {"apgd": APGD(threat.eps, norm=threat.norm, steps=self.steps)}
+        >>> register_suite("short-apgd", ShortAPGD)
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images, labels = torch.rand(8, 1, 8, 8), torch.randint(10, (8,))
+        >>> evaluate(model, images, labels, eps=0.1, suite="short-apgd", steps=3).protocol["options"]
+        {'steps': 3}
+    """
+    if not re.fullmatch(r"[\w-]+", name):
+        raise InputError(f"A suite's name can have only letters, digits, - and _, so {name!r} is refused.")
+    if not (isinstance(suite, type) and issubclass(suite, Suite)):
+        raise InputError(f"register_suite needs a subclass of Suite, not {suite!r}.")
+    SUITES.add(name, suite)
+
+
+def create_suite(suite: str | Suite | Attack | Sequence[Attack], options: Mapping[str, Any]) -> Suite:
+    if isinstance(suite, list | tuple):
+        suite = GivenAttacks(tuple(suite))
+    elif callable(suite) and not isinstance(suite, Suite):
+        suite = GivenAttacks((suite,))
+    if isinstance(suite, Suite):
+        if options:
+            raise InputError(f"{', '.join(options)} cannot change a suite that is passed as an object.")
+        return suite
+    kind = SUITES[check_choice("suite", suite, SUITES)]
+    check_options(f"The suite {suite}", kind, options)
+    return kind(**{name: v.item() if isinstance(v, np.generic) else v for name, v in options.items()})
+
+
+def name_of(suite: Suite) -> str:
+    """Its registered name, or else its class's. A subclass never passes for the suite that it changes."""
+    if isinstance(suite, GivenAttacks):
+        return "+".join(f"own {name}" if name in SUITES else name for name in suite.names)
+    kind = type(suite)
+    own = f"{kind.__module__}.{kind.__name__}" if kind.__name__ in SUITES else kind.__name__
+    return next((name for name, registered in SUITES.items() if registered is kind), own)
+
+
+def suite_of(result: Result) -> type[Suite]:
+    """The class that reads `result`. One that is not registered in this process is read as a plain suite."""
+    return SUITES.get(result.suite, Suite)

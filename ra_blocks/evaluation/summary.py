@@ -1,11 +1,11 @@
 """One result as a table, for the terminal and for notebooks."""
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.text import html_output, html_table, html_warning
 from ra_blocks.evaluation.class_names import class_name
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval
 from ra_blocks.evaluation.suite import Figure
+from ra_blocks.evaluation.suites import suite_of
 
 
 def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ra_blocks.attacks.guard import untouched
-from ra_blocks.attacks.watching import watching
+from ra_blocks.attacks.guard import untouched, watching
 from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.registry import cached_until_registration

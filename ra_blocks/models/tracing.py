@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ra_blocks.attacks.guard import device_of, untouched
-from ra_blocks.attacks.watching import watching
+from ra_blocks.attacks.guard import device_of, untouched, watching
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.rerouting import kinked_call

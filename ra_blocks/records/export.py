@@ -22,9 +22,9 @@ from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.text import read_yaml, write_json
-from ra_blocks.evaluation.models import scored_network
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.wrappers import scored_network
 from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
 from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
 from ra_blocks.models.registry import GENERIC

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.text import escape_markdown
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.norms import NORM_LAYERS
 from ra_blocks.models.parts import BLOCKS, STEMS

@@ -17,10 +17,10 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import check_format, read_bytes
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.core.text import parse_json
+from ra_blocks.evaluation.checking import checked, damaged, has_type
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import (
+from ra_blocks.evaluation.schema import (
     Accuracy,
     AttackRecord,
     Context,
@@ -30,7 +30,7 @@ from ra_blocks.evaluation.result_parts import (
     ModelRecord,
     ProtocolRecord,
 )
-from ra_blocks.records.checking import checked, damaged, has_type
+from ra_blocks.evaluation.suites import suite_of
 
 _RESULT_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"suite":[^{\[]*"clean_accuracy":')
 """How `Result.save` begins a file."""

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import some_of
 from ra_blocks.evaluation.protocol import Protocol, protocol_of
 from ra_blocks.records.reading import Run

@@ -12,14 +12,14 @@ from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.noise import gaussian
+from ra_blocks.attacks.norms import Threat, format_eps, parse_eps
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient, margin
-from ra_blocks.attacks.threat import Threat, format_eps, parse_eps
 from ra_blocks.core.arguments import check_int, check_list
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.seeds import seeded_generator
+from ra_blocks.evaluation.evaluator import full_precision
 from ra_blocks.evaluation.inputs import checked_inputs, count_classes
-from ra_blocks.evaluation.models import pixel_module, with_backward_pass
-from ra_blocks.evaluation.precision import full_precision
+from ra_blocks.evaluation.wrappers import pixel_module, with_backward_pass
 from ra_blocks.report.canvas import Plot, panels, shorten
 
 if TYPE_CHECKING:

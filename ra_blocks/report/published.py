@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.attacks.norms import parse_eps
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.records.keys import Role, is_under, keys_with
 from ra_blocks.records.reading import Run
 from ra_blocks.report.settings import Setting, Study, all_settings

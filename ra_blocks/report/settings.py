@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import Latency
 from ra_blocks.evaluation.protocol import Protocol
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
-from ra_blocks.evaluation.result_parts import ModelRecord, TrainingRecord
+from ra_blocks.evaluation.schema import ModelRecord, TrainingRecord
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec

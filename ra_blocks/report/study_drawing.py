@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.evaluation.result import SUSPECT_NOTE
 from ra_blocks.report.canvas import GREY, HEIGHT, Plot, height_with_legend, legend_below, series, shorten
 from ra_blocks.report.difference import mean_half_width

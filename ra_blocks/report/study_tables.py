@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import format_milliseconds
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.records.reading import Problem, Run
 from ra_blocks.report.difference import Difference
 from ra_blocks.report.settings import Setting, Study, latency_note

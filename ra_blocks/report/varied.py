@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ra_blocks.attacks.threat import parse_pixels
+from ra_blocks.attacks.norms import parse_pixels
 from ra_blocks.core.arguments import parse_count
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import SearchFolder

@@ -36,16 +36,15 @@ from ra_blocks.core.files import (
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
 from ra_blocks.core.text import parse_json
+from ra_blocks.evaluation.checking import has_type
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
-from ra_blocks.evaluation.fast_suite import is_first_protocol
 from ra_blocks.evaluation.protocol import protocol_of
-from ra_blocks.evaluation.registry import suite_of
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.result_parts import CorruptionMetrics
+from ra_blocks.evaluation.schema import CorruptionMetrics
+from ra_blocks.evaluation.suites import is_first_protocol, suite_of
 from ra_blocks.models import nares
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec
-from ra_blocks.records.checking import has_type
 from ra_blocks.records.reading import Run, find_records, varied_keys
 from ra_blocks.search.spaces import Space, Vector, frozen, nares_space, space_of
 

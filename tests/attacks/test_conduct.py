@@ -12,7 +12,7 @@ from ra_blocks import RaNet
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
 from ra_blocks.attacks.adapters import Square
 from ra_blocks.attacks.fast import Fast
-from ra_blocks.attacks.threat import format_eps, parse_eps
+from ra_blocks.attacks.norms import format_eps, parse_eps
 
 ATTACKS = [
     FGSM(0.1),

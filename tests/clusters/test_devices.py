@@ -23,8 +23,8 @@ from ra_blocks.attacks import PGD, Fast
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient
 from ra_blocks.core.errors import DivergenceError, InputError
-from ra_blocks.evaluation.precision import attack_precision, full_precision
-from ra_blocks.evaluation.sharing import even_chunk_size
+from ra_blocks.evaluation.chunks import even_chunk_size
+from ra_blocks.evaluation.evaluator import attack_precision, full_precision
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from support import QUICK, write_files
 from lightning_modules.data import read_digits
 from ra_blocks import Result, load_model
 from ra_blocks.attacks.norms import NORMS
-from ra_blocks.evaluation.registry import SUITES
+from ra_blocks.evaluation.suites import SUITES
 
 PARTS = """import dataclasses, pathlib, lightning, torch, ra_blocks
 from ra_blocks.attacks import PGD, Norm, register_norm

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_modules.cli import COMMANDS
 from lightning_modules.jobs import design
 from lightning_modules.jobs.config import load_config
-from ra_blocks.evaluation.registry import SUITES
+from ra_blocks.evaluation.suites import SUITES
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.presets import PRESETS
 from ra_blocks.records.keys import flatten

@@ -7,7 +7,7 @@ import torch
 from support import smooth_mlp
 
 from ra_blocks import evaluate
-from ra_blocks.evaluation.registry import suite_of
+from ra_blocks.evaluation.suites import suite_of
 
 MODEL = smooth_mlp()
 

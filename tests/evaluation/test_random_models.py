@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.defences import with_input_noise
 from ra_blocks import Result, evaluate
-from ra_blocks.evaluation.randomness import is_random
+from ra_blocks.evaluation.evaluator import is_random
 
 OWN = torch.Generator()
 NOISE = {

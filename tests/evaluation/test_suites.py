@@ -6,7 +6,7 @@ from torch import nn
 
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import Attack
-from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.evaluator import Evaluator
 
 SUITES = ["fast", "pgd", "aa-compact", "nares", "autoattack", "torchattacks"]
 
@@ -137,7 +137,7 @@ def test_the_referee_does_not_take_an_attacks_word(trained, few, cheat):
         def perturb(self, model, images, labels, generator):
             return cheat(images)
 
-    referee = Referee(trained, *few, seed=0, batch_size=16)
+    referee = Evaluator(trained, *few, seed=0, batch_size=16)
     referee.challenge("cheat", Cheat(1e-4))
     assert torch.equal(referee.standing, referee.clean) and referee.faults["cheat"] == referee.clean.sum()
 

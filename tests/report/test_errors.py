@@ -10,7 +10,7 @@ import torch
 from support import ROOT, TINY
 
 from ra_blocks import InputError, Result, Suite, cost
-from ra_blocks.evaluation.registry import SUITES
+from ra_blocks.evaluation.suites import SUITES
 from ra_blocks.report import (
     answer,
     image_figures,

@@ -12,7 +12,7 @@ from lightning_modules.data.cifar import read_cifar10_1
 from lightning_modules.jobs.config.targets import Target, call, parse_targets
 from ra_blocks.core.arguments import check_list
 from ra_blocks.core.errors import InputError, MissingFileError
-from ra_blocks.evaluation.result_parts import DataRecord
+from ra_blocks.evaluation.schema import DataRecord
 
 
 @dataclass(frozen=True, kw_only=True)

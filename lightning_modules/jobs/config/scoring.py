@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.attacks.norms import parse_eps
 from ra_blocks.core.arguments import check_choice, check_int, check_mapping
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation.registry import SUITES, create_suite
 from ra_blocks.evaluation.suite import Suite
+from ra_blocks.evaluation.suites import SUITES, create_suite
 
 
 @dataclass(frozen=True, kw_only=True)

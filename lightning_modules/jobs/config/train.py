@@ -21,8 +21,7 @@ from lightning_modules.jobs.config.targets import Target, call, import_modules, 
 from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.methods import Method
 from ra_blocks.attacks import PGD
-from ra_blocks.attacks.norms import DEFAULT_NORM
-from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.core.arguments import check_choice, check_int, check_mapping, check_number
 from ra_blocks.core.errors import InputError
 from ra_blocks.models.loading import weights_file

@@ -14,12 +14,11 @@ from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.overrides import key_of, only
 from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.runtime.placement import Placement, place
-from ra_blocks.attacks.norms import DEFAULT_NORM
-from ra_blocks.attacks.threat import parse_eps
+from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.core.arguments import check_bool, check_choice, check_mapping
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.evaluation.registry import SUITES, create_suite
+from ra_blocks.evaluation.suites import SUITES, create_suite
 from ra_blocks.models.loading import weights_file
 from ra_blocks.records.reading import read_config
 

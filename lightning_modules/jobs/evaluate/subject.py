@@ -20,7 +20,7 @@ from lightning_modules.jobs.evaluate.config import EvalConfig
 from lightning_modules.jobs.train.file_list import as_begun
 from ra_blocks.core.arguments import some_of
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation.models import as_module
+from ra_blocks.evaluation.wrappers import as_module
 from ra_blocks.models.loading import load_into, read_saved_model
 from ra_blocks.models.timm_classifier import TimmClassifier
 

@@ -15,12 +15,12 @@ from lightning_modules.jobs.config.scoring import Score, ScoringConfig
 from lightning_modules.runtime.console import console, without_repeats
 from lightning_modules.runtime.progress_line import ProgressLine
 from ra_blocks import Result, evaluate
-from ra_blocks.attacks.threat import Threat, parse_eps
+from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.errors import memory_errors
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.evaluation.fast_suite import progress_suffix
 from ra_blocks.evaluation.result import to_digits
 from ra_blocks.evaluation.suite import COMPARISON, Conditions
+from ra_blocks.evaluation.suites import progress_suffix
 
 
 @dataclass(frozen=True)

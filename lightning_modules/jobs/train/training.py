@@ -45,13 +45,13 @@ from lightning_modules.runtime.console import console, say, warn
 from lightning_modules.runtime.peers import connect, from_first
 from lightning_modules.runtime.progress_line import format_duration
 from ra_blocks import RaNet, cost, load_model
-from ra_blocks.attacks.threat import format_eps
+from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import check_choice, some_of
 from ra_blocks.core.errors import InputError, memory_errors
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.design.retrofit import changes_in
 from ra_blocks.evaluation.provenance import hardware, weights_hash
-from ra_blocks.evaluation.result_parts import Context, ModelRecord
+from ra_blocks.evaluation.schema import Context, ModelRecord
 from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
 from ra_blocks.records.preprocessing import preprocessing_of
 

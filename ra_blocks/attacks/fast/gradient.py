@@ -1,4 +1,4 @@
-"""How `Fast` spends its gradient steps: on the (image, target) pairs whose margin could still reach zero."""
+"""The stages with gradients. Steps go to the (image, target) pairs whose margin could still reach zero."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ra_blocks.attacks.bpda import Approximated
-from ra_blocks.attacks.margin_search import MarginSearch, Pairs
-from ra_blocks.attacks.restarts import Restart, Restarts
+from ra_blocks.attacks.fast.margins import MarginSearch, Pairs, Restart, Restarts
 
 
 class Round(NamedTuple):

@@ -1,4 +1,4 @@
-"""A search without gradients, after the Square attack (Andriushchenko et al. 2020), from any start."""
+"""The stage without gradients: a search after the Square attack (Andriushchenko et al. 2020)."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.ascents import ROUGH
 from ra_blocks.attacks.attack import Attack
-from ra_blocks.attacks.margin_search import Findings, MarginSearch
+from ra_blocks.attacks.fast.gradient import ROUGH
+from ra_blocks.attacks.fast.margins import Findings, MarginSearch
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.devices import sent_to

@@ -1,4 +1,4 @@
-"""Our own attack. It aims to break what AutoAttack breaks in far fewer passes, also where gradients fail."""
+"""The attack itself: its four stages in order, and the record of what each did."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks import ascents, noise, square_search
+from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.bpda import Approximated
+from ra_blocks.attacks.fast import black_box as square_search
+from ra_blocks.attacks.fast import gradient as ascents
+from ra_blocks.attacks.fast.margins import MarginSearch
 from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.heads import BeforeHead, saturating_head
-from ra_blocks.attacks.margin_search import MarginSearch
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
 from ra_blocks.core.arguments import check_bool, check_int

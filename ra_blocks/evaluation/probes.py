@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks import square_search
 from ra_blocks.attacks.adapters import Square
 from ra_blocks.attacks.bpda import Approximated
-from ra_blocks.attacks.fast import Fast, StageLog
+from ra_blocks.attacks.fast import Fast
+from ra_blocks.attacks.fast import black_box as square_search
+from ra_blocks.attacks.fast.stages import StageLog
 from ra_blocks.attacks.heads import BeforeHead, saturating_head
-from ra_blocks.attacks.norms import get_norm
+from ra_blocks.attacks.norms import Threat, format_eps, get_norm
 from ra_blocks.attacks.objectives import (
     cross_entropy,
     input_gradient,
@@ -23,12 +24,11 @@ from ra_blocks.attacks.objectives import (
     margin,
     targeted_margin,
 )
-from ra_blocks.attacks.threat import Threat, format_eps
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import first_line
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.class_names import class_name
-from ra_blocks.evaluation.referee import Referee
+from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.result import WEAKENED
 from ra_blocks.evaluation.suite import Conditions, Suite
 
@@ -196,7 +196,7 @@ def _black_box(
     model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions, queries: int
 ) -> str | None:
     threat = conditions.threat
-    referee = Referee(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
+    referee = Evaluator(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
     # On a GPU, the reference's Square attack would make the host wait ten times for each query.
     uses_reference = Square.suits(images, threat.norm) and not is_accelerator(images.device)
     if uses_reference:

@@ -1,4 +1,4 @@
-"""The dictionaries within a `Result`, with the keys that its file has."""
+"""What a result's file holds. pydantic checks a file against these types when it is read."""
 
 from typing import Annotated, Any, NotRequired
 

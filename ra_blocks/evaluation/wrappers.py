@@ -19,8 +19,7 @@ from ra_blocks.attacks.classifier import (
     forward_logits,
     on_pixels,
 )
-from ra_blocks.attacks.guard import is_device_error, untouched
-from ra_blocks.attacks.watching import is_watched
+from ra_blocks.attacks.guard import is_device_error, is_watched, untouched
 from ra_blocks.core.errors import InputError, first_line
 
 
