@@ -15,23 +15,20 @@ from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
 from ra_blocks.evaluation.suites import register_suite
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock
-from ra_blocks.layers.normalize import Normalize
-from ra_blocks.layers.norms import register_norm_layer
-from ra_blocks.layers.relaxing import relax
-from ra_blocks.layers.robust_res_block import RobustResBlock
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RobustResBlock
+from ra_blocks.layers.normalization import Normalize, register_norm_layer
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
-from ra_blocks.models import registry as _registry
+from ra_blocks.models import timm_registry as _registry
 from ra_blocks.models.cost import Cost, cost
+from ra_blocks.models.edits import relax
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import register_block, register_stem
 from ra_blocks.models.presets import get_spec
-from ra_blocks.models.registry import register_spec
-from ra_blocks.models.spec import NetworkSpec, wd_ratio
+from ra_blocks.models.spec import NetworkSpec, register_block, register_stem, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.models.timm_registry import register_spec
 from ra_blocks.records.export import export_model
 from ra_blocks.report import Comparison, compare, paper_table, report_figures, write_report
 from ra_blocks.report.canvas import Plot

@@ -16,10 +16,10 @@ from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
 from ra_blocks.core.arguments import check_choice, parse_count
 from ra_blocks.core.errors import InputError
 from ra_blocks.design.principles import principles_met
-from ra_blocks.models.anatomy import Anatomy
 from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
 from ra_blocks.models.network import check_parameter_limit
 from ra_blocks.models.presets import BASELINES, PRESETS
+from ra_blocks.models.tracing import Anatomy
 
 Design = NetworkSpec | Anatomy
 

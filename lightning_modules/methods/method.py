@@ -36,7 +36,7 @@ from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation import inputs as batches
-from ra_blocks.layers.relaxing import relaxation
+from ra_blocks.models.edits import relaxation
 
 if TYPE_CHECKING:
     from lightning_modules.data import ImageData

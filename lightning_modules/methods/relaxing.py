@@ -6,7 +6,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from lightning_modules.methods.position import position
 from ra_blocks.core.arguments import check_number
-from ra_blocks.layers.relaxing import DEFAULT_SPAN, relax, relaxation
+from ra_blocks.models.edits import DEFAULT_SPAN, relax, relaxation
 
 
 class Relax(Callback):

@@ -1,10 +1,14 @@
 """Plain `nn.Module` parts that work in any network."""
 
 from ra_blocks.layers.activations import PSiLU, PSSiLU, create_activation
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RawShortcutBlock
-from ra_blocks.layers.normalize import Normalize
-from ra_blocks.layers.norms import create_norm
-from ra_blocks.layers.robust_res_block import RobustResBlock
+from ra_blocks.layers.blocks import (
+    BasicBlock,
+    Bottleneck,
+    PostActivationBlock,
+    RawShortcutBlock,
+    RobustResBlock,
+)
+from ra_blocks.layers.normalization import Normalize, create_norm
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
 

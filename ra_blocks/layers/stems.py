@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ra_blocks.core.arguments import check_bool, check_int
 from ra_blocks.layers.activations import Activation, create_activation
-from ra_blocks.layers.norms import NormLayer, create_norm
+from ra_blocks.layers.normalization import NormLayer, create_norm
 
 
 class ConvStem(nn.Module):

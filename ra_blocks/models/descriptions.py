@@ -2,27 +2,27 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import timm
 import torch
+from timm.layers import DropPath
 from timm.models import get_model_args
 from torch import nn
 
-from ra_blocks.attacks.classifier import Statistics
-from ra_blocks.attacks.guard import device_of, kept_random_state
+from ra_blocks.attacks.classifier import ABSORBED, Statistics
+from ra_blocks.attacks.guard import device_of, kept_random_state, untouched
 from ra_blocks.core.errors import InputError
-from ra_blocks.models.edits import apply_edits, edits_of
+from ra_blocks.models.edits import EDITS, apply_edits, authors_class, edits_of
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import BLOCKS, STEMS
-from ra_blocks.models.sameness import fingerprint, gives_same_outputs, layer_kinds, weightless_layers
-from ra_blocks.models.spec import saved_spec
+from ra_blocks.models.spec import BLOCKS, STEMS, saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
-from ra_blocks.models.tracing import stated_size
-from ra_blocks.models.weights import load_weights, named_as
+from ra_blocks.models.tracing import probe_images, stated_size, tensors_in
+from ra_blocks.models.weights import load_weights, named_as, uncompiled_name
 
 # Arguments of `timm.create_model` that would make it open other files.
 LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
@@ -39,7 +39,7 @@ def _as_custom(model: nn.Module) -> dict[str, Any]:
     return {"kind": "custom", "class": type(model).__qualname__}
 
 
-def claim(model: nn.Module) -> dict[str, Any]:
+def describe_as_built(model: nn.Module) -> dict[str, Any]:
     """The description of what the network was built as. Its layers may have been changed since."""
     model = uncompiled(model)
     if type(model) is RaNet:
@@ -49,6 +49,9 @@ def claim(model: nn.Module) -> dict[str, Any]:
         args["num_classes"] = model.network.num_classes
         return {"kind": "timm", **model.description, "args": args} | _retrofit_of(model.network)
     return _as_custom(model)
+
+
+claim = describe_as_built
 
 
 def _retrofit_of(model: nn.Module) -> dict[str, Any]:
@@ -61,13 +64,13 @@ def _of_ours(model: RaNet) -> dict[str, Any]:
 
 
 def _candidate(model: nn.Module) -> dict[str, Any]:
-    """The claim, or a guess for a subclass of `RaNet` and for a network straight from timm."""
+    """What the network was built as, or a guess for a subclass of `RaNet` and for a network straight from timm."""
     if isinstance(model, RaNet) and type(model) is not RaNet:
         return _of_ours(model) | {"subclass": type(model).__qualname__}
     config = getattr(model, "pretrained_cfg", {}) if hasattr(model, "get_classifier") else {}
     name = config.get("architecture")
     if type(model) is RaNet or name is None or not timm.is_model(name):
-        return claim(model)
+        return describe_as_built(model)
     args, size = get_model_args(model), stated_size(model) or (224, 224)
     args.setdefault("in_chans", 3)
     if tag := config.get("tag"):
@@ -170,3 +173,75 @@ def statistics_behind(description: Mapping[str, Any], loader: Statistics | None)
         return {}
     mean, std = (np.asarray(own[key]) * loader.std for key in ("mean", "std"))
     return {"mean": (mean + loader.mean).tolist(), "std": std.tolist()}
+
+
+_IDLE_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd, DropPath)
+_TRAINING_SETTINGS = {"training", "momentum", "drop_rate", "drop_path_rate", "grad_checkpointing"}
+_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", ABSORBED, EDITS, "pretrained_cfg", "default_cfg"}
+
+
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules, by the names that they have without `torch.compile`. Its wrappers are left out."""
+    found = model.named_modules(remove_duplicate=False)
+    return {uncompiled_name(f"{name}.")[:-1]: layer for name, layer in found}
+
+
+def _kind(layer: nn.Module) -> str:
+    if isinstance(layer, _IDLE_IN_EVAL):
+        return "Identity"
+    return authors_class(layer).__qualname__.replace("SyncBatchNorm", "BatchNorm2d").replace("2dAct", "Act2d")
+
+
+def layer_kinds(model: nn.Module) -> dict[str, str]:
+    return {name: kind for name, layer in _layers(model).items() if (kind := _kind(layer)) != "Identity"}
+
+
+def weightless_layers(model: nn.Module) -> dict[str, int]:
+    """How many there are of each activation, pooling and other layer that a state dict does not show."""
+    leaves = [layer for layer in _layers(model).values() if not (layer._modules or layer._parameters)]
+    counts = Counter(
+        _kind(layer) for layer in leaves if type(layer).__module__.startswith(("torch.", "timm."))
+    )
+    return {kind: counts[kind] for kind in sorted(counts) if kind != "Identity"}
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_setting(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
+    is_plain = value is None or isinstance(value, int | float | str)
+    return value if is_plain else getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def fingerprint(model: nn.Module) -> str | None:
+    """A checksum of the layers and their settings, without the weights. It is `None` if a layer has hooks."""
+    parts = []
+    for name, layer in _layers(model).items():
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            return None
+        if not isinstance(layer, _IDLE_IN_EVAL):
+            settings = vars(layer) | {
+                key: layer._buffers.get(key) for key in layer._non_persistent_buffers_set
+            }
+            keys = sorted(settings.keys() - _OWN_ATTRIBUTES - _TRAINING_SETTINGS)
+            shapes = [None if p is None else tuple(p.shape) for p in layer._parameters.values()]
+            parts.append((name, _kind(layer), shapes, [(key, _setting(settings[key])) for key in keys]))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def gives_same_outputs(model: nn.Module, twin: nn.Module, image_shape: Sequence[int]) -> bool:
+    images = probe_images(model, image_shape, count=2)
+    twin.to(images.device, images.dtype)
+    with (
+        untouched(model),
+        untouched(twin),
+        torch.no_grad(),
+        torch.autocast(images.device.type, enabled=False),
+    ):
+        outputs, wanted = tensors_in(twin(images.clone())), tensors_in(model(images.clone()))
+    tolerance = max(1e-5, 8 * torch.finfo(images.dtype).eps)
+    return [t.shape for t in outputs] == [t.shape for t in wanted] and all(
+        (found - expected).abs().max() <= tolerance * expected.abs().max()
+        for found, expected in zip(outputs, wanted, strict=True)
+    )

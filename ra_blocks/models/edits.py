@@ -1,23 +1,234 @@
-"""Changes to a network's layers as plain data, so that a checkpoint can make them again.
+"""Activations that start as a trained network's own, and turn into a smooth one as it is fine-tuned."""
 
-`retrofit` decides on the edits by tracing. Loading only repeats them, and so cannot decide otherwise.
-"""
-
+import functools
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.guard import device_of
-from ra_blocks.core.arguments import check_choice
+from ra_blocks.core.arguments import check_choice, check_number
 from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import create_activation
-from ra_blocks.layers.relaxing import Change, RelaxingActivation, settle
-from ra_blocks.layers.rerouting import reroute
 from ra_blocks.layers.squeeze_excite import IdentitySqueezeExcite, SqueezeExcite
 from ra_blocks.layers.stems import OverlappingPatches
+
+KINKED = ("relu", "relu6", "leaky_relu", "hardswish")
+DEFAULT_SPAN = 0.3
+
+
+class Change(NamedTuple):
+    """The replacement of the function `old`, which is one of `KINKED`, by the activation named `new`.
+
+    Attributes:
+        slope: The slope below zero, where `old` is a leaky ReLU.
+        inplace: Whether the network relies on the input being overwritten.
+    """
+
+    old: str
+    new: str
+    slope: float = 0.0
+    inplace: bool = False
+
+
+class RelaxingActivation(nn.Module):
+    """The blend (1 − r)·old(x) + r·new(x), where r is the buffer `relaxed`.
+
+    A blend starts as exactly the old function at any scale of x, and also where that is a ReLU6 or a
+    hard swish. A sharpened SiLU would do neither.
+    """
+
+    relaxed: Tensor
+
+    def __init__(self, change: Change) -> None:
+        super().__init__()
+        self.change = change
+        self.old, self.slope = check_choice("activation", change.old, KINKED), float(change.slope)
+        self.overwrites = change.inplace
+        self.new = create_activation(change.new)
+        self.register_buffer("relaxed", torch.zeros(()))
+
+    def extra_repr(self) -> str:
+        return f"old={self.old}"
+
+    def _old(self, x: Tensor) -> Tensor:
+        """The old function. It calls ATen, since a rerouted module would send `F.relu` back here."""
+        if self.old == "relu6":
+            return torch.ops.aten.hardtanh(x, 0.0, 6.0)
+        if self.old == "leaky_relu":
+            return torch.ops.aten.leaky_relu(x, self.slope)
+        if self.old == "hardswish":
+            return torch.ops.aten.hardswish(x)
+        return torch.ops.aten.relu(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        given = x.clone() if self.overwrites else x
+        old = self._old(given)
+        blend = torch.lerp(old, self.new(given).to(old.dtype), self.relaxed.to(old.dtype))
+        return x.copy_(blend) if self.overwrites else blend
+
+
+def _sites(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Each activation that relaxes or has relaxed, with its parent and its name there."""
+    for parent in list(model.modules()):
+        for name, child in list(parent._modules.items()):
+            if isinstance(getattr(child, "change", None), Change):
+                yield parent, name, child
+
+
+def _settle_site(parent: nn.Module, name: str, site: Any, *, is_done: bool) -> None:
+    """Put the new activation itself at a site that is done, and the blend at one that is not.
+
+    Both hold the buffer, so that the state dict is the same throughout. An activation with parameters stays
+    in its blend, since their names would change.
+    """
+    is_blend = isinstance(site, RelaxingActivation)
+    if is_blend and is_done and not (site.overwrites or site.new.state_dict()):
+        other: Any = create_activation(site.change.new)
+    elif not (is_blend or is_done):
+        other = RelaxingActivation(site.change)
+    else:
+        return
+    other.change = site.change
+    other.register_buffer("relaxed", site.relaxed)
+    parent.add_module(name, other.train(site.training))
+
+
+def settle(model: nn.Module, *_: object) -> None:
+    """Give each site the layer that its buffer calls for. This is a hook for `load_state_dict`."""
+    for parent, name, site in _sites(model):
+        _settle_site(parent, name, site, is_done=not site.relaxed.is_meta and bool(site.relaxed >= 1))
+
+
+def relaxation(model: nn.Module) -> float | None:
+    """How far the least relaxed activation has come, or `None` for a network that has none that relaxes."""
+    return min((float(site.relaxed) for _, _, site in _sites(model)), default=None)
+
+
+def relax(model: nn.Module, fraction: float = 1.0) -> None:
+    """Move a retrofitted network's activations from the old function towards the smooth one, in place.
+
+    Our training methods call this themselves. In a loop of your own, raise `fraction` from 0 to 1 over
+    about the first 30% of the steps. At 1 the network has plain `nn.SiLU` layers. The fraction is saved
+    in the state dict.
+
+    Args:
+        model: What `retrofit` returned, or a module that holds it.
+        fraction: 0 for the old activation, and 1 or more for the new one.
+
+    Raises:
+        InputError: If the network has no activation that relaxes.
+
+    Examples:
+        >>> import timm
+        >>> from ra_blocks import relax, retrofit
+        >>> model = retrofit(timm.create_model("resnet10t"), verbose=False)
+        >>> for step in range(10):
+        ...     relax(model, step / 3)  # Then take the training step.
+        >>> model.act1
+        SiLU()
+    """
+    fraction = min(check_number("fraction", fraction), 1.0)
+    sites = list(_sites(model))
+    if not sites:
+        raise InputError("The network has no activation to relax. Pass what ra_blocks.retrofit returned.")
+    with torch.inference_mode(False):
+        for parent, name, site in sites:
+            site.relaxed.fill_(fraction)
+            # Reading the buffer back, as `settle` does, would make the host wait for a GPU at every step.
+            _settle_site(parent, name, site, is_done=fraction == 1)
+
+
+LAYERS = "rerouted"
+"""The attribute of a rerouted module that holds the layers."""
+
+
+def kinked_call(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, float] | None:
+    """Which of `KINKED` a call of a torch function computes, and its slope below zero."""
+    name = getattr(function, "__name__", "").rstrip("_")
+    if name == "hardtanh":
+        limits = tuple(args[1:3]) or (kwargs.get("min_val"), kwargs.get("max_val"))
+        if limits == (0, 6):  # As `nn.ReLU6` calls it.
+            name = "relu6"
+    if name not in KINKED or not inspect.isroutine(function):
+        return None
+    if name != "leaky_relu":
+        return name, 0.0
+    return name, float(args[1] if len(args) > 1 else kwargs.get("negative_slope", 0.01))
+
+
+def layer_name(old: str, slope: float) -> str:
+    return f"{old}_{slope:g}".replace(".", "_") if slope else old
+
+
+class _Rerouting(TorchFunctionMode):
+    def __init__(self, layers: nn.ModuleDict) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        call = kinked_call(func, args, kwargs)
+        if call is None or (name := layer_name(*call)) not in self.layers:
+            return func(*args, **kwargs)
+        x: Tensor = args[0] if args else kwargs["input"]
+        overwrites = func.__name__.endswith("_") or kwargs.get("inplace")
+        return x.copy_(self.layers[name](x.clone())) if overwrites else self.layers[name](x)
+
+
+def _with_rerouting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def rerouted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _Rerouting(getattr(self, LAYERS)):
+            return method(self, *args, **kwargs)
+
+    # Without `__wrapped__`, TorchScript refuses this method rather than compile the old one in its place.
+    functools.update_wrapper(rerouted, method)
+    del rerouted.__wrapped__  # type: ignore[attr-defined]
+    return rerouted
+
+
+def _new_rerouted(base: Any) -> nn.Module:
+    return object.__new__(_rerouted_class(base))
+
+
+@functools.cache
+def _rerouted_class(base: type[nn.Module]) -> type[nn.Module]:
+    """A subclass of the same name, which reroutes in every method, since users also call `features(x)`."""
+    written = [kind for kind in base.__mro__ if not kind.__module__.startswith(("torch.", "lightning"))]
+    names = {"forward", *(name for kind in written for name in vars(kind) if not name.startswith("__"))}
+    methods = {
+        name: _with_rerouting(method)
+        for name in names
+        if inspect.isfunction(method := inspect.getattr_static(base, name))
+    }
+    return type(
+        base.__name__,
+        (base,),
+        {
+            **methods,
+            "__qualname__": base.__qualname__,
+            "__reduce_ex__": lambda self, _: (_new_rerouted, (base,), self.__getstate__()),
+            "rerouted_from": base,
+        },
+    )
+
+
+def authors_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before any rerouting."""
+    return vars(type(module)).get("rerouted_from", type(module))
+
+
+def reroute(module: nn.Module, old: str, slope: float, layer: nn.Module) -> None:
+    """From now on, `layer` computes the function `old` wherever a method of `module` calls it."""
+    if authors_class(module) is type(module):
+        module.add_module(LAYERS, nn.ModuleDict().train(module.training))
+        module.__class__ = _rerouted_class(cast(Any, type(module)))
+    getattr(module, LAYERS)[layer_name(old, slope)] = layer
+
 
 Edit = dict[str, Any]
 """`do` names the change, `at` is the name of a module, and the other keys are the change's own."""

@@ -18,14 +18,20 @@ from ra_blocks.core.files import PathLike, as_stored, check_format, existing_fil
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
-from ra_blocks.models import published, wrappers
-from ra_blocks.models.descriptions import builder, claim, describe, statistics_behind, uncompiled
+from ra_blocks.models import published
+from ra_blocks.models import weights as wrappers
+from ra_blocks.models.descriptions import (
+    builder,
+    describe,
+    describe_as_built,
+    statistics_behind,
+    uncompiled,
+    weightless_layers,
+)
 from ra_blocks.models.edits import edits_of
-from ra_blocks.models.part_args import plain
-from ra_blocks.models.sameness import weightless_layers
-from ra_blocks.models.shipped import FOLDER, SHIPPED
-from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved
-from ra_blocks.models.timm_checkpoints import trained_by_timm
+from ra_blocks.models.presets import FOLDER, SHIPPED
+from ra_blocks.models.published import trained_by_timm
+from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved, plain
 from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
 
 FORMAT_VERSION = 1
@@ -99,7 +105,7 @@ class SavedModel:
 
     def for_network(self, model: nn.Module) -> dict[str, Tensor]:
         """The weights under the names that `model` uses."""
-        kind, weights = claim(model)["kind"], self.weights
+        kind, weights = describe_as_built(model)["kind"], self.weights
         if kind == "spec":
             return published.rename(weights)
         if self.header:
@@ -112,14 +118,14 @@ class SavedModel:
     def statistics_before(self, model: nn.Module) -> Statistics | None:
         """The normalisation that the weights expect, unless `model` does it itself."""
         stored = {} if self.header else wrappers.network_alone(self.weights)[1]
-        if not stored or claim(model)["kind"] != "custom" or _holds(model, stored["mean"]):
+        if not stored or describe_as_built(model)["kind"] != "custom" or _holds(model, stored["mean"]):
             return self.loader_statistics
         logger.warning("%s has a mean and std, which are applied in front of your network.", self.path)
         return Statistics.parse(**stored)
 
     def differences(self, model: nn.Module) -> list[str]:
         """How the file's network differs from `model`, in ways that the tensors' shapes would not show."""
-        own = claim(model)
+        own = describe_as_built(model)
         stored = {} if self.header else wrappers.network_alone(self.weights)[1]
         stated = self.header.get("model") or {"kind": own["kind"], "spec": stored, **stored}
         if stated.get("kind") != own["kind"] or own["kind"] == "custom":

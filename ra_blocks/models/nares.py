@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import InputError
-from ra_blocks.models.formulas import totals
+from ra_blocks.models.cost import totals
 from ra_blocks.models.presets import NO_NORMALISATION, PRESETS
 from ra_blocks.models.spec import NetworkSpec
 

@@ -1,5 +1,7 @@
 """Named networks: the published Ra networks, their baselines, and small ones for a laptop."""
 
+from pathlib import Path
+
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.registry import Registry
 from ra_blocks.models.spec import NetworkSpec
@@ -145,3 +147,12 @@ def get_spec(network: str | NetworkSpec) -> NetworkSpec:
         network = network.removeprefix("base_")
     known = PRESETS | REGISTERED
     return known[check_choice("model", network, known)]
+
+
+FOLDER = Path(__file__).parents[1] / "pretrained"
+
+SHIPPED: dict[str, NetworkSpec] = {
+    "ra_wrn_mini.cifar10": PRESETS["ra_wrn_mini"],
+    "ra_wrn_tiny.digits": PRESETS["ra_wrn_tiny"].replace(in_chans=1, input_size=8),
+}
+"""Each tag, with the network that its weights were trained in."""

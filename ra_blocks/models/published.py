@@ -4,15 +4,16 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import timm
 import torch
 
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.tensor_files import Attributes
 from ra_blocks.layers.squeeze_excite import hidden_width
-from ra_blocks.models import robustbench
 from ra_blocks.models.nares import WRN_34_10, nares_spec
-from ra_blocks.models.presets import CIFAR100_STATISTICS, NO_NORMALISATION, PRESETS
+from ra_blocks.models.presets import CIFAR100_STATISTICS, CIFAR_STATISTICS, NO_NORMALISATION, PRESETS
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.models.wrappers import Weights, network_alone
+from ra_blocks.models.weights import Weights, network_alone
 
 HUB_REPOSITORY = "poloclub/robust-principles"
 HUB_FILES = {
@@ -181,7 +182,7 @@ def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str,
     if spec.mean == PRESETS["wrn28_10"].mean:  # Those who normalise CIFAR-10 do so for their other data too.
         statistics: dict[int, dict[str, Any]] = {100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}
         spec = spec.replace(**statistics.get(spec.num_classes, {}))
-    spec = spec.replace(**robustbench.stated_fields(name, spec) | stored)
+    spec = spec.replace(**stated_fields(name, spec) | stored)
     return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
 
 
@@ -222,3 +223,62 @@ def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> d
     fitting = (r for r in ratios if all(hidden_width(basis, r) == hidden for basis, hidden in gates))
     # Where no ratio fits, the strict load names the tensors that are off.
     return found | {"se_ratio": next(fitting, 4) if gates else None}
+
+
+_HALVES = {"mean": [0.5], "std": [0.5]}
+_ACTIVATED_SHORTCUT = {"block": "basic"}
+_CIFAR10 = {"mean": (0.4914, 0.482158, 0.446531), "std": (0.247032, 0.243485, 0.261588)}
+_CIFAR100 = {"mean": (0.507075, 0.486549, 0.440918), "std": (0.267334, 0.256438, 0.27615)}
+
+_FIELDS: dict[tuple[str, int | None], dict[str, Any]] = {
+    ("Addepalli2021Towards_PARN18", 100): _ACTIVATED_SHORTCUT | NO_NORMALISATION,
+    ("Andriushchenko2020Understanding", 10): NO_NORMALISATION,
+    ("Augustin2020Adversarial", 10): _CIFAR10,
+    ("Chen2020Efficient", 10): CIFAR_STATISTICS,
+    ("Chen2020Efficient", 100): {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
+    ("Engstrom2019Robustness", 10): CIFAR_STATISTICS | {"std": (0.2023, 0.1994, 0.201)},
+    ("Hendrycks2019Using", None): _HALVES,
+    ("Hendrycks2020AugMix", None): _HALVES,
+    ("Kireev2021Effectiveness", 10): _ACTIVATED_SHORTCUT,
+    ("Modas2021PRIME", None): _HALVES,
+    ("Rice2020Overfitting", 10): _ACTIVATED_SHORTCUT | CIFAR_STATISTICS,
+    ("Rice2020Overfitting", 100): _ACTIVATED_SHORTCUT | _CIFAR100,
+    ("Rony2019Decoupling", 10): {"mean": (0.491, 0.482, 0.447), "std": (0.247, 0.243, 0.262)},
+    ("Wu2020Adversarial", 100): _CIFAR100,
+}
+"""Spec fields, by the start of a file's name and its number of classes. `None` stands for any number."""
+
+_BEYOND_A_SPEC = {
+    "Ding2020MMA": "standardises each image by itself",
+    "Pang2020Boosting": "normalises its features and its last weights",
+}
+
+
+def stated_fields(name: str, spec: NetworkSpec) -> dict[str, Any]:
+    if name in _BEYOND_A_SPEC:
+        raise InputError(
+            f"RobustBench's {name} {_BEYOND_A_SPEC[name]}, which no spec describes. "
+            "Build it with RobustBench, and evaluate that module"
+        )
+    for (start, classes), fields in _FIELDS.items():
+        if name.startswith(start) and classes in (None, spec.num_classes):
+            return fields
+    return {}
+
+
+def trained_by_timm(arguments: object) -> dict[str, Any] | None:
+    """The description of a network, from the arguments that timm's training script saves with it."""
+    given = vars(arguments) if isinstance(arguments, Attributes) else {}
+    name = given.get("model")
+    if not (isinstance(name, str) and "crop_pct" in given and ":" not in name and timm.is_model(name)):
+        return None
+    shape = given.get("input_size") or [given.get("in_chans"), *[given.get("img_size")] * 2]
+    options = {"num_classes": given.get("num_classes"), "global_pool": given.get("gp"), "in_chans": shape[0]}
+    options |= {"bn_eps": given.get("bn_eps"), **(given.get("model_kwargs") or {})}
+    return {
+        "kind": "timm",
+        "name": name,
+        "args": {key: value for key, value in options.items() if value is not None},
+        "input_size": list(shape[1:]) if shape[1] else None,
+        **{key: given.get(key) and list(given[key]) for key in ("mean", "std")},
+    }

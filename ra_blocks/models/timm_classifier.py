@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ra_blocks.core.arguments import check_bool, check_size, suggestion
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.layers.normalize import Normalize, check_statistics, fit_statistics
+from ra_blocks.layers.normalization import Normalize, check_statistics, fit_statistics
 
 # timm has no error class of its own: it reports a bad name, argument or file as any of these.
 _BUILD_ERRORS = (RuntimeError, TypeError, ValueError, KeyError, AssertionError)

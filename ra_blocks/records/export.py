@@ -1,6 +1,8 @@
 """A trained network as a folder that timm and the Hugging Face hub can load."""
 
 import copy
+import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -17,21 +19,23 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.attacks.guard import kept_random_state
-from ra_blocks.core.arguments import check_mapping
+from ra_blocks.attacks.norms import format_eps
+from ra_blocks.core.arguments import check_int, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.core.text import read_yaml, write_json
+from ra_blocks.core.text import escape_markdown, read_yaml, write_json
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.evaluation.wrappers import scored_network
+from ra_blocks.layers.activations import ACTIVATIONS
+from ra_blocks.layers.normalization import NORM_LAYERS
 from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
 from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
-from ra_blocks.models.registry import GENERIC
-from ra_blocks.models.retrofitted import RETROFITTED
+from ra_blocks.models.spec import BLOCKS, STEMS
+from ra_blocks.models.timm_registry import GENERIC, RETROFITTED
 from ra_blocks.models.weights import uncompiled_name
-from ra_blocks.records.model_card import model_card
-from ra_blocks.records.preprocessing import PREPROCESSING, preprocessing_of, timm_transform
 from ra_blocks.records.result_files import may_be_result
 
 
@@ -230,3 +234,85 @@ def export_model(
     assumed = {field: v for field, v in (saved.assumed if saved else {}).items() if field not in overrides}
     _write(folder, described, weights, model_card(described, size, listed, assumed))
     return listed
+
+
+PREPROCESSING = "preprocessing"
+"""Its key in the header of a checkpoint or an export."""
+
+logger = logging.getLogger("ra_blocks")
+
+
+def preprocessing_of(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The header's entry for a config's `data`. There is none for a reader of the user's own."""
+    if not str(data.get("_target_")).startswith("lightning_modules.data."):
+        return {}
+    interpolation = data.get("interpolation", "bilinear")
+    return {PREPROCESSING: {"resize": data.get("resize"), "interpolation": interpolation}}
+
+
+def timm_transform(header: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of timm's data config that prepare an image as the run did, with a warning where none do."""
+    if PREPROCESSING not in header or "image_shape" not in header:
+        return {}
+    stated, size = check_mapping(PREPROCESSING, header[PREPROCESSING]), header["image_shape"][1:]
+    resize, mode = stated.get("resize"), "center"
+    if isinstance(resize, Sequence):
+        resized, mode = list(check_size("resize", resize)), "squash"
+    else:  # timm enlarges both sides alike, where we set the short one.
+        resized = [check_int("resize", resize)] * 2 if resize else size
+    share = min(size) / min(resized)
+    if math.floor(min(size) / share) < min(resized):  # timm rounds down, so 72.99999 would be 72.
+        share = math.nextafter(share, 0)
+    if resize is False or [math.floor(side / share) for side in size] != resized:
+        logger.warning(
+            "timm's transform cannot repeat data.resize=%s with a crop of %s×%s px, so config.json only "
+            "comes near it. Resize and crop the images yourself.",
+            str(resize).lower(),
+            *size,
+        )
+    return {"interpolation": stated.get("interpolation"), "crop_pct": share, "crop_mode": mode}
+
+
+_BUILT_IN = {"block": BLOCKS.built_in, "stem": STEMS.built_in, "norm_layer": NORM_LAYERS.built_in}
+_BUILT_IN |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
+
+
+def _registered_parts(description: Mapping[str, Any]) -> list[str]:
+    named = [(field, name) for field, name in description.get("spec", {}).items() if field in _BUILT_IN]
+    for edit in description.get("retrofit", ()):
+        named += [("activation", edit[key]) for key in ("new", "activation") if key in edit]
+    return [f"{field} {name}" for field, name in dict.fromkeys(named) if name not in _BUILT_IN[field]]
+
+
+def model_card(
+    header: Mapping[str, Any], size: str, results: Sequence[Result], assumed: Mapping[str, Any]
+) -> str:
+    from jinja2 import Environment, PackageLoader
+
+    templates = Environment(
+        loader=PackageLoader("ra_blocks.records", "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters |= {
+        "text": escape_markdown,
+        "eps": format_eps,
+        "suite": suite_of,
+        "percent": "{:.2%}".format,
+    }
+    description = header["model"]
+    fields = description.get("spec") or {
+        k: v for k, v in description.items() if k not in ("kind", "retrofit")
+    }
+    return templates.get_template("model_card.md.jinja").render(
+        kind="custom" if "subclass" in description else description["kind"],
+        name=description.get("subclass") or description.get("class"),
+        is_retrofitted=header.get("retrofitted", False),
+        loader=header.get("loader"),
+        has_transform=PREPROCESSING in header,
+        description=fields,
+        size=size,
+        foreign=_registered_parts(description),
+        results=results,
+        mark=SUSPECT_MARK,
+        note=SUSPECT_NOTE,
+        assumed=assumed,
+    )

@@ -13,7 +13,7 @@ from support import QUICK, ROOT, TINY_MODEL, class_folders, save_image
 from lightning_modules.data import read_folder
 from lightning_modules.data.image_files import ImageFiles
 from ra_blocks import export_model, load_model
-from ra_blocks.records.preprocessing import timm_transform
+from ra_blocks.records.export import timm_transform
 
 
 def header(size, resize):

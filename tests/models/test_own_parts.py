@@ -25,7 +25,7 @@ from ra_blocks import (
     load_model,
 )
 from ra_blocks.layers import PostponedStem, PSiLU, PSSiLU, SqueezeExcite
-from ra_blocks.models.formulas import measure
+from ra_blocks.models.cost import measure
 from ra_blocks.search import load_space
 from ra_blocks.search.spaces import space_of
 

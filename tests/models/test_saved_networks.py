@@ -28,8 +28,8 @@ from ra_blocks import (
     load_model,
     retrofit,
 )
-from ra_blocks.layers.relaxing import relaxation
 from ra_blocks.models.descriptions import describe
+from ra_blocks.models.edits import relaxation
 
 IMAGES = random_images(8, 3, 32, 32)
 LOADER = DataLoader(TensorDataset(IMAGES, torch.arange(8) % 4), 4)

@@ -10,7 +10,7 @@ from support import QUICK, same_tensors
 from ra_blocks import export_model, get_spec, load_model
 from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.models.shipped import FOLDER, SHIPPED
+from ra_blocks.models.presets import FOLDER, SHIPPED
 
 
 def card(tag):

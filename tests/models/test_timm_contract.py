@@ -21,7 +21,7 @@ def narrowed(name, **options):
 
 
 def test_the_registry_holds_ours_and_leaves_timms():
-    assert set(timm.list_models(module="registry")) >= set(REGISTERED)
+    assert set(timm.list_models(module="timm_registry")) >= set(REGISTERED)
     assert type(timm.create_model("resnet50", device="meta")).__name__ == "ResNet"
 
 

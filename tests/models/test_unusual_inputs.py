@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks import InputError, RaNet, TimmClassifier, cost, load_model, relax, retrofit, roadmap
-from ra_blocks.layers.relaxing import relaxation
+from ra_blocks.models.edits import relaxation
 from ra_blocks.search import Algorithm, RandomSearch, load_space, nares_space
 
 

@@ -6,8 +6,8 @@ import timm
 import torch
 
 from ra_blocks import InputError, RaNet, cost, get_spec
-from ra_blocks.models.formulas import measure
-from ra_blocks.models.parts import STEMS
+from ra_blocks.models.cost import measure
+from ra_blocks.models.spec import STEMS
 from ra_blocks.search import Space, load_space, nares_space, ra_space
 
 PUBLISHED = {

@@ -20,9 +20,8 @@ from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.design.allocator import Budget, fit_stages
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.part_args import plain
 from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
-from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec
+from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec, plain
 from ra_blocks.models.timm_classifier import TimmClassifier, any_size_arguments
 
 logger = logging.getLogger("ra_blocks")

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_modules.jobs.config.targets import call
 from ra_blocks.core.arguments import check_bool, check_number
 from ra_blocks.design.retrofit import retrofit
-from ra_blocks.layers.relaxing import DEFAULT_SPAN
+from ra_blocks.models.edits import DEFAULT_SPAN
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,8 @@ from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.provenance import Counted, hardware
+from ra_blocks.models.cost import measure
 from ra_blocks.models.descriptions import structure
-from ra_blocks.models.formulas import measure
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with
 from ra_blocks.records.twins import Candidate, twin_warnings
 

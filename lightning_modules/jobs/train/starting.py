@@ -18,8 +18,7 @@ from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.models.loading import SavedModel, read_saved_model
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.parts import STEMS
-from ra_blocks.models.spec import as_saved
+from ra_blocks.models.spec import STEMS, as_saved
 from ra_blocks.models.weights import load_weights
 
 logger = logging.getLogger("ra_blocks")

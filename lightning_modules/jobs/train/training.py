@@ -53,7 +53,7 @@ from ra_blocks.design.retrofit import changes_in
 from ra_blocks.evaluation.provenance import hardware, weights_hash
 from ra_blocks.evaluation.schema import Context, ModelRecord
 from ra_blocks.models.descriptions import claim, describe, is_plain_spec, structure
-from ra_blocks.records.preprocessing import preprocessing_of
+from ra_blocks.records.export import preprocessing_of
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import timm
@@ -15,21 +15,22 @@ from timm.models import (
     register_model,
     resolve_pretrained_cfg,
 )
+from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.models import published
-from ra_blocks.models.formulas import parts
+from ra_blocks.models.cost import parts
+from ra_blocks.models.descriptions import LOADING_ARGS
+from ra_blocks.models.edits import EDITS, apply_edits
 from ra_blocks.models.loading import EXPORTED_WEIGHTS
 from ra_blocks.models.nares import WRN_34_10, nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec, timm_name
-from ra_blocks.models.retrofitted import RETROFITTED, create_retrofitted
-from ra_blocks.models.shipped import FOLDER, SHIPPED
+from ra_blocks.models.presets import FOLDER, PRESETS, REGISTERED, SHIPPED, get_spec, timm_name
 from ra_blocks.models.spec import FIELDS, NetworkSpec, saved_spec
-from ra_blocks.models.weights import check_fit
-from ra_blocks.models.wrappers import unwrap
+from ra_blocks.models.timm_classifier import check_timm_name
+from ra_blocks.models.weights import check_fit, unwrap
 
 GENERIC = "ra_net"
 """The architecture that takes any `spec=`, so that exported networks need no name of their own."""
@@ -193,3 +194,31 @@ def register_presets() -> None:
     _register(NARES, nares_spec(WRN_34_10))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
     _register_entry_point(RETROFITTED, create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})
+
+
+RETROFITTED = "ra_retrofit"
+"""The architecture that takes another as `base=` with `base_args=`, and makes `edits=` to it."""
+
+
+def _base(base: str, base_args: Mapping[str, Any], **options: Any) -> nn.Module:
+    if refused := sorted(LOADING_ARGS & base_args.keys()):
+        raise InputError(f"A retrofitted model's base_args cannot hold {', '.join(refused)}.")
+    return timm.create_model(check_timm_name(base), **{**base_args, **options})
+
+
+def _edited(edits: Sequence[Mapping[str, Any]], **options: Any) -> nn.Module:
+    model = apply_edits(_base(**options), edits)
+    vars(model)[EDITS] = []  # They are among this architecture's arguments, and must not be made twice.
+    return model
+
+
+def create_retrofitted(pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    options = {"base": "ra_net", "base_args": {}, "edits": []} | options
+    features: dict[str, Any] = {}
+    if options.get("features_only"):
+        usual: Any = _base(options["base"], options["base_args"], features_only=True, device="meta")
+        # Hooks find the features whatever the edits have wrapped or rerouted.
+        kind = "getter" if isinstance(usual, FeatureGetterNet) else "hook"
+        indices = usual.out_indices if kind == "getter" else usual.feature_info.out_indices
+        features = {"feature_cls": kind, "no_rewrite": True, "out_indices": indices}
+    return build_model_with_cfg(_edited, RETROFITTED, pretrained, feature_cfg=features, **options)
