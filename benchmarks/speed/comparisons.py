@@ -16,7 +16,7 @@ import torch
 from benchmarks.speed import attacks, ours, plain
 from benchmarks.speed.race import race, ratio
 from lightning_modules.data import Split, read_digits, read_folder
-from lightning_modules.runtime.placement import Placement
+from lightning_modules.runtime.processes import Placement
 from ra_blocks import Result, evaluate, load_model
 from ra_blocks.core.seeds import stratified_sample
 

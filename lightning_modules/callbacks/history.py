@@ -1,14 +1,17 @@
-"""One row of metrics for each epoch."""
+"""A run's epochs: a row of metrics and a printed line for each, and the end of a trial that is behind."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from rich.console import Console
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.position import KnowsEarlierEpochs
+from lightning_modules.runtime.console import ProgressLine
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import write_csv
 
@@ -57,3 +60,66 @@ class History(Checkpoint, KnowsEarlierEpochs):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows, self._earlier_seconds = state_dict["rows"], state_dict["seconds"]
+
+
+class TrainingProgress(Callback):
+    """Shows the whole run's progress. Give `show_epoch` to `History` as a listener."""
+
+    def __init__(self, console: Console) -> None:
+        self.line = ProgressLine(console)
+        self._epochs = 0
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
+    ) -> None:
+        epoch, epochs = pl_module.position(batch_idx)
+        self._epochs = math.ceil(epochs)
+        if trainer.is_global_zero:
+            self.line.update(f"epoch {trainer.current_epoch + 1}/{self._epochs}", epoch / epochs)
+
+    def show_epoch(self, row: Row) -> None:
+        cells = [f"epoch {int(row['epoch']) + 1:>{len(str(self._epochs))}}/{self._epochs}"]
+        cells += [f"loss {row['train_loss']:.3f}"] if "train_loss" in row else []
+        if "val_clean_accuracy" in row:
+            cells.append(
+                f"val clean {row['val_clean_accuracy']:6.1%}  val robust {row['val_robust_accuracy']:6.1%}"
+            )
+        if row["epoch"] + 1 < self._epochs:
+            cells.append(self.line.left)
+        self.line.print("  ".join(cells).rstrip())
+
+    def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
+        self.line.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Method, exception: BaseException) -> None:
+        self.line.close()
+
+
+def best_by_epoch(rows: Sequence[Row], monitor: str) -> dict[int, float]:
+    """The best value up to each epoch that was validated."""
+    best, found = 0.0, {}
+    for row in rows:
+        if monitor in row:
+            found[int(row["epoch"])] = best = max(best, row[monitor])
+    return found
+
+
+class StopIfBehind(Checkpoint):
+    """Stop after an epoch in which the best validation so far is below that epoch's floor.
+
+    It is a `Checkpoint` only so that it runs after `history`.
+    """
+
+    def __init__(self, history: History, floors: Mapping[int, float]) -> None:
+        self.history, self.floors = history, floors
+
+    def is_behind(self, monitor: str) -> bool:
+        reached = best_by_epoch(self.history.rows, monitor)
+        return any(best < self.floors.get(epoch, 0) for epoch, best in reached.items())
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
+        trainer.should_stop |= self.is_behind(pl_module.monitor)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
+        """For a trial that was stopped, and killed before it was scored."""
+        self.on_train_epoch_end(trainer, pl_module)

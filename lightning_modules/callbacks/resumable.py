@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
@@ -19,7 +19,7 @@ from lightning_modules.methods.method import TRAIN_METRICS
 from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.errors import ResumableError, UnreadableImageError
-from ra_blocks.core.folders import LAST_CHECKPOINT
+from ra_blocks.core.folders import LAST_CHECKPOINT, RunFolder
 from ra_blocks.core.seeds import derive_seed
 
 SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100
@@ -170,3 +170,35 @@ class Resumable(Checkpoint):
             counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
             shift = math.ceil(counts["ready"] / before) * now - counts["ready"]
             counts |= {name: count + shift for name, count in counts.items()}
+
+
+class FolderGoneError(ResumableError):
+    """Nothing may be written to the folder, not even that the run failed."""
+
+
+def check_folder_exists(folder: RunFolder) -> None:
+    """Call it before a write, which would make a moved or removed folder anew."""
+    if not folder.config.is_file():
+        raise FolderGoneError(
+            f"{folder.path} was moved or removed while the run was going. Move it back, or set "
+            "output_dir to where it is now. The run then goes on from its last checkpoint."
+        )
+
+
+class StaysPut(Callback):
+    """Stops the run if its folder is gone, after each epoch and before each checkpoint."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    def check(self) -> None:
+        check_folder_exists(self.folder)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            check_folder_exists(self.folder)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.on_train_epoch_end(trainer, pl_module)

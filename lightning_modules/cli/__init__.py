@@ -97,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         report_error(error)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_WORLD_SIZE" in os.environ:
-            from lightning_modules.runtime.peers import leave_at_once
+            from lightning_modules.runtime.processes import leave_at_once
 
             leave_at_once()
         return 1

@@ -22,7 +22,7 @@ from torch.utils.data import get_worker_info
 from torchvision.transforms import functional as transform
 
 from lightning_modules.data.splits import Split
-from lightning_modules.runtime.placement import allotted_cores
+from lightning_modules.runtime.processes import allotted_cores
 from ra_blocks.core.arguments import check_choice, check_int, check_size
 from ra_blocks.core.errors import FileError, InputError, UnreadableImageError, file_errors
 from ra_blocks.core.files import ZIP_ERRORS, atomic_write, unreadable

@@ -22,7 +22,7 @@ from lightning_modules.data.splits import (
     missing_class_warnings,
     narrow_range_warnings,
 )
-from lightning_modules.runtime.placement import allotted_cores
+from lightning_modules.runtime.processes import allotted_cores
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.limits import MAX_IMAGE_SIDE

@@ -4,7 +4,7 @@ from lightning_modules.methods.fgsm_pgi import FGSMPGI
 from lightning_modules.methods.mart import MART
 from lightning_modules.methods.method import Method
 from lightning_modules.methods.natural import Natural
-from lightning_modules.methods.optimizer import Optimizer
+from lightning_modules.methods.optimizers import Optimizer
 from lightning_modules.methods.sat import SAT
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
 from lightning_modules.methods.single_step import NFGSM, FastAT

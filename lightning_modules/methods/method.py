@@ -93,6 +93,9 @@ class Method(Saving):
     monitor = "val_robust_accuracy"
     """The metric that chooses the best checkpoint."""
 
+    is_single_step = False
+    """Whether the adversary takes one step, so that `ra train` watches for a collapse."""
+
     needs_indices = False
     """Whether `ImageData` should add each image's index in the training set to a batch, as its third part."""
 

@@ -12,7 +12,7 @@ from timm.scheduler.scheduler import Scheduler as TimmScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_modules.methods.optimizer import Optimizer
+from lightning_modules.methods.optimizers import Optimizer
 from lightning_modules.methods.position import position
 from lightning_modules.methods.rates import ScheduledRates, makes_scheduler, scheduler_config
 from lightning_modules.methods.schedules import CosineSchedule, Schedule

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.utilities import AttributeDict
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_modules.methods.optimizer import Optimizer
+from lightning_modules.methods.optimizers import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
 from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
 from ra_blocks.core.errors import InputError

@@ -14,6 +14,8 @@ from ra_blocks.core.errors import InputError
 class SingleStep(AttackBased):
     """Linf only. Such training can lose its multi-step robustness at once; see `CollapseGuard`."""
 
+    is_single_step = True
+
     def __init__(self, model: nn.Module, *, batchnorm: str = "train", **options: Any) -> None:
         super().__init__(model, batchnorm=batchnorm, **options)
         if self.norm != "Linf":

@@ -1,18 +1,21 @@
-"""What a job prints. Text from users is never read as markup."""
+"""What a job prints: notes, warnings, tables, progress and errors. Users' text is never read as markup."""
 
 import logging
 import os
 import re
 import site
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
+from typing import Self
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -32,6 +35,7 @@ _LEVELS = {
 }
 _QUIET = "RA_QUIET"
 """In the environment, so that the processes of a job have it too."""
+_SECONDS_BETWEEN_LINES = 60
 
 console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 
@@ -135,3 +139,53 @@ def report_error(error: BaseException, prefix: str = "error") -> None:
     if os.environ.get("RA_TRACEBACK") or not is_one_line(error):
         traceback.print_exception(error)
     print(f"{prefix}: {error}", file=sys.stderr, flush=True)
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class ProgressLine:
+    """One transient bar. Where output is piped, a line a minute takes its place."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            transient=True,
+        )
+        self._task: TaskID | None = None
+        self._first: tuple[float, float] | None = None
+        self._printed_at = time.monotonic()
+        self.left = ""
+
+    def update(self, description: str, fraction: float) -> None:
+        now = time.monotonic()
+        started_at, start = self._first = self._first or (now, fraction)
+        if fraction > start:
+            self.left = f"{format_duration((now - started_at) * (1 - fraction) / (fraction - start))} left"
+        if self.console.is_terminal:
+            if self._task is None:
+                self._task = self._bar.add_task(description, total=1, left="")
+                self._bar.start()
+            self._bar.update(self._task, description=description, completed=fraction, left=self.left)
+        elif now - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self.print(f"{description}  {fraction:.0%}  {self.left}")
+
+    def print(self, line: str) -> None:
+        self._printed_at = time.monotonic()
+        self.console.print(line, markup=False, highlight=False, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._bar.stop()

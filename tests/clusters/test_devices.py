@@ -17,7 +17,7 @@ from lightning_modules.callbacks import BestAndLast, Speed
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.trainer import TrainerConfig
-from lightning_modules.runtime.placement import Placement, allotted_cores, place
+from lightning_modules.runtime.processes import Placement, allotted_cores, place
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import PGD, Fast
 from ra_blocks.attacks.guard import untouched

@@ -14,7 +14,7 @@ from support import QUICK, TINY, same_tensors
 
 from lightning_modules.jobs.config.trainer import TrainerConfig
 from lightning_modules.runtime.locks import free_slots
-from lightning_modules.runtime.placement import Placement, place
+from lightning_modules.runtime.processes import Placement, place
 from ra_blocks import RaNet, Result, load_model
 from ra_blocks.models.descriptions import structure
 

@@ -19,8 +19,7 @@ from torch import nn
 from lightning_modules.callbacks.checkpoints import AtomicCheckpointIO
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.targets import call
-from lightning_modules.runtime.peers import COLLECTIVE_TIMEOUT
-from lightning_modules.runtime.placement import Placement, place
+from lightning_modules.runtime.processes import COLLECTIVE_TIMEOUT, Placement, place
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_mapping, check_number
 from ra_blocks.core.errors import InputError
 

@@ -13,7 +13,7 @@ from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.data import DataConfig
 from lightning_modules.jobs.config.overrides import key_of, only
 from lightning_modules.jobs.config.targets import import_modules
-from lightning_modules.runtime.placement import Placement, place
+from lightning_modules.runtime.processes import Placement, place
 from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.core.arguments import check_bool, check_choice, check_mapping
 from ra_blocks.core.errors import InputError

@@ -17,10 +17,9 @@ from lightning_modules.jobs.evaluate.config import EvalConfig
 from lightning_modules.jobs.evaluate.subject import in_model_order, load_split, load_subject
 from lightning_modules.jobs.summary import show_result, show_splits
 from lightning_modules.runtime import processes
-from lightning_modules.runtime.console import console, say, warn
+from lightning_modules.runtime.console import ProgressLine, console, say, warn
 from lightning_modules.runtime.locks import exclusive
-from lightning_modules.runtime.peers import connect
-from lightning_modules.runtime.progress_line import ProgressLine
+from lightning_modules.runtime.processes import connect
 from ra_blocks import Result, evaluate, plot_curves
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.norms import format_eps

@@ -15,7 +15,7 @@ from lightning_modules.jobs.config.targets import import_modules
 from lightning_modules.jobs.evaluate.config import EvalConfig, load_eval_config, value_of
 from lightning_modules.jobs.evaluate.job import run_evaluation
 from lightning_modules.runtime.console import report_error, say, warn
-from lightning_modules.runtime.peers import tied_to_peers
+from lightning_modules.runtime.processes import tied_to_peers
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.models.spec import saved_spec

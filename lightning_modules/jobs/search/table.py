@@ -10,8 +10,7 @@ import joblib
 
 from lightning_modules.jobs.search.config import SearchConfig
 from lightning_modules.jobs.search.log import SearchLog, open_log, write_fronts
-from lightning_modules.runtime.console import console, say, show_table
-from lightning_modules.runtime.progress_line import ProgressLine
+from lightning_modules.runtime.console import ProgressLine, console, say, show_table
 from ra_blocks.core.folders import FORMAT_VERSION, SearchFolder
 from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.search_files import TableSearchLog

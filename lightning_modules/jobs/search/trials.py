@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from lightning_modules.callbacks.pruning import best_by_epoch
+from lightning_modules.callbacks.history import best_by_epoch
 from lightning_modules.jobs.config import Values, load_config
 from lightning_modules.jobs.config.overrides import command_line
 from lightning_modules.jobs.config.train import TrainConfig

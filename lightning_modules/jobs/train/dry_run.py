@@ -17,8 +17,7 @@ from lightning_modules.jobs.train.folder import check_folder, check_writable
 from lightning_modules.jobs.train.reading import RunData
 from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.methods import Method
-from lightning_modules.runtime.console import say, show_table, warn
-from lightning_modules.runtime.progress_line import format_duration
+from lightning_modules.runtime.console import format_duration, say, show_table, warn
 from ra_blocks import Cost, RaNet, cost
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_size

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from lightning_modules.callbacks.staying import FolderGoneError
+from lightning_modules.callbacks.resumable import FolderGoneError
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.train.continuity import comparable
 from lightning_modules.jobs.train.restoring import restoring_command

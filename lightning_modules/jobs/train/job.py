@@ -14,7 +14,7 @@ from lightning_modules.jobs.train.folder import check_folder, claim_folder
 from lightning_modules.jobs.train.training import Job, Training
 from lightning_modules.runtime import processes
 from lightning_modules.runtime.console import say, warn
-from lightning_modules.runtime.peers import from_first
+from lightning_modules.runtime.processes import from_first
 from ra_blocks import Result
 from ra_blocks.core.folders import RunFolder
 

@@ -60,7 +60,7 @@ class Request:
         """Returns the folder of the run or sweep."""
         values = None if self.multirun else self._single()
 
-        from lightning_modules.runtime.peers import tied_to_peers
+        from lightning_modules.runtime.processes import tied_to_peers
 
         with tied_to_peers():
             return self._run_sweep() if values is None else self._run_single(values)

@@ -6,8 +6,7 @@ from pathlib import Path
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config.train import TrainConfig
 from lightning_modules.jobs.train.file_list import FileList, as_begun
-from lightning_modules.runtime.peers import from_first
-from lightning_modules.runtime.placement import Placement
+from lightning_modules.runtime.processes import Placement, from_first
 from ra_blocks.core.errors import ResumableError, UnreadableImageError
 
 

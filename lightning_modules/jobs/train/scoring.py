@@ -12,8 +12,7 @@ from lightning_modules.data import Split
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.naming import digest
 from lightning_modules.jobs.config.scoring import Score, ScoringConfig
-from lightning_modules.runtime.console import console, without_repeats
-from lightning_modules.runtime.progress_line import ProgressLine
+from lightning_modules.runtime.console import ProgressLine, console, without_repeats
 from ra_blocks import Result, evaluate
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.errors import memory_errors

@@ -28,7 +28,7 @@ from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.jobs.train.training import Job
 from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output, warn
 from lightning_modules.runtime.locks import free_slots
-from lightning_modules.runtime.peers import leave_at_once, tied_to_peers
+from lightning_modules.runtime.processes import leave_at_once, tied_to_peers
 from lightning_modules.runtime.signals import requeueing_once_saved
 from ra_blocks import Result
 from ra_blocks.core.errors import InputError

@@ -23,11 +23,8 @@ from lightning_modules.callbacks import (
     TrainingCost,
     WeightAveraging,
 )
-from lightning_modules.callbacks.history import History
-from lightning_modules.callbacks.progress import TrainingProgress
-from lightning_modules.callbacks.pruning import StopIfBehind
-from lightning_modules.callbacks.resumable import Resumable
-from lightning_modules.callbacks.staying import StaysPut
+from lightning_modules.callbacks.history import History, StopIfBehind, TrainingProgress
+from lightning_modules.callbacks.resumable import Resumable, StaysPut
 from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.config import Values
 from lightning_modules.jobs.config.model import RANDOM_WEIGHTS
@@ -41,9 +38,8 @@ from lightning_modules.jobs.train.starting import initial_weights, random_start_
 from lightning_modules.jobs.train.tracking import tracking
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.single_step import SingleStep
-from lightning_modules.runtime.console import console, say, warn
-from lightning_modules.runtime.peers import connect, from_first
-from lightning_modules.runtime.progress_line import format_duration
+from lightning_modules.runtime.console import console, format_duration, say, warn
+from lightning_modules.runtime.processes import connect, from_first
 from ra_blocks import RaNet, cost, load_model
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import check_choice, some_of
