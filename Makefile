@@ -3,16 +3,20 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-floors lint bench bench-gpu docs
+.PHONY: demo test test-all test-extended test-floors lint bench bench-gpu docs
 
 demo: .venv/.installed
 	$(BIN)/python docs/demo.py
 
 test: .venv/.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m "not extended"
+
+# Adds Slurm, the browser, LaTeX, the wheel, the notebook and fuzzing.
+test-all: .venv/.installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-quick: .venv/.installed
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+test-extended: .venv/.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m extended
 
 # The oldest versions that pyproject.toml admits. Several have no build for a Python newer than 3.11.
 test-floors: .venv-floors/.installed

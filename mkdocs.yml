@@ -12,45 +12,25 @@ validation:
   anchors: warn
 
 nav:
-  - Start:
-      - Overview: index.md
-      - tasks.md
-  - Get a network:
-      - networks.md
-      - retrofit.md
-      - blocks.md
-      - search.md
-      - pretrained.md
-      - weights.md
-  - Train it:
-      - training.md
-      - data.md
-      - augmentation.md
-      - sprint.md
-      - sweeps.md
-      - clusters.md
-  - Measure it:
-      - evaluation.md
-      - reports.md
-  - Reproduce a paper:
-      - recipes.md
-      - papers.md
-      - departures.md
-  - Use your own code:
-      - lightning.md
-      - python.md
-      - extending.md
-  - Reference:
-      - glossary.md
-      - suites.md
-      - specs.md
-      - config.md
-      - api.md
-      - files.md
-      - speed.md
-  - The project:
-      - upgrading.md
-      - contributing.md
+  - Overview: index.md
+  - quickstart.md
+  - networks.md
+  - fine-tuning.md
+  - weights.md
+  - training.md
+  - data.md
+  - sweeps.md
+  - evaluation.md
+  - reports.md
+  - search.md
+  - lightning.md
+  - extending.md
+  - papers.md
+  - benchmarks.md
+  - reference.md
+  - api.md
+  - contributing.md
+  - CHANGELOG.md
 
 plugins:
   - search
@@ -58,7 +38,6 @@ plugins:
       handlers:
         python:
           options:
-            force_inspection: true  # Methods show their inherited arguments only once they are imported.
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false

@@ -1,5 +1,7 @@
 """MkDocs hooks that fill the reference pages from the package, so that they cannot fall behind it."""
 
+import importlib
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,15 @@ from typing import Any
 import yaml
 
 ROOT = Path(__file__).parent.parent
+
+PUBLIC_MODULES = (
+    "ra_blocks",
+    *(f"ra_blocks.{name}" for name in ("layers", "attacks", "search", "report")),
+    "lightning_modules",
+    *(f"lightning_modules.{name}" for name in ("methods", "data", "callbacks", "metrics")),
+)
+INTERNAL_MEMBERS: dict[str, str] = {}
+"""By class: what other modules of ours call, and users are not promised."""
 
 
 def _configs() -> str:
@@ -33,15 +44,49 @@ def _recipes() -> str:
     return "\n".join(lines)
 
 
+def public_objects() -> dict[str, Any]:
+    """The public interface by name: what each package lists in `__all__`."""
+    modules = map(importlib.import_module, PUBLIC_MODULES)
+    return {
+        f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__
+    }
+
+
+def public_members(value: Any) -> list[str]:
+    """A class's own fields and methods, without the hooks that it has from another library."""
+    if not inspect.isclass(value):
+        return []
+    foreign = [base for base in value.__mro__ if not base.__module__.startswith(PUBLIC_MODULES)]
+    names = dict.fromkeys([*getattr(value, "__dataclass_fields__", ()), *vars(value)])
+    return [
+        name
+        for name in names
+        if not name.startswith("_")
+        and name not in INTERNAL_MEMBERS.get(value.__name__, "").split()
+        and not any(hasattr(base, name) for base in foreign)
+    ]
+
+
 def _api() -> str:
-    lines, module = [], None
-    names = json.loads((ROOT / "tests/compatibility/interface.json").read_text())["python"]
-    for name in (name for name in names if ":" not in name):
+    lines, module, shown = [], None, set()
+    for name, value in public_objects().items():
         if (parent := name.rpartition(".")[0]) != module:
             lines.append(f"## {(module := parent)}\n")
-        members = [n.partition(":")[2] for n in names if n.startswith(f"{name}:") and names[n] is not None]
+        members = value not in shown and public_members(value)
         lines.append(f"::: {name}\n    options:\n      members: {json.dumps(members or False)}\n")
+        shown.add(value)
     return "\n".join(lines)
+
+
+def on_files(files: Any, config: Any) -> Any:
+    """The README is the manual's first page, and the changelog its last."""
+    from mkdocs.structure.files import File
+
+    for page, source in (("index.md", "README.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        files.append(
+            File.generated(config, page, content=(ROOT / source).read_text().replace("](docs/", "]("))
+        )
+    return files
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:

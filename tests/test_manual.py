@@ -18,8 +18,10 @@ from ra_blocks.records.keys import flatten
 
 pytestmark = pytest.mark.slow
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-TASKS = re.split(r"^## ", (ROOT / "docs/tasks.md").read_text(), flags=re.MULTILINE)[1:]
+PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+TASKS = re.split(r"^## ", (ROOT / "docs/quickstart.md").read_text(), flags=re.MULTILINE)[1:]
+EXTENDING = re.split(r"^## ", (ROOT / "docs/extending.md").read_text(), flags=re.MULTILINE)[1:]
+OWN_BLOCK, OWN_METHOD = EXTENDING[:2]
 SHORTER = {"train": ["trainer.max_epochs=1", "eval.samples=10"], "eval": ["samples=2"]}
 SHORTER["search"] = SHORTER["train"]
 
@@ -50,7 +52,7 @@ def follow(text, run_command):
     return names
 
 
-@pytest.mark.parametrize("task", TASKS, ids=lambda task: task[0])
+@pytest.mark.parametrize("task", [*TASKS, OWN_METHOD], ids=lambda task: task.partition("\n")[0])
 def test_a_task(unsaved_figures, ra, task, monkeypatch):
     """Its commands run as written, but for fewer epochs and images, and one job of the sweep."""
     monkeypatch.setattr(sys, "path", sys.path[:])
@@ -66,7 +68,7 @@ def test_a_task(unsaved_figures, ra, task, monkeypatch):
         ACTIVATIONS.pop("mish", None)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("docs/tasks.md", "docs/blocks.md")])
+@pytest.mark.parametrize("page", PAGES)
 def test_a_page(ra, page, finished_run):
     """Python runs. Commands name folders such as DIR, so their values need only reach the config."""
 
@@ -81,7 +83,10 @@ def test_a_page(ra, page, finished_run):
         else:
             assert _parse(command).overrides
 
-    names = follow(text := (ROOT / page).read_text(), compose)
+    text = examples = (ROOT / page).read_text()
+    for section in (*TASKS, OWN_BLOCK, OWN_METHOD):  # These have tests of their own.
+        examples = examples.replace(section, "")
+    names = follow(examples, compose)
     if page == "README.md":  # Its example evaluates the shipped digits network, whose card has the figures.
         card = (ROOT / "ra_blocks/pretrained/ra_wrn_tiny.digits/README.md").read_text()
         clean, robust = (float(figure) / 100 for figure in re.findall(r"\| (\d+\.\d+)%", card)[:2])
@@ -95,10 +100,9 @@ def test_a_depthwise_block_reaches_a_report_at_one_budget(unsaved_figures, ra, m
     monkeypatch.syspath_prepend(".")
 
     def run(command):
-        if "data.root=DIR" not in command:
-            ra(*(word.replace("seed=0,1,2", "seed=0") for word in command), *SHORTER.get(command[0], []))
+        ra(*(word.replace("seed=0,1,2", "seed=0") for word in command), *SHORTER.get(command[0], []))
 
-    follow((ROOT / "docs/blocks.md").read_text(), run)
+    follow(OWN_BLOCK, run)
     models = [Result.load(path).context["model"] for path in sorted(Path("kernels").glob("*/result.json"))]
     assert [model["spec"]["block_args"]["kernel"] for model in models] == [3, 5, 7]
     assert [model["params"] for model in models] == pytest.approx([30e3] * 3, rel=0.03)
@@ -122,6 +126,7 @@ def test_five_lines_make_a_plain_classifier_robust():
     assert after > before + 0.1 and after <= logged["val_robust_accuracy"] < after + 0.05
 
 
+@pytest.mark.extended
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(ROOT / "docs/compare.ipynb", as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -49,7 +49,7 @@ def test_help_needs_no_torch(tmp_path, command, cold):
     assert "torch" not in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_wheel_holds_two_packages_and_trains_elsewhere(tmp_path, cold):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")

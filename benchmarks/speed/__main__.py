@@ -1,4 +1,4 @@
-"""Run the comparisons, write results/DEVICE.json, and put its table into docs/speed.md."""
+"""Run the comparisons, write results/DEVICE.json, and put its table into docs/benchmarks.md."""
 
 import argparse
 import json

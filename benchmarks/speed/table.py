@@ -1,4 +1,4 @@
-"""The tables of docs/speed.md, from the JSON files."""
+"""The tables of docs/benchmarks.md, from the JSON files."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parents[2] / "docs" / "speed.md"
+PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 _METHODS = {"sat": "PGD-10", "trades": "TRADES", "fast_at": "Fast-AT"}
 _NETWORKS = {"ra_wrn_tiny": "1.3×", "ra_wrn_small": "1.3×", "ra_wrn28_10": "1×"}

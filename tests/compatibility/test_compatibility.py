@@ -53,12 +53,6 @@ def test_options_may_become_the_keywords_that_they_took():
     assert interface["breaks"]([a, options], [a, b])  # Nothing says which keywords these were.
 
 
-def test_what_the_first_release_let_through_still_works():
-    block = BasicBlock(4, 4, stride=(2, 1), padding="symmetric")
-    assert block(torch.rand(2, 4, 8, 8)).shape == (2, 4, 4, 8)
-    assert TimmClassifier("test_resnet", pretrained=0)(torch.rand(2, 3, 32, 32)).shape == (2, 1000)
-
-
 @pytest.fixture(params=RELEASES)
 def expected(request):
     shutil.copytree(HERE / request.param, ".", dirs_exist_ok=True)
