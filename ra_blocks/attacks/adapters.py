@@ -1,7 +1,9 @@
 """Other libraries' attacks behind our signature and guard."""
 
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,6 +107,16 @@ class TorchAttack(Attack):
         return attack(images.clone(), labels)
 
 
+@contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
 @dataclass(frozen=True, kw_only=True)
 class AutoAttackStage(Attack):
     """One attack of AutoAttack, run by the reference code in pyautoattack.
@@ -126,9 +138,14 @@ class AutoAttackStage(Attack):
         if self.norm not in _REFERENCE_NORMS:
             raise InputError(f"AutoAttack knows no norm {self.norm!r}. Use the suite aa-compact or fast.")
 
+    @property
+    def _is_optional(self) -> bool:
+        return True
+
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in super().settings().items() if value is not None}
 
+    @_silenced("auto-attack")  # It would repeat, for every stage and chunk, what our checks say once.
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         from pyautoattack import AutoAttack
 
@@ -148,6 +165,10 @@ class Square(Attack):
     """The black-box Square attack (Andriushchenko et al. 2020) from pyautoattack, cut to `queries`."""
 
     queries: int
+
+    @property
+    def _is_optional(self) -> bool:
+        return True
 
     @staticmethod
     def suits(images: Tensor, norm: str) -> bool:

@@ -163,10 +163,10 @@ class APGD(Attack):
         outcome = Outcome(start.clone(), loss.clone(), torch.zeros_like(state.halved))
 
         for step in range(1, self.steps + 2):
-            if self.early_stop and not (standing := is_correct(logits, state.labels)).all():
-                outcome.images[state.rows[~standing]] = state.point[~standing]
-                outcome.fooled[state.rows[~standing]] = True
-                state.keep(standing)
+            if self.early_stop and not (correct := is_correct(logits, state.labels)).all():
+                outcome.images[state.rows[~correct]] = state.point[~correct]
+                outcome.fooled[state.rows[~correct]] = True
+                state.keep(correct)
             if len(state.rows) == 0 or step > self.steps:
                 break
             if step - 1 in windows:

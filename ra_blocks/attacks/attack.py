@@ -15,6 +15,7 @@ from ra_blocks.attacks.classifier import (
     Statistics,
     as_labels,
     check_label_values,
+    check_pixels,
     class_numbers,
     on_pixels,
 )
@@ -23,33 +24,6 @@ from ra_blocks.attacks.noise import Generators, fresh_generator
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
-
-PIXEL_TOLERANCE = 1e-5
-
-
-def check_pixels(images: Tensor, undone: Statistics | None = None) -> None:
-    """Refuse anything but floats in [0, 1], give or take rounding.
-
-    Args:
-        undone: The normalisation that was taken off these images, if one was.
-    """
-    if not images.is_floating_point():
-        raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
-    low, high = (float(v) for v in torch.aminmax(images.detach()))
-    if not (low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE):
-        if undone:
-            remedy = (
-                f"That is after undoing mean={list(undone.mean)} and std={list(undone.std)}. "
-                "Are those the loader's, and are its images in [0, 1] before it normalises?"
-            )
-        elif low < -PIXEL_TOLERANCE:
-            remedy = (
-                "They look standardised. Pass the loader's mean= and std= to the method or to evaluate, "
-                "use attack.normalized(mean, std), or normalise inside the model."
-            )
-        else:
-            remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."
-        raise InputError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -102,6 +76,11 @@ class Attack(ABC):
     @property
     def takes_soft_labels(self) -> bool:
         """Whether `perturb` takes mixed labels of shape (N, classes), as from MixUp and CutMix."""
+        return False
+
+    @property
+    def _is_optional(self) -> bool:
+        """Whether evaluation goes on without it, and says so, if it cannot run on a model."""
         return False
 
     def normalized(self, mean: ChannelValues, std: ChannelValues) -> "NormalizedAttack":

@@ -15,6 +15,8 @@ from ra_blocks.core.errors import InputError
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor
 
+PIXEL_TOLERANCE = 1e-5
+
 ABSORBED = "_absorbed_statistics"
 """The attribute of a loaded network whose own normalisation has taken over that of its loader."""
 
@@ -107,6 +109,31 @@ class Statistics:
     def to_pixels(self, images: Tensor) -> Tensor:
         mean, std = self._as_tensors(images)
         return images * std + mean
+
+
+def check_pixels(images: Tensor, undone: Statistics | None = None) -> None:
+    """Refuse anything but floats in [0, 1], give or take rounding.
+
+    Args:
+        undone: The normalisation that was taken off these images, if one was.
+    """
+    if not images.is_floating_point():
+        raise InputError(f"Images must be floats in [0, 1], not {images.dtype}. Pass images.float() / 255.")
+    low, high = (float(v) for v in torch.aminmax(images.detach()))
+    if not (low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE):
+        if undone:
+            remedy = (
+                f"That is after undoing mean={list(undone.mean)} and std={list(undone.std)}. "
+                "Are those the loader's, and are its images in [0, 1] before it normalises?"
+            )
+        elif low < -PIXEL_TOLERANCE:
+            remedy = (
+                "They look standardised. Pass the loader's mean= and std= to the method or to evaluate, "
+                "use attack.normalized(mean, std), or normalise inside the model."
+            )
+        else:
+            remedy = "Divide 0–255 pixels by 255." if high > 1 else "Remove the NaN pixels."
+        raise InputError(f"Images must lie in [0, 1], and these span [{low:.3g}, {high:.3g}]. {remedy}")
 
 
 class Classifier(nn.Module):
@@ -206,3 +233,26 @@ def class_numbers(labels: Tensor, needed_by: str) -> Tensor:
             f"{needed_by} needs one class for each image, and these labels are mixed. Pass labels.argmax(1)."
         )
     return top_class(labels)
+
+
+def check_logits(logits: Tensor, labels: Tensor) -> int:
+    """Check class numbers or shares against a model's logits. Returns the number of classes."""
+    if logits.dim() != 2 or logits.shape[1] < 2:
+        adapter = "torch.cat([0 * z, z], 1)" if logits.shape[1:] == (1,) else "z.flatten(1)"
+        raise InputError(
+            f"The model must return logits (N, classes) for two classes or more, not shape "
+            f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
+        )
+    classes = logits.shape[1]
+    if is_soft(labels):
+        if labels.shape[1] != classes:
+            raise InputError(
+                f"The labels have shares for {labels.shape[1]} classes, and the model has {classes}."
+            )
+    elif labels.min() < 0 or labels.max() >= classes:
+        raise InputError(
+            f"Labels run from {int(labels.min())} to {int(labels.max())}, "
+            f"and the model has {classes} classes. "
+            f"Number them from 0 to {classes - 1}, in the model's order."
+        )
+    return classes

@@ -65,6 +65,10 @@ class ExpectedMargin(Attack):
     target: int | None = None
     bpda: bool = False
 
+    @property
+    def _is_optional(self) -> bool:
+        return self.bpda  # It runs the user's code in a way that it was not written for.
+
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         model = BeforeHead(model) if saturating_head(model, images[:1]) else model
         if self.bpda:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
@@ -51,6 +51,16 @@ def seed_globally(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def materialize(model: nn.Module, images: Tensor) -> None:
+    """Give lazy layers their shapes, outside the inference mode in which they could never be trained."""
+    if any(map(is_lazy, model.parameters())):
+        modes = [(module, module.training) for module in model.modules()]
+        with torch.inference_mode(False), torch.no_grad():
+            model.eval()(images.clone())
+        for module, training in modes:
+            module.training = training
 
 
 def _to_eval_mode(model: nn.Module) -> None:
@@ -104,11 +114,12 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
 
 
 is_watched: ContextVar[bool] = ContextVar("is_watched", default=False)
-"""While it is set, the model itself must run, and no faster copy of it."""
+"""Set within `watching`, which must see the model's own calls, and not a compiled form of them."""
 
 
 @contextmanager
 def watching(mode: TorchFunctionMode) -> Iterator[None]:
+    """Let `mode` intercept every torch function, also those of a compiled model."""
     token = is_watched.set(True)
     try:
         # Asking for a stance would import the compiler, which takes seconds.

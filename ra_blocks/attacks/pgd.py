@@ -117,10 +117,10 @@ class PGD(Attack):
         outcome = Outcome(point.clone(), torch.zeros(len(clean), device=clean.device), fooled)
         for _ in range(self.steps):
             logits, _, gradient = input_gradient(model, point, objective, reference)
-            if self.early_stop and len(standing := is_correct(logits, labels).nonzero()[:, 0]) < len(rows):
+            if self.early_stop and len(correct := is_correct(logits, labels).nonzero()[:, 0]) < len(rows):
                 outcome.images[rows] = point  # Those that go on are written again.
                 rows, point, gradient, clean, labels, reference = (
-                    tensor[standing] for tensor in (rows, point, gradient, clean, labels, reference)
+                    tensor[correct] for tensor in (rows, point, gradient, clean, labels, reference)
                 )
                 if len(rows) == 0:
                     return outcome

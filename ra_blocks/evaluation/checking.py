@@ -1,10 +1,10 @@
 """Checking what a file holds against a type, so that the code that uses it can trust it."""
 
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import printable
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def damaged(path: Path, reason: str) -> InputError:
+def damaged(path: PathLike, reason: str) -> InputError:
     """The error for a file of ours that holds something other than what we write."""
     return InputError(
         f"{path} is damaged: {printable(reason)}. Restore it from a copy, or run again in another folder."
@@ -27,7 +27,8 @@ def _adapter(kind: type) -> "TypeAdapter[object]":
     return TypeAdapter(kind)
 
 
-def _first_mismatch(kind: type, value: object, key: str) -> str | None:
+def first_mismatch(kind: type, value: object, key: str = "") -> str | None:
+    """In words, the first place where `value` does not have the type `kind`. `key` is as for `checked`."""
     from pydantic import ValidationError
 
     try:
@@ -42,16 +43,16 @@ def _first_mismatch(kind: type, value: object, key: str) -> str | None:
 
 
 def has_type(kind: type, value: object) -> bool:
-    return _first_mismatch(kind, value, "") is None
+    return first_mismatch(kind, value) is None
 
 
-def checked(kind: type[T], value: object, path: Path, key: str = "") -> T:
+def checked(kind: type[T], value: object, path: PathLike, key: str = "") -> T:
     """Return `value` unchanged if it has the type `kind`. Keys that a TypedDict does not list are allowed.
 
     Args:
         path: The file that `value` was read from.
         key: Where in that file `value` is, unless it is the whole content.
     """
-    if reason := _first_mismatch(kind, value, key):
+    if reason := first_mismatch(kind, value, key):
         raise damaged(path, reason)
     return cast(T, value)

@@ -7,10 +7,11 @@ import math
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,14 +20,243 @@ from torch import Tensor
 from ra_blocks.attacks.guard import seed_globally
 from ra_blocks.attacks.norms import Threat
 from ra_blocks.attacks.objectives import differ, margin
+from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.migrations_evaluation import migrate_chunk
 from ra_blocks.core.seeds import derive_seed
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.core.text import read_json, write_json
 from ra_blocks.evaluation.evaluator import Evaluator, RandomEvaluator
-from ra_blocks.evaluation.provenance import Counted
+from ra_blocks.evaluation.inputs import Sample
+from ra_blocks.evaluation.schema import Request
 from ra_blocks.evaluation.suite import Columns, Conditions, Suite
+from ra_blocks.evaluation.wrappers import Counted
+
+PROGRESS_FORMAT_VERSION = ADVERSARIAL_FORMAT_VERSION = 1
+BATCHES_PER_CHUNK = 4
+POOLED_VALUES = 2**24
+"""The pixel values in a chunk of a suite that pools its images. That is 5,461 of CIFAR's."""
+_EXAMPLES = 4
+"""How many clean images are saved with a chunk's attacked ones. All of them would double the file."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one evaluation measures, once its arguments are checked and its model has been tried.
+
+    Attributes:
+        name: The suite's.
+        attacks, request: The settings of each attack and of the whole, as the result records them.
+    """
+
+    name: str
+    suite: Suite
+    conditions: Conditions
+    model: Counted
+    device: torch.device
+    sample: Sample
+    attacks: dict[str, dict[str, Any]]
+    request: Request
+
+    def load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.sample.load(rows, self.device)
+
+
+class Chunk(TypedDict):
+    """What a suite found on some images, as saved progress holds it.
+
+    Attributes:
+        faults: How many images each attack returned outside the budget.
+        left_out: The error of each attack that could not run.
+    """
+
+    columns: Columns
+    faults: dict[str, int]
+    left_out: dict[str, str]
+    passes: int
+    seconds: float
+
+
+def even_chunk_size(images: int, largest: int, processes: int) -> int:
+    """At most `largest`, and such that every process gets as many chunks, and about as many images."""
+    if processes == 1:
+        return min(images, largest)
+    return math.ceil(images / (processes * math.ceil(images / (processes * largest))))
+
+
+def chunk_size(plan: Plan, processes: int) -> int:
+    largest = BATCHES_PER_CHUNK * plan.conditions.batch_size
+    if plan.suite.pools_images and is_accelerator(plan.device):
+        largest = max(largest, POOLED_VALUES // math.prod(plan.request["image_shape"]))
+    return even_chunk_size(len(plan.sample), largest, processes)
+
+
+def _evaluator(plan: Plan, rows: Tensor) -> Evaluator:
+    seed, batch_size, draws = plan.conditions.seed, plan.conditions.batch_size, plan.conditions.draws
+    images, labels = plan.load(rows)
+    seed_globally(
+        derive_seed(seed, "model", int(plan.sample.indices[rows[0]]))
+    )  # For models that draw noise.
+    if draws:
+        return RandomEvaluator(plan.model, images, labels, seed=seed, batch_size=batch_size, draws=draws)
+    return Evaluator(plan.model, images, labels, seed=seed, batch_size=batch_size)
+
+
+def run_chunk(plan: Plan, rows: Tensor, adversarial_file: Path | None) -> Chunk:
+    """Run the suite on these rows of the sample, at the main budget and then at the others."""
+    started, passes, indices = time.perf_counter(), plan.model.passes, plan.sample.indices[rows]
+    evaluator = _evaluator(plan, rows)
+    columns = plan.suite.run(evaluator, plan.conditions, indices)
+    columns |= {
+        "clean": evaluator.clean_scores(),
+        "robust": evaluator.robust_scores(),
+        "margin": margin(evaluator.logits, evaluator.labels),
+    }
+    if adversarial_file is not None:
+        _save_adversarial(adversarial_file, evaluator, indices)
+    columns |= _other_budgets(plan, evaluator, indices)
+    columns |= {"not_finite": evaluator.not_finite, "fingerprint": torch.tensor(evaluator.fingerprints)}
+    return Chunk(
+        columns={name: values.cpu() for name, values in columns.items()},
+        faults=dict(evaluator.outside_budget),
+        left_out=evaluator.left_out,
+        passes=plan.model.passes - passes,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _save_adversarial(file: Path, evaluator: Evaluator, indices: Tensor) -> None:
+    is_broken = (evaluator.clean & ~evaluator.robust).cpu()
+    broken, others = is_broken.nonzero()[:, 0], (~is_broken).nonzero()[:, 0]
+    # Broken images from all over the chunk, and then others if there are too few.
+    examples = torch.cat([broken[:: max(len(broken) // _EXAMPLES, 1)], others])[:_EXAMPLES]
+    tensors = {
+        "indices": indices,
+        "labels": evaluator.labels,
+        "images": evaluator.adversarial,
+        "predictions": evaluator.predictions,
+        "example_rows": examples,
+        "clean_examples": evaluator.images[examples.to(evaluator.images.device)],
+    }
+    copies = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
+    write_tensors(file, {"format_version": ADVERSARIAL_FORMAT_VERSION, **copies})
+
+
+def _other_budgets(plan: Plan, evaluator: Evaluator, indices: Tensor) -> Columns:
+    """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
+    main, at_main = plan.conditions.threat, evaluator.robust_scores()
+    columns, scores = {}, evaluator.clean_scores()
+    for eps in plan.request["budgets"]:
+        if eps == main.eps:
+            scores = at_main
+        else:
+            # What withstood the main budget is not attacked with less, so the robust accuracy stays as it is.
+            floor = at_main if eps < main.eps else torch.zeros_like(at_main)
+            evaluator.restart(scores > floor)
+            conditions = dataclasses.replace(plan.conditions, threat=Threat(eps, main.norm))
+            plan.suite.run(evaluator, conditions, indices)
+            scores = torch.maximum(torch.minimum(scores, evaluator.robust_scores()), floor)
+        columns[f"budget/{eps!r}"] = scores
+    return columns
+
+
+def merge(chunks: Sequence[Chunk]) -> Chunk:
+    return Chunk(
+        columns={name: torch.cat([c["columns"][name] for c in chunks]) for name in chunks[0]["columns"]},
+        faults=sum((Counter(chunk["faults"]) for chunk in chunks), Counter[str]()),
+        left_out={name: why for chunk in chunks for name, why in chunk["left_out"].items()},
+        passes=sum(chunk["passes"] for chunk in chunks),
+        seconds=sum(chunk["seconds"] for chunk in chunks),
+    )
+
+
+def _without_batch_size(value: Any) -> Any:
+    """The batch size may change, so that an evaluation that ran out of memory keeps what it has finished."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_batch_size(item) for key, item in value.items() if key != "batch_size"}
+
+
+class Progress:
+    """The finished chunks of one plan, kept so that a killed evaluation can go on.
+
+    Args:
+        folder: With `None`, nothing is kept.
+        size: The images in a chunk. An evaluation that was begun keeps its own.
+        saves_images: Whether attacked images are saved, which the finished chunks must then have done too.
+        write: Whether this is the process that describes the plan in a new folder.
+    """
+
+    def __init__(
+        self, folder: PathLike | None, plan: Plan, size: int, *, saves_images: bool, write: bool
+    ) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser()
+        self.plan, self.chunk_size = plan, size
+        if self.folder is None:
+            return
+        path, protocol = self.folder / "protocol.json", self._protocol(saves_images)
+        if path.is_file():
+            saved = read_json(path)
+            check_format(path, saved, PROGRESS_FORMAT_VERSION)
+            before, now = _without_batch_size(saved["protocol"]), _without_batch_size(protocol)
+            if changed := [key for key in now if before.get(key) != now[key]]:
+                raise self._refusal(", ".join(changed))
+            self.chunk_size = saved["chunk_size"]
+        elif write:
+            write_json(
+                path, {"format_version": PROGRESS_FORMAT_VERSION, "chunk_size": size, "protocol": protocol}
+            )
+
+    def _protocol(self, saves_images: bool) -> dict[str, Any]:
+        """All that the chunks depend on, as JSON holds it."""
+        plan, conditions = self.plan, self.plan.conditions
+        protocol = {
+            "suite": plan.name,
+            "eps": conditions.threat.eps,
+            "norm": conditions.threat.norm,
+            "samples": len(plan.sample),
+            "attacks": plan.attacks,
+            **plan.request,
+            "adversarial_dir": saves_images,
+            "random_draws": conditions.draws,
+            "full_checks": (plan.suite.looks_past_masking and conditions.checks == "full") or None,
+        }
+        return json.loads(json.dumps(protocol))
+
+    def _refusal(self, changed: str) -> InputError:
+        return InputError(
+            f"{self.folder} holds part of an evaluation with other {changed}. "
+            "Restore them to go on, or remove that folder to start again."
+        )
+
+    def load(self, index: int, rows: Tensor) -> Chunk | None:
+        """The finished chunk of this `index`, if there is one. It must fit `rows` of the sample still."""
+        if self.folder is None or not (path := self.folder / f"chunk-{index:05}.pt").is_file():
+            return None
+        try:
+            chunk = cast(Chunk, migrate_chunk(read_tensors(path)))
+        except FileError:
+            raise
+        except InputError as error:
+            logging.getLogger("ra_blocks").warning(
+                "A part of the saved progress cannot be used, and is measured again. %s", error
+            )
+            return None
+        evaluator, saved = _evaluator(self.plan, rows), chunk["columns"]
+        if saved["fingerprint"].tolist() != evaluator.fingerprints:
+            raise self._refusal("images")
+        # Edited code can change a model's outputs. A random model can have a generator of its own, whose
+        # draws no seed brings back.
+        tolerance = 0.5 if self.plan.conditions.draws else 1e-3
+        if differ(saved["margin"], margin(evaluator.logits, evaluator.labels).cpu(), tolerance):
+            raise self._refusal("model outputs")
+        return chunk
+
+    def save(self, index: int, chunk: Chunk) -> None:
+        if self.folder is not None:
+            write_tensors(self.folder / f"chunk-{index:05}.pt", chunk)
+
 
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -57,183 +287,3 @@ def gathered(part: Part) -> list[Part]:
     wait_for_all()
     dist.all_gather_object(parts, part, waiting_group())
     return parts
-
-
-def even_chunk_size(images: int, largest: int, processes: int) -> int:
-    """At most `largest`, and such that every process gets as many chunks, and about as many images."""
-    if processes == 1:
-        return min(images, largest)
-    return math.ceil(images / (processes * math.ceil(images / (processes * largest))))
-
-
-FORMAT_VERSION = 1
-
-
-def _without_batch_size(value: Any) -> Any:
-    """The batch size may change, so that an evaluation that ran out of memory keeps what it has finished."""
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_batch_size(item) for key, item in value.items() if key != "batch_size"}
-
-
-class Progress:
-    """A folder that belongs to one protocol. With no folder, nothing is kept."""
-
-    def __init__(
-        self, folder: PathLike | None, protocol: Mapping[str, Any], chunk_size: int, *, write: bool
-    ) -> None:
-        self.folder = None if folder is None else Path(folder).expanduser()
-        self.chunk_size = chunk_size
-        if self.folder is None:
-            return
-        path, protocol = self.folder / "protocol.json", json.loads(json.dumps(protocol))
-        if path.is_file():
-            saved = read_json(path)
-            check_format(path, saved, FORMAT_VERSION)
-            before, now = _without_batch_size(saved["protocol"]), _without_batch_size(protocol)
-            if changed := [key for key in now if before.get(key) != now[key]]:
-                raise self.refusal(", ".join(changed))
-            self.chunk_size = saved["chunk_size"]
-        elif write:
-            write_json(
-                path, {"format_version": FORMAT_VERSION, "chunk_size": chunk_size, "protocol": protocol}
-            )
-
-    def refusal(self, changed: str) -> InputError:
-        return InputError(
-            f"{self.folder} holds part of an evaluation with other {changed}. "
-            "Restore them to go on, or remove that folder to start again."
-        )
-
-    def load(self, index: int) -> dict[str, Any] | None:
-        path = self.folder and self.folder / f"chunk-{index:05}.pt"
-        try:
-            return read_tensors(path) if path and path.is_file() else None
-        except FileError:
-            raise
-        except InputError as error:
-            logging.getLogger("ra_blocks").warning(
-                "A part of the saved progress cannot be used, and is measured again. %s", error
-            )
-            return None
-
-    def save(self, index: int, chunk: Mapping[str, Any]) -> None:
-        if self.folder is not None:
-            write_tensors(self.folder / f"chunk-{index:05}.pt", chunk)
-
-
-ADVERSARIAL_FORMAT_VERSION = 1
-_EXAMPLES = 4
-"""How many clean images are saved with a chunk's attacked ones. All of them would double the file."""
-
-
-def _referee(
-    model: Counted, images: Tensor, labels: Tensor, indices: Tensor, conditions: Conditions
-) -> Evaluator:
-    seed_globally(derive_seed(conditions.seed, "model", int(indices[0])))  # For models that draw noise.
-    seed, batch_size = conditions.seed, conditions.batch_size
-    if conditions.draws:
-        return RandomEvaluator(
-            model, images, labels, seed=seed, batch_size=batch_size, draws=conditions.draws
-        )
-    return Evaluator(model, images, labels, seed=seed, batch_size=batch_size)
-
-
-def what_changed(
-    chunk: dict[str, Any],
-    model: Counted,
-    images: Tensor,
-    labels: Tensor,
-    indices: Tensor,
-    conditions: Conditions,
-) -> str | None:
-    """What has changed since `chunk` was saved, if anything. Edited code can change a model's outputs."""
-    referee, saved = _referee(model, images, labels, indices, conditions), chunk["columns"]
-    if saved["fingerprint"].tolist() != referee.fingerprints:
-        return "images"
-    now = margin(referee.logits, labels).cpu()
-    # A random model can have a generator of its own, whose draws no seed brings back.
-    return "model outputs" if differ(saved["margin"], now, 0.5 if conditions.draws else 1e-3) else None
-
-
-def _example_rows(referee: Evaluator) -> Tensor:
-    """Broken images from all over the chunk, and then others if there are too few."""
-    is_broken = (referee.clean & ~referee.standing).cpu()
-    broken, others = is_broken.nonzero()[:, 0], (~is_broken).nonzero()[:, 0]
-    return torch.cat([broken[:: max(len(broken) // _EXAMPLES, 1)], others])[:_EXAMPLES]
-
-
-def run_chunk(
-    model: Counted,
-    images: Tensor,
-    labels: Tensor,
-    indices: Tensor,
-    *,
-    suite: Suite,
-    conditions: Conditions,
-    budgets: Sequence[float],
-    adversarial_file: Path | None,
-) -> dict[str, Any]:
-    started, passes = time.perf_counter(), model.passes
-    referee = _referee(model, images, labels, indices, conditions)
-    columns = suite.run(referee, conditions, indices)
-    columns |= {
-        "clean": referee.clean_verdicts(),
-        "robust": referee.verdicts(),
-        "margin": margin(referee.logits, labels),
-    }
-    if adversarial_file is not None:
-        examples = _example_rows(referee)
-        saved = {
-            "indices": indices,
-            "labels": labels,
-            "images": referee.adversarial,
-            "predictions": referee.predictions,
-            "example_rows": examples,
-            "clean_examples": images[examples.to(images.device)],
-        }
-        write_tensors(
-            adversarial_file,
-            {"format_version": ADVERSARIAL_FORMAT_VERSION}
-            | {name: t.cpu().clone() for name, t in saved.items()},
-        )
-    columns |= _other_budgets(referee, suite, conditions, indices, budgets)
-    columns |= {"not_finite": referee.not_finite, "fingerprint": torch.tensor(referee.fingerprints)}
-    return {
-        "columns": {name: values.cpu() for name, values in columns.items()},
-        "faults": dict(referee.faults),
-        "left_out": referee.left_out,
-        "passes": model.passes - passes,
-        "seconds": time.perf_counter() - started,
-    }
-
-
-def _other_budgets(
-    referee: Evaluator, suite: Suite, conditions: Conditions, indices: Tensor, budgets: Sequence[float]
-) -> Columns:
-    """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
-    main, headline = conditions.threat.eps, referee.verdicts()
-    columns, verdicts = {}, referee.clean_verdicts()
-    for eps in budgets:
-        if eps == main:
-            verdicts = headline
-        else:
-            # What withstood the main budget is not attacked with less, so the headline stays as it is.
-            floor = headline if eps < main else torch.zeros_like(headline)
-            referee.restart(verdicts > floor)
-            suite.run(
-                referee, dataclasses.replace(conditions, threat=Threat(eps, conditions.threat.norm)), indices
-            )
-            verdicts = torch.maximum(torch.minimum(verdicts, referee.verdicts()), floor)
-        columns[f"budget/{eps!r}"] = verdicts
-    return columns
-
-
-def merge(chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        "columns": {name: torch.cat([c["columns"][name] for c in chunks]) for name in chunks[0]["columns"]},
-        "faults": sum((Counter(chunk["faults"]) for chunk in chunks), Counter[str]()),
-        "left_out": {name: why for chunk in chunks for name, why in chunk.get("left_out", {}).items()},
-        "passes": sum(chunk["passes"] for chunk in chunks),
-        "seconds": sum(chunk["seconds"] for chunk in chunks),
-    }

@@ -16,8 +16,7 @@ from ra_blocks.core.files import as_stored
 from ra_blocks.core.tensor_files import read_array
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.result import Result, share
-from ra_blocks.evaluation.schema import CorruptionMetrics
-from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite
+from ra_blocks.evaluation.suite import AFTER, Columns, Conditions, Suite
 
 GROUPS = {
     "noise": ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
@@ -31,9 +30,16 @@ STANDARD_TYPES = tuple(name for name in ALL_TYPES if name not in EXTRA_TYPES)
 SEVERITIES = range(1, 6)
 
 
+def _folders(root: object) -> list[Path]:
+    """The sets in `root`: the folder itself, or those that were unpacked there."""
+    top = as_stored(Path(str(root)).expanduser())
+    found = [f for f in (top, top / "CIFAR-10-C", top / "CIFAR-100-C") if (f / "labels.npy").is_file()]
+    return found or [top]
+
+
 @dataclass(frozen=True)
 class CorruptionsSuite(Suite):
-    """The headline is the mean over the 15 standard types and 5 severities, as in RobustBench.
+    """The robust accuracy is the mean over the 15 standard types and 5 severities, as in RobustBench.
 
     The share of images that are correct under every corruption is the metric `correct_under_all`.
 
@@ -44,7 +50,6 @@ class CorruptionsSuite(Suite):
     """
 
     has_budget = is_probed = False
-    metrics_layout = CorruptionMetrics
 
     root: str | None = None
     types: str = "all"
@@ -54,12 +59,7 @@ class CorruptionsSuite(Suite):
             raise InputError("The corruptions suite needs root=DIR, the unpacked CIFAR-10-C or CIFAR-100-C.")
         check_choice("types", self.types, ("all", "standard"))
         object.__setattr__(self, "root", str(self.root))
-        self._choose(self._folders()[0])
-
-    def _folders(self) -> list[Path]:
-        root = as_stored(Path(str(self.root)).expanduser())
-        found = [f for f in (root, root / "CIFAR-10-C", root / "CIFAR-100-C") if (f / "labels.npy").is_file()]
-        return found or [root]
+        self._choose(_folders(self.root)[0])
 
     def _choose(self, folder: Path) -> None:
         vars(self)["_folder"] = folder
@@ -79,22 +79,12 @@ class CorruptionsSuite(Suite):
     def _path(self, name: str) -> Path:
         return Path(vars(self)["_folder"], f"{name}.npy")
 
-    @classmethod
-    def examples(cls, result: Result) -> dict[str, np.ndarray]:
-        """The result's first image at each severity of one type in each group, while the files are there."""
-        with suppress(InputError):
-            suite = cls(root=result.protocol["options"].get("root"), types="standard")
-            indices, shown = result.indices.numpy(), [types[0] for types in GROUPS.values()]
-            for folder in suite._folders():
-                labels = read_array(folder / "labels.npy")
-                count = len(labels) // len(SEVERITIES)
-                if indices.max() < count and np.array_equal(labels[indices], result.labels):
-                    rows = [indices[0] + (severity - 1) * count for severity in SEVERITIES]
-                    return {name: read_array(folder / f"{name}.npy")[rows] for name in shown}
-        return {}
+    examples = staticmethod(lambda result: corrupted_examples(result))
 
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
-        for folder in self._folders():  # Where both sets lie side by side, the labels tell which is meant.
+        for folder in _folders(
+            self.root
+        ):  # Where both sets lie side by side, the labels tell which is meant.
             stored = read_array(folder / "labels.npy")
             count, left_over = divmod(len(stored), len(SEVERITIES))
             if not left_over and np.array_equal(stored[:count][: len(labels)], labels.numpy()):
@@ -112,18 +102,18 @@ class CorruptionsSuite(Suite):
                     f"{self._path(name)} holds {images.dtype} {images.shape}, not uint8 {expected}."
                 )
 
-    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, evaluator: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         columns = {}
         for name in self.names:
             stored = read_array(self._path(name))
             count = len(stored) // len(SEVERITIES)
             for severity in SEVERITIES:
                 block = torch.from_numpy(stored[indices.numpy() + (severity - 1) * count])
-                images = block.permute(0, 3, 1, 2).contiguous().to(referee.images) / 255
-                columns[f"correct/{name}/{severity}"] = referee.rule_on(images)
-        return columns | {"standing/corruptions": referee.standing.clone()}
+                images = block.permute(0, 3, 1, 2).contiguous().to(evaluator.images) / 255
+                columns[f"correct/{name}/{severity}"] = evaluator.score_corrupted(images)
+        return columns | {AFTER + "corruptions": evaluator.robust_scores()}
 
-    def _shares(self, columns: Columns) -> Tensor:
+    def _mean_scores(self, columns: Columns) -> Tensor:
         standard = [columns[f"correct/{name}/{level}"] for name in STANDARD_TYPES for level in SEVERITIES]
         return torch.stack(standard).double().mean(0)
 
@@ -143,41 +133,15 @@ class CorruptionsSuite(Suite):
             "by_type_and_severity": table,
         }
 
-    @classmethod
-    def headline(cls, result: Result) -> str:
-        # Release 0.1 kept no score for each image, so its files keep their headline, in a column apart.
-        return "the worst corruption" if result.robust_shares is None else "15 corruptions"
 
-    @classmethod
-    def beside(cls, result: Result) -> dict[str, float]:
-        means = {f"mean of {count} types": result.metrics.get(f"mean_{count}") for count in (15, 19)}
-        if result.robust_shares is not None:
-            means |= {"mean of 15 types": None, "correct under all": share(result.robust)}
-        return {name: mean for name, mean in means.items() if mean is not None}
-
-    @classmethod
-    def summary(cls, result: Result) -> list[Figure]:
-        severities = {f"severity {level}": mean for level, mean in result.metrics["by_severity"].items()}
-        means = result.metrics["by_group"] | severities | {"mean of 19 types": result.metrics.get("mean_19")}
-        return [
-            *(Figure(name, mean, has_interval=False) for name, mean in means.items() if mean is not None),
-            Figure("correct under all", share(result.robust)),
-            Figure("mean of 15 types", result.metrics["mean_15"]),
-        ]
-
-    @classmethod
-    def remarks(cls, result: Result) -> list[str]:
-        means = {count: result.metrics.get(f"mean_{count}") for count in (15, 19)}
-        return [
-            f"Mean accuracy over {n} types of corruption: {mean:.2%}"
-            for n, mean in means.items()
-            if mean is not None
-        ]
-
-    @classmethod
-    def table_metrics(cls, result: Result) -> dict[str, float]:
-        return {"corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
-
-    @classmethod
-    def variant(cls, result: Result) -> object:
-        return result.protocol["options"].get("types"), cls.headline(result)
+def corrupted_examples(result: Result) -> dict[str, np.ndarray]:
+    """The result's first image at each severity of one type in each group, while the files are there."""
+    indices, shown = result.indices.numpy(), [types[0] for types in GROUPS.values()]
+    with suppress(InputError):
+        for folder in _folders(result.protocol["options"].get("root")):
+            labels = read_array(folder / "labels.npy")
+            count = len(labels) // len(SEVERITIES)
+            if indices.max() < count and np.array_equal(labels[indices], result.labels):
+                rows = [indices[0] + (severity - 1) * count for severity in SEVERITIES]
+                return {name: read_array(folder / f"{name}.npy")[rows] for name in shown}
+    return {}

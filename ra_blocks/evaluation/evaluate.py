@@ -1,11 +1,10 @@
-"""The one entry point of evaluation."""
+"""The one entry point of evaluation, and its steps."""
 
-import dataclasses
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +17,30 @@ from ra_blocks.attacks.classifier import ChannelValues, Statistics
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_bool, check_choice, check_int
-from ra_blocks.core.devices import Compiled, is_accelerator
+from ra_blocks.core.devices import Compiled
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
-from ra_blocks.evaluation import inputs, provenance
 from ra_blocks.evaluation.chunks import (
+    Chunk,
+    Plan,
     Progress,
-    even_chunk_size,
+    chunk_size,
     gathered,
     merge,
     run_chunk,
     waiting_group,
-    what_changed,
 )
 from ra_blocks.evaluation.evaluator import full_precision, is_random
+from ra_blocks.evaluation.inputs import Sample, checked_inputs, choose_samples
 from ra_blocks.evaluation.probes import CHECKS, false_robustness_warnings, majority_warnings
-from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
-from ra_blocks.evaluation.schema import Request
-from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.evaluation.provenance import hardware, versions, weights_hash
+from ra_blocks.evaluation.result import CodedWarning, Result, rounded_shares, share, to_digits
+from ra_blocks.evaluation.schema import ProtocolRecord, Request
+from ra_blocks.evaluation.suite import AFTER, Conditions, Suite
 from ra_blocks.evaluation.suites import GivenAttacks, create_suite, name_of
 from ra_blocks.evaluation.wrappers import (
+    Counted,
+    count_classes,
     normalisation_warnings,
     pixel_module,
     scored_network,
@@ -45,10 +48,6 @@ from ra_blocks.evaluation.wrappers import (
 )
 
 logger = logging.getLogger("ra_blocks")
-
-BATCHES_PER_CHUNK = 4
-POOLED_VALUES = 2**24
-"""The pixel values in a chunk of a suite that pools its images. That is 5,461 of CIFAR's."""
 
 
 def evaluate(
@@ -124,160 +123,207 @@ def evaluate(
         >>> evaluate(model, images, labels, eps=0.3, suite="pgd", steps=10)
         Result(pgd, Linf 0.3: clean 100.00%, robust 0.00% on 16 images, 0 warnings)
     """
-    chosen = create_suite(suite, options)
-    name = suite if isinstance(suite, str) else name_of(chosen)
-    has_budget = chosen.has_budget
-    if isinstance(budgets, str) or not isinstance(budgets, Sequence):
-        raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
-    if budgets and not has_budget:
-        raise InputError(f"The {name} suite has no budgets.")
-    if isinstance(chosen, GivenAttacks):
-        eps, norm = dataclasses.astuple(chosen.threat(eps, norm))
-    threat = Threat(parse_eps(eps, norm) if has_budget else 0.0, norm)
-    curve = sorted({threat.eps, *(parse_eps(b, norm, "budgets") for b in budgets)}) if budgets else []
-    check_choice("checks", checks, CHECKS)
+    name = suite if isinstance(suite, str) else None
+    suite = create_suite(suite, options)
+    name = name or name_of(suite)
+    threat, curve = _budgets(suite, name, eps, norm, budgets)
+    checks, compile = check_choice("checks", checks, CHECKS), check_bool("compile", compile)
     seed, sampling_seed = check_int("seed", seed, 0), check_int("sampling_seed", sampling_seed, 0)
-    batch_size = check_int("batch_size", batch_size)
-    random_draws = check_int("random_draws", random_draws, 2)
+    batch_size, random_draws = check_int("batch_size", batch_size), check_int("random_draws", random_draws, 2)
+
+    # Choose the images, and make the model a module that takes pixels.
     statistics = scored_network(model, Statistics.parse(mean, std))[1]
-    warnings = normalisation_warnings(model, statistics)
-    source, all_labels = inputs.checked_inputs(images, labels, batch_size, statistics)
-    indices = inputs.choose_samples(all_labels, samples, sampling, sampling_seed)
+    warnings = [CodedWarning("normalised_twice", text) for text in normalisation_warnings(model, statistics)]
+    source, labels = checked_inputs(images, labels, batch_size, statistics)
+    indices = choose_samples(labels, samples, sampling, sampling_seed)
+    sample = Sample(source, labels, indices, sampling, sampling_seed, getattr(images, "class_names", ()))
     model = pixel_module(model, source[indices[:1]].detach().float(), statistics)
     device = device_of(model)
-    rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     if distributed:
         waiting_group()  # Every process must make the group at about the same time.
 
-    def load(rows: Tensor) -> tuple[Tensor, Tensor]:
-        return inputs.load_batch(source, indices[rows], device), all_labels[indices[rows]].to(device)
-
     with untouched(model), full_precision(device):
-        first = load(torch.tensor([0]))[0]
-        classes = inputs.count_classes(model, first, all_labels)
-        chosen.prepare(all_labels, first.shape[1:])
-        counted, draws = provenance.Counted(model), None
-        if has_budget:
+        # Try the model on one image, which settles how it is attacked.
+        image = sample.load(torch.tensor([0]), device)[0]
+        classes = count_classes(model, image, labels)
+        suite.prepare(labels, image.shape[1:])
+        counted, draws = Counted(model), None
+        if suite.has_budget:
             seed_globally(seed)
-            draws = random_draws if is_random(counted, first) else None
-            counted.model, faults = with_backward_pass(model, first)
-            warnings += faults
-            counted.passes += 2
-        if chosen.allows_stand_in and check_bool("compile", compile):
-            counted.stand_in = Compiled(counted.model, batch_size=batch_size)
+            draws = random_draws if is_random(counted, image) else None
+            warnings += _make_attackable(
+                counted, image, batch_size if compile and suite.allows_stand_in else None
+            )
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
+        request = _request(suite, conditions, curve, sample, image, model)
         attacks = {
-            key: _as_plain_data(attack.settings()) for key, attack in chosen.attacks(conditions).items()
+            key: _as_plain_data(attack.settings()) for key, attack in suite.attacks(conditions).items()
         }
-        request: Request = {
-            "options": _as_plain_data(chosen._options()),
-            "budgets": curve,
-            "seed": seed,
-            "batch_size": batch_size,
-            "sampling": sampling if len(indices) < len(source) else "all",
-            "sampling_seed": sampling_seed,
-            "available": len(source),
-            "classes": conditions.classes,
-            "image_shape": list(first.shape[1:]),
-            "weights_sha256": provenance.weights_hash(model),
-            "labels_sha256": _digest(all_labels[indices]),
-        }
-        identity: dict[str, object] = {
-            "suite": name,
-            "eps": threat.eps,
-            "norm": norm,
-            "samples": len(indices),
-            "attacks": attacks,
-            **request,
-            "adversarial_dir": adversarial_dir is not None,
-            "random_draws": draws,
-            "full_checks": (chosen.looks_past_masking and checks == "full") or None,
-        }
-        largest = BATCHES_PER_CHUNK * batch_size
-        if chosen.pools_images and is_accelerator(device):
-            largest = max(largest, POOLED_VALUES // first.numel())
-        chunk_size = even_chunk_size(len(indices), largest, world_size)
-        progress = Progress(progress_dir, identity, chunk_size, write=rank == 0)
+        plan = Plan(name, suite, conditions, counted, device, sample, attacks, request)
 
-        passes_before, done = counted.passes, dict[int, Any]()
-        mine = list(enumerate(torch.arange(len(indices)).split(progress.chunk_size)))[rank::world_size]
-        for index, rows in mine:
-            batch = load(rows)
-            chunk = progress.load(index)
-            if chunk is None:
-                file = None if adversarial_dir is None else Path(adversarial_dir) / f"{index:05}.pt"
-                if on_progress:
-                    on_progress(len(done) / len(mine))
-                chunk = run_chunk(
-                    counted,
-                    *batch,
-                    indices[rows],
-                    suite=chosen,
-                    conditions=conditions,
-                    budgets=curve,
-                    adversarial_file=file,
-                )
-                progress.save(index, chunk)
-            elif changed := what_changed(chunk, counted, *batch, indices[rows], conditions):
-                raise progress.refusal(changed)
-            done[index] = chunk
-        for part in gathered(done) if distributed else ():
-            done |= part
-        total = merge([chunk for _, chunk in sorted(done.items())])
+        # Attack the images chunk by chunk, and then look for signs that the attacks have failed.
+        rank, processes = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        size, saves_images = chunk_size(plan, processes), adversarial_dir is not None
+        progress = Progress(progress_dir, plan, size, saves_images=saves_images, write=rank == 0)
+        found = _attack_chunks(plan, progress, rank, processes, adversarial_dir, on_progress)
+        started = time.perf_counter()
+        metrics = suite.metrics(found["columns"])
+        warnings += suite._warnings(conditions, request, metrics) + _attack_warnings(plan, found)
+        warnings += _probe(plan, found)
+        found["seconds"] += time.perf_counter() - started
 
-        columns, started, counted.passes = total["columns"], time.perf_counter(), passes_before
-        metrics = chosen.metrics(columns)
-        seed_globally(seed)
-        warnings += chosen.notes(conditions) + chosen._cautions(request)
-        warnings += _run_warnings(total, draws) + chosen._findings(metrics)
-        names = getattr(images, "class_names", ())  # `ra` gives its splits those.
-        warnings += majority_warnings(all_labels[indices], share(columns["clean"]), names, classes)
-        warnings += false_robustness_warnings(
-            counted, load, columns["robust"] > 0.5, columns["margin"], conditions, chosen
+    for warning in warnings if rank == 0 else ():
+        logger.warning("%s: %s", name, warning.text)
+    return _result(plan, found, metrics, warnings, _protocol(plan, found, progress.chunk_size, processes))
+
+
+def _budgets(suite: Suite, name: str, eps: object, norm: str, budgets: object) -> tuple[Threat, list[float]]:
+    """The main budget, and those of the curve in rising order. The curve includes the main one."""
+    if isinstance(budgets, str) or not isinstance(budgets, Sequence):
+        raise InputError(f"budgets must be a list such as [2/255, 4/255], not {budgets!r}.")
+    if not suite.has_budget:
+        if budgets:
+            raise InputError(f"The {name} suite has no budgets.")
+        return Threat(0.0, norm), []
+    threat = (
+        suite.threat(eps, norm) if isinstance(suite, GivenAttacks) else Threat(parse_eps(eps, norm), norm)
+    )
+    others = {parse_eps(budget, threat.norm, "budgets") for budget in budgets}
+    return threat, sorted({threat.eps, *others}) if others else []
+
+
+def _make_attackable(counted: Counted, image: Tensor, compiled_batch: int | None) -> list[CodedWarning]:
+    """Give the model a backward pass that raises no error, and compile it if there is a batch size."""
+    counted.model, faults = with_backward_pass(counted.model, image)
+    counted.passes += 2
+    if compiled_batch:
+        counted.compiled = Compiled(counted.model, batch_size=compiled_batch)
+    return [CodedWarning("no_backward_pass", text) for text in faults]
+
+
+def _request(
+    suite: Suite, conditions: Conditions, curve: list[float], sample: Sample, image: Tensor, model: nn.Module
+) -> Request:
+    return Request(
+        options=_as_plain_data(suite._options()),
+        budgets=curve,
+        seed=conditions.seed,
+        batch_size=conditions.batch_size,
+        sampling=sample.sampling if len(sample) < len(sample.source) else "all",
+        sampling_seed=sample.seed,
+        available=len(sample.source),
+        classes=conditions.classes,
+        image_shape=list(image.shape[1:]),
+        weights_sha256=weights_hash(model),
+        labels_sha256=_digest(sample.labels),
+    )
+
+
+def _attack_chunks(
+    plan: Plan,
+    progress: Progress,
+    rank: int,
+    processes: int,
+    adversarial_dir: PathLike | None,
+    on_progress: Callable[[float], None] | None,
+) -> Chunk:
+    """Run this process's chunks, but for those that are finished, and join the chunks of all processes."""
+    passes, done = plan.model.passes, dict[int, Chunk]()
+    mine = list(enumerate(torch.arange(len(plan.sample)).split(progress.chunk_size)))[rank::processes]
+    for index, rows in mine:
+        if (chunk := progress.load(index, rows)) is None:
+            if on_progress:
+                on_progress(len(done) / len(mine))
+            file = None if adversarial_dir is None else Path(adversarial_dir) / f"{index:05}.pt"
+            progress.save(index, chunk := run_chunk(plan, rows, file))
+        done[index] = chunk
+    for part in gathered(done) if processes > 1 else ():
+        done |= part
+    found = merge([done[index] for index in sorted(done)])
+    plan.model.passes = passes + found["passes"]  # Whoever ran a chunk, and whenever, it counts once.
+    return found
+
+
+def _attack_warnings(plan: Plan, found: Chunk) -> list[CodedWarning]:
+    """Where the attacks did not go as they usually do."""
+    warnings = []
+    for name, count in found["faults"].items():
+        text = f"{name} returned {count} image(s) outside the budget or [0, 1]."
+        warnings.append(CodedWarning("outside_budget", f"{text} They were projected back before scoring."))
+    for name, why in found["left_out"].items():
+        text = f"Reduced: {name} could not run on this model and these images, and was left out."
+        warnings.append(CodedWarning("reduced", f"{text} It said: {why}"))
+    if draws := plan.conditions.draws:
+        text = (
+            "Random model: the same image gives different logits in eval mode. It was attacked with EOT, "
+            f"and each figure is the mean of {draws} new draws."
         )
-    if rank == 0:
-        for warning in warnings:
-            logger.warning("%s: %s", name, warning)
+        warnings.append(CodedWarning("random_model", text))
+    if count := int(found["columns"]["not_finite"].sum()):
+        text = f"NaN or infinite logits on {count} image(s), which count as misclassified."
+        warnings.append(CodedWarning("not_finite", text))
+    return warnings
 
-    stages = {
-        key.removeprefix("standing/"): value for key, value in columns.items() if key.startswith("standing/")
+
+def _probe(plan: Plan, found: Chunk) -> list[CodedWarning]:
+    """Where the robust accuracy means little, or may be too high."""
+    sample, conditions, columns = plan.sample, plan.conditions, found["columns"]
+    seed_globally(conditions.seed)
+    return [
+        *majority_warnings(sample.labels, share(columns["clean"]), sample.class_names, conditions.classes),
+        *false_robustness_warnings(
+            plan.model, plan.load, columns["robust"] > 0.5, columns["margin"], conditions, plan.suite
+        ),
+    ]
+
+
+def _protocol(plan: Plan, found: Chunk, chunk_size: int, processes: int) -> ProtocolRecord:
+    departures: Any = {"random_draws": plan.conditions.draws, "left_out": sorted(found["left_out"])}
+    return {
+        **plan.request,
+        "images_sha256": _digest(found["columns"]["fingerprint"]),
+        "checks": plan.conditions.checks,
+        **{key: value for key, value in departures.items() if value},
+        "chunk_size": chunk_size,
+        "processes": processes,
+        "hardware": hardware(plan.device),
+        "versions": versions(),
     }
-    shares = {kind: columns[kind] if draws else None for kind in ("clean", "robust")}
-    if (mean_scores := chosen._shares(columns)) is not None:
-        shares["robust"], stages = mean_scores, dict.fromkeys(stages, mean_scores)
-    departures: Any = {"random_draws": draws, "left_out": sorted(total["left_out"])}
+
+
+def _result(
+    plan: Plan, found: Chunk, metrics: dict[str, Any], warnings: list[CodedWarning], protocol: ProtocolRecord
+) -> Result:
+    columns, threat, has_budget = found["columns"], plan.conditions.threat, plan.suite.has_budget
+    after = {key.removeprefix(AFTER): scores for key, scores in columns.items() if key.startswith(AFTER)}
+    at_budget = {eps: columns[f"budget/{eps!r}"] for eps in plan.request["budgets"]}
+    shares = {kind: rounded_shares(columns[kind]) for kind in ("clean", "robust") if plan.conditions.draws}
+    if (means := plan.suite._mean_scores(columns)) is not None:
+        shares["robust"], after = rounded_shares(means), dict.fromkeys(after, means)
     return Result(
-        suite=name,
+        suite=plan.name,
         eps=threat.eps if has_budget else None,
-        norm=norm if has_budget else None,
+        norm=threat.norm if has_budget else None,
         clean=columns["clean"] > 0.5,
         robust=columns["robust"] > 0.5,
-        clean_shares=None if shares["clean"] is None else rounded_shares(shares["clean"]),
-        robust_shares=None if shares["robust"] is None else rounded_shares(shares["robust"]),
-        indices=indices,
-        labels=all_labels[indices],
+        clean_shares=shares.get("clean"),
+        robust_shares=shares.get("robust"),
+        indices=plan.sample.indices,
+        labels=plan.sample.labels,
         attacks=[
-            {"name": n, "robust_accuracy": share(v), "settings": attacks.get(n, {})}
-            for n, v in stages.items()
+            {"name": name, "robust_accuracy": share(scores), "settings": plan.attacks.get(name, {})}
+            for name, scores in after.items()
         ],
         curve=[
-            {"eps": b, "robust_accuracy": share(v := columns[f"budget/{b!r}"]), "robust": to_digits(v)}
-            for b in curve
+            {"eps": eps, "robust_accuracy": share(scores), "robust": to_digits(scores)}
+            for eps, scores in at_budget.items()
         ],
         metrics=metrics,
-        passes=total["passes"] + counted.passes,
-        seconds=round(total["seconds"] + time.perf_counter() - started, 3),
-        warnings=warnings,
-        protocol={
-            **request,
-            "images_sha256": _digest(columns["fingerprint"]),
-            "checks": checks,
-            **{key: value for key, value in departures.items() if value},
-            "chunk_size": progress.chunk_size,
-            "processes": world_size,
-            "hardware": provenance.hardware(device),
-            "versions": provenance.versions(),
-        },
+        passes=plan.model.passes,
+        seconds=round(found["seconds"], 3),
+        warnings=[warning.text for warning in warnings],
+        warning_codes={warning.text: warning.code for warning in warnings},
+        protocol=protocol,
     )
 
 
@@ -300,23 +346,3 @@ def _as_plain_data(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _digest(values: Tensor) -> str:
     return hashlib.sha256(values.numpy().tobytes()).hexdigest()
-
-
-def _run_warnings(total: Mapping[str, Any], draws: int | None) -> list[str]:
-    warnings = [
-        f"{name} returned {count} image(s) outside the budget or [0, 1]. "
-        "They were projected back before scoring."
-        for name, count in total["faults"].items()
-    ]
-    warnings += [
-        f"Reduced: {name} could not run on this model and these images, and was left out. It said: {why}"
-        for name, why in total["left_out"].items()
-    ]
-    if draws:
-        warnings.append(
-            "Random model: the same image gives different logits in eval mode. It was attacked with EOT, "
-            f"and each figure is the mean of {draws} new draws."
-        )
-    if count := int(total["columns"]["not_finite"].sum()):
-        warnings.append(f"NaN or infinite logits on {count} image(s), which count as misclassified.")
-    return warnings

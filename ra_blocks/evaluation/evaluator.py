@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -13,13 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack, changed
+from ra_blocks.attacks.classifier import (
+    Statistics,
+    as_labels,
+    check_label_values,
+    check_logits,
+    check_pixels,
+    on_pixels,
+    top_class,
+)
 from ra_blocks.attacks.eot import Averaged
-from ra_blocks.attacks.guard import is_device_error, seed_globally
+from ra_blocks.attacks.guard import is_device_error, materialize, seed_globally, untouched
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import differ, is_correct, logits_of, margin
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.seeds import derive_seed
-from ra_blocks.evaluation.inputs import check_logits
 
 
 class TF32(NamedTuple):
@@ -98,10 +106,10 @@ class Evaluator:
     The model must be in eval mode and full precision.
 
     Attributes:
-        clean, standing: Per image, whether it is correct as given, and after every attack so far.
+        clean, robust: Per image, whether it is correct as given, and after every attack so far.
         adversarial, predictions: The first misclassified form of each image, else the clean one.
         not_finite: Per image, whether any form of it gave NaN or infinite logits.
-        faults: How many images each attack returned outside the budget, by its name.
+        outside_budget: How many images each attack returned outside the budget, by its name.
         left_out: The error of each attack that could not run, by its name.
     """
 
@@ -111,57 +119,56 @@ class Evaluator:
         self.model, self.images, self.labels = model, images, labels
         self.seed, self.batch_size = seed, batch_size
         self.fingerprints = fingerprints(images)
-        self._rule_on_clean()
+        self._score_clean()
         check_logits(self.logits, labels)
         self.not_finite = ~self.logits.max(1).values.isfinite()
-        self.faults: Counter[str] = Counter()
+        self.outside_budget: Counter[str] = Counter()
         self.left_out: dict[str, str] = {}
         self.restart(self.clean)
 
-    def _rule_on_clean(self) -> None:
-        self.logits = self.score(self.images)
+    def _score_clean(self) -> None:
+        self.logits = self.classify(self.images)
         self.clean = is_correct(self.logits, self.labels)
 
-    def verdicts(self) -> Tensor:
+    def robust_scores(self) -> Tensor:
         """Each image's score after the attacks so far: true or false, or for a random model a share."""
-        return self.standing.clone()
+        return self.robust.clone()
 
-    def clean_verdicts(self) -> Tensor:
+    def clean_scores(self) -> Tensor:
         return self.clean
 
-    @contextmanager
-    def if_it_runs(self, name: str) -> Iterator[None]:
-        """For an attack that the result can do without. An error puts it on the list of those left out."""
+    def restart(self, robust: Tensor) -> None:
+        """Begin again, as for another budget, with only these images left to attack."""
+        self.robust = robust.clone()
+        self.adversarial, self.predictions = self.images.clone(), self.logits.argmax(1)
+
+    def classify(self, images: Tensor) -> Tensor:
+        return torch.cat([logits_of(self.model, batch) for batch in images.split(self.batch_size)])
+
+    def run(self, name: str, attack: Attack, rows: Tensor | None = None) -> None:
+        """Attack `rows`, by default the robust ones. An optional attack that fails is left out."""
+        rows = self.robust.nonzero()[:, 0] if rows is None else rows
+        if len(rows) == 0 or attack.eps == 0:
+            return
         try:
-            yield
+            for batch in rows.split(len(rows) if attack.makes_own_batches else self.batch_size):
+                self.attack_rows(name, attack, batch)
         except Exception as error:
-            if isinstance(error, InputError) or is_device_error(error):
+            if not attack._is_optional or isinstance(error, InputError) or is_device_error(error):
                 raise
             self.left_out.setdefault(name, first_line(error))
 
-    def restart(self, standing: Tensor) -> None:
-        """Begin again, as for another budget, with only these images left to attack."""
-        self.standing = standing.clone()
-        self.adversarial, self.predictions = self.images.clone(), self.logits.argmax(1)
-
-    def score(self, images: Tensor) -> Tensor:
-        return torch.cat([logits_of(self.model, batch) for batch in images.split(self.batch_size)])
-
-    def challenge(self, name: str, attack: Attack) -> None:
-        """Attack the images still standing; all in one call if the attack makes its own batches."""
-        rows = self.standing.nonzero()[:, 0]
-        if len(rows) and attack.eps > 0:
-            for batch in rows.split(len(rows) if attack.makes_own_batches else self.batch_size):
-                self.attack_rows(name, attack, batch)
+    challenge = run
+    standing = property(lambda self: self.robust)
 
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Attack these rows and rule on them. Returns the admitted images and their logits."""
+        """Attack these rows and score them. Returns the admitted images and their logits."""
         admitted, logits = self._attack_rows(name, attack, rows, attack_precision())
         if attacks_use_tf32():
             # The attack may have stopped at a point that only its rounding misclassified.
             is_close = -margin(logits, self.labels[rows]) < ROUNDING * (logits.amax(1) - logits.amin(1))
             has_moved = self._has_moved(rows, admitted)
-            if len(again := (self.standing[rows] & is_close & has_moved).nonzero()[:, 0]):
+            if len(again := (self.robust[rows] & is_close & has_moved).nonzero()[:, 0]):
                 attack = changed(attack, clean_outputs=None, log=None)
                 admitted[again], logits[again] = self._attack_rows(name, attack, rows[again], nullcontext())
         return admitted, logits
@@ -180,8 +187,10 @@ class Evaluator:
 
         finite = found.flatten(1).isfinite().all(1)
         admitted = attack.threat.project(torch.where(per_image(finite, found), found, clean), clean)
-        self.faults[name] += int((~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum())
-        return admitted, self._rule_on_attacked(rows, admitted)
+        self.outside_budget[name] += int(
+            (~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum()
+        )
+        return admitted, self._score_attacked(rows, admitted)
 
     def _has_moved(self, rows: Tensor, admitted: Tensor) -> Tensor:
         return (admitted != self.images[rows]).flatten(1).any(1)
@@ -189,26 +198,58 @@ class Evaluator:
     def _attack_and_model(self, attack: Attack) -> tuple[Attack, nn.Module]:
         return attack, self.model
 
-    def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
+    def _score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         # An image that came back unchanged needs no second pass.
         logits, moved = self.logits[rows], self._has_moved(rows, admitted).nonzero()[:, 0]
         if len(moved):
-            logits[moved] = self.score(admitted[moved])
+            logits[moved] = self.classify(admitted[moved])
         self._record(rows, admitted, logits)
         return logits
 
-    def rule_on(self, images: Tensor) -> Tensor:
+    def score_corrupted(self, images: Tensor) -> Tensor:
         """Score another form of every image, which no budget bounds. Returns which are correct."""
-        return self._record(torch.arange(len(images), device=images.device), images, self.score(images))
+        return self._record(torch.arange(len(images), device=images.device), images, self.classify(images))
 
     def _record(self, rows: Tensor, images: Tensor, logits: Tensor) -> Tensor:
         correct = is_correct(logits, self.labels[rows])
-        broken = self.standing[rows] & ~correct
-        self.standing[rows] &= correct
+        broken = self.robust[rows] & ~correct
+        self.robust[rows] &= correct
         self.adversarial[rows] = torch.where(per_image(broken, images), images, self.adversarial[rows])
         self.predictions[rows] = torch.where(broken, logits.argmax(1), self.predictions[rows])
         self.not_finite[rows] |= ~logits.max(1).values.isfinite()
         return correct
+
+
+def score_batch(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    attacks: Sequence[Attack],
+    *,
+    statistics: Statistics | None,
+    seed: int,
+    batch_size: int,
+) -> tuple[Tensor, Tensor]:
+    """Whether each image is correct as given, and under all of `attacks`. Validation scores by this.
+
+    Args:
+        images, labels: As a loader gives them. A mixed label counts as its largest class.
+        statistics: How the loader has normalised the images, if it has.
+    """
+    check_label_values(labels)
+    labels = as_labels(labels)
+    if images.is_floating_point():
+        images = images.to(torch.promote_types(images.dtype, torch.float32))
+    pixels = statistics.to_pixels(images) if statistics else images
+    check_pixels(pixels, statistics)
+    materialize(model := on_pixels(model, statistics), pixels)
+    with untouched(model), full_precision(pixels.device):
+        classes = top_class(labels).clone()
+        evaluator = Evaluator(model, pixels.clamp(0, 1), classes, seed=seed, batch_size=batch_size)
+        check_logits(evaluator.logits, labels)
+        for attack in attacks:
+            evaluator.run(type(attack).__name__, attack)
+    return evaluator.clean, evaluator.robust
 
 
 CALLS = 16
@@ -233,7 +274,7 @@ class RandomEvaluator(Evaluator):
     """Scores each image by the share of `draws` in which it is correct.
 
     It keeps the worst attacked form of each image, and scores that on new draws: the draws that chose a form
-    would flatter the attack. An image is `standing`, and meets the next attack, while any draw gets it right.
+    would flatter the attack. An image is `robust`, and meets the next attack, while any draw gets it right.
     """
 
     def __init__(
@@ -242,7 +283,7 @@ class RandomEvaluator(Evaluator):
         self.draws, self._scorings = draws, 0
         super().__init__(model, images, labels, seed=seed, batch_size=batch_size)
 
-    def _rule_on_clean(self) -> None:
+    def _score_clean(self) -> None:
         shares, self._clean_attack_score, self.logits = self._draw(self.images, self.labels)
         self.clean, self._clean_shares = shares > 0, shares
 
@@ -254,20 +295,20 @@ class RandomEvaluator(Evaluator):
         # An attack puts the random state back, and its draws must not come again.
         self._scorings += 1
         seed_globally(derive_seed(self.seed, "draws", self.fingerprints[0], self._scorings))
-        draws = [self.score(images) for _ in range(self.draws)]
+        draws = [self.classify(images) for _ in range(self.draws)]
         shares = torch.stack([is_correct(logits, labels) for logits in draws]).sum(0) / self.draws
         mean = torch.stack(draws).mean(0)
         relative = (margin(mean, labels) / (mean.amax(1) - mean.amin(1))).nan_to_num(0.0)
         return shares, relative / (4 * self.draws) - shares, mean
 
-    def restart(self, standing: Tensor) -> None:
-        super().restart(standing)
-        self._shares, self._attack_score = self._clean_shares * standing, self._clean_attack_score.clone()
+    def restart(self, robust: Tensor) -> None:
+        super().restart(robust)
+        self._shares, self._attack_score = self._clean_shares * robust, self._clean_attack_score.clone()
 
-    def verdicts(self) -> Tensor:
+    def robust_scores(self) -> Tensor:
         return self._shares.clone()
 
-    def clean_verdicts(self) -> Tensor:
+    def clean_scores(self) -> Tensor:
         return self._clean_shares
 
     def _attack_and_model(self, attack: Attack) -> tuple[Attack, nn.Module]:
@@ -275,7 +316,7 @@ class RandomEvaluator(Evaluator):
             return attack, self.model
         return changed(attack, early_stop=False), Averaged(self.model, self.draws)
 
-    def _rule_on_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
+    def _score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         logits, is_new = self.logits[rows], self._has_moved(rows, admitted)
         if is_new.any():
             rows, admitted = rows[is_new], admitted[is_new]
@@ -285,6 +326,6 @@ class RandomEvaluator(Evaluator):
             if (is_worse := attack_score > self._attack_score[rows]).any():
                 rows = rows[is_worse]
                 self.adversarial[rows], self._attack_score[rows] = admitted[is_worse], attack_score[is_worse]
-                self.predictions[rows], self.standing[rows] = mean[is_worse].argmax(1), shares[is_worse] > 0
+                self.predictions[rows], self.robust[rows] = mean[is_worse].argmax(1), shares[is_worse] > 0
                 self._shares[rows] = self._draw(admitted[is_worse], self.labels[rows])[0]
         return logits

@@ -9,21 +9,19 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import data
 
-from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import (
     Statistics,
     as_labels,
-    as_logits,
     check_label_values,
+    check_pixels,
     class_numbers,
-    is_soft,
 )
-from ra_blocks.attacks.guard import is_device_error, kept_random_state
+from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.core.arguments import check_choice, check_int
-from ra_blocks.core.errors import InputError, file_errors, first_line
+from ra_blocks.core.errors import InputError, file_errors
 from ra_blocks.core.files import cache_folder
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
 from ra_blocks.core.seeds import stratified_sample
@@ -257,50 +255,38 @@ def choose_samples(labels: Tensor, samples: int | None, sampling: str, seed: int
     return stratified_sample(labels, count, seed)
 
 
-def load_batch(images: ImageSource, indices: Tensor, device: torch.device) -> Tensor:
-    batch = images[indices].detach()
-    if batch.dim() == 4 and max(batch.shape[2:]) > MAX_IMAGE_SIDE:
-        height, width = batch.shape[2:]
-        raise InputError(f"Images of {height}×{width} px are over the limit of {MAX_IMAGE_SIDE:,} px a side.")
-    check_pixels(batch)
-    return batch.to(device, torch.float32).clamp(0, 1).clone(memory_format=torch.contiguous_format)
+@dataclass(frozen=True)
+class Sample:
+    """The images that are evaluated: those at `indices` of all that were given.
 
+    Attributes:
+        all_labels: Those of all the given images.
+        sampling, seed: How the indices were chosen.
+        class_names: Empty unless the images came with names, as the splits of `ra` do.
+    """
 
-def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
-    """Try the model on one image, and check the labels against its outputs."""
-    if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
-        raise InputError(f"Evaluation needs float32, and the model is in {other.pop()}. Pass model.float().")
-    try:
-        with torch.no_grad():
-            output = model(image.clone())
-    except (RuntimeError, AssertionError) as error:
-        if is_device_error(error):
-            raise
-        raise InputError(
-            f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
-            f"as it was trained on. It said: {first_line(error)}"
-        ) from error
-    return check_logits(as_logits(output), labels)
+    source: ImageSource
+    all_labels: Tensor
+    indices: Tensor
+    sampling: str
+    seed: int
+    class_names: Sequence[str]
 
+    def __len__(self) -> int:
+        return len(self.indices)
 
-def check_logits(logits: Tensor, labels: Tensor) -> int:
-    """Check class numbers or shares against a model's logits. Returns the number of classes."""
-    if logits.dim() != 2 or logits.shape[1] < 2:
-        adapter = "torch.cat([0 * z, z], 1)" if logits.shape[1:] == (1,) else "z.flatten(1)"
-        raise InputError(
-            f"The model must return logits (N, classes) for two classes or more, not shape "
-            f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
-        )
-    classes = logits.shape[1]
-    if is_soft(labels):
-        if labels.shape[1] != classes:
+    @property
+    def labels(self) -> Tensor:
+        return self.all_labels[self.indices]
+
+    def load(self, rows: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Some of the sample's images, as a contiguous float32 copy on `device`, and their labels."""
+        images = self.source[self.indices[rows]].detach()
+        if images.dim() == 4 and max(images.shape[2:]) > MAX_IMAGE_SIDE:
+            height, width = images.shape[2:]
             raise InputError(
-                f"The labels have shares for {labels.shape[1]} classes, and the model has {classes}."
+                f"Images of {height}×{width} px are over the limit of {MAX_IMAGE_SIDE:,} px a side."
             )
-    elif labels.min() < 0 or labels.max() >= classes:
-        raise InputError(
-            f"Labels run from {int(labels.min())} to {int(labels.max())}, "
-            f"and the model has {classes} classes. "
-            f"Number them from 0 to {classes - 1}, in the model's order."
-        )
-    return classes
+        check_pixels(images)
+        images = images.to(device, torch.float32).clamp(0, 1).clone(memory_format=torch.contiguous_format)
+        return images, self.labels[rows].to(device)

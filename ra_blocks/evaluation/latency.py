@@ -14,9 +14,8 @@ from ra_blocks.core.arguments import check_int, check_list, check_number
 from ra_blocks.core.errors import InputError, memory_errors
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
 from ra_blocks.core.seeds import seeded_generator
-from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.provenance import hardware
-from ra_blocks.evaluation.wrappers import pixel_module
+from ra_blocks.evaluation.wrappers import count_classes, pixel_module
 
 _WARM_UP, _FEWEST_PASSES = 3, 5
 

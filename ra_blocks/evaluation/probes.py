@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.adapters import Square
 from ra_blocks.attacks.bpda import Approximated
-from ra_blocks.attacks.fast import Fast
-from ra_blocks.attacks.fast import black_box as square_search
-from ra_blocks.attacks.fast.stages import StageLog
+from ra_blocks.attacks.fast.black_box import Queries
+from ra_blocks.attacks.fast.stages import LoggedFast, StageLog
 from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.norms import Threat, format_eps, get_norm
 from ra_blocks.attacks.objectives import (
@@ -27,9 +26,8 @@ from ra_blocks.attacks.objectives import (
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import first_line
 from ra_blocks.core.seeds import seeded_generator
-from ra_blocks.evaluation.class_names import class_name
 from ra_blocks.evaluation.evaluator import Evaluator
-from ra_blocks.evaluation.result import WEAKENED
+from ra_blocks.evaluation.result import CodedWarning, class_name
 from ra_blocks.evaluation.suite import Conditions, Suite
 
 CHECKS = ("quick", "full", "none")
@@ -47,15 +45,15 @@ class _Effort:
     queries: int
 
 
-def _effort(checks: str, standing: int) -> _Effort:
+def _effort(checks: str, robust: int) -> _Effort:
     if checks == "full":
         return _Effort(images=128, bpda_images=128, unbounded_steps=100, black_box_images=128, queries=1000)
-    # About three passes for each image left standing, so that `fast` stays fast on a small sample.
+    # About three passes for each robust image, so that `fast` stays fast on a small sample.
     return _Effort(
-        images=min(max(standing // 20, 4), 32),
+        images=min(max(robust // 20, 4), 32),
         bpda_images=16,
         unbounded_steps=30,
-        black_box_images=min(max(standing // 30, 1), 32),
+        black_box_images=min(max(robust // 30, 1), 32),
         queries=40,
     )
 
@@ -63,31 +61,32 @@ def _effort(checks: str, standing: int) -> _Effort:
 def false_robustness_warnings(
     model: nn.Module,
     load: Callable[[Tensor], tuple[Tensor, Tensor]],
-    standing: Tensor,
+    robust: Tensor,
     clean_margin: Tensor,
     conditions: Conditions,
     suite: Suite,
-) -> list[str]:
-    """Probe the images left standing. No verdict changes, so that a suite's figure stays that suite's.
+) -> list[CodedWarning]:
+    """Probe the `robust` images. No verdict changes, so that a suite's accuracy stays that suite's.
 
     Args:
         load: Gives the images and labels of some rows.
     """
-    rows = standing.nonzero()[:, 0]
+    rows = robust.nonzero()[:, 0]
     if conditions.checks == "none" or len(rows) == 0 or conditions.threat.eps == 0 or not suite.is_probed:
         return []
     effort = _effort(conditions.checks, len(rows))
     by_margin = rows[clean_margin[rows].argsort(descending=True, stable=True)]
     spread = by_margin[torch.linspace(0, len(rows) - 1, min(effort.images, len(rows))).long()]
     images, labels = load(spread[: conditions.batch_size])
-    found: list[str | None] = []
+    found: list[CodedWarning | None] = []
 
     @contextmanager
     def probe(name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # The result is kept, even if the GPU has run out of memory.
-            found.append(f"The probe for {name} could not run. It said: {first_line(error)}")
+            text = f"The probe for {name} could not run. It said: {first_line(error)}"
+            found.append(CodedWarning("probe_failed", text))
 
     logit_view = model
     with probe("a saturating head"):
@@ -113,30 +112,41 @@ def false_robustness_warnings(
     return [warning for warning in found if warning]
 
 
-def majority_warnings(labels: Tensor, clean_accuracy: float, names: Sequence[str], classes: int) -> list[str]:
+def majority_warnings(
+    labels: Tensor, clean_accuracy: float, names: Sequence[str], classes: int
+) -> list[CodedWarning]:
     """Warn unless the model beats always answering the commonest class by more than a standard error."""
     label = int(labels.mode().values)
     most = int((labels == label).sum()) / len(labels)
     if len(labels) < 10 or most == 1 or clean_accuracy - most > math.sqrt(most * (1 - most) / len(labels)):
         return []
-    return [
+    text = (
         f"Majority class: a clean accuracy of {clean_accuracy:.1%} is no better than always answering "
         f"class {class_name(label, names, classes) or label}, which holds {most:.1%} of these images."
-    ]
+    )
+    return [CodedWarning("majority_class", text)]
 
 
-def _head(name: str, suite: Suite) -> str | None:
+def _head(name: str, suite: Suite) -> CodedWarning | None:
     if name == "softmax":
-        effect = WEAKENED if suite.follows_cross_entropy else "`fast` attacks what goes into it."
-        return f"Softmax head: the outputs are probabilities. {effect} Return logits instead."
+        found = "Softmax head: the outputs are probabilities."
+        if suite.follows_cross_entropy:
+            return CodedWarning("weakening_head", f"{found} It weakens these attacks. Return logits instead.")
+        return CodedWarning(
+            "softmax_head", f"{found} `fast` attacks what goes into it. Return logits instead."
+        )
     if suite.looks_past_masking or name in _UNBOUNDED_HEADS:
         return None
-    return f"Saturating head: the model ends in {name}. {WEAKENED} Return logits, or use suite=fast."
+    return CodedWarning(
+        "weakening_head",
+        f"Saturating head: the model ends in {name}. It weakens these attacks. "
+        "Return logits, or use suite=fast.",
+    )
 
 
 def _vanishing(
     model: nn.Module, logit_view: nn.Module, images: Tensor, labels: Tensor, suite: Suite
-) -> str | None:
+) -> CodedWarning | None:
     """Look for images without a gradient. `logit_view` smooths ReLUs, since inactive ones are no masking."""
 
     def is_dead(gradient: Tensor) -> Tensor:
@@ -155,24 +165,31 @@ def _vanishing(
         if suite.looks_past_masking
         else "Try suite=fast, which does not depend on the logits' scale and approximates missing gradients."
     )
-    return (
+    return CodedWarning(
+        "vanishing_gradients",
         f"Vanishing gradients: {int(dead.sum())} of {len(dead)} probed images give the attack no usable "
-        f"gradient, so the figure is probably too high. {remedy}"
+        f"gradient, so the figure is probably too high. {remedy}",
     )
 
 
-def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions) -> str | None:
-    attack, log = Fast(**vars(conditions.threat), batch_size=conditions.batch_size), StageLog()
-    attack._search(model, images, labels, seeded_generator(conditions.seed), log, last_stage="bpda")
+def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions) -> CodedWarning | None:
+    log = StageLog()
+    attack = LoggedFast(
+        **vars(conditions.threat), batch_size=conditions.batch_size, log=log, last_stage="bpda"
+    )
+    attack(model, images, labels, generator=seeded_generator(conditions.seed))
     if "bpda" not in log.broken or not (broken := int(log.broken["bpda"].sum())):
         return None
-    return (
+    return CodedWarning(
+        "masked_gradients",
         f"Masked gradients: an approximate backward pass (BPDA) broke {broken} of {len(labels)} images that "
-        "the suite did not break, so the figure is too high. Try suite=fast, which counts them."
+        "the suite did not break, so the figure is too high. Try suite=fast, which counts them.",
     )
 
 
-def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, steps: int) -> str | None:
+def _unbounded(
+    model: nn.Module, images: Tensor, labels: Tensor, norm: str, steps: int
+) -> CodedWarning | None:
     black_to_white = torch.ones(1, *images.shape[1:], dtype=torch.float64)
     threat = Threat(float(get_norm(norm).size(black_to_white)), norm)
     point, count, targets = images, len(images), likeliest_targets(logits_of(model, images), labels, 3)
@@ -185,29 +202,30 @@ def _unbounded(model: nn.Module, images: Tensor, labels: Tensor, norm: str, step
         point, labels, targets = point[correct], labels[correct], targets[correct]
         if len(labels) == 0:
             return None
-    return (
+    return CodedWarning(
+        "unbounded_budget",
         "Unbounded budget: "
         f"{len(labels)} of {count} probed images survive {steps} gradient steps with no limit "
-        "on the change. The gradients mislead the attack, or the model ignores its input."
+        "on the change. The gradients mislead the attack, or the model ignores its input.",
     )
 
 
 def _black_box(
     model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions, queries: int
-) -> str | None:
+) -> CodedWarning | None:
     threat = conditions.threat
-    referee = Evaluator(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
+    evaluator = Evaluator(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
     # On a GPU, the reference's Square attack would make the host wait ten times for each query.
     uses_reference = Square.suits(images, threat.norm) and not is_accelerator(images.device)
     if uses_reference:
-        with referee.if_it_runs("square"):
-            referee.challenge("square", Square(**vars(threat), queries=queries))
-    if not uses_reference or referee.left_out:  # Under L2, the reference fails at many sizes of image.
-        referee.challenge("square", square_search.Queries(**vars(threat), queries=queries))
-    if not (broken := int((~referee.standing).sum())):
+        evaluator.run("square", Square(**vars(threat), queries=queries))
+    if not uses_reference or evaluator.left_out:  # Under L2, the reference fails at many sizes of image.
+        evaluator.run("square", Queries(**vars(threat), queries=queries))
+    if not (broken := int((~evaluator.robust).sum())):
         return None
-    return (
+    return CodedWarning(
+        "black_box",
         "Black box: "
         f"{queries} gradient-free queries at eps {format_eps(conditions.threat.eps)} broke {broken} of "
-        f"{len(labels)} images that the suite did not break, so the figure is too high. Try suite=fast."
+        f"{len(labels)} images that the suite did not break, so the figure is too high. Try suite=fast.",
     )

@@ -1,4 +1,4 @@
-"""What a number depends on besides its attack: weights, versions, hardware and passes."""
+"""What a number depends on besides its attack: weights, versions and hardware."""
 
 import hashlib
 import platform
@@ -8,9 +8,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-
-from ra_blocks.attacks.classifier import as_logits, forward_logits
-from ra_blocks.attacks.guard import is_watched
 
 
 def _packed_weights(model: nn.Module) -> Iterator[Tensor]:
@@ -52,34 +49,3 @@ def hardware(device: torch.device) -> str:
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
     threads = torch.get_num_threads()
     return f"{name or platform.machine()} ({device.type}, {threads} thread{'s' * (threads != 1)})"
-
-
-class Counted(nn.Module):
-    """Calls `model`, and counts one pass per image for each forward and each backward.
-
-    Passes that take a gradient go through `stand_in`, where there is one. Verdicts never take one.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.passes = model, 0
-        self.stand_in: nn.Module | None = None
-        self.training = False
-
-    def _count(self, batch: Tensor) -> None:
-        self.passes += len(batch)
-
-    def _count_backward(self, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
-            return None
-        self._count(gradient)
-        return gradient.contiguous()  # Other libraries' attacks call `view` on it.
-
-    def forward(self, images: Tensor) -> Tensor:
-        self._count(images)
-        if images.requires_grad and torch.is_grad_enabled():
-            images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
-            images.register_hook(self._count_backward)
-            if self.stand_in is not None and not is_watched.get():
-                return as_logits(self.stand_in(images))
-        return forward_logits(self.model, images)

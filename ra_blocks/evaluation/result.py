@@ -1,27 +1,44 @@
-"""The record of one evaluation, and its file."""
+"""The record of one evaluation: its file, which results it can stand beside, and how it is shown."""
 
 import dataclasses
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ra_blocks.attacks.norms import format_eps
-from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.files import PathLike, check_format
-from ra_blocks.core.text import read_json, write_json
-from ra_blocks.evaluation.schema import AttackRecord, Context, CurvePoint, ProtocolRecord
+from ra_blocks.core.migrations_evaluation import migrate_result
+from ra_blocks.core.text import html_output, html_table, html_warning, read_json, write_json
+from ra_blocks.evaluation.checking import checked, damaged
+from ra_blocks.evaluation.schema import (
+    COMPARISON,
+    METRICS,
+    AttackRecord,
+    Context,
+    CurvePoint,
+    PlainMetrics,
+    ProtocolRecord,
+    ResultFile,
+)
 
 FORMAT_VERSION = 1
 
 SUSPECT_MARK = "†"
 SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the figure may be too high."
-_DOUBTS = ("Vanishing gradients", "Unbounded budget", "Black box", "Masked gradients", "Random outputs")
-"""How the warnings begin that put a figure in doubt. The text decides, so that older files are marked too."""
-WEAKENED = "It weakens these attacks."
-"""A warning that contains this sentence puts the figure in doubt too."""
+DOUBTS = ("vanishing_gradients", "unbounded_budget", "black_box", "masked_gradients", "weakening_head")
+"""The codes of the warnings that make a result suspect."""
 _SHARES = ("clean_shares", "robust_shares")
+
+
+class CodedWarning(NamedTuple):
+    """A warning for a result. Programs go by its `code`, so that its `text` is free to change."""
+
+    code: str
+    text: str
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:
@@ -50,12 +67,6 @@ def to_digits(verdicts: Tensor) -> str:
     return "".join("01"[verdict] for verdict in (verdicts > 0.5).tolist())
 
 
-def _from_digits(digits: str) -> Tensor:
-    if not set(digits) <= {"0", "1"}:
-        raise ValueError("its verdicts are not all 0 or 1")
-    return torch.tensor([digit == "1" for digit in digits])
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
     """A robust accuracy with everything needed to repeat it, as `evaluate` returns it.
@@ -79,6 +90,8 @@ class Result:
         curve: `eps`, `robust_accuracy` and verdicts for each budget, where several were asked for.
         metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
         context: What the caller adds, such as the run that the weights came from.
+        warning_codes: The kind of each warning, such as `"black_box"` or `"reduced"`, by its text.
+        outdated: For a result from a file whose suite has changed since, what tables call its protocol.
 
     Examples:
         >>> import torch
@@ -109,6 +122,8 @@ class Result:
     context: Context = field(default_factory=Context)
     clean_shares: Tensor | None = None
     robust_shares: Tensor | None = None
+    warning_codes: dict[str, str] = field(default_factory=dict)
+    outdated: str | None = None
 
     def scores(self, kind: Literal["clean", "robust"] = "robust") -> Tensor:
         """What each image adds to the accuracy of this `kind`, from 0 to 1, of shape (N,)."""
@@ -141,17 +156,17 @@ class Result:
     @property
     def doubts(self) -> list[str]:
         """The warnings which say that the robust accuracy may be too high."""
-        return [warning for warning in self.warnings if warning.startswith(_DOUBTS) or WEAKENED in warning]
+        return _warnings_with(self, *DOUBTS)
 
     @property
     def is_suspect(self) -> bool:
-        """Whether there are `doubts`. Every table then marks the figure with †."""
+        """Whether there are `doubts`. Every table then marks the accuracy with †."""
         return bool(self.doubts)
 
     @property
     def is_reduced(self) -> bool:
         """Whether the suite ran with fewer attacks or targets than it usually has. A warning names them."""
-        return any(warning.startswith("Reduced") for warning in self.warnings)
+        return bool(_warnings_with(self, "reduced"))
 
     @property
     def validation_accuracy(self) -> float | None:
@@ -180,22 +195,23 @@ class Result:
         )
 
     def _repr_html_(self) -> str:
-        from ra_blocks.evaluation.summary import summary_html  # It needs the suites, which import this file.
-
-        return summary_html(self)
+        tables = [_html_table(summary_rows(self), _caption(self))]
+        if details := detail_rows(self):
+            tables.append(_html_table(details))
+        return html_output([*tables, *map(html_warning, self.warnings)])
 
     def to_dict(self) -> dict[str, Any]:
         """The content of its file, as plain data."""
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
-        derived = ("worst_class_accuracy", "is_suspect", "is_reduced")
+        findings = ("worst_class_accuracy", "is_suspect", "is_reduced", "warnings", "warning_codes")
         shares = {name: getattr(self, name) for name in _SHARES}
-        stored = ("warnings", "attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
+        stored = ("attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in headline},
             "clean_interval": list(self.clean_interval),
             "robust_interval": list(self.robust_interval),
-            **{name: getattr(self, name) for name in (*derived, *stored)},
+            **{name: getattr(self, name) for name in (*findings, *stored)},
             "images": {
                 "clean": to_digits(self.clean),
                 "robust": to_digits(self.robust),
@@ -214,17 +230,218 @@ class Result:
         """Read the result that `save` or `ra` wrote to `path`."""
         content = read_json(path)
         check_format(path, content, FORMAT_VERSION)
-        try:
-            images = content["images"]
-            content |= {name: _from_digits(images[name]) for name in ("clean", "robust")}
-            content |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
-            for name in _SHARES:
-                content[name] = torch.tensor(images[name], dtype=torch.float64) if name in images else None
-                if name in images and not all(0 <= value <= 1 for value in images[name]):
-                    raise ValueError(f"its {name} do not lie between 0 and 1")
-            if {len(content[name]) for name in images} != {content["samples"]}:
-                raise ValueError("its per-image lists differ in length")
-            return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
-        except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise InputError(f"{path} is not a whole result ({reason}).") from None
+        content = migrate_result(checked(ResultFile, content, path))
+        checked(METRICS.get(content["suite"], PlainMetrics), content["metrics"], path, "metrics")
+        images = content["images"]
+        if not set(images["clean"] + images["robust"]) <= {"0", "1"}:
+            raise damaged(path, "its verdicts are not all 0 or 1")
+        columns = {name: torch.tensor([d == "1" for d in images[name]]) for name in ("clean", "robust")}
+        columns |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
+        columns |= {
+            name: torch.tensor(images[name], dtype=torch.float64) for name in _SHARES if name in images
+        }
+        if any(len(column) != content["samples"] for column in columns.values()):
+            raise damaged(path, "its per-image lists differ in length")
+        content |= dict.fromkeys(_SHARES) | columns
+        return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
+
+
+def _warnings_with(result: Result, *codes: str) -> list[str]:
+    return [warning for warning in result.warnings if result.warning_codes.get(warning) in codes]
+
+
+class Protocol(NamedTuple):
+    """What two results must share to stand in one column."""
+
+    suite: str
+    norm: str | None
+    eps: float | None
+    split: str
+    samples: int
+    images: str
+    attacks: str
+
+
+def protocol_of(result: Result) -> Protocol:
+    settings = [
+        {key: value for key, value in attack["settings"].items() if key not in ("seed", "batch_size")}
+        for attack in result.attacks
+    ]
+    variant: object = None
+    if result.suite == "corruptions":
+        variant = result.protocol["options"].get("types"), attack_label(result)
+    elif result.suite == "fast" and "square" in result.metrics.get("stages", {}):
+        variant = True  # With `checks="full"`, it has one more attack.
+    departures = [result.protocol.get("random_draws"), result.protocol.get("left_out")]
+    return Protocol(
+        result.suite,
+        result.norm,
+        result.eps,
+        result.context.get("split", "given"),
+        result.samples,
+        result.protocol["images_sha256"] + result.protocol["labels_sha256"],
+        json.dumps([settings, variant, *departures], sort_keys=True),
+    )
+
+
+def attack_label(result: Result) -> str:
+    """What the robust accuracy was measured under, such as `pgd-20` or `reduced autoattack`."""
+    is_random = "random_draws" in result.protocol
+    if result.outdated:
+        return result.outdated
+    if result.suite == "corruptions":
+        return "15 corruptions"
+    if result.suite == "autoattack":
+        return "reduced " * result.is_reduced + "autoattack" + " rand" * is_random
+    if result.suite == "fast":
+        return "fast with EOT" if is_random else "fast"
+    return result.attacks[0]["name"] if len(result.attacks) == 1 else result.suite
+
+
+def other_accuracies(result: Result) -> dict[str, float]:
+    """The accuracies that tables show next to the robust one."""
+    if result.suite != "corruptions":
+        found = {COMPARISON: result.metrics.get(COMPARISON, {}).get("robust_accuracy")}
+    else:
+        is_mean = result.robust_shares is not None  # The robust accuracy is not shown a second time.
+        found = {
+            "mean of 15 types": None if is_mean else result.metrics["mean_15"],
+            "mean of 19 types": result.metrics.get("mean_19"),
+            "correct under all": share(result.robust) if is_mean else None,
+        }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def metric_name(attack: str) -> str:
+    """An attack's name as search tables spell it, such as `cw40` for `pgd-cw-40`."""
+    return attack.replace("pgd-cw-", "cw").replace("pgd-", "pgd").replace("-", "_")
+
+
+def table_metrics(result: Result) -> dict[str, float]:
+    """The result's values under the names that search tables use."""
+    if result.suite == "corruptions":
+        return {"corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
+    if result.suite == "pgd":
+        return {metric_name(attack_label(result)): result.robust_accuracy}
+    values = {result.suite: result.robust_accuracy} | other_accuracies(result)
+    if result.suite == "nares":
+        suffixes = {"robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
+        values |= {
+            attack + suffixes[metric]: value
+            for attack, found in result.metrics.items()
+            for metric, value in found.items()
+            if metric in suffixes and value is not None
+        }
+    return {metric_name(name): value for name, value in values.items()}
+
+
+def remarks(result: Result) -> list[str]:
+    """Further lines for a model card."""
+    if result.suite == "corruptions":
+        means = {n: result.metrics[f"mean_{n}"] for n in (15, 19) if f"mean_{n}" in result.metrics}
+        return [f"Mean accuracy over {n} types of corruption: {mean:.2%}" for n, mean in means.items()]
+    if _warnings_with(result, "own_source"):
+        return ["The attack was made on these very weights, and not on another model."]
+    if result.suite == "transfer":
+        return ["The attack was made on another model. An attack on this model itself would break more."]
+    return []
+
+
+def class_name(label: int, names: Sequence[object], classes: int) -> str | None:
+    """The label's name in quotes. `None` if it is the number itself, or `names` are not the model's."""
+    if len(names) != classes or not 0 <= label < classes or str(names[label]) == str(label):
+        return None
+    return repr(str(names[label]))
+
+
+class _Line(NamedTuple):
+    """One line of a summary. A mean over several forms of each image has no interval."""
+
+    label: str
+    accuracy: float
+    has_interval: bool = True
+
+
+def _suite_lines(result: Result) -> list[_Line]:
+    """What the suite measured, ending in the robust accuracy."""
+    metrics = result.metrics
+    if result.suite == "corruptions":
+        severities = {f"severity {level}": mean for level, mean in metrics.get("by_severity", {}).items()}
+        means = metrics.get("by_group", {}) | severities | {"mean of 19 types": metrics.get("mean_19")}
+        return [
+            *(_Line(name, mean, has_interval=False) for name, mean in means.items() if mean is not None),
+            _Line("correct under all", share(result.robust)),
+            _Line("mean of 15 types", metrics["mean_15"]),
+        ]
+    if result.suite == "nares":
+        lines = [_Line(f"{name} alone", found["robust_accuracy"]) for name, found in metrics.items()]
+    elif len(result.attacks) > 1:
+        lines = [
+            _Line(f"after {attack['name']}", attack["robust_accuracy"]) for attack in result.attacks[:-1]
+        ]
+    else:
+        lines = [_Line(f"{name}, for comparison", value) for name, value in other_accuracies(result).items()]
+    return [*lines, _Line(f"robust ({attack_label(result)})", result.robust_accuracy)]
+
+
+def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
+    """The clean accuracy, what the suite measured and the curve, as rows of text with the header first.
+
+    Args:
+        split: What the header calls the images, such as `"test"`. By default the result's context says.
+    """
+
+    def row(line: _Line, mark: str) -> list[str]:
+        low, high = accuracy_interval(line.accuracy, result.samples)
+        interval = f"{low:.1%} – {high:.1%}" if line.has_interval else ""
+        return [line.label, f"{line.accuracy:.2%}{mark}", interval]
+
+    by_class = result.class_accuracies
+    label = min(by_class, key=by_class.__getitem__)
+    names = result.context["data"]["classes"] if "data" in result.context else []
+    name = class_name(label, names, result.protocol["classes"]) or f"no. {label}"
+    worst = _Line(f"worst class ({name})", by_class[label], has_interval=False)
+    curve = [_Line(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
+    rows = [row(_Line("clean", result.clean_accuracy), "")]
+    rows += [row(line, SUSPECT_MARK * result.is_suspect) for line in (*_suite_lines(result), worst, *curve)]
+    split = split or result.context.get("split")
+    images = f"{result.samples:,} {split} images" if split else f"{result.samples:,} images"
+    threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
+    return [[images + threat, "accuracy", "95% interval"], *rows]
+
+
+def detail_rows(result: Result) -> list[list[str]]:
+    """The further table of `fast` or `nares`, with the header first. Other suites have none."""
+    rows = []
+    if result.suite == "fast" and (stages := result.metrics.get("stages")):
+        rows.append(["stage", "images tried", "broken", "passes"])
+        for name, stage in stages.items():
+            rows.append([name, *(f"{stage[key]:,}" for key in ("tried", "broken", "passes"))])
+    elif result.suite == "nares":
+        rows.append(["attack", "stable accuracy", "Lipschitz"])
+        for name, found in result.metrics.items():
+            if "lipschitz" in found:
+                lipschitz = "NaN" if found["lipschitz"] is None else f"{found['lipschitz']:.2f}"
+                rows.append([name, f"{found['stable_accuracy']:.2%}", lipschitz])
+    return rows
+
+
+def _caption(result: Result) -> str:
+    protocol = result.protocol
+    attacks = ", ".join(attack["name"] for attack in result.attacks)
+    suite = result.suite if attacks in ("", result.suite) else f"{result.suite} ({attacks})"
+    threat = "" if result.eps is None else f" at {result.norm} eps {format_eps(result.eps)}"
+    doubt = f" {SUSPECT_NOTE}" if result.is_suspect else ""
+    return (
+        f"Suite {suite}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
+        f"{protocol['available']:,} images. Weights {protocol['weights_sha256'][:12]}. "
+        f"The intervals cover the choice of images, and not the noise of training.{doubt}"
+    )
+
+
+def _html_table(rows: list[list[str]], caption: str = "") -> str:
+    return html_table(rows[0], rows[1:], [column > 0 for column in range(len(rows[0]))], caption)
+
+
+def is_first_protocol(result: Result) -> bool:
+    return result.suite == "fast" and bool(result.outdated)

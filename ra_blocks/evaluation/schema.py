@@ -10,20 +10,23 @@ Count = Annotated[int, Interval(ge=0, le=10**18)]
 Finite = Annotated[float, Interval(ge=-1e100, le=1e100)]
 Accuracy = Annotated[float, Interval(ge=0, le=1)]
 
+COMPARISON = "pgd-20"
+"""The entry of a run's `Result.metrics` that holds PGD-20 beside the suite's own accuracy."""
+
 
 class AttackRecord(TypedDict):
     """One attack of a suite, and the accuracy that was left after it."""
 
     name: str
-    robust_accuracy: float
+    robust_accuracy: Accuracy
     settings: dict[str, Any]
 
 
 class CurvePoint(TypedDict):
-    """The accuracy at one budget. `robust` has a digit for each image, which is 1 where it stood."""
+    """The accuracy at one budget. `robust` has a digit for each image, which is 1 if it is robust."""
 
-    eps: float
-    robust_accuracy: float
+    eps: Finite
+    robust_accuracy: Accuracy
     robust: str
 
 
@@ -37,10 +40,9 @@ class CorruptionMetrics(TypedDict):
     mean_15: Accuracy
     mean_19: NotRequired[Accuracy]
     correct_under_all: NotRequired[Accuracy]
+    by_group: NotRequired[dict[str, Accuracy]]
+    by_severity: NotRequired[dict[str, Accuracy]]
     by_type_and_severity: dict[str, Annotated[list[Accuracy], Len(5, 5)]]
-
-
-PlainMetrics = TypedDict("PlainMetrics", {"pgd-20": AttackMetrics}, total=False)
 
 
 class StageRecord(TypedDict):
@@ -51,9 +53,19 @@ class StageRecord(TypedDict):
     passes: Count
 
 
-FastMetrics = TypedDict(
-    "FastMetrics", {"pgd-20": AttackMetrics, "stages": dict[str, StageRecord]}, total=False
-)
+PlainMetrics = TypedDict("PlainMetrics", {"pgd-20": AttackMetrics}, total=False)
+
+
+class FastMetrics(PlainMetrics, total=False):
+    stages: dict[str, StageRecord]
+
+
+METRICS: dict[str, Any] = {
+    "fast": FastMetrics,
+    "nares": dict[str, AttackMetrics],
+    "corruptions": CorruptionMetrics,
+}
+"""The type of `Result.metrics` by suite. Any other suite has `PlainMetrics`."""
 
 
 class Request(TypedDict):
@@ -73,7 +85,7 @@ class Request(TypedDict):
 
 
 class ProtocolRecord(Request):
-    """Everything besides the attacks that a figure depends on."""
+    """Everything besides the attacks that an accuracy depends on."""
 
     images_sha256: str
     checks: str
@@ -101,9 +113,9 @@ ModelRecord = TypedDict(
     {
         "kind": str,  # spec, timm, timm_network or custom.
         "name": str,
-        "params": int,
-        "macs": int,
-        "wd_ratio": float | None,
+        "params": Count,
+        "macs": Count,
+        "wd_ratio": Finite | None,
         "retrofit": list[dict[str, Any]],
         # Of a network with a spec.
         "spec": dict[str, Any],
@@ -124,6 +136,13 @@ ModelRecord = TypedDict(
 )
 
 
+class ValidationAccuracies(TypedDict, total=False):
+    """The part of an epoch's metrics that reports show. The others may be NaN."""
+
+    val_clean_accuracy: Finite
+    val_robust_accuracy: Finite
+
+
 class TrainingRecord(TypedDict):
     """How the weights were trained. `best_epoch` counts from 0, and `best_row` is its row of metrics."""
 
@@ -134,9 +153,9 @@ class TrainingRecord(TypedDict):
     epochs: int
     stopped_early: bool
     monitor: NotRequired[str]
-    best_epoch: int
+    best_epoch: Count
     best_row: dict[str, float]
-    seconds: float
+    seconds: Finite
     # Of training alone, without validation. Both are null for a run that was begun before they were counted.
     training_seconds: NotRequired[float | None]
     passes: NotRequired[Count | None]
@@ -152,10 +171,42 @@ class Context(TypedDict, total=False):
     """What `ra` adds to a result. A run has `training`, and `ra eval` has `identity` and the rest."""
 
     command: str
+    overrides: list[str]  # Those in a run's command.
     split: str
     data: DataRecord
     model: ModelRecord
     training: TrainingRecord
     identity: str
     subject: str
+    transfer_source: str  # As it was typed.
     logits: list[list[float]]  # Of a few images, to tell whether the model has changed since.
+
+
+class ImageRecords(TypedDict):
+    """An entry for each image. `clean` and `robust` have a digit, which is 1 where it is correct."""
+
+    clean: str
+    robust: str
+    indices: list[Count]
+    labels: list[Count]
+    clean_shares: NotRequired[list[Accuracy]]
+    robust_shares: NotRequired[list[Accuracy]]
+
+
+class ResultFile(TypedDict):
+    """What is read from a result's file. Its accuracies and intervals are computed again from `images`."""
+
+    suite: str
+    eps: Finite | None
+    norm: str | None
+    samples: Annotated[int, Interval(ge=1)]
+    warnings: list[str]
+    warning_codes: NotRequired[dict[str, str]]
+    attacks: list[AttackRecord]
+    curve: list[CurvePoint]
+    metrics: dict[str, Any]  # See `METRICS`.
+    passes: int
+    seconds: float
+    protocol: ProtocolRecord
+    context: dict[str, Any]  # A `Context` if `ra` wrote it, and else whatever the user put there.
+    images: ImageRecords

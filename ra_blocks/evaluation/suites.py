@@ -1,9 +1,7 @@
 """The built-in suites of attacks, and all suites by name."""
 
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -16,7 +14,7 @@ from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttac
 from ra_blocks.attacks.attack import changed
 from ra_blocks.attacks.eot import ExpectedMargin
 from ra_blocks.attacks.fast import Fast
-from ra_blocks.attacks.fast.stages import PROTOCOL, STAGES, StageLog
+from ra_blocks.attacks.fast.stages import PROTOCOL, STAGES, LoggedFast, StageLog
 from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.norms import Threat, parse_eps
@@ -26,17 +24,16 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.registry import Registry
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.evaluator import Evaluator
-from ra_blocks.evaluation.inputs import count_classes
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.schema import AttackMetrics, FastMetrics, Request
-from ra_blocks.evaluation.suite import Columns, Conditions, Figure, Suite, metric_name
-from ra_blocks.evaluation.wrappers import pixel_module
+from ra_blocks.evaluation.result import CodedWarning
+from ra_blocks.evaluation.schema import Request
+from ra_blocks.evaluation.suite import AFTER, Columns, Conditions, Suite
+from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module
 
 _LOGGED_STAGES = (*STAGES, "square")
 FULL_CHECK_IMAGES, FULL_CHECK_QUERIES = 128, 1000
 TELLING_SHARE = 0.1
-"""Gradients have failed where queries break more than this share of the images that they left standing."""
+"""Gradients have failed where queries break more than this share of the images that they did not break."""
 
 
 def progress_suffix(suite: str) -> str:
@@ -44,52 +41,17 @@ def progress_suffix(suite: str) -> str:
     return f"-v{PROTOCOL}" if suite == "fast" else ""
 
 
-def is_first_protocol(result: Result) -> bool:
-    """Whether it was measured by `fast` with plain gradients alone, as in release 0.1."""
-    return any(a["name"] == "fast" and "protocol" not in a["settings"] for a in result.attacks)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _LoggedFast(Fast):
-    """`Fast` with a log that the suite can read after the call."""
-
-    log: StageLog | None = None
-
-    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        return self._search(model, images, labels, generator, self.log or StageLog())
-
-
-_LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
-
-
 @dataclass(frozen=True)
 class FastSuite(Suite):
-    """Our own `Fast` attack, or ascents on the expected margin for a random model.
-
-    Attributes:
-        escalate: `False` is the protocol of release 0.1, for a figure to set beside that release's.
-    """
+    """Our own `Fast` attack, or ascents on the expected margin for a random model."""
 
     follows_cross_entropy = False
-    allows_stand_in = pools_images = True
+    allows_stand_in = pools_images = looks_past_masking = True
     passes_per_image = 80
-    metrics_layout = FastMetrics
-
-    escalate: bool = True
-
-    @property
-    def looks_past_masking(self) -> bool:  # type: ignore[override]
-        return self.escalate
-
-    def _options(self) -> dict[str, Any]:
-        return {} if self.escalate else {"escalate": False}
-
-    def _fast_options(self, conditions: Conditions) -> dict[str, Any]:
-        return vars(conditions.threat) | {"batch_size": conditions.batch_size, "escalate": self.escalate}
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         if not conditions.draws:
-            return {"fast": Fast(**self._fast_options(conditions))}
+            return {"fast": Fast(**vars(conditions.threat), batch_size=conditions.batch_size)}
         # Momentum makes up for the smaller number of draws in each step.
         shared = {**vars(conditions.threat), "draws": max(conditions.draws // 4, 1)}
         ranks = range(min(conditions.classes - 1, 3))
@@ -99,45 +61,51 @@ class FastSuite(Suite):
             **{f"eot-target-{rank + 1}": ExpectedMargin(**shared, target=rank) for rank in ranks},
         }
 
-    def _challenge(self, referee: Evaluator, name: str, attack: Attack) -> None:
-        with referee.if_it_runs(name) if name == "eot-bpda" else nullcontext():
-            referee.challenge(name, attack)
-
-    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, evaluator: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         if conditions.draws:
-            return super().run(referee, conditions, indices)
-        attacked = referee.standing.clone()
-        log = StageLog()
-        attack = _LoggedFast(
-            **self._fast_options(conditions), clean_outputs=referee.logits[attacked], log=log
+            return super().run(evaluator, conditions, indices)
+        attacked, log = evaluator.robust.clone(), StageLog()
+        attack = LoggedFast(
+            **vars(conditions.threat),
+            batch_size=conditions.batch_size,
+            clean_outputs=evaluator.logits[attacked],
+            log=log,
         )
-        referee.challenge("fast", attack)
-        referee.left_out |= log.failed
-        columns: Columns = {}
-        for stage in _LOGGED_STAGES:
-            passes, broken = torch.zeros_like(referee.labels), torch.zeros_like(attacked)
-            if stage in log.passes:
-                passes[attacked], broken[attacked] = log.passes[stage], log.broken[stage]
-            elif stage == "square" and self.escalate and conditions.checks == "full":
-                self._full_check(referee, conditions, passes, broken)
-            columns |= {f"passes/{stage}": passes, f"broken/{stage}": broken}
-        # The referee has the last word on what was broken.
-        columns |= {key: value & ~referee.standing for key, value in columns.items() if "broken/" in key}
-        return columns | {"standing/fast": referee.verdicts()}
+        evaluator.run("fast", attack)
+        evaluator.left_out |= log.failed
+        passes = {stage: torch.zeros_like(evaluator.labels) for stage in _LOGGED_STAGES}
+        broken = {stage: torch.zeros_like(attacked) for stage in _LOGGED_STAGES}
+        for stage in log.passes:
+            passes[stage][attacked], broken[stage][attacked] = log.passes[stage], log.broken[stage]
+        if conditions.checks == "full":
+            passes["square"], broken["square"] = self._full_check(evaluator, conditions)
+        columns = {AFTER + "fast": evaluator.robust_scores()}
+        for stage in _LOGGED_STAGES:  # The evaluator has the last word on what was broken.
+            columns |= {
+                f"passes/{stage}": passes[stage],
+                f"broken/{stage}": broken[stage] & ~evaluator.robust,
+            }
+        return columns
 
     @staticmethod
-    def _full_check(referee: Evaluator, conditions: Conditions, passes: Tensor, broken: Tensor) -> None:
-        """Run the reference's Square attack on the images of least margin. Fills in `passes` and `broken`."""
-        rows = referee.standing.nonzero()[:, 0]
-        rows = rows[margin(referee.logits, referee.labels)[rows].argsort(descending=True)[:FULL_CHECK_IMAGES]]
-        if len(rows) and conditions.threat.eps and Square.suits(referee.images, conditions.threat.norm):
-            with referee.if_it_runs("square"):
-                for batch in rows.split(conditions.batch_size):
-                    attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
-                    before = cast(int, referee.model.passes)
-                    referee.attack_rows("square", attack, batch)
-                    passes[batch] = max((cast(int, referee.model.passes) - before) // len(batch), 1)
-            broken[rows] = ~referee.standing[rows]
+    def _full_check(evaluator: Evaluator, conditions: Conditions) -> tuple[Tensor, Tensor]:
+        """Run the reference's Square attack on the images that are closest to being misclassified.
+
+        Returns the passes spent on each image, and whether this broke it.
+        """
+        was_robust, passes = evaluator.robust.clone(), torch.zeros_like(evaluator.labels)
+        rows = was_robust.nonzero()[:, 0]
+        closest = margin(evaluator.logits, evaluator.labels)[rows].argsort(descending=True)
+        if len(rows) and conditions.threat.eps and Square.suits(evaluator.images, conditions.threat.norm):
+            attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
+            model = cast(Counted, evaluator.model)
+            for batch in rows[closest[:FULL_CHECK_IMAGES]].split(conditions.batch_size):
+                before = model.passes
+                evaluator.run("square", attack, batch)
+                if "square" in evaluator.left_out:
+                    break
+                passes[batch] = max((model.passes - before) // len(batch), 1)
+        return passes, was_robust & ~evaluator.robust
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
         stages = {}
@@ -147,37 +115,25 @@ class FastSuite(Suite):
                 stages[stage] = {"tried": tried, "broken": broken, "passes": int(passes.sum())}
         return {"stages": stages} if stages else {}
 
-    def _findings(self, metrics: dict[str, Any]) -> list[str]:
+    def _warnings(
+        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
+    ) -> list[CodedWarning]:
         stages, found = metrics.get("stages", {}), []
         if broken := stages.get("bpda", {}).get("broken"):
-            found.append(
+            text = (
                 f"BPDA: the model hides its gradients, and {broken} image(s) fell only to an approximate "
                 "backward pass. They count as broken here, and other attacks will overstate this model."
             )
+            found.append(CodedWarning("bpda", text))
         broken = sum(stages.get(name, {}).get("broken", 0) for name in ("black-box", "square"))
         tried = stages.get("black-box", {}).get("tried", 0)
-        if broken > max(TELLING_SHARE * tried, 1) and broken < tried:
-            found.append(
+        if max(TELLING_SHARE * tried, 1) < broken < tried:
+            text = (
                 f"Black box: queries without gradients broke {broken} of the {tried} images that gradients "
                 "did not break. They count as broken, but an attack made for this model may break more."
             )
+            found.append(CodedWarning("black_box", text))
         return found
-
-    @classmethod
-    def headline(cls, result: Result) -> str:
-        if "random_draws" in result.protocol:
-            return f"{result.suite} with EOT"
-        return f"{result.suite} 0.1" if is_first_protocol(result) else result.suite
-
-    @classmethod
-    def details(cls, result: Result) -> list[list[str]]:
-        keys, stages = ("tried", "broken", "passes"), result.metrics.get("stages", {})
-        rows = [[name, *(f"{stage[key]:,}" for key in keys)] for name, stage in stages.items()]
-        return [["stage", "images tried", "broken", "passes"], *rows] if rows else []
-
-    @classmethod
-    def variant(cls, result: Result) -> object:
-        return True if "square" in result.metrics.get("stages", {}) else None
 
 
 @dataclass(frozen=True)
@@ -202,10 +158,6 @@ class PGDSuite(Suite):
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         return {self.name: PGD(**vars(conditions.threat), **vars(self), early_stop=True)}
 
-    @classmethod
-    def table_metrics(cls, result: Result) -> dict[str, float]:
-        return {metric_name(cls.headline(result)): result.robust_accuracy}
-
 
 @dataclass(frozen=True)
 class CompactSuite(Suite):
@@ -220,11 +172,13 @@ class CompactSuite(Suite):
             "apgd-t": APGD(**vars(conditions.threat), loss="targeted", batch_size=conditions.batch_size),
         }
 
-    def notes(self, conditions: Conditions) -> list[str]:
+    def _warnings(
+        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
+    ) -> list[CodedWarning]:
         loss = ", and the plain margin in place of the DLR loss" if conditions.classes < 4 else ""
         targets = conditions.classes - 1
-        note = f"Reduced for {conditions.classes} classes: APGD-T has {targets} target(s) of 9{loss}."
-        return [note] if conditions.classes < 10 else []
+        text = f"Reduced for {conditions.classes} classes: APGD-T has {targets} target(s) of 9{loss}."
+        return [CodedWarning("reduced", text)] if conditions.classes < 10 else []
 
 
 @dataclass(frozen=True)
@@ -245,37 +199,18 @@ class AutoAttackSuite(Suite):
         stages = [stage for stage in version if conditions.classes >= fewest_classes.get(stage, 2)]
         return {stage: AutoAttackStage(**vars(conditions.threat), stage=stage, **options) for stage in stages}
 
-    def notes(self, conditions: Conditions) -> list[str]:
+    def _warnings(
+        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
+    ) -> list[CodedWarning]:
         if conditions.draws:
-            note = "Reduced for 2 classes: no APGD-DLR, whose loss needs three."
-            return [note] if conditions.classes < 3 else []
+            text = "Reduced for 2 classes: no APGD-DLR, whose loss needs three."
+            return [CodedWarning("reduced", text)] if conditions.classes < 3 else []
         dropped = ", and no APGD-T, whose loss needs four classes" if conditions.classes < 4 else ""
-        note = (
+        text = (
             f"Reduced for {conditions.classes} classes, so this is not the standard AutoAttack: "
             f"it has {conditions.classes - 1} target(s) of 9{dropped}."
         )
-        return [note] if conditions.classes < 10 else []
-
-    def _challenge(self, referee: Evaluator, name: str, attack: Attack) -> None:
-        # Its logger would repeat, for every stage and chunk, what our checks say once.
-        with _silenced("auto-attack"), referee.if_it_runs(name):
-            referee.challenge(name, attack)
-
-    @classmethod
-    def headline(cls, result: Result) -> str:
-        reduced = "reduced " if result.is_reduced else ""
-        version = " rand" if "random_draws" in result.protocol else ""
-        return f"{reduced}{result.suite}{version}"
-
-
-@contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
+        return [CodedWarning("reduced", text)] if conditions.classes < 10 else []
 
 
 @dataclass(frozen=True)
@@ -296,11 +231,10 @@ class TorchAttacksSuite(Suite):
 
 @dataclass(frozen=True)
 class NaresSuite(CompactSuite):
-    """NARes reports each attack alone, so each meets every image; the headline is their worst case."""
+    """NARes reports each attack alone, so each meets every image. Their worst case counts."""
 
     includes_pgd = True
     passes_per_image = 1250
-    metrics_layout = dict[str, AttackMetrics]
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         threat, step = vars(conditions.threat), conditions.threat.eps / 10
@@ -311,27 +245,27 @@ class NaresSuite(CompactSuite):
             **super().attacks(conditions),
         }
 
-    def run(self, referee: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
+    def run(self, evaluator: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
         attacks, columns = self.attacks(conditions), {}
-        every_row = torch.arange(len(indices), device=referee.images.device)
+        every_row = torch.arange(len(indices), device=evaluator.images.device)
         for name in ("fgsm", "pgd-20", "pgd-cw-40"):
             results = [
-                referee.attack_rows(name, attacks[name], rows)
+                evaluator.attack_rows(name, attacks[name], rows)
                 for rows in every_row.split(conditions.batch_size)
             ]
             found, logits = (torch.cat(column) for column in zip(*results, strict=True))
-            columns[f"standing/{name}"] = referee.verdicts()
-            columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, referee.labels) & referee.clean
-            columns[f"mean/{name}/stable_accuracy"] = is_correct(logits, referee.logits.argmax(1))
-            distance = (referee.images - found + 1e-6).flatten(1).abs().amax(1)
-            columns[f"mean/{name}/lipschitz"] = (referee.logits - logits).abs().sum(1) / distance
+            columns[AFTER + name] = evaluator.robust_scores()
+            columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, evaluator.labels) & evaluator.clean
+            columns[f"mean/{name}/stable_accuracy"] = is_correct(logits, evaluator.logits.argmax(1))
+            distance = (evaluator.images - found + 1e-6).flatten(1).abs().amax(1)
+            columns[f"mean/{name}/lipschitz"] = (evaluator.logits - logits).abs().sum(1) / distance
 
-        compact = referee.clean.clone()
+        compact = evaluator.clean.clone()
         for name in ("apgd-ce", "apgd-t"):
             for rows in every_row[compact].split(conditions.batch_size) if compact.any() else ():
-                _, logits = referee.attack_rows(name, attacks[name], rows)
-                compact[rows] = is_correct(logits, referee.labels[rows])
-            columns[f"standing/{name}"] = referee.verdicts()
+                _, logits = evaluator.attack_rows(name, attacks[name], rows)
+                compact[rows] = is_correct(logits, evaluator.labels[rows])
+            columns[AFTER + name] = evaluator.robust_scores()
         return columns | {"mean/aa-compact/robust_accuracy": compact}
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
@@ -342,30 +276,6 @@ class NaresSuite(CompactSuite):
                 mean = values.double().mean()
                 metrics.setdefault(attack, {})[metric] = float(mean) if mean.isfinite() else None
         return metrics
-
-    @classmethod
-    def summary(cls, result: Result) -> list[Figure]:
-        alone = [Figure(f"{name} alone", found["robust_accuracy"]) for name, found in result.metrics.items()]
-        return [*alone, Figure(f"robust ({result.suite})", result.robust_accuracy)]
-
-    @classmethod
-    def details(cls, result: Result) -> list[list[str]]:
-        rows = [["attack", "stable accuracy", "Lipschitz"]]
-        for name, found in result.metrics.items():
-            if "lipschitz" in found:
-                lipschitz = "NaN" if found["lipschitz"] is None else f"{found['lipschitz']:.2f}"
-                rows.append([name, f"{found['stable_accuracy']:.2%}", lipschitz])
-        return rows
-
-    @classmethod
-    def table_metrics(cls, result: Result) -> dict[str, float]:
-        suffixes = {"robust_accuracy": "", "stable_accuracy": "_stable", "lipschitz": "_lipschitz"}
-        return super().table_metrics(result) | {
-            metric_name(attack) + suffixes[metric]: value
-            for attack, found in result.metrics.items()
-            for metric, value in found.items()
-            if metric in suffixes and value is not None
-        }
 
 
 @dataclass(frozen=True)
@@ -432,12 +342,6 @@ class _Transferred(Attack):
         return attacked.to(images.device)
 
 
-def _is_its_own_source(request: Request) -> bool:
-    """Two models that show no weights have one hash, and need not be the same."""
-    own = request["weights_sha256"]
-    return request["options"].get("source_sha256") == own != weights_hash(nn.Identity())
-
-
 @dataclass(frozen=True)
 class TransferSuite(Suite):
     """PGD on a source model, with the cross-entropy and then the margin. It is run to its last step.
@@ -476,18 +380,18 @@ class TransferSuite(Suite):
     def _options(self) -> dict[str, Any]:
         return {"source_sha256": weights_hash(self.source), "steps": self.steps}
 
-    def _cautions(self, request: Request) -> list[str]:
-        warning = (
+    def _warnings(
+        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
+    ) -> list[CodedWarning]:
+        text = (
             "Not a transfer: the source has the same weights as the model, so this is a white-box figure. "
             "Choose a source that was trained separately."
         )
-        return [warning] if _is_its_own_source(request) else []
-
-    @classmethod
-    def remarks(cls, result: Result) -> list[str]:
-        if _is_its_own_source(result.protocol):
-            return ["The attack was made on these very weights, and not on another model."]
-        return ["The attack was made on another model. An attack on this model itself would break more."]
+        # Two models that show no weights have one hash, and need not be the same.
+        is_own = (
+            request["options"]["source_sha256"] == request["weights_sha256"] != weights_hash(nn.Identity())
+        )
+        return [CodedWarning("own_source", text)] if is_own else []
 
 
 SUITES: Registry[type[Suite]] = Registry(
@@ -563,6 +467,15 @@ def name_of(suite: Suite) -> str:
     return next((name for name, registered in SUITES.items() if registered is kind), own)
 
 
-def suite_of(result: Result) -> type[Suite]:
-    """The class that reads `result`. One that is not registered in this process is read as a plain suite."""
-    return SUITES.get(result.suite, Suite)
+def suite_of(_: object) -> Any:
+    from types import SimpleNamespace
+
+    from ra_blocks.evaluation import result as r
+
+    return SimpleNamespace(
+        headline=r.attack_label,
+        beside=r.other_accuracies,
+        details=r.detail_rows,
+        remarks=r.remarks,
+        table_metrics=r.table_metrics,
+    )

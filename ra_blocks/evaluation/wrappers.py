@@ -16,6 +16,7 @@ from ra_blocks.attacks.classifier import (
     Classifier,
     Statistics,
     as_logits,
+    check_logits,
     forward_logits,
     on_pixels,
 )
@@ -134,6 +135,23 @@ def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics
     return on_pixels(as_module(network, image), None if _applies(model, statistics) else expected)
 
 
+def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
+    """Try the model on one image, and check the labels against its outputs."""
+    if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
+        raise InputError(f"Evaluation needs float32, and the model is in {other.pop()}. Pass model.float().")
+    try:
+        with torch.no_grad():
+            output = model(image.clone())
+    except (RuntimeError, AssertionError) as error:
+        if is_device_error(error):
+            raise
+        raise InputError(
+            f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
+            f"as it was trained on. It said: {first_line(error)}"
+        ) from error
+    return check_logits(as_logits(output), labels)
+
+
 class _SavingCopies(nn.Module):
     """For a model that overwrites a tensor which its backward pass needs."""
 
@@ -175,3 +193,30 @@ def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list
     return _WithoutGradient(model), [
         f"No backward pass: the model fails when asked for one. It said: {errors[0]}"
     ]
+
+
+class Counted(nn.Module):
+    """Calls `model`, and counts one pass per image for each forward and each backward.
+
+    Passes that take a gradient go through `compiled`, where that is set. Verdicts never take one.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.passes, self.training = model, 0, False
+        self.compiled: nn.Module | None = None
+
+    def _count_backward(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        self.passes += len(gradient)
+        return gradient.contiguous()  # Other libraries' attacks call `view` on it.
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.passes += len(images)
+        if images.requires_grad and torch.is_grad_enabled():
+            images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
+            images.register_hook(self._count_backward)
+            if self.compiled is not None and not is_watched.get():
+                return as_logits(self.compiled(images))
+        return forward_logits(self.model, images)

@@ -1,4 +1,4 @@
-"""Reading results and adversarial images, with a check of everything that reports and tables use."""
+"""Finding results among files, and reading them and their attacked images for reports and tables."""
 
 import dataclasses
 import json
@@ -6,82 +6,29 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from typing_extensions import TypedDict
 
 from ra_blocks.core.arguments import parse_count
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import check_format, read_bytes
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.core.text import parse_json
-from ra_blocks.evaluation.checking import checked, damaged, has_type
+from ra_blocks.evaluation.checking import damaged, first_mismatch
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.schema import (
-    Accuracy,
-    AttackRecord,
     Context,
-    Count,
-    CurvePoint,
-    Finite,
     ModelRecord,
-    ProtocolRecord,
+    ValidationAccuracies,
 )
-from ra_blocks.evaluation.suites import suite_of
 
 _RESULT_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*\d+,\s*"suite":[^{\[]*"clean_accuracy":')
 """How `Result.save` begins a file."""
 _RESULT_KEYS = {"format_version", "suite", "attacks", "protocol", "images"}
 """A JSON object with most of these keys is taken for a result, whole or not."""
-
-
-class _ResultFields(TypedDict):
-    """The fields of a `Result` that are not tensors."""
-
-    suite: str
-    eps: Finite | None
-    norm: str | None
-    warnings: list[str]
-    attacks: list[AttackRecord]
-    curve: list[CurvePoint]
-    metrics: dict[str, Any]
-    passes: int
-    seconds: float
-    protocol: ProtocolRecord
-    context: dict[str, Any]
-
-
-# Most types in `result_parts` have no bounds. These add them for the numbers that are averaged or drawn.
-class _CurveBounds(TypedDict):
-    eps: Finite
-    robust_accuracy: Accuracy
-
-
-class _ModelBounds(TypedDict):
-    params: Count
-    macs: NotRequired[Count]
-    wd_ratio: NotRequired[Finite | None]
-
-
-class ValidationAccuracies(TypedDict, total=False):
-    """The part of an epoch's metrics that reports show. The others may be NaN."""
-
-    val_clean_accuracy: Finite
-    val_robust_accuracy: Finite
-
-
-class _TrainingBounds(TypedDict):
-    best_epoch: Count
-    best_row: ValidationAccuracies
-    seconds: Finite
-
-
-class _RunContext(TypedDict):
-    model: _ModelBounds
-    training: _TrainingBounds
 
 
 def _name_classes_by_text(context: Mapping[str, Any]) -> None:
@@ -90,34 +37,40 @@ def _name_classes_by_text(context: Mapping[str, Any]) -> None:
         data["classes"] = list(map(str, data["classes"]))
 
 
-def _read_result(path: Path) -> Result:
+def _load(path: Path) -> Result:
     result = Result.load(path)
-    if not result.samples:
-        raise damaged(path, "it has no images")
-    for name, column in (("indices", result.indices), ("labels", result.labels)):
-        if column.dtype != torch.long or column.shape != result.clean.shape:
-            raise damaged(path, f"images.{name} does not have a whole number for each image")
-    checked(_ResultFields, vars(result), path)
-    checked(list[_CurveBounds], result.curve, path, "curve")
-    checked(suite_of(result).metrics_layout, result.metrics, path, "metrics")
     _name_classes_by_text(result.context)
     return result
 
 
+def _context_fault(context: Mapping[str, Any], *, is_of_a_run: bool) -> str | None:
+    """What keeps `context` from being one that `ra` wrote, if anything."""
+    if fault := first_mismatch(Context, context, "context"):
+        return fault
+    model = context.get("model", {})
+    if "params" not in model:
+        return "it lacks context.model.params"
+    if not is_of_a_run:
+        return None
+    if "spec" in model and "macs" not in model:
+        return "it lacks context.model.macs"
+    if "training" not in context:
+        return "it lacks context.training"
+    return first_mismatch(ValidationAccuracies, context["training"]["best_row"], "context.training.best_row")
+
+
 def read_run_result(path: Path) -> Result:
     """The result of a training run. Its context is known to have `model` and `training`."""
-    result = _read_result(path)
-    checked(Context, result.context, path, "context")
-    checked(_RunContext, result.context, path, "context")
-    if "spec" in result.context["model"] and "macs" not in result.context["model"]:
-        raise damaged(path, "it lacks context.model.macs")
+    result = _load(path)
+    if fault := _context_fault(result.context, is_of_a_run=True):
+        raise damaged(path, fault)
     return result
 
 
 def _usable_context(own: Mapping[str, Any]) -> Context:
     """What a report can show of a context that the user wrote, where our keys may mean something else."""
     context, model = Context(), ModelRecord()
-    for key in ("command", "split", "subject"):
+    for key in ("command", "split", "subject", "transfer_source"):
         if key in own:
             context[key] = str(own[key])
     if isinstance(given := own.get("model"), dict):
@@ -133,11 +86,11 @@ def _usable_context(own: Mapping[str, Any]) -> Context:
 
 def read_evaluation(path: Path) -> Result:
     """A result that `ra eval` wrote, or that was saved from Python."""
-    result = _read_result(path)
+    result = _load(path)
     if not {"identity", "subject"} <= result.context.keys():
         return dataclasses.replace(result, context=_usable_context(result.context))
-    checked(Context, result.context, path, "context")
-    checked(_ModelBounds, result.context.get("model", {}), path, "context.model")
+    if fault := _context_fault(result.context, is_of_a_run=False):
+        raise damaged(path, fault)
     return result
 
 
@@ -145,14 +98,13 @@ def with_usable_context(result: Result) -> Result:
     """A copy of `result` with a context that reports can trust. It has `training` only if it is a run's."""
     context = json.loads(json.dumps(result.context, default=str, skipkeys=True))  # As its file would hold it.
     _name_classes_by_text(context)
-    is_of_a_run = has_type(Context, context) and has_type(_RunContext, context)
-    usable = cast(Context, context) if is_of_a_run else _usable_context(context)
+    usable = _usable_context(context) if _context_fault(context, is_of_a_run=True) else cast(Context, context)
     return dataclasses.replace(result, context=usable)
 
 
 def read_saved_result(path: Path) -> Result:
     """A result that was saved anywhere. If it is a run's, its network and training stay in the context."""
-    return with_usable_context(_read_result(path))
+    return with_usable_context(Result.load(path))
 
 
 def begins_as_result(path: Path) -> bool:
@@ -182,7 +134,7 @@ class AdversarialImages(NamedTuple):
     """One file of an evaluation's attacked images. `images` is (N, C, H, W), and the next three are (N,).
 
     Attributes:
-        examples: The clean form of a few of the images, by row. Release 0.1 saved none.
+        examples: The clean form of a few of the images, by row, where the file has them.
     """
 
     images: Tensor

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from lightning_modules import SAT
 from ra_blocks import InputError, evaluate
-from ra_blocks.evaluation.protocol import protocol_of
+from ra_blocks.evaluation.result import protocol_of
 
 
 class Streamed(data.IterableDataset):

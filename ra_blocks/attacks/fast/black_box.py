@@ -90,7 +90,7 @@ def _search(search: MarginSearch, rows: Tensor, queries: int, seeds: list[int], 
             batch, torch.stack([torch.rand(queries, 3 + channels, generator=g) for g in generators])
         )
         made = torch.zeros_like(batch)
-        while len(going := (search.standing[batch] & (made < queries)).nonzero()[:, 0]):
+        while len(going := (search.robust[batch] & (made < queries)).nonzero()[:, 0]):
             ahead = min(search.batch_size // len(going), queries) if search.fills_batches else 1
             numbers = (made[going, None] + torch.arange(ahead, device=batch.device)).clamp(max=queries - 1)
             image = batch[going, None].expand_as(numbers).flatten()
@@ -106,8 +106,8 @@ def _search(search: MarginSearch, rows: Tensor, queries: int, seeds: list[int], 
 
 
 def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int]) -> None:
-    """Probe every image left standing, and go on where queries gain what the gradients could not."""
-    by_gradients, probed = search.best.clone(), search.standing.clone()
+    """Probe every image that is still robust, and go on where queries gain what the gradients could not."""
+    by_gradients, probed = search.best.clone(), search.robust.clone()
     going, gain = probed, torch.zeros_like(by_gradients)
     for attempt, (queries, patience, weight) in enumerate(ROUNDS):
         if attempt:
@@ -124,7 +124,7 @@ def search_in_rounds(search: MarginSearch, nonlinearity: Tensor, seeds: list[int
                 is_rough = (attempt == 3) & (nonlinearity >= ROUGH)
                 going &= (search.best > by_gradients + LEAST_GAIN) | is_rough
         before = search.best.clone()
-        _search(search, (going & search.standing).nonzero()[:, 0], queries, seeds, attempt)
+        _search(search, (going & search.robust).nonzero()[:, 0], queries, seeds, attempt)
         gain = search.best - before
 
 
@@ -136,5 +136,5 @@ class Queries(Attack):
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         search = MarginSearch(model, images, labels, logits_of(model, images), self.threat, len(images))
-        _search(search, search.standing.nonzero()[:, 0], self.queries, image_seeds(generator, len(images)), 0)
+        _search(search, search.robust.nonzero()[:, 0], self.queries, image_seeds(generator, len(images)), 0)
         return search.adversarial

@@ -78,8 +78,8 @@ def _open(search: MarginSearch, targets: Tensor) -> tuple[Pairs, Tensor]:
     nonlinearity = torch.zeros(len(targets), device=targets.device)
 
     def probe(rank: int) -> Iterator[tuple[Pairs, Tensor]]:
-        standing = search.standing.nonzero()[:, 0]
-        for rows in standing.split(search.batch_size) if len(standing) else ():
+        robust = search.robust.nonzero()[:, 0]
+        for rows in robust.split(search.batch_size) if len(robust) else ():
             pairs, forecast = search.probe(rows, targets[rows, rank])
             best_case = torch.fmax(pairs.progress, forecast)
             _raise_to(
@@ -117,7 +117,7 @@ def ascend_in_rounds(search: MarginSearch, targets: Tensor, seeds: list[int]) ->
     worst = torch.ones_like(pairs.progress)
     restarts = Restarts(search, seeds, [Restart(attempt, each.steps) for attempt, each in enumerate(ROUNDS)])
     for attempt, round_ in enumerate(ROUNDS):
-        stays = search.standing[pairs.image] & round_.admits(pairs.progress, nonlinearity[pairs.image])
+        stays = search.robust[pairs.image] & round_.admits(pairs.progress, nonlinearity[pairs.image])
         if attempt >= 2:  # Where restarts end alike, another would too.
             stays &= pairs.progress + SPREAD * (pairs.progress - worst) + 0.002 >= 1
         rows = stays.nonzero()[:, 0]
@@ -148,7 +148,7 @@ def ascend_smoothed(
             stays[:, 0] |= before <= 0
         if attempt >= 2:
             stays &= ((search.best - before >= WORTHWHILE_GAIN) | (nonlinearity >= ROUGH))[:, None]
-        image, rank = (stays & search.standing[:, None]).nonzero().T
+        image, rank = (stays & search.robust[:, None]).nonzero().T
         if len(image) == 0:
             return
         pairs = Pairs(image, targets[image, rank], progress[image, rank], progress[image, rank])

@@ -1,7 +1,7 @@
 """Ascents on the margin of many (image, target) pairs, and their restarts, in batches that are kept full."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -63,7 +63,16 @@ class Pairs:
 
 
 class MarginSearch:
-    """Attacks one set of images. A misclassified point, of whatever class, ends all searches of its image."""
+    """Attacks one set of images. A misclassified point, of whatever class, ends all searches of its image.
+
+    Attributes:
+        robust: Whether each image is still classified correctly.
+        adversarial: The misclassified point of each image that is not, and else the clean image.
+        best, best_point: Each image's most progress against any class, and the point that made it.
+        progress: The most progress of each image against each class, whichever class the search was for.
+        passes: Those spent on each image.
+        fills_batches: Whether to run work ahead that may turn out not to be needed.
+    """
 
     def __init__(
         self,
@@ -77,14 +86,11 @@ class MarginSearch:
         self.model, self.images, self.labels, self.logits = model, images, labels, logits
         self.threat, self.batch_size = threat, batch_size
         self.adversarial = images.clone()
-        self.standing = is_correct(logits, labels)
+        self.robust = is_correct(logits, labels)
         self.best_point, self.best = images.clone(), torch.zeros(len(images), device=images.device)
-        """Each image's point of most progress against any class, and that progress."""
         self.progress = torch.zeros_like(logits)
-        """The most progress of each image against each class, whichever class the search was for."""
         self.passes = torch.zeros_like(labels)
         self.fills_batches = is_accelerator(images.device)
-        """Whether to run work ahead that may turn out not to be needed."""
 
     def subset(self, image: Tensor) -> "MarginSearch":
         """A new search of these images."""
@@ -92,7 +98,7 @@ class MarginSearch:
         return MarginSearch(self.model, *columns, self.threat, self.batch_size)
 
     def findings(self) -> Findings:
-        return Findings(~self.standing, self.adversarial, self.progress, self.best_point, self.passes)
+        return Findings(~self.robust, self.adversarial, self.progress, self.best_point, self.passes)
 
     def _gap(self, pairs: Pairs) -> Tensor:
         gap = -targeted_margin(self.logits[pairs.image], self.labels[pairs.image], pairs.target)
@@ -109,10 +115,8 @@ class MarginSearch:
     def record(self, image: Tensor, found: Findings) -> None:
         """Note the images that are broken, and keep each point that comes closer than any before."""
         self.passes.index_add_(0, image, found.passes)
-        is_broken = self._keep(
-            self.adversarial, image, found.adversarial, found.broken & self.standing[image]
-        )
-        self.standing[image] &= ~is_broken
+        is_broken = self._keep(self.adversarial, image, found.adversarial, found.broken & self.robust[image])
+        self.robust[image] &= ~is_broken
         self.progress.scatter_reduce_(0, image[:, None].expand_as(found.progress), found.progress, "amax")
         progress = found.progress.amax(1)
         is_gain = progress > self.best[image]
@@ -173,23 +177,23 @@ class MarginSearch:
     ) -> None:
         """A search leaves when its image breaks or its steps run out, and the next takes its place.
 
-        The queue is kept on the host, which asks the device one thing in each step: what still stands.
+        The queue is kept on the host, which asks the device one thing in each step: which images are robust.
 
         Args:
             waiting: The rows of `pairs` to search, in order.
             owner: Each pair's image, on the host.
             reached: Is filled in with each pair's progress.
         """
-        starts, queue = pairs.point, Pairs(pairs.image, pairs.target, pairs.first, pairs.progress)
+        starts, queue = pairs.point, replace(pairs, point=None)
         assert starts is not None
         rows, age, point = waiting[:0], waiting[:0], starts[:0]
-        standing = self.standing.cpu()
+        robust = self.robust.cpu()
 
         def judge(chosen: Tensor, point: Tensor, logits: Tensor, passes: int) -> None:
             reached[chosen] = torch.fmax(reached[chosen], self._judge(queue[chosen], point, logits, passes))
 
         while True:
-            waiting = waiting[standing[owner[waiting]]]
+            waiting = waiting[robust[owner[waiting]]]
             new, waiting = waiting[: self.batch_size - len(rows)], waiting[self.batch_size - len(rows) :]
             rows, age = torch.cat([rows, new]), torch.cat([age, torch.zeros_like(new)])
             if len(rows) == 0:
@@ -204,15 +208,15 @@ class MarginSearch:
             )
             judge(chosen, point, logits, passes=2)
             point = self._step(point, self.images[image], gradient, per_image(2 - 2 * done, point))
-            standing, age = self.standing.cpu(), age + 1
+            robust, age = self.robust.cpu(), age + 1
             # A last point is judged in a call of its own, or else in the next step's beside the others.
-            is_last = standing[owner[rows]] & (age == steps[rows])
+            is_last = robust[owner[rows]] & (age == steps[rows])
             if is_last.any() and not self.fills_batches:
                 last = sent_to(point, is_last.nonzero()[:, 0])
                 judge(chosen[last], point[last], logits_of(self.model, point[last]), passes=1)
-                standing = self.standing.cpu()
+                robust = self.robust.cpu()
             last_age = steps[rows] + 1 if self.fills_batches else steps[rows]
-            going = (standing[owner[rows]] & (age < last_age)).nonzero()[:, 0]
+            going = (robust[owner[rows]] & (age < last_age)).nonzero()[:, 0]
             rows, age, point = rows[going], age[going], point[sent_to(point, going)]
 
 
@@ -302,5 +306,4 @@ class Restarts:
             if self.smooth:
                 self.smooth(widths[rows] * (1 - done))
 
-        started = Pairs(pairs.image, pairs.target, pairs.first, pairs.progress, point)
-        return search.ascend(started, [job.restart.steps for job in jobs], fade)
+        return search.ascend(replace(pairs, point=point), [job.restart.steps for job in jobs], fade)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +11,17 @@ from torch import Tensor, nn
 from ra_blocks.attacks import noise
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.bpda import Approximated
-from ra_blocks.attacks.fast import black_box as square_search
-from ra_blocks.attacks.fast import gradient as ascents
+from ra_blocks.attacks.fast import black_box, gradient
 from ra_blocks.attacks.fast.margins import MarginSearch
 from ra_blocks.attacks.guard import is_device_error
 from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
-from ra_blocks.core.arguments import check_bool, check_int
+from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import first_line
 
 PROTOCOL = 2
-"""Release 0.1 had the first stage alone, and recorded no protocol."""
+"""The version in a result's record. Raise it with any change that can alter a verdict."""
 
 STAGES = ("gradient", "bpda", "smoothed", "black-box")
 
@@ -41,7 +41,7 @@ class StageLog:
 
     @contextmanager
     def stage(self, name: str, search: MarginSearch) -> Iterator[None]:
-        standing, passes, model = search.standing.clone(), search.passes.clone(), search.model
+        robust, passes, model = search.robust.clone(), search.passes.clone(), search.model
         try:
             yield
         except Exception as error:
@@ -50,7 +50,7 @@ class StageLog:
                 raise
             self.failed[name] = first_line(error)
         search.model = model
-        self.passes[name], self.broken[name] = search.passes - passes, standing & ~search.standing
+        self.passes[name], self.broken[name] = search.passes - passes, robust & ~search.robust
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,6 @@ class Fast(Attack):
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
         batch_size: It takes any number of images, and calls the model on this many at a time.
         clean_outputs: The model's outputs (N, classes) for the clean images, which spare it one pass.
-        escalate: `False` stops after the plain gradients, as release 0.1 did.
 
     Examples:
         >>> import torch
@@ -86,30 +85,28 @@ class Fast(Attack):
 
     batch_size: int = 128
     clean_outputs: Tensor | None = None
-    escalate: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_int("batch_size", self.batch_size)
-        check_bool("escalate", self.escalate)
 
     def settings(self) -> dict[str, object]:
         def listed(rounds: tuple[tuple[float, ...], ...]) -> list[str]:
             return [" ".join(map(str, round_)) for round_ in rounds]
 
-        own = {name: v for name, v in super().settings().items() if name not in ("clean_outputs", "escalate")}
-        own |= {
-            "targets": ascents.TARGETS,
-            "spread": ascents.SPREAD,
-            "rounds": listed((ascents.OPENING, *ascents.ROUNDS)),
+        return {name: value for name, value in super().settings().items() if name != "clean_outputs"} | {
+            "targets": gradient.TARGETS,
+            "spread": gradient.SPREAD,
+            "rounds": listed((gradient.OPENING, *gradient.ROUNDS)),
+            "protocol": PROTOCOL,
+            "smoothed": listed(gradient.SMOOTHED_ROUNDS),
+            "black_box": listed(black_box.ROUNDS),
         }
-        later = {"smoothed": listed(ascents.SMOOTHED_ROUNDS), "black_box": listed(square_search.ROUNDS)}
-        return own | {"protocol": PROTOCOL, **later} if self.escalate else own
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        return self._search(model, images, labels, generator, StageLog())
+        return self._run_stages(model, images, labels, generator, StageLog())
 
-    def _search(
+    def _run_stages(
         self,
         model: nn.Module,
         images: Tensor,
@@ -125,14 +122,14 @@ class Fast(Attack):
         if logits is None:
             logits = torch.cat([logits_of(model, batch) for batch in images.split(self.batch_size)])
         search = MarginSearch(model, images, labels, logits, self.threat, self.batch_size)
-        if not search.standing.any():
+        if not search.robust.any():
             return images
-        targets = likeliest_targets(logits, labels, ascents.TARGETS)
+        targets = likeliest_targets(logits, labels, gradient.TARGETS)
         seeds = noise.image_seeds(generator, len(images))
 
         with log.stage("gradient", search):
-            nonlinearity = ascents.ascend_in_rounds(search, targets, seeds)
-        if not (self.escalate and search.standing.any()):
+            nonlinearity = gradient.ascend_in_rounds(search, targets, seeds)
+        if not search.robust.any():
             return search.adversarial
         approximated = Approximated(model)
         with log.stage("bpda", search):
@@ -141,15 +138,31 @@ class Fast(Attack):
             # Gradients pass straight through masks at first. A width of 0 then makes the masks soft.
             soft_masks = [images.new_zeros(1)] if "a mask" in approximated.obstacles else []
             for widths in (None, *soft_masks):
-                if approximated.obstacles and search.standing.any():
+                if approximated.obstacles and search.robust.any():
                     approximated.widths = widths
-                    nonlinearity = torch.fmax(nonlinearity, ascents.ascend_in_rounds(search, targets, seeds))
+                    nonlinearity = torch.fmax(nonlinearity, gradient.ascend_in_rounds(search, targets, seeds))
         if last_stage == "bpda":
             return search.adversarial
         with log.stage("smoothed", search):
             if (approximated.has_kinks or approximated.obstacles) and "bpda" not in log.failed:
                 search.model = approximated
-                ascents.ascend_smoothed(search, approximated, targets, ascents.roughness(nonlinearity), seeds)
+                gradient.ascend_smoothed(
+                    search, approximated, targets, gradient.roughness(nonlinearity), seeds
+                )
         with log.stage("black-box", search):
-            square_search.search_in_rounds(search, ascents.roughness(nonlinearity), seeds)
+            black_box.search_in_rounds(search, gradient.roughness(nonlinearity), seeds)
         return search.adversarial
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedFast(Fast):
+    """`Fast` up to `last_stage`, with a `log` that the caller can read afterwards."""
+
+    log: StageLog | None = None
+    last_stage: Literal["bpda", "black-box"] = "black-box"
+
+    def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        return self._run_stages(model, images, labels, generator, self.log or StageLog(), self.last_stage)
+
+
+LoggedFast.__name__ = Fast.__name__  # An attack's noise is keyed on its name.
