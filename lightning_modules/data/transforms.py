@@ -17,7 +17,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as vision
 
-from ra_blocks.attacks.attack import PIXEL_TOLERANCE
+from ra_blocks.attacks.classifier import PIXEL_TOLERANCE
 from ra_blocks.attacks.guard import kept_random_state, seed_globally
 from ra_blocks.core.devices import is_accelerator, sent_to
 from ra_blocks.core.errors import InputError

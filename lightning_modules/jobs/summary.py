@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from lightning_modules.data import Split
 from lightning_modules.runtime.console import say, show_table
-from ra_blocks.evaluation.result import SUSPECT_NOTE, Result
+from ra_blocks.evaluation.result import SUSPECT_NOTE, Result, summary_rows
 from ra_blocks.evaluation.suites import suite_of
-from ra_blocks.evaluation.summary import summary_rows
 
 
 def show_splits(splits: Mapping[str, Split], classes: int | str, notes: Sequence[str]) -> None:

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from lightning_modules.methods.passes import uncounted
 from lightning_modules.methods.scoreboard import materialize
-from ra_blocks.attacks.classifier import top_class
+from ra_blocks.attacks.classifier import check_logits, top_class
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.objectives import logits_of
-from ra_blocks.evaluation.inputs import check_logits
 
 logger = logging.getLogger("ra_blocks")
 

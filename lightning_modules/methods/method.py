@@ -21,11 +21,11 @@ from lightning_modules.methods.relaxing import Relax
 from lightning_modules.methods.saving import Saving
 from lightning_modules.methods.scoreboard import Scoreboard
 from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
-from ra_blocks.attacks.attack import check_pixels
 from ra_blocks.attacks.classifier import (
     Statistics,
     as_labels,
     check_label_values,
+    check_pixels,
     forward_logits,
     on_pixels,
     top_class,

@@ -15,11 +15,17 @@ from torchmetrics import Metric
 
 from lightning_modules.metrics import RobustAccuracy, WorstClassAccuracy
 from ra_blocks.attacks import Attack
-from ra_blocks.attacks.attack import check_pixels
-from ra_blocks.attacks.classifier import Statistics, as_labels, check_label_values, on_pixels, top_class
+from ra_blocks.attacks.classifier import (
+    Statistics,
+    as_labels,
+    check_label_values,
+    check_logits,
+    check_pixels,
+    on_pixels,
+    top_class,
+)
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.evaluation.evaluator import Evaluator, full_precision
-from ra_blocks.evaluation.inputs import check_logits
 
 
 def _own_images(loader: object) -> float:

@@ -18,10 +18,9 @@ from ra_blocks.core.folders import FORMAT_VERSION, LOCK, PROGRESS, RunFolder, Se
 from ra_blocks.core.text import read_json, read_text, read_yaml
 from ra_blocks.evaluation.checking import checked, damaged
 from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.schema import Count
+from ra_blocks.evaluation.schema import Count, ValidationAccuracies
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with, with_added_keys
 from ra_blocks.records.result_files import (
-    ValidationAccuracies,
     begins_as_result,
     may_be_result,
     read_evaluation,

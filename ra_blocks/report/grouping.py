@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.text import printable
-from ra_blocks.evaluation.protocol import protocol_of
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import Result, protocol_of
 from ra_blocks.records.reading import Records, Run
 from ra_blocks.report.settings import Measurement, Setting, Study, joined
 from ra_blocks.report.varied import (

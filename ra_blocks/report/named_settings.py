@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import some_of
-from ra_blocks.evaluation.protocol import Protocol, protocol_of
+from ra_blocks.evaluation.result import Protocol, protocol_of
 from ra_blocks.records.reading import Run
 from ra_blocks.report.settings import Measurement, Setting, Study
 from ra_blocks.report.varied import distinguishing_keys, labels_of, shown_key

@@ -11,8 +11,7 @@ from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import suggestion
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
-from ra_blocks.evaluation.protocol import Protocol
-from ra_blocks.evaluation.result import SUSPECT_NOTE
+from ra_blocks.evaluation.result import SUSPECT_NOTE, Protocol
 from ra_blocks.report.arranging import known_names
 from ra_blocks.report.metric_names import attack_name
 from ra_blocks.report.named_settings import protocol_changes

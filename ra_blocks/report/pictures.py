@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.attack import check_pixels
-from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.classifier import check_pixels, forward_logits
 from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.noise import gaussian
 from ra_blocks.attacks.norms import Threat, format_eps, parse_eps
@@ -18,8 +17,8 @@ from ra_blocks.core.arguments import check_int, check_list
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.evaluator import full_precision
-from ra_blocks.evaluation.inputs import checked_inputs, count_classes
-from ra_blocks.evaluation.wrappers import pixel_module, with_backward_pass
+from ra_blocks.evaluation.inputs import checked_inputs
+from ra_blocks.evaluation.wrappers import count_classes, pixel_module, with_backward_pass
 from ra_blocks.report.canvas import Plot, panels, shorten
 
 if TYPE_CHECKING:

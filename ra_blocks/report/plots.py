@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval
-from ra_blocks.evaluation.suites import is_first_protocol, suite_of
+from ra_blocks.evaluation.result import (
+    SUSPECT_MARK,
+    SUSPECT_NOTE,
+    Result,
+    accuracy_interval,
+    is_first_protocol,
+)
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.report.canvas import HEIGHT, ROBUST_LABEL, Plot, height_with_legend, legend_below, series
 
 if TYPE_CHECKING:

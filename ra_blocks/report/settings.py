@@ -13,8 +13,7 @@ from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import Latency
-from ra_blocks.evaluation.protocol import Protocol
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Protocol, Result
 from ra_blocks.evaluation.schema import ModelRecord, TrainingRecord
 from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.models.cost import cost

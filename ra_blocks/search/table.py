@@ -38,10 +38,9 @@ from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_exp
 from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.checking import has_type
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
-from ra_blocks.evaluation.protocol import protocol_of
-from ra_blocks.evaluation.result import Result
+from ra_blocks.evaluation.result import Result, is_first_protocol, protocol_of
 from ra_blocks.evaluation.schema import CorruptionMetrics
-from ra_blocks.evaluation.suites import is_first_protocol, suite_of
+from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.models import nares
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec

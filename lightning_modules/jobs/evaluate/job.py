@@ -25,10 +25,11 @@ from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.errors import InputError, memory_errors
 from ra_blocks.core.folders import PROGRESS, RunFolder, adversarial_folder
-from ra_blocks.evaluation.inputs import choose_samples, count_classes
+from ra_blocks.evaluation.inputs import choose_samples
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import Context, ModelRecord
 from ra_blocks.evaluation.suites import progress_suffix
+from ra_blocks.evaluation.wrappers import count_classes
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import load_model, weights_file
 from ra_blocks.records.keys import ADDED_KEYS, Role, keys_with

@@ -22,7 +22,7 @@ from lightning_modules.runtime.console import console, say, show_table
 from ra_blocks import NetworkSpec
 from ra_blocks.core.errors import InputError, MissingFileError
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.evaluation.suite import metric_name
+from ra_blocks.evaluation.result import metric_name
 from ra_blocks.evaluation.suites import PGDSuite
 from ra_blocks.models.spec import DATA_FIELDS
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with

@@ -15,7 +15,7 @@ from lightning_modules.runtime.console import report_error, say
 from ra_blocks import NetworkSpec, Result, cost
 from ra_blocks.core.errors import ResumableError
 from ra_blocks.core.folders import RunFolder, SearchFolder
-from ra_blocks.evaluation.suites import is_first_protocol
+from ra_blocks.evaluation.result import is_first_protocol
 from ra_blocks.records.reading import read_history
 from ra_blocks.search import Space
 from ra_blocks.search.spaces import Vector

@@ -22,7 +22,8 @@ from ra_blocks import Cost, RaNet, cost
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.evaluation.provenance import Counted, hardware
+from ra_blocks.evaluation.provenance import hardware
+from ra_blocks.evaluation.wrappers import Counted
 from ra_blocks.models.cost import measure
 from ra_blocks.models.descriptions import structure
 from ra_blocks.records.keys import Role, flatten, is_under, keys_with

@@ -18,7 +18,8 @@ from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.errors import memory_errors
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.evaluation.result import to_digits
-from ra_blocks.evaluation.suite import COMPARISON, Conditions
+from ra_blocks.evaluation.schema import COMPARISON
+from ra_blocks.evaluation.suite import Conditions
 from ra_blocks.evaluation.suites import progress_suffix
 
 

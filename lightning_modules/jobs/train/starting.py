@@ -15,7 +15,7 @@ from lightning_modules.jobs.config.train import TrainConfig
 from ra_blocks.attacks.guard import untouched
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.evaluation.inputs import count_classes
+from ra_blocks.evaluation.wrappers import count_classes
 from ra_blocks.models.loading import SavedModel, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import STEMS, as_saved
