@@ -1,34 +1,22 @@
 """An exponential moving average of the weights."""
 
-import copy
+import math
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.position import position
+from lightning_modules.methods.moving_average import MovingAverage
+from lightning_modules.methods.schedules import position
+from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.core.arguments import check_number
-from ra_blocks.core.errors import InputError
-from ra_blocks.models.loading import FORMAT_VERSION, HEADER
-from ra_blocks.models.weights import named_as, sample_weights
+from ra_blocks.models.loading import HEADER
 
 
 def _network_of(module: LightningModule) -> nn.Module:
     return module.model if isinstance(module, Method) else module
-
-
-def _copy_of(network: nn.Module) -> nn.Module | None:
-    """A frozen copy, or `None` where lazy layers, a lock or the older weight norm prevent copying."""
-    if any(map(is_lazy, network.parameters())):
-        return None
-    try:
-        return copy.deepcopy(network).eval().requires_grad_(False)
-    except (TypeError, RuntimeError):
-        return None
 
 
 class WeightAveraging(Callback):
@@ -60,108 +48,60 @@ class WeightAveraging(Callback):
     def __init__(self, decay: float = 0.995, warmup: float = 0.025) -> None:
         self.decay = check_number("averaging.decay", decay, 0, 1)
         self.warmup = check_number("averaging.warmup", warmup, 0, 1)
-        self.average: nn.Module | None = None
-        """For a `Method`, the copy of its network that holds the average."""
-        self._averages: list[Tensor] = []
+        self._average: MovingAverage | None = None
+        self._saved: dict[str, Tensor] | None = None
+        """A checkpoint's average, until the network is on its device."""
         self._averaged_updates = 0
-        self._saved_weights: dict[str, Tensor] | None = None
         self._step_before = 0
-        self._is_swapped = False
-        self._names: list[str] = []
-        self._trained: Tensor | None = None
-        """After training, a sample of the live weights that the average belongs to."""
+
+    def _start(self, module: LightningModule) -> MovingAverage:
+        self._average, self._saved = MovingAverage(_network_of(module), self._saved), None
+        if isinstance(module, Method):
+            module.weight_average = self._average
+        return self._average
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        network, self._trained = _network_of(pl_module), None
-        self._names = [name for name, _ in network.named_parameters()]
-        self.average = _copy_of(network) if isinstance(pl_module, Method) else None
-        self._averages = [] if self.average is None else list(self.average.parameters())
-        if self.average is not None and isinstance(pl_module, Method):
-            if self._saved_weights is not None:
-                self.average.load_state_dict(named_as(self.average, self._saved_weights))
-                self._saved_weights = None
-            pl_module.score_with(self.average)
-        else:
-            self._start_from(network)
-
-    @torch.inference_mode(False)
-    def _start_from(self, network: nn.Module) -> None:
-        """Without a copy of the network, start averages of its parameters, once none of them is lazy."""
-        if self._saved_weights is not None:
-            saved, self._saved_weights = named_as(network, self._saved_weights), None
-            names = {id(tensor): name for name, tensor in network.state_dict(keep_vars=True).items()}
-            self._averages = [saved[names[id(p)]].to(p.device, copy=True) for p in network.parameters()]
-        elif not self._averages and not any(map(is_lazy, network.parameters())):
-            self._averages = [parameter.detach().clone() for parameter in network.parameters()]
+        self._average = None
+        if not any(map(is_lazy, _network_of(pl_module).parameters())):  # Else the first step makes them.
+            self._start(pl_module)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         self._step_before = trainer.global_step
 
-    @torch.no_grad()
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if trainer.global_step == self._step_before:
+        if trainer.global_step == self._step_before:  # The gradients are still accumulating.
             return
-        network = _network_of(pl_module)
-        if self.average is None:
-            self._start_from(network)
-        if [name for name, _ in network.named_parameters()] != self._names:
-            raise InputError(
-                "The network's parameters have changed, as under pruning, so they have no average."
-            )
         epoch, epochs = position(trainer, batch_idx)
         decay = 0.0
-        if epoch / epochs >= self.warmup or epochs == float("inf"):
+        if epoch / epochs >= self.warmup or math.isinf(epochs):
             decay = min(self.decay, (1 + self._averaged_updates) / (10 + self._averaged_updates))
             self._averaged_updates += 1
-        pairs = [
-            (average, live)
-            for average, live in zip(self._averages, network.parameters(), strict=True)
-            if live.is_floating_point() or live.is_complex()
-        ]
-        torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - decay)
-        if self.average is not None:
-            for kept, live in zip(self.average.buffers(), network.buffers(), strict=True):
-                kept.copy_(live)
+        (self._average or self._start(pl_module)).update(_network_of(pl_module), decay)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trained = sample_weights(_network_of(pl_module))
-        if self.average is not None and isinstance(pl_module, Method):
-            pl_module.score_with(self.average, is_final=True)
-
-    def _swap(self, pl_module: LightningModule, *, averaged: bool) -> None:
-        """Where there is no copy, the module itself holds the average while it is scored."""
-        if self.average is None and self._averages and self._is_swapped != averaged:
-            self._is_swapped = averaged
-            with torch.inference_mode(False), torch.no_grad():
-                for kept, parameter in zip(self._averages, _network_of(pl_module).parameters(), strict=True):
-                    held = parameter.clone()
-                    parameter.copy_(kept)
-                    kept.copy_(held)
+        if self._average:
+            self._average.finish(_network_of(pl_module))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.average is None and self._saved_weights is not None:  # A checkpoint is being scored.
-            self._start_from(_network_of(pl_module))
-            self._trained = (
-                None if trainer.state.fn == TrainerFn.FITTING else sample_weights(_network_of(pl_module))
-            )
-        elif self._trained is not None and not torch.equal(
-            self._trained, sample_weights(_network_of(pl_module))
-        ):
-            self._averages = []  # Other weights have been loaded, or this is another module.
-        self._swap(pl_module, averaged=True)
+        network = _network_of(pl_module)
+        if self._saved is not None and not is_fitting(pl_module):  # A checkpoint is being scored.
+            self._start(pl_module).finish(network)
+        if self._average and self._average.belongs_to(network):
+            self._average.swap_in(network)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module, averaged=False)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._swap(pl_module, averaged=False)
+        if self._average:
+            self._average.swap_out(_network_of(pl_module))
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_validation_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return {"averaged_updates": self._averaged_updates}
@@ -172,17 +112,10 @@ class WeightAveraging(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """A `Method` saves its copy itself."""
-        if self.average is None and self._averages:
-            network = _network_of(pl_module)
-            averages = dict(zip(map(id, network.parameters()), self._averages, strict=True))
-            tensors = network.state_dict(keep_vars=True).items()
-            weights = {name: averages.get(id(tensor), tensor) for name, tensor in tensors}
-            checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION})["weights"] = weights
+        if self._average and self._average.belongs_to(network := _network_of(pl_module)):
+            self._average.save_into(checkpoint, pl_module, network)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._saved_weights = checkpoint.get(HEADER, {}).get("weights")
-        if self.average is None:
-            self._averages = []
+        self._average, self._saved = None, checkpoint.get(HEADER, {}).get("weights")

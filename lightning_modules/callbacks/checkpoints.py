@@ -14,12 +14,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_modules.methods.method import AFTER_DIVERGENCE
-from lightning_modules.methods.overflows import RUNNING_STATISTICS
+from lightning_modules.methods.checks import AFTER_DIVERGENCE, RUNNING_STATISTICS
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike, is_url
 from ra_blocks.core.folders import BEST_CHECKPOINT, LAST_CHECKPOINT
+from ra_blocks.core.migrations_methods import migrate_best_checkpoint_state
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
@@ -182,6 +182,6 @@ class BestAndLast(Checkpoint):
         return {"best_score": self.best_score, "best_clean": self.best_clean, "best_epoch": self.best_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_score, self.best_epoch = state_dict["best_score"], state_dict["best_epoch"]
-        # Where the best epoch's clean accuracy is unknown, a tie changes nothing.
-        self.best_clean = state_dict.get("best_clean", math.inf)
+        state = migrate_best_checkpoint_state(state_dict)
+        self.best_score, self.best_clean = state["best_score"], state["best_clean"]
+        self.best_epoch = state["best_epoch"]

@@ -1,5 +1,6 @@
 """Catch catastrophic overfitting in single-step training."""
 
+import functools
 import logging
 import math
 from typing import Any
@@ -8,13 +9,13 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
-from lightning_modules.methods.scoreboard import refereed
+from lightning_modules.runtime.processes import from_each_process
 from ra_blocks.attacks import FGSM, Attack, Fast
 from ra_blocks.attacks.classifier import as_labels, top_class
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.errors import InputError
+from ra_blocks.evaluation.evaluator import score_batch
 
 logger = logging.getLogger("ra_blocks")
 
@@ -98,37 +99,37 @@ class CollapseGuard(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
         sampled, self._sampled = self._sampled, []
-        board = pl_module._scoreboard
-        if board is None or not self._follows_training(trainer, pl_module):
+        if not (pl_module.attack_metrics.has_batches and self._follows_training(trainer, pl_module)):
             return
-        if pl_module._eps_now < pl_module.eps:  # The budget is still warming up.
+        if pl_module.current_eps < pl_module.eps:  # The budget is still warming up.
+            return
+        count = sum(from_each_process(trainer, sum(len(labels) for _, labels in sampled)))
+        if count < _FEWEST_IMAGES:
             return
 
-        def total(count: int) -> int:
-            return sum(from_each_process(trainer, count))
+        own = pl_module.validation_attack
+        attacks: dict[str, list[Attack]] = {
+            "the validation attack": [own],
+            "FGSM": [FGSM(own.eps, norm=own.norm)],
+            "fast": [own, Fast(own.eps, norm=own.norm, batch_size=self._batch_size)],
+        }
 
-        if (count := total(sum(len(labels) for _, labels in sampled))) < _FEWEST_IMAGES:
-            return
-        attack = pl_module.validation_attack
-        weak_attacks = [
-            ("the validation attack", attack, self.drop),
-            # A wider gap, since FGSM is also far weaker than `fast` early in a healthy run.
-            ("FGSM", FGSM(attack.eps, norm=attack.norm), 2 * self.drop),
-        ]
-        robust = None
-        for name, weak, gap in weak_attacks:
-            apparent = total(self._count_robust(pl_module, sampled, [weak])) / count
-            if apparent <= gap:
+        @functools.cache
+        def accuracy(name: str) -> float:
+            return (
+                sum(from_each_process(trainer, self._count_robust(pl_module, sampled, attacks[name]))) / count
+            )
+
+        # FGSM needs a wider gap, since it is also far weaker than `fast` early in a healthy run.
+        for name, gap in (("the validation attack", self.drop), ("FGSM", 2 * self.drop)):
+            if (apparent := accuracy(name)) <= gap:  # No gap is possible, so `fast` need not run.
                 continue
-            if robust is None:
-                strong = [attack, Fast(attack.eps, norm=attack.norm, batch_size=self._batch_size)]
-                robust = total(self._count_robust(pl_module, sampled, strong)) / count
-            if apparent - robust > gap and robust < apparent / 6:
+            if apparent - (robust := accuracy("fast")) > gap and robust < apparent / 6:
                 self._gap = (
                     f"on {count} validation images, accuracy is {apparent:.1%} under {name} and only "
                     f"{robust:.1%} under fast"
                 )
-                board.robust_ceiling = robust
+                pl_module.attack_metrics.robust_ceiling = robust
                 return
 
     def _count_robust(
@@ -139,12 +140,16 @@ class CollapseGuard(Callback):
             return 0
         images, labels = map(torch.cat, zip(*sampled, strict=True))
         model, statistics = method.for_evaluation()
-        with refereed(
-            model, images, labels, statistics, seed=method.seed, batch_size=self._batch_size
-        ) as referee:
-            for attack in attacks:
-                referee.challenge("guard", attack)
-        return int(referee.standing.sum())
+        _, robust = score_batch(
+            model,
+            images,
+            labels,
+            attacks,
+            statistics=statistics,
+            seed=method.seed,
+            batch_size=self._batch_size,
+        )
+        return int(robust.sum())
 
     def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
         if not self._follows_training(trainer, pl_module):

@@ -8,9 +8,9 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.methods import Method
 from lightning_modules.methods.passes import PassCounter
+from lightning_modules.runtime.processes import from_each_process
 from ra_blocks.core.errors import InputError
 
 _KEY = "training_cost"
@@ -78,8 +78,12 @@ class TrainingCost(Callback):
     ) -> None:
         if self._started is None:  # After a validation or a save within the epoch.
             self._start_clock(trainer, pl_module)
-        wrappers = pl_module._routes.values() if isinstance(pl_module, Method) else ()
-        self._counter.watch([pl_module.get_submodule(self.network), *wrappers])
+        network = pl_module.get_submodule(self.network)
+        self._counter.networks = (
+            network,
+            pl_module.training_network if isinstance(pl_module, Method) else network,
+        )
+        self._counter.start()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int

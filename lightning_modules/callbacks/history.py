@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from rich.console import Console
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.position import KnowsEarlierEpochs
+from lightning_modules.methods.schedules import KnowsEarlierEpochs, position
 from lightning_modules.runtime.console import ProgressLine
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import write_csv
@@ -72,7 +72,7 @@ class TrainingProgress(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Method, batch: object, batch_idx: int
     ) -> None:
-        epoch, epochs = pl_module.position(batch_idx)
+        epoch, epochs = position(trainer, batch_idx)
         self._epochs = math.ceil(epochs)
         if trainer.is_global_zero:
             self.line.update(f"epoch {trainer.current_epoch + 1}/{self._epochs}", epoch / epochs)
@@ -107,19 +107,20 @@ def best_by_epoch(rows: Sequence[Row], monitor: str) -> dict[int, float]:
 class StopIfBehind(Checkpoint):
     """Stop after an epoch in which the best validation so far is below that epoch's floor.
 
-    It is a `Checkpoint` only so that it runs after `history`.
+    List it after the run's `History`. It is a `Checkpoint` only so that Lightning keeps that order.
     """
 
-    def __init__(self, history: History, floors: Mapping[int, float]) -> None:
-        self.history, self.floors = history, floors
+    def __init__(self, floors: Any, after_history: Any = None) -> None:
+        self.floors = after_history or floors
+        self._rows: Sequence[Row] = ()
 
     def is_behind(self, monitor: str) -> bool:
-        reached = best_by_epoch(self.history.rows, monitor)
+        reached = best_by_epoch(self._rows, monitor)
         return any(best < self.floors.get(epoch, 0) for epoch, best in reached.items())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Method) -> None:
+        self._rows = next(c.rows for c in trainer.callbacks if isinstance(c, History))  # type: ignore[attr-defined]
         trainer.should_stop |= self.is_behind(pl_module.monitor)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
-        """For a trial that was stopped, and killed before it was scored."""
-        self.on_train_epoch_end(trainer, pl_module)
+    # For a trial that was stopped or had finished, and was killed before it was scored.
+    on_train_start = on_fit_end = on_train_epoch_end

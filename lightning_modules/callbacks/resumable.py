@@ -11,15 +11,17 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_modules.callbacks.checkpoints import BestAndLast
-from lightning_modules.callbacks.gathering import from_each_process
 from lightning_modules.data import ImageData
 from lightning_modules.data.image_files import Failures
 from lightning_modules.methods import Method
 from lightning_modules.methods.method import TRAIN_METRICS
+from lightning_modules.runtime import lightning_internals as internals
+from lightning_modules.runtime.processes import from_each_process
 from lightning_modules.runtime.signals import Interrupted, is_preemption, requeue_signals, stop_signals
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.errors import ResumableError, UnreadableImageError
 from ra_blocks.core.folders import LAST_CHECKPOINT, RunFolder
+from ra_blocks.core.migrations_methods import migrate_resuming_state
 from ra_blocks.core.seeds import derive_seed
 
 SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100
@@ -67,8 +69,7 @@ class Resumable(Checkpoint):
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 signal.signal(number, self._note_signal)
-        # Lightning checks in each step whether its handler fired, with a collective that makes the host wait.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        internals.skip_sigterm_broadcast(trainer)
         if trainer.is_global_zero:  # The saved sums are those of all processes.
             for name, (total, count) in self._partial_sums.items():
                 pl_module.running_mean(name).mean_value += total
@@ -146,13 +147,8 @@ class Resumable(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
         self._saved_at, self._is_preempted = time.monotonic(), False
-        loop = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-        if trainer.max_steps > 0 and epochs["current"]["processed"] == epochs["current"]["started"]:
-            # With max_steps, Lightning would end this epoch a second time on resuming. Mark it as over.
-            for counts in epochs.values():
-                counts["completed"] = counts["processed"]
-            batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
+        if trainer.max_steps > 0:
+            internals.mark_finished_epoch(checkpoint)
         own: set[str] = getattr(trainer.datamodule, "skipped", set())  # type: ignore[attr-defined]
         self.skipped = self.skipped.union(*from_each_process(trainer, own))
         checkpoint |= {"accumulated": trainer.accumulate_grad_batches, "skipped_files": sorted(self.skipped)}
@@ -162,14 +158,11 @@ class Resumable(Checkpoint):
             checkpoint["partial_sums"][name] = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Method, checkpoint: dict[str, Any]) -> None:
-        self._partial_sums = checkpoint["partial_sums"]
-        self.skipped = set(checkpoint.get("skipped_files", ()))
         now = trainer.accumulate_grad_batches
-        if (before := checkpoint.get("accumulated") or self.accumulated or now) != now:
-            # Lightning counts micro-batches, and the same updates now take another number of them.
-            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-            shift = math.ceil(counts["ready"] / before) * now - counts["ready"]
-            counts |= {name: count + shift for name, count in counts.items()}
+        saved = migrate_resuming_state(checkpoint, self.accumulated or now)
+        self._partial_sums, self.skipped = saved["partial_sums"], set(saved["skipped_files"])
+        if saved["accumulated"] != now:
+            internals.recount_batches(checkpoint, accumulated=saved["accumulated"], accumulating=now)
 
 
 class FolderGoneError(ResumableError):

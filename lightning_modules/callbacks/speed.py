@@ -81,13 +81,10 @@ class Speed(Callback):
             pl_module.model.to(memory_format=torch.channels_last)
 
     def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
-        model = pl_module.model
         if self.compile:
-            compiled = Compiled(model, self.compile)
-            pl_module._route(attack=compiled, loss=compiled)
+            pl_module.train_through(Compiled(pl_module.model, self.compile))
 
     def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
-        pl_module._route()
+        pl_module.train_through(None)
         if self._is_converted:
-            for model in (pl_module.model, pl_module.scored_model):
-                model.to(memory_format=torch.contiguous_format)
+            pl_module.model.to(memory_format=torch.contiguous_format)

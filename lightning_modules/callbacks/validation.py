@@ -9,11 +9,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.scoreboard import Scoreboard
+from lightning_modules.metrics import ValidationMetrics
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import NormalizedAttack
 from ra_blocks.core.errors import InputError
-from ra_blocks.evaluation import inputs as batches
+from ra_blocks.evaluation import inputs
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 
@@ -65,7 +65,7 @@ class RobustValidation(Callback):
         self.attack = attack if isinstance(attack, Attack) else attack.attack
         self.statistics = None if isinstance(attack, Attack) else attack.statistics
         self.name, self.network, self.unpack, self.seed = name, network, unpack, seed
-        self._scoreboard: Scoreboard | None = None
+        self._metrics = ValidationMetrics()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(pl_module, Method) and self.name == "robust":
@@ -77,9 +77,6 @@ class RobustValidation(Callback):
         if self.network is None and not is_overridden("forward", pl_module):
             raise InputError("The module has no forward. Name its network, as in network='model'.")
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._scoreboard = Scoreboard(trainer)
-
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -90,28 +87,26 @@ class RobustValidation(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         model: Any = pl_module
-        statistics, unpack = None, batches.unpack
+        statistics, unpack = None, inputs.unpack
         if isinstance(pl_module, Method):
             (model, statistics), unpack = pl_module.for_evaluation(), pl_module.unpack
-        if self._scoreboard is not None:
-            self._scoreboard.add(
-                dataloader_idx,
-                (self.unpack or unpack)(batch),
-                model=attrgetter(self.network)(pl_module) if self.network else model,
-                attack=self.attack,
-                statistics=self.statistics or statistics,
-                seed=self.seed,
-            )
+        self._metrics.update(
+            trainer,
+            (self.unpack or unpack)(batch),
+            batch_idx,
+            dataloader_idx,
+            model=attrgetter(self.network)(pl_module) if self.network else model,
+            attack=self.attack,
+            statistics=self.statistics or statistics,
+            seed=self.seed,
+        )
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        names = {"robust": f"{self.name}_accuracy", "worst_class": f"{self.name}_worst_class_accuracy"}
+        names = {"robust": self.name, "worst_class": f"{self.name}_worst_class"}
         first = next(c for c in trainer.callbacks if isinstance(c, RobustValidation))  # type: ignore[attr-defined]
         if first is self and not isinstance(pl_module, Method):
-            names["clean"] = "clean_accuracy"
-        if self._scoreboard is not None:
-            figures = self._scoreboard.figures(**names)
-            pl_module.log_dict(figures, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
-        self._scoreboard = None
+            names["clean"] = "clean"
+        self._metrics.log(pl_module, names)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -123,6 +118,5 @@ class RobustValidation(Callback):
             loader = {"mean": list(self.statistics.mean), "std": list(self.statistics.std)}
             checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).setdefault("loader", loader)
 
-    on_test_epoch_start = on_validation_epoch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end

@@ -1,32 +1,131 @@
 """FGSM-PGI (Jia et al. 2022): one attack step, from the perturbation that was kept for each image."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Sequence, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from lightning_modules.methods.awp import Network
-from lightning_modules.methods.inherited import shows_inherited
-from lightning_modules.methods.prior import Prior, check_room, dataset_size
-from lightning_modules.methods.single_step import SingleStep
+from lightning_modules.methods.method import Method, parse_step_ratio
+from lightning_modules.methods.optimizers import OptimizerChoice
+from lightning_modules.methods.schedules import ScheduleChoice
+from lightning_modules.methods.single_step import check_linf
+from lightning_modules.runtime.lightning_internals import is_fitting
+from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_choice, check_int, check_number
-from ra_blocks.evaluation import inputs as batches
+from ra_blocks.core.errors import InputError
+from ra_blocks.evaluation.inputs import indices_in
 
 if TYPE_CHECKING:
     from lightning_modules.data import ImageData
 
 _KEY = "kept_perturbations"
 _FEWEST_DISTINCT = 0.55  # Of an epoch's images. Drawing with replacement gives 63%.
+_LEVELS = 120
+"""A perturbation is kept in this many steps of the budget, which holds whole 255ths exactly at 8/255."""
+
+_MOST_BYTES = 32 * 2**30
 
 
-@shows_inherited
-class FGSMPGI(SingleStep):
+def _dataset_size(loader: object) -> int:
+    """How many images the indices of a loader's batches can stand for."""
+    dataset, size = getattr(loader, "dataset", None), 0
+    while isinstance(dataset, Sized):  # A subset hands on the indices of the whole.
+        size = max(size, len(dataset))
+        dataset = dataset.dataset if isinstance(dataset, Subset) else None
+    if not size:
+        raise InputError("FGSM-PGI needs one training loader, whose dataset has a length. Or use n_fgsm.")
+    return size
+
+
+def _check_room(shape: Sequence[int]) -> None:
+    """Refuse a training set of the shape (images, C, H, W) whose perturbations no device could hold."""
+    if (needed := 3 * math.prod(shape)) > _MOST_BYTES:
+        raise InputError(
+            f"FGSM-PGI would keep {needed / 2**30:.0f} GiB of perturbations for {shape[0]:,} images. "
+            "Use n_fgsm or fast_at, which keep none."
+        )
+
+
+class Prior(NamedTuple):
+    """What FGSM-PGI keeps. Every process holds all of it, since each gets other images in each epoch.
+
+    Attributes:
+        perturbations: int8 (images, C, H, W), in `_LEVELS` steps of the budget.
+        momenta: bfloat16, of the same shape.
+        is_known: Which images have been seen within `span`.
+        span: How often the perturbations have been drawn afresh.
+    """
+
+    perturbations: Tensor
+    momenta: Tensor
+    is_known: Tensor
+    span: int = 0
+
+    @classmethod
+    def empty(cls, size: int, like: Tensor) -> "Prior":
+        shape = (size, *like.shape[1:])
+        _check_room(shape)
+        dtypes = (torch.int8, torch.bfloat16)
+        perturbations, momenta = (like.new_zeros(shape, dtype=dtype) for dtype in dtypes)
+        return cls(perturbations, momenta, like.new_zeros(size, dtype=torch.bool))
+
+    def ready_for(self, images: Tensor, span: int) -> "Prior":
+        """On the device of `images`, and with nothing known from an earlier span."""
+        if images.shape[1:] != self.perturbations.shape[1:]:
+            raise InputError(
+                f"FGSM-PGI has kept perturbations of the shape {list(self.perturbations.shape[1:])}, and "
+                f"these images have {list(images.shape[1:])}. Train at one size, or use n_fgsm."
+            )
+        perturbations, momenta, is_known = (tensor.to(images.device) for tensor in self[:3])
+        if span != self.span:
+            is_known = torch.zeros_like(is_known)
+        return Prior(perturbations, momenta, is_known, span)
+
+    def check(self, indices: Tensor) -> None:
+        """Refuse indices outside the training set. This makes the host wait for a GPU."""
+        low, high = map(int, torch.aminmax(indices))
+        if low < 0 or high >= len(self.is_known):
+            raise InputError(
+                f"A batch has indices from {low} to {high}, and the training set has {len(self.is_known)} "
+                "images. Wrap the whole dataset in Indexed, as the last step before the DataLoader."
+            )
+
+    def look_up(self, indices: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """The perturbations in units of the budget, and the momenta. An unknown image gets random signs."""
+        kept, is_known = self.perturbations[indices] / _LEVELS, self.is_known[indices]
+        is_known = is_known.view(-1, *[1] * (kept.dim() - 1))
+        coins = torch.randint(2, kept.shape, generator=generator, device=generator.device).to(kept.device)
+        return kept.where(is_known, 2 * coins - 1), self.momenta[indices].float() * is_known
+
+    def keep(self, indices: Tensor, perturbations: Tensor, momenta: Tensor, *, is_shared: bool) -> None:
+        """With `is_shared`, every process must call this, with a batch of the same size."""
+        parts = [indices, (perturbations * _LEVELS).round().to(torch.int8), momenta.to(torch.bfloat16)]
+        indices, perturbations, momenta = map(_from_all, parts) if is_shared else parts
+        # Where an image comes twice, the order of the writes must not decide which is kept.
+        last = ((indices[:, None] == indices) * torch.arange(len(indices), device=indices.device)).amax(1)
+        self.perturbations[indices], self.momenta[indices] = perturbations[last], momenta[last]
+        self.is_known.index_fill_(0, indices, True)
+
+
+def _from_all(part: Tensor) -> Tensor:
+    parts = [
+        torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())
+    ]
+    dist.all_gather(parts, part.contiguous())
+    return torch.cat(parts)
+
+
+class FGSMPGI(Method):
     """FGSM with a prior-guided initialisation (Jia et al. 2022), in the form that they call FGSM-MEP.
 
     Each image's attack starts from a perturbation that was kept from its earlier epochs, and takes one step.
@@ -39,10 +138,14 @@ class FGSMPGI(SingleStep):
     checkpoint. `Method` has the other details, and the logs.
 
     Args:
-        step_ratio: The step in multiples of `eps`. `None` means 1.
         consistency: The weight of the difference between the logits.
         momentum: The share of an image's earlier gradients that is kept from one epoch to the next.
         reset_epochs: All perturbations are drawn afresh after each span of this many epochs.
+        step_ratio: The step in multiples of `eps`. `None` means 1.
+        step_size: The step in pixel units, in place of `step_ratio`.
+        batchnorm: The network's mode under attack. See `SAT`.
+        model, eps, norm, optimizer, schedule, validation_attack, label_smoothing: See `Method`.
+        eps_warmup_epochs, awp_gamma, awp_start_epoch, seed, lr, mean, std: See `Method`.
 
     Examples:
         >>> import lightning, timm, torch
@@ -56,7 +159,7 @@ class FGSMPGI(SingleStep):
         torch.Size([4, 3, 8, 8])
     """
 
-    needs_indices = True
+    is_single_step = needs_indices = True
 
     def __init__(
         self,
@@ -65,10 +168,42 @@ class FGSMPGI(SingleStep):
         consistency: float = 10.0,
         momentum: float = 0.3,
         reset_epochs: int = 40,
+        step_ratio: float | None = None,
+        step_size: float | str | None = None,
         batchnorm: str = "batch",
-        **options: Any,
+        eps: float | str = "8/255",
+        norm: str = "Linf",
+        optimizer: OptimizerChoice | None = None,
+        schedule: ScheduleChoice | None = None,
+        validation_attack: Attack | None = None,
+        label_smoothing: float = 0.0,
+        eps_warmup_epochs: float = 0,
+        awp_gamma: float = 0.0,
+        awp_start_epoch: int = 0,
+        seed: int | None = None,
+        lr: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
     ) -> None:
-        super().__init__(model, batchnorm=check_choice("batchnorm", batchnorm, BATCHNORM_MODES), **options)
+        super().__init__(
+            model,
+            eps=eps,
+            norm=norm,
+            optimizer=optimizer,
+            schedule=schedule,
+            validation_attack=validation_attack,
+            label_smoothing=label_smoothing,
+            eps_warmup_epochs=eps_warmup_epochs,
+            awp_gamma=awp_gamma,
+            awp_start_epoch=awp_start_epoch,
+            seed=seed,
+            lr=lr,
+            mean=mean,
+            std=std,
+        )
+        check_linf(self)
+        self.step_ratio = parse_step_ratio(step_size, step_ratio, self.eps, norm)
+        self.batchnorm = check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
         self.consistency = check_number("consistency", consistency)
         self.momentum = check_number("momentum", momentum, 0, 1)
         self.reset_epochs = check_int("reset_epochs", reset_epochs)
@@ -81,18 +216,18 @@ class FGSMPGI(SingleStep):
     def check_training_data(self, data: "ImageData") -> None:
         """Also refuse `data` that has too many or too large images to keep a perturbation for each."""
         super().check_training_data(data)
-        check_room((len(data.train_split), *data.train_split.image_shape))
+        _check_room((len(data.train_split), *data.train_split.image_shape))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == TrainerFn.FITTING and not self.trainer.global_step:  # A new run may have other images.
+        if stage == "fit" and not self.trainer.global_step:  # A new run may have other images.
             self.prior = None
 
     def _training_batch(self, batch: Any, *, may_wait: bool) -> tuple[Tensor, Tensor]:
         images, labels = super()._training_batch(batch, may_wait=may_wait)
         self._indices = self.indices_in(batch).to(images.device)
         if self.prior is None:
-            self.prior, self._seen = Prior.empty(dataset_size(self.trainer.train_dataloader), images), 0
+            self.prior, self._seen = Prior.empty(_dataset_size(self.trainer.train_dataloader), images), 0
         if self._seen is not None:
             self._seen += len(images) * self.trainer.world_size
         self.prior = self.prior.ready_for(images, span=self.current_epoch // self.reset_epochs)
@@ -102,7 +237,7 @@ class FGSMPGI(SingleStep):
 
     def indices_in(self, batch: Any) -> Tensor:
         """Each image's place in the training set, of shape (N,). Override it for a batch of another form."""
-        return batches.indices_in(batch)
+        return indices_in(batch)
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         """Attack `images` with `labels` at `eps`, and keep what their next attack will start from.
@@ -115,7 +250,7 @@ class FGSMPGI(SingleStep):
             prior, indices = self.prior, self._indices
         self._indices = None
         kept, momenta = prior.look_up(indices, generator)
-        images, change, step = images.detach(), eps * kept, self.step_at(eps) or eps
+        images, change, step = images.detach(), eps * kept, (self.step_ratio or 1) * eps
 
         def stepped(direction: Tensor) -> Tensor:
             return (images + (change + step * direction.sign()).clamp(-eps, eps)).clamp(0, 1)
@@ -124,7 +259,7 @@ class FGSMPGI(SingleStep):
             return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
 
         self._start = (images + change).clamp(0, 1)
-        with untouched(network := self._network("attack"), self.batchnorm):
+        with untouched(network := self._on_pixels(self.training_network), self.batchnorm):
             gradient = input_gradient(network, self._start, objective)[2].nan_to_num(0, 0, 0)
         # The authors divide by the batch's sum. Its mean does the same, whatever the size of the batch.
         momenta = gradient / gradient.abs().mean().clamp_min(1e-30) + self.momentum * momenta
@@ -163,5 +298,5 @@ class FGSMPGI(SingleStep):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING:
+        if is_fitting(self):
             self.prior = Prior(**checkpoint[_KEY]) if _KEY in checkpoint else None

@@ -2,8 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,13 +14,22 @@ from torch.nn.parameter import is_lazy
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from lightning_modules.methods.rates import ScheduledRates
-from lightning_modules.methods.schedules import ScheduleValue
 from ra_blocks.core.arguments import check_bool, check_choice, check_mapping, check_number
 from ra_blocks.core.errors import InputError
 
 _STEPS, _COEFFICIENTS = 5, [(3.4445, -4.775, 2.0315)]  # Of the authors' Newton-Schulz iteration.
 _NARROWEST = 8
+_DEFAULTS = {
+    "sgd": {"lr": 0.1, "weight_decay": 5e-4},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.05},
+    "muon": {"lr": 0.04, "weight_decay": 0.05},
+}
+_IN_TORCH = {
+    name.lower(): value
+    for name, value in vars(torch.optim).items()
+    if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+}
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
 def _hidden_weights(model: nn.Module) -> set[nn.Parameter]:
@@ -39,7 +48,7 @@ def _is_wide(weight: Tensor) -> bool:
     return weight.dim() > 1 and min(weight.shape[:2]) >= _NARROWEST
 
 
-def with_orthogonal_groups(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+def _with_orthogonal_groups(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
     """Each parameter group, divided into the weights for Muon and those for AdamW."""
     if not (hidden := _hidden_weights(model)):
         logging.getLogger("ra_blocks").warning(
@@ -128,19 +137,6 @@ class Muon(torch.optim.Optimizer):
         )
 
 
-_DEFAULTS = {
-    "sgd": {"lr": 0.1, "weight_decay": 5e-4},
-    "adamw": {"lr": 1e-3, "weight_decay": 0.05},
-    "muon": {"lr": 0.04, "weight_decay": 0.05},
-}
-_IN_TORCH = {
-    name.lower(): value
-    for name, value in vars(torch.optim).items()
-    if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
-}
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The settings of any optimiser of torch or timm, from which a `Method` builds it.
@@ -206,17 +202,13 @@ class Optimizer:
             if self.weight_decay and not decays:
                 raise InputError("it has no weight decay. Set optimizer.weight_decay=0.")
             groups = self._groups(model, spares=decays)
-            optimizer = self._create(kind, with_orthogonal_groups(groups, model) if kind is Muon else groups)
+            optimizer = self._create(kind, _with_orthogonal_groups(groups, model) if kind is Muon else groups)
         except (TypeError, ValueError, AssertionError, ImportError) as error:
             raise InputError(f"Cannot build the optimiser {self.name}: {error}") from error
         for group in optimizer.param_groups:
             if "lr_scale" in group:
                 group["lr"] *= group["lr_scale"]
         return optimizer
-
-    def apply(self, optimizer: torch.optim.Optimizer, setting: ScheduleValue) -> None:
-        """Give the optimiser one value of a schedule, for a training loop of your own."""
-        ScheduledRates(optimizer, lambda epoch, epochs: setting).apply(0, 1)
 
     def _groups(self, model: nn.Module, *, spares: bool) -> list[dict[str, Any]]:
         """The decayed parameters and then the spared ones, for each layer's rate."""
@@ -270,3 +262,24 @@ class Optimizer:
         accepted = {name: value for name, value in offered.items() if name in takes}
         optimizer = kind(groups, **accepted | options)
         return Lookahead(optimizer) if self.name.startswith("lookahead_") else optimizer
+
+
+OptimizerChoice = Optimizer | Callable[[Iterable], torch.optim.Optimizer] | torch.optim.Optimizer
+
+
+def check_optimizer(choice: object) -> None:
+    if not (choice is None or callable(choice) or isinstance(choice, Optimizer | torch.optim.Optimizer)):
+        raise InputError(f"optimizer must be an Optimizer, or a function of the parameters, not {choice!r}.")
+
+
+def make_optimizer(choice: OptimizerChoice, model: nn.Module, lr: float | None) -> torch.optim.Optimizer:
+    """The optimiser for `model`, with `lr` in place of its own rate where that is given."""
+    if isinstance(choice, Optimizer):
+        return (choice if lr is None else replace(choice, lr=lr)).build(model)
+    optimizer = choice(model.parameters()) if callable(choice) else choice
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer must make a torch.optim.Optimizer, and made {optimizer!r}.")
+    if lr is not None:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+    return optimizer

@@ -1,9 +1,10 @@
 """Counting the passes that training makes through a network."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -37,35 +38,43 @@ class PassCounter:
     step counts 2 for each image, and an update counts 3.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *networks: nn.Module) -> None:
+        self.networks = networks
+        """One of them may wrap another."""
         self.passes = 0
         self.has_reached_weights = False
-        """Whether any pass since `watch` went back to the weights."""
+        """Whether any pass since `start` went back to the weights."""
         self._hooks = ExitStack()
-        self._networks: dict[nn.Module, list[str]] = {}
+        self._watched: dict[nn.Module, list[str]] = {}
         """The watched weights of each network. They go by name, since AWP swaps the tensors for a pass."""
         self._last_output: object = None
         # A plain function, so that a copy of the network does not copy this counter too.
         self._hook = lambda network, _, output: self._count_forward(network, output)
 
-    def watch(self, networks: Iterable[nn.Module]) -> None:
-        """Count until `stop`. One network may wrap another."""
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self.stop()
-        self._networks = {network: _names_to_watch(network) for network in networks}
+
+    def start(self) -> None:
+        self.stop()
+        self._watched = {network: _names_to_watch(network) for network in dict.fromkeys(self.networks)}
         self.has_reached_weights = False
-        for network in self._networks:
+        for network in self._watched:
             # Under a key that never changes, since torch.compile would compile again for each new one.
             network._forward_hooks[id(self)] = self._hook
             self._hooks.callback(network._forward_hooks.pop, id(self), None)
 
     def stop(self) -> None:
         self._hooks.close()
-        self._networks, self._last_output = {}, None
+        self._watched, self._last_output = {}, None
 
     def _count_forward(self, network: nn.Module, output: object) -> None:
         if torch.compiler.is_compiling():  # The module around the compiled one counts.
             return
-        if network not in self._networks or output is self._last_output or not _is_counting.get():
+        if network not in self._watched or output is self._last_output or not _is_counting.get():
             return
         self._last_output = output
         outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()]
@@ -91,6 +100,6 @@ class PassCounter:
 
         for output in outputs:
             output.register_hook(count_layers)
-        for name in self._networks[network]:
+        for name in self._watched[network]:
             if (weight := attrgetter(name)(network)).requires_grad:
                 self._hooks.enter_context(weight.register_hook(count_weights))

@@ -4,7 +4,7 @@ import math
 
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_modules.methods.position import position
+from lightning_modules.methods.schedules import position
 from ra_blocks.core.arguments import check_number
 from ra_blocks.models.edits import DEFAULT_SPAN, relax, relaxation
 

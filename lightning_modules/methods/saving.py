@@ -1,160 +1,243 @@
-"""The part of a `Method` that writes its checkpoints and comes back from them."""
+"""A method's arguments as plain data in its checkpoints, and the method built again from them.
 
-import copy
+Lightning's `save_hyperparameters` would pickle the network, and a checkpoint must open without running code.
+"""
+
+import dataclasses
+import functools
+import inspect
 import logging
-from typing import IO, Any, Self
+import pkgutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import IO, Any, NoReturn, Self, TypeVar
 
+import numpy as np
 import torch
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
+from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_modules.methods import settings
-from lightning_modules.methods.optimizing import Optimizing
-from lightning_modules.methods.restoring import read_checkpoint, read_hparams, rebuild
-from ra_blocks.attacks.classifier import Statistics
-from ra_blocks.core.arguments import check_choice, keywords_of
-from ra_blocks.core.files import PathLike
-from ra_blocks.models.descriptions import uncompiled
-from ra_blocks.models.loading import HEADER, header
-from ra_blocks.models.network import RaNet
-from ra_blocks.models.weights import named_as, sample_weights
+from lightning_modules.methods.optimizers import Optimizer
+from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
+from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
+from ra_blocks.core.arguments import keywords_of
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
+from ra_blocks.core.migrations_methods import migrate_method_settings
+from ra_blocks.core.tensor_files import read_tensors
+from ra_blocks.models.descriptions import builder
+from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 logger = logging.getLogger("ra_blocks")
 
+Built = TypeVar("Built")
 
-def _with_average(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The state dict, with the averaged weights in place of the live ones where there are any."""
+NETWORK = {"class_path": "network"}
+"""Stands for the argument that is the method's network, which the checkpoint describes apart."""
+
+_SETTINGS = (Optimizer, CosineSchedule, CyclicSchedule, StepSchedule, APGD, FGSM, PGD, Fast, TorchAttack)
+"""The dataclasses that a checkpoint can hold. It names them without their module, so that they can move."""
+_REGISTERED: dict[str, type] = {kind.__name__: kind for kind in _SETTINGS}
+_OPTIMIZING = ("torch.optim.", "timm.optim.")
+
+
+class RecordsArguments:
+    """Notes a constructor's arguments before it runs, since a subclass may convert them before ours does."""
+
+    _arguments: dict[str, Any]
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        defaults = {p.name: p.default for p in parameters if type(p.default) in (bool, int, float, str)}
+        given = defaults | dict(zip(positional, args, strict=False)) | kwargs
+        instance = super().__new__(cls)
+        instance._arguments = {n: v if isinstance(v, nn.Module) else encode(v) for n, v in given.items()}
+        return instance
+
+    def _name_network(self, network: nn.Module) -> None:
+        """Say which of the modules among the arguments is the network. No other one can be saved."""
+        for name, value in self._arguments.items():
+            if isinstance(value, nn.Module):
+                self._arguments[name] = NETWORK if value is network else encode(value)
+
+
+def constructor_of(kind: type) -> str:
+    """The name of the class whose `__init__` builds a `kind`."""
+    return next(base.__name__ for base in kind.__mro__ if "__init__" in vars(base))
+
+
+def _path(kind: object) -> str:
+    return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__qualname__', type(kind).__qualname__)}"
+
+
+def unsaved(what: str) -> dict[str, str]:
+    return {"unsaved": what}
+
+
+def encode(value: object) -> Any:
+    """Numbers, text and containers as they are. Our own settings and torch's optimisers by their names."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return {"tensor": value.tolist()} if value.flatten().shape[0] <= 1000 else unsaved("a large tensor")
+    if isinstance(value, PurePath):
+        return {"pathlib": str(value)}
+    if isinstance(value, Mapping):
+        try:
+            items = {key: encode(item) for key, item in value.items()}
+        except Exception:  # A config with a missing or unresolved value raises an error of its library's.
+            return unsaved(_path(type(value)))
+        return items if type(value) is dict else {"attributes": items}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return tuple(map(encode, value)) if isinstance(value, tuple) else list(map(encode, value))
+    if type(value) in _SETTINGS:
+        return {"class_path": type(value).__name__, "init_args": encode(vars(value))}
+    function = value.func if isinstance(value, functools.partial) and not value.args else value
+    if isinstance(function, type) and _path(function).startswith(_OPTIMIZING):
+        return {"partial": _path(function), "init_args": encode(getattr(value, "keywords", {}))}
+    has_name = inspect.isroutine(function) or isinstance(function, type)
+    return unsaved(_path(function if has_name else type(function)))
+
+
+def _optimizing_class(path: str) -> type:
+    found = pkgutil.resolve_name(path) if str(path).startswith(_OPTIMIZING) else None
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer | LRScheduler)):
+        raise InputError(f"The checkpoint names {path}, which a file is not allowed to load.")
+    return found
+
+
+class _NotSaved(InputError):
+    """An argument that was code, which no checkpoint holds."""
+
+
+def _decode(value: Any) -> Any:
+    """Objects that were never encoded pass through."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_decode, value))
+    if type(value) is not dict:
+        return value
+    if value.keys() == {"unsaved"}:
+        raise _NotSaved(value["unsaved"])
+    if value.keys() == {"pathlib"}:
+        return Path(value["pathlib"])
+    if value.keys() == {"attributes"}:  # A config, whose keys can be read as attributes.
+        return AttributeDict(_decode(value["attributes"]))
+    if value.keys() == {"tensor"}:
+        return torch.tensor(value["tensor"])
+    if value.keys() == {"class_path", "init_args"} and str(value["class_path"]) in _REGISTERED:
+        return _REGISTERED[value["class_path"]](**_decode(value["init_args"]))
+    if value.keys() == {"partial", "init_args"}:
+        return functools.partial(_optimizing_class(value["partial"]), **_decode(value["init_args"]))
+    return {key: _decode(item) for key, item in value.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Missing:
+    """Takes the place of an optimiser or schedule that was not saved, so that only training refuses."""
+
+    message: str
+
+    def __call__(self, _: object) -> NoReturn:
+        raise InputError(self.message)
+
+
+def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[str, Any]:
+    """Read it onto the CPU. Only with `weights_only=False` can the file run code."""
+    file = source if hasattr(source, "read") else local_copy(source)
+    if weights_only and isinstance(file, Path):
+        checkpoint = read_tensors(file)
+    else:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
+    if "state_dict" not in checkpoint:
+        raise InputError(
+            f"{source} is no Lightning checkpoint. "
+            "For its weights alone, use ra_blocks.load_model(path, into=network)."
+        )
+    if HEADER in checkpoint:
+        check_format(str(source), checkpoint[HEADER], FORMAT_VERSION)
+    return migrate_method_settings(checkpoint)
+
+
+def averaged_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A method's state dict, with the averaged weights in place of the live ones where there are any."""
     averaged = checkpoint.get(HEADER, {}).get("weights", {})
     return checkpoint["state_dict"] | {f"model.{name}": tensor for name, tensor in averaged.items()}
 
 
-class Saving(Optimizing):
-    """A checkpoint's `state_dict` has the live weights. Its header has the settings, and any average."""
+def read_arguments(kind: type, path: PathLike, *, without: Collection[str]) -> dict[str, Any]:
+    """The arguments for `kind` in a YAML or CSV file of hyperparameters, but for those named `without`."""
+    file = str(existing_file(local_copy(path), "hparams_file"))
+    is_csv = file.endswith(".csv")
+    values = load_hparams_from_tags_csv(file) if is_csv else load_hparams_from_yaml(file, use_omegaconf=False)
+    wanted = set(keywords_of(kind)).difference(without)
+    return {name: _decode(migrate_method_settings(value)) for name, value in values.items() if name in wanted}
 
-    eps: float
-    norm: str
-    seed: int
-    loader_statistics: Statistics | None
-    _average: tuple[nn.Module, Tensor | None] | None = None
-    """The averaged network, and for a final one a sample of the live weights that it belongs to.
 
-    Within a tuple, the network stays out of the state dict and of DDP.
-    """
-
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        """Note the arguments as they were given. A subclass's `__init__` may change them before ours runs."""
-        method = super().__new__(cls)
-        given = settings.named_arguments(cls, args, kwargs)
-        vars(method)["_given"] = {name: (id(value), settings.encode(value)) for name, value in given.items()}
-        return method
-
-    def _keep_arguments(self, *, drew_seed: bool) -> None:
-        self._arguments = {
-            name: settings.NETWORK if identity == id(self.model) else value
-            for name, (identity, value) in vars(self).pop("_given").items()
-        }
-        if drew_seed and "seed" in keywords_of(type(self)):
-            self._arguments["seed"] = self.seed
-        our_class = next(base for base in type(self).__mro__ if base.__module__.startswith(__package__))
-        ours = keywords_of(our_class)
-        shown = {n: v for n, v in self._arguments.items() if n in ours and v not in (None, settings.NETWORK)}
-        self._shown = {"eps": self.eps, "norm": self.norm} | shown
-        # As `save_hyperparameters` would, which takes the raw arguments and pickles the network.
-        self._set_hparams(dict(self._shown))
-        self._hparams_initial, self._log_hyperparams = copy.deepcopy(self.hparams), True
-
-    def setup(self, stage: str) -> None:
-        """Do not log a name that the data module logs too, such as `seed`. Lightning refuses two values."""
-        theirs = getattr(getattr(self.trainer, "datamodule", None), "hparams", {})
-        for name in self._shown.keys() & theirs.keys():
-            self._hparams_initial.pop(name, None)
-
-    @property
-    def scored_model(self) -> nn.Module:
-        """The network that validation, testing and prediction use: the averaged one where there is one."""
-        if self._average is None:
-            return self.model
-        average, trained = self._average
-        return average if trained is None or torch.equal(trained, sample_weights(self.model)) else self.model
-
-    def score_with(self, model: nn.Module | None, *, is_final: bool = False) -> None:
-        """Score this average of the network. A final one holds until other weights are loaded."""
-        self._average = None if model is None else (model, sample_weights(self.model) if is_final else None)
-
-    def _saved_settings(self) -> dict[str, Any]:
-        arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))
-        if getattr(self, "_hparams_name", None) == "kwargs":
-            # What save_hyperparameters ignored stays unsaved.
-            arguments = {n: v for n, v in arguments.items() if n in self.hparams or v == settings.NETWORK}
-        changed: dict[str, Any] = {}
-        if getattr(self, "lr", None) not in (None, self._given_lr) and "lr" in takes:  # Tuner has set it.
-            changed["lr"] = settings.encode(self.lr)
-        if "configure_optimizers" in vars(self) and "optimizer" in takes:
-            changed["optimizer"] = settings.unsaved("set from outside, as by LightningCLI")
-        rates = ("drop_rate", "drop_path_rate") if type(network) is RaNet else ()
-        return {
-            "class": settings.constructor_of(type(self)),
-            "arguments": arguments,
-            "changed": changed,
-            "drop_rates": {name: getattr(network, name) for name in rates if hasattr(network, name)},
-        }
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
-        described["method"] = self._saved_settings()
-        if statistics := self.loader_statistics:
-            described["loader"] = {"mean": list(statistics.mean), "std": list(statistics.std)}
-        if self.scored_model is not self.model:
-            described["weights"] = self.scored_model.state_dict()
-        checkpoint.setdefault(HEADER, {}).update(described)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Training goes on from the live weights. Validation, testing and prediction take the average."""
-        if self._trainer is not None and self.trainer.state.fn != TrainerFn.FITTING:
-            checkpoint["state_dict"] = _with_average(checkpoint)
-            self.score_with(None)
-        checkpoint["state_dict"] = named_as(self, checkpoint["state_dict"])
-
-    @_restricted_classmethod
-    def load_from_checkpoint(
-        cls: Any,
-        checkpoint_path: PathLike | IO[bytes],
-        map_location: Any = None,
-        hparams_file: PathLike | None = None,
-        strict: bool | None = None,
-        weights_only: bool | None = None,
-        *,
-        weights: str | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Build the method again, with the settings and weights that it was saved with.
-
-        One of our networks or of timm's is rebuilt too. Any other is passed as `model=`. An argument that was
-        code of your own, such as a lambda, must be passed again, and the error names it.
-
-        Args:
-            checkpoint_path: A file, an fsspec URL, or an open file.
-            map_location: The device to put it on. The default is the CPU.
-            hparams_file: A YAML or CSV file of arguments that replace the saved ones.
-            strict: Whether every tensor must fit. The default is `True`.
-            weights_only: `False` lets a file that you trust hold Python objects, which can run code.
-            weights: `"averaged"` or `"live"`, for a run with weight averaging. The default is the average,
-                which validation scored, and a warning says so.
-            **kwargs: Arguments that replace the saved ones.
-        """
-        checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
-        if check_choice("weights", weights or "averaged", ("averaged", "live")) == "averaged":
-            checkpoint["state_dict"] = _with_average(checkpoint)
-        if weights is None and "weights" in checkpoint.get(HEADER, {}):
-            logger.warning('These are the averaged weights. For the live ones, pass weights="live".')
-        from_file = {} if hparams_file is None else read_hparams(hparams_file)
-        given = {
-            n: settings.decode(v) for n, v in from_file.items() if n in keywords_of(cls) and n not in kwargs
-        }
-        method = rebuild(cls, checkpoint, given | kwargs)
-        method.on_load_checkpoint(checkpoint)
-        method.load_state_dict(
-            checkpoint["state_dict"], strict=method.strict_loading if strict is None else strict
+def _network(header: Mapping[str, Any], argument: str) -> nn.Module:
+    description = header.get("model", {"kind": "custom", "class": "module"})
+    if description["kind"] == "custom":
+        raise InputError(
+            f"The checkpoint's network is a {description.get('class')}, whose code is not in the file. "
+            f"Build one and pass it, as in load_from_checkpoint(path, {argument}=network)."
         )
-        return method.to(map_location) if isinstance(map_location, str | torch.device) else method
+    with torch.random.fork_rng(devices=[]):
+        return builder(description)(**header.get("method", {}).get("drop_rates", {}))
+
+
+def _saved_arguments(kind: type, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """What the checkpoint holds for `kind`, and whether that is all that it was built with.
+
+    Lightning's `hyper_parameters` come first. A subclass may have kept objects there, or changed values.
+    """
+    method, kept = checkpoint.get(HEADER, {}).get("method", {}), checkpoint.get("hyper_parameters", {})
+    takes, container = keywords_of(kind), checkpoint.get("hparams_name")
+    kept = {container: kept} if container in takes else kept
+    # A subclass that keeps its base's constructor takes the same arguments.
+    if method.get("class") == constructor_of(kind):
+        saved = method["arguments"]
+        return {name: kept.get(name, value) for name, value in saved.items()} | method["changed"], True
+    own = {} if method else {name: value for name, value in kept.items() if name in takes}
+    return ({"model": NETWORK} if "model" in takes else {}) | own, False
+
+
+def _decoded(name: str, value: object, header: Mapping[str, Any]) -> object:
+    try:
+        return _network(header, name) if type(value) is dict and value == NETWORK else _decode(value)
+    except _NotSaved as error:
+        message = f"The checkpoint cannot hold its {name} ({error}). Pass {name}= to load_from_checkpoint."
+        if name not in ("optimizer", "schedule"):
+            raise InputError(message) from None
+        return _Missing(message)
+
+
+def rebuild(kind: type[Built], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Built:
+    """A `kind` with fresh weights and the saved arguments. Those that are `given` replace saved ones."""
+    header, (saved, is_whole) = checkpoint.get(HEADER, {}), _saved_arguments(kind, checkpoint)
+    arguments = {name: _decoded(name, value, header) for name, value in saved.items() if name not in given}
+    arguments |= given
+    method = kind(**arguments)
+    if is_whole:
+        return method
+    # A subclass may set the budget itself, so the header's is passed only where that came out otherwise.
+    open_names = [name for name in keywords_of(kind) if name not in arguments]
+    held = {name: header[name] for name in ("eps", "norm") if name in header and name in open_names}
+    differing = {name: value for name, value in held.items() if getattr(method, name) != value}
+    differing |= header.get("loader", {})
+    if differing:
+        method = kind(**differing | arguments)
+    saver = header.get("method", {}).get("class")
+    if defaulted := [name for name in open_names if name not in held and name not in differing]:
+        logger.warning(
+            "This checkpoint %s. From it, %s gets %s. These arguments get their defaults, which may not be "
+            "what was trained: %s. Pass any that differ.",
+            f"was saved by a {saver}" if saver else "does not hold all settings",
+            kind.__name__,
+            ", ".join([*saved, *held]) or "its weights alone",
+            ", ".join(defaulted),
+        )
+    return method

@@ -1,4 +1,4 @@
-"""Learning-rate schedules as pure functions of progress.
+"""Learning-rate schedules as pure functions of progress, and what puts a schedule on an optimiser.
 
 They hold no state, so resuming, accumulating and changing the batch size between phases cannot
 shift them. Positions are fractions of the run, so a shorter run keeps the shape.
@@ -6,14 +6,21 @@ shift them. Positions are fractions of the run, so a shorter run keeps the shape
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from lightning import Trainer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ra_blocks.core.arguments import check_bool, check_list, check_number
 from ra_blocks.core.errors import InputError
+
+_NOTE = "scheduled"
+"""In a parameter group: the rate that was last written, and the peak rate and momentum."""
 
 
 class ScheduleValue(NamedTuple):
@@ -23,13 +30,16 @@ class ScheduleValue(NamedTuple):
     momentum_dip: float = 0.0
 
 
-class Schedule(Protocol):
+class Schedule(ABC):
+    """The base of our schedules. A `Method` takes any other callable to make a torch scheduler."""
+
+    @abstractmethod
     def __call__(self, epoch: float, epochs: float) -> ScheduleValue:
         """The value `epoch` epochs into a run of `epochs`; both can be fractional."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSchedule:
+class StepSchedule(Schedule):
     """A learning rate that drops in steps. Call it with the epochs done and the epochs in the run.
 
     Args:
@@ -59,7 +69,7 @@ class StepSchedule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CyclicSchedule:
+class CyclicSchedule(Schedule):
     """A learning rate on straight lines. Call it with the epochs done and the epochs in the run.
 
     Args:
@@ -93,7 +103,7 @@ class CyclicSchedule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CosineSchedule:
+class CosineSchedule(Schedule):
     """A learning rate on half cosines, up and then down. Call it with the epochs done and those in the run.
 
     Args:
@@ -131,3 +141,102 @@ class CosineSchedule:
             descent = min((epoch - peak) / max(last - peak, 1e-9), 1)
             floor, height = self.end, (1 + math.cos(math.pi * descent)) / 2
         return ScheduleValue(floor + (1 - floor) * height, self.momentum_dip * height)
+
+
+ScheduleChoice = Schedule | Callable[[torch.optim.Optimizer], LRScheduler | Mapping[str, Any]] | LRScheduler
+
+
+def check_schedule(choice: object) -> None:
+    if not (choice is None or callable(choice) or hasattr(choice, "optimizer")):
+        raise InputError(f"schedule must be a schedule, or a function of the optimiser, not {choice!r}.")
+
+
+def scheduler_config(choice: Any, optimizer: torch.optim.Optimizer, monitor: str) -> dict[str, Any]:
+    """Lightning's dictionary for a scheduler of torch or timm, or for a function that makes one.
+
+    ReduceLROnPlateau watches `monitor` in the mode "max", and else the training loss.
+    """
+    made = choice(optimizer) if callable(choice) else choice
+    config: dict[str, Any] = dict(made) if isinstance(made, Mapping) else {"scheduler": made}
+    if not hasattr(scheduler := config.get("scheduler"), "step"):
+        raise InputError(f"schedule must make a learning-rate scheduler, and made {made!r}.")
+    if not getattr(scheduler, "t_in_epochs", True):  # One of timm's that counts updates.
+        config.setdefault("interval", "step")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        config.setdefault("monitor", monitor if scheduler.mode == "max" else "train_loss")
+    return config
+
+
+def _momentum(group: Mapping[str, Any]) -> float | None:
+    return group["betas"][0] if "betas" in group else group.get("momentum")
+
+
+def _is_ours(group: Mapping[str, Any]) -> bool:
+    """Whether nothing else has set the group's rate since we last did."""
+    return _NOTE not in group or group[_NOTE][0] == group["lr"]
+
+
+class ScheduledRates:
+    """Scales the rate that each group has now. It lets go of a group whose rate something else then sets.
+
+    What it last wrote is noted in the group, where checkpoints and a second fit find it. It is no
+    `LRScheduler`: Lightning steps those after an update, before the next epoch's length is known.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule) -> None:
+        self.optimizer, self.schedule = optimizer, schedule
+        self._peaks = {
+            index: group[_NOTE][1:] if _is_ours(group) and _NOTE in group else (group["lr"], _momentum(group))
+            for index, group in enumerate(optimizer.param_groups)
+            if group.get("lr") is not None
+        }
+
+    def apply(self, epoch: float, epochs: float) -> None:
+        value = self.schedule(epoch, epochs)
+        for index, (peak, momentum) in self._peaks.items():
+            if _is_ours(group := self.optimizer.param_groups[index]):
+                group["lr"] = peak * value.lr_factor
+                group[_NOTE] = (group["lr"], peak, momentum)
+                if momentum is not None:
+                    dipped = max(momentum - value.momentum_dip, 0.0)
+                    if "betas" in group:
+                        group["betas"] = (dipped, *group["betas"][1:])
+                    else:
+                        group["momentum"] = dipped
+
+
+class KnowsEarlierEpochs:
+    """The base of a callback that knows how far a run had come before it was resumed.
+
+    Where `max_steps` cut an epoch short and the run was then extended, the epoch's number overstates the
+    work that was done. `position` corrects for that if the trainer has such a callback.
+    """
+
+    earlier_epochs = earlier_steps = 0
+
+
+def _epochs_cut_off(trainer: Trainer, updates_per_epoch: int) -> float:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, KnowsEarlierEpochs):
+            return max(callback.earlier_epochs - callback.earlier_steps / updates_per_epoch, 0)
+    return 0
+
+
+def position(trainer: Trainer, batch_index: int) -> tuple[float, float]:
+    """The epochs that were done before this batch's update, and the epochs in the whole run.
+
+    Both can be fractional, and the second is infinite for a run with no end. A `batch_index` past the
+    epoch's last stands for the first batch of the next.
+    """
+    max_epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
+    if math.isinf(trainer.num_training_batches):
+        if trainer.max_steps > 0:
+            return (max_epochs or 1) * trainer.global_step / trainer.max_steps, max_epochs or 1
+        return trainer.current_epoch, max_epochs or math.inf
+    updates = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+    is_over = batch_index >= trainer.num_training_batches
+    share = 1 if is_over else batch_index // trainer.accumulate_grad_batches / updates
+    done, epochs = trainer.current_epoch + share, max_epochs or math.inf
+    if trainer.max_steps > 0 and trainer.max_steps / updates <= epochs:
+        return done - _epochs_cut_off(trainer, updates), trainer.max_steps / updates
+    return done, epochs

@@ -1,31 +1,25 @@
 """Methods that attack with one step: Fast-AT (Wong et al. 2020) and N-FGSM (de Jorge et al. 2022)."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import nn
 
-from lightning_modules.methods.attack_based import AttackBased
-from lightning_modules.methods.inherited import shows_inherited
+from lightning_modules.methods.method import Method, parse_step_ratio
+from lightning_modules.methods.optimizers import OptimizerChoice
+from lightning_modules.methods.schedules import ScheduleChoice
 from ra_blocks.attacks import PGD, Attack
 from ra_blocks.attacks.pgd import NoisyFGSM
 from ra_blocks.core.errors import InputError
 
 
-class SingleStep(AttackBased):
-    """Linf only. Such training can lose its multi-step robustness at once; see `CollapseGuard`."""
-
-    is_single_step = True
-
-    def __init__(self, model: nn.Module, *, batchnorm: str = "train", **options: Any) -> None:
-        super().__init__(model, batchnorm=batchnorm, **options)
-        if self.norm != "Linf":
-            raise InputError(
-                f"{type(self).__name__} is defined for Linf only. For {self.norm}, use sat, trades or mart."
-            )
+def check_linf(method: Method) -> None:
+    if method.norm != "Linf":
+        raise InputError(
+            f"{type(method).__name__} is defined for Linf only. For {method.norm}, use sat, trades or mart."
+        )
 
 
-@shows_inherited
-class FastAT(SingleStep):
+class FastAT(Method):
     """Fast adversarial training (Wong et al. 2020): a uniform random start and one projected step.
 
     It is defined for Linf only, and can lose its multi-step robustness at once; see `CollapseGuard`.
@@ -33,6 +27,10 @@ class FastAT(SingleStep):
 
     Args:
         step_ratio: The step in multiples of `eps`.
+        step_size: The step in pixel units, in place of `step_ratio`.
+        batchnorm: The network's mode under attack. See `SAT`.
+        model, eps, norm, optimizer, schedule, validation_attack, label_smoothing: See `Method`.
+        eps_warmup_epochs, awp_gamma, awp_start_epoch, seed, lr, mean, std: See `Method`.
 
     Examples:
         >>> import lightning, timm, torch
@@ -45,17 +43,56 @@ class FastAT(SingleStep):
         10
     """
 
-    def __init__(self, model: nn.Module, *, step_ratio: float | None = 1.25, **options: Any) -> None:
-        super().__init__(model, step_ratio=step_ratio, **options)
-        self.adversary(self.eps)
+    is_single_step = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        step_ratio: float | None = 1.25,
+        step_size: float | str | None = None,
+        batchnorm: str = "train",
+        eps: float | str = "8/255",
+        norm: str = "Linf",
+        optimizer: OptimizerChoice | None = None,
+        schedule: ScheduleChoice | None = None,
+        validation_attack: Attack | None = None,
+        label_smoothing: float = 0.0,
+        eps_warmup_epochs: float = 0,
+        awp_gamma: float = 0.0,
+        awp_start_epoch: int = 0,
+        seed: int | None = None,
+        lr: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            eps=eps,
+            norm=norm,
+            optimizer=optimizer,
+            schedule=schedule,
+            validation_attack=validation_attack,
+            label_smoothing=label_smoothing,
+            eps_warmup_epochs=eps_warmup_epochs,
+            awp_gamma=awp_gamma,
+            awp_start_epoch=awp_start_epoch,
+            seed=seed,
+            lr=lr,
+            mean=mean,
+            std=std,
+        )
+        check_linf(self)
+        self.step_ratio, self.batchnorm = parse_step_ratio(step_size, step_ratio, self.eps, norm), batchnorm
+        FastAT.adversary(self, self.eps)  # Refuse bad settings now, not at the first batch.
 
     def adversary(self, eps: float) -> Attack:
         """The training attack at the budget `eps`."""
-        return PGD(eps, steps=1, step_size=self.step_at(eps), batchnorm=self.batchnorm)
+        step = self.step_ratio and self.step_ratio * eps
+        return PGD(eps, steps=1, step_size=step, batchnorm=self.batchnorm)
 
 
-@shows_inherited
-class NFGSM(SingleStep):
+class NFGSM(Method):
     """N-FGSM (de Jorge et al. 2022): strong uniform noise and one step, with no projection.
 
     It is defined for Linf only. Its training images can lie further than `eps` from the clean ones.
@@ -64,6 +101,10 @@ class NFGSM(SingleStep):
     Args:
         noise_ratio: The noise's half-width in multiples of `eps`.
         step_ratio: The step in multiples of `eps`. `None` means 1.
+        step_size: The step in pixel units, in place of `step_ratio`.
+        batchnorm: The network's mode under attack. See `SAT`.
+        model, eps, norm, optimizer, schedule, validation_attack, label_smoothing: See `Method`.
+        eps_warmup_epochs, awp_gamma, awp_start_epoch, seed, lr, mean, std: See `Method`.
 
     Examples:
         >>> import lightning, timm, torch
@@ -76,12 +117,61 @@ class NFGSM(SingleStep):
         2.0
     """
 
-    def __init__(self, model: nn.Module, *, noise_ratio: float = 2.0, **options: Any) -> None:
-        super().__init__(model, **options)
+    is_single_step = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        noise_ratio: float = 2.0,
+        step_ratio: float | None = None,
+        step_size: float | str | None = None,
+        batchnorm: str = "train",
+        eps: float | str = "8/255",
+        norm: str = "Linf",
+        optimizer: OptimizerChoice | None = None,
+        schedule: ScheduleChoice | None = None,
+        validation_attack: Attack | None = None,
+        label_smoothing: float = 0.0,
+        eps_warmup_epochs: float = 0,
+        awp_gamma: float = 0.0,
+        awp_start_epoch: int = 0,
+        seed: int | None = None,
+        lr: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            eps=eps,
+            norm=norm,
+            optimizer=optimizer,
+            schedule=schedule,
+            validation_attack=validation_attack,
+            label_smoothing=label_smoothing,
+            eps_warmup_epochs=eps_warmup_epochs,
+            awp_gamma=awp_gamma,
+            awp_start_epoch=awp_start_epoch,
+            seed=seed,
+            lr=lr,
+            mean=mean,
+            std=std,
+        )
+        check_linf(self)
+        self.step_ratio, self.batchnorm = parse_step_ratio(step_size, step_ratio, self.eps, norm), batchnorm
         self.noise_ratio = noise_ratio
-        self.adversary(self.eps)
+        NFGSM.adversary(self, self.eps)  # Refuse bad settings now, not at the first batch.
 
     def adversary(self, eps: float) -> Attack:
         """The training attack at the budget `eps`."""
-        step = self.step_at(eps) or eps
+        step = (self.step_ratio or 1) * eps
         return NoisyFGSM(eps, step_size=step, noise_ratio=self.noise_ratio, batchnorm=self.batchnorm)
+
+
+class _SingleStepKind(type):
+    def __instancecheck__(cls, method: object) -> bool:
+        return getattr(method, "is_single_step", False)
+
+
+class SingleStep(metaclass=_SingleStepKind):
+    """For `isinstance`. Use `Method.is_single_step` in its place."""

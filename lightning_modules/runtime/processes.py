@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 import joblib
 import torch
 import torch.distributed as dist
+from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, start_processes
 
@@ -26,7 +27,7 @@ from lightning_modules.runtime.signals import Interrupted, interrupt, is_preempt
 from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.core.devices import keep_freed_memory
 from ra_blocks.core.errors import InputError, ProcessDiedError
-from ra_blocks.evaluation.chunks import wait_for_all, waiting_group
+from ra_blocks.evaluation.chunks import gathered, wait_for_all, waiting_group
 
 _SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_GPUS = ("", "-1", "NoDevFiles")
@@ -229,6 +230,11 @@ def from_first(placement: Placement, compute: Callable[[], Shared]) -> Shared:
     if outcome[1] is not None:
         raise outcome[1]
     return found if placement.rank == 0 else outcome[0]
+
+
+def from_each_process(trainer: Trainer, value: Shared) -> list[Shared]:
+    """Each process's `value`, by rank. All of them must call it."""
+    return gathered(value) if trainer.world_size > 1 else [value]
 
 
 def leave_at_once(status: int = 1) -> NoReturn:

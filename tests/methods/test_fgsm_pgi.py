@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_modules import FGSMPGI
 from lightning_modules.data import GeneratedPool, ImageData, Indexed, read_digits
-from lightning_modules.methods.prior import Prior
+from lightning_modules.methods.fgsm_pgi import Prior
 from ra_blocks import RaNet
 from ra_blocks.core.errors import InputError
 

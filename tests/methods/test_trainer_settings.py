@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_modules import FGSMPGI, SAT, Natural
 from lightning_modules.callbacks import BestAndLast, TrainingCost
 from lightning_modules.data import Augmentation, ImageData, Phase, read_folder
-from lightning_modules.methods import passes, prior
+from lightning_modules.methods import fgsm_pgi, passes
 from ra_blocks.attacks import FGSM
 from ra_blocks.core.errors import InputError
 
@@ -68,7 +68,7 @@ def test_a_method_can_refuse_its_data_before_training(digits, monkeypatch):
 
     with pytest.raises(InputError, match="1 channel"):
         fit(ColourOnly(linear_model(64, 10)), ImageData(digits))
-    monkeypatch.setattr(prior, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(fgsm_pgi, "_MOST_BYTES", 1000)
     with pytest.raises(InputError, match="perturbations for 1,294 images"):
         FGSMPGI(linear_model(64, 10)).check_training_data(ImageData(digits))
 

@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_modules.jobs.config.targets import Target, call
 from lightning_modules.methods import Optimizer, StepSchedule
-from lightning_modules.methods.optimizing import OptimizerChoice, ScheduleChoice
+from lightning_modules.methods.optimizers import OptimizerChoice
+from lightning_modules.methods.schedules import ScheduleChoice
 from ra_blocks.core.arguments import check_choice
 
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
