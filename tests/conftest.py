@@ -30,11 +30,6 @@ def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start every Python process anew, not as a fork")
 
 
-def pytest_itemcollected(item):
-    if "finished_run" in item.fixturenames:  # Whichever of these comes first has to train it.
-        item.add_marker("slow")
-
-
 def pytest_collection_finish():
     """Each job of a sweep collects garbage, and would walk all that the tests have imported."""
     gc.freeze()

@@ -1,27 +1,22 @@
 """What `help()` shows of every public object."""
 
 import doctest
-import importlib
 import inspect
-import json
 import re
+import runpy
 
 import pytest
 import torch
 from support import ROOT
 
-INTERFACE = json.loads((ROOT / "tests/compatibility/interface.json").read_text())["python"]
-
-
-def _resolve(name):
-    path, _, member = name.partition(":")
-    module, _, attribute = path.rpartition(".")
-    value = getattr(importlib.import_module(module), attribute)
-    return getattr(value, member) if member else value
-
-
-OBJECTS = {_resolve(name): name for name in reversed(INTERFACE) if ":" not in name}
-METHODS = [name for name, arguments in INTERFACE.items() if ":" in name and arguments is not None]
+API = runpy.run_path(str(ROOT / "docs/hooks.py"))
+OBJECTS = {value: name for name, value in reversed(API["public_objects"]().items())}
+METHODS = {
+    f"{name}.{member}": getattr(value, member)
+    for value, name in OBJECTS.items()
+    for member in API["public_members"](value)
+    if inspect.isroutine(getattr(value, member, None)) and callable(getattr(value, member))
+}
 
 
 def _unnamed(value, text):
@@ -31,9 +26,8 @@ def _unnamed(value, text):
     return [name for name in names if not re.search(rf"\b{name}\b", text)]
 
 
-@pytest.mark.parametrize("name", sorted(OBJECTS.values()))
-def test_a_public_object_names_its_arguments_and_its_example_runs(name):
-    value = _resolve(name)
+@pytest.mark.parametrize(("value", "name"), OBJECTS.items(), ids=OBJECTS.values())
+def test_a_public_object_names_its_arguments_and_its_example_runs(value, name):
     text = inspect.cleandoc(value.__doc__)
     assert _unnamed(value, text.partition(">>>")[0]) == []
     torch.manual_seed(0)
@@ -45,5 +39,5 @@ def test_a_public_object_names_its_arguments_and_its_example_runs(name):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_public_method_names_its_arguments(name):
-    method = _resolve(name)
+    method = METHODS[name]
     assert inspect.getdoc(method) and _unnamed(method, inspect.getdoc(method)) == []

@@ -16,8 +16,6 @@ from ra_blocks import Result, evaluate
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.records.keys import flatten
 
-pytestmark = pytest.mark.slow
-
 PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TASKS = re.split(r"^## ", (ROOT / "docs/quickstart.md").read_text(), flags=re.MULTILINE)[1:]
 EXTENDING = re.split(r"^## ", (ROOT / "docs/extending.md").read_text(), flags=re.MULTILINE)[1:]

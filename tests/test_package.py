@@ -26,12 +26,10 @@ print(settings == settings_now)
 print({"lightning", "hydra", "omegaconf"} & set(sys.modules), timm.is_model("ra_resnet50"))"""
 
 
-@pytest.mark.slow
 def test_importing_ra_blocks_only_registers_with_timm(tmp_path, cold):
     assert run_process(sys.executable, "-c", WATCH_IMPORT, cwd=tmp_path).stdout == "[]\nTrue\nset() True\n"
 
 
-@pytest.mark.slow
 def test_timm_imports_the_same_whoever_comes_first(tmp_path, cold):
     script = "import {}, timm.utils.summary as s; print(type(vars(s).get('wandb')))"
     first, alone = (
@@ -80,7 +78,6 @@ sys.exit(cli.main(["train", *{LEARNS}]))"""
     assert done.stderr == "" and len(list(tmp_path.glob("runs/*/result.json"))) == 1
 
 
-@pytest.mark.slow
 def test_the_demo(tmp_path):
     done = run_process(sys.executable, ROOT / "docs/demo.py", *QUICK, "eval.suite=fast", cwd=tmp_path)
     assert (

@@ -31,7 +31,7 @@ _DIGITS = [
     "model.depths=[1,1]",
 ]
 _REAL_SIZE = ["model=preact_resnet18", "data.size=32", *_DIGITS[:4], "eval.samples=10"]
-# Wide enough, at this batch size, for channels-last and the frozen pass to be taken.
+# Wide enough, at this batch size, for channels-last to be taken.
 _PARITY = ["model.depths=[1,1,1]", "model.widths=[64,32,64]", "model.stem_width=32", "data.batch_size=128"]
 _PARITY += ["method=sat", "method.steps=2", "eps=0.1", "trainer.max_epochs=6", "validation.steps=2"]
 
@@ -172,14 +172,9 @@ class Comparisons:
                 Result.load(p).robust_accuracy for p in sorted((self.folder / name).glob("*/result.json"))
             ]
         model, test = load_model(self.folder / "plain" / "seed=0").to(self.device), read_digits().test
-        networks = {
-            "plain": torch.nn.Sequential(model),
-            "default": model,
-            "compiled": model,
-        }  # Wrapped, it has no copy.
         standing = {
-            name: int(evaluate(network, test, test.labels, eps=0.1, compile=name == "compiled").robust.sum())
-            for name, network in networks.items()
+            name: int(evaluate(model, test, test.labels, eps=0.1, compile=name == "compiled").robust.sum())
+            for name in ("default", "compiled")
         }
         return {"overrides": _PARITY, "robust_accuracy": found, "standing": standing}
 

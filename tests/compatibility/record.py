@@ -1,8 +1,7 @@
-"""Record a release in a new folder beside this file: its interface, and a tiny file of each format."""
+"""Record a release in a new folder beside this file: a tiny file of each format."""
 
 import contextlib
 import json
-import runpy
 import shutil
 import sys
 import tempfile
@@ -54,8 +53,6 @@ def _write():
         "robust": Result.load("run/result.json").robust.tolist(),
     }
     Path("expected.json").write_text(json.dumps(expected | {"run": RUN, "sweep": SWEEP, "search": SEARCH}))
-    interface = runpy.run_path(str(HERE / "interface.py"))["current"]()
-    Path("interface.json").write_text(json.dumps(interface, indent=1) + "\n")
     for path in (
         *Path().rglob(".*lock"),
         *Path().rglob("*.png"),

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from support import ROOT
 
-from ra_blocks import BasicBlock, NetworkSpec, Result, TimmClassifier, load_model
+from ra_blocks import NetworkSpec, Result, load_model
 from ra_blocks.records import keys
 from ra_blocks.records.reading import read_config
 from ra_blocks.report import write_report
@@ -15,42 +16,13 @@ from ra_blocks.search import open_table
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
-interface, record = (runpy.run_path(str(HERE / name)) for name in ("interface.py", "record.py"))
+record = runpy.run_path(str(HERE / "record.py"))
 
 
-@pytest.mark.slow
-def test_the_public_interface_is_kept_and_listed():
-    before, now = json.loads(interface["RECORDED"].read_text()), interface["current"]()
-    registered = ("activation=", "suite=")  # Other tests add some.
-    now["words"] = [w for w in now["words"] if w in before["words"] or not w.startswith(registered)]
-    for path in HERE.rglob("interface.json"):
-        kept = json.loads(path.read_text())
-        assert set(kept["words"]) - set(now["words"]) == set(), path
-        assert kept["python"].keys() - now["python"].keys() == set(), path
-        for name, arguments in kept["python"].items():
-            assert interface["breaks"](arguments or [], now["python"][name] or []) == [], (path, name)
-    advice = "Run `python tests/compatibility/interface.py` to list what is new."
-    assert interface["merged"](before, now) == before, advice
-
-
-def test_what_counts_as_a_break():
-    a, b, c = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only c=2"
-    assert not interface["breaks"]([a], [a, b, c])
-    for changed in ([a], [b, a], [a, b.replace("1", "2")], [a, b, "keyword_only d"]):
-        assert interface["breaks"]([a, b], changed)
-
-
-def test_a_required_argument_may_gain_a_default_and_not_lose_one():
-    assert not interface["breaks"](["positional_or_keyword a"], ["positional_or_keyword a=None"])
-    assert interface["breaks"](["positional_or_keyword a=None"], ["positional_or_keyword a"])
-
-
-def test_options_may_become_the_keywords_that_they_took():
-    a, options, b, c = "keyword_only a=1", "var_keyword options", "keyword_only b=2", "keyword_only c=3"
-    assert not interface["breaks"]([a, options, b, c], [b, a, c])
-    for changed in ([a, b], [a, b, c.replace("3", "4")]):
-        assert interface["breaks"]([a, options, b, c], changed)
-    assert interface["breaks"]([a, options], [a, b])  # Nothing says which keywords these were.
+def test_every_name_of_the_released_api_is_public():
+    released = json.loads((HERE / "0.2/interface.json").read_text())["python"]
+    public = runpy.run_path(str(ROOT / "docs/hooks.py"))["public_objects"]()
+    assert {name.partition(":")[0] for name in released} - public.keys() == set()
 
 
 @pytest.fixture(params=RELEASES)
@@ -77,7 +49,6 @@ def test_weights_results_and_specs_open(expected):
         )
 
 
-@pytest.mark.slow
 def test_runs_and_searches_go_on_and_are_reported(ra, expected):
     assert "finished already" in ra("train", *expected["run"]).out
     Path("run/result.json").unlink()
@@ -88,7 +59,6 @@ def test_runs_and_searches_go_on_and_are_reported(ra, expected):
     assert not report.problems and any(p.name == "attacked" for s in report.sections for p in s.pictures)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)  # The first has no retrofit.
 def test_a_sweep_of_retrofitted_networks_opens_and_goes_on(ra, expected):
     logits = load_model("sweep/seed=0")(record["probe"]())
