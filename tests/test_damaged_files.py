@@ -111,7 +111,6 @@ def damage_in_turn(name):
     Path(name).write_bytes(whole)
 
 
-@pytest.mark.slow
 def test_a_damaged_file_is_read_or_refused_in_words(readers):
     crashes = {}
     for name, read in readers.items():
@@ -128,7 +127,6 @@ def test_a_damaged_file_is_read_or_refused_in_words(readers):
     assert crashes == {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "figure"),
     [

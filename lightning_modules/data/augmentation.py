@@ -1,8 +1,7 @@
-"""Training augmentation. All but the resized crop is done a batch at a time, on the batch's device."""
+"""`Augmentation`, which applies our transforms in a fixed order, and then those of the user."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import rgb_to_grayscale
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 from lightning_modules.data.transforms import (
     IDBH,
@@ -21,53 +21,109 @@ from lightning_modules.data.transforms import (
     Mixing,
     MixUp,
     RandAugment,
-    as_step,
+    cropped,
+    flipped,
+    jittered,
+    lit,
     rotated,
 )
+from ra_blocks.attacks.classifier import PIXEL_TOLERANCE
+from ra_blocks.attacks.guard import kept_random_state, seed_globally
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number
-from ra_blocks.core.devices import sent_to
+from ra_blocks.core.devices import is_accelerator, sent_to
 from ra_blocks.core.errors import InputError
 
-# The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
-_COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
-_COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
-_AREAS, _RATIOS, _TRIES = (0.08, 1.0), (3 / 4, 4 / 3), 10  # Those of Szegedy et al. 2015, and torchvision.
+_NEED_PIL = (v1.ToTensor, v1.PILToTensor, v2.PILToTensor)
+_NEED_BYTES = (
+    v1.AugMix,
+    v1.AutoAugment,
+    v1.RandAugment,
+    v1.RandomEqualize,
+    v1.RandomPosterize,
+    v1.TrivialAugmentWide,
+    v2.JPEG,
+)
 
 
-def _crop_box(width: int, height: int, draws: Sequence[Sequence[float]]) -> tuple[int, int, int, int]:
-    """The first of the drawn boxes that fits, or else the largest central one of an allowed ratio."""
-    for area, ratio, left, top in draws:
-        area = width * height * (_AREAS[0] + area * (_AREAS[1] - _AREAS[0]))
-        ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** ratio
-        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < wide <= width and 0 < high <= height:
-            x, y = int(left * (width - wide + 1)), int(top * (height - high + 1))
-            return x, y, x + wide, y + high
-    wide, high = min(width, round(height * _RATIOS[1])), min(height, round(width / _RATIOS[0]))
-    x, y = (width - wide) // 2, (height - high) // 2
-    return x, y, x + wide, y + high
+@contextmanager
+def _seeded_from(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """Let code that draws from the global random states follow `generator`, and leave those as they were."""
+    with kept_random_state(device):
+        seed_globally(int(torch.randint(2**62, (), generator=generator)))
+        yield
 
 
-def resized_crops(
-    count: int, size: tuple[int, int], generator: torch.Generator
-) -> Callable[[int, Image.Image], Image.Image]:
-    """The crop for each place of a batch. All is drawn here, so the images can come in any order."""
-    draws = torch.rand(count, _TRIES, 4, generator=generator).tolist()
-
-    def crop(place: int, image: Image.Image) -> Image.Image:
-        return image.crop(_crop_box(*image.size, draws[place])).resize(size[::-1], Image.Resampling.BILINEAR)
-
-    return crop
+def _composed(transform: object) -> list[object]:
+    """A transform, and all those that are composed within it."""
+    inner = getattr(transform, "transforms", ())
+    return [transform, *(step for part in inner for step in _composed(part))]
 
 
-def jittered(pixels: Tensor, factors: Tensor, order: Tensor) -> Tensor:
-    """Scale each image's brightness, contrast and saturation by its three `factors`, in its own `order`."""
-    for kind in order.T:
-        grey = rgb_to_grayscale(pixels)
-        is_contrast, is_saturation = ((kind == number).view(-1, 1, 1, 1) for number in (1, 2))
-        neutral = torch.where(is_contrast, grey.mean((2, 3), keepdim=True), grey * is_saturation)
-        pixels = torch.lerp(neutral, pixels, factors.gather(1, kind[:, None]).view(-1, 1, 1, 1)).clamp_(0, 1)
-    return pixels
+@dataclass(frozen=True)
+class _EachImage(BatchTransform):
+    """A function of one image. Given a batch, torchvision would draw once for all of its images."""
+
+    transform: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        for step in _composed(self.transform):
+            if isinstance(step, v1.Normalize | v2.Normalize):
+                raise InputError("Leave Normalize out of data.transforms: networks normalise inside.")
+            if isinstance(step, v2.MixUp | v2.CutMix):
+                raise InputError(
+                    f"List {type(step).__name__} in data.transforms by itself: it needs the batch."
+                )
+
+    def _inputs(self, pixels: Tensor) -> Any:
+        """The images in the form that the transform takes. Some of torchvision's need PIL images or bytes."""
+        steps = _composed(self.transform)
+        kinds = [step for step in steps if isinstance(step, (*_NEED_PIL, v2.ToTensor, v1.ToPILImage))]
+        needs_pil = bool(kinds) and not isinstance(kinds[0], v1.ToPILImage)
+        if not (needs_pil or any(isinstance(step, _NEED_BYTES) for step in steps)):
+            return pixels
+        images = (pixels * 255).round().byte().cpu()
+        return map(v2.functional.to_pil_image, images) if needs_pil else images
+
+    def __call__(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
+        with _seeded_from(generator, pixels.device):
+            images = [self.transform(image) for image in self._inputs(pixels)]
+        images = [v2.functional.pil_to_tensor(i) if isinstance(i, Image.Image) else i for i in images]
+        name = type(self.transform).__name__
+        for image in images:
+            if not isinstance(image, Tensor) or image.shape != pixels.shape[1:]:
+                made = list(image.shape) if isinstance(image, Tensor) else f"a {type(image).__name__}"
+                raise InputError(
+                    f"The transform {name} must return an image of the shape {list(pixels.shape[1:])}, and "
+                    f"returned {made}. To train at another size, set data.size."
+                )
+        changed = v2.functional.to_dtype(torch.stack(images).as_subclass(Tensor), pixels.dtype, scale=True)
+        if not is_accelerator(changed.device) and (changed - 0.5).abs().max() > 0.5 + PIXEL_TOLERANCE:
+            raise InputError(
+                f"The transform {name} made pixels outside [0, 1]. Clamp them, and do not normalise."
+            )
+        return changed.to(pixels.device)
+
+
+@dataclass(frozen=True)
+class _TorchvisionMixing(Mixing):
+    """torchvision's `MixUp` or `CutMix`."""
+
+    transform: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+    def __call__(self, pixels: Tensor, labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        with _seeded_from(generator, pixels.device):
+            return self.transform(pixels, labels)
+
+
+def _as_step(transform: Any) -> BatchTransform | Mixing:
+    """One of `data.transforms`, in the form that takes a batch."""
+    if isinstance(transform, BatchTransform | Mixing):
+        return transform
+    if isinstance(transform, type) or not callable(transform):
+        raise InputError(f"Each of data.transforms must be a built transform, not {transform!r}.")
+    if isinstance(transform, v2.MixUp | v2.CutMix):
+        return _TorchvisionMixing(transform)
+    return _EachImage(transform)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +205,7 @@ class Augmentation:
             MixUp(self.mixup) if self.mixup else None,
             CutMix(self.cutmix) if self.cutmix else None,
         ]
-        return [as_step(step) for step in (*filter(None, ours), *self.transforms)]
+        return [_as_step(step) for step in (*filter(None, ours), *self.transforms)]
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """Augment a batch. The steps that also change the labels are left to `mix`.
@@ -166,31 +222,22 @@ class Augmentation:
                 f"Augmentation takes uint8 images from 0 to 255, not {images.dtype} pixels in [0, 1]. "
                 "Convert them with (images * 255).round().byte()."
             )
-        to_device = functools.partial(sent_to, images)
         check_augmentation(self, images.shape[1:])
-        count, _, height, width = images.shape
-        padding = min(height, width) // 8 if self.crop_padding is None else self.crop_padding
+        padding = min(images.shape[2:]) // 8 if self.crop_padding is None else self.crop_padding
         if padding and not (self.resized_crop or self.idbh):
-            padded = F.pad(images, [padding] * 4, "constant" if self.pad_mode == "zeros" else "reflect")
-            top, left = to_device(torch.randint(2 * padding + 1, (2, count), generator=generator))
-            crops = padded.unfold(2, height, 1).unfold(3, width, 1)
-            images = crops[torch.arange(count, device=images.device), :, top, left]
+            images = cropped(images, padding, self.pad_mode, generator)
         if self.flip:
-            mirrored = to_device(torch.rand(count, 1, 1, 1, generator=generator) < 0.5)
-            images = torch.where(mirrored, images.flip(3), images)
+            images = flipped(images, generator)
         pixels = images.to(torch.float32, copy=True).div_(255)
         if self.color_jitter:
-            amounts, turns = torch.rand(2, count, 3, generator=generator)
+            amounts, turns = torch.rand(2, len(pixels), 3, generator=generator)
             factors = 1 + self.color_jitter * (2 * amounts - 1)
-            pixels = jittered(pixels, to_device(factors), to_device(turns.argsort(1)))
+            pixels = jittered(pixels, sent_to(pixels, factors), sent_to(pixels, turns.argsort(1)))
         if self.rotation:
-            degrees = (2 * torch.rand(count, generator=generator) - 1) * self.rotation
-            pixels = rotated(pixels, to_device(degrees))
+            degrees = (2 * torch.rand(len(pixels), generator=generator) - 1) * self.rotation
+            pixels = rotated(pixels, sent_to(pixels, degrees))
         if self.lighting:
-            amounts = (
-                torch.randn(count, 3, generator=generator) * self.lighting * torch.tensor(_COMPONENT_SIZES)
-            )
-            pixels.add_(to_device(amounts @ torch.tensor(_COMPONENTS).T)[:, :, None, None]).clamp_(0, 1)
+            pixels = lit(pixels, self.lighting, generator)
         for step in self._steps():
             if isinstance(step, BatchTransform):
                 pixels = step(pixels, generator)

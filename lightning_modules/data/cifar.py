@@ -2,8 +2,6 @@
 
 import io
 import pickle
-import tarfile
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,57 +12,22 @@ import torch
 
 from lightning_modules.data.image_files import flatten, open_image
 from lightning_modules.data.splits import Split, Splits, check_path, check_url, from_channels_last
+from ra_blocks.core.archives import walk_archive
 from ra_blocks.core.arguments import check_bool
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
-from ra_blocks.core.files import ZIP_ERRORS, download_file, unreadable
-from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.files import download_file, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES
 from ra_blocks.core.tensor_files import read_array
-
-_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-
-
-class _Recorded:
-    """Stands in for a NumPy object, and only remembers how the pickle would have built it."""
-
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def to_array(self) -> np.ndarray:
-        if self.state is None:  # Protocol 5 passes the buffer as an argument.
-            data, dtype, shape, order = self.arguments
-        else:
-            _, shape, dtype, fortran, data = self.state
-            order = "F" if fortran else "C"
-        kind = np.dtype(dtype.arguments[0])
-        if kind.kind not in "ui":
-            raise pickle.UnpicklingError(f"it holds an array of {kind}")
-        data = data.encode("latin1") if isinstance(data, str) else data
-        return np.frombuffer(data, kind).reshape(shape, order=order)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Callable[..., object]:
-        if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
-            return _Recorded
-        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
-            return lambda text, _: text.encode("latin1")
-        raise pickle.UnpicklingError(f"it would run {module}.{name}")
-
-
-def read_array_pickle(data: bytes) -> dict[str, Any]:
-    """A pickled dictionary of integer arrays and plain values, with text keys."""
-    content = _Unpickler(io.BytesIO(data), encoding="latin1").load()
-    content = {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
-    return content | {key: value.to_array() for key, value in content.items() if isinstance(value, _Recorded)}
-
 
 SITE = "https://www.cs.toronto.edu/~kriz/"
 CIFAR10_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+CIFAR10_1_URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"
+CIFAR10_1_FILES = {
+    "cifar10.1_v6_data.npy": "sha256:2997188e5816f5bd545dc77771b6227828c28146049fcecf3fa10775474cacc6",
+    "cifar10.1_v6_labels.npy": "sha256:ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
+}
+
+_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
 _PIXELS = 3 * 32 * 32
 _NAME_FILES = {"meta", "fine_label_names.txt"}
 
@@ -73,6 +36,8 @@ Arrays = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class _Edition:
+    """CIFAR-10 or CIFAR-100: its files in the Python form, and the folders that any form unpacks to."""
+
     classes: int
     train: tuple[str, ...]
     test: str
@@ -176,8 +141,9 @@ def read_cifar100(
 
 
 def _locate(edition: _Edition, root: Path) -> Path | None:
+    """The archive or the folder that holds the images."""
     if root.is_file():
-        return root
+        return root.parent if root.suffix == ".parquet" else root
     for folder in (root, *(root / name for name in edition.folders)):
         if any((folder / name).is_file() for name in edition.batches) or any(folder.glob("t*-*.parquet")):
             return folder
@@ -199,88 +165,59 @@ def _read(edition: _Edition, root: Path, download: bool, url: str | None, checks
     if source is None:
         url = check_url("data.url", url or SITE + edition.archive)
         source = download_file(url, root / edition.archive, checksum or f"md5:{edition.md5}")
-    if source.suffix == ".parquet":
-        source = source.parent
+    files = _files(edition, source)
 
-    files = _files(source, lambda name: name in edition.batches | _NAME_FILES or name.endswith(".parquet"))
-    if any(name.endswith(".parquet") for name in files):
-        parse, names = _parse_parquet, [_shards(files, split) for split in ("train", "test")]
-    else:
-        suffix = ".bin" if any(name.endswith(".bin") for name in files) else ""
-        parse = _parse_binary if suffix else _parse_pickle
-        names = [[name + suffix for name in edition.train], [edition.test + suffix]]
+    def split(role: str, batches: tuple[str, ...]) -> Split:
+        parts = [_parse(edition, source, name, files) for name in _file_names(files, role, batches)]
+        images, labels = (torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
+        return Split(images, labels, f"{source} ({role})")
 
-    splits = []
-    for group, role in zip(names, ("train", "test"), strict=True):
-        parsed = [_parse(parse, edition, source, name, files) for name in group]
-        images, labels = (np.concatenate(arrays) for arrays in zip(*parsed, strict=True))
-        splits.append(Split(torch.from_numpy(images), torch.from_numpy(labels), f"{source} ({role})"))
-    sizes = tuple(len(split) for split in splits)
+    train, test = split("train", edition.train), split("test", (edition.test,))
     note = (
-        f"{source} holds {sizes[0]:,} and {sizes[1]:,} images, where the published set has 50,000 and 10,000."
+        f"{source} holds {len(train):,} and {len(test):,} images, "
+        "where the published set has 50,000 and 10,000."
     )
-    return Splits(
-        classes=_class_names(edition, files),
-        train=splits[0],
-        test=splits[1],
-        notes=() if sizes == (50_000, 10_000) else (note,),
-    )
+    notes = () if (len(train), len(test)) == (50_000, 10_000) else (note,)
+    return Splits(classes=_class_names(edition, files), train=train, test=test, notes=notes)
 
 
-def _shards(files: dict[str, bytes], split: str) -> list[str]:
-    """The Parquet files that a split must have. Their names say how many there are, so none goes missing."""
-    found = sorted(name for name in files if name.startswith(f"{split}-") and name.endswith(".parquet"))
+def _files(edition: _Edition, source: Path) -> dict[str, bytes]:
+    """The files with images or class names, by their base names."""
+
+    def is_wanted(name: str) -> bool:
+        return name in edition.batches | _NAME_FILES or (
+            name.endswith(".parquet") and not name.startswith(".")
+        )
+
+    if source.is_dir():
+        return {
+            path.name: path.read_bytes()
+            for path in source.iterdir()
+            if is_wanted(path.name) and path.is_file()
+        }
+    with walk_archive(source, "an archive", MAX_SMALL_SET_BYTES) as members:
+        named = ((PurePosixPath(member.name).name, member) for member in members)
+        return {name: member.open().read() for name, member in named if is_wanted(name)}
+
+
+def _file_names(files: dict[str, bytes], role: str, batches: tuple[str, ...]) -> list[str]:
+    """The files that a split must have, in the form that `files` are in."""
+    if not any(name.endswith(".parquet") for name in files):
+        suffix = ".bin" if any(name.endswith(".bin") for name in files) else ""
+        return [name + suffix for name in batches]
+    # The names of Parquet files say how many there are, so none goes missing.
+    found = sorted(name for name in files if name.startswith(f"{role}-") and name.endswith(".parquet"))
     total = found[0].removesuffix(".parquet").rpartition("-of-")[2] if found else "00001"
     if total.isdecimal() and len(total) <= 5:
-        return [f"{split}-{i:05}-of-{total}.parquet" for i in range(int(total))]
+        return [f"{role}-{i:05}-of-{total}.parquet" for i in range(int(total))]
     return found
 
 
-def _files(source: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    """The wanted files by base name. Archives are read in memory, and never unpacked."""
-    if source.is_dir():
-        return {
-            path.name: path.read_bytes() for path in source.iterdir() if path.is_file() and wanted(path.name)
-        }
-
-    expanded = 0
-
-    def keep(path: str, size: int) -> str | None:
-        nonlocal expanded
-        expanded, name = expanded + size + 512, PurePosixPath(path).name
-        check_expansion(source, expanded, MAX_SMALL_SET_BYTES)
-        return name if wanted(name) and not name.startswith(".") else None
-
-    files = {}
-    try:
-        if source.suffix.lower() == ".zip":
-            with zipfile.ZipFile(source) as bundle:
-                entries = (i for i in bundle.infolist() if not i.is_dir())
-                return {name: bundle.read(i) for i in entries if (name := keep(i.filename, i.file_size))}
-        with tarfile.open(source) as archive:
-            for member in archive:
-                if (
-                    member.isfile()
-                    and (name := keep(member.name, member.size))
-                    and (file := archive.extractfile(member))
-                ):
-                    files[name] = file.read()
-            while rest := archive.fileobj.read(2**20):  # The compressor's checksum is tested at its end only.
-                keep("", len(rest))
-    except (tarfile.TarError, *ZIP_ERRORS) as error:
-        raise unreadable(source, "an archive", error) from None
-    return files
-
-
-def _parse(
-    parse: Callable[[bytes, _Edition], Arrays],
-    edition: _Edition,
-    source: Path,
-    name: str,
-    files: dict[str, bytes],
-) -> Arrays:
+def _parse(edition: _Edition, source: Path, name: str, files: dict[str, bytes]) -> Arrays:
+    """The images (N, 3, 32, 32) and the labels in one of the `files`."""
     if name not in files:
         raise MissingFileError(f"{source} lacks {name}. Is it the whole of CIFAR-{edition.classes}?")
+    parse = {"": _parse_pickle, ".bin": _parse_binary, ".parquet": _parse_parquet}[PurePosixPath(name).suffix]
     try:
         images, labels = parse(files[name], edition)
         if images.dtype != np.uint8 or images.shape != (len(labels), 3, 32, 32) or len(labels) == 0:
@@ -295,6 +232,48 @@ def _parse(
             raise unreadable(source / name, expected, error) from None
         raise InputError(f"{name} in {source} is not {expected} ({error}).") from None
     return images, labels.astype(np.int64)
+
+
+class _Recorded:
+    """A placeholder for a NumPy object, which only remembers how the pickle would have built it."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def to_array(self) -> np.ndarray:
+        if self.state is None:  # Protocol 5 passes the buffer as an argument.
+            data, dtype, shape, order = self.arguments
+        else:
+            _, shape, dtype, fortran, data = self.state
+            order = "F" if fortran else "C"
+        kind = np.dtype(dtype.arguments[0])
+        if kind.kind not in "ui":
+            raise pickle.UnpicklingError(f"it holds an array of {kind}")
+        data = data.encode("latin1") if isinstance(data, str) else data
+        return np.frombuffer(data, kind).reshape(shape, order=order)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Runs nothing that a pickle names."""
+
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
+            return _Recorded
+        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
+            return lambda text, _: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
+
+
+def read_array_pickle(data: bytes) -> dict[str, Any]:
+    """A pickled dictionary of integer arrays and plain values, with text keys."""
+    content = _Unpickler(io.BytesIO(data), encoding="latin1").load()
+    content = {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+    return content | {key: value.to_array() for key, value in content.items() if isinstance(value, _Recorded)}
 
 
 def _parse_pickle(data: bytes, edition: _Edition) -> Arrays:
@@ -330,25 +309,19 @@ def _class_names(edition: _Edition, files: dict[str, bytes]) -> list[str]:
     names = files.get("fine_label_names.txt", b"").decode(errors="replace").split()
     if "meta" in files:
         try:
-            names = [
-                n.decode() if isinstance(n, bytes) else n
-                for n in read_array_pickle(files["meta"])["fine_label_names"]
-            ]
+            listed = read_array_pickle(files["meta"])["fine_label_names"]
+            names = [name.decode() if isinstance(name, bytes) else name for name in listed]
         except Exception as error:
             raise InputError(f"CIFAR-100's file `meta` is damaged ({error}). Fetch it again.") from None
     return names if len(names) == 100 else [str(label) for label in range(100)]
 
 
-CIFAR10_1_URL = "https://github.com/modestyachts/CIFAR-10.1/blob/master/datasets/{name}?raw=true"
-CIFAR10_1_FILES = {
-    "cifar10.1_v6_data.npy": "sha256:2997188e5816f5bd545dc77771b6227828c28146049fcecf3fa10775474cacc6",
-    "cifar10.1_v6_labels.npy": "sha256:ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
-}
-
-
 @file_errors()
 def read_cifar10_1(root: str | Path, *, download: bool = False) -> Split:
-    """Read the two `.npy` files from `root`, or from where a clone of the authors' repository has them."""
+    """Read CIFAR-10.1 v6, a validation set that leaves all of CIFAR-10 for training.
+
+    Its two `.npy` files are in `root`, or where a clone of the authors' repository has them.
+    """
     root = check_path("data.cifar10_1", root)
     check_bool("data.download", download)
     root = root.parent if root.is_file() else root

@@ -1,7 +1,10 @@
-"""Three sets of digits: scikit-learn's, MNIST and SVHN."""
+"""Three sets of digits.
+
+scikit-learn's are by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository). MNIST (LeCun, Cortes and
+Burges) and SVHN (Netzer et al. 2011) are read through torchvision.
+"""
 
 import functools
-import gzip
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +17,13 @@ from torch import Tensor
 from torchvision import datasets
 
 from lightning_modules.data.splits import Split, Splits, check_path
+from ra_blocks.core.archives import damage_errors, read_gzip
 from ra_blocks.core.arguments import check_bool, check_int, check_size
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors, first_line
-from ra_blocks.core.files import unreadable
-from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES
+
+_DIGITS = [str(digit) for digit in range(10)]
+_PARSER_ERRORS = (Exception,)  # torchvision and SciPy report damage as nearly every built-in exception.
 
 
 @functools.cache
@@ -51,10 +57,7 @@ def read_digits(*, size: int | Sequence[int] = 8, split_seed: int = 0) -> Splits
     images = F.interpolate(ink.float()[:, None] / 16, size, mode="bilinear")
     everything = Split((images * 255).round().byte(), labels, "scikit-learn's digits")
     train, test = everything.divide(360, split_seed)
-    return Splits(classes=[str(digit) for digit in range(10)], train=train, test=test)
-
-
-_DIGITS = [str(digit) for digit in range(10)]
+    return Splits(classes=_DIGITS, train=train, test=test)
 
 
 @contextmanager
@@ -67,16 +70,6 @@ def _downloading(name: str) -> Iterator[None]:
         ) from None
 
 
-@contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, PermissionError):
-        raise
-    except Exception as error:  # torchvision and SciPy report damage as nearly every built-in exception.
-        raise unreadable(path, kind, error) from None
-
-
 def _find(root: Path, folders: tuple[str, ...], *names: str) -> Path:
     found = next((p for folder in folders for name in names if (p := root / folder / name).is_file()), None)
     if found is None:
@@ -87,15 +80,13 @@ def _find(root: Path, folders: tuple[str, ...], *names: str) -> Path:
 def _mnist_array(root: Path, name: str) -> Tensor:
     spellings = [spelt + suffix for spelt in (name, name.replace("-idx", ".idx")) for suffix in ("", ".gz")]
     path = _find(root, ("", "raw", "MNIST/raw", "mnist"), *spellings)
-    with _reading(path, "an MNIST file"), tempfile.TemporaryDirectory() as folder:
+    read = datasets.mnist.read_image_file if "images" in name else datasets.mnist.read_label_file
+    with tempfile.TemporaryDirectory() as folder:  # torchvision takes only the path of an unpacked file.
         plain = Path(folder, name) if path.suffix == ".gz" else path
         if plain != path:
-            with gzip.open(path) as packed:
-                content = packed.read(MAX_SMALL_SET_BYTES + 1)
-            check_expansion(path, len(content), MAX_SMALL_SET_BYTES)
-            plain.write_bytes(content)
-        read = datasets.mnist.read_image_file if "images" in name else datasets.mnist.read_label_file
-        return read(str(plain))
+            plain.write_bytes(read_gzip(path, "an MNIST file", MAX_SMALL_SET_BYTES))
+        with damage_errors(path, "an MNIST file", _PARSER_ERRORS):
+            return read(str(plain))
 
 
 @file_errors()
@@ -180,7 +171,7 @@ def read_svhn(root: str | Path, *, download: bool = False) -> Splits:
             with _downloading("SVHN"):
                 datasets.SVHN(root, role, download=True)
         path = _find(root, folders, name)
-        with _reading(path, "an SVHN file"):
+        with damage_errors(path, "an SVHN file", _PARSER_ERRORS):
             found = _AnySVHN(path.parent, role)
         return Split(torch.from_numpy(found.data).contiguous(), torch.from_numpy(found.labels), str(path))
 

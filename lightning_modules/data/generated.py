@@ -3,6 +3,7 @@
 import glob
 import logging
 import math
+import os
 import shutil
 import struct
 import tokenize
@@ -10,23 +11,33 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from filelock import FileLock
+from numpy.lib import format as npy
 from torch import Tensor
 
 from lightning_modules.data.splits import check_path, from_channels_last
+from ra_blocks.core.archives import ARCHIVE_ERRORS, damage_errors
 from ra_blocks.core.errors import FileError, InputError, MissingFileError, file_errors
-from ra_blocks.core.files import ZIP_ERRORS, atomic_write, cache_folder, unreadable
-from ra_blocks.core.limits import MAX_POOL_BYTES, TooLargeError, check_expansion
+from ra_blocks.core.files import atomic_write, cache_folder
+from ra_blocks.core.limits import MAX_POOL_BYTES, check_expansion
 from ra_blocks.core.seeds import seeded_generator
 
 logger = logging.getLogger("ra_blocks")
 
+UPDATES = 64
+"""The updates in a window, whose images are read together and then shuffled."""
+
+STRETCHES = 256
+"""The stretches of neighbouring images in a window. Each starts in its own part of the pool, so that a pool
+that is sorted by class still gives balanced batches."""
+
 _LABELS_AT_ONCE = 2**16
+_NPZ_ERRORS = (*ARCHIVE_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError)
 
 
 @dataclass(frozen=True)
@@ -52,43 +63,62 @@ class _DiskArray:
         return np.frombuffer(b"".join(blocks), self.dtype).reshape(sum(lengths), *self.shape[1:])
 
 
-@file_errors()
-def _unpack(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> None:
-    """Of the processes that share a cache, one does it and the others wait."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(".unpacking.lock")):
-        if not path.is_file():
-            with archive.open(entry) as packed, atomic_write(path) as unpacked:
-                shutil.copyfileobj(packed, unpacked, 2**20)
+def _unpack(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Path:
+    """A compressed stream has no random access, so it is unpacked into the cache, by one process for all."""
+    check_expansion(path, entry.file_size, MAX_POOL_BYTES)
+    copy = cache_folder() / f"{entry.filename.removesuffix('.npy')}-{entry.CRC:08x}-{entry.file_size}.npy"
+    if copy.is_file():
+        return copy
+    try:
+        with file_errors():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(copy.with_name(".unpacking.lock")):
+                if not copy.is_file():  # Another process may have held the lock.
+                    with archive.open(entry) as packed, atomic_write(copy) as unpacked:
+                        shutil.copyfileobj(packed, unpacked, 2**20)
+    except FileError as error:
+        raise FileError(
+            f"Cannot unpack {path} into {cache_folder()} ({error.strerror}). "
+            "Set RA_BLOCKS_CACHE to a folder that you can write to and that has room."
+        ) from None
+    return copy
 
 
 def _locate(path: Path, archive: zipfile.ZipFile, key: str) -> _DiskArray:
+    """Where the values of the array `key` lie, in the `.npz` file itself or in an unpacked copy."""
     entry = archive.getinfo(f"{key}.npy")
-    if entry.compress_type == zipfile.ZIP_STORED:
-        with path.open("rb") as file:
+    is_stored = entry.compress_type == zipfile.ZIP_STORED
+    path = path if is_stored else _unpack(path, archive, entry)
+    with path.open("rb") as file:
+        if is_stored:
             # The data follows a header of 30 bytes, and two fields whose lengths are the header's last four.
             file.seek(entry.header_offset + 26)
-            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-    else:  # A compressed stream has no random access, so it is unpacked once.
-        check_expansion(path, entry.file_size, MAX_POOL_BYTES)
-        path, start = cache_folder() / f"{key}-{entry.CRC:08x}-{entry.file_size}.npy", 0
-        if not path.is_file():
-            _unpack(archive, entry, path)
-    with path.open("rb") as file:
-        file.seek(start)
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = (
-            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran, dtype = read_header(file)
+            file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+        start, is_first_version = file.tell(), npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
         offset = file.tell()
-    if (
-        fortran
-        or dtype.kind not in "ui"
-        or offset - start + math.prod(shape) * dtype.itemsize != entry.file_size
-    ):
-        raise InputError(f"`{key}` is not a whole array of integers in C order")
+    is_whole = offset - start + math.prod(shape) * dtype.itemsize == entry.file_size
+    if is_fortran or dtype.kind not in "ui" or not is_whole:
+        raise ValueError(f"`{key}` is not a whole array of integers in C order")
     return _DiskArray(path, offset, shape, dtype)
+
+
+def _open(path: Path) -> tuple[_DiskArray, _DiskArray]:
+    """The images and the labels of an `.npz` file."""
+    with damage_errors(path, "an .npz file", _NPZ_ERRORS), zipfile.ZipFile(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
+    if len(arrays) < 2:
+        raise InputError(f"{path} needs the arrays `image` and `label`, and has {keys}.")
+    images, labels = arrays
+    has_labels = labels.shape == images.shape[:1] and 0 not in labels.shape
+    if images.dtype != np.uint8 or len(images.shape) != 4 or not has_labels:
+        raise InputError(
+            f"{path} needs uint8 images (N, H, W, C) and N labels, "
+            f"and has {images.dtype} {images.shape} and {labels.shape}."
+        )
+    return images, labels
 
 
 @file_errors()
@@ -134,38 +164,8 @@ class GeneratedPool:
         if not listed:
             raise InputError("data.generated is an empty list. Name a .npz file, or set it to null.")
         self.paths = [path for source in listed for path in _expand(source)]
-        self._arrays = [self._open(path) for path in self.paths]
+        self._arrays = [_open(path) for path in self.paths]
         self._ends = np.cumsum([images.shape[0] for images, _ in self._arrays])
-
-    @staticmethod
-    def _open(path: Path) -> tuple[_DiskArray, _DiskArray]:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                keys = [name.removesuffix(".npy") for name in archive.namelist()]
-                arrays = [_locate(path, archive, key) for key in ("image", "label") if key in keys]
-        except TooLargeError:
-            raise
-        except FileError as error:
-            raise FileError(
-                f"Cannot unpack {path} into {cache_folder()} ({error.strerror}). "
-                "Set RA_BLOCKS_CACHE to a folder that you can write to and that has room."
-            ) from None
-        except (*ZIP_ERRORS, ValueError, struct.error, SyntaxError, tokenize.TokenError) as error:
-            raise unreadable(path, "an .npz file", error) from None
-        if len(arrays) < 2:
-            raise InputError(f"{path} needs the arrays `image` and `label`, and has {keys}.")
-        images, labels = arrays
-        if (
-            images.dtype != np.uint8
-            or len(images.shape) != 4
-            or labels.shape != images.shape[:1]
-            or 0 in labels.shape
-        ):
-            raise InputError(
-                f"{path} needs uint8 images (N, H, W, C) and N labels, "
-                f"and has {images.dtype} {images.shape} and {labels.shape}."
-            )
-        return images, labels
 
     def __reduce__(self) -> tuple[type, tuple[list[Path]]]:
         return type(self), (self.paths,)  # Another machine has a cache of its own.
@@ -209,36 +209,34 @@ class GeneratedPool:
             stored_images, stored_labels = self._arrays[file]
             rows = wanted[files == file] - self._ends[file] + stored_images.shape[0]
             firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-            runs = rows[firsts].tolist(), np.diff(firsts, append=len(rows)).tolist()
-            images[files == file] = stored_images.read(*runs)
-            labels[files == file] = stored_labels.read(*runs)
+            stretches = rows[firsts].tolist(), np.diff(firsts, append=len(rows)).tolist()
+            images[files == file] = stored_images.read(*stretches)
+            labels[files == file] = stored_labels.read(*stretches)
         return from_channels_last(images[places]), torch.from_numpy(labels[places])
 
 
-UPDATES = 64
-"""The updates in a window, whose images are read together and then shuffled."""
-BLOCKS = 256
-"""The runs of neighbouring images in a window. Each starts in its own part of the pool, so that a pool that
-is sorted by class still gives balanced batches."""
+@dataclass
+class PoolSampler:
+    """The generated images of each update. Every image is as likely as any other, and the seed decides.
 
+    A thread reads the next window while this one is trained on, so that a slow disk does not hold up the GPU.
+    """
 
-class ReadAhead:
-    """The generated images of each update. Every image is as likely as any other, and the seed decides."""
-
-    def __init__(self, pool: GeneratedPool, per_update: int, seed: int) -> None:
-        self.pool, self.per_update, self.seed = pool, per_update, seed
-        self._windows: dict[int, Future[tuple[Tensor, Tensor]]] = {}
+    pool: GeneratedPool
+    per_update: int
+    seed: int
+    _reads: dict[int, Future[tuple[Tensor, Tensor]]] = field(default_factory=dict, repr=False, compare=False)
 
     def rows(self, window: int) -> Tensor:
         generator, count = seeded_generator(self.seed, "generated", window), UPDATES * self.per_update
-        offsets = torch.rand(BLOCKS, generator=generator, dtype=torch.float64)
-        places = (torch.arange(BLOCKS) + offsets) / BLOCKS
-        runs = (places * len(self.pool)).long()[:, None] + torch.arange(math.ceil(count / BLOCKS))
-        # The rows that are too many come off the ends of runs, since a gap would cost a read.
-        rows = runs[torch.randperm(BLOCKS, generator=generator)].T.flatten()[:count]
+        offsets = torch.rand(STRETCHES, generator=generator, dtype=torch.float64)
+        places = (torch.arange(STRETCHES) + offsets) / STRETCHES
+        stretches = (places * len(self.pool)).long()[:, None] + torch.arange(math.ceil(count / STRETCHES))
+        # The rows that are too many come off the ends of stretches, since a gap would cost a read.
+        rows = stretches[torch.randperm(STRETCHES, generator=generator)].T.flatten()[:count]
         return rows[torch.randperm(count, generator=generator)] % len(self.pool)
 
-    def _begin(self, window: int) -> Future[tuple[Tensor, Tensor]]:
+    def _start_reading(self, window: int) -> Future[tuple[Tensor, Tensor]]:
         reader = ThreadPoolExecutor(1)
         reading = reader.submit(self.pool.take, self.rows(window))
         reader.shutdown(wait=False)
@@ -247,7 +245,7 @@ class ReadAhead:
     def batch(self, update: int) -> tuple[Tensor, Tensor]:
         """uint8 images and their labels, for an update that is counted from the start of the run."""
         window, place = divmod(update, UPDATES)
-        self._windows = {w: self._windows.get(w) or self._begin(w) for w in (window, window + 1)}
-        images, labels = self._windows[window].result()
+        self._reads = {w: self._reads.get(w) or self._start_reading(w) for w in (window, window + 1)}
+        images, labels = self._reads[window].result()
         part = slice(place * self.per_update, (place + 1) * self.per_update)
         return images[part], labels[part]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import numpy as np
 import torch
@@ -22,71 +22,27 @@ from torch.utils.data import get_worker_info
 from torchvision.transforms import functional as transform
 
 from lightning_modules.data.splits import Split
+from lightning_modules.data.transforms import resized_crops
 from lightning_modules.runtime.processes import allotted_cores
+from ra_blocks.core.archives import ARCHIVE_ERRORS, open_zip
 from ra_blocks.core.arguments import check_choice, check_int, check_size
-from ra_blocks.core.errors import FileError, InputError, UnreadableImageError, file_errors
-from ra_blocks.core.files import ZIP_ERRORS, atomic_write, unreadable
+from ra_blocks.core.errors import FileError, InputError, UnreadableImageError
+from ra_blocks.core.files import atomic_write
 from ra_blocks.core.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
-INTERPOLATIONS = {
-    "bilinear": transform.InterpolationMode.BILINEAR,
-    "bicubic": transform.InterpolationMode.BICUBIC,
-    "lanczos": transform.InterpolationMode.LANCZOS,
-    "nearest": transform.InterpolationMode.NEAREST,
-}
-QUALITY = 95
-
-
-@dataclass(frozen=True)
-class Shrinking:
-    """Resizes an image to `short_side`. With a `cache`, it keeps the result there as a JPEG file.
-
-    The cache fills as images are asked for. An image passes through JPEG the first time too, so a batch
-    does not depend on what the cache holds.
-    """
-
-    short_side: int | None = None
-    interpolation: str = "bilinear"
-    cache: Path | None = None
-
-    def _resized(self, image: Image.Image) -> Image.Image:
-        mode = INTERPOLATIONS[self.interpolation]
-        return transform.resize(image, [self.short_side], mode) if self.short_side else image
-
-    def __call__(self, source: str | Path, key: str, decode: Callable[[], Image.Image]) -> Image.Image:
-        """The image that `decode` reads from the file `source`, shrunk. `key` identifies it in the cache."""
-        if self.cache is None or not self.short_side:
-            return self._resized(decode())
-        try:
-            stat = os.stat(source)  # noqa: PTH116
-        except OSError:
-            return self._resized(decode())  # Which names the file in its error.
-        identity = (key, stat.st_size, stat.st_mtime_ns, self.interpolation)
-        name = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-        file = self.cache / str(self.short_side) / name[:3] / f"{name[3:]}.jpg"
-        with suppress(OSError, SyntaxError):  # It is not there yet, or is damaged.
-            return _decoded(file.read_bytes())
-        self._resized(decode()).save(encoded := io.BytesIO(), "JPEG", quality=QUALITY, subsampling=0)
-        try:
-            with atomic_write(file, durable=False) as written:
-                written.write(encoded.getvalue())
-        except FileError as error:
-            raise FileError(
-                f"Cannot write to the cache {self.cache} ({error.strerror}). "
-                "Free some space, or set data.cache to another folder."
-            ) from None
-        return _decoded(encoded.getvalue())
-
-
-def _decoded(content: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(content), formats=["JPEG"])
-    image.load()
-    return image
-
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 SIDE_FOR_THREADS = 96
-_AT_ONCE = 1024
-GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+"""Pillow decodes without the GIL, which gains nothing on images below this size."""
+
+MOST_IN_A_ROW = 100
+"""With more unreadable files than this side by side, it is the disk that has failed."""
+
+_CACHE_QUALITY = 95
+_TRIED_AT_ONCE = 512
+
+Failures = dict[str, str]
+"""The error of each file, by its path."""
 
 
 def _unreadable(name: object, cause: object, remedy: str) -> UnreadableImageError:
@@ -122,12 +78,51 @@ def flatten(image: Image.Image, channels: int) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-@file_errors()
-def _open_archive(path: Path) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(path)
-    except ZIP_ERRORS as error:
-        raise unreadable(path, "a zip file", error) from None
+def _from_jpeg(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=["JPEG"])
+    image.load()
+    return image
+
+
+@dataclass(frozen=True)
+class Shrinking:
+    """Resizes a large image to `short_side` before its random crop, and keeps it in `cache` as a JPEG file.
+
+    The cache fills as images are asked for. An image passes through JPEG the first time too, so a batch
+    does not depend on what the cache holds.
+    """
+
+    short_side: int | None = None
+    interpolation: str = "bilinear"
+    cache: Path | None = None
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        mode = transform.InterpolationMode(self.interpolation)
+        return transform.resize(image, [self.short_side], mode) if self.short_side else image
+
+    def __call__(self, source: str | Path, key: str, decode: Callable[[], Image.Image]) -> Image.Image:
+        """The image that `decode` reads from the file `source`, shrunk. `key` identifies it in the cache."""
+        if self.cache is None or not self.short_side:
+            return self._resized(decode())
+        try:
+            stat = Path(source).stat()
+        except OSError:
+            return self._resized(decode())  # Which names the file in its error.
+        identity = (key, stat.st_size, stat.st_mtime_ns, self.interpolation)
+        name = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+        file = self.cache / str(self.short_side) / name[:3] / f"{name[3:]}.jpg"
+        with suppress(OSError, SyntaxError):  # It is not there yet, or is damaged.
+            return _from_jpeg(file.read_bytes())
+        self._resized(decode()).save(encoded := io.BytesIO(), "JPEG", quality=_CACHE_QUALITY, subsampling=0)
+        try:
+            with atomic_write(file, durable=False) as written:
+                written.write(encoded.getvalue())
+        except FileError as error:
+            raise FileError(
+                f"Cannot write to the cache {self.cache} ({error.strerror}). "
+                "Free some space, or set data.cache to another folder."
+            ) from None
+        return _from_jpeg(encoded.getvalue())
 
 
 class ImageFiles:
@@ -163,7 +158,9 @@ class ImageFiles:
         if side not in (None, False):
             side = check_int("data.resize", side, min(self.size), 2 * MAX_IMAGE_SIDE)
         self.resize = side
-        self.interpolation = INTERPOLATIONS[check_choice("data.interpolation", interpolation, INTERPOLATIONS)]
+        self.interpolation = transform.InterpolationMode(
+            check_choice("data.interpolation", interpolation, INTERPOLATIONS)
+        )
         self.rotate, self.archive = rotate, archive
 
     def paths(self, rows: Tensor) -> list[str]:
@@ -175,70 +172,19 @@ class ImageFiles:
         other._paths, other.shape = np.array(list(map(os.fsencode, paths))), (len(paths), *self.shape[1:])
         return other
 
-    def _original(self, path: str, archive: zipfile.ZipFile | None) -> Image.Image:
+    def _decode(self, path: str, archive: zipfile.ZipFile | None) -> Image.Image:
         name = f"{path} in {self.archive}" if archive else path
         try:
             source = io.BytesIO(archive.read(path)) if archive else None
-        except (*ZIP_ERRORS, KeyError) as error:
+        except (*ARCHIVE_ERRORS, KeyError) as error:
             raise _unreadable(name, error, "Fetch the archive again.") from None
         with open_image(source or path, name) as image:
             if max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2 > MAX_IMAGE_PIXELS:
                 raise InputError(f"at {image.width}×{image.height} px, it is too thin to resize")
             return flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
 
-    def _each(
-        self, rows: Tensor, make: Callable[[int, str, Callable[[], Image.Image]], Image.Image]
-    ) -> Tensor:
-        """A uint8 batch of what `make` returns for each row. One error names all files that fail.
-
-        `make` gets the image's place in the batch, its path, and a function that decodes it.
-        """
-        failures: dict[str, str] = {}
-
-        def attempt(place: int, path: str) -> Any:
-            try:
-                image = make(place, path, functools.partial(self._original, path, archive))
-            except UnreadableImageError as error:
-                failures[path] = str(error)
-                return None
-            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
-        # Pillow decodes without the GIL, which gains nothing on small images. A worker has its one core.
-        is_alone = get_worker_info() is not None or max(self.size) < SIDE_FOR_THREADS
-        # Threads that leave `open_image` in another order than they entered would keep its filters on.
-        with ExitStack() as stack, warnings.catch_warnings():
-            archive = stack.enter_context(_open_archive(self.archive)) if self.archive else None
-            each = map if is_alone else stack.enter_context(ThreadPoolExecutor(allotted_cores())).map
-            made = list(each(attempt, range(len(rows)), self.paths(rows)))
-        if failures:
-            raise UnreadableImageError(dict(sorted(failures.items())))
-        return torch.from_numpy(np.ascontiguousarray(np.stack(made)))
-
-    def cropped(
-        self, rows: Tensor, shrinking: Shrinking, crop: Callable[[int, Image.Image], Image.Image]
-    ) -> Tensor:
-        """A uint8 batch of the shrunk and cropped images. `crop` gets a place in `rows`, and its image."""
-
-        def make(place: int, path: str, decode: Callable[[], Image.Image]) -> Image.Image:
-            key = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
-            return crop(place, shrinking(self.archive or path, key, decode))
-
-        return self._each(rows, make)
-
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        batch = torch.empty((len(rows), *self.shape[1:]), dtype=torch.uint8)
-        failures: dict[str, str] = {}
-        for start in range(0, len(rows), _AT_ONCE):
-            try:
-                part = slice(start, start + _AT_ONCE)
-                batch[part] = self._each(rows[part], lambda _, __, decode: self._fit(decode()))
-            except UnreadableImageError as error:
-                failures |= error.files
-        if failures:
-            raise UnreadableImageError(failures)
-        return batch
-
     def _fit(self, image: Image.Image) -> Image.Image:
+        """Resize, and crop at the centre."""
         height, width = self.size
         if self.resize:
             image = transform.resize(image, self._stretch or [self.resize], self.interpolation)
@@ -248,14 +194,52 @@ class ImageFiles:
             image = transform.resize(image, cover, self.interpolation)
         return image if image.size == (width, height) else transform.center_crop(image, [height, width])
 
+    def _batch(
+        self,
+        rows: Tensor,
+        size: tuple[int, int],
+        make: Callable[[int, str, Callable[[], Image.Image]], Image.Image],
+    ) -> Tensor:
+        """A uint8 batch of the images of `size` that `make` returns. One error names all files that fail.
 
-MOST_IN_A_ROW = 100
-"""With more unreadable files than this side by side, it is the disk that has failed."""
+        `make` gets the image's place in the batch, its path, and a function that decodes it.
+        """
+        batch = torch.empty((len(rows), self.shape[1], *size), dtype=torch.uint8)
+        channels_last = batch.numpy().transpose(0, 2, 3, 1)
+        failures: Failures = {}
 
-_TRIED_AT_ONCE = 512
+        def fill(place: int, path: str) -> None:
+            try:
+                image = make(place, path, functools.partial(self._decode, path, archive))
+                channels_last[place] = np.atleast_3d(np.asarray(image))
+            except UnreadableImageError as error:
+                failures[path] = str(error)
 
-Failures = dict[str, str]
-"""The error of each file, by its path."""
+        # A worker has one core.
+        is_alone = get_worker_info() is not None or max(self.size) < SIDE_FOR_THREADS
+        # Threads that leave `open_image` in another order than they entered would keep its filters on.
+        with ExitStack() as stack, warnings.catch_warnings():
+            archive = stack.enter_context(open_zip(self.archive, "a zip file")) if self.archive else None
+            each = map if is_alone else stack.enter_context(ThreadPoolExecutor(allotted_cores())).map
+            list(each(fill, range(len(rows)), self.paths(rows)))
+        if failures:
+            raise UnreadableImageError(dict(sorted(failures.items())))
+        return batch
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return self._batch(rows, self.size, lambda place, path, decode: self._fit(decode()))
+
+    def randomly_cropped(
+        self, rows: Tensor, size: tuple[int, int], shrinking: Shrinking, generator: torch.Generator
+    ) -> Tensor:
+        """A uint8 batch of ImageNet's random resized crops, which are taken from the shrunk files."""
+        crop = resized_crops(len(rows), size, generator)
+
+        def make(place: int, path: str, decode: Callable[[], Image.Image]) -> Image.Image:
+            key = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
+            return crop(place, shrinking(self.archive or path, key, decode))
+
+        return self._batch(rows, size, make)
 
 
 def paths_of(split: Split, indices: Tensor | None = None) -> list[str]:
@@ -268,43 +252,38 @@ def _is_among(split: Split, indices: Tensor, files: Collection[str]) -> Tensor:
     return torch.tensor([path in files for path in paths_of(split, indices)], dtype=torch.bool)
 
 
-def read_with_stand_ins(
-    split: Split, indices: Tensor, read: Callable[[Tensor], Tensor]
+def read_skipping(
+    split: Split, indices: Tensor, read: Callable[[Tensor], Tensor], *, substitutes: bool
 ) -> tuple[Tensor, Tensor, Failures]:
-    """`read` of `indices`, where the split's next image stands in for one that cannot be read.
+    """`read` of `indices`, without the files that cannot be read.
 
-    Returns the images, the indices that were read, and the files that were passed over.
+    Args:
+        substitutes: Whether the split's next image takes the place of such a file, as in training.
+            Otherwise it is left out, since in scoring a substitute would count twice.
+
+    Returns:
+        The images, the indices that were read, and the files that were skipped.
     """
     failures: Failures = {}
-    for _ in range(min(MOST_IN_A_ROW, len(split))):
+    for _ in range(min(MOST_IN_A_ROW, len(split) + 1)):
         try:
             return read(indices), indices, failures
         except UnreadableImageError as error:
             if not isinstance(split.images, ImageFiles):
                 raise
             failures |= error.files
-            indices = (indices + _is_among(split, indices, failures)) % len(split)
+            is_skipped = _is_among(split, indices, failures)
+            indices = (indices + is_skipped) % len(split) if substitutes else indices[~is_skipped]
     raise UnreadableImageError(failures)
-
-
-def read_the_rest(split: Split, indices: Tensor) -> tuple[Tensor, Tensor, Failures]:
-    """Like `read_with_stand_ins`, but it leaves such images out. In scoring, a stand-in would count twice."""
-    try:
-        return split.take(indices), indices, {}
-    except UnreadableImageError as error:
-        if not isinstance(split.images, ImageFiles):
-            raise
-        indices = indices[~_is_among(split, indices, error.files)]
-        return split.take(indices), indices, error.files
 
 
 @dataclass
 class SkippedFiles:
-    """Takes files out of splits, and remembers which.
+    """The image files that a run goes on without. It takes them out of splits, and remembers which.
 
     Attributes:
-        files: Those that are taken out, at first only the ones known to be gone.
-        skips: Whether to look for unreadable ones too.
+        files: Their paths, at first only those that are known to be gone.
+        skips: Whether files that cannot be decoded join them.
     """
 
     files: set[str] = field(default_factory=set)
@@ -313,25 +292,29 @@ class SkippedFiles:
     def among(self, split: Split) -> list[str]:
         return sorted(self.files.intersection(paths_of(split)))
 
+    def _concern(self, split: Split) -> bool:
+        return isinstance(split.images, ImageFiles) and bool(self.files or self.skips)
+
+    def _kept(self, split: Split, tried: Tensor, *, substitutes: bool) -> Tensor:
+        """The indices that stay, once those in `tried` have been decoded to find more files to skip."""
+        for part in tried.split(_TRIED_AT_ONCE) if self.skips else ():
+            _, _, failures = read_skipping(split, part, split.take, substitutes=substitutes)
+            self.files.update(failures)
+        indices = torch.arange(len(split))
+        return indices[~_is_among(split, indices, self.files)]
+
     def for_scoring(self, split: Split) -> Split:
         """The split without those files, in memory if it fits."""
-        if not isinstance(split.images, ImageFiles) or not (self.files or self.skips):
-            return split.in_memory()
-        indices = torch.arange(len(split))
-        if self.skips:
-            for part in indices.split(_TRIED_AT_ONCE):
-                self.files |= read_the_rest(split, part)[2].keys()
-        return split.subset(indices[~_is_among(split, indices, self.files)], split.origin).in_memory()
+        if self._concern(split):
+            split = split.subset(self._kept(split, torch.arange(len(split)), substitutes=False), split.origin)
+        return split.in_memory()
 
     def for_training(self, split: Split, *, is_streamed: bool) -> Split:
-        """The split with stand-ins for those files, so that the other images keep their places in a run."""
-        if isinstance(split.images, ImageFiles) and (self.files or self.skips):
+        """The split with substitutes for those files, so that the other images keep their places in a run."""
+        if self._concern(split):
             indices = torch.arange(len(split))
-            if self.skips:  # Only the files that are read before training starts. The loader finds the rest.
-                read_early = split.sampled() if is_streamed or not split.fits_in_memory else indices
-                for part in read_early.split(_TRIED_AT_ONCE):
-                    self.files |= read_with_stand_ins(split, part, split.take)[2].keys()
-            kept = indices[~_is_among(split, indices, self.files)]
-            if len(kept):
+            # Only the files that are read before training starts are tried. The loader finds the rest.
+            tried = split.sampled() if is_streamed or not split.fits_in_memory else indices
+            if len(kept := self._kept(split, tried, substitutes=True)):
                 split = split.subset(kept[torch.searchsorted(kept, indices) % len(kept)], split.origin)
         return split if is_streamed else split.in_memory()

@@ -6,7 +6,7 @@ import os
 import re
 import statistics
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,13 +15,20 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from lightning_modules.data.image_files import GREY_MODES, ImageFiles, open_image
+from lightning_modules.data.image_files import ImageFiles, open_image
 from lightning_modules.data.splits import Split, Splits, check_path
 from ra_blocks.core.arguments import check_number, some_of
 from ra_blocks.core.errors import InputError, MissingFileError, UnreadableImageError, file_errors
 from ra_blocks.core.files import as_stored
 from ra_blocks.core.text import read_text
 
+MAX_DEFAULT_SIDE = 224
+MAX_LABEL = 10**6
+
+_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_ROLES |= dict.fromkeys(("val", "valid", "validation"), "val")
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information", "lost+found"}
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".bz2", ".7z", ".rar")
@@ -71,57 +78,55 @@ class Listing:
     def paths(self) -> list[str]:
         return [path for name in sorted(self.files) for path in self.files[name]]
 
-    def labels(self, classes: list[str]) -> Tensor:
-        counts = torch.tensor([len(self.files.get(name, ())) for name in classes])
-        return torch.arange(len(classes)).repeat_interleave(counts)
-
-
-def _class_name(folder: Path) -> str:
-    """In one Unicode form, because macOS and Linux store accents differently."""
-    return unicodedata.normalize("NFC", folder.name)
-
-
-@file_errors()
-def list_classes(folder: Path) -> Listing:
-    """List the images in each class folder."""
-    listing = Listing(folder)
-    for class_folder in subfolders(folder):
-        found = listing.files.setdefault(_class_name(class_folder), [])
-        seen = set()
-        for parent, children, names in os.walk(class_folder, onerror=_raise, followlinks=True):
-            if (real := os.path.realpath(parent)) in seen:
-                raise InputError(
-                    f"The link {parent} leads back to a folder that was read already. Remove it."
-                )
-            seen.add(real)
-            children[:] = sorted(child for child in children if not is_hidden(child))
-            for path in (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_hidden(name)):
-                (found if is_image(path) else listing.others).append(path)
-        if not found:
-            raise InputError(
-                f"The class {class_folder.name!r} has no images in {class_folder}. Fill or remove it."
-            )
-    loose = sorted(str(entry) for entry in folder.iterdir() if entry.is_file() and not is_hidden(entry.name))
-    if not listing.files:
-        raise InputError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
-    if stray := next((path for path in loose if is_image(path)), None):
-        raise InputError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
-    return listing
-
-
-@file_errors()
-def name_classes(folder: Path) -> Listing:
-    """The classes alone, for a split whose images are not needed."""
-    return Listing(folder, {_class_name(each): [] for each in subfolders(folder)})
+    def labels(self) -> Tensor:
+        """The class number of each of `paths`. Classes are numbered in the order of their names."""
+        counts = torch.tensor([len(self.files[name]) for name in sorted(self.files)])
+        return torch.arange(len(counts)).repeat_interleave(counts)
 
 
 def _raise(error: OSError) -> None:
     raise error
 
 
-def shared_classes(listings: list[Listing]) -> list[str]:
+def _visible_files(folder: Path) -> Iterator[str]:
+    """The files in and below `folder`, in sorted order and through links."""
+    seen = set()
+    for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            raise InputError(f"The link {parent} leads back to a folder that was read already. Remove it.")
+        seen.add(real)
+        children[:] = sorted(child for child in children if not is_hidden(child))
+        yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_hidden(name))
+
+
+@file_errors()
+def list_classes(folder: Path, *, names_only: bool = False) -> Listing:
+    """List the images in each class folder. For a split whose images are not needed, take `names_only`."""
+    listing = Listing(folder)
+    for class_folder in subfolders(folder):
+        # In one Unicode form, because macOS and Linux store accents differently.
+        found = listing.files.setdefault(unicodedata.normalize("NFC", class_folder.name), [])
+        if names_only:
+            continue
+        for path in _visible_files(class_folder):
+            (found if is_image(path) else listing.others).append(path)
+        if not found:
+            raise InputError(
+                f"The class {class_folder.name!r} has no images in {class_folder}. Fill or remove it."
+            )
+    if names_only:
+        return listing
+    if not listing.files:
+        raise InputError(f"{folder} has no class folders. Arrange the images as {folder}/<class>/*.")
+    loose = sorted(str(entry) for entry in folder.iterdir() if entry.is_file() and not is_hidden(entry.name))
+    if stray := next(filter(is_image, loose), None):
+        raise InputError(f"The image {stray} is in no class folder. Move it into one, or remove it.")
+    return listing
+
+
+def shared_classes(listings: Collection[Listing]) -> list[str]:
     """The sorted class names, which must be the same in every split."""
-    first = next((each for each in listings if each.folder.name.lower().startswith("train")), listings[0])
+    first = max(listings, key=lambda listing: listing.folder.name.lower().startswith("train"))
     for other in listings:
         differences = [
             f"only {one.folder} has {some_of([repr(name) for name in alone], 5)}"
@@ -133,7 +138,7 @@ def shared_classes(listings: list[Listing]) -> list[str]:
     return sorted(first.files)
 
 
-def left_out(listings: list[Listing]) -> tuple[str, ...]:
+def left_out_notes(listings: Iterable[Listing]) -> tuple[str, ...]:
     others = [path for listing in listings for path in listing.others]
     return (f"Left out {len(others)} file(s) that are not images: {some_of(others)}",) if others else ()
 
@@ -152,12 +157,6 @@ def order_notes(classes: list[str]) -> tuple[str, ...]:
         f"The class folders are in alphabetical order, so label {first} is {classes[first]!r} and not "
         f"{counted[first]!r}. For numerical order, pad their names with zeros.",
     )
-
-
-MAX_DEFAULT_SIDE = 224
-_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
-_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_ROLES |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def _split_folders(root: Path) -> tuple[dict[str, Path], list[str]]:
@@ -188,7 +187,7 @@ def _default_size_and_channels(paths: list[str], skips: bool) -> tuple[tuple[int
         with suppress(UnreadableImageError) if skips else nullcontext(), open_image(path, path) as image:
             is_rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
             sizes.append(image.size if is_rotated else image.size[::-1])
-            grey = grey and image.mode in GREY_MODES
+            grey = grey and image.mode in _GREY_MODES
     if not sizes:  # No file can be read, so raise the first one's error.
         return _default_size_and_channels(paths, skips=False)
     size = sizes[0]
@@ -199,6 +198,7 @@ def _default_size_and_channels(paths: list[str], skips: bool) -> tuple[tuple[int
 
 
 def _held_out(images: Split, share: float | None, seed: int) -> dict[str, Split]:
+    """The splits of a folder that has no test images of its own."""
     if share is None:
         raise InputError(
             f"{images.origin} has no test folder, and the network may have trained on its images. Set "
@@ -267,45 +267,37 @@ def read_folder(
     root = existing_folder(root)
     folders, unused = _split_folders(root)
     folders = folders or {"train": root}
-    is_lazy = bool(test_only and size and channels)
-    unlisted = folders.keys() - {"test"} if is_lazy and "test" in folders else ()
-    listings = {
-        role: (name_classes if role in unlisted else list_classes)(path) for role, path in folders.items()
-    }
-    classes = shared_classes(list(listings.values()))
+    opens_files = not (test_only and size and channels)
+    listed = folders.keys() if opens_files or "test" not in folders else {"test"}
+    listings = {role: list_classes(path, names_only=role not in listed) for role, path in folders.items()}
+    classes = shared_classes(listings.values())
     # Reading every header also finds a file that is no image now, and not after days of training.
     defaults = {
-        role: _default_size_and_channels(listing.paths(), skip_unreadable)
-        for role, listing in listings.items()
-        if not is_lazy
+        role: _default_size_and_channels(listings[role].paths(), skip_unreadable)
+        for role in listed
+        if opens_files
     }
     deciding = "train" if "train" in defaults else "test"
     size, channels = size or defaults[deciding][0], channels or defaults[deciding][1]
 
-    splits = {
-        role: Split(
-            ImageFiles(
-                listing.paths(), size=size, channels=channels, resize=resize, interpolation=interpolation
-            ),
-            listing.labels(classes),
-            str(listing.folder),
+    splits = {}
+    for role in listed:
+        listing = listings[role]
+        files = ImageFiles(
+            listing.paths(), size=size, channels=channels, resize=resize, interpolation=interpolation
         )
-        for role, listing in listings.items()
-        if role not in unlisted
-    }
+        splits[role] = Split(files, listing.labels(), str(listing.folder))
     if "test" not in splits:
         splits = _held_out(splits["train"], test_share, split_seed)
-    splits = {"test": splits["test"]} if test_only else splits
-    notes = left_out(list(listings.values())) + order_notes(classes)
+    notes = left_out_notes(listings.values()) + order_notes(classes)
     if unused:
         notes += (f"Left out the folder(s) beside the splits in {root}: {some_of(unused, 5)}",)
+    if test_only:
+        return Splits(classes=classes, notes=notes, test=splits["test"])
     return Splits(classes=classes, notes=notes, **splits)
 
 
-MAX_LABEL = 10**6
-
-
-def _rows(table: Path) -> list[tuple[int, str, str]]:
+def _label_rows(table: Path) -> list[tuple[int, str, str]]:
     """(line, file, label) for each row under the header, whichever separator the header has."""
     text = read_text(table)
     for separator in ",;\t|":
@@ -371,7 +363,7 @@ def read_image_list(
     labels = check_path("data.labels", labels)
     table = labels if labels.is_file() and not (root / labels).is_file() else root / labels
     found: dict[Path, int] = {}
-    for line, name, label in _rows(table):
+    for line, name, label in _label_rows(table):
         path = as_stored(root / name.replace("\\", "/"))  # Windows writes backslashes.
         if not label.removesuffix(".0").isdecimal() or float(label) > MAX_LABEL:
             raise InputError(f"Line {line} of {table} has the label {label!r}, where a class number belongs.")

@@ -3,9 +3,7 @@
 import csv
 import io
 import re
-import tarfile
 import unicodedata
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -17,21 +15,29 @@ from lightning_modules.data.image_folders import (
     existing_folder,
     is_hidden,
     is_image,
-    left_out,
+    left_out_notes,
     list_classes,
-    name_classes,
     shared_classes,
     subfolders,
 )
 from lightning_modules.data.splits import Split, Splits, check_path, check_url
+from ra_blocks.core.archives import damage_errors, open_zip, walk_archive
 from ra_blocks.core.arguments import check_bool
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
-from ra_blocks.core.files import ZIP_ERRORS, download_file, read_bytes, unreadable
-from ra_blocks.core.limits import MAX_SMALL_SET_BYTES, check_expansion
+from ra_blocks.core.files import download_file, read_bytes, unreadable
+from ra_blocks.core.limits import MAX_SMALL_SET_BYTES
 from ra_blocks.core.text import decode_text, read_text
 
 KAGGLE_TABLE, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12"
 _DEVKIT_FILES = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")
+_KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
+_TEST_FOLDERS = ("val", "ILSVRC2012_img_val")
+
+TINY_NAME = "tiny-imagenet-200"
+TINY_URL = f"http://cs231n.stanford.edu/{TINY_NAME}.zip"
+TINY_CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
+_ANNOTATIONS = "val/val_annotations.txt"
+_UNSORTED = re.compile(r"val/images/[^/]+")
 
 
 def _from_kaggle(table: Path) -> dict[str, str]:
@@ -48,13 +54,12 @@ def _from_kaggle(table: Path) -> dict[str, str]:
 def _devkit_files(devkit: Path) -> list[bytes]:
     if devkit.is_dir():
         return [read_bytes(devkit / name) for name in _DEVKIT_FILES]
-    try:
-        with tarfile.open(devkit) as archive:
-            members = [archive.getmember(f"{DEVKIT}/{name}") for name in _DEVKIT_FILES]
-            check_expansion(devkit, sum(member.size for member in members), MAX_SMALL_SET_BYTES)
-            return [archive.extractfile(member).read() for member in members]  # type: ignore[union-attr]
-    except (*ZIP_ERRORS, tarfile.TarError, KeyError) as error:
-        raise unreadable(devkit, "ImageNet's development kit", error) from None
+    wanted = [f"{DEVKIT}/{name}" for name in _DEVKIT_FILES]
+    with walk_archive(devkit, "ImageNet's development kit", MAX_SMALL_SET_BYTES) as members:
+        found = {member.name: member.open().read() for member in members if member.name in wanted}
+    if missing := [name for name in wanted if name not in found]:
+        raise unreadable(devkit, "ImageNet's development kit", f"it lacks {missing[0]}")
+    return [found[name] for name in wanted]
 
 
 def _from_devkit(devkit: Path) -> dict[str, str]:
@@ -62,17 +67,20 @@ def _from_devkit(devkit: Path) -> dict[str, str]:
     from scipy.io import loadmat
 
     meta, truth = _devkit_files(devkit)
-    try:
+    # SciPy reports damage as nearly every built-in exception.
+    with damage_errors(devkit, "ImageNet's development kit", (Exception,)):
         synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
         wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
         numbers = decode_text(truth, devkit).split()
         return {f"ILSVRC2012_val_{index:08}": wnids[int(number)] for index, number in enumerate(numbers, 1)}
-    except Exception as error:  # SciPy reports damage as nearly every built-in exception.
-        raise unreadable(devkit, "ImageNet's development kit", error) from None
 
 
-def list_flat(folder: Path, places: list[Path]) -> Listing:
-    """The images of `folder` by class, with their labels from the first of `places` that has any."""
+def _list_flat(folder: Path) -> Listing:
+    """The validation images by class, where they are as downloaded: in one folder, without their labels."""
+    # The labels lie beside the folder or in it. In Kaggle's layout, they can be in any of its folders above.
+    parents = folder.absolute().parents
+    levels = len(_KAGGLE_FOLDERS) + 1 if parents[0].name == _KAGGLE_FOLDERS[-1] else 1
+    places = [*reversed(parents[:levels]), folder]
     readers = {KAGGLE_TABLE: _from_kaggle, DEVKIT: _from_devkit, f"{DEVKIT}.tar.gz": _from_devkit}
     source = next((place / name for place in places for name in readers if (place / name).exists()), None)
     if source is None:
@@ -92,10 +100,6 @@ def list_flat(folder: Path, places: list[Path]) -> Listing:
     return listing
 
 
-_KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
-_TEST_FOLDERS = ("val", "ILSVRC2012_img_val")
-
-
 def _find_val(root: Path) -> Path:
     """`root` can be any of the folders on the way to Kaggle's."""
     places = [root.joinpath(*_KAGGLE_FOLDERS[start:]) for start in (3, 0, 1, 2)]
@@ -108,15 +112,6 @@ def _find_val(root: Path) -> Path:
             "Unpack ImageNet's validation images into `val`."
         )
     return found
-
-
-def _list_val(val: Path) -> Listing:
-    if subfolders(val):
-        return list_classes(val)
-    # The labels lie beside `val` or in it. In Kaggle's layout, they can also be in any of its folders above.
-    parents = val.absolute().parents
-    levels = len(_KAGGLE_FOLDERS) + 1 if parents[0].name == _KAGGLE_FOLDERS[-1] else 1
-    return list_flat(val, [*reversed(parents[:levels]), val])
 
 
 def _listed(split: Split, listing: Listing, file_list: str | Path, setting: str) -> Split:
@@ -197,50 +192,47 @@ def read_imagenet(
         >>> read_imagenet("imagenet", test_list="subset.txt").test.labels
         tensor([1])
     """
-    root = existing_folder(root)
-    val = _find_val(root)
+    val = _find_val(existing_folder(root))
     train = val.with_name("train")
-    list_train = name_classes if test_only else list_classes
-    listings = {"train": list_train(train)} if train.is_dir() else {}
-    listings["test"] = _list_val(val)
-    classes = shared_classes(list(listings.values()))
-    splits = {}
-    for role, listing in listings.items():
-        if test_only and role != "test":
-            continue
-        paths = listing.paths()
-        images = ImageFiles(paths, size=size, resize=resize, interpolation=interpolation, rotate=False)
-        splits[role] = Split(images, listing.labels(classes), str(listing.folder))
-        if file_list := train_list if role == "train" else test_list:
-            splits[role] = _listed(splits[role], listing, file_list, f"data.{role}_list")
-    return Splits(classes=classes, notes=left_out(list(listings.values())), **splits)
+    listings = {"train": list_classes(train, names_only=test_only)} if train.is_dir() else {}
+    listings["test"] = list_classes(val) if subfolders(val) else _list_flat(val)
+    classes = shared_classes(listings.values())
+
+    def split(role: str, file_list: str | Path | None) -> Split:
+        listing = listings[role]
+        files = ImageFiles(
+            listing.paths(), size=size, resize=resize, interpolation=interpolation, rotate=False
+        )
+        whole = Split(files, listing.labels(), str(listing.folder))
+        return _listed(whole, listing, file_list, f"data.{role}_list") if file_list else whole
+
+    return Splits(
+        classes=classes,
+        train=split("train", train_list) if "train" in listings and not test_only else None,
+        test=split("test", test_list),
+        notes=left_out_notes(listings.values()),
+    )
 
 
-TINY_NAME = "tiny-imagenet-200"
-TINY_URL = f"http://cs231n.stanford.edu/{TINY_NAME}.zip"
-TINY_CHECKSUM = "md5:90528d7ca1a48142e341f4ef8d21d0de"
-_ANNOTATIONS = "val/val_annotations.txt"
-_UNSORTED = re.compile(r"val/images/[^/]+")
+def _is_visible(name: str) -> bool:
+    return not any(map(is_hidden, name.split("/")))
 
 
-def _contents(source: Path) -> tuple[str, list[str], bytes | None]:
+def _tiny_contents(source: Path) -> tuple[str, list[str], bytes | None]:
     """The prefix of every path, the visible files below it, and the annotations if there are any."""
     if source.is_dir():
-        prefix, file = f"{source}/", source / _ANNOTATIONS
-        annotations = file.read_bytes() if file.is_file() else None
         paths = (path for split in ("train", "val") for path in (source / split).rglob("*"))
         names = [path.relative_to(source).as_posix() + "/" * path.is_dir() for path in paths]
-    else:
-        try:
-            with zipfile.ZipFile(source) as archive:
-                check_expansion(source, sum(i.file_size for i in archive.infolist()), MAX_SMALL_SET_BYTES)
-                entries = [name for name in archive.namelist() if not any(map(is_hidden, name.split("/")))]
-                prefix = next(m[1] for name in entries if (m := re.match(r"(|.*?/)val/.", name)))
-                names = [name.removeprefix(prefix) for name in entries if name.startswith(prefix)]
-                annotations = archive.read(prefix + _ANNOTATIONS) if _ANNOTATIONS in names else None
-        except (*ZIP_ERRORS, StopIteration) as error:
-            raise unreadable(source, "Tiny-ImageNet's zip file", str(error) or "no folder val") from None
-    return prefix, sorted(name for name in names if not any(map(is_hidden, name.split("/")))), annotations
+        annotations = (source / _ANNOTATIONS).read_bytes() if _ANNOTATIONS in names else None
+        return f"{source}/", sorted(filter(_is_visible, names)), annotations
+    kind = "Tiny-ImageNet's zip file"
+    with damage_errors(source, kind), open_zip(source, kind, MAX_SMALL_SET_BYTES) as archive:
+        entries = list(filter(_is_visible, archive.namelist()))
+        prefix = next((match[1] for name in entries if (match := re.match(r"(|.*?/)val/.", name))), None)
+        if prefix is None:
+            raise unreadable(source, kind, "no folder val")
+        names = sorted(name.removeprefix(prefix) for name in entries if name.startswith(prefix))
+        return prefix, names, archive.read(prefix + _ANNOTATIONS) if _ANNOTATIONS in names else None
 
 
 def _in_class_folders(names: list[str], split: str) -> dict[str, str]:
@@ -333,7 +325,7 @@ def read_tiny_imagenet(
         source = download_file(
             check_url("data.url", url or TINY_URL), root / f"{TINY_NAME}.zip", checksum or TINY_CHECKSUM
         )
-    prefix, names, annotations = _contents(source)
+    prefix, names, annotations = _tiny_contents(source)
 
     train = _in_class_folders(names, "train")
     classes = sorted({match[1] for name in names if (match := re.match(r"train/([^/]+)/", name))})

@@ -1,5 +1,9 @@
-"""Batches as pure functions of (seed, epoch, index, rank), so that a resumed run sees the same ones."""
+"""Batches as pure functions of (seed, epoch, index, rank), and the iterable that Lightning gets.
 
+A resumed run therefore sees the same batches. Workers read uint8 images, and the device does the rest.
+"""
+
+import functools
 import math
 import sys
 import weakref
@@ -12,15 +16,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_modules.data.augmentation import Augmentation, resized_crops
-from lightning_modules.data.generated import GeneratedPool, ReadAhead
-from lightning_modules.data.image_files import (
-    Failures,
-    ImageFiles,
-    Shrinking,
-    read_the_rest,
-    read_with_stand_ins,
-)
+from lightning_modules.data.augmentation import Augmentation
+from lightning_modules.data.generated import PoolSampler
+from lightning_modules.data.image_files import Failures, ImageFiles, Shrinking, read_skipping
 from lightning_modules.data.splits import Split
 from lightning_modules.runtime.signals import leave_stopping_to_parent
 from ra_blocks.core.devices import sent_to
@@ -40,10 +38,17 @@ class Read(NamedTuple):
     failures: Failures
 
 
+@dataclass(kw_only=True)
 class Batches(ABC):
-    """The batches of a split. Each is made in two parts: a worker reads it, and the device finishes it."""
+    """One process's batches of a split. Each is made in two parts: `read`, and then `finish`.
 
-    split: Split
+    Two that are equal make the same batches of the same split. The splits themselves are not compared.
+    """
+
+    split: Split = field(compare=False)
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,6 +61,13 @@ class Batches(ABC):
         """The device's part, which gives float pixels."""
         return read.images.float().div_(255), read.labels
 
+    def __getitem__(self, place: tuple[int, int]) -> Read | InputError:
+        """`read` for a DataLoader. An error that was raised in a worker would be buried in a traceback."""
+        try:
+            return self.read(*place)
+        except InputError as error:
+            return error
+
 
 @dataclass(kw_only=True)
 class TrainBatches(Batches):
@@ -67,53 +79,48 @@ class TrainBatches(Batches):
     they add no updates.
     """
 
-    split: Split
-    batch_size: int
     augmentation: Augmentation
     seed: int
     size: tuple[int, int]
     shrinking: Shrinking = field(default_factory=Shrinking)
     drop_last: bool = False
-    pool: GeneratedPool | None = None
-    generated_share: float = 0.0
-    rank: int = 0
-    world_size: int = 1
+    generated: PoolSampler | None = None
     accumulate: int = 1
     classes: int = -1
     with_indices: bool = False
-    _shuffle: dict[int, Tensor] = field(default_factory=dict, repr=False)
-    _generated: ReadAhead | None = field(default=None, repr=False)
+    _shuffle: dict[int, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def __len__(self) -> int:
         updates = len(self.split) / self.batch_size
         return (max(math.floor(updates), 1) if self.drop_last else math.ceil(updates)) * self.accumulate
+
+    def _order(self, epoch: int) -> Tensor:
+        if epoch not in self._shuffle:
+            generator = seeded_generator(self.seed, "order", epoch)
+            self._shuffle = {epoch: torch.randperm(len(self.split), generator=generator)}
+        return self._shuffle[epoch]
 
     def _update_and_part(self, index: int) -> tuple[int, int]:
         update, piece = divmod(index, self.accumulate)
         return update, piece * self.world_size + self.rank
 
     def read(self, epoch: int, index: int) -> Read:
-        if epoch not in self._shuffle:
-            generator = seeded_generator(self.seed, "order", epoch)
-            self._shuffle = {epoch: torch.randperm(len(self.split), generator=generator)}
         update, part = self._update_and_part(index)
-        generated = math.floor(self.generated_share * self.batch_size + 1e-9) if self.pool else 0
-        real = self.batch_size - generated
+        # The first `real` slots of the global batch hold real images, and this micro-batch has some slots.
+        real = self.batch_size - (self.generated.per_update if self.generated else 0)
         slots = torch.arange(part, self.batch_size, self.world_size * self.accumulate)
-        rows = self._shuffle[epoch][(update * real + slots[slots < real]) % len(self.split)]
+        rows = self._order(epoch)[(update * real + slots[slots < real]) % len(self.split)]
 
         def take(rows: Tensor) -> Tensor:
-            if not (self.augmentation.resized_crop and isinstance(store := self.split.images, ImageFiles)):
+            if not (self.augmentation.resized_crop and isinstance(files := self.split.images, ImageFiles)):
                 return self.split.take(rows)
             generator = seeded_generator(self.seed, "crop", epoch, update, part)
-            crop = resized_crops(len(rows), self.size, generator)
-            return store.cropped(self.split.store_rows(rows), self.shrinking, crop)
+            return files.randomly_cropped(self.split.store_rows(rows), self.size, self.shrinking, generator)
 
-        images, rows, failures = read_with_stand_ins(self.split, rows, take)
+        images, rows, failures = read_skipping(self.split, rows, take, substitutes=True)
         labels = self.split.labels[rows]
-        if self.pool and generated:
-            self._generated = self._generated or ReadAhead(self.pool, generated, self.seed)
-            drawn = self._generated.batch(epoch * (len(self) // self.accumulate) + update)
+        if self.generated:
+            drawn = self.generated.batch(epoch * (len(self) // self.accumulate) + update)
             more_images, more_labels = (column[slots[slots >= real] - real] for column in drawn)
             images = torch.cat([images, sent_to(images, more_images)])
             labels = torch.cat([labels, more_labels])
@@ -131,36 +138,34 @@ class EvalBatches(Batches):
     """The evaluation batches of one process. Over all processes, they hold every image exactly once.
 
     Every process gets the same number of batches, so its last one can be empty.
+
+    Attributes:
+        is_shuffled: For a run that takes only the first batches, which in a folder hold only a few classes.
     """
 
-    split: Split
-    batch_size: int
-    rank: int = 0
-    world_size: int = 1
+    is_shuffled: bool = False
 
     def __len__(self) -> int:
         return math.ceil(len(self.split) / (self.batch_size * self.world_size))
 
+    @functools.cached_property
+    def _order(self) -> Tensor:
+        count = len(self.split)
+        return (
+            torch.randperm(count, generator=seeded_generator("val"))
+            if self.is_shuffled
+            else torch.arange(count)
+        )
+
     def read(self, epoch: int, index: int) -> Read:
-        start = index * self.batch_size * self.world_size
-        rows = torch.arange(start, min(start + self.batch_size * self.world_size, len(self.split)))
-        images, rows, failures = read_the_rest(self.split, rows[self.rank :: self.world_size])
+        over_all = self.batch_size * self.world_size
+        rows = self._order[index * over_all + self.rank : (index + 1) * over_all : self.world_size].clone()
+        images, rows, failures = read_skipping(self.split, rows, self.split.take, substitutes=False)
         return Read(images, self.split.labels[rows], rows, failures)
 
 
 def refuse(failures: Failures) -> None:
     raise UnreadableImageError(failures)
-
-
-@dataclass
-class _Reader:
-    batches: Batches
-
-    def __getitem__(self, place: tuple[int, int]) -> Read | InputError:
-        try:
-            return self.batches.read(*place)
-        except InputError as error:  # Raised in a worker, its message would be buried in a traceback.
-            return error
 
 
 @dataclass
@@ -193,9 +198,9 @@ class Loader:
         """What the batches are made from, under the name that a DataLoader has for it."""
         return self.batches.split
 
-    def _start_pool(self, reader: Any) -> DataLoader[Any]:
+    def _start_pool(self) -> DataLoader[Any]:
         return DataLoader(
-            reader,
+            self.batches,  # type: ignore[arg-type]
             batch_size=None,
             sampler=[],
             num_workers=self.workers,
@@ -210,15 +215,15 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         # Lightning asks for an iterator before it restores its counters; a generator waits.
         epoch, start = self.position()
-        places, reader = [(epoch, index) for index in range(start, len(self))], _Reader(self.batches)
+        places = [(epoch, index) for index in range(start, len(self))]
         pool = None
         if self.workers:
-            pool = self._start_pool(reader) if self._pool is None else self._pool
+            pool = self._start_pool() if self._pool is None else self._pool
             self._pool = None  # This iterator has the workers to itself, until it ends or is dropped.
             self._anchored[:] = [pool]
             pool.sampler[:] = places  # type: ignore[index]
         try:
-            reads = map(reader.__getitem__, places) if pool is None else pool
+            reads = map(self.batches.__getitem__, places) if pool is None else pool
             for place, read in zip(places, reads, strict=True):
                 if isinstance(read, InputError):
                     raise read

@@ -1,18 +1,19 @@
 """The LightningDataModule over any `Splits`."""
 
 import logging
+import math
 import reprlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
 from lightning_modules.data.augmentation import Augmentation, check_augmentation
-from lightning_modules.data.generated import GeneratedPool
+from lightning_modules.data.generated import GeneratedPool, PoolSampler
 from lightning_modules.data.image_files import INTERPOLATIONS, Failures, ImageFiles, Shrinking, SkippedFiles
 from lightning_modules.data.loader import Batches, EvalBatches, Loader, TrainBatches, refuse
 from lightning_modules.data.splits import (
@@ -26,7 +27,7 @@ from lightning_modules.runtime.processes import allotted_cores
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
-from ra_blocks.core.seeds import seeded_generator, stratified_sample
+from ra_blocks.core.seeds import stratified_sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +81,16 @@ def _check_type(name: str, value: object, expected: type, example: str) -> None:
         raise InputError(f"{name} must be {example}, not the {type(value).__name__} {reprlib.repr(value)}.")
 
 
+class _Process(NamedTuple):
+    """What batches depend on in a trainer. The defaults are for a data module that is used without one."""
+
+    rank: int = 0
+    world_size: int = 1
+    accumulate: int = 1
+    device: torch.device = torch.device("cpu")
+    devices_on_node: int | None = None
+
+
 class ImageData(LightningDataModule):
     """A LightningDataModule that serves training, validation and test batches from any `Splits`.
 
@@ -112,7 +123,7 @@ class ImageData(LightningDataModule):
         cache: A folder in which to keep the files that `short_side` or a phase has resized, as JPEG files.
             It fills during the first epoch, and runs can share it.
         skip_unreadable: Go on without image files that cannot be decoded, and list them in `skipped`. In
-            training, the next image stands in for such a file. The validation and test files are all
+            training, the next image takes such a file's place. The validation and test files are all
             decoded once at the start, to find theirs.
         without: The paths of image files to go on without in that way, such as ones that are gone.
 
@@ -185,17 +196,19 @@ class ImageData(LightningDataModule):
         if self.phases and not self.augmentation.resized_crop:
             raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
         check_augmentation(self.augmentation, train.image_shape)
+
         self.classes, self.notes = splits.classes, splits.notes
-        self._sieve = SkippedFiles(set(without), check_bool("data.skip_unreadable", skip_unreadable))
-        self.train_split = self._sieve.for_training(train, is_streamed=self.augmentation.resized_crop)
-        self.val_split, self.test_split = map(self._sieve.for_scoring, (val, splits.test))
-        self.on_unreadable: Callable[[Failures], None] = refuse
-        """Called with the files that a batch was made without, unless `skip_unreadable` is set."""
-        self._loaders: dict[str, tuple[object, Loader]] = {}
+        self._skipped = SkippedFiles(set(without), check_bool("data.skip_unreadable", skip_unreadable))
+        self.train_split = self._skipped.for_training(train, is_streamed=self.augmentation.resized_crop)
+        self.val_split, self.test_split = map(self._skipped.for_scoring, (val, splits.test))
         self.warnings = narrow_range_warnings(self.test_split)
         self.warnings += missing_class_warnings({"train": train, "test": splits.test}, self.classes)
-        self._on_gpu: Split | None = None
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
+
+        self.on_unreadable: Callable[[Failures], None] = refuse
+        """Called with the files that a batch was made without, unless `skip_unreadable` is set."""
+        self._loaders: dict[str, Loader] = {}
+        self._on_gpu: Split | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts workers of its own."""
@@ -209,7 +222,7 @@ class ImageData(LightningDataModule):
     @property
     def skipped(self) -> set[str]:
         """The image files that this process has gone on without."""
-        return self._sieve.files
+        return self._skipped.files
 
     def fingerprints(self) -> dict[str, str | None]:
         """A checksum of each split and of the generated images, which does not depend on their paths."""
@@ -234,44 +247,50 @@ class ImageData(LightningDataModule):
         trainer: Any = self.trainer  # Lightning does not declare all attributes that are read here.
         if trainer is None:
             return
-        self.check_batches(self._micro_batches())
+        self.check_batches(trainer.world_size * trainer.accumulate_grad_batches)
         if self.phases and ((trainer.max_epochs or -1) < 1 or trainer.reload_dataloaders_every_n_epochs != 1):
             raise InputError("Phases need Trainer(max_epochs=N, reload_dataloaders_every_n_epochs=1).")
         if hasattr(trainer.lightning_module, "check_training_data"):
             trainer.lightning_module.check_training_data(self)
 
-    def _rank_and_world_size(self) -> dict[str, Any]:
-        trainer = self.trainer
-        return {"rank": trainer.global_rank, "world_size": trainer.world_size} if trainer else {}
-
-    def _device(self) -> torch.device:
-        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-
-    def _micro_batches(self) -> int:
-        return self.trainer.world_size * self.trainer.accumulate_grad_batches if self.trainer else 1
+    def _process(self) -> _Process:
+        if (trainer := self.trainer) is None:
+            return _Process()
+        return _Process(
+            trainer.global_rank,
+            trainer.world_size,
+            trainer.accumulate_grad_batches,
+            trainer.strategy.root_device,
+            trainer.num_devices,
+        )
 
     def _workers_for(self, split: Split) -> int:
         if self.workers is not None:
             return self.workers
-        cores = allotted_cores(self.trainer.num_devices if self.trainer else None)
-        return 0 if isinstance(split.images, Tensor) else min(cores, MOST_WORKERS)
+        if isinstance(split.images, Tensor):
+            return 0
+        return min(allotted_cores(self._process().devices_on_node), MOST_WORKERS)
 
     def _note_unreadable(self, failures: Failures) -> None:
-        if self._sieve.skips:
+        if self._skipped.skips:
             for path in sorted(failures.keys() - self.skipped):
                 logger.warning("Skipped %s, which cannot be read.", path)
         else:
             self.on_unreadable(failures)
         self.skipped.update(failures)
 
-    def _loader(self, name: str, split: Split, batches: Batches, key: object, **options: Any) -> Loader:
-        """Lightning asks in each epoch. It gets the same loader and workers for as long as `key` is equal."""
-        workers, device = min(self._workers_for(split), len(batches)), self._device()
-        key = (key, self._rank_and_world_size(), self._micro_batches(), workers, device)
-        if name not in self._loaders or self._loaders[name][0] != key:
-            loader = Loader(batches, workers, device=device, on_unreadable=self._note_unreadable, **options)
-            self._loaders[name] = key, loader
-        return self._loaders[name][1]
+    def _loader(self, name: str, batches: Batches) -> Loader:
+        """Lightning asks in each epoch. It gets the same loader and workers until the batches change."""
+        workers, device = min(self._workers_for(batches.split), len(batches)), self._process().device
+        loader = self._loaders.get(name)
+        if (
+            loader is None
+            or loader.batches.split is not batches.split
+            or (loader.batches, loader.workers, loader.device) != (batches, workers, device)
+        ):
+            loader = Loader(batches, workers, device=device, on_unreadable=self._note_unreadable)
+            self._loaders[name] = loader
+        return loader
 
     def _phase(self) -> Phase | None:
         if not self.phases or self.trainer is None:
@@ -296,52 +315,58 @@ class ImageData(LightningDataModule):
         if stage == "fit":
             self._check_training()
 
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+        self._on_gpu, self._loaders = None, {}
+
     def train_dataloader(self) -> Loader:
         self._check_training()  # Again, since Lightning's Tuner changes the batch size after `setup`.
-        phase, workers = self._phase(), self._workers_for(self.train_split)
-        if self._device().type == "cuda" and not workers and self._on_gpu is None:
-            self._on_gpu = self.train_split.on(self._device())
-        if phase:
+        process, split = self._process(), self.train_split
+        if process.device.type == "cuda" and not self._workers_for(split):
+            split = self._on_gpu = self._on_gpu or split.on(process.device)
+        if phase := self._phase():
+            batch_size, size = phase.batch_size, check_size("size", phase.size)
             shrinking = Shrinking(phase.short_side, phase.interpolation, self.cache)
         else:
+            batch_size, size = self.batch_size, check_size("size", split.image_shape[1:])
             shrinking = Shrinking(self.short_side, cache=self.cache)
+        generated = math.floor(self.generated_share * batch_size + 1e-9)  # 0.29 × 100 is just under 29.
         batches = TrainBatches(
-            split=self._on_gpu or self.train_split,
-            batch_size=phase.batch_size if phase else self.batch_size,
-            size=check_size("size", phase.size if phase else self.train_split.image_shape[1:]),
+            split=split,
+            batch_size=batch_size,
+            rank=process.rank,
+            world_size=process.world_size,
+            accumulate=process.accumulate,
+            size=size,
             shrinking=shrinking,
             augmentation=self.augmentation,
             seed=self.seed,
             drop_last=self.drop_last,
-            pool=self.generated,
-            generated_share=self.generated_share,
-            accumulate=self.trainer.accumulate_grad_batches if self.trainer else 1,
+            generated=PoolSampler(self.generated, generated, self.seed)
+            if self.generated and generated
+            else None,
             classes=len(self.classes),
             with_indices=getattr(self.trainer and self.trainer.lightning_module, "needs_indices", False),
-            **self._rank_and_world_size(),
         )
-        key = {name: value for name, value in vars(batches).items() if not name.startswith("_")}
-        key["split"] = id(batches.split)  # Its tensors cannot be compared with `==`.
-        return self._loader("train", self.train_split, batches, key, position=self._epoch_and_batch)
+        loader = self._loader("train", batches)
+        loader.position = self._epoch_and_batch
+        return loader
 
-    def teardown(self, stage: str) -> None:
-        for _, loader in self._loaders.values():
-            loader.close()
-        self._on_gpu, self._loaders = None, {}
-
-    def _eval_loader(self, name: str, split: Split, key: object = None) -> Loader:
+    def _eval_loader(self, name: str, *, is_shuffled: bool = False) -> Loader:
+        process = self._process()
         batches = EvalBatches(
-            split=split,
-            batch_size=max(self.batch_size // self._micro_batches(), 1),
-            **self._rank_and_world_size(),
+            split=self.splits[name],
+            batch_size=max(self.batch_size // (process.world_size * process.accumulate), 1),
+            rank=process.rank,
+            world_size=process.world_size,
+            is_shuffled=is_shuffled,
         )
-        return self._loader(name, split, batches, (id(self.splits[name]), batches.batch_size, key))
+        return self._loader(name, batches)
 
     def val_dataloader(self) -> Loader:
-        split, limit = self.val_split, self.trainer.limit_val_batches if self.trainer else 1.0
-        if isinstance(limit, int) or limit < 1:  # The first batches of a folder hold only its first classes.
-            split = split.subset(torch.randperm(len(split), generator=seeded_generator("val")), split.origin)
-        return self._eval_loader("val", split, repr(limit))
+        limit = self.trainer.limit_val_batches if self.trainer else 1.0
+        return self._eval_loader("val", is_shuffled=isinstance(limit, int) or limit < 1)
 
     def test_dataloader(self) -> Loader:
-        return self._eval_loader("test", self.test_split)
+        return self._eval_loader("test")

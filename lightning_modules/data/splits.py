@@ -1,4 +1,4 @@
-"""Labelled images, and which of them serve for training, validation and testing."""
+"""Labelled images, which of them serve for training, validation and testing, and what readers share."""
 
 import dataclasses
 import os
@@ -22,6 +22,10 @@ from ra_blocks.core.seeds import stratified_sample
 MAX_SIDE_IN_MEMORY = 128
 MAX_BYTES_IN_MEMORY = 4 * 2**30
 MAX_BYTES_ON_GPU = 2**28
+
+_RANGE_SAMPLE = 32
+_FEWEST_LEVELS = 65
+"""Data of up to 14 bits in a 16-bit file spans fewer of the 256 levels."""
 
 
 class ImageStore(Protocol):
@@ -259,15 +263,11 @@ class Splits:
         return dataclasses.replace(self, train=train, val=val)
 
 
-SAMPLE = 32
-FEWEST_LEVELS = 65
-"""Data of up to 14 bits in a 16-bit file spans fewer of the 256 levels."""
-
-
 def narrow_range_warnings(split: Split) -> list[str]:
-    rows = torch.linspace(0, len(split) - 1, min(len(split), SAMPLE)).long()
+    """A warning if the images use so little of their range that a budget is not what it seems."""
+    rows = torch.linspace(0, len(split) - 1, min(len(split), _RANGE_SAMPLE)).long()
     low, high = map(int, split.take(rows).aminmax())
-    if not 0 < high - low < FEWEST_LEVELS:
+    if not 0 < high - low < _FEWEST_LEVELS:
         return []
     return [
         f"The images of {split.origin} use a sliver of their range: in {len(rows)} of them, the darkest "
@@ -277,6 +277,7 @@ def narrow_range_warnings(split: Split) -> list[str]:
 
 
 def missing_class_warnings(splits: Mapping[str, Split], classes: list[str]) -> list[str]:
+    """A warning for each of the named `splits` that lacks some of the `classes`."""
     found = []
     for name, split in splits.items():
         counts = split.labels.bincount(minlength=len(classes)).tolist()

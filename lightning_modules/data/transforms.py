@@ -1,37 +1,41 @@
-"""Transforms of a whole batch: the base classes, RandAugment, IDBH, MixUp and CutMix."""
+"""The changes that augmentation makes: single operations, RandAugment, IDBH, MixUp and CutMix.
+
+They do what torchvision's do, but on a whole batch (N, C, H, W) with a draw of its own for each image. All is
+drawn on the CPU, so the result is the same on any device, and choosing images never makes a GPU wait.
+"""
 
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from scipy.special import betaincinv
 from torch import Tensor
-from torchvision import transforms as v1
-from torchvision.transforms import v2
+from torchvision.transforms.functional import rgb_to_grayscale
 from torchvision.transforms.v2 import functional as vision
 
-from ra_blocks.attacks.classifier import PIXEL_TOLERANCE
-from ra_blocks.attacks.guard import kept_random_state, seed_globally
-from ra_blocks.core.devices import is_accelerator, sent_to
-from ra_blocks.core.errors import InputError
+from ra_blocks.core.devices import sent_to
 
-_NEED_PIL = (v1.ToTensor, v1.PILToTensor, v2.PILToTensor)
-_NEED_BYTES = (
-    v1.AugMix,
-    v1.AutoAugment,
-    v1.RandAugment,
-    v1.RandomEqualize,
-    v1.RandomPosterize,
-    v1.TrivialAugmentWide,
-    v2.JPEG,
-)
+Operation = Callable[[Tensor, Tensor], Tensor]
+"""Takes pixels, and a strength for each image."""
+
+STRONGEST = 30
+"""RandAugment's magnitudes go from 0 to this."""
+
+IDBH_ERASING = {"weak": 0.5, "strong": 1.0}
+"""The two policies for CIFAR-10 differ only in the share of images that have a box erased."""
+
+_ERASED_AREAS, _ERASED_RATIOS = (0.02, 0.33), (0.3, 3.3)  # Those of torchvision's RandomErasing.
+_AREAS, _RATIOS = (0.08, 1.0), (3 / 4, 4 / 3)  # Of the resized crop (Szegedy et al. 2015).
+_TRIES = 10  # The boxes that are drawn for either, of which the first that fits is taken.
+
+# The principal components of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012).
+_COMPONENTS = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
+_COMPONENT_SIZES = (0.2175, 0.0188, 0.0045)
 
 
 class BatchTransform(ABC):
@@ -72,88 +76,61 @@ class Mixing(ABC):
         """Pixels (N, C, H, W) in [0, 1] and shares (N, classes), mixed. Draw from the CPU `generator`."""
 
 
-@contextmanager
-def seeded_from(generator: torch.Generator, device: torch.device) -> Iterator[None]:
-    """Let code that draws from the global random states follow `generator`, and leave those as they were."""
-    with kept_random_state(device):
-        seed_globally(int(torch.randint(2**62, (), generator=generator)))
-        yield
+def cropped(images: Tensor, padding: int, pad_mode: str, generator: torch.Generator) -> Tensor:
+    """Pad each side, and crop each image back to its size at a random place."""
+    count, _, height, width = images.shape
+    padded = F.pad(images, [padding] * 4, "constant" if pad_mode == "zeros" else "reflect")
+    top, left = sent_to(images, torch.randint(2 * padding + 1, (2, count), generator=generator))
+    crops = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return crops[torch.arange(count, device=images.device), :, top, left]
 
 
-def _steps(transform: object) -> list[object]:
-    """A transform, and all those that are composed within it."""
-    inner = getattr(transform, "transforms", ())
-    return [transform, *(step for part in inner for step in _steps(part))]
+def flipped(images: Tensor, generator: torch.Generator) -> Tensor:
+    is_mirrored = sent_to(images, torch.rand(len(images), 1, 1, 1, generator=generator) < 0.5)
+    return torch.where(is_mirrored, images.flip(3), images)
 
 
-@dataclass(frozen=True)
-class EachImage(BatchTransform):
-    """A function of one image. Given a batch, torchvision would draw once for all of its images."""
-
-    transform: Callable[[Any], Any]
-
-    def __post_init__(self) -> None:
-        for step in _steps(self.transform):
-            if isinstance(step, v1.Normalize | v2.Normalize):
-                raise InputError("Leave Normalize out of data.transforms: networks normalise inside.")
-            if isinstance(step, v2.MixUp | v2.CutMix):
-                raise InputError(
-                    f"List {type(step).__name__} in data.transforms by itself: it needs the batch."
-                )
-
-    def _inputs(self, pixels: Tensor) -> Any:
-        """The images in the form that the transform takes. Some of torchvision's need PIL images or bytes."""
-        steps = _steps(self.transform)
-        kinds = [step for step in steps if isinstance(step, (*_NEED_PIL, v2.ToTensor, v1.ToPILImage))]
-        needs_pil = bool(kinds) and not isinstance(kinds[0], v1.ToPILImage)
-        if not (needs_pil or any(isinstance(step, _NEED_BYTES) for step in steps)):
-            return pixels
-        images = (pixels * 255).round().byte().cpu()
-        return map(v2.functional.to_pil_image, images) if needs_pil else images
-
-    def __call__(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
-        with seeded_from(generator, pixels.device):
-            images = [self.transform(image) for image in self._inputs(pixels)]
-        images = [v2.functional.pil_to_tensor(i) if isinstance(i, Image.Image) else i for i in images]
-        name = type(self.transform).__name__
-        for image in images:
-            if not isinstance(image, Tensor) or image.shape != pixels.shape[1:]:
-                made = list(image.shape) if isinstance(image, Tensor) else f"a {type(image).__name__}"
-                raise InputError(
-                    f"The transform {name} must return an image of the shape {list(pixels.shape[1:])}, and "
-                    f"returned {made}. To train at another size, set data.size."
-                )
-        changed = v2.functional.to_dtype(torch.stack(images).as_subclass(Tensor), pixels.dtype, scale=True)
-        if not is_accelerator(changed.device) and (changed - 0.5).abs().max() > 0.5 + PIXEL_TOLERANCE:
-            raise InputError(
-                f"The transform {name} made pixels outside [0, 1]. Clamp them, and do not normalise."
-            )
-        return changed.to(pixels.device)
+def lit(pixels: Tensor, deviation: float, generator: torch.Generator) -> Tensor:
+    """Add AlexNet's lighting noise, in place."""
+    amounts = torch.randn(len(pixels), 3, generator=generator) * deviation * torch.tensor(_COMPONENT_SIZES)
+    colours = sent_to(pixels, amounts @ torch.tensor(_COMPONENTS).T)
+    return pixels.add_(colours[:, :, None, None]).clamp_(0, 1)
 
 
-@dataclass(frozen=True)
-class TorchvisionMixing(Mixing):
-    """torchvision's `MixUp` or `CutMix`."""
-
-    transform: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-    def __call__(self, pixels: Tensor, labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        with seeded_from(generator, pixels.device):
-            return self.transform(pixels, labels)
-
-
-def as_step(transform: Any) -> BatchTransform | Mixing:
-    """One of `data.transforms`, in the form that takes a batch."""
-    if isinstance(transform, BatchTransform | Mixing):
-        return transform
-    if isinstance(transform, type) or not callable(transform):
-        raise InputError(f"Each of data.transforms must be a built transform, not {transform!r}.")
-    if isinstance(transform, v2.MixUp | v2.CutMix):
-        return TorchvisionMixing(transform)
-    return EachImage(transform)
+def _crop_box(width: int, height: int, draws: Sequence[Sequence[float]]) -> tuple[int, int, int, int]:
+    """The first of the drawn boxes that fits, or else the largest central one of an allowed ratio."""
+    for area, ratio, left, top in draws:
+        area = width * height * (_AREAS[0] + area * (_AREAS[1] - _AREAS[0]))
+        ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** ratio
+        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < wide <= width and 0 < high <= height:
+            x, y = int(left * (width - wide + 1)), int(top * (height - high + 1))
+            return x, y, x + wide, y + high
+    wide, high = min(width, round(height * _RATIOS[1])), min(height, round(width / _RATIOS[0]))
+    x, y = (width - wide) // 2, (height - high) // 2
+    return x, y, x + wide, y + high
 
 
-Operation = Callable[[Tensor, Tensor], Tensor]
+def resized_crops(
+    count: int, size: tuple[int, int], generator: torch.Generator
+) -> Callable[[int, Image.Image], Image.Image]:
+    """ImageNet's crop for each place of a batch. All is drawn here, so the images can come in any order."""
+    draws = torch.rand(count, _TRIES, 4, generator=generator).tolist()
+
+    def crop(place: int, image: Image.Image) -> Image.Image:
+        return image.crop(_crop_box(*image.size, draws[place])).resize(size[::-1], Image.Resampling.BILINEAR)
+
+    return crop
+
+
+def jittered(pixels: Tensor, factors: Tensor, order: Tensor) -> Tensor:
+    """Scale each image's brightness, contrast and saturation by its three `factors`, in its own `order`."""
+    for kind in order.T:
+        grey = rgb_to_grayscale(pixels)
+        is_contrast, is_saturation = ((kind == number).view(-1, 1, 1, 1) for number in (1, 2))
+        neutral = torch.where(is_contrast, grey.mean((2, 3), keepdim=True), grey * is_saturation)
+        pixels = torch.lerp(neutral, pixels, factors.gather(1, kind[:, None]).view(-1, 1, 1, 1)).clamp_(0, 1)
+    return pixels
 
 
 def boxes(pixels: Tensor, corners: Tensor, sizes: Tensor) -> Tensor:
@@ -248,26 +225,13 @@ def one_each(pixels: Tensor, choices: Tensor, operations: Sequence[tuple[Operati
     return changed
 
 
-STRONGEST = 30
-"""RandAugment's magnitudes go from 0 to this."""
-
-IDBH_ERASING = {"weak": 0.5, "strong": 1.0}
-"""The two policies for CIFAR-10 differ only in the share of images that have a box erased."""
-
-_ERASED_AREAS, _ERASED_RATIOS, _ERASING_TRIES = (
-    (0.02, 0.33),
-    (0.3, 3.3),
-    10,
-)  # Those of torchvision's RandomErasing.
-
-
 def _signs(count: int, generator: torch.Generator) -> Tensor:
     return 2.0 * torch.randint(2, (count,), generator=generator) - 1
 
 
 @dataclass(frozen=True)
 class RandAugment(BatchTransform):
-    """Two of torchvision's fourteen operations for each image, at one `magnitude`."""
+    """Cubuk et al. 2020: two of torchvision's fourteen operations for each image, at one `magnitude`."""
 
     magnitude: int
 
@@ -316,10 +280,8 @@ def crop_shifted(pixels: Tensor, generator: torch.Generator) -> Tensor:
 def erased(pixels: Tensor, share: float, generator: torch.Generator) -> Tensor:
     """Blacken a box in a `share` of the images: the first of several drawn boxes that fits."""
     count, size = len(pixels), torch.tensor(pixels.shape[2:])
-    areas = torch.empty(count, _ERASING_TRIES).uniform_(*_ERASED_AREAS, generator=generator) * size.prod()
-    ratios = (
-        torch.empty(count, _ERASING_TRIES).uniform_(*map(math.log, _ERASED_RATIOS), generator=generator).exp()
-    )
+    areas = torch.empty(count, _TRIES).uniform_(*_ERASED_AREAS, generator=generator) * size.prod()
+    ratios = torch.empty(count, _TRIES).uniform_(*map(math.log, _ERASED_RATIOS), generator=generator).exp()
     drawn = torch.stack([areas * ratios, areas / ratios], 2).sqrt().round().long()
     fits, first = (drawn < size).all(2).max(1)
     is_erased = fits & (torch.rand(count, generator=generator) < share)
@@ -330,7 +292,10 @@ def erased(pixels: Tensor, share: float, generator: torch.Generator) -> Tensor:
 
 @dataclass(frozen=True)
 class IDBH(BatchTransform):
-    """A crop and shift, one change of colour or shape, and an erased box. The flip is `Augmentation`'s."""
+    """Li and Spratling 2023: a crop and shift, one change of colour or shape, and an erased box.
+
+    Its flip is left to `Augmentation`.
+    """
 
     policy: str
 
@@ -362,7 +327,7 @@ def _shares(alpha: float, count: int, generator: torch.Generator) -> Tensor:
 
 @dataclass(frozen=True)
 class MixUp(Mixing):
-    """Blends each image with the one before it in the batch."""
+    """Zhang et al. 2018: blends each image with the one before it in the batch."""
 
     alpha: float
 
@@ -374,7 +339,7 @@ class MixUp(Mixing):
 
 @dataclass(frozen=True)
 class CutMix(Mixing):
-    """Pastes a box from the image before it into each image. The label follows the area that is pasted."""
+    """Yun et al. 2019: pastes in a box from the image before. The label follows the area that is pasted."""
 
     alpha: float
 

@@ -1,4 +1,4 @@
-"""What a search's log and a table's analyses hold, and reading them with a check."""
+"""The schemas of a search's `search.json` and `analyses.json`. Reading also checks that the parts agree."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from annotated_types import Interval, Len, MinLen
 from typing_extensions import TypedDict
 
+from ra_blocks.core.migrations_data import migrate_analyses
 from ra_blocks.evaluation.checking import checked, damaged
 from ra_blocks.evaluation.corruptions import SEVERITIES
 from ra_blocks.evaluation.schema import Accuracy, Count, Finite
@@ -132,10 +133,9 @@ class Analyses(TypedDict):
     spearman: dict[str, Correlations]
     best_epochs: list[Annotated[list[Count], Len(2, 2)]]
     corruptions: dict[str, BySeverity]
-    # Release 0.1 wrote none of these.
-    subspaces: NotRequired[dict[str, list[Count]]]
-    curves: NotRequired[dict[str, dict[str, list[Finite | None]]]]
-    corruption_spearman: NotRequired[dict[str, Annotated[dict[str, BySeverity], MinLen(1)]]]
+    subspaces: dict[str, list[Count]]
+    curves: dict[str, dict[str, list[Finite | None]]]
+    corruption_spearman: dict[str, Annotated[dict[str, BySeverity], MinLen(1)]]
 
 
 def _check_table_search(log: TableSearchLog, path: Path) -> TableSearchLog:
@@ -145,9 +145,8 @@ def _check_table_search(log: TableSearchLog, path: Path) -> TableSearchLog:
         if not run["metrics"].keys() >= log["optima"].keys():
             raise damaged(path, f"runs.{index}.metrics lacks a metric that optima has")
         queries = [query for query, _ in run["improvements"]]
-        if queries[0] != 1 or not all(
-            type(query) is int and 1 <= query <= run["queries"] for query in queries
-        ):
+        are_counted = all(type(query) is int and 1 <= query <= run["queries"] for query in queries)
+        if queries[0] != 1 or not are_counted:
             raise damaged(path, f"runs.{index}.improvements must have queries from 1 to {run['queries']}")
     return log
 
@@ -167,7 +166,7 @@ def read_search_log(path: Path) -> TableSearchLog | LiveSearchLog:
 
 
 def read_analyses(path: Path) -> Analyses:
-    analyses = checked(Analyses, read_record(path), path)
+    analyses = checked(Analyses, migrate_analyses(read_record(path)), path)
     for cost in COSTS:
         checked(list[Finite], analyses["points"].get(cost), path, f"points.{cost}")
     for metric, values in analyses["points"].items():
@@ -179,7 +178,7 @@ def read_analyses(path: Path) -> Analyses:
         size = len(correlations["metrics"])
         if [len(row) for row in correlations["matrix"]] != [size] * size:
             raise damaged(path, f"spearman.{name}.matrix does not have a row and a column for each metric")
-    for name, rows in analyses.get("subspaces", {}).items():
+    for name, rows in analyses["subspaces"].items():
         if max(rows, default=0) >= analyses["networks"]:
             raise damaged(path, f"subspaces.{name} names a network that the table lacks")
     return analyses

@@ -21,6 +21,12 @@ from ra_blocks.search.spaces import Space, Vector, as_vector
 _MAX_REPEATS = 2000
 """After this many proposals in a row that were all seen before, a random unseen network is asked for."""
 
+_SHORTLIST = 2000
+"""The networks that a Gaussian process scores again between two tunings of its kernel."""
+
+_PARENTS = 10
+"""The best networks, whose mutants BANANAS predicts."""
+
 
 class Algorithm(ABC):
     """The base class of search algorithms. Call `ask` for a network, measure it, and `tell` its value.
@@ -45,7 +51,7 @@ class Algorithm(ABC):
         ...             yield self.space.mutate(self.ranked()[0], self.rng)
         >>> algorithm = MutateTheBest(nares_space(), queries=60)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy.
         >>> algorithm.best
         (11, 16, 11, 16, 11, 16)
     """
@@ -141,7 +147,7 @@ class RandomSearch(Algorithm):
         >>> from ra_blocks.search import RandomSearch, nares_space
         >>> algorithm = RandomSearch(nares_space(), queries=100)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy, which peaks at 81.
         >>> len(algorithm.values), sum(algorithm.best)
         (100, 69)
     """
@@ -169,7 +175,7 @@ class LocalSearch(Algorithm):
         >>> from ra_blocks.search import LocalSearch, nares_space
         >>> algorithm = LocalSearch(nares_space(), queries=100)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy, which peaks at 81.
         >>> len(algorithm.values), sum(algorithm.best)
         (100, 81)
     """
@@ -218,7 +224,7 @@ class RegularizedEvolution(Algorithm):
         >>> from ra_blocks.search import RegularizedEvolution, nares_space
         >>> algorithm = RegularizedEvolution(nares_space(), queries=250)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy, which peaks at 81.
         >>> len(algorithm.values), sum(algorithm.best)
         (250, 81)
     """
@@ -240,9 +246,6 @@ class RegularizedEvolution(Algorithm):
             alive.append(child)
 
 
-_SHORTLIST = 2000
-
-
 class GaussianProcess(Algorithm):
     """Bayesian optimisation: ask for the networks with the highest expected improvement.
 
@@ -262,7 +265,7 @@ class GaussianProcess(Algorithm):
         >>> from ra_blocks.search import GaussianProcess, nares_space
         >>> algorithm = GaussianProcess(nares_space(), queries=16, initial=12)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy, which peaks at 81.
         >>> values = list(algorithm.values.values())
         >>> len(values), max(values[12:]) > max(values[:12])  # It improves on its random start.
         (16, True)
@@ -394,9 +397,6 @@ class Ensemble:
             torch.set_num_threads(threads)
 
 
-_PARENTS = 10
-
-
 class Bananas(Algorithm):
     """BANANAS (White et al. 2021): Bayesian optimisation with an ensemble of five neural predictors.
 
@@ -417,7 +417,7 @@ class Bananas(Algorithm):
         >>> from ra_blocks.search import Bananas, nares_space
         >>> algorithm = Bananas(nares_space(), epochs=20, queries=40)
         >>> while (vector := algorithm.ask()) is not None:
-        ...     algorithm.tell(vector, sum(vector))  # A stand-in for validation accuracy, which peaks at 81.
+        ...     algorithm.tell(vector, sum(vector))  # In place of validation accuracy, which peaks at 81.
         >>> values = list(algorithm.values.values())
         >>> len(values), max(values[10:]) > max(values[:10])  # It improves on its random start.
         (40, True)

@@ -11,11 +11,7 @@ import numpy as np
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
 from ra_blocks.records.search_files import SearchOutcome, SearchRun
-from ra_blocks.search.algorithms import (
-    ALGORITHMS,
-    Algorithm,
-    create_algorithm,
-)
+from ra_blocks.search.algorithms import ALGORITHMS, Algorithm, create_algorithm
 from ra_blocks.search.spaces import Space, Vector
 from ra_blocks.search.table import Table, is_accuracy
 

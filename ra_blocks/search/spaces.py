@@ -21,13 +21,19 @@ from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import DESIGN_FIELDS, MAX_STAGES, NetworkSpec
 
+logger = logging.getLogger("ra_blocks")
+
 Vector = tuple[Any, ...]
 """One value for each entry of a space."""
 
 MAX_LISTED = 20_000
 """A space of up to this many combinations is listed, and a larger one is sampled."""
 
+FORMAT_VERSION = 1
+"""Of a space's YAML file."""
+
 _SAMPLING_ATTEMPTS = 20_000
+_STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
 
 
 def frozen(value: Any) -> Any:
@@ -189,12 +195,6 @@ class Space:
         return np.hstack(blocks)
 
 
-FORMAT_VERSION = 1
-STAGE_ENTRY = re.compile(r"(depth|width)([1-9]\d*)")
-
-logger = logging.getLogger("ra_blocks")
-
-
 def _is_within(budget: Budget, spec: NetworkSpec) -> bool:
     size = cost(spec)
     return size.params <= (budget.params or math.inf) and size.macs <= (budget.macs or math.inf)
@@ -237,7 +237,7 @@ def nares_space(
     )
 
 
-class FieldChoices:
+class _FieldChoices:
     """Builds networks from vectors whose entries change a base spec.
 
     An entry is named for a field of the spec, or is `stages`, or is `depthN` or `widthN` for stage N.
@@ -245,7 +245,7 @@ class FieldChoices:
 
     def __init__(self, base: NetworkSpec, choices: Mapping[str, Sequence[Any]]) -> None:
         self.base, self.choices = base, choices
-        self.stage_of = [int(m[2]) if (m := STAGE_ENTRY.fullmatch(name)) else 0 for name in choices]
+        self.stage_of = [int(m[2]) if (m := _STAGE_ENTRY.fullmatch(name)) else 0 for name in choices]
 
     def _stage_count(self, chosen: Mapping[str, Any]) -> int:
         count = chosen.get("stages", max(len(chosen.get("depths", self.base.depths)), *self.stage_of, 0))
@@ -278,18 +278,8 @@ class FieldChoices:
         return self.base.replace(**fields)
 
 
-def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget: Budget) -> Space:
-    for name, values in choices.items():
-        if not (STAGE_ENTRY.fullmatch(str(name)) or str(name).startswith(("block_args.", "stem_args."))):
-            check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
-        if not isinstance(values, list | tuple) or any(isinstance(value, Mapping) for value in values):
-            raise InputError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
-        if name in ("depths", "widths"):
-            for value in values:
-                check_list(f"Each choice of {name}", value)
-    fields = FieldChoices(base, {name: frozen(values) for name, values in choices.items()})
-    space = Space(fields.choices, fields.build, allows=_budget_filter(budget), canonical=fields.canonical)
-    # Try each value now, in the network with most stages, so that none fails in the middle of a search.
+def _try_each_value(space: Space, fields: _FieldChoices) -> None:
+    """Build each value now, in the network with most stages, so that none fails in the middle of a search."""
     defaults = {name: values[0] for name, values in space.choices.items()}
     if "stages" in defaults:
         defaults["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
@@ -308,6 +298,20 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
                 most_stages,
                 name,
             )
+
+
+def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget: Budget) -> Space:
+    for name, values in choices.items():
+        if not (_STAGE_ENTRY.fullmatch(str(name)) or str(name).startswith(("block_args.", "stem_args."))):
+            check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
+        if not isinstance(values, list | tuple) or any(isinstance(value, Mapping) for value in values):
+            raise InputError(f"{name} needs a list of values, as in [1, 2, 4], not {values!r}.")
+        if name in ("depths", "widths"):
+            for value in values:
+                check_list(f"Each choice of {name}", value)
+    fields = _FieldChoices(base, {name: frozen(values) for name, values in choices.items()})
+    space = Space(fields.choices, fields.build, allows=_budget_filter(budget), canonical=fields.canonical)
+    _try_each_value(space, fields)
     return space
 
 

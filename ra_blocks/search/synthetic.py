@@ -11,7 +11,7 @@ from ra_blocks.core.files import PathLike, atomic_write
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.models import nares
 from ra_blocks.search.spaces import nares_space
-from ra_blocks.search.table import CURVES, MAX_EPOCHS, TESTS
+from ra_blocks.search.table import MAX_EPOCHS, NARES_CURVES, NARES_TESTS
 
 NOISE = {"rising": 1.2, "ridge": 0.7, "rugged": 0.9}
 """Each shape's noise, in standard deviations of its signal.
@@ -76,7 +76,7 @@ def write_synthetic_table(
     signal = _signal(shape, space.encode(vectors, ordered=True), rng)
     signal = (signal - signal.mean()) / signal.std()
     final = {}
-    for key in (*CURVES, *TESTS):
+    for key in (*NARES_CURVES, *NARES_TESTS):
         gain = signal + NOISE[shape] * rng.normal(size=len(vectors))
         final[key] = (_typical_value(key) + (-0.05 if "loss" in key or "lip" in key else 1) * gain).round(2)
     best = np.clip(rng.normal(0.74 * epochs, 0.03 * epochs, len(vectors)).astype(int), 0, epochs - 1)
@@ -86,8 +86,8 @@ def write_synthetic_table(
     with atomic_write(path) as file:
         for number, row in enumerate(sorted(range(len(vectors)), key=lambda i: sizes[i][1]), 1):
             progress = 1 - 0.4 * ((np.arange(epochs) - best[row]) / epochs) ** 2
-            train = {key: (final[key][row] * progress).round(2).tolist() for key in CURVES}
-            test: dict[str, Any] = {key: final[key][row] for key in TESTS}
+            train = {key: (final[key][row] * progress).round(2).tolist() for key in NARES_CURVES}
+            test: dict[str, Any] = {key: final[key][row] for key in NARES_TESTS}
             if corruptions:
                 accuracies = (test["test_clean_acc"] - drops).round(2).tolist()
                 test["corruptions"] = {

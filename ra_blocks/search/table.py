@@ -5,22 +5,20 @@ import hashlib
 import io
 import json
 import logging
-import lzma
 import math
-import tarfile
 import warnings
-import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ra_blocks.core.archives import walk_archive
 from ra_blocks.core.arguments import check_choice, check_int, check_number, some_of
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import (
@@ -34,7 +32,8 @@ from ra_blocks.core.files import (
     unreadable,
 )
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH, check_expansion
+from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH
+from ra_blocks.core.migrations_data import migrate_fast_columns
 from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.checking import has_type
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
@@ -46,6 +45,52 @@ from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec
 from ra_blocks.records.reading import Run, find_records, varied_keys
 from ra_blocks.search.spaces import Space, Vector, frozen, nares_space, space_of
+
+logger = logging.getLogger("ra_blocks")
+
+NARES_URL = "https://github.com/zhichao-lu/arch-dataset-adv-robustness/releases/download/v1.0/nares.txz"
+NARES_ARCHIVE, NARES_FILE = "nares.txz", "cifar10.jsonl"
+ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
+_CACHE_VERSION = 2
+MAX_EPOCHS = 2000
+
+# Our name for each key of a line of NARes's table: under `train`, and under `test_best`.
+NARES_CURVES = {
+    "train_loss": "train_loss",
+    "train_acc": "train_accuracy",
+    "val_loss": "val_loss",
+    "val_acc": "val_clean",
+    **{
+        f"{theirs}{suffix}": f"val_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (
+            ("", ""),
+            ("_stable", "_stable"),
+            ("_lip", "_lipschitz"),
+            ("_loss", "_loss"),
+        )
+    },
+}
+NARES_TESTS = {
+    "test_clean_acc": "test_clean",
+    "test_loss": "test_loss",
+    "Linf_fgsm_acc": "test_fgsm",
+    "Linf_fgsm_stable": "test_fgsm_stable",
+    **{
+        f"Linf_{theirs}_{suffix}": f"test_{ours}{our_suffix}"
+        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
+        for suffix, our_suffix in (("acc", ""), ("stable", "_stable"), ("lip", "_lipschitz"))
+    },
+    "Linf_aa_acc": "test_aa_compact",
+}
+
+# The name in a table of each column of a run's metrics.csv.
+_RUN_CURVES = {
+    "train_loss": "train_loss",
+    "train_accuracy": "train_accuracy",
+    "val_clean_accuracy": "val_clean",
+    "val_robust_accuracy": "val_robust",
+}
 
 Network = int | Sequence[Any]
 """An id or a vector."""
@@ -236,7 +281,7 @@ class Table:
         return dict(zip(self.vectors, (sign * self.columns[objective]).tolist(), strict=True))
 
 
-def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
+def _padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     """Stack curves of different lengths into one array, with NaN after the end of each."""
     array = np.full((len(rows), max(map(len, rows))), np.nan)
     for target, row in zip(array, rows, strict=True):
@@ -244,37 +289,7 @@ def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     return array
 
 
-MAX_EPOCHS = 2000
-
-CURVES = {
-    "train_loss": "train_loss",
-    "train_acc": "train_accuracy",
-    "val_loss": "val_loss",
-    "val_acc": "val_clean",
-    **{
-        f"{theirs}{suffix}": f"val_{ours}{our_suffix}"
-        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
-        for suffix, our_suffix in (
-            ("", ""),
-            ("_stable", "_stable"),
-            ("_lip", "_lipschitz"),
-            ("_loss", "_loss"),
-        )
-    },
-}
-TESTS = {
-    "test_clean_acc": "test_clean",
-    "test_loss": "test_loss",
-    "Linf_fgsm_acc": "test_fgsm",
-    "Linf_fgsm_stable": "test_fgsm_stable",
-    **{
-        f"Linf_{theirs}_{suffix}": f"test_{ours}{our_suffix}"
-        for theirs, ours in (("pgd", "pgd20"), ("cw", "cw40"))
-        for suffix, our_suffix in (("acc", ""), ("stable", "_stable"), ("lip", "_lipschitz"))
-    },
-    "Linf_aa_acc": "test_aa_compact",
-}
-_TYPE_ROWS = {name: row for row, name in enumerate(ALL_TYPES)}
+# NARes's table: one line of JSON for each network.
 
 
 def _numbers(key: str, values: object, *, percent: bool) -> np.ndarray:
@@ -306,7 +321,7 @@ def _only_run(record: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 def _corruptions(found: object) -> dict[str, np.ndarray]:
     cells: dict[str, list[Any]] = {key: [None] * (5 * len(ALL_TYPES)) for key in ("acc", "loss")}
     for name, levels in _object("corruptions", found).items():
-        start = 5 * _TYPE_ROWS[check_choice("corruption", name, _TYPE_ROWS)] - 1
+        start = 5 * ALL_TYPES.index(check_choice("corruption", name, ALL_TYPES)) - 1
         for level, entry in _object(name, levels).items():
             values = _object("each severity", entry)
             cell = start + int(check_choice("severity", level, ("1", "2", "3", "4", "5")))
@@ -317,60 +332,92 @@ def _corruptions(found: object) -> dict[str, np.ndarray]:
     }
 
 
-def _row(record: Mapping[str, Any]) -> dict[str, Any]:
+def _training_values(train: Mapping[str, Any]) -> dict[str, Any]:
+    """Each learning curve, and its value at the best epoch."""
+    row: dict[str, Any] = {}
+    if (best := train.get("best_epoch")) is not None:
+        row["columns/best_epoch"] = check_int("best_epoch", best, 0, MAX_EPOCHS)
+    for key, metric in NARES_CURVES.items():
+        if not train.get(key):
+            continue
+        row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
+        if key == "train_acc" and not (curve > 0.01).any():
+            curve *= 100  # Their trainer logs a fraction, and the table's unit is unconfirmed.
+        if len(curve) > MAX_EPOCHS:
+            raise InputError(f"{key} has {len(curve)} epochs, over the limit of {MAX_EPOCHS}")
+        if best is not None and best >= len(curve):
+            raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
+        row[f"columns/{metric}"] = math.nan if best is None else curve[best]
+    if train.get("training_time") is not None:
+        row["columns/seconds"] = 86400 * check_number("training_time", train["training_time"])
+    return row
+
+
+def _test_values(test: Mapping[str, Any]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for key, metric in NARES_TESTS.items():
+        value = test.get(key)
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            continue
+        is_percent = is_accuracy(metric)
+        row[f"columns/{metric}"] = (
+            check_number(key, value, 0, 100) / 100 if is_percent else check_number(key, value)
+        )
+    if test.get("corruptions"):
+        row |= _corruptions(test["corruptions"])
+        row["columns/test_corruption"] = row["corruptions/accuracy"].mean()  # NaN unless all 95 are there.
+    return row
+
+
+def _nares_row(record: Mapping[str, Any]) -> dict[str, Any]:
+    """One line's values, under the keys of the table's arrays."""
     arch = _object("arch", record["arch"], nares.NAMES)
     vector = [check_int(name, arch[name]) for name in nares.NAMES]
     if not nares.is_in_space(vector):
         raise InputError(f"{vector} is not in the NARes space")
     row: dict[str, Any] = {"ids": check_int("arch_id", record["arch_id"], 0, 2**31), "vectors": tuple(vector)}
-    train, test = _only_run(record, "train"), _only_run(record, "test_best")
-    best = train.get("best_epoch")
-    if best is not None:
-        row["columns/best_epoch"] = check_int("best_epoch", best, 0, MAX_EPOCHS)
-    for key, metric in CURVES.items():
-        if train.get(key):
-            row[f"curves/{metric}"] = curve = _numbers(key, train[key], percent=is_accuracy(metric))
-            if key == "train_acc" and not (curve > 0.01).any():
-                curve *= 100  # Their trainer logs a fraction, and the table's unit is unconfirmed.
-            if len(curve) > MAX_EPOCHS:
-                raise InputError(f"{key} has {len(curve)} epochs, over the limit of {MAX_EPOCHS}")
-            if best is not None and best >= len(curve):
-                raise InputError(f"{key} has {len(curve)} epochs, and best_epoch is {best}")
-            row[f"columns/{metric}"] = math.nan if best is None else curve[best]
-    for key, metric in TESTS.items():
-        value = test.get(key)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            continue
-        if is_accuracy(metric):
-            row[f"columns/{metric}"] = check_number(key, value, 0, 100) / 100
-        else:
-            row[f"columns/{metric}"] = check_number(key, value)
-    if test.get("corruptions"):
-        row |= _corruptions(test["corruptions"])
-        row["columns/test_corruption"] = row["corruptions/accuracy"].mean()  # NaN unless all 95 are there.
-    if train.get("training_time") is not None:
-        row["columns/seconds"] = 86400 * check_number("training_time", train["training_time"])
+    row |= _training_values(_only_run(record, "train")) | _test_values(_only_run(record, "test_best"))
     for key in ("Params", "MACs"):
         if record.get(key) is not None:
             row[f"columns/published_{key.lower()}"] = check_number(key, record[key])
     return row
 
 
-def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
+def _arrays(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    sizes = np.array(nares.sizes([row["vectors"] for row in rows]), dtype=float)
+    arrays = {"columns/params": sizes[:, 0], "columns/macs": sizes[:, 1]}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        if key.startswith(("curves/", "corruptions/")):
+            array = _padded([row.pop(key, ()) for row in rows])
+            arrays[key] = array if key.startswith("curves/") else array.reshape(len(rows), -1, 5)
+        else:
+            arrays[key] = np.array([row.get(key, math.nan) for row in rows])
+    return arrays
+
+
+def _lines(file: io.BufferedReader, source: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines. The file is large, so it is streamed in the encoding that `json.loads` would take."""
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
+        if line.strip():
+            yield number, line
+
+
+def _parse_nares_lines(file: io.BufferedReader, source: str) -> dict[str, np.ndarray]:
     """Read a table into arrays. `source` names it in errors.
 
     The keys are `ids`, `vectors`, `synthetic`, and each metric under `columns/`, `curves/` or `corruptions/`.
     """
     rows, first_lines, synthetic = [], dict[object, int](), False
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+    for number, line in _lines(file, source):
         try:
             content = parse_json(line)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{source}, line {number}, is cut short or is not JSON ({error}).") from None
         try:
-            row = _row(record := _object("the line", content, ("arch", "arch_id")))
+            row = _nares_row(record := _object("the line", content, ("arch", "arch_id")))
         except (InputError, OverflowError) as error:  # JSON has whole numbers that no float can hold.
             raise InputError(f"{source}, line {number}: {str(error).rstrip('.')}.") from None
         for what, key in (("network", row["vectors"]), ("arch_id", row["ids"])):
@@ -384,52 +431,17 @@ def parse(lines: Iterable[str], source: str) -> dict[str, np.ndarray]:
     return _arrays(rows) | {"synthetic": np.array(synthetic)}
 
 
-def _arrays(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    sizes = np.array(nares.sizes([row["vectors"] for row in rows]), dtype=float)
-    arrays = {"columns/params": sizes[:, 0], "columns/macs": sizes[:, 1]}
-    for key in dict.fromkeys(key for row in rows for key in row):
-        if key.startswith(("curves/", "corruptions/")):
-            array = padded([row.pop(key, ()) for row in rows])
-            arrays[key] = array if key.startswith("curves/") else array.reshape(len(rows), -1, 5)
-        else:
-            arrays[key] = np.array([row.get(key, math.nan) for row in rows])
-    return arrays
-
-
-logger = logging.getLogger("ra_blocks")
-
-URL = "https://github.com/zhichao-lu/arch-dataset-adv-robustness/releases/download/v1.0/nares.txz"
-MEMBER = "cifar10.jsonl"
-ARCHIVE_SUFFIXES = (".txz", ".xz", ".tgz", ".gz", ".tar")
-_CACHE_VERSION = 2
-
-
-def _lines(file: io.BufferedReader, source: str) -> Iterator[str]:
-    """The file is too large to decode whole, so it is streamed in the encoding that `json.loads` takes."""
-    text, number = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"), 0
-    while line := text.readline(MAX_LINE_LENGTH + 1):
-        number += 1
-        if len(line) > MAX_LINE_LENGTH:
-            raise InputError(f"{source}, line {number}, has over {MAX_LINE_LENGTH:,} characters.")
-        yield line
-
-
-def _read(path: Path) -> dict[str, np.ndarray]:
+def _read_nares_file(path: Path) -> dict[str, np.ndarray]:
     if is_web_page(path):
         raise unreadable(path, "NARes's table", "")
     if path.suffix.lower() not in ARCHIVE_SUFFIXES:
         with path.open("rb") as file:
-            return parse(_lines(file, str(path)), str(path))
-    try:
-        with tarfile.open(path) as archive:  # Nothing is extracted.
-            for member in archive:
-                check_expansion(path, member.offset_data + member.size, MAX_EXPANDED_BYTES)
-                if member.isfile() and PurePosixPath(member.name).name == MEMBER:
-                    source = f"{MEMBER} in {path}"
-                    return parse(_lines(cast(io.BufferedReader, archive.extractfile(member)), source), source)
-    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, OSError) as error:
-        raise unreadable(path, "a tar archive", error) from None
-    raise InputError(f"{path} holds no {MEMBER}.")
+            return _parse_nares_lines(file, str(path))
+    with walk_archive(path, "a tar archive", MAX_EXPANDED_BYTES) as members:
+        for member in members:
+            if PurePosixPath(member.name).name == NARES_FILE:
+                return _parse_nares_lines(member.open(), f"{NARES_FILE} in {path}")
+    raise InputError(f"{path} holds no {NARES_FILE}.")
 
 
 @file_errors()
@@ -441,7 +453,7 @@ def _read_through_cache(path: Path) -> dict[str, np.ndarray]:
         return dict(saved)
     if status.st_size > 2**24:
         logger.info("Reading %s. This is done once.", path)
-    arrays = _read(path)
+    arrays = _read_nares_file(path)
     try:
         with atomic_write(cache) as file:
             np.savez(file, allow_pickle=False, **arrays)
@@ -468,18 +480,13 @@ def read_nares_table(path: Path) -> Table:
     )
 
 
-_RUN_CURVES = {
-    "train_loss": "train_loss",
-    "train_accuracy": "train_accuracy",
-    "val_clean_accuracy": "val_clean",
-    "val_robust_accuracy": "val_robust",
-}
+# A table of our own runs.
 
 
 def metrics_of(result: Result) -> dict[str, float]:
-    """A result's figures, under the names that tables use."""
-    figures = {"clean": result.clean_accuracy} | suite_of(result).table_metrics(result)
-    return {f"{result.context.get('split', 'test')}_{name}": value for name, value in figures.items()}
+    """A result's values, under the names that tables use."""
+    values = {"clean": result.clean_accuracy} | suite_of(result).table_metrics(result)
+    return {f"{result.context.get('split', 'test')}_{name}": value for name, value in values.items()}
 
 
 def _corruption_result(run: Run) -> Result | None:
@@ -491,7 +498,7 @@ def _corruption_result(run: Run) -> Result | None:
 
 
 def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
-    """A run's figures. If the table mixes two releases' `fast`, release 0.1's gets a column of its own."""
+    """A run's values. In a table that `is_mixed`, an outdated attack gets columns of its own."""
     model, training = run.result.context["model"], run.result.context["training"]
     row: dict[str, ArrayLike] = {
         ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _RUN_CURVES.items()
@@ -499,7 +506,7 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
     row |= {"best_epoch": training["best_epoch"], "seconds": training["seconds"]}
     if is_mixed and is_first_protocol(run.result):
-        row = {f"{key}_0_1" if key.endswith("_fast") else key: value for key, value in row.items()}
+        row = migrate_fast_columns(row)
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
         row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
@@ -527,13 +534,7 @@ def training_keys(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def table_of_runs(runs: Sequence[Run], name: str) -> Table:
-    """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
-
-    Trials that were stopped early are left out.
-    """
-    if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
-        raise InputError(f"{name} holds no table and no finished run.")
+def _check_comparable(runs: Sequence[Run], name: str) -> None:
     if without_spec := [run for run in runs if not is_plain_spec(run.result.context["model"])]:
         raise InputError(
             f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
@@ -550,17 +551,28 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         )
     if suspect := [run.folder.name for run in runs if run.result.is_suspect]:
         logger.warning("The robust figures of %s are suspect. `ra report` says why.", some_of(suspect))
+
+
+def table_of_runs(runs: Sequence[Run], name: str) -> Table:
+    """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
+
+    Trials that were stopped early are left out.
+    """
+    if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
+        raise InputError(f"{name} holds no table and no finished run.")
+    _check_comparable(runs, name)
     seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
     for run in runs:
         seeds[_spec(run)].append(run)
     space, vectors = space_of(list(seeds))
-    rows = [[_run_row(run, is_mixed=bool(older and newer)) for run in group] for group in seeds.values()]
+    is_mixed = len({is_first_protocol(run.result) for run in runs}) > 1
+    rows = [[_run_row(run, is_mixed) for run in group] for group in seeds.values()]
 
     def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
         return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])
 
     def curve(group: list[Run], key: str) -> np.ndarray:
-        return _mean(padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
+        return _mean(_padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
 
     keys = {key for group in rows for row in group for key in row}
     gaps = np.full((len(ALL_TYPES), 5), np.nan)
@@ -571,13 +583,13 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
         vectors=vectors,
         columns={key: column(key) for key in sorted(keys - {"corruptions"})},
         curves={
-            ours: padded([curve(g, theirs) for g in seeds.values()]) for theirs, ours in _RUN_CURVES.items()
+            ours: _padded([curve(g, theirs) for g in seeds.values()]) for theirs, ours in _RUN_CURVES.items()
         },
         corruptions={"accuracy": column("corruptions", gaps)} if "corruptions" in keys else {},
     )
 
 
-ARCHIVE = "nares.txz"
+# Either kind, by its path.
 
 
 @file_errors()
@@ -585,7 +597,7 @@ def _table_file(path: Path) -> Path | None:
     """The file of NARes's table that `path` is or holds."""
     if path.is_file() or path.suffix == ".jsonl":
         return existing_file(path, "The table")
-    return next((path / name for name in (MEMBER, ARCHIVE) if (path / name).is_file()), None)
+    return next((path / name for name in (NARES_FILE, NARES_ARCHIVE) if (path / name).is_file()), None)
 
 
 def open_table(path: PathLike = "nares", *, download: bool = False, url: str | None = None) -> Table:
@@ -618,7 +630,9 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
     if found := _table_file(path):
         return read_nares_table(found)
     if download:
-        archive = download_file(url or URL, path if path.suffix == ".txz" else path / ARCHIVE, None)
+        archive = download_file(
+            url or NARES_URL, path if path.suffix == ".txz" else path / NARES_ARCHIVE, None
+        )
         try:
             return read_nares_table(archive)
         except InputError as error:
@@ -627,7 +641,7 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
             raise InputError(f"{error} The download was moved to {kept}.") from None
     if not path.is_dir():
         raise MissingFileError(
-            f"There is no table at {path}. Name {MEMBER}, {ARCHIVE} or a folder of runs, "
+            f"There is no table at {path}. Name {NARES_FILE}, {NARES_ARCHIVE} or a folder of runs, "
             "or add download=true."
         )
     records = find_records([path])

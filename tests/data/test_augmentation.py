@@ -145,7 +145,6 @@ def test_transforms_that_cannot_be_pickled_reach_other_processes(monkeypatch, di
     del sys.modules["mine"]
 
 
-@pytest.mark.slow
 def test_all_of_it_by_config(ra):
     ours = ["data.idbh=weak", "data.rand_augment=5", "data.rotation=5", "data.mixup=0.2", "data.cutmix=1"]
     theirs = ["+data.transforms.blur._target_=torchvision.transforms.v2.GaussianBlur"]

@@ -9,6 +9,7 @@ from support import TINY, WEB_PAGE, class_folders, fit, pixels, write_pool
 
 from lightning_modules import Natural
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, read_imagenet
+from lightning_modules.data.generated import PoolSampler
 from lightning_modules.data.loader import EvalBatches, TrainBatches
 from ra_blocks import InputError, RaNet
 
@@ -87,13 +88,23 @@ def test_a_pool_reads_what_numpy_reads(tmp_path):
 
 def test_the_generated_share_is_fixed_and_ranks_draw_apart(tmp_path):
     np.savez(tmp_path / "p.npz", image=np.full((9000, 8, 8, 1), 255, np.uint8), label=np.arange(9000))
-    options = {"batch_size": 512, "pool": GeneratedPool("p.npz"), "generated_share": 0.7}
+    options = {"batch_size": 512, "generated": PoolSampler(GeneratedPool("p.npz"), 358, seed=0)}
     images, _ = made(batches(**options), 0, 0)
     assert len(batches(**options)) == 1 and len(images) == 512 and images[:, 0, 0, 0].sum() == 358
     first, second, again = (
         made(batches(**options, rank=rank, world_size=2), 0, 0)[1][-179:] for rank in (0, 1, 1)
     )
     assert torch.equal(second, again) and (first == second).sum() < 3
+
+
+@pytest.mark.parametrize(("share", "batch_size", "expected"), [(0.7, 512, 358), (0.29, 100, 29), (0, 8, 0)])
+def test_the_generated_share_is_rounded_down(digits, share, batch_size, expected):
+    np.savez("white.npz", image=np.full((10, 8, 8, 1), 255, np.uint8), label=np.arange(10))
+    data = ImageData(
+        digits, batch_size=batch_size, generated=GeneratedPool("white.npz"), generated_share=share
+    )
+    images, _ = next(iter(data.train_dataloader()))
+    assert (images.amin((1, 2, 3)) == 1).sum() == expected
 
 
 def test_bad_pools_are_named(tmp_path, digits):
@@ -135,7 +146,6 @@ def test_workers_change_nothing_and_report_faults_plainly(streamed, tmp_path):
         list(data.train_dataloader())
 
 
-@pytest.mark.slow
 def test_phases_run_in_one_fit(streamed):
     seen = []
 

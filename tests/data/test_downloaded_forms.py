@@ -162,7 +162,6 @@ def test_missing_and_damaged_digits_are_named():
             read("nowhere")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnist", "svhn"])
 def test_a_run_on_them(ra, name):
     write_svhn("d")

@@ -16,8 +16,8 @@ from torchvision.transforms import functional as transform
 
 from lightning_modules import FastAT
 from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Split, Splits, read_folder
-from lightning_modules.data.augmentation import _crop_box, jittered
-from lightning_modules.data.generated import UPDATES, ReadAhead, _DiskArray
+from lightning_modules.data.generated import UPDATES, PoolSampler, _DiskArray
+from lightning_modules.data.transforms import _crop_box, jittered
 from ra_blocks.core.errors import InputError
 
 
@@ -32,7 +32,6 @@ class WhoReads:
         )
 
 
-@pytest.mark.slow
 def test_one_worker_serves_every_epoch(monkeypatch):
     monkeypatch.setattr(Split, "fits_in_memory", False)
     split, seen = Split(WhoReads(), torch.arange(40) % 2), set()
@@ -114,20 +113,19 @@ def test_generated_images_come_evenly_and_in_few_reads(tmp_path, monkeypatch):
     pool = GeneratedPool(write_pool(tmp_path / "pool.npz", 200_000, (1, 1, 3)))  # It is sorted by class.
     reads, read = [], _DiskArray.read
     monkeypatch.setattr(_DiskArray, "read", lambda *a: reads.append(len(a[1])) or read(*a))
-    ahead = ReadAhead(pool, 358, seed=0)
-    images, labels = map(torch.cat, zip(*map(ahead.batch, range(UPDATES)), strict=True))
-    ahead._windows[1].result()
+    sampler = PoolSampler(pool, 358, seed=0)
+    images, labels = map(torch.cat, zip(*map(sampler.batch, range(UPDATES)), strict=True))
+    sampler._reads[1].result()
     assert sum(reads) <= 2 * 9 * UPDATES  # Of this window and the next.
     assert (labels.bincount() / len(labels) - 0.1).abs().max() < 0.01 and len(labels[:358].unique()) == 10
     stored = np.load(tmp_path / "pool.npz")
-    assert np.array_equal(images[:, :, 0, 0], stored["image"][ahead.rows(0)][:, 0, 0])
-    assert torch.equal(ReadAhead(pool, 358, seed=0).batch(70)[0], ahead.batch(70)[0])
-    small = ReadAhead(GeneratedPool(write_pool(tmp_path / "small.npz", 1000, (1, 1, 3))), 100, seed=0)
+    assert np.array_equal(images[:, :, 0, 0], stored["image"][sampler.rows(0)][:, 0, 0])
+    assert torch.equal(PoolSampler(pool, 358, seed=0).batch(70)[0], sampler.batch(70)[0])
+    small = PoolSampler(GeneratedPool(write_pool(tmp_path / "small.npz", 1000, (1, 1, 3))), 100, seed=0)
     counts = torch.cat([small.rows(window) for window in range(100)]).bincount()
     assert len(counts) == 1000 and counts.min() > 0.9 * counts.max()
 
 
-@pytest.mark.slow
 def test_ra_eval_opens_its_sample_and_lists_its_split_alone(ra, tmp_path, opened, monkeypatch):
     class_folders(tmp_path / "images", count=6)
     for i in range(6, 600):
@@ -166,7 +164,6 @@ print(worker.exitcode)
 """
 
 
-@pytest.mark.slow
 def test_the_workers_of_forgotten_data_end_by_themselves(tmp_path):
     """In a process of its own, which has no other test's threads and garbage."""
     assert run_process(sys.executable, "-c", FORGETTING, cwd=tmp_path).stdout == "0\n"

@@ -38,7 +38,6 @@ def test_the_order_of_numbered_folders_is_said(names, note):
     assert len(notes) == bool(note) and all(note in line for line in notes)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "is_warned"), [(12, True), (16, False)])
 def test_a_sliver_of_the_bit_depth_stays_on_record(ra, bits, is_warned):
     for path in class_folders(Path("d"), suffix="tif").glob("*/*/*"):

@@ -104,7 +104,6 @@ def test_evolution_drops_the_oldest_even_if_it_is_the_best():
     assert sum(vector in SPACE.neighbours(asked[0]) for vector in asked) < 10
 
 
-@pytest.mark.slow
 def test_the_gaussian_process_finds_a_smooth_peak_in_few_queries():
     assert drive(GaussianProcess(SPACE, queries=60), BOWL).best == PEAK
 
@@ -124,7 +123,6 @@ def test_the_predictors_gradient_is_autograds():
     torch.testing.assert_close(ensemble.weights.grad, torch.autograd.grad(loss, weights)[0])
 
 
-@pytest.mark.slow
 def test_the_predictors_learn():
     vectors, generator = random.Random(0).sample(SPACE.listed, 400), torch.Generator().manual_seed(0)
     x, y = torch.tensor(SPACE.encode(vectors)).float(), torch.tensor([float(BOWL[v]) for v in vectors])

@@ -19,7 +19,6 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.slow
 def test_the_nares_space_has_15625_networks_with_24_neighbours_each():
     space = nares_space()
     assert len({space.spec(vector) for vector in space}) == 15_625

@@ -12,7 +12,6 @@ from support import WEB_PAGE
 from ra_blocks import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.search import RandomSearch, analyse, open_table, search_table
-from ra_blocks.search import table as nares_layout
 from ra_blocks.search import table as nares_table
 from ra_blocks.search.analysis import pareto_front
 
@@ -119,7 +118,7 @@ def test_the_cache_is_used_and_a_damaged_one_is_rebuilt(records, monkeypatch):
     cache.write_bytes(whole[:200] + bytes(200) + whole[400:])
     open_table("cifar10.jsonl")
     assert cache.read_bytes() == whole
-    monkeypatch.delattr(nares_table, "parse")
+    monkeypatch.delattr(nares_table, "_read_nares_file")
     assert analyse(open_table("cifar10.jsonl")) == analyse(first)
 
 
@@ -163,7 +162,7 @@ def test_the_front_is_what_nothing_beats():
 
 
 def test_a_bug_in_the_reader_is_not_blamed_on_the_line(records, monkeypatch):
-    monkeypatch.setattr(nares_layout, "_corruptions", lambda found: found["typo"])
+    monkeypatch.setattr(nares_table, "_corruptions", lambda found: found["typo"])
     with pytest.raises(KeyError, match="typo"):
         open_table(write(records))
 
