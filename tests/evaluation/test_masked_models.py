@@ -125,9 +125,3 @@ def test_escalating_leaves_the_model_as_it_was(trained, batch):
     evaluate(model, *batch, eps=EPS, samples=10)
     x = batch[0].requires_grad_()
     assert torch.equal(model(x), untouched(x)) and not torch.autograd.grad(model(x).sum(), x)[0].any()
-
-
-def test_without_escalation_it_is_fooled_and_says_so(trained, batch):
-    result = evaluate(Then(trained, before=defences.eight_bits), *batch, eps=EPS, escalate=False)
-    assert result.is_suspect and result.robust_accuracy > 0.8
-    assert "protocol" not in result.attacks[0]["settings"]

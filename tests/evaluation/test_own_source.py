@@ -7,7 +7,7 @@ import torch
 from support import smooth_mlp
 
 from ra_blocks import evaluate
-from ra_blocks.evaluation.suites import suite_of
+from ra_blocks.evaluation.result import remarks
 
 MODEL = smooth_mlp()
 
@@ -24,4 +24,4 @@ def test_the_same_weights_are_a_warning(model, source, is_own):
     images = torch.full((2, 1, 8, 8), 0.5)
     result = evaluate(model, images, torch.arange(2), eps=0.1, suite="transfer", source=source, steps=1)
     assert any(warning.startswith("Not a transfer") for warning in result.warnings) == is_own
-    assert ("these very weights" in suite_of(result).remarks(result)[0]) == is_own
+    assert ("these very weights" in remarks(result)[0]) == is_own

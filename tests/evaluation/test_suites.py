@@ -132,14 +132,17 @@ def test_passes_are_what_a_hook_on_the_model_counts(trained, few):
 
 
 @pytest.mark.parametrize("cheat", [lambda x: 1 - x, lambda x: x * torch.nan, lambda x: x + 5])
-def test_the_referee_does_not_take_an_attacks_word(trained, few, cheat):
+def test_the_evaluator_does_not_take_an_attacks_word(trained, few, cheat):
     class Cheat(Attack):
         def perturb(self, model, images, labels, generator):
             return cheat(images)
 
-    referee = Evaluator(trained, *few, seed=0, batch_size=16)
-    referee.challenge("cheat", Cheat(1e-4))
-    assert torch.equal(referee.standing, referee.clean) and referee.faults["cheat"] == referee.clean.sum()
+    evaluator = Evaluator(trained, *few, seed=0, batch_size=16)
+    evaluator.run("cheat", Cheat(1e-4))
+    assert (
+        torch.equal(evaluator.robust, evaluator.clean)
+        and evaluator.outside_budget["cheat"] == evaluator.clean.sum()
+    )
 
 
 @pytest.mark.slow
