@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.classifier import forward_logits
-from ra_blocks.attacks.guard import seed_globally
 from ra_blocks.attacks.noise import Generators, draw_seed
 from ra_blocks.attacks.norms import DEFAULT_NORM, NORMS
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.arguments import check_choice, check_mapping, check_options
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import seed_globally
 
 AUTOATTACK_STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
 RAND_STAGES = ("apgd-ce", "apgd-dlr")

@@ -19,11 +19,11 @@ from ra_blocks.attacks.classifier import (
     class_numbers,
     on_pixels,
 )
-from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.noise import Generators, fresh_generator
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import BATCHNORM_MODES, untouched
 
 
 @dataclass(frozen=True)

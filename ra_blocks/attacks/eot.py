@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack
-from ra_blocks.attacks.bpda import Approximated
+from ra_blocks.attacks.bpda import Approximated, BeforeHead, saturating_head
 from ra_blocks.attacks.classifier import forward_logits
-from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin, targeted_margin
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import forward_logits, top_class
 from ra_blocks.attacks.noise import per_image
+from ra_blocks.core.guard import differ  # noqa: F401  FORWARD
 
 
 def is_correct(logits: Tensor, labels: Tensor) -> Tensor:
@@ -122,9 +123,3 @@ def underflow_scale(device: torch.device) -> float:
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     """One forward pass."""
     return forward_logits(model, images).float()
-
-
-def differ(first: Tensor, second: Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether two sets of logits differ by more than rounding."""
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return first.shape != second.shape or bool((first - second).abs().max() > tolerance * first.abs().max())

@@ -5,24 +5,22 @@ import json
 import logging
 import math
 import time
-import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, TypedDict, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ra_blocks.attacks.guard import seed_globally
 from ra_blocks.attacks.norms import Threat
-from ra_blocks.attacks.objectives import differ, margin
+from ra_blocks.attacks.objectives import margin
 from ra_blocks.core.devices import is_accelerator
+from ra_blocks.core.distributed import gathered, wait_for_all, waiting_group  # noqa: F401  FORWARD
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.guard import differ, seed_globally
 from ra_blocks.core.migrations_evaluation import migrate_chunk
 from ra_blocks.core.seeds import derive_seed
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
@@ -47,6 +45,7 @@ class Plan:
 
     Attributes:
         name: The suite's.
+        rank, processes: This process's number, and how many share the work.
         attacks, request: The settings of each attack and of the whole, as the result records them.
     """
 
@@ -58,6 +57,8 @@ class Plan:
     sample: Sample
     attacks: dict[str, dict[str, Any]]
     request: Request
+    rank: int
+    processes: int
 
     def load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self.sample.load(rows, self.device)
@@ -85,19 +86,18 @@ def even_chunk_size(images: int, largest: int, processes: int) -> int:
     return math.ceil(images / (processes * math.ceil(images / (processes * largest))))
 
 
-def chunk_size(plan: Plan, processes: int) -> int:
+def _chunk_size(plan: Plan) -> int:
     largest = BATCHES_PER_CHUNK * plan.conditions.batch_size
     if plan.suite.pools_images and is_accelerator(plan.device):
         largest = max(largest, POOLED_VALUES // math.prod(plan.request["image_shape"]))
-    return even_chunk_size(len(plan.sample), largest, processes)
+    return even_chunk_size(len(plan.sample), largest, plan.processes)
 
 
 def _evaluator(plan: Plan, rows: Tensor) -> Evaluator:
     seed, batch_size, draws = plan.conditions.seed, plan.conditions.batch_size, plan.conditions.draws
     images, labels = plan.load(rows)
-    seed_globally(
-        derive_seed(seed, "model", int(plan.sample.indices[rows[0]]))
-    )  # For models that draw noise.
+    # For a model that draws noise.
+    seed_globally(derive_seed(seed, "model", int(plan.sample.indices[rows[0]])))
     if draws:
         return RandomEvaluator(plan.model, images, labels, seed=seed, batch_size=batch_size, draws=draws)
     return Evaluator(plan.model, images, labels, seed=seed, batch_size=batch_size)
@@ -105,7 +105,7 @@ def _evaluator(plan: Plan, rows: Tensor) -> Evaluator:
 
 def run_chunk(plan: Plan, rows: Tensor, adversarial_file: Path | None) -> Chunk:
     """Run the suite on these rows of the sample, at the main budget and then at the others."""
-    started, passes, indices = time.perf_counter(), plan.model.passes, plan.sample.indices[rows]
+    started, passes, indices = time.perf_counter(), plan.model.counter.passes, plan.sample.indices[rows]
     evaluator = _evaluator(plan, rows)
     columns = plan.suite.run(evaluator, plan.conditions, indices)
     columns |= {
@@ -121,7 +121,7 @@ def run_chunk(plan: Plan, rows: Tensor, adversarial_file: Path | None) -> Chunk:
         columns={name: values.cpu() for name, values in columns.items()},
         faults=dict(evaluator.outside_budget),
         left_out=evaluator.left_out,
-        passes=plan.model.passes - passes,
+        passes=plan.model.counter.passes - passes,
         seconds=time.perf_counter() - started,
     )
 
@@ -161,7 +161,7 @@ def _other_budgets(plan: Plan, evaluator: Evaluator, indices: Tensor) -> Columns
     return columns
 
 
-def merge(chunks: Sequence[Chunk]) -> Chunk:
+def _merge(chunks: Sequence[Chunk]) -> Chunk:
     return Chunk(
         columns={name: torch.cat([c["columns"][name] for c in chunks]) for name in chunks[0]["columns"]},
         faults=sum((Counter(chunk["faults"]) for chunk in chunks), Counter[str]()),
@@ -183,16 +183,15 @@ class Progress:
 
     Args:
         folder: With `None`, nothing is kept.
-        size: The images in a chunk. An evaluation that was begun keeps its own.
         saves_images: Whether attacked images are saved, which the finished chunks must then have done too.
-        write: Whether this is the process that describes the plan in a new folder.
+
+    Attributes:
+        chunk_size: The images in a chunk. An evaluation that was begun keeps its own.
     """
 
-    def __init__(
-        self, folder: PathLike | None, plan: Plan, size: int, *, saves_images: bool, write: bool
-    ) -> None:
+    def __init__(self, folder: PathLike | None, plan: Plan, *, saves_images: bool) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
-        self.plan, self.chunk_size = plan, size
+        self.plan, self.chunk_size = plan, _chunk_size(plan)
         if self.folder is None:
             return
         path, protocol = self.folder / "protocol.json", self._protocol(saves_images)
@@ -203,10 +202,9 @@ class Progress:
             if changed := [key for key in now if before.get(key) != now[key]]:
                 raise self._refusal(", ".join(changed))
             self.chunk_size = saved["chunk_size"]
-        elif write:
-            write_json(
-                path, {"format_version": PROGRESS_FORMAT_VERSION, "chunk_size": size, "protocol": protocol}
-            )
+        elif plan.rank == 0:
+            described = {"chunk_size": self.chunk_size, "protocol": protocol}
+            write_json(path, {"format_version": PROGRESS_FORMAT_VERSION, **described})
 
     def _protocol(self, saves_images: bool) -> dict[str, Any]:
         """All that the chunks depend on, as JSON holds it."""
@@ -258,32 +256,25 @@ class Progress:
             write_tensors(self.folder / f"chunk-{index:05}.pt", chunk)
 
 
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-Part = TypeVar("Part")
-
-
-def waiting_group() -> Any:
-    """A gloo group of all processes, with a timeout of 30 days. NCCL would end a job that waits for long.
-
-    All processes must make the first call at about the same time.
-    """
-    if dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-    return _groups[dist.group.WORLD]
-
-
-def wait_for_all() -> None:
-    """A barrier in which signal handlers still run, as the one that requeues a job must."""
-    arrived, started = dist.barrier(waiting_group(), async_op=True), time.monotonic()
-    while not arrived.is_completed():
-        time.sleep(min((time.monotonic() - started) / 10, 0.1))
-    arrived.wait()
-
-
-def gathered(part: Part) -> list[Part]:
-    """Each process's `part`, by rank. It makes no GPU wait."""
-    parts: list[Any] = [None] * dist.get_world_size()
-    wait_for_all()
-    dist.all_gather_object(parts, part, waiting_group())
-    return parts
+def run_chunks(
+    plan: Plan,
+    progress: Progress,
+    adversarial_dir: PathLike | None,
+    on_progress: Callable[[float], None] | None,
+) -> Chunk:
+    """Run this process's chunks, but for those that are finished, and join the chunks of all processes."""
+    counter, done = plan.model.counter, dict[int, Chunk]()
+    passes, every = counter.passes, list(enumerate(torch.arange(len(plan.sample)).split(progress.chunk_size)))
+    mine = every[plan.rank :: plan.processes]
+    for index, rows in mine:
+        if (chunk := progress.load(index, rows)) is None:
+            if on_progress:
+                on_progress(len(done) / len(mine))
+            file = None if adversarial_dir is None else Path(adversarial_dir) / f"{index:05}.pt"
+            progress.save(index, chunk := run_chunk(plan, rows, file))
+        done[index] = chunk
+    for part in gathered(done) if plan.processes > 1 else ():
+        done |= part
+    found = _merge([done[index] for index in sorted(done)])
+    counter.passes = passes + found["passes"]  # Whoever ran a chunk, and whenever, it counts once.
+    return found

@@ -82,9 +82,8 @@ class CorruptionsSuite(Suite):
     examples = staticmethod(lambda result: corrupted_examples(result))
 
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
-        for folder in _folders(
-            self.root
-        ):  # Where both sets lie side by side, the labels tell which is meant.
+        # Where both sets lie side by side, the labels tell which is meant.
+        for folder in _folders(self.root):
             stored = read_array(folder / "labels.npy")
             count, left_over = divmod(len(stored), len(SEVERITIES))
             if not left_over and np.array_equal(stored[:count][: len(labels)], labels.numpy()):

@@ -14,28 +14,20 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import ChannelValues, Statistics
-from ra_blocks.attacks.guard import device_of, seed_globally, untouched
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_bool, check_choice, check_int
 from ra_blocks.core.devices import Compiled
+from ra_blocks.core.distributed import waiting_group
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
-from ra_blocks.evaluation.chunks import (
-    Chunk,
-    Plan,
-    Progress,
-    chunk_size,
-    gathered,
-    merge,
-    run_chunk,
-    waiting_group,
-)
+from ra_blocks.core.guard import device_of, seed_globally, untouched
+from ra_blocks.evaluation.chunks import Chunk, Plan, Progress, run_chunks
 from ra_blocks.evaluation.evaluator import full_precision, is_random
 from ra_blocks.evaluation.inputs import Sample, checked_inputs, choose_samples
-from ra_blocks.evaluation.probes import CHECKS, false_robustness_warnings, majority_warnings
+from ra_blocks.evaluation.probes import CHECKS, probe_warnings
 from ra_blocks.evaluation.provenance import hardware, versions, weights_hash
-from ra_blocks.evaluation.result import CodedWarning, Result, rounded_shares, share, to_digits
-from ra_blocks.evaluation.schema import ProtocolRecord, Request
+from ra_blocks.evaluation.result import Result, rounded_shares, share, to_digits
+from ra_blocks.evaluation.schema import CodedWarning, ProtocolRecord, Request
 from ra_blocks.evaluation.suite import AFTER, Conditions, Suite
 from ra_blocks.evaluation.suites import GivenAttacks, create_suite, name_of
 from ra_blocks.evaluation.wrappers import (
@@ -133,16 +125,13 @@ def evaluate(
 
     # Choose the images, and make the model a module that takes pixels.
     statistics = scored_network(model, Statistics.parse(mean, std))[1]
-    warnings = [CodedWarning("normalised_twice", text) for text in normalisation_warnings(model, statistics)]
+    warnings = normalisation_warnings(model, statistics)
     source, labels = checked_inputs(images, labels, batch_size, statistics)
     indices = choose_samples(labels, samples, sampling, sampling_seed)
     sample = Sample(source, labels, indices, sampling, sampling_seed, getattr(images, "class_names", ()))
     model = pixel_module(model, source[indices[:1]].detach().float(), statistics)
-    device = device_of(model)
-    if distributed:
-        waiting_group()  # Every process must make the group at about the same time.
 
-    with untouched(model), full_precision(device):
+    with untouched(model), full_precision(device := device_of(model)):
         # Try the model on one image, which settles how it is attacked.
         image = sample.load(torch.tensor([0]), device)[0]
         classes = count_classes(model, image, labels)
@@ -151,30 +140,21 @@ def evaluate(
         if suite.has_budget:
             seed_globally(seed)
             draws = random_draws if is_random(counted, image) else None
-            warnings += _make_attackable(
-                counted, image, batch_size if compile and suite.allows_stand_in else None
-            )
+            warnings += _make_attackable(counted, image, batch_size, compile and suite.allows_stand_in)
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
-        request = _request(suite, conditions, curve, sample, image, model)
-        attacks = {
-            key: _as_plain_data(attack.settings()) for key, attack in suite.attacks(conditions).items()
-        }
-        plan = Plan(name, suite, conditions, counted, device, sample, attacks, request)
+        plan = _plan(name, suite, conditions, curve, counted, sample, image, distributed)
 
         # Attack the images chunk by chunk, and then look for signs that the attacks have failed.
-        rank, processes = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        size, saves_images = chunk_size(plan, processes), adversarial_dir is not None
-        progress = Progress(progress_dir, plan, size, saves_images=saves_images, write=rank == 0)
-        found = _attack_chunks(plan, progress, rank, processes, adversarial_dir, on_progress)
-        started = time.perf_counter()
-        metrics = suite.metrics(found["columns"])
-        warnings += suite._warnings(conditions, request, metrics) + _attack_warnings(plan, found)
-        warnings += _probe(plan, found)
+        progress = Progress(progress_dir, plan, saves_images=adversarial_dir is not None)
+        found = run_chunks(plan, progress, adversarial_dir, on_progress)
+        metrics, started = suite.metrics(found["columns"]), time.perf_counter()
+        warnings += suite._warnings(conditions, plan.request, metrics) + _attack_warnings(plan, found)
+        warnings += probe_warnings(plan, found["columns"])
         found["seconds"] += time.perf_counter() - started
 
-    for warning in warnings if rank == 0 else ():
+    for warning in warnings if plan.rank == 0 else ():
         logger.warning("%s: %s", name, warning.text)
-    return _result(plan, found, metrics, warnings, _protocol(plan, found, progress.chunk_size, processes))
+    return _result(plan, found, metrics, warnings, _protocol(plan, found, progress.chunk_size))
 
 
 def _budgets(suite: Suite, name: str, eps: object, norm: str, budgets: object) -> tuple[Threat, list[float]]:
@@ -192,19 +172,31 @@ def _budgets(suite: Suite, name: str, eps: object, norm: str, budgets: object) -
     return threat, sorted({threat.eps, *others}) if others else []
 
 
-def _make_attackable(counted: Counted, image: Tensor, compiled_batch: int | None) -> list[CodedWarning]:
-    """Give the model a backward pass that raises no error, and compile it if there is a batch size."""
-    counted.model, faults = with_backward_pass(counted.model, image)
-    counted.passes += 2
-    if compiled_batch:
-        counted.compiled = Compiled(counted.model, batch_size=compiled_batch)
-    return [CodedWarning("no_backward_pass", text) for text in faults]
+def _make_attackable(counted: Counted, image: Tensor, batch_size: int, compile: bool) -> list[CodedWarning]:
+    """Give the model a backward pass that raises no error, and compile it if asked."""
+    counted.model, warnings = with_backward_pass(counted.model, image)
+    counted.counter.passes += 2
+    if compile:
+        counted.compiled = Compiled(counted.model, batch_size=batch_size)
+    return warnings
 
 
-def _request(
-    suite: Suite, conditions: Conditions, curve: list[float], sample: Sample, image: Tensor, model: nn.Module
-) -> Request:
-    return Request(
+def _plan(
+    name: str,
+    suite: Suite,
+    conditions: Conditions,
+    curve: list[float],
+    model: Counted,
+    sample: Sample,
+    image: Tensor,
+    distributed: bool,
+) -> Plan:
+    rank, processes = 0, 1
+    if distributed:
+        rank, processes = dist.get_rank(), dist.get_world_size()
+        waiting_group()  # Every process must make the group at about the same time.
+    attacks = {key: _as_plain_data(attack.settings()) for key, attack in suite.attacks(conditions).items()}
+    request = Request(
         options=_as_plain_data(suite._options()),
         budgets=curve,
         seed=conditions.seed,
@@ -217,31 +209,7 @@ def _request(
         weights_sha256=weights_hash(model),
         labels_sha256=_digest(sample.labels),
     )
-
-
-def _attack_chunks(
-    plan: Plan,
-    progress: Progress,
-    rank: int,
-    processes: int,
-    adversarial_dir: PathLike | None,
-    on_progress: Callable[[float], None] | None,
-) -> Chunk:
-    """Run this process's chunks, but for those that are finished, and join the chunks of all processes."""
-    passes, done = plan.model.passes, dict[int, Chunk]()
-    mine = list(enumerate(torch.arange(len(plan.sample)).split(progress.chunk_size)))[rank::processes]
-    for index, rows in mine:
-        if (chunk := progress.load(index, rows)) is None:
-            if on_progress:
-                on_progress(len(done) / len(mine))
-            file = None if adversarial_dir is None else Path(adversarial_dir) / f"{index:05}.pt"
-            progress.save(index, chunk := run_chunk(plan, rows, file))
-        done[index] = chunk
-    for part in gathered(done) if processes > 1 else ():
-        done |= part
-    found = merge([done[index] for index in sorted(done)])
-    plan.model.passes = passes + found["passes"]  # Whoever ran a chunk, and whenever, it counts once.
-    return found
+    return Plan(name, suite, conditions, model, image.device, sample, attacks, request, rank, processes)
 
 
 def _attack_warnings(plan: Plan, found: Chunk) -> list[CodedWarning]:
@@ -256,7 +224,7 @@ def _attack_warnings(plan: Plan, found: Chunk) -> list[CodedWarning]:
     if draws := plan.conditions.draws:
         text = (
             "Random model: the same image gives different logits in eval mode. It was attacked with EOT, "
-            f"and each figure is the mean of {draws} new draws."
+            f"and each accuracy is the mean of {draws} new draws."
         )
         warnings.append(CodedWarning("random_model", text))
     if count := int(found["columns"]["not_finite"].sum()):
@@ -265,19 +233,7 @@ def _attack_warnings(plan: Plan, found: Chunk) -> list[CodedWarning]:
     return warnings
 
 
-def _probe(plan: Plan, found: Chunk) -> list[CodedWarning]:
-    """Where the robust accuracy means little, or may be too high."""
-    sample, conditions, columns = plan.sample, plan.conditions, found["columns"]
-    seed_globally(conditions.seed)
-    return [
-        *majority_warnings(sample.labels, share(columns["clean"]), sample.class_names, conditions.classes),
-        *false_robustness_warnings(
-            plan.model, plan.load, columns["robust"] > 0.5, columns["margin"], conditions, plan.suite
-        ),
-    ]
-
-
-def _protocol(plan: Plan, found: Chunk, chunk_size: int, processes: int) -> ProtocolRecord:
+def _protocol(plan: Plan, found: Chunk, chunk_size: int) -> ProtocolRecord:
     departures: Any = {"random_draws": plan.conditions.draws, "left_out": sorted(found["left_out"])}
     return {
         **plan.request,
@@ -285,7 +241,7 @@ def _protocol(plan: Plan, found: Chunk, chunk_size: int, processes: int) -> Prot
         "checks": plan.conditions.checks,
         **{key: value for key, value in departures.items() if value},
         "chunk_size": chunk_size,
-        "processes": processes,
+        "processes": plan.processes,
         "hardware": hardware(plan.device),
         "versions": versions(),
     }
@@ -319,7 +275,7 @@ def _result(
             for eps, scores in at_budget.items()
         ],
         metrics=metrics,
-        passes=plan.model.passes,
+        passes=plan.model.counter.passes,
         seconds=round(found["seconds"], 3),
         warnings=[warning.text for warning in warnings],
         warning_codes={warning.text: warning.code for warning in warnings},

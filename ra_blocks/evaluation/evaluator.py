@@ -23,10 +23,10 @@ from ra_blocks.attacks.classifier import (
     top_class,
 )
 from ra_blocks.attacks.eot import Averaged
-from ra_blocks.attacks.guard import is_device_error, materialize, seed_globally, untouched
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
-from ra_blocks.attacks.objectives import differ, is_correct, logits_of, margin
+from ra_blocks.attacks.objectives import is_correct, logits_of, margin
 from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.guard import differ, is_device_error, materialize, seed_globally, untouched
 from ra_blocks.core.seeds import derive_seed
 
 
@@ -157,9 +157,6 @@ class Evaluator:
             if not attack._is_optional or isinstance(error, InputError) or is_device_error(error):
                 raise
             self.left_out.setdefault(name, first_line(error))
-
-    challenge = run
-    standing = property(lambda self: self.robust)
 
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Attack these rows and score them. Returns the admitted images and their logits."""

@@ -19,10 +19,10 @@ from ra_blocks.attacks.classifier import (
     check_pixels,
     class_numbers,
 )
-from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.core.errors import InputError, file_errors
 from ra_blocks.core.files import cache_folder
+from ra_blocks.core.guard import kept_random_state
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
 from ra_blocks.core.seeds import stratified_sample
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.guard import device_of, untouched
 from ra_blocks.core.arguments import check_int, check_list, check_number
 from ra_blocks.core.errors import InputError, memory_errors
+from ra_blocks.core.guard import device_of, untouched
 from ra_blocks.core.limits import MAX_IMAGE_SIDE
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.provenance import hardware

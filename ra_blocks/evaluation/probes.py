@@ -1,7 +1,7 @@
 """Signs that a robust accuracy is too good to be true (Athalye et al. 2018; Carlini et al. 2019)."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.adapters import Square
-from ra_blocks.attacks.bpda import Approximated
+from ra_blocks.attacks.bpda import Approximated, BeforeHead, saturating_head
+from ra_blocks.attacks.fast import LoggedFast, StageLog
 from ra_blocks.attacks.fast.black_box import Queries
-from ra_blocks.attacks.fast.stages import LoggedFast, StageLog
-from ra_blocks.attacks.heads import BeforeHead, saturating_head
 from ra_blocks.attacks.norms import Threat, format_eps, get_norm
 from ra_blocks.attacks.objectives import (
     cross_entropy,
@@ -25,10 +24,14 @@ from ra_blocks.attacks.objectives import (
 )
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import first_line
+from ra_blocks.core.guard import seed_globally
 from ra_blocks.core.seeds import seeded_generator
+from ra_blocks.evaluation.chunks import Plan
 from ra_blocks.evaluation.evaluator import Evaluator
-from ra_blocks.evaluation.result import CodedWarning, class_name
-from ra_blocks.evaluation.suite import Conditions, Suite
+from ra_blocks.evaluation.inputs import Sample
+from ra_blocks.evaluation.result import class_name, share
+from ra_blocks.evaluation.schema import CodedWarning
+from ra_blocks.evaluation.suite import Columns, Conditions, Suite
 
 CHECKS = ("quick", "full", "none")
 SMOOTHING = 0.25
@@ -58,26 +61,23 @@ def _effort(checks: str, robust: int) -> _Effort:
     )
 
 
-def false_robustness_warnings(
-    model: nn.Module,
-    load: Callable[[Tensor], tuple[Tensor, Tensor]],
-    robust: Tensor,
-    clean_margin: Tensor,
-    conditions: Conditions,
-    suite: Suite,
-) -> list[CodedWarning]:
-    """Probe the `robust` images. No verdict changes, so that a suite's accuracy stays that suite's.
+def probe_warnings(plan: Plan, columns: Columns) -> list[CodedWarning]:
+    """Where the robust accuracy in `columns` means little, or may be too high."""
+    seed_globally(plan.conditions.seed)
+    majority = _majority(plan.sample, share(columns["clean"]), plan.conditions.classes)
+    return majority + _false_robustness(plan, columns["robust"] > 0.5, columns["margin"])
 
-    Args:
-        load: Gives the images and labels of some rows.
-    """
+
+def _false_robustness(plan: Plan, robust: Tensor, clean_margin: Tensor) -> list[CodedWarning]:
+    """Probe the `robust` images. No verdict changes, so that a suite's accuracy stays that suite's."""
+    model, conditions, suite = plan.model, plan.conditions, plan.suite
     rows = robust.nonzero()[:, 0]
     if conditions.checks == "none" or len(rows) == 0 or conditions.threat.eps == 0 or not suite.is_probed:
         return []
     effort = _effort(conditions.checks, len(rows))
     by_margin = rows[clean_margin[rows].argsort(descending=True, stable=True)]
     spread = by_margin[torch.linspace(0, len(rows) - 1, min(effort.images, len(rows))).long()]
-    images, labels = load(spread[: conditions.batch_size])
+    images, labels = plan.load(spread[: conditions.batch_size])
     found: list[CodedWarning | None] = []
 
     @contextmanager
@@ -88,7 +88,7 @@ def false_robustness_warnings(
             text = f"The probe for {name} could not run. It said: {first_line(error)}"
             found.append(CodedWarning("probe_failed", text))
 
-    logit_view = model
+    logit_view: nn.Module = model
     with probe("a saturating head"):
         if head := saturating_head(model, images[:1]):
             logit_view = BeforeHead(model)
@@ -105,17 +105,16 @@ def false_robustness_warnings(
     if not (suite.looks_past_masking or conditions.draws):
         with probe("masked gradients"):
             if smoothed.obstacles:
-                found.append(_bpda(model, *load(by_margin[: effort.bpda_images]), conditions))
+                found.append(_bpda(model, *plan.load(by_margin[: effort.bpda_images]), conditions))
         with probe("a black-box attack"):
-            closest = load(by_margin[: effort.black_box_images])
+            closest = plan.load(by_margin[: effort.black_box_images])
             found.append(_black_box(model, *closest, conditions, effort.queries))
     return [warning for warning in found if warning]
 
 
-def majority_warnings(
-    labels: Tensor, clean_accuracy: float, names: Sequence[str], classes: int
-) -> list[CodedWarning]:
+def _majority(sample: Sample, clean_accuracy: float, classes: int) -> list[CodedWarning]:
     """Warn unless the model beats always answering the commonest class by more than a standard error."""
+    labels, names = sample.labels, sample.class_names
     label = int(labels.mode().values)
     most = int((labels == label).sum()) / len(labels)
     if len(labels) < 10 or most == 1 or clean_accuracy - most > math.sqrt(most * (1 - most) / len(labels)):
@@ -168,7 +167,7 @@ def _vanishing(
     return CodedWarning(
         "vanishing_gradients",
         f"Vanishing gradients: {int(dead.sum())} of {len(dead)} probed images give the attack no usable "
-        f"gradient, so the figure is probably too high. {remedy}",
+        f"gradient, so the accuracy is probably too high. {remedy}",
     )
 
 
@@ -183,7 +182,7 @@ def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditio
     return CodedWarning(
         "masked_gradients",
         f"Masked gradients: an approximate backward pass (BPDA) broke {broken} of {len(labels)} images that "
-        "the suite did not break, so the figure is too high. Try suite=fast, which counts them.",
+        "the suite did not break, so the accuracy is too high. Try suite=fast, which counts them.",
     )
 
 
@@ -227,5 +226,5 @@ def _black_box(
         "black_box",
         "Black box: "
         f"{queries} gradient-free queries at eps {format_eps(conditions.threat.eps)} broke {broken} of "
-        f"{len(labels)} images that the suite did not break, so the figure is too high. Try suite=fast.",
+        f"{len(labels)} images that the suite did not break, so the accuracy is too high. Try suite=fast.",
     )

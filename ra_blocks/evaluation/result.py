@@ -4,53 +4,44 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Self, cast
 
 import torch
+from annotated_types import Ge
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from ra_blocks.attacks.norms import format_eps
+from ra_blocks.core.checking import Finite, checked, damaged
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.migrations_evaluation import migrate_result
 from ra_blocks.core.text import html_output, html_table, html_warning, read_json, write_json
-from ra_blocks.evaluation.checking import checked, damaged
 from ra_blocks.evaluation.schema import (
     COMPARISON,
     METRICS,
     AttackRecord,
     Context,
     CurvePoint,
+    ImageRecords,
     PlainMetrics,
     ProtocolRecord,
-    ResultFile,
 )
 
 FORMAT_VERSION = 1
 
 SUSPECT_MARK = "†"
-SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the figure may be too high."
+SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the accuracy may be too high."
 DOUBTS = ("vanishing_gradients", "unbounded_budget", "black_box", "masked_gradients", "weakening_head")
 """The codes of the warnings that make a result suspect."""
 _SHARES = ("clean_shares", "robust_shares")
 
 
-class CodedWarning(NamedTuple):
-    """A warning for a result. Programs go by its `code`, so that its `text` is free to change."""
-
-    code: str
-    text: str
-
-
-def wilson_interval(correct: int, total: int) -> tuple[float, float]:
-    """The 95% interval for the accuracy on more images like these. It knows nothing of training noise."""
+def accuracy_interval(accuracy: float, samples: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the accuracy on more images like these, without the noise of training."""
     from scipy.stats import binomtest
 
-    low, high = binomtest(correct, total).proportion_ci(method="wilson")
+    low, high = binomtest(round(accuracy * samples), samples).proportion_ci(method="wilson")
     return float(low), float(high)
-
-
-def accuracy_interval(accuracy: float, samples: int) -> tuple[float, float]:
-    return wilson_interval(round(accuracy * samples), samples)
 
 
 def share(verdicts: Tensor) -> float:
@@ -106,7 +97,7 @@ class Result:
     """
 
     suite: str
-    eps: float | None
+    eps: Finite | None
     norm: str | None
     clean: Tensor
     robust: Tensor
@@ -202,16 +193,16 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of its file, as plain data."""
+        # What a reader of the file wants first. `load` computes it again.
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
-        findings = ("worst_class_accuracy", "is_suspect", "is_reduced", "warnings", "warning_codes")
+        findings = ("worst_class_accuracy", "is_suspect", "is_reduced")
         shares = {name: getattr(self, name) for name in _SHARES}
-        stored = ("attacks", "curve", "metrics", "passes", "seconds", "protocol", "context")
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in headline},
             "clean_interval": list(self.clean_interval),
             "robust_interval": list(self.robust_interval),
-            **{name: getattr(self, name) for name in (*findings, *stored)},
+            **{name: getattr(self, name) for name in (*findings, *_STORED)},
             "images": {
                 "clean": to_digits(self.clean),
                 "robust": to_digits(self.robust),
@@ -230,7 +221,7 @@ class Result:
         """Read the result that `save` or `ra` wrote to `path`."""
         content = read_json(path)
         check_format(path, content, FORMAT_VERSION)
-        content = migrate_result(checked(ResultFile, content, path))
+        content = migrate_result(checked(_FILE, content, path))
         checked(METRICS.get(content["suite"], PlainMetrics), content["metrics"], path, "metrics")
         images = content["images"]
         if not set(images["clean"] + images["robust"]) <= {"0", "1"}:
@@ -242,8 +233,25 @@ class Result:
         }
         if any(len(column) != content["samples"] for column in columns.values()):
             raise damaged(path, "its per-image lists differ in length")
-        content |= dict.fromkeys(_SHARES) | columns
-        return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls)})
+        return cls(**{name: content[name] for name in (*_STORED, "outdated")}, **columns)
+
+
+_STORED: dict[str, Any] = {
+    each.name: each.type
+    for each in dataclasses.fields(Result)
+    if each.name not in (*ImageRecords.__annotations__, "outdated")
+}
+"""The fields that a file holds as they are, with their types. The tensors are under its key `images`."""
+_FILE: Any = cast(Any, TypedDict)(
+    "ResultFile",
+    _STORED
+    | {
+        "samples": Annotated[int, Ge(1)],
+        "images": ImageRecords,
+        "context": dict[str, Any],  # The user may put anything there.
+        "warning_codes": NotRequired[_STORED["warning_codes"]],  # `migrate_result` supplies them.
+    },
+)
 
 
 def _warnings_with(result: Result, *codes: str) -> list[str]:

@@ -1,17 +1,21 @@
-"""What a result's file holds. pydantic checks a file against these types when it is read."""
+"""The types of a `Result`'s parts. pydantic checks a file against them when it is read."""
 
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NamedTuple, NotRequired
 
-from annotated_types import Interval, Len
+from annotated_types import Len
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in typing.
 
-# JSON has numbers of any size, NaN among them. These bounds keep tensors, sums and axes from overflowing.
-Count = Annotated[int, Interval(ge=0, le=10**18)]
-Finite = Annotated[float, Interval(ge=-1e100, le=1e100)]
-Accuracy = Annotated[float, Interval(ge=0, le=1)]
+from ra_blocks.core.checking import Accuracy, Count, Finite
 
 COMPARISON = "pgd-20"
 """The entry of a run's `Result.metrics` that holds PGD-20 beside the suite's own accuracy."""
+
+
+class CodedWarning(NamedTuple):
+    """A warning for a result. Programs go by its `code`, so that its `text` is free to change."""
+
+    code: str
+    text: str
 
 
 class AttackRecord(TypedDict):
@@ -191,22 +195,3 @@ class ImageRecords(TypedDict):
     labels: list[Count]
     clean_shares: NotRequired[list[Accuracy]]
     robust_shares: NotRequired[list[Accuracy]]
-
-
-class ResultFile(TypedDict):
-    """What is read from a result's file. Its accuracies and intervals are computed again from `images`."""
-
-    suite: str
-    eps: Finite | None
-    norm: str | None
-    samples: Annotated[int, Interval(ge=1)]
-    warnings: list[str]
-    warning_codes: NotRequired[dict[str, str]]
-    attacks: list[AttackRecord]
-    curve: list[CurvePoint]
-    metrics: dict[str, Any]  # See `METRICS`.
-    passes: int
-    seconds: float
-    protocol: ProtocolRecord
-    context: dict[str, Any]  # A `Context` if `ra` wrote it, and else whatever the user put there.
-    images: ImageRecords

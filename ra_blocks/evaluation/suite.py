@@ -12,8 +12,7 @@ from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.norms import Threat
 from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.evaluator import Evaluator
-from ra_blocks.evaluation.result import CodedWarning
-from ra_blocks.evaluation.schema import Request
+from ra_blocks.evaluation.schema import CodedWarning, Request
 
 Columns = dict[str, Tensor]
 """Per-image values by name. Saved progress holds them under these names."""

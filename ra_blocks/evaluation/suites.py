@@ -13,20 +13,18 @@ from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
 from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttackStage, Square
 from ra_blocks.attacks.attack import changed
 from ra_blocks.attacks.eot import ExpectedMargin
-from ra_blocks.attacks.fast import Fast
-from ra_blocks.attacks.fast.stages import PROTOCOL, STAGES, LoggedFast, StageLog
-from ra_blocks.attacks.guard import device_of, untouched
+from ra_blocks.attacks.fast import PROTOCOL, STAGES, Fast, LoggedFast, StageLog
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.attacks.objectives import is_correct, margin
 from ra_blocks.core.arguments import check_choice, check_int, check_options
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import device_of, untouched
 from ra_blocks.core.registry import Registry
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.result import CodedWarning
-from ra_blocks.evaluation.schema import Request
+from ra_blocks.evaluation.schema import CodedWarning, Request
 from ra_blocks.evaluation.suite import AFTER, Columns, Conditions, Suite
 from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module
 
@@ -108,13 +106,13 @@ class FastSuite(Suite):
         closest = margin(evaluator.logits, evaluator.labels)[rows].argsort(descending=True)
         if len(rows) and conditions.threat.eps and Square.suits(evaluator.images, conditions.threat.norm):
             attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
-            model = cast(Counted, evaluator.model)
+            counter = cast(Counted, evaluator.model).counter
             for batch in rows[closest[:FULL_CHECK_IMAGES]].split(conditions.batch_size):
-                before = model.passes
+                before = counter.passes
                 evaluator.run("square", attack, batch)
                 if "square" in evaluator.left_out:
                     break
-                passes[batch] = max((model.passes - before) // len(batch), 1)
+                passes[batch] = max((counter.passes - before) // len(batch), 1)
         return passes, was_robust & ~evaluator.robust
 
     def metrics(self, columns: Columns) -> dict[str, Any]:
@@ -394,7 +392,7 @@ class TransferSuite(Suite):
         self, conditions: Conditions, request: Request, metrics: dict[str, Any]
     ) -> list[CodedWarning]:
         text = (
-            "Not a transfer: the source has the same weights as the model, so this is a white-box figure. "
+            "Not a transfer: the source has the same weights as the model, so this is a white-box accuracy. "
             "Choose a source that was trained separately."
         )
         # Two models that show no weights have one hash, and need not be the same.

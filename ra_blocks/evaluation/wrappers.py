@@ -20,8 +20,10 @@ from ra_blocks.attacks.classifier import (
     forward_logits,
     on_pixels,
 )
-from ra_blocks.attacks.guard import is_device_error, is_watched, untouched
 from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.guard import is_device_error, is_watched, untouched
+from ra_blocks.core.passes import PassCounter
+from ra_blocks.evaluation.schema import CodedWarning
 
 
 class _Function(nn.Module):
@@ -116,17 +118,18 @@ def _applies(model: Any, statistics: Statistics | None) -> bool:
     return statistics is not None and isinstance(own, Statistics) and own.matches(statistics)
 
 
-def normalisation_warnings(model: Any, statistics: Statistics | None) -> list[str]:
+def normalisation_warnings(model: Any, statistics: Statistics | None) -> list[CodedWarning]:
     """A warning if `statistics` go in front of a network that normalises too. A method was trained so."""
     if statistics is None or not isinstance(model, nn.Module) or hasattr(type(model), "for_evaluation"):
         return []
     normalises = any(getattr(layer, "_normalises_pixels", False) is True for layer in model.modules())
     if _applies(model, statistics) or not normalises:
         return []
-    return [
+    text = (
         "Normalised twice: the model normalises inside, and mean= and std= put another normalisation in "
         "front of that. Unless it was trained so, pass pixels in [0, 1], and leave mean and std out."
-    ]
+    )
+    return [CodedWarning("normalised_twice", text)]
 
 
 def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics | None = None) -> nn.Module:
@@ -177,7 +180,7 @@ class _WithoutGradient(nn.Module):
         return self.model(images if is_watched.get() else images.detach())
 
 
-def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list[str]]:
+def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list[CodedWarning]]:
     """`model` in a form whose backward pass raises no error, and a warning if that has no gradient."""
     errors = []
     for form in (model, _SavingCopies(model)):
@@ -190,33 +193,34 @@ def with_backward_pass(model: nn.Module, image: Tensor) -> tuple[nn.Module, list
             if is_device_error(error):
                 raise
             errors.append(first_line(error))
-    return _WithoutGradient(model), [
-        f"No backward pass: the model fails when asked for one. It said: {errors[0]}"
-    ]
+    text = f"No backward pass: the model fails when asked for one. It said: {errors[0]}"
+    return _WithoutGradient(model), [CodedWarning("no_backward_pass", text)]
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
 
 
 class Counted(nn.Module):
-    """Calls `model`, and counts one pass per image for each forward and each backward.
+    """The model as an evaluation calls it, with a `counter` of its passes.
 
     Passes that take a gradient go through `compiled`, where that is set. Verdicts never take one.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.passes, self.training = model, 0, False
+        self.model, self.counter, self.training = model, PassCounter(), False
         self.compiled: nn.Module | None = None
 
-    def _count_backward(self, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
-            return None
-        self.passes += len(gradient)
-        return gradient.contiguous()  # Other libraries' attacks call `view` on it.
+    passes = property(lambda self: self.counter.passes)  # FORWARD
 
     def forward(self, images: Tensor) -> Tensor:
-        self.passes += len(images)
-        if images.requires_grad and torch.is_grad_enabled():
-            images = images.view_as(images)  # The hook must not outlive this pass on the caller's tensor.
-            images.register_hook(self._count_backward)
-            if self.compiled is not None and not is_watched.get():
-                return as_logits(self.compiled(images))
+        if not (images.requires_grad and torch.is_grad_enabled()):
+            self.counter.passes += len(images)
+            return forward_logits(self.model, images)
+        images = images.view_as(images)  # The hooks must not outlive this pass on the caller's tensor.
+        images.register_hook(_contiguous)  # Other libraries' attacks call `view` on the gradient.
+        self.counter.count([images])  # Not at the outputs, since an attack may start from before the head.
+        if self.compiled is not None and not is_watched.get():
+            return as_logits(self.compiled(images))
         return forward_logits(self.model, images)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ra_blocks.core.arguments import parse_count
+from ra_blocks.core.checking import damaged, first_mismatch
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import check_format, read_bytes
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.core.text import parse_json
-from ra_blocks.evaluation.checking import damaged, first_mismatch
 from ra_blocks.evaluation.chunks import ADVERSARIAL_FORMAT_VERSION
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.schema import (

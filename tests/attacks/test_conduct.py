@@ -9,9 +9,8 @@ from support import TINY, Then, snapshot
 from torch import nn
 
 from ra_blocks import RaNet
-from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
+from ra_blocks.attacks import APGD, FGSM, PGD, Attack, Fast, TorchAttack
 from ra_blocks.attacks.adapters import Square
-from ra_blocks.attacks.fast import Fast
 from ra_blocks.attacks.norms import format_eps, parse_eps
 
 ATTACKS = [
@@ -130,7 +129,6 @@ def test_a_copy_with_another_budget_gets_its_own_step():
     assert dataclasses.replace(PGD(0.01), eps=0.2).settings() == PGD(0.2).settings()
 
 
-@pytest.mark.slow
 def test_an_attack_of_your_own_draws_from_either_kind_of_generator(trained, digit_batch):
     class Noise(Attack):
         def perturb(self, model, images, labels, generator):

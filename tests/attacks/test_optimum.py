@@ -7,8 +7,7 @@ import torchattacks
 from pyautoattack.autopgd_base import APGDAttack
 from support import Then, linear_model
 
-from ra_blocks.attacks import APGD, FGSM, PGD, TorchAttack, apgd
-from ra_blocks.attacks.fast import Fast
+from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack, apgd
 from ra_blocks.attacks.norms import get_norm
 
 

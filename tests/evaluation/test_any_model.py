@@ -48,7 +48,6 @@ def few(digit_batch):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.slow
 def test_every_form_gets_the_same_verdicts(trained, few, form):
     expected, images = evaluate(trained, *few, eps=0.15), few[0].clone()
     found = evaluate(FORMS[form](trained), images, few[1], eps=0.15)
@@ -57,7 +56,6 @@ def test_every_form_gets_the_same_verdicts(trained, few, form):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.slow
 def test_dynamic_int8(trained, few):
     quantised = torch.ao.quantization.quantize_dynamic(trained, {nn.Linear})
     expected = evaluate(trained, *few, eps=0.15).robust.sum()
@@ -72,7 +70,7 @@ def test_a_function_is_attacked_in_eval_mode_and_left_alone(trained, few):
     )
 
 
-@pytest.mark.parametrize("suite", ["fast", "pgd", pytest.param("autoattack", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suite", ["fast", "pgd", "autoattack"])
 def test_any_memory_layout(suite):
     torch.manual_seed(0)
     model, x = Then(nn.Linear(108, 4), before=lambda x: x.view(len(x), -1)), random_images(6, 3, 6, 6)
@@ -95,7 +93,6 @@ def test_what_cannot_be_scored_is_refused_with_a_remedy(few, model, remedy):
         evaluate(model(), *few, eps=0.1)
 
 
-@pytest.mark.slow
 def test_a_patched_network_is_attacked_as_it_is(few):
     torch.manual_seed(0)
     model = RaNet(TINY).eval()

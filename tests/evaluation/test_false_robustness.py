@@ -18,13 +18,11 @@ def warned(result):
 
 
 @pytest.mark.parametrize("checks", ["quick", "full"])
-@pytest.mark.slow
 def test_an_honest_model_draws_no_warning(trained, digit_batch, checks):
     assert evaluate(trained, *digit_batch, eps=0.15, checks=checks).warnings == []
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.slow
 def test_no_head_raises_fasts_accuracy(trained, digit_batch, head):
     plain = evaluate(trained, *digit_batch, eps=0.15)
     assert torch.equal(evaluate(Then(trained, HEADS[head]), *digit_batch, eps=0.15).robust, plain.robust)
@@ -37,7 +35,6 @@ def test_a_suite_that_a_head_can_fool_warns(trained, digit_batch, head, warning)
     assert warning in warned(evaluate(Then(trained, HEADS[head]), *digit_batch, eps=0.15, suite="pgd"))
 
 
-@pytest.mark.slow
 def test_a_step_function_is_exposed(trained, digit_batch):
     stepped = Then(trained, before=lambda x: (x * 16).round() / 16)
     fooled, right = (evaluate(stepped, *digit_batch, eps=0.2, samples=60, suite=s) for s in ("pgd", "fast"))
@@ -65,7 +62,6 @@ def test_a_probe_that_fails_costs_no_result(trained, digit_batch):
     assert result.warnings == ["The probe for an unbounded budget could not run. It said: too far"]
 
 
-@pytest.mark.slow
 def test_autoattack_names_the_stages_that_it_could_not_run(trained, digit_batch):
     detached = Then(trained, before=torch.Tensor.detach)
     result = evaluate(detached, *digit_batch, eps=0.3, samples=10, suite="autoattack")

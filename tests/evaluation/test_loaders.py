@@ -42,7 +42,6 @@ def assert_same(found, expected):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_any_source_of_labelled_images(trained, digit_batch, source):
     images, labels = (tensor[:40].clone() for tensor in digit_batch)
@@ -54,7 +53,6 @@ def test_any_source_of_labelled_images(trained, digit_batch, source):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.slow
 def test_a_split_brings_its_labels(trained, digits, digit_batch):
     assert_same(
         evaluate(trained, digits.test, eps=0.1, samples=20),
@@ -85,7 +83,6 @@ def test_torchvisions_folder_with_normalisation(tmp_path):
             evaluate(network, source, eps=0.01)
 
 
-@pytest.mark.slow
 def test_a_loaders_images_are_not_held_in_memory():
     def live_pixels():
         return sum(o.numel() for o in gc.get_objects() if type(o) is torch.Tensor and o.shape[-2:] == (7, 9))

@@ -15,7 +15,6 @@ from benchmarks import defences
 from ra_blocks import Result, evaluate
 from ra_blocks.attacks import APGD
 
-pytestmark = pytest.mark.slow
 EPS = 0.15
 
 
@@ -24,11 +23,18 @@ def batch(digit_batch):
     return tuple(tensor[:80] for tensor in digit_batch)
 
 
-def left_by_twin(model, twin, images, labels):
+def broken_through(twin, model, images, labels):
+    """Which images are misclassified by `model`, as they are or after APGD on `twin`."""
     attacked = APGD(EPS, steps=30, early_stop=False)(
         twin, images, labels, generator=torch.Generator().manual_seed(0)
     )
-    return int(((model(images).argmax(1) == labels) & (model(attacked).argmax(1) == labels)).sum())
+    return (model(images).argmax(1) != labels) | (model(attacked).argmax(1) != labels)
+
+
+def missed(model, images, labels, breakable):
+    """How many `breakable` images `fast` leaves. The others would take most of its time, and show nothing."""
+    assert breakable.sum() > 20
+    return evaluate(model, images[breakable], labels[breakable], eps=EPS).robust.sum()
 
 
 def jpeg(images):
@@ -81,9 +87,8 @@ OUTPUT_STEPS = {
 def test_a_step_before_or_after_the_network(trained, batch, name):
     step = {"before": INPUT_STEPS[name]} if name in INPUT_STEPS else {"after": OUTPUT_STEPS[name]}
     model = Then(trained, **step).eval()
-    bound = left_by_twin(model, trained, *batch)
-    assert 20 < bound < 60
-    assert evaluate(model, *batch, eps=EPS).robust.sum() <= bound + 1
+    breakable = broken_through(trained, model, *batch)
+    assert breakable.sum() < 60 and missed(model, *batch, breakable) <= 1
 
 
 def winners(x):
@@ -101,13 +106,13 @@ def test_a_step_inside_the_network(trained, batch, step):
         nn.Sequential(*trained[:3], defences.Step(step, straight_through), trained[3]).eval()
         for straight_through in (False, True)
     )
-    bound = min(left_by_twin(model, surrogate, *batch) for surrogate in (twin, trained))
-    assert evaluate(model, *batch, eps=EPS).robust.sum() <= bound + 1
+    breakable = max((broken_through(surrogate, model, *batch) for surrogate in (twin, trained)), key=sum)
+    assert missed(model, *batch, breakable) <= 1
 
 
 def test_mean_sparse(trained, digit_batch, batch):
     model, twin = defences.mean_sparse(trained, digit_batch[0], threshold=0.4)
-    assert evaluate(model, *batch, eps=EPS).robust.sum() <= left_by_twin(model, twin, *batch)
+    assert missed(model, *batch, broken_through(twin, model, *batch)) == 0
 
 
 def test_the_record_says_what_each_stage_gained(trained, batch):
@@ -119,7 +124,7 @@ def test_the_record_says_what_each_stage_gained(trained, batch):
     assert 0.9 * result.passes < sum(stage["passes"] for stage in stages.values()) < result.passes
 
 
-def test_escalating_leaves_the_model_as_it_was(trained, batch):
+def test_bpda_leaves_the_model_as_it_was(trained, batch):
     model = Then(trained, before=defences.eight_bits).eval()
     untouched = copy.deepcopy(model)
     evaluate(model, *batch, eps=EPS, samples=10)

@@ -35,7 +35,7 @@ def test_a_draw_that_changes_nothing_is_no_noise(trained, digit_batch):
 
 
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
-def test_the_figure_is_the_expectation_at_the_worst_point(suite):
+def test_the_accuracy_is_the_expectation_at_the_worst_point(suite):
     """With Gaussian noise before a linear model, an image is correct in a share Φ(margin / spread)."""
     model, x, eps, std = linear_model(16, 2), 0.3 + 0.4 * random_images(200, 1, 4, 4), 0.02, 0.1
     with torch.no_grad():
@@ -63,7 +63,6 @@ def test_it_repeats_survives_its_file_and_leaves_the_random_state(trained, digit
     assert first.curve[0]["robust_accuracy"] == first.robust_accuracy > first.curve[1]["robust_accuracy"]
 
 
-@pytest.mark.slow
 def test_against_autoattack_rand(trained, digit_batch):
     model, (x, y) = with_input_noise(trained, 0.1), (tensor[:60] for tensor in digit_batch)
     attack = AutoAttack(model, eps=0.15, version="rand", seed=0)

@@ -8,7 +8,7 @@ from support import Then, linear_model
 
 from ra_blocks import Result, evaluate, plot_curves
 from ra_blocks.evaluation.corruptions import ALL_TYPES, EXTRA_TYPES
-from ra_blocks.evaluation.result import wilson_interval
+from ra_blocks.evaluation.result import accuracy_interval
 
 QUICK = {"eps": 0.15, "suite": "pgd", "steps": 3, "batch_size": 16}
 
@@ -31,7 +31,7 @@ def test_a_record_round_trips_with_its_protocol(trained, digit_batch, tmp_path):
     assert Image.open("curve.png").size == (825, 540)
     for change, message in (
         ({"format_version": 2}, "format version 2"),
-        ({"samples": 3}, "not a whole result"),
+        ({"samples": 3}, "is damaged"),
     ):
         (tmp_path / "r.json").write_text(json.dumps(saved | change))
         with pytest.raises(ValueError, match=rf"r\.json.*{message}"):
@@ -39,7 +39,8 @@ def test_a_record_round_trips_with_its_protocol(trained, digit_batch, tmp_path):
 
 
 def test_the_interval_is_wilsons():
-    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998, Table I.
+    """Newcombe 1998, Table I."""
+    assert accuracy_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
 def test_a_subset_of_a_sorted_file_covers_the_classes(trained, digit_batch):
@@ -78,7 +79,6 @@ def test_a_killed_evaluation_goes_on_or_refuses(trained, digit_batch):
     assert resumed.to_dict() | {"seconds": 0} == unbroken.to_dict() | {"seconds": 0}
 
 
-@pytest.mark.slow
 def test_saved_images_bear_the_verdicts_out(trained, digit_batch, tmp_path):
     x, y = digit_batch
     result = evaluate(

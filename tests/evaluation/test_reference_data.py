@@ -12,8 +12,6 @@ from PIL import Image
 
 from ra_blocks import evaluate, load_model
 
-pytestmark = pytest.mark.slow
-
 
 def test_fast_on_a_cifar_network_with_recorded_autoattack_verdicts(reference_data):
     record = json.loads((reference_data / "checkpoints/small_robust.json").read_text())

@@ -10,7 +10,7 @@ from ra_blocks import InputError, Result, evaluate
 from ra_blocks.attacks import FGSM, PGD, Attack
 
 
-@pytest.mark.parametrize("suite", ["pgd", "fast", pytest.param("autoattack", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suite", ["pgd", "fast", "autoattack"])
 def test_l1_breaks_what_a_linear_programme_can(suite):
     model, x, eps = linear_model(36, 2), random_images(30, 1, 6, 6), 0.6
     with torch.no_grad():
@@ -28,7 +28,6 @@ def test_l1_breaks_what_a_linear_programme_can(suite):
     assert not any("outside the budget" in warning for warning in result.warnings)
 
 
-@pytest.mark.slow
 def test_l1_beside_the_reference(trained, digit_batch):
     x, y = (tensor[:60] for tensor in digit_batch)
     attack = AutoAttack(trained, norm="L1", eps=1, seed=0)
@@ -67,7 +66,7 @@ class Inverts(Attack):
         return 1 - images
 
 
-def test_a_list_of_attacks_meets_the_referee(trained, digit_batch):
+def test_a_list_of_attacks_is_held_to_the_budget(trained, digit_batch):
     attacks = [Inverts(0.1), FGSM(0.1), PGD(0.1, steps=2), PGD(0.1, steps=10)]
     result = evaluate(trained, *digit_batch, suite=attacks)
     result.save("result.json")
@@ -93,7 +92,6 @@ def test_bad_attacks_are_refused(trained, digit_batch, options, message):
         evaluate(trained, *digit_batch, **options)
 
 
-@pytest.mark.slow
 def test_the_worst_class():
     images = torch.tensor([[0.9, 0.1], [0.55, 0.45], [0.1, 0.9], [0.2, 0.8], [0.45, 0.55], [0.0, 1.0]])
     result = evaluate(lambda x: x, images, [0, 0, 1, 1, 1, 1], eps=0.1)

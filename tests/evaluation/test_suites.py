@@ -16,7 +16,6 @@ def few(digit_batch):
     return tuple(tensor[:40] for tensor in digit_batch)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.15), ("L2", 0.6)])
 def test_against_the_reference_autoattack(trained, digit_batch, norm, eps):
     x, y = (tensor[:100] for tensor in digit_batch)
@@ -53,14 +52,12 @@ def test_more_restarts_never_raise_accuracy(trained, digit_batch):
 
 
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
-@pytest.mark.slow
 def test_batch_size_and_order_change_no_verdict(trained, digit_batch, suite):
     options = {"eps": 0.15, "suite": suite} | ({"steps": 1, "step_size": 0.1} if suite == "pgd" else {})
     flipped = evaluate(trained, *(tensor.flip(0) for tensor in digit_batch), batch_size=13, **options)
     assert torch.equal(evaluate(trained, *digit_batch, **options).robust, flipped.robust.flip(0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
 def test_train_mode_scores_as_eval_mode_and_is_left_alone(few, suite):
     torch.manual_seed(0)
@@ -77,7 +74,7 @@ def test_train_mode_scores_as_eval_mode_and_is_left_alone(few, suite):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("suite", ["fast", "aa-compact", pytest.param("autoattack", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suite", ["fast", "aa-compact", "autoattack"])
 def test_few_classes(classes, suite):
     model, x = linear_model(64, classes), torch.rand(12, 1, 8, 8)
     result = evaluate(model, x, model(x).argmax(1), eps=0.02, suite=suite)
@@ -145,7 +142,6 @@ def test_the_evaluator_does_not_take_an_attacks_word(trained, few, cheat):
     )
 
 
-@pytest.mark.slow
 def test_a_foreign_attack_without_a_budget_is_held_to_ours(trained, few):
     result = evaluate(
         trained, *few, eps=0.01, suite="torchattacks", attack="DeepFool", attack_args={"steps": 5}

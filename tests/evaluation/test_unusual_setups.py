@@ -43,7 +43,7 @@ def test_a_failed_allocation_on_a_cpu_is_not_blamed_on_the_model(always):
 
 def test_images_too_small_for_the_square_attack_still_get_a_black_box_probe():
     model, images, labels = _linear()
-    result = evaluate(model, images, labels, eps=0.5, suite=Suite())  # It has no attack, so all images stand.
+    result = evaluate(model, images, labels, eps=0.5, suite=Suite())  # It has no attack, so none is broken.
     assert result.robust_accuracy == 1 and [doubt[:9] for doubt in result.doubts] == ["Black box"]
 
 
@@ -75,7 +75,7 @@ def test_one_number_for_budgets_is_refused_by_a_suite_that_has_none():
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda saved: saved.pop("passes"), "it lacks 'passes'"),
+        (lambda saved: saved.pop("passes"), "it lacks passes"),
         (lambda saved: saved.update(samples=3), "its per-image lists differ in length"),
         (lambda saved: saved["images"].update(clean="11x111"), "its verdicts are not all 0 or 1"),
     ],
@@ -83,7 +83,7 @@ def test_one_number_for_budgets_is_refused_by_a_suite_that_has_none():
 def test_a_damaged_result_says_in_words_what_is_wrong(damage, reason):
     damage(saved := evaluate(*_linear(), eps=0.1, suite=FGSM(0.1), checks="none").to_dict())
     Path("damaged.json").write_text(json.dumps(saved))
-    with pytest.raises(InputError, match=rf"not a whole result \({reason}\)"):
+    with pytest.raises(InputError, match=rf"is damaged: {reason}\."):
         Result.load("damaged.json")
 
 
