@@ -19,6 +19,7 @@ from ra_blocks.design.principles import principles_met
 from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
 from ra_blocks.models.network import check_parameter_limit
 from ra_blocks.models.presets import BASELINES, PRESETS
+from ra_blocks.models.spec import DATA_FIELDS
 from ra_blocks.models.tracing import Anatomy
 
 Design = NetworkSpec | Anatomy
@@ -86,7 +87,7 @@ def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> d
 
 def _baseline(name: str, spec: NetworkSpec, chosen: str | None) -> dict[str, NetworkSpec]:
     """The baseline named or published, else the preset of the same block that is nearest in parameters."""
-    data = {field: getattr(spec, field) for field in ("in_chans", "num_classes", "input_size")}
+    data = {field: getattr(spec, field) for field in DATA_FIELDS}
     peers = {
         peer: PRESETS[peer].replace(**data)
         for peer in PRESETS

@@ -1,4 +1,4 @@
-"""From a budget to depths and widths with the paper's WD ratio. docs/specs.md gives the rule."""
+"""From a budget to depths and widths with the paper's WD ratio. docs/networks.md gives the rule."""
 
 import itertools
 import math

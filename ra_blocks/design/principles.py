@@ -11,13 +11,12 @@ from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalization import Normalize
 from ra_blocks.models.cost import (
-    Cost,
     ImageSize,
     Network,
     anatomy_of,
     cost,
     measured_cost,
-    parts,
+    part_costs,
     ratio_of,
     spec_or_module,
 )
@@ -48,10 +47,53 @@ def principles_met(network: NetworkSpec | Anatomy) -> dict[str, bool]:
     }
 
 
+def _normalisation(model: nn.Module) -> Mapping[str, Any]:
+    """The `mean` and `std` that the network applies to pixels itself, or else that it expects a loader to."""
+    for layer in model.modules():
+        if isinstance(layer, Normalize):
+            return {"mean": layer._mean, "std": layer._std}
+    is_from_torchvision = type(model).__module__.startswith("torchvision.")
+    return getattr(model, "pretrained_cfg", IMAGENET_STATISTICS if is_from_torchvision else {})
+
+
+def _nearest_spec(anatomy: Anatomy) -> NetworkSpec:
+    """The spec most like a traced network. It is exact for torchvision's ResNets, ResNeXts and wide ones."""
+    trace = anatomy.trace
+    blocks = [residual for residual in anatomy.residuals if residual.convs]
+    if len(anatomy.stages) < 2 or 2 * len(blocks) < len(anatomy.residuals):
+        raise InputError(
+            f"A {type(trace.model).__name__} has no stages of convolutional residual blocks to redesign. "
+            "To apply the other principles to it, use ra_blocks.retrofit."
+        )
+    last, (_, channels, *size) = anatomy.stages[-1][-1], trace.images.shape
+    fields: dict[str, Any] = {"block": "basic"}
+    if last.is_bottleneck:
+        expansion = max(round(last.shape[0] / (last.width * last.groups)), 1)
+        fields = {"block": "bottleneck", "groups": last.groups, "expansion": expansion}
+    elif any(user.kink or user.function in ("silu", "gelu") for user in blocks[0].total.users):
+        fields = {"block": "post_activation"}
+    stated = _normalisation(trace.model)
+    fields |= {key: stated[key] for key in ("mean", "std") if len(stated.get(key, ())) in (1, channels)}
+    logits = trace.outputs[0] if trace.outputs else trace.images
+    return NetworkSpec(
+        depths=anatomy.depths,
+        widths=anatomy.widths,
+        stem=anatomy.stem_kind,
+        stem_width=anatomy.stem_width,
+        activation=next((name for name in anatomy.activations if name in ACTIVATIONS), "relu"),
+        se_ratio=anatomy.se_ratio,
+        padding="symmetric",
+        in_chans=channels,
+        num_classes=logits.shape[1] if logits.dim() == 2 else 0,
+        input_size=(size[0], size[1]),
+        **fields,
+    )
+
+
 def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     """The fields that each step of a roadmap sets, by the step's name."""
     # A stem of 96 channels would cost a very narrow network most of its budget.
-    first_output = parts(baseline, baseline.depths, baseline.widths)[1].shape[0]
+    first_output = part_costs(baseline, baseline.depths, baseline.widths)[1].shape[0]
     width = max(min(RA_STEM_WIDTH, max(baseline.stem_width * 3 // 2, first_output)), baseline.stem_width)
     kind = "cifar" if baseline.stem == "cifar" or max(baseline.input_size) <= 32 else "postponed"
     steps: dict[str, dict[str, object]] = {
@@ -63,16 +105,6 @@ def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     if baseline.block == "bottleneck":
         steps["released_block"] = {"groups": max(baseline.groups, 2), "expansion": 4, "first_norm": False}
     return steps
-
-
-def _baseline(network: Network, input_size: ImageSize) -> tuple[NetworkSpec, Cost, bool]:
-    """The spec to start from, the cost to hold, and whether the network came as a module."""
-    found = spec_or_module(network)
-    if isinstance(found, NetworkSpec):
-        spec = found if input_size is None else found.replace(input_size=input_size)
-        return spec, cost(spec), False
-    anatomy = anatomy_of(found, input_size)
-    return nearest_spec(anatomy), measured_cost(anatomy), True
 
 
 def roadmap(
@@ -108,10 +140,16 @@ def roadmap(
         True
     """
     check_choice("match", match, ("params", "macs"))
-    baseline, size, is_module = _baseline(network, input_size)
+    found = spec_or_module(network)
+    if isinstance(found, NetworkSpec):
+        spec = baseline = found if input_size is None else found.replace(input_size=input_size)
+        size = cost(baseline)
+    else:
+        anatomy = anatomy_of(found, input_size)
+        baseline, size = _nearest_spec(anatomy), measured_cost(anatomy)
+        # A ResNeXt's many narrow groups would put the WD range beyond its budget.
+        spec = baseline.replace(groups=min(baseline.groups, 2))
     budget, steps = Budget(**{match: getattr(size, match)}), {"baseline": baseline}
-    # A ResNeXt's many narrow groups would put the WD range beyond its budget.
-    spec = baseline.replace(groups=min(baseline.groups, 2)) if is_module else baseline
     for label, changes in _changes(spec).items():
         spec = spec.replace(**changes)
         # A step that costs next to nothing keeps the stages, so that it changes one thing only.
@@ -149,46 +187,3 @@ def robustify(
         1.0
     """
     return list(roadmap(network, match=match, multiple=multiple, input_size=input_size).values())[-1]
-
-
-def _normalisation(model: nn.Module) -> Mapping[str, Any]:
-    """The `mean` and `std` that the network applies to pixels itself, or else that it expects a loader to."""
-    for layer in model.modules():
-        if isinstance(layer, Normalize):
-            return {"mean": layer._mean, "std": layer._std}
-    is_from_torchvision = type(model).__module__.startswith("torchvision.")
-    return getattr(model, "pretrained_cfg", IMAGENET_STATISTICS if is_from_torchvision else {})
-
-
-def nearest_spec(anatomy: Anatomy) -> NetworkSpec:
-    """The spec most like a traced network. It is exact for torchvision's ResNets, ResNeXts and wide ones."""
-    trace = anatomy.trace
-    blocks = [residual for residual in anatomy.residuals if residual.convs]
-    if len(anatomy.stages) < 2 or 2 * len(blocks) < len(anatomy.residuals):
-        raise InputError(
-            f"A {type(trace.model).__name__} has no stages of convolutional residual blocks to redesign. "
-            "To apply the other principles to it, use ra_blocks.retrofit."
-        )
-    last, (_, channels, *size) = anatomy.stages[-1][-1], trace.images.shape
-    fields: dict[str, Any] = {"block": "basic"}
-    if last.is_bottleneck:
-        expansion = max(round(last.shape[0] / (last.width * last.groups)), 1)
-        fields = {"block": "bottleneck", "groups": last.groups, "expansion": expansion}
-    elif any(user.kink or user.function in ("silu", "gelu") for user in blocks[0].total.users):
-        fields = {"block": "post_activation"}
-    stated = _normalisation(trace.model)
-    fields |= {key: stated[key] for key in ("mean", "std") if len(stated.get(key, ())) in (1, channels)}
-    logits = trace.outputs[0] if trace.outputs else trace.images
-    return NetworkSpec(
-        depths=anatomy.depths,
-        widths=anatomy.widths,
-        stem=anatomy.stem_kind,
-        stem_width=anatomy.stem_width,
-        activation=next((name for name in anatomy.activations if name in ACTIVATIONS), "relu"),
-        se_ratio=anatomy.se_ratio,
-        padding="symmetric",
-        in_chans=channels,
-        num_classes=logits.shape[1] if logits.dim() == 2 else 0,
-        input_size=(size[0], size[1]),
-        **fields,
-    )

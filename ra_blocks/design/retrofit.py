@@ -1,4 +1,8 @@
-"""The design principles, applied to a network that exists already."""
+"""The design principles, applied to a network that exists already.
+
+Each step reads a trace of the network and proposes plans, which are lists of the edits in `models/edits.py`.
+The first plan that runs is taken.
+"""
 
 import copy
 import logging
@@ -7,23 +11,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-import torch
 from timm.layers import HardSwish
-from torch import Tensor, nn
+from torch import nn
 
 from ra_blocks.core.arguments import check_bool, check_choice, check_number, some_of
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.squeeze_excite import hidden_width
-from ra_blocks.layers.stems import OverlappingPatches
-from ra_blocks.models.descriptions import uncompiled
-from ra_blocks.models.edits import Edit, apply_edits, feature_entries
+from ra_blocks.models.edits import Edit, OverlappingPatches, apply_edits, feature_entries
 from ra_blocks.models.timm_classifier import TimmClassifier
-from ra_blocks.models.tracing import OTHER_KINKS, SMOOTH, Anatomy, Residual, Step, Trace, trace
+from ra_blocks.models.tracing import OTHER_KINKS, SMOOTH, Anatomy, Residual, Step, Trace, same_outputs, trace
+from ra_blocks.models.weights import uncompiled
 
 Network = TypeVar("Network", bound=nn.Module)
 
 logger = logging.getLogger("ra_blocks")
+
+_KINKED_LAYERS = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Hardswish: "hardswish",
+    HardSwish: "hardswish",
+}
+_SHORTCUT_NAMES = ("downsample", "shortcut", "skip", "projection")
 
 
 @dataclass
@@ -73,13 +84,198 @@ class Plan:
     left: list[str] = field(default_factory=list)
 
 
-def _are_close(outputs: list[Tensor], wanted: list[Tensor]) -> bool:
-    for found, expected in zip(outputs, wanted, strict=True):
-        if found.is_floating_point() and not found.is_meta:
-            tolerance = max(1e-3, 8 * torch.finfo(found.dtype).eps) * expected.abs().max()
-            if (found - expected).abs().max() > tolerance:
-                return False
-    return True
+def _named(names: list[str]) -> str:
+    return some_of([name or "the network's own forward" for name in dict.fromkeys(names)])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _is_plain_layer(step: Step, trace: Trace, kind: type | tuple[type, ...]) -> bool:
+    """Whether a layer that runs nowhere else made this step, so that editing it changes this step alone."""
+    return isinstance(trace.module(step.owner), kind) and trace.calls[step.owner] == 1
+
+
+def _stem_plans(anatomy: Anatomy, activation: str) -> Iterator[Plan]:
+    """The ways to change the stem, starting with the paper's. The caller takes the first that runs."""
+    conv, pool, trace = anatomy.first_conv, anatomy.stem_pool, anatomy.trace
+    if conv is None:
+        yield Plan(left=["The network has no convolution, so no stem was found."])
+    elif anatomy.patch_size and _is_plain_layer(conv, trace, nn.Conv2d):
+        yield Plan(
+            [{"do": "overlap_patches", "at": conv.owner, "activation": activation}],
+            [f"Overlapping convolutions, untrained, replace the {conv.kernel} px patches of {conv.owner}."],
+        )
+    elif pool is None:
+        yield Plan(left=["The stem is convolutional and has no pooling, so there is nothing to postpone."])
+    elif not anatomy.residuals:
+        yield Plan(
+            left=[f"The pooling in {_named([pool.owner])} stays: no residual block can take its stride."]
+        )
+    elif not _is_plain_layer(pool, trace, (nn.MaxPool2d, nn.AvgPool2d)):
+        yield Plan(
+            left=[
+                f"The pooling in {_named([pool.owner])} stays: it is a function call or a shared layer. "
+                "Make it an nn.MaxPool2d of its own."
+            ]
+        )
+    elif not _halves(pool, anatomy.residuals[0]):
+        yield Plan(
+            left=[f"The pooling {pool.owner} stays: it is not the last halving before a block of stride 1."]
+        )
+    else:
+        yield from _postponing(pool, anatomy.residuals[0], trace)
+
+
+def _halves(pool: Step, block: Residual) -> bool:
+    """Whether `pool` halves the resolution right before `block`, which keeps it."""
+    before, after = pool.inputs[0].shape[2], pool.shape[2]
+    is_last = not any(step.weight for step in block.fork.since(pool))
+    return is_last and before > after >= (before - 1) // 2 and block.total.shape[2:] == pool.shape[2:]
+
+
+def _postponing(pool: Step, block: Residual, trace: Trace) -> Iterator[Plan]:
+    strided = [step for step in block.convs if step.kernel > 1][:1]
+    strided += [step for step in block.shortcut if step.is_conv][:1]
+    if strided and block.name and all(_is_plain_layer(step, trace, nn.Conv2d) for step in strided):
+        edits: list[Edit] = [{"do": "move_pool", "at": pool.owner, "behind": None}]
+        edits += [{"do": "stride", "at": step.owner} for step in strided]
+        holder = trace.module(block.name)
+        if getattr(holder, "stride", None) == 1:
+            edits.append({"do": "stride", "at": block.name})
+        text = f"The pooling {pool.owner} is gone, and {block.name} downsamples instead"
+        if len(strided) == 2:
+            yield Plan(edits, [f"{text}."])
+        else:
+            # A shortcut that does nothing may be an empty layer, or an attribute that the block looks for.
+            empty = [name for name in block.fork.made_by if name.startswith(f"{block.name}.")]
+            empty += [f"{block.name}.{n}" for n in _SHORTCUT_NAMES if getattr(holder, n, None) is None]
+            for name in empty:
+                shortcut = {"do": "shortcut", "at": name, "channels": block.fork.shape[1]}
+                yield Plan([*edits, shortcut], [f"{text}, with a new 1×1 convolution as {name}."])
+    if block.name and trace.calls[block.name] == 1:
+        yield Plan(
+            [{"do": "move_pool", "at": pool.owner, "behind": block.name}],
+            [f"The pooling {pool.owner} now follows {block.name}, which runs at twice its resolution."],
+            [f"{block.name} has no stride of its own, since it would not run with one."],
+        )
+
+
+def _gate_site(conv: Step, block: Residual, trace: Trace) -> str | None:
+    """The layer that SE should follow: the last of `conv`, its norm and its activation that is not shared."""
+    chain = [conv]
+    while len(users := chain[-1].users) == 1 and users[0] in block.branch:
+        step = users[0]
+        if not (step.kink or step.function in (*SMOOTH, *OTHER_KINKS) or step.function.endswith("_norm")):
+            break
+        chain.append(step)
+    for step in reversed(chain):
+        for name in step.made_by:
+            if name in step.owners and name != block.name and trace.calls[name] == 1:
+                return name
+    return None
+
+
+def _gate_plan(anatomy: Anatomy, ratio: float, activation: str, *, identity: bool) -> Plan:
+    plan, left, sites = Plan(), defaultdict(list), {}
+    for block in anatomy.residuals:
+        convs = [step for step in block.convs if step.weight[2:] == (3, 3)]
+        site = _gate_site(convs[-1], block, anatomy.trace) if convs else None
+        if block.gates:
+            left["each has a gate already"].append(block.name)
+        elif not convs:
+            left["they have no 3×3 convolution"].append(block.name)
+        elif site is None:
+            left["their 3×3 convolution is shared or is a function call"].append(block.name)
+        else:
+            # As in the released networks, a bottleneck's hidden width follows the block's input.
+            channels = convs[-1].shape[1]
+            basis = channels if convs[-1] is block.convs[-1] else block.fork.shape[1]
+            sites[site] = {"channels": channels, "hidden": hidden_width(basis, ratio)}
+    plan.edits = [
+        {"do": "gate", "at": site, **sizes, "activation": activation, "identity": identity}
+        for site, sizes in sites.items()
+    ]
+    if sites:
+        start = "as the identity" if identity else "at random"
+        where = _counted(len(sites), "residual block")
+        plan.changed = [
+            f"SE with r = {ratio:g} is in {where}, after {_named(list(sites))}. It starts {start}."
+        ]
+    for reason, names in left.items():
+        count = len(set(names) - {""}) + names.count("")
+        plan.left.append(
+            f"No SE was added to {_counted(count, 'residual block')} ({_named(names)}): {reason}."
+        )
+    if not anatomy.residuals:
+        plan.left = ["No SE was added: the network has no residual block."]
+    return plan
+
+
+def _is_hard_sigmoid(step: Step) -> bool:
+    """relu6(x + 3) / 6 is a gate or a part of hard swish, and would be ruined by another function."""
+    source = step.inputs[0]
+    return step.kink == ("relu6", 0) and source.function == "add" and source.constants == (3,)
+
+
+def _activation_plans(trace: Trace, new: str, *, gradual: bool) -> Iterator[Plan]:
+    """A plan whose layers leave their input alone, and then one for a network that needs them in place."""
+    for keeps_inplace in (False, True):
+        yield _activation_plan(trace, new, gradual, keeps_inplace)
+
+
+def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool) -> Plan:
+    steps = [step for step in trace.steps if step.kink]
+    gates = [step for step in steps if _is_hard_sigmoid(step)]
+    gate_layers = {trace.module(step.owner) for step in gates}
+    layers = {
+        name: layer
+        for name, layer in trace.model.named_modules(remove_duplicate=False)
+        if type(layer) in _KINKED_LAYERS and name and layer not in gate_layers
+    }
+    calls, stuck = dict[tuple[str, str, float], None](), []
+    for step in steps:
+        if step.owner not in layers and step.kink and not _is_hard_sigmoid(step):
+            # A container would run a new layer as one of its own, and a gate inside would be rerouted too.
+            holds_gate = any(step.owner in gate.owners and gate.kink == step.kink for gate in gates)
+            if holds_gate or isinstance(trace.module(step.owner), nn.Sequential | nn.ModuleList):
+                stuck.append(step.owner)
+            else:
+                calls[step.owner, *step.kink] = None
+
+    plan, shared = Plan(), {"do": "activation", "new": new, "gradual": gradual}
+    for name, layer in layers.items():
+        old = {"old": _KINKED_LAYERS[type(layer)], "slope": getattr(layer, "negative_slope", 0.0)}
+        inplace = keeps_inplace and bool(getattr(layer, "inplace", False))
+        plan.edits.append({**shared, "at": name, "is_call": False, **old, "inplace": inplace})
+    plan.edits += [{**shared, "at": at, "is_call": True, "old": old, "slope": s} for at, old, s in calls]
+
+    olds = " and ".join(dict.fromkeys(edit["old"] for edit in plan.edits))
+    places = [_counted(len(layers), "layer")] if layers else []
+    if callers := list(dict.fromkeys(name for name, _, _ in calls)):
+        places.append(f"the function calls of {_counted(len(callers), 'module')} ({_named(callers)})")
+    if places:
+        when = f"It starts as exactly {olds}, and relaxes in training." if gradual else "It does so at once."
+        plan.changed = [f"{new} replaces {olds} in {' and in '.join(places)}. {when}"]
+    others = [step for step in trace.steps if step.function in OTHER_KINKS and not step.kink]
+    other_names = " or ".join(dict.fromkeys(step.function for step in others))
+    reasons = {
+        "relu6(x + 3) there is a hard sigmoid": [step.owner for step in gates],
+        "the function calls there cannot be rerouted. Make them layers": stuck,
+        f"there is no rule for {other_names}": [step.owner for step in others],
+    }
+    plan.left = [
+        f"The activation in {_named(names)} stays: {why}." for why, names in reasons.items() if names
+    ]
+    if not plan.edits and not plan.left:
+        own = [
+            s for s in trace.steps if not any(type(trace.module(o)) is OverlappingPatches for o in s.owners)
+        ]
+        smooth = " and ".join(dict.fromkeys(step.function for step in own if step.function in SMOOTH))
+        found = f"has {smooth} already" if smooth else "calls no ReLU, ReLU6, leaky ReLU or hard swish"
+        plan.left = [f"No activation was changed: the network {found}."]
+    return plan
 
 
 def _copy(model: Network) -> Network:
@@ -113,7 +309,7 @@ def _attempt(before: Trace, plan: Plan, *, keeps_function: bool) -> Trace | str:
     # Only the last output must keep its shape: a backbone also returns the stem's, which may grow.
     if [output.shape for output in after.outputs][-1:] != [output.shape for output in before.outputs][-1:]:
         return "the network's output had another shape"
-    if keeps_function and not _are_close(after.outputs, before.outputs):
+    if keeps_function and not same_outputs(before.outputs, after.outputs, 1e-3):
         return "the network gave other outputs"
     apply_edits(model, _grown_features(before, after))
     return after
@@ -203,13 +399,13 @@ def retrofit(
 
     report = RetrofitReport(tuple(traced.images.shape[1:]))
     if stem:
-        plans = stem_plans(Anatomy(traced), activation or "gelu")
+        plans = _stem_plans(Anatomy(traced), activation or "gelu")
         traced = _apply(traced, plans, "stem", report, keeps_function=False)
     if se_ratio is not None:
-        plan = gate_plan(Anatomy(traced), se_ratio, activation or "relu", identity=gradual)
+        plan = _gate_plan(Anatomy(traced), se_ratio, activation or "relu", identity=gradual)
         traced = _apply(traced, [plan], "se", report, keeps_function=gradual)
     if activation is not None:
-        plans = activation_plans(traced, activation, gradual=gradual)
+        plans = _activation_plans(traced, activation, gradual=gradual)
         traced = _apply(traced, plans, "activation", report, keeps_function=gradual)
 
     if type(whole) is TimmClassifier:
@@ -220,207 +416,3 @@ def retrofit(
     if verbose:
         logger.warning("%s", report)
     return cast(Network, whole)
-
-
-_KINKED_LAYERS = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.Hardswish: "hardswish",
-    HardSwish: "hardswish",
-}
-_SHORTCUT_NAMES = ("downsample", "shortcut", "skip", "projection")
-
-
-def _named(names: list[str]) -> str:
-    return some_of([name or "the network's own forward" for name in dict.fromkeys(names)])
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def _is_plain_layer(step: Step, trace: Trace, kind: type | tuple[type, ...]) -> bool:
-    """Whether a layer that runs nowhere else made this step, so that editing it changes this step alone."""
-    return isinstance(trace.module(step.owner), kind) and trace.calls[step.owner] == 1
-
-
-def stem_plans(anatomy: Anatomy, activation: str) -> Iterator[Plan]:
-    """The ways to change the stem, starting with the paper's. The caller takes the first that runs."""
-    conv, pool, trace = anatomy.first_conv, anatomy.stem_pool, anatomy.trace
-    if conv is None:
-        yield Plan(left=["The network has no convolution, so no stem was found."])
-    elif anatomy.patch_size and _is_plain_layer(conv, trace, nn.Conv2d):
-        yield Plan(
-            [{"do": "overlap_patches", "at": conv.owner, "activation": activation}],
-            [f"Overlapping convolutions, untrained, replace the {conv.kernel} px patches of {conv.owner}."],
-        )
-    elif pool is None:
-        yield Plan(left=["The stem is convolutional and has no pooling, so there is nothing to postpone."])
-    elif not anatomy.residuals:
-        yield Plan(
-            left=[f"The pooling in {_named([pool.owner])} stays: no residual block can take its stride."]
-        )
-    elif not _is_plain_layer(pool, trace, (nn.MaxPool2d, nn.AvgPool2d)):
-        yield Plan(
-            left=[
-                f"The pooling in {_named([pool.owner])} stays: it is a function call or a shared layer. "
-                "Make it an nn.MaxPool2d of its own."
-            ]
-        )
-    elif not _halves(pool, anatomy.residuals[0]):
-        yield Plan(
-            left=[f"The pooling {pool.owner} stays: it is not the last halving before a block of stride 1."]
-        )
-    else:
-        yield from _postponing(pool, anatomy.residuals[0], trace)
-
-
-def _halves(pool: Step, block: Residual) -> bool:
-    """Whether `pool` halves the resolution right before `block`, which keeps it."""
-    before, after = pool.inputs[0].shape[2], pool.shape[2]
-    is_last = not any(step.weight for step in block.fork.since(pool))
-    return is_last and before > after >= (before - 1) // 2 and block.total.shape[2:] == pool.shape[2:]
-
-
-def _postponing(pool: Step, block: Residual, trace: Trace) -> Iterator[Plan]:
-    strided = [step for step in block.convs if step.kernel > 1][:1]
-    strided += [step for step in block.shortcut if step.is_conv][:1]
-    if strided and block.name and all(_is_plain_layer(step, trace, nn.Conv2d) for step in strided):
-        edits: list[Edit] = [{"do": "move_pool", "at": pool.owner, "behind": None}]
-        edits += [{"do": "stride", "at": step.owner} for step in strided]
-        holder = trace.module(block.name)
-        if getattr(holder, "stride", None) == 1:
-            edits.append({"do": "stride", "at": block.name})
-        text = f"The pooling {pool.owner} is gone, and {block.name} downsamples instead"
-        if len(strided) == 2:
-            yield Plan(edits, [f"{text}."])
-        else:
-            # A shortcut that does nothing may be an empty layer, or an attribute that the block looks for.
-            empty = [name for name in block.fork.made_by if name.startswith(f"{block.name}.")]
-            empty += [f"{block.name}.{n}" for n in _SHORTCUT_NAMES if getattr(holder, n, None) is None]
-            for name in empty:
-                shortcut = {"do": "shortcut", "at": name, "channels": block.fork.shape[1]}
-                yield Plan([*edits, shortcut], [f"{text}, with a new 1×1 convolution as {name}."])
-    if block.name and trace.calls[block.name] == 1:
-        yield Plan(
-            [{"do": "move_pool", "at": pool.owner, "behind": block.name}],
-            [f"The pooling {pool.owner} now follows {block.name}, which runs at twice its resolution."],
-            [f"{block.name} has no stride of its own, since it would not run with one."],
-        )
-
-
-def _gate_site(conv: Step, block: Residual, trace: Trace) -> str | None:
-    """The layer that SE should follow: the last of `conv`, its norm and its activation that is not shared."""
-    chain = [conv]
-    while len(users := chain[-1].users) == 1 and users[0] in block.branch:
-        step = users[0]
-        if not (step.kink or step.function in (*SMOOTH, *OTHER_KINKS) or step.function.endswith("_norm")):
-            break
-        chain.append(step)
-    for step in reversed(chain):
-        for name in step.made_by:
-            if name in step.owners and name != block.name and trace.calls[name] == 1:
-                return name
-    return None
-
-
-def gate_plan(anatomy: Anatomy, ratio: float, activation: str, *, identity: bool) -> Plan:
-    plan, left, sites = Plan(), defaultdict(list), {}
-    for block in anatomy.residuals:
-        convs = [step for step in block.convs if step.weight[2:] == (3, 3)]
-        site = _gate_site(convs[-1], block, anatomy.trace) if convs else None
-        if block.gates:
-            left["each has a gate already"].append(block.name)
-        elif not convs:
-            left["they have no 3×3 convolution"].append(block.name)
-        elif site is None:
-            left["their 3×3 convolution is shared or is a function call"].append(block.name)
-        else:
-            # As in the released networks, a bottleneck's hidden width follows the block's input.
-            channels = convs[-1].shape[1]
-            basis = channels if convs[-1] is block.convs[-1] else block.fork.shape[1]
-            sites[site] = {"channels": channels, "hidden": hidden_width(basis, ratio)}
-    plan.edits = [
-        {"do": "gate", "at": site, **sizes, "activation": activation, "identity": identity}
-        for site, sizes in sites.items()
-    ]
-    if sites:
-        start = "as the identity" if identity else "at random"
-        where = _counted(len(sites), "residual block")
-        plan.changed = [
-            f"SE with r = {ratio:g} is in {where}, after {_named(list(sites))}. It starts {start}."
-        ]
-    for reason, names in left.items():
-        count = len(set(names) - {""}) + names.count("")
-        plan.left.append(
-            f"No SE was added to {_counted(count, 'residual block')} ({_named(names)}): {reason}."
-        )
-    if not anatomy.residuals:
-        plan.left = ["No SE was added: the network has no residual block."]
-    return plan
-
-
-def _is_hard_sigmoid(step: Step) -> bool:
-    """relu6(x + 3) / 6 is a gate or a part of hard swish, and would be ruined by another function."""
-    source = step.inputs[0]
-    return step.kink == ("relu6", 0) and source.function == "add" and source.constants == (3,)
-
-
-def activation_plans(trace: Trace, new: str, *, gradual: bool) -> Iterator[Plan]:
-    """A plan whose layers leave their input alone, and then one for a network that needs them in place."""
-    for keeps_inplace in (False, True):
-        yield _activation_plan(trace, new, gradual, keeps_inplace)
-
-
-def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool) -> Plan:
-    steps = [step for step in trace.steps if step.kink]
-    gates = [step for step in steps if _is_hard_sigmoid(step)]
-    gate_layers = {trace.module(step.owner) for step in gates}
-    layers = {
-        name: layer
-        for name, layer in trace.model.named_modules(remove_duplicate=False)
-        if type(layer) in _KINKED_LAYERS and name and layer not in gate_layers
-    }
-    calls, stuck = dict[tuple[str, str, float], None](), []
-    for step in steps:
-        if step.owner not in layers and step.kink and not _is_hard_sigmoid(step):
-            # A container would run a new layer as one of its own, and a gate inside would be rerouted too.
-            holds_gate = any(step.owner in gate.owners and gate.kink == step.kink for gate in gates)
-            if holds_gate or isinstance(trace.module(step.owner), nn.Sequential | nn.ModuleList):
-                stuck.append(step.owner)
-            else:
-                calls[step.owner, *step.kink] = None
-
-    plan, shared = Plan(), {"do": "activation", "new": new, "gradual": gradual}
-    for name, layer in layers.items():
-        old = {"old": _KINKED_LAYERS[type(layer)], "slope": getattr(layer, "negative_slope", 0.0)}
-        inplace = keeps_inplace and bool(getattr(layer, "inplace", False))
-        plan.edits.append({**shared, "at": name, "is_call": False, **old, "inplace": inplace})
-    plan.edits += [{**shared, "at": at, "is_call": True, "old": old, "slope": s} for at, old, s in calls]
-
-    olds = " and ".join(dict.fromkeys(edit["old"] for edit in plan.edits))
-    places = [_counted(len(layers), "layer")] if layers else []
-    if callers := list(dict.fromkeys(name for name, _, _ in calls)):
-        places.append(f"the function calls of {_counted(len(callers), 'module')} ({_named(callers)})")
-    if places:
-        when = f"It starts as exactly {olds}, and relaxes in training." if gradual else "It does so at once."
-        plan.changed = [f"{new} replaces {olds} in {' and in '.join(places)}. {when}"]
-    others = [step for step in trace.steps if step.function in OTHER_KINKS and not step.kink]
-    other_names = " or ".join(dict.fromkeys(step.function for step in others))
-    reasons = {
-        "relu6(x + 3) there is a hard sigmoid": [step.owner for step in gates],
-        "the function calls there cannot be rerouted. Make them layers": stuck,
-        f"there is no rule for {other_names}": [step.owner for step in others],
-    }
-    plan.left = [
-        f"The activation in {_named(names)} stays: {why}." for why, names in reasons.items() if names
-    ]
-    if not plan.edits and not plan.left:
-        own = [
-            s for s in trace.steps if not any(type(trace.module(o)) is OverlappingPatches for o in s.owners)
-        ]
-        smooth = " and ".join(dict.fromkeys(step.function for step in own if step.function in SMOOTH))
-        found = f"has {smooth} already" if smooth else "calls no ReLU, ReLU6, leaky ReLU or hard swish"
-        plan.left = [f"No activation was changed: the network {found}."]
-    return plan

@@ -1,7 +1,6 @@
-"""Residual blocks. Each has `out_channels`; the defaults are the released Ra blocks."""
+"""Residual blocks. Each has the attribute `out_channels`."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from timm.layers import DropPath
@@ -16,10 +15,9 @@ from ra_blocks.layers.squeeze_excite import SqueezeExcite, hidden_width
 PADDINGS = ("symmetric", "right_bottom")
 
 
-def check_block(in_channels: int, stride: int, drop_path: float) -> None:
+def _check_block(in_channels: int, stride: int, drop_path: float) -> None:
     check_int("in_channels", in_channels)
-    for step in stride if isinstance(stride, tuple) else [stride]:  # A tuple is passed on to `nn.Conv2d`.
-        check_int("stride", step)
+    check_int("stride", stride)
     check_number("drop_path", drop_path or 0, 0, 1)
 
 
@@ -40,7 +38,7 @@ def _padded_conv3x3(
     return pad, nn.Conv2d(in_channels, out_channels, 3, stride, own_padding, groups=groups, bias=False)
 
 
-def block_activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
+def _block_activations(activation: Activation, omitted: Collection[int], count: int) -> list[nn.Module]:
     if not isinstance(omitted, Collection):
         raise InputError(f"omit_activations must be a list of positions, such as [2], not {omitted!r}.")
     for position in omitted:
@@ -105,9 +103,9 @@ class BasicBlock(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        check_block(in_channels, stride, drop_path)
+        _check_block(in_channels, stride, drop_path)
         self.out_channels = check_int("width", width)
-        act1, act2 = block_activations(activation, omit_activations, 2)
+        act1, act2 = _block_activations(activation, omit_activations, 2)
         self.norm1 = create_norm(norm_layer, in_channels, bn_momentum)
         self.act1 = act1
         self.pad, self.conv1 = _padded_conv3x3(in_channels, width, stride, padding)
@@ -139,8 +137,15 @@ class RawShortcutBlock(BasicBlock):
         width: The number of output channels.
         stride: The stride of the first convolution and of the shortcut.
         shortcut_kernel: The side of the shortcut's convolution, 1 or 3. It pads as the branch does.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
+        omit_activations: Which of the two activations to leave out, counted from 1.
+        se_ratio: The reduction of SE, whose hidden width is `width / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
         padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
-        **options: The other keywords of `BasicBlock`.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
 
     Examples:
         >>> import torch
@@ -156,10 +161,30 @@ class RawShortcutBlock(BasicBlock):
         *,
         stride: int = 1,
         shortcut_kernel: int = 1,
+        activation: Activation = "silu",
+        omit_activations: Collection[int] = (),
+        se_ratio: float | None = 4,
+        se_residual: bool = False,
+        se_activation: Activation = "relu",
         padding: str = "symmetric",
-        **options: Any,
+        norm_layer: NormLayer = "batch",
+        bn_momentum: float = 0.1,
+        drop_path: float = 0.0,
     ) -> None:
-        super().__init__(in_channels, width, stride=stride, padding=padding, **options)
+        super().__init__(
+            in_channels,
+            width,
+            stride=stride,
+            activation=activation,
+            omit_activations=omit_activations,
+            se_ratio=se_ratio,
+            se_residual=se_residual,
+            se_activation=se_activation,
+            padding=padding,
+            norm_layer=norm_layer,
+            bn_momentum=bn_momentum,
+            drop_path=drop_path,
+        )
         self.shortcut_pad: nn.Module = nn.Identity()
         if check_shortcut_kernel(shortcut_kernel) == 3 and self.shortcut is not None:
             self.shortcut_pad, self.shortcut = _padded_conv3x3(in_channels, width, stride, padding)
@@ -182,10 +207,16 @@ class PostActivationBlock(BasicBlock):
     Args:
         in_channels: The number of input channels.
         width: The number of output channels.
+        stride: The stride of the first convolution and of the shortcut.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
+        omit_activations: Which of the two activations to leave out, counted from 1.
+        se_ratio: The reduction of SE, whose hidden width is `width / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
         norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
         bn_momentum: The momentum of BatchNorm's running statistics.
-        padding: Where a strided 3×3 convolution pads: `"right_bottom"`, or `"symmetric"` for all sides.
-        **options: The other keywords of `BasicBlock`.
+        drop_path: The probability of dropping the residual branch for an image during training.
 
     Examples:
         >>> import torch
@@ -199,13 +230,30 @@ class PostActivationBlock(BasicBlock):
         in_channels: int,
         width: int,
         *,
+        stride: int = 1,
+        activation: Activation = "silu",
+        omit_activations: Collection[int] = (),
+        se_ratio: float | None = 4,
+        se_residual: bool = False,
+        se_activation: Activation = "relu",
+        padding: str = "symmetric",
         norm_layer: NormLayer = "batch",
         bn_momentum: float = 0.1,
-        padding: str = "symmetric",
-        **options: Any,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__(
-            in_channels, width, norm_layer=norm_layer, bn_momentum=bn_momentum, padding=padding, **options
+            in_channels,
+            width,
+            stride=stride,
+            activation=activation,
+            omit_activations=omit_activations,
+            se_ratio=se_ratio,
+            se_residual=se_residual,
+            se_activation=se_activation,
+            padding=padding,
+            norm_layer=norm_layer,
+            bn_momentum=bn_momentum,
+            drop_path=drop_path,
         )
         self.norm1 = create_norm(norm_layer, width, bn_momentum)
         if self.shortcut is not None:
@@ -276,10 +324,10 @@ class Bottleneck(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        check_block(in_channels, stride, drop_path)
+        _check_block(in_channels, stride, drop_path)
         inner = check_int("width", width) * check_int("groups", groups)
         self.out_channels = out = inner * check_int("expansion", expansion)
-        act1, act2, act3 = block_activations(activation, omit_activations, 3)
+        act1, act2, act3 = _block_activations(activation, omit_activations, 3)
         self.conv1 = nn.Conv2d(in_channels, inner, 1, bias=False)
         self.norm1 = create_norm(norm_layer, inner, bn_momentum) if first_norm else nn.Identity()
         self.act1 = act1
@@ -306,15 +354,16 @@ class Bottleneck(nn.Module):
 
 EXPANSION = 4
 SCALES, BASE_WIDTH, CARDINALITY = 8, 10, 4
-"""The options of the published networks."""
+"""The options of the published RobustResNets (Huang et al. 2023)."""
 
 
 def split_width(width: int, base_width: int, cardinality: int) -> int:
-    """The channels of each split. A block of width 160 has `base_width` channels in each group."""
+    """The channels of a `RobustResBlock`'s splits. At width 160, each group has `base_width` of them."""
     return max(width * base_width // 160, 1) * cardinality
 
 
 def gate_width(width: int, se_ratio: float) -> int:
+    """The hidden width of a `RobustResBlock`'s SE."""
     return max(int(EXPANSION * width // se_ratio), 1)
 
 
@@ -369,7 +418,7 @@ class RobustResBlock(nn.Module):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        check_block(in_channels, stride, drop_path)
+        _check_block(in_channels, stride, drop_path)
         self.stride, self.scales = stride, check_int("scales", scales, 2)
         self.out_channels = out = EXPANSION * check_int("width", width)
         split = split_width(width, check_int("base_width", base_width), check_int("cardinality", cardinality))
@@ -377,7 +426,7 @@ class RobustResBlock(nn.Module):
         def norm(channels: int) -> nn.Module:
             return create_norm(norm_layer, channels, bn_momentum)
 
-        self.act1, self.act2, self.act3 = block_activations(activation, omit_activations, 3)
+        self.act1, self.act2, self.act3 = _block_activations(activation, omit_activations, 3)
         self.norm1 = norm(in_channels)
         self.conv1, self.norm2 = nn.Conv2d(in_channels, split * scales, 1, bias=False), norm(split * scales)
         self.splits = nn.ModuleList(

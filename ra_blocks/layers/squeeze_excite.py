@@ -79,15 +79,3 @@ class SqueezeExcite(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gate(x.mean((2, 3), keepdim=True))
-
-
-class IdentitySqueezeExcite(SqueezeExcite):
-    """SE whose gates lie between 0 and 2 and start at exactly 1, so that it can join a trained network."""
-
-    def __init__(self, channels: int, hidden_channels: int, activation: Activation) -> None:
-        super().__init__(channels, hidden_channels=hidden_channels, activation=activation)
-        for parameter in self.fc2.parameters():
-            nn.init.zeros_(parameter)
-
-    def gate(self, means: Tensor) -> Tensor:
-        return 2 * self.fc2(self.act(self.fc1(means))).sigmoid()

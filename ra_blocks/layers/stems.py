@@ -163,30 +163,3 @@ class PatchifyStem(ConvStem):
         )
         if not check_bool("padded", padded):
             self.conv.padding = (0, 0)
-
-
-class OverlappingPatches(nn.Module):
-    """Strided, overlapping convolutions with the output shape of a ViT's or ConvNeXt's patch convolution.
-
-    There is one convolution for each prime factor of the patch size. Their widths double from 48, with
-    LayerNorm and an activation between them, and the last has `out_channels`.
-    """
-
-    def __init__(self, in_channels: int, out_channels: int, patch_size: int, activation: Activation) -> None:
-        super().__init__()
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.reduction = rest = check_int("patch_size", patch_size, 2)
-        self.layers, channels, width = nn.Sequential(), in_channels, 48
-        while rest > 1:
-            stride = next(factor for factor in range(2, rest + 1) if rest % factor == 0)
-            rest //= stride
-            wide = min(width, out_channels) if rest > 1 else out_channels
-            self.layers.append(nn.Conv2d(channels, wide, 2 * stride - 1, stride, stride - 1))
-            if rest > 1:
-                self.layers.extend([create_norm("layer", wide), create_activation(activation)])
-            channels, width = wide, 2 * width
-
-    def forward(self, x: Tensor) -> Tensor:
-        # A patch convolution drops the rows and columns that fill no patch.
-        height, width = x.shape[2] - x.shape[2] % self.reduction, x.shape[3] - x.shape[3] % self.reduction
-        return self.layers(x[:, :, :height, :width]).contiguous()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.guard import untouched, watching
 from ra_blocks.core.arguments import check_int, suggestion
@@ -39,9 +38,38 @@ from ra_blocks.models.spec import (
     stem_geometry,
     wd_ratio,
 )
-from ra_blocks.models.tracing import Anatomy, stated_size, trace
+from ra_blocks.models.tracing import Anatomy, Unfused, stated_size, trace
+
+logger = logging.getLogger("ra_blocks")
 
 Shape = tuple[int, int, int]
+Network = NetworkSpec | str | nn.Module
+ImageSize = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The size of a network, as `cost` returns it.
+
+    Attributes:
+        params: The number of parameters.
+        macs: The multiply-accumulate operations of the convolutions, linear layers and attention, for one
+            image.
+        wd_ratio: The mean of width / depth over every stage but the last. It is `None` with fewer than two
+            stages.
+
+    Examples:
+        >>> from ra_blocks import cost
+        >>> cost("resnet50")
+        Cost(params=25557032, macs=4089184256, wd_ratio=32.0)
+    """
+
+    params: int
+    macs: int
+    wd_ratio: float | None
+
+
+# A spec, by formula. That is thousands of times as fast as building it on the meta device.
 
 
 class Part(NamedTuple):
@@ -54,11 +82,11 @@ class Part(NamedTuple):
 
 def totals(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> tuple[int, int]:
     """The parameters and MACs of `spec` with these depths and widths. It is cheap enough for a search."""
-    listed = parts(spec, depths, widths)
+    listed = part_costs(spec, depths, widths)
     return sum(part.params for part in listed), sum(part.macs for part in listed)
 
 
-def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> list[Part]:
+def part_costs(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -> list[Part]:
     """The cost of the stem, of each stage and of the head, in that order."""
     stem, reduction = _stem(spec)
     has_formula = spec.block in _FORMULAS and spec.norm_layer in NORM_LAYERS.built_in
@@ -74,36 +102,6 @@ def parts(spec: NetworkSpec, depths: tuple[int, ...], widths: tuple[int, ...]) -
     has_norm = BLOCKS[spec.block].preactivation and spec.final_norm
     norm = _norm_params(spec.norm_layer, features) + _activation_params(spec.activation) if has_norm else 0
     return [*listed, Part(norm + (features + 1) * classes, features * classes, (classes, 1, 1))]
-
-
-def count_macs(module: nn.Module, images: Tensor) -> tuple[int, Any]:
-    """Run `module`, and return the MACs of its convolutions and matrix products, and its output."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.flop_counter import FlopCounterMode
-
-    # The counter misses the products inside fused attention.
-    with (
-        untouched(module),
-        sdpa_kernel(SDPBackend.MATH),
-        watching(_Unfused()),
-        FlopCounterMode(display=False) as counter,
-    ):
-        output = module(images)
-    return counter.get_total_flops() // 2, output
-
-
-class _Unfused(TorchFunctionMode):
-    """PyTorch's transformer layers take no fused path while any mode is active."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
-def measure(module: nn.Module, images: Tensor) -> Part:
-    """Count on a built module, by running one image through it."""
-    macs, output = count_macs(module, images[:1])
-    channels, height, width = (*output.shape[1:], 1, 1)[:3]
-    return Part(sum(p.numel() for p in module.parameters()), macs, (channels, height, width))
 
 
 @cached_until_registration(1024)
@@ -225,32 +223,52 @@ _FORMULAS: dict[str, Callable[[NetworkSpec, Shape, int, int], Part]] = {
 }
 
 
-logger = logging.getLogger("ra_blocks")
-
-Network = NetworkSpec | str | nn.Module
-ImageSize = int | Sequence[int] | None
+# A module, by running it.
 
 
-@dataclass(frozen=True)
-class Cost:
-    """The size of a network, as `cost` returns it.
+def _count_macs(module: nn.Module, images: Tensor) -> tuple[int, Any]:
+    """Run `module`, and return the MACs of its convolutions and matrix products, and its output."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
 
-    Attributes:
-        params: The number of parameters.
-        macs: The multiply-accumulate operations of the convolutions, linear layers and attention, for one
-            image.
-        wd_ratio: The mean of width / depth over every stage but the last. It is `None` with fewer than two
-            stages.
+    # The counter misses the products inside fused attention.
+    with (
+        untouched(module),
+        sdpa_kernel(SDPBackend.MATH),
+        watching(Unfused()),
+        FlopCounterMode(display=False) as counter,
+    ):
+        output = module(images)
+    return counter.get_total_flops() // 2, output
 
-    Examples:
-        >>> from ra_blocks import cost
-        >>> cost("resnet50")
-        Cost(params=25557032, macs=4089184256, wd_ratio=32.0)
-    """
 
-    params: int
-    macs: int
-    wd_ratio: float | None
+def measure(module: nn.Module, images: Tensor) -> Part:
+    """Count on a built module, by running one image through it."""
+    macs, output = _count_macs(module, images[:1])
+    channels, height, width = (*output.shape[1:], 1, 1)[:3]
+    return Part(sum(p.numel() for p in module.parameters()), macs, (channels, height, width))
+
+
+def anatomy_of(module: nn.Module, input_size: ImageSize) -> Anatomy:
+    traced = trace(module, input_size)
+    if input_size is None and stated_size(module) != (size := traced.images.shape[2:]):
+        logger.warning(
+            "The network states no input size. It is measured at %d×%d px; pass input_size.", *size
+        )
+    return Anatomy(traced)
+
+
+def ratio_of(anatomy: Anatomy) -> float | None:
+    return wd_ratio(anatomy.depths, anatomy.widths) if 2 <= len(anatomy.stages) <= MAX_STAGES else None
+
+
+def measured_cost(anatomy: Anatomy) -> Cost:
+    module = anatomy.trace.model
+    return Cost(
+        sum(parameter.numel() for parameter in module.parameters()),
+        _count_macs(module, anatomy.trace.images.clone())[0],
+        ratio_of(anatomy),
+    )
 
 
 def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Module:
@@ -273,28 +291,6 @@ def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Mo
     hint = suggestion(network, [*PRESETS, *REGISTERED, *timm.list_models(), *in_torchvision])
     raise InputError(
         f"Unknown model {network!r}. {hint or 'Name a preset, or a model of timm or torchvision.'}"
-    )
-
-
-def anatomy_of(module: nn.Module, input_size: ImageSize) -> Anatomy:
-    traced = trace(module, input_size)
-    if input_size is None and stated_size(module) != (size := traced.images.shape[2:]):
-        logger.warning(
-            "The network states no input size. It is measured at %d×%d px; pass input_size.", *size
-        )
-    return Anatomy(traced)
-
-
-def ratio_of(anatomy: Anatomy) -> float | None:
-    return wd_ratio(anatomy.depths, anatomy.widths) if 2 <= len(anatomy.stages) <= MAX_STAGES else None
-
-
-def measured_cost(anatomy: Anatomy) -> Cost:
-    module = anatomy.trace.model
-    return Cost(
-        sum(parameter.numel() for parameter in module.parameters()),
-        count_macs(module, anatomy.trace.images.clone())[0],
-        ratio_of(anatomy),
     )
 
 

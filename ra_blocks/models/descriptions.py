@@ -1,9 +1,13 @@
-"""Networks as plain data, so that a checkpoint can rebuild its own without running code."""
+"""Networks as plain data, so that a checkpoint can rebuild its own without running code.
+
+A description's `kind` is `spec` for a `RaNet`, `timm` for a `TimmClassifier`, `timm_network` for a network
+straight from timm, or `custom` for one that only its author's code can build. `retrofit` lists any edits.
+"""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,30 +17,41 @@ import torch
 from timm.layers import DropPath
 from timm.models import get_model_args
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from ra_blocks.attacks.classifier import ABSORBED, Statistics
-from ra_blocks.attacks.guard import device_of, kept_random_state, untouched
+from ra_blocks.attacks.classifier import Statistics
+from ra_blocks.attacks.guard import kept_random_state
+from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError
-from ra_blocks.models.edits import EDITS, apply_edits, authors_class, edits_of
+from ra_blocks.models.edits import apply_edits, authors_class, edits_of
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.spec import BLOCKS, STEMS, saved_spec
+from ra_blocks.models.spec import BLOCKS, OPTIONAL_FIELDS, STEMS, plain, saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
-from ra_blocks.models.tracing import probe_images, stated_size, tensors_in
-from ra_blocks.models.weights import load_weights, named_as, uncompiled_name
+from ra_blocks.models.tracing import outputs_of, probe_images, same_outputs, stated_size
+from ra_blocks.models.weights import named_as, uncompiled, uncompiled_name
 
 # Arguments of `timm.create_model` that would make it open other files.
 LOADING_ARGS = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
-_PROVEN: set[tuple[str, str | None]] = set()
-"""Descriptions that rebuilt a network, each with its fingerprint, so that a run checks this only once."""
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
+_IDLE_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd, DropPath)
+_FIELDS_NOT_IN_SHAPES = (
+    *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
+    *("se_residual", "se_activation", "padding", "mean", "std"),
+    *OPTIONAL_FIELDS,
+)
 
 
 def _as_custom(model: nn.Module) -> dict[str, Any]:
     return {"kind": "custom", "class": type(model).__qualname__}
+
+
+def _retrofit_of(model: nn.Module) -> dict[str, Any]:
+    return {"retrofit": edits} if (edits := edits_of(model)) else {}
+
+
+def _of_ours(model: RaNet) -> dict[str, Any]:
+    pooling = getattr(getattr(model.head, "global_pool", None), "pool_type", "avg")
+    return {"kind": "spec", "spec": model.spec.to_dict(), "global_pool": pooling} | _retrofit_of(model)
 
 
 def describe_as_built(model: nn.Module) -> dict[str, Any]:
@@ -54,17 +69,8 @@ def describe_as_built(model: nn.Module) -> dict[str, Any]:
 claim = describe_as_built
 
 
-def _retrofit_of(model: nn.Module) -> dict[str, Any]:
-    return {"retrofit": edits} if (edits := edits_of(model)) else {}
-
-
-def _of_ours(model: RaNet) -> dict[str, Any]:
-    pooling = getattr(getattr(model.head, "global_pool", None), "pool_type", "avg")
-    return {"kind": "spec", "spec": model.spec.to_dict(), "global_pool": pooling} | _retrofit_of(model)
-
-
-def _candidate(model: nn.Module) -> dict[str, Any]:
-    """What the network was built as, or a guess for a subclass of `RaNet` and for a network straight from timm."""
+def _likely_description(model: nn.Module) -> dict[str, Any]:
+    """`describe_as_built`, or a guess for a subclass of `RaNet` and for a network straight from timm."""
     if isinstance(model, RaNet) and type(model) is not RaNet:
         return _of_ours(model) | {"subclass": type(model).__qualname__}
     config = getattr(model, "pretrained_cfg", {}) if hasattr(model, "get_classifier") else {}
@@ -79,29 +85,78 @@ def _candidate(model: nn.Module) -> dict[str, Any]:
     return described | _retrofit_of(model)
 
 
-def _rebuilds(description: dict[str, Any], model: nn.Module) -> bool:
-    text, checksum = json.dumps(description), fingerprint(model)
-    if (text, checksum) in _PROVEN:
-        return True
-    with kept_random_state(device_of(model)), torch.inference_mode(False):
-        twin = builder(description)()
-        load_weights(twin, named_as(twin, model.state_dict()))
-    if checksum is not None and fingerprint(twin) == checksum:
-        _PROVEN.add((text, checksum))
-        return True
-    data = description["spec"] if "spec" in description else {**description["args"], **description}
-    shape = (data["in_chans"], *data["input_size"])
-    return layer_kinds(twin) == layer_kinds(model) and gives_same_outputs(model, twin, shape)
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules, by the names that they have without `torch.compile`. Its wrappers are left out."""
+    found = model.named_modules(remove_duplicate=False)
+    return {uncompiled_name(f"{name}.")[:-1]: layer for name, layer in found}
+
+
+def _kind(layer: nn.Module) -> str:
+    if isinstance(layer, _IDLE_IN_EVAL):
+        return "Identity"
+    return authors_class(layer).__qualname__.replace("SyncBatchNorm", "BatchNorm2d").replace("2dAct", "Act2d")
+
+
+def weightless_layers(model: nn.Module) -> dict[str, int]:
+    """How many there are of each activation, pooling and other layer that a state dict does not show."""
+    leaves = [layer for layer in _layers(model).values() if not (layer._modules or layer._parameters)]
+    counts = Counter(
+        _kind(layer) for layer in leaves if type(layer).__module__.startswith(("torch.", "timm."))
+    )
+    return {kind: counts[kind] for kind in sorted(counts) if kind != "Identity"}
+
+
+def _layer_kinds(model: nn.Module) -> dict[str, str]:
+    return {name: kind for name, layer in _layers(model).items() if (kind := _kind(layer)) != "Identity"}
+
+
+def _image_shape(description: Mapping[str, Any]) -> tuple[int, int, int]:
+    fields = description.get("spec") or {**description["args"], **description}
+    return fields["in_chans"], *check_size("input_size", fields.get("img_size") or fields["input_size"])
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Draws no weights for a network whose own are about to be replaced. That is most of building one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        if isinstance(tensor, nn.Parameter) and func.__name__.endswith(("normal_", "uniform_")):
+            return tensor
+        return func(*args, **kwargs)
+
+
+@torch.inference_mode(False)
+def _is_equivalent(description: Mapping[str, Any], model: nn.Module) -> bool:
+    """Whether the network that `description` builds, given the weights of `model`, computes the same.
+
+    Outputs alone would not tell ReLU from ReLU6 while all values stay below 6, so the layers' classes must
+    agree too.
+    """
+    images = probe_images(model, _image_shape(description), count=2)
+    with kept_random_state(images.device), _Uninitialised():
+        rebuilt = builder(description)().to(images.dtype)
+    # On the very same tensors, in the same memory layout, both run the same kernels and round alike.
+    rebuilt.load_state_dict(named_as(rebuilt, model.state_dict()), assign=True)
+    if _layer_kinds(rebuilt) != _layer_kinds(model):
+        return False
+    with torch.autocast(images.device.type, enabled=False):
+        return same_outputs(outputs_of(model, images), outputs_of(rebuilt.to(images.device), images), 1e-5)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """Describe a network. Unless the description is seen to rebuild it, it is described as custom."""
     model = uncompiled(model)
     with suppress(Exception):  # Whatever stops the rebuilding must not stop the saving.
-        description = _candidate(model)
-        if description["kind"] != "custom" and _rebuilds(description, model):
+        description = _likely_description(model)
+        if description["kind"] != "custom" and _is_equivalent(description, model):
             return json.loads(json.dumps(description))
     return _as_custom(model) | {"layers": weightless_layers(model)}
+
+
+def needs_code(description: Mapping[str, Any]) -> bool:
+    """Whether only its author's code can build the network."""
+    return description["kind"] == "custom" or "subclass" in description
 
 
 def is_plain_spec(description: Mapping[str, Any]) -> bool:
@@ -175,73 +230,28 @@ def statistics_behind(description: Mapping[str, Any], loader: Statistics | None)
     return {"mean": (mean + loader.mean).tolist(), "std": std.tolist()}
 
 
-_IDLE_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd, DropPath)
-_TRAINING_SETTINGS = {"training", "momentum", "drop_rate", "drop_path_rate", "grad_checkpointing"}
-_OWN_ATTRIBUTES = {*vars(nn.Module()), "retrofit_report", ABSORBED, EDITS, "pretrained_cfg", "default_cfg"}
+def _settings(description: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides a network's function and does not show in its tensors' shapes."""
+    if description["kind"] == "spec":
+        spec = saved_spec(description["spec"])
+        fields = {field: plain(getattr(spec, field)) for field in _FIELDS_NOT_IN_SHAPES}
+        return fields | {"global_pool": description.get("global_pool", "avg")}
+    return {key: description[key] for key in ("mean", "std") if key in description}
 
 
-def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules, by the names that they have without `torch.compile`. Its wrappers are left out."""
-    found = model.named_modules(remove_duplicate=False)
-    return {uncompiled_name(f"{name}.")[:-1]: layer for name, layer in found}
+def differences(stated: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """How two networks of one kind differ, in ways that loading one's weights into the other would miss."""
+    if stated.get("kind") != own["kind"]:
+        return []
 
+    def is_same(key: str, first: Any, second: Any) -> bool:
+        if key in ("mean", "std") and len(first) == len(second):
+            return np.allclose(first, second, rtol=0, atol=1e-6)
+        return bool(first == second)
 
-def _kind(layer: nn.Module) -> str:
-    if isinstance(layer, _IDLE_IN_EVAL):
-        return "Identity"
-    return authors_class(layer).__qualname__.replace("SyncBatchNorm", "BatchNorm2d").replace("2dAct", "Act2d")
-
-
-def layer_kinds(model: nn.Module) -> dict[str, str]:
-    return {name: kind for name, layer in _layers(model).items() if (kind := _kind(layer)) != "Identity"}
-
-
-def weightless_layers(model: nn.Module) -> dict[str, int]:
-    """How many there are of each activation, pooling and other layer that a state dict does not show."""
-    leaves = [layer for layer in _layers(model).values() if not (layer._modules or layer._parameters)]
-    counts = Counter(
-        _kind(layer) for layer in leaves if type(layer).__module__.startswith(("torch.", "timm."))
-    )
-    return {kind: counts[kind] for kind in sorted(counts) if kind != "Identity"}
-
-
-def _setting(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_setting(item) for item in value]
-    if isinstance(value, torch.Tensor):
-        return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
-    is_plain = value is None or isinstance(value, int | float | str)
-    return value if is_plain else getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def fingerprint(model: nn.Module) -> str | None:
-    """A checksum of the layers and their settings, without the weights. It is `None` if a layer has hooks."""
-    parts = []
-    for name, layer in _layers(model).items():
-        if layer._forward_hooks or layer._forward_pre_hooks:
-            return None
-        if not isinstance(layer, _IDLE_IN_EVAL):
-            settings = vars(layer) | {
-                key: layer._buffers.get(key) for key in layer._non_persistent_buffers_set
-            }
-            keys = sorted(settings.keys() - _OWN_ATTRIBUTES - _TRAINING_SETTINGS)
-            shapes = [None if p is None else tuple(p.shape) for p in layer._parameters.values()]
-            parts.append((name, _kind(layer), shapes, [(key, _setting(settings[key])) for key in keys]))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def gives_same_outputs(model: nn.Module, twin: nn.Module, image_shape: Sequence[int]) -> bool:
-    images = probe_images(model, image_shape, count=2)
-    twin.to(images.device, images.dtype)
-    with (
-        untouched(model),
-        untouched(twin),
-        torch.no_grad(),
-        torch.autocast(images.device.type, enabled=False),
-    ):
-        outputs, wanted = tensors_in(twin(images.clone())), tensors_in(model(images.clone()))
-    tolerance = max(1e-5, 8 * torch.finfo(images.dtype).eps)
-    return [t.shape for t in outputs] == [t.shape for t in wanted] and all(
-        (found - expected).abs().max() <= tolerance * expected.abs().max()
-        for found, expected in zip(outputs, wanted, strict=True)
-    )
+    mine = _settings(own)
+    return [
+        f"{key}={value}, not {mine[key]}"
+        for key, value in _settings(stated).items()
+        if not is_same(key, value, mine[key])
+    ]

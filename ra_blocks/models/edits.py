@@ -1,4 +1,8 @@
-"""Activations that start as a trained network's own, and turn into a smooth one as it is fine-tuned."""
+"""The layers that a retrofit inserts, and the edits that insert them.
+
+An edit is plain data, so that a checkpoint can list it. `design/retrofit.py` chooses the edits by tracing a
+network. Loading only repeats them, and so cannot choose otherwise.
+"""
 
 import functools
 import inspect
@@ -11,11 +15,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.guard import device_of
-from ra_blocks.core.arguments import check_choice, check_number
+from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
-from ra_blocks.layers.activations import create_activation
-from ra_blocks.layers.squeeze_excite import IdentitySqueezeExcite, SqueezeExcite
-from ra_blocks.layers.stems import OverlappingPatches
+from ra_blocks.layers.activations import Activation, create_activation
+from ra_blocks.layers.normalization import create_norm
+from ra_blocks.layers.squeeze_excite import SqueezeExcite
+
+# Relaxing: an activation starts as the trained network's own, and turns into the smooth one in fine-tuning.
 
 KINKED = ("relu", "relu6", "leaky_relu", "hardswish")
 DEFAULT_SPAN = 0.3
@@ -98,7 +104,7 @@ def _settle_site(parent: nn.Module, name: str, site: Any, *, is_done: bool) -> N
     parent.add_module(name, other.train(site.training))
 
 
-def settle(model: nn.Module, *_: object) -> None:
+def _settle_all(model: nn.Module, *_: object) -> None:
     """Give each site the layer that its buffer calls for. This is a hook for `load_state_dict`."""
     for parent, name, site in _sites(model):
         _settle_site(parent, name, site, is_done=not site.relaxed.is_meta and bool(site.relaxed >= 1))
@@ -139,11 +145,13 @@ def relax(model: nn.Module, fraction: float = 1.0) -> None:
     with torch.inference_mode(False):
         for parent, name, site in sites:
             site.relaxed.fill_(fraction)
-            # Reading the buffer back, as `settle` does, would make the host wait for a GPU at every step.
+            # Reading the buffer back, as `_settle_all` does, would make each step wait for the GPU.
             _settle_site(parent, name, site, is_done=fraction == 1)
 
 
-LAYERS = "rerouted"
+# Rerouting: functions that a module's own code calls, such as `F.relu`, are sent through layers.
+
+_REROUTED = "rerouted"
 """The attribute of a rerouted module that holds the layers."""
 
 
@@ -161,7 +169,7 @@ def kinked_call(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]
     return name, float(args[1] if len(args) > 1 else kwargs.get("negative_slope", 0.01))
 
 
-def layer_name(old: str, slope: float) -> str:
+def _layer_name(old: str, slope: float) -> str:
     return f"{old}_{slope:g}".replace(".", "_") if slope else old
 
 
@@ -173,7 +181,7 @@ class _Rerouting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call = kinked_call(func, args, kwargs)
-        if call is None or (name := layer_name(*call)) not in self.layers:
+        if call is None or (name := _layer_name(*call)) not in self.layers:
             return func(*args, **kwargs)
         x: Tensor = args[0] if args else kwargs["input"]
         overwrites = func.__name__.endswith("_") or kwargs.get("inplace")
@@ -182,7 +190,7 @@ class _Rerouting(TorchFunctionMode):
 
 def _with_rerouting(method: Callable[..., Any]) -> Callable[..., Any]:
     def rerouted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _Rerouting(getattr(self, LAYERS)):
+        with _Rerouting(getattr(self, _REROUTED)):
             return method(self, *args, **kwargs)
 
     # Without `__wrapped__`, TorchScript refuses this method rather than compile the old one in its place.
@@ -222,19 +230,54 @@ def authors_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get("rerouted_from", type(module))
 
 
-def reroute(module: nn.Module, old: str, slope: float, layer: nn.Module) -> None:
+def _reroute(module: nn.Module, old: str, slope: float, layer: nn.Module) -> None:
     """From now on, `layer` computes the function `old` wherever a method of `module` calls it."""
     if authors_class(module) is type(module):
-        module.add_module(LAYERS, nn.ModuleDict().train(module.training))
+        module.add_module(_REROUTED, nn.ModuleDict().train(module.training))
         module.__class__ = _rerouted_class(cast(Any, type(module)))
-    getattr(module, LAYERS)[layer_name(old, slope)] = layer
+    getattr(module, _REROUTED)[_layer_name(old, slope)] = layer
 
 
-Edit = dict[str, Any]
-"""`do` names the change, `at` is the name of a module, and the other keys are the change's own."""
+# The other new layers.
 
-EDITS = "retrofit_edits"
-"""The attribute in which a network keeps the edits that were made to it."""
+
+class IdentitySqueezeExcite(SqueezeExcite):
+    """SE whose gates lie between 0 and 2 and start at exactly 1, so that it can join a trained network."""
+
+    def __init__(self, channels: int, hidden_channels: int, activation: Activation) -> None:
+        super().__init__(channels, hidden_channels=hidden_channels, activation=activation)
+        for parameter in self.fc2.parameters():
+            nn.init.zeros_(parameter)
+
+    def gate(self, means: Tensor) -> Tensor:
+        return 2 * self.fc2(self.act(self.fc1(means))).sigmoid()
+
+
+class OverlappingPatches(nn.Module):
+    """Strided, overlapping convolutions with the output shape of a ViT's or ConvNeXt's patch convolution.
+
+    There is one convolution for each prime factor of the patch size. Their widths double from 48, with
+    LayerNorm and an activation between them, and the last has `out_channels`.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, patch_size: int, activation: Activation) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.reduction = rest = check_int("patch_size", patch_size, 2)
+        self.layers, channels, width = nn.Sequential(), in_channels, 48
+        while rest > 1:
+            stride = next(factor for factor in range(2, rest + 1) if rest % factor == 0)
+            rest //= stride
+            wide = min(width, out_channels) if rest > 1 else out_channels
+            self.layers.append(nn.Conv2d(channels, wide, 2 * stride - 1, stride, stride - 1))
+            if rest > 1:
+                self.layers.extend([create_norm("layer", wide), create_activation(activation)])
+            channels, width = wide, 2 * width
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A patch convolution drops the rows and columns that fill no patch.
+        height, width = x.shape[2] - x.shape[2] % self.reduction, x.shape[3] - x.shape[3] % self.reduction
+        return self.layers(x[:, :, :height, :width]).contiguous()
 
 
 class Followed(nn.Sequential):
@@ -250,10 +293,22 @@ class Followed(nn.Sequential):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+# The edits.
+
+Edit = dict[str, Any]
+"""`do` names the change, `at` is the name of a module, and the other keys are the change's own."""
+
+EDITS = "retrofit_edits"
+"""The attribute in which a network keeps the edits that were made to it."""
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+
 def _placed(layer: nn.Module, model: nn.Module) -> nn.Module:
     """`layer` with the device, floating-point type and mode of `model`."""
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-    return layer.to(device=device_of(model), dtype=dtype).train(model.training)
+    return layer.to(device_of(model), dtype_of(model)).train(model.training)
 
 
 def _put(model: nn.Module, at: str, layer: nn.Module) -> None:
@@ -268,13 +323,24 @@ def _follow(model: nn.Module, at: str, name: str, layer: nn.Module) -> None:
     setattr(model.get_submodule(parent), key, both)
 
 
-def _activation(model: nn.Module, at: str, *, gradual: bool, is_call: bool, **change: Any) -> None:
-    wanted = Change(**change)
-    layer = RelaxingActivation(wanted) if gradual or wanted.inplace else create_activation(wanted.new)
+def _activation(
+    model: nn.Module,
+    at: str,
+    *,
+    old: str,
+    new: str,
+    gradual: bool,
+    is_call: bool,
+    slope: float = 0.0,
+    inplace: bool = False,
+) -> None:
+    layer = (
+        RelaxingActivation(Change(old, new, slope, inplace)) if gradual or inplace else create_activation(new)
+    )
     if isinstance(layer, RelaxingActivation) and not gradual:
         layer.relaxed.fill_(1)
     if is_call:
-        reroute(model.get_submodule(at), wanted.old, wanted.slope, _placed(layer, model))
+        _reroute(model.get_submodule(at), old, slope, _placed(layer, model))
     else:
         _put(model, at, layer)
 
@@ -349,6 +415,6 @@ def apply_edits(model: nn.Module, edits: Iterable[Mapping[str, Any]]) -> nn.Modu
         except (AttributeError, TypeError) as error:
             raise InputError(f"the retrofit's edit {edit} does not fit the network ({error})") from error
         if EDITS not in vars(model):
-            model.register_load_state_dict_post_hook(settle)
+            model.register_load_state_dict_post_hook(_settle_all)
         vars(model)[EDITS] = [*edits_of(model), dict(edit)]
     return model

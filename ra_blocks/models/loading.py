@@ -1,4 +1,8 @@
-"""Open a run folder, a checkpoint, an export or a published file."""
+"""Open a run folder, a checkpoint, an export or another group's file.
+
+`read_saved_model` turns each kind of file into a `SavedModel`. That then builds its own network, or is loaded
+into one of the user's.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ra_blocks.attacks.classifier import ABSORBED, Statistics, on_pixels
 from ra_blocks.core.arguments import check_choice, check_mapping
@@ -19,20 +24,34 @@ from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
 from ra_blocks.models import published
-from ra_blocks.models import weights as wrappers
 from ra_blocks.models.descriptions import (
     builder,
     describe,
     describe_as_built,
+    differences,
     statistics_behind,
-    uncompiled,
     weightless_layers,
 )
 from ra_blocks.models.edits import edits_of
-from ra_blocks.models.presets import FOLDER, SHIPPED
-from ra_blocks.models.published import trained_by_timm
-from ra_blocks.models.spec import OPTIONAL_FIELDS, NetworkSpec, as_saved, plain
-from ra_blocks.models.weights import MisfitError, check_fit, load_weights, named_as, uncompiled_name
+from ra_blocks.models.network import RaNet
+from ra_blocks.models.presets import NO_NORMALISATION, SHIPPED, SHIPPED_FOLDER
+from ra_blocks.models.weights import (
+    AVERAGED_OR_LIVE,
+    MisfitError,
+    Weights,
+    check_fit,
+    choose_set,
+    load_weights,
+    named_as,
+    prefixed_as,
+    split_statistics,
+    uncompiled,
+    uncompiled_name,
+    under_prefix,
+    unprefixed,
+    weight_sets,
+    with_prefix,
+)
 
 FORMAT_VERSION = 1
 HEADER = "ra_blocks"
@@ -40,16 +59,11 @@ HEADER = "ra_blocks"
 
 EXPORTED_WEIGHTS = "model.safetensors"
 
-_FIELDS_NOT_IN_SHAPES: tuple[str, ...] = (
-    *("block", "stem", "stem_stride", "stem_activation", "activation", "omit_activations"),
-    *("se_residual", "se_activation", "padding", "mean", "std", "global_pool"),
-    *OPTIONAL_FIELDS,
-)
-
 logger = logging.getLogger("ra_blocks")
 
 
 def header(model: nn.Module, **extra: object) -> dict[str, Any]:
+    """What a file stores under `HEADER`, with the entries `extra`."""
     retrofitted = {"retrofitted": True} if any(map(edits_of, model.modules())) else {}
     return {"format_version": FORMAT_VERSION, "model": describe(model), **retrofitted, **extra}
 
@@ -65,95 +79,43 @@ def _naming(path: Path, kind: type[InputError] = InputError, *, keep_cause: bool
 
 
 @contextmanager
-def _reading_description(path: Path) -> Iterator[None]:
-    """Name the file in an error, and report a key that its description lacks as damage."""
+def _reading(path: Path, fault: str = "its description is damaged") -> Iterator[None]:
+    """Name the file in an error, and report an entry that is missing or of the wrong type as `fault`."""
     try:
         with _naming(path):
             yield
     except (KeyError, TypeError) as error:
-        raise InputError(f"Cannot load {path}: its description is damaged ({error!r}).") from None
-
-
-def _holds(model: nn.Module, values: list[float]) -> bool:
-    """Whether any of its layers keeps these values, in its state or outside it."""
-    kept = [value for layer in model.modules() for value in (*vars(layer).values(), *layer.buffers(False))]
-    return any(
-        np.allclose(value.flatten().tolist(), values, rtol=0, atol=1e-6)
-        for value in kept
-        if isinstance(value, Tensor) and value.numel() == len(values)
-    )
+        raise InputError(f"Cannot load {path}: {fault} ({error!r}).") from None
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    """What a weights file holds. `assumed` lists the spec fields that it does not state.
+    """What a weights file holds, whoever wrote it.
 
-    `loader` is for a file without a header, in which a callback of ours recorded a mean and std.
+    Attributes:
+        weights: The tensors, named as in the network that `header["model"]` describes.
+        header: As `header` makes it. It is empty for a bare state dict whose network was not inferred.
+        loader: The normalisation that was in front of the network in training, if there was one.
+        assumed: The spec fields that the file does not state, with the values that were taken for them.
     """
 
     path: Path
-    weights: dict[str, Tensor]
+    weights: Weights
     header: dict[str, Any]
-    assumed: dict[str, Any] = field(default_factory=dict)
     loader: Statistics | None = None
+    assumed: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def loader_statistics(self) -> Statistics | None:
-        """How the loader normalised the images that the network was trained on, if it did."""
-        stated = self.header.get("loader") or {}
-        return Statistics.parse(stated.get("mean"), stated.get("std")) or self.loader
-
-    def for_network(self, model: nn.Module) -> dict[str, Tensor]:
+    def for_network(self, model: nn.Module) -> Weights:
         """The weights under the names that `model` uses."""
-        kind, weights = describe_as_built(model)["kind"], self.weights
-        if kind == "spec":
-            return published.rename(weights)
-        if self.header:
-            return weights
-        own = uncompiled(model).state_dict()
-        if kind == "timm" or not wrappers.network_alone(wrappers.unprefixed(own))[1]:
-            weights = wrappers.network_alone(weights)[0]
-        return wrappers.prefixed_as(own, weights)
+        return _converted_for(model, self).weights
 
-    def statistics_before(self, model: nn.Module) -> Statistics | None:
-        """The normalisation that the weights expect, unless `model` does it itself."""
-        stored = {} if self.header else wrappers.network_alone(self.weights)[1]
-        if not stored or describe_as_built(model)["kind"] != "custom" or _holds(model, stored["mean"]):
-            return self.loader_statistics
-        logger.warning("%s has a mean and std, which are applied in front of your network.", self.path)
-        return Statistics.parse(**stored)
-
-    def differences(self, model: nn.Module) -> list[str]:
-        """How the file's network differs from `model`, in ways that the tensors' shapes would not show."""
-        own = describe_as_built(model)
-        stored = {} if self.header else wrappers.network_alone(self.weights)[1]
-        stated = self.header.get("model") or {"kind": own["kind"], "spec": stored, **stored}
-        if stated.get("kind") != own["kind"] or own["kind"] == "custom":
-            return []
-        if own["kind"] == "spec":
-            # A file with a header has these fields at their defaults unless it says otherwise.
-            defaults = plain(OPTIONAL_FIELDS) if self.header else {}
-            stated = {**defaults, **stated, **stated["spec"]}
-            if self.header and stated["stem"] == own["spec"]["stem"] and "first_stride" not in stated["spec"]:
-                # Release 0.1 had another default after a registered stem, and wrote none.
-                before = NetworkSpec.from_dict(own["spec"] | {"first_stride": None})
-                stated["first_stride"] = as_saved(before, {}).first_stride
-            own = {**plain(OPTIONAL_FIELDS), **own, **own["spec"]}
-            keys = _FIELDS_NOT_IN_SHAPES
-        else:
-            keys = ("mean", "std")
-
-        def differs(key: str) -> bool:
-            if key in ("mean", "std") and len(stated[key]) == len(own[key]):
-                return not np.allclose(stated[key], own[key], rtol=0, atol=1e-6)
-            return bool(stated[key] != own[key])
-
-        return [f"{key}={stated[key]}, not {own[key]}" for key in keys if key in stated and differs(key)]
-
+    @torch.inference_mode(False)
     def build(self, **overrides: Any) -> nn.Module:
-        with _reading_description(self.path):
-            statistics = statistics_behind(self.header["model"], self.loader_statistics)
-            build_network = builder(self.header["model"], **(statistics | overrides))
+        """The described network with its weights, in eval mode. It takes pixels in [0, 1]."""
+        description = self.header["model"]
+        with _reading(self.path):
+            statistics = statistics_behind(description, self.loader)
+            build_network = builder(description, **(statistics | overrides))
 
         def checked_network() -> nn.Module:
             with _naming(self.path, keep_cause=True), torch.random.fork_rng(devices=[]):
@@ -163,11 +125,11 @@ class SavedModel:
             return network
 
         # A damaged description must not cost gigabytes before it is refused.
-        if self.header["model"]["kind"] == "spec":
+        if description["kind"] == "spec":
             with torch.device("meta"):
                 checked_network()
         model = checked_network()
-        model.load_state_dict(self.weights)
+        load_weights(model, self.weights)
         if assumed := [f"{name}={value}" for name, value in self.assumed.items() if name not in overrides]:
             logger.warning(
                 "%s holds tensor shapes only. Assumed, as in the released networks: %s. "
@@ -175,17 +137,18 @@ class SavedModel:
                 self.path,
                 ", ".join(assumed),
             )
-        if statistics and not statistics.keys() & overrides:
-            vars(model)[ABSORBED] = self.loader_statistics
-        is_bare = self.header["model"]["kind"] == "timm_network"
-        return on_pixels(model, self.loader_statistics if is_bare else None).eval()
+        if not statistics:  # The network has no normalisation of its own that could take the loader's over.
+            return on_pixels(model, self.loader).eval()
+        if not statistics.keys() & overrides:
+            vars(model)[ABSORBED] = self.loader
+        return model.eval()
 
 
 @file_errors()
 def weights_file(path: PathLike) -> Path:
     """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
     if str(path) in SHIPPED and not Path(path).exists():
-        path = FOLDER / path
+        path = SHIPPED_FOLDER / path
     path = as_stored(local_copy(path))
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
@@ -199,75 +162,120 @@ def weights_file(path: PathLike) -> Path:
 
 
 def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "averaged") -> SavedModel:
+    """Read any file that `load_model` takes.
+
+    Args:
+        infer: Whether to work out the network of a file that describes none. Pass `False` where the weights
+            will go into a network that is built already.
+        weights: Which set of weights to take, as for `load_model`.
+    """
     path = weights_file(path)
     content = read_weights_file(path)
     config = path.with_name("config.json")
     is_export = path.name == EXPORTED_WEIGHTS and config.is_file()
-    described = (read_json(config) if is_export else content).get(HEADER)
-    loader = None
-    if isinstance(described, Mapping):
-        check_format(config if is_export else path, described, FORMAT_VERSION)
-        if check_choice("weights", weights, wrappers.KINDS) == "live":
-            described = {key: value for key, value in described.items() if key != "weights"}
-        if "model" not in described and not is_export:
-            # Our callbacks saved it, in a module that is not ours.
-            content, loader, described = described.get("weights", content), described.get("loader"), None
-    try:
-        with _naming(path):
-            if not isinstance(described, Mapping):
-                return _behind(loader, _read_foreign(path, content, infer, weights))
-            check_mapping("its description", described["model"])
-            read = _exported_weights if is_export else _trained_weights
-            rest = {key: value for key, value in described.items() if key != "weights"}
-            return SavedModel(path, read(content, described), rest)
-    except (KeyError, TypeError) as error:
-        raise InputError(f"Cannot load {path}: it is incomplete ({error!r}).") from None
+    stated = (read_json(config) if is_export else content).get(HEADER)
+    if not isinstance(stated, Mapping):
+        with _reading(path, "it is incomplete"):
+            return _from_state_dict(path, content, weights, None, infer=infer)
+
+    check_format(config if is_export else path, stated, FORMAT_VERSION)
+    stated = dict(stated)
+    averaged = stated.pop("weights", None)
+    is_live = check_choice("weights", weights, AVERAGED_OR_LIVE) == "live" or averaged is None
+    with _reading(path, "it is incomplete"):
+        statistics = check_mapping("its loader", stated.get("loader") or {})
+        loader = Statistics.parse(statistics.get("mean"), statistics.get("std"))
+        if not is_export and "model" not in stated:  # Our callbacks saved it, in a module that is not ours.
+            return _from_state_dict(path, content if is_live else averaged, weights, loader, infer=infer)
+        description = check_mapping("its description", stated["model"])
+        if is_export:
+            tensors = with_prefix(exported_part(description), content)
+        elif is_live:
+            tensors = under_prefix("model.", check_mapping("its state_dict", content["state_dict"]))
+        else:
+            tensors = check_mapping("its averaged weights", averaged)
+    return SavedModel(path, {uncompiled_name(name): t for name, t in tensors.items()}, stated, loader)
 
 
-def _read_foreign(path: Path, content: dict[str, Any], infer: bool, wanted: str) -> SavedModel:
-    sets = wrappers.weight_sets(content)
-    name = wrappers.choose_set(list(sets), wanted)
+def exported_part(description: Mapping[str, Any]) -> str:
+    """The prefix that an export leaves off. That of a `TimmClassifier` holds timm's own network."""
+    return "network." if description["kind"] == "timm" else ""
+
+
+def _from_state_dict(
+    path: Path, content: dict[str, Any], wanted: str, loader: Statistics | None, *, infer: bool
+) -> SavedModel:
+    """Convert a file that has no description of ours."""
+    sets = weight_sets(content)
+    name = choose_set(list(sets), wanted)
     if len(sets) > 1 and wanted != name:
         others = " or ".join(f"weights={other}" for other in sets if other != name)
         logger.warning("%s holds several sets of weights. Took %s; for another, set %s.", path, name, others)
-    weights = wrappers.unprefixed(sets[name])
+    weights = unprefixed(sets[name])
     if not infer:
-        return SavedModel(path, weights, {})
-    if trained := trained_by_timm(content.get("args")):
-        return SavedModel(
-            path, {f"network.{key}": value for key, value in weights.items()}, {"model": trained}
-        )
+        return SavedModel(path, weights, {}, loader)
+    if description := published.trained_by_timm(content.get("args")):
+        return SavedModel(path, with_prefix("network.", weights), {"model": description}, loader)
     spec, assumed = published.infer_spec(weights, path.stem)
-    described = {"model": {"kind": "spec", "spec": spec.to_dict()}}
-    return SavedModel(path, published.rename(weights), described, assumed)
+    if loader is not None and "mean" in assumed:  # What a callback recorded replaces the guess.
+        spec, assumed = spec.replace(**NO_NORMALISATION), assumed | {"mean": loader.mean, "std": loader.std}
+    description = {"kind": "spec", "spec": spec.to_dict()}
+    return SavedModel(path, published.rename(weights), {"model": description}, loader, assumed)
 
 
-def _behind(loader: object, saved: SavedModel) -> SavedModel:
-    """`saved` with the mean and std that a callback recorded. They replace any that would be assumed."""
-    stated = check_mapping("its loader", loader or {})
-    statistics = Statistics.parse(stated.get("mean"), stated.get("std"))
-    if statistics is None or "mean" not in saved.assumed:
-        return replace(saved, loader=statistics)
-    spec = saved.header["model"]["spec"] | {"mean": [0.0], "std": [1.0]}
-    assumed = saved.assumed | {"mean": statistics.mean, "std": statistics.std}
-    return SavedModel(
-        saved.path, saved.weights, {"model": {"kind": "spec", "spec": spec}}, assumed, statistics
+def _holds(model: nn.Module, values: list[float]) -> bool:
+    """Whether any of its layers keeps these values, in its state or outside it."""
+    kept = [value for layer in model.modules() for value in (*vars(layer).values(), *layer.buffers(False))]
+    return any(
+        np.allclose(value.flatten().tolist(), values, rtol=0, atol=1e-6)
+        for value in kept
+        if isinstance(value, Tensor) and not is_lazy(value) and value.numel() == len(values)
     )
 
 
-def _exported_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
-    prefix = "network." if described["model"]["kind"] == "timm" else ""
-    return {prefix + name: tensor for name, tensor in content.items()}
+def _described_as(model: nn.Module, bare: SavedModel) -> SavedModel:
+    """A bare state dict as the weights of `model`, with the mean and std of any normalising layer in it."""
+    description, own = describe_as_built(model), model.state_dict()
+    has_such_a_layer = bool(split_statistics(unprefixed(own))[1])
+    weights, stored = (bare.weights, {}) if has_such_a_layer else split_statistics(bare.weights)
+    loader = bare.loader
+    if description["kind"] != "custom":
+        description.get("spec", description).update(stored)
+    elif stored and not _holds(model, stored["mean"]):
+        loader = Statistics.parse(**stored)
+    return SavedModel(bare.path, prefixed_as(own, weights), {"model": description}, loader)
 
 
-def _trained_weights(content: dict[str, Any], described: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The network that validation scored: the averaged one where there is one."""
-    if "weights" in described:
-        weights = dict(described["weights"])
-    else:
-        state = content["state_dict"]
-        weights = {name.removeprefix("model."): state[name] for name in state if name.startswith("model.")}
-    return {uncompiled_name(name): tensor for name, tensor in weights.items()}
+def _converted_for(model: nn.Module, saved: SavedModel) -> SavedModel:
+    """`saved` with a description, and with its tensors named as in `model`."""
+    model = uncompiled(model)
+    if not saved.header:
+        saved = _described_as(model, saved)
+    return replace(saved, weights=published.rename(saved.weights)) if type(model) is RaNet else saved
+
+
+def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
+    """Fill `into`, and return it in eval mode behind any normalisation that the weights expect."""
+    converted, network = _converted_for(into, saved), uncompiled(into)
+    description, own = converted.header["model"], describe_as_built(into)
+    with _reading(saved.path):
+        if found := differences(description, own):
+            raise InputError(
+                f"its network has {'; '.join(found)}. Build yours alike, or let the file build its own"
+            )
+    with _naming(saved.path, MisfitError):
+        load_weights(network, named_as(network, converted.weights))
+    layers, own_layers = description.get("layers"), weightless_layers(into)
+    if layers is not None and layers != own_layers:
+        logger.warning(
+            "The network in %s had the layers %s, and yours has %s. It may give other logits.",
+            saved.path,
+            layers,
+            own_layers,
+        )
+    if converted.loader != saved.loader:
+        logger.warning("%s has a mean and std, which are applied in front of your network.", saved.path)
+    return on_pixels(into, converted.loader).eval()
 
 
 def load_model(
@@ -316,25 +324,3 @@ def load_model(
     if not isinstance(into, nn.Module):
         raise InputError(f"into= must be a built torch.nn.Module, not {into!r}.")
     return load_into(into, read_saved_model(path, infer=False, weights=weights))
-
-
-def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
-    with _reading_description(saved.path):
-        differences = saved.differences(into)
-    with _naming(saved.path):
-        if differences:
-            raise InputError(
-                f"its network has {'; '.join(differences)}. Build yours alike, or let the file build its own"
-            )
-        weights = named_as(uncompiled(into), saved.for_network(into))
-    with _naming(saved.path, MisfitError):
-        load_weights(uncompiled(into), weights)
-    layers, own = saved.header.get("model", {}).get("layers"), weightless_layers(into)
-    if layers is not None and layers != own:
-        logger.warning(
-            "The network in %s had the layers %s, and yours has %s. It may give other logits.",
-            saved.path,
-            layers,
-            own,
-        )
-    return on_pixels(into, saved.statistics_before(into)).eval()

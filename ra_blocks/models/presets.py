@@ -112,6 +112,15 @@ BASELINES = {
 }
 BASELINES["ra_wrn_tiny"] = "wrn10_1"
 
+SHIPPED_FOLDER = Path(__file__).parents[1] / "pretrained"
+"""Holds the weights that come with the package, each as an export in a folder named for its timm tag."""
+
+SHIPPED: dict[str, NetworkSpec] = {
+    "ra_wrn_mini.cifar10": PRESETS["ra_wrn_mini"],
+    "ra_wrn_tiny.digits": PRESETS["ra_wrn_tiny"].replace(in_chans=1, input_size=8),
+}
+"""Each tag, with the network that its weights were trained in."""
+
 REGISTERED: Registry[NetworkSpec] = Registry("spec", {})
 """The specs that the user has named with `register_spec`."""
 
@@ -147,12 +156,3 @@ def get_spec(network: str | NetworkSpec) -> NetworkSpec:
         network = network.removeprefix("base_")
     known = PRESETS | REGISTERED
     return known[check_choice("model", network, known)]
-
-
-FOLDER = Path(__file__).parents[1] / "pretrained"
-
-SHIPPED: dict[str, NetworkSpec] = {
-    "ra_wrn_mini.cifar10": PRESETS["ra_wrn_mini"],
-    "ra_wrn_tiny.digits": PRESETS["ra_wrn_tiny"].replace(in_chans=1, input_size=8),
-}
-"""Each tag, with the network that its weights were trained in."""

@@ -1,4 +1,4 @@
-"""The tensor layouts of other groups' networks, and the specs that their shapes imply."""
+"""Other groups' files: the layouts of their tensors, and the networks that these imply."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.nares import WRN_34_10, nares_spec
 from ra_blocks.models.presets import CIFAR100_STATISTICS, CIFAR_STATISTICS, NO_NORMALISATION, PRESETS
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.models.weights import Weights, network_alone
+from ra_blocks.models.weights import Weights, split_statistics
 
 HUB_REPOSITORY = "poloclub/robust-principles"
 HUB_FILES = {
@@ -22,7 +22,6 @@ HUB_FILES = {
     "ra_wrn101_2": "ra_wrn101_2_imagenet.pt",
     "ra_wrn70_16": "ra_wrn70_16_cifar10.pt",
 }
-
 
 _Renames = dict[str, str | Callable[[re.Match[str]], str]]
 
@@ -145,7 +144,7 @@ def _layout_of(weights: Weights) -> _Layout | None:
 
 def rename(weights: Weights) -> Weights:
     """The network's tensors under `RaNet`'s names. Other layouts pass through."""
-    own = network_alone(weights)[0]
+    own = split_statistics(weights)[0]
     if (layout := _layout_of(own)) is None:
         return weights
     renamed = {}
@@ -162,28 +161,47 @@ def rename(weights: Weights) -> Weights:
     return implied | renamed
 
 
-def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str, Any]]:
-    """The spec of a published state dict, and the fields of it that shapes cannot reveal.
+# RobustBench names its files after their models, and many lack the normalisation that their classes apply.
+_HALVES = {"mean": [0.5], "std": [0.5]}
+_ACTIVATED_SHORTCUT = {"block": "basic"}
+_CIFAR10 = {"mean": (0.4914, 0.482158, 0.446531), "std": (0.247032, 0.243485, 0.261588)}
+_CIFAR100 = {"mean": (0.507075, 0.486549, 0.440918), "std": (0.267334, 0.256438, 0.27615)}
 
-    Args:
-        name: The file's name without its suffix. It tells RobustBench's models apart.
-    """
-    own, stored = network_alone(weights)
-    if (layout := _layout_of(own)) is None:
+_ROBUSTBENCH_FIELDS: dict[tuple[str, int | None], dict[str, Any]] = {
+    ("Addepalli2021Towards_PARN18", 100): _ACTIVATED_SHORTCUT | NO_NORMALISATION,
+    ("Andriushchenko2020Understanding", 10): NO_NORMALISATION,
+    ("Augustin2020Adversarial", 10): _CIFAR10,
+    ("Chen2020Efficient", 10): CIFAR_STATISTICS,
+    ("Chen2020Efficient", 100): {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
+    ("Engstrom2019Robustness", 10): CIFAR_STATISTICS | {"std": (0.2023, 0.1994, 0.201)},
+    ("Hendrycks2019Using", None): _HALVES,
+    ("Hendrycks2020AugMix", None): _HALVES,
+    ("Kireev2021Effectiveness", 10): _ACTIVATED_SHORTCUT,
+    ("Modas2021PRIME", None): _HALVES,
+    ("Rice2020Overfitting", 10): _ACTIVATED_SHORTCUT | CIFAR_STATISTICS,
+    ("Rice2020Overfitting", 100): _ACTIVATED_SHORTCUT | _CIFAR100,
+    ("Rony2019Decoupling", 10): {"mean": (0.491, 0.482, 0.447), "std": (0.247, 0.243, 0.262)},
+    ("Wu2020Adversarial", 100): _CIFAR100,
+}
+"""Spec fields, by the start of a file's name and its number of classes. `None` stands for any number."""
+
+_BEYOND_A_SPEC = {
+    "Ding2020MMA": "standardises each image by itself",
+    "Pang2020Boosting": "normalises its features and its last weights",
+}
+
+
+def _robustbench_fields(name: str, spec: NetworkSpec) -> dict[str, Any]:
+    """What RobustBench's code says about the file `name`, where its layout would suggest otherwise."""
+    if name in _BEYOND_A_SPEC:
         raise InputError(
-            f"its tensors ({', '.join(list(weights)[:3])}, …) are in no layout that ra-blocks knows. "
-            "Build the network yourself and pass it as load_model(path, into=model)"
+            f"RobustBench's {name} {_BEYOND_A_SPEC[name]}, which no spec describes. "
+            "Build it with RobustBench, and evaluate that module"
         )
-    shapes = {name: tuple(tensor.shape) for name, tensor in rename(own).items()}
-    try:
-        spec = layout.template.replace(**_read_shapes(shapes, layout.template))
-    except (KeyError, IndexError, ZeroDivisionError) as error:
-        raise InputError(f"a tensor is missing or misshapen ({error})") from None
-    if spec.mean == PRESETS["wrn28_10"].mean:  # Those who normalise CIFAR-10 do so for their other data too.
-        statistics: dict[int, dict[str, Any]] = {100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}
-        spec = spec.replace(**statistics.get(spec.num_classes, {}))
-    spec = spec.replace(**stated_fields(name, spec) | stored)
-    return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
+    for (start, classes), fields in _ROBUSTBENCH_FIELDS.items():
+        if name.startswith(start) and classes in (None, spec.num_classes):
+            return fields
+    return {}
 
 
 def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> dict[str, Any]:
@@ -225,45 +243,28 @@ def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> d
     return found | {"se_ratio": next(fitting, 4) if gates else None}
 
 
-_HALVES = {"mean": [0.5], "std": [0.5]}
-_ACTIVATED_SHORTCUT = {"block": "basic"}
-_CIFAR10 = {"mean": (0.4914, 0.482158, 0.446531), "std": (0.247032, 0.243485, 0.261588)}
-_CIFAR100 = {"mean": (0.507075, 0.486549, 0.440918), "std": (0.267334, 0.256438, 0.27615)}
+def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str, Any]]:
+    """The spec of a published state dict, and the fields of it that shapes cannot reveal.
 
-_FIELDS: dict[tuple[str, int | None], dict[str, Any]] = {
-    ("Addepalli2021Towards_PARN18", 100): _ACTIVATED_SHORTCUT | NO_NORMALISATION,
-    ("Andriushchenko2020Understanding", 10): NO_NORMALISATION,
-    ("Augustin2020Adversarial", 10): _CIFAR10,
-    ("Chen2020Efficient", 10): CIFAR_STATISTICS,
-    ("Chen2020Efficient", 100): {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
-    ("Engstrom2019Robustness", 10): CIFAR_STATISTICS | {"std": (0.2023, 0.1994, 0.201)},
-    ("Hendrycks2019Using", None): _HALVES,
-    ("Hendrycks2020AugMix", None): _HALVES,
-    ("Kireev2021Effectiveness", 10): _ACTIVATED_SHORTCUT,
-    ("Modas2021PRIME", None): _HALVES,
-    ("Rice2020Overfitting", 10): _ACTIVATED_SHORTCUT | CIFAR_STATISTICS,
-    ("Rice2020Overfitting", 100): _ACTIVATED_SHORTCUT | _CIFAR100,
-    ("Rony2019Decoupling", 10): {"mean": (0.491, 0.482, 0.447), "std": (0.247, 0.243, 0.262)},
-    ("Wu2020Adversarial", 100): _CIFAR100,
-}
-"""Spec fields, by the start of a file's name and its number of classes. `None` stands for any number."""
-
-_BEYOND_A_SPEC = {
-    "Ding2020MMA": "standardises each image by itself",
-    "Pang2020Boosting": "normalises its features and its last weights",
-}
-
-
-def stated_fields(name: str, spec: NetworkSpec) -> dict[str, Any]:
-    if name in _BEYOND_A_SPEC:
+    Args:
+        name: The file's name without its suffix. It tells RobustBench's models apart.
+    """
+    own, stored = split_statistics(weights)
+    if (layout := _layout_of(own)) is None:
         raise InputError(
-            f"RobustBench's {name} {_BEYOND_A_SPEC[name]}, which no spec describes. "
-            "Build it with RobustBench, and evaluate that module"
+            f"its tensors ({', '.join(list(weights)[:3])}, …) are in no layout that ra-blocks knows. "
+            "Build the network yourself and pass it as load_model(path, into=model)"
         )
-    for (start, classes), fields in _FIELDS.items():
-        if name.startswith(start) and classes in (None, spec.num_classes):
-            return fields
-    return {}
+    shapes = {name: tuple(tensor.shape) for name, tensor in rename(own).items()}
+    try:
+        spec = layout.template.replace(**_read_shapes(shapes, layout.template))
+    except (KeyError, IndexError, ZeroDivisionError) as error:
+        raise InputError(f"a tensor is missing or misshapen ({error})") from None
+    if spec.mean == PRESETS["wrn28_10"].mean:  # Those who normalise CIFAR-10 do so for their other data too.
+        statistics: dict[int, dict[str, Any]] = {100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}
+        spec = spec.replace(**statistics.get(spec.num_classes, {}))
+    spec = spec.replace(**_robustbench_fields(name, spec) | stored)
+    return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
 
 
 def trained_by_timm(arguments: object) -> dict[str, Any] | None:

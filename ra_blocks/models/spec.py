@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Self, cast
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from ra_blocks.core.arguments import (
 )
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format
+from ra_blocks.core.migrations_models import migrate_spec
 from ra_blocks.core.registry import Registry, check_factory
 from ra_blocks.core.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
@@ -39,6 +40,9 @@ from ra_blocks.layers.blocks import (
 )
 from ra_blocks.layers.normalization import NORM_LAYERS, check_statistics, fit_statistics
 from ra_blocks.layers.stems import ConvStem, PatchifyStem
+
+FORMAT_VERSION = 1
+MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
 
 
 def _frozen(name: str, value: object) -> object:
@@ -79,7 +83,6 @@ class PartArgs(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
-FORMAT_VERSION = 1
 OPTIONAL_FIELDS = {
     "block_args": PartArgs(),
     "stem_args": PartArgs(),
@@ -88,8 +91,6 @@ OPTIONAL_FIELDS = {
     "final_norm": True,
 }
 """Fields that are saved only where they differ from these defaults, so that older descriptions stay equal."""
-
-MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
 
 
 def _stages(depths: object, widths: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -244,7 +245,7 @@ class NetworkSpec:
         _check_registered("norm_layer", self.norm_layer, NORM_LAYERS)
         for field in ("block_args", "stem_args"):
             store(field, PartArgs.parse(field, getattr(self, field)))
-        check_part_args(self)
+        _check_part_args(self)
         if self.first_stride is not None:
             store("first_stride", check_int("first_stride", self.first_stride, 1, 2))
         check_choice("padding", self.padding, PADDINGS)
@@ -347,32 +348,36 @@ class NetworkSpec:
         check_format(path, content, FORMAT_VERSION)
         del content["format_version"]
         try:
-            spec = cls.from_dict(content)
+            return cls.from_dict(_migrated(content) if "format_version" in written else content)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        return cast(Self, as_saved(spec, content)) if "format_version" in written else spec
+
+
+def _migrated(content: Mapping[str, Any]) -> dict[str, Any]:
+    spec = NetworkSpec.from_dict(content)
+
+    def registered_stem_reduction() -> int | None:
+        with torch.device("meta"):
+            return None if spec.stem in STEMS.built_in else build_stem(spec).reduction
+
+    return migrate_spec(content, registered_stem_reduction)
 
 
 def as_saved(spec: NetworkSpec, content: Mapping[str, Any]) -> NetworkSpec:
-    """The network that a saved spec stood for when it was written.
-
-    Release 0.1 wrote no `first_stride`, and downsampled in the first stage after a registered stem of
-    stride 1.
-    """
-    if spec.stem in STEMS.built_in or "first_stride" in content:
-        return spec
-    with torch.device("meta"):
-        return spec.replace(first_stride=2) if build_stem(spec).reduction == 1 else spec
+    return saved_spec({key: value for key, value in spec.to_dict().items() if key != "first_stride"})
 
 
 def saved_spec(content: Mapping[str, Any]) -> NetworkSpec:
-    """The spec that a checkpoint, an export or a result of any release holds as `content`."""
-    return as_saved(NetworkSpec.from_dict(content), content)
+    """The spec that a checkpoint, an export or a result holds as `content`."""
+    return NetworkSpec.from_dict(_migrated(content))
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))
 DATA_FIELDS = ("in_chans", "num_classes", "input_size")
 DESIGN_FIELDS = tuple(field for field in FIELDS if field not in DATA_FIELDS)
+
+
+# The stems and blocks that a spec can name, and how each reads the spec.
 
 
 StemBuilder = Callable[..., nn.Module]
@@ -534,7 +539,7 @@ def _check_keywords(field: str, build: Callable[..., object], positional: int, k
     check_options(field, build, keys, keywords_of(build)[:positional], are_keys=True)
 
 
-def check_part_args(spec: NetworkSpec) -> None:
+def _check_part_args(spec: NetworkSpec) -> None:
     """Refuse options that the block or stem does not take."""
     for part, build, positional in (("block", BLOCKS[spec.block].build, 5), ("stem", STEMS[spec.stem], 1)):
         if keys := tuple(getattr(spec, f"{part}_args")):

@@ -19,24 +19,26 @@ from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.models import published
-from ra_blocks.models.cost import parts
+from ra_blocks.models.cost import part_costs
 from ra_blocks.models.descriptions import LOADING_ARGS
 from ra_blocks.models.edits import EDITS, apply_edits
-from ra_blocks.models.loading import EXPORTED_WEIGHTS
+from ra_blocks.models.loading import EXPORTED_WEIGHTS, read_saved_model
 from ra_blocks.models.nares import WRN_34_10, nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import FOLDER, PRESETS, REGISTERED, SHIPPED, get_spec, timm_name
+from ra_blocks.models.presets import PRESETS, REGISTERED, SHIPPED, SHIPPED_FOLDER, get_spec, timm_name
 from ra_blocks.models.spec import FIELDS, NetworkSpec, saved_spec
 from ra_blocks.models.timm_classifier import check_timm_name
-from ra_blocks.models.weights import check_fit, unwrap
+from ra_blocks.models.weights import MisfitError, Weights, check_fit
 
 GENERIC = "ra_net"
 """The architecture that takes any `spec=`, so that exported networks need no name of their own."""
 
 NARES = "nares_wrn"
 """The architecture that takes `vector=[D1, W1, D2, W2, D3, W3]`."""
+
+RETROFITTED = "ra_retrofit"
+"""The architecture that takes another as `base=` with `base_args=`, and makes `edits=` to it."""
 
 # timm reads both names from the module of each entry point.
 __all__: list[str] = []
@@ -46,7 +48,7 @@ default_cfgs: dict[str, DefaultCfg] = {}
 def _data_cfg(spec: NetworkSpec) -> dict[str, Any]:
     return {
         "input_size": (spec.in_chans, *spec.input_size),
-        "pool_size": parts(spec, spec.depths, spec.widths)[-2].shape[1:],
+        "pool_size": part_costs(spec, spec.depths, spec.widths)[-2].shape[1:],
         "num_classes": spec.num_classes,
         # The network normalises inside, so timm's transforms must not.
         "mean": (0.0,) * spec.in_chans,
@@ -62,7 +64,8 @@ def _construct(cfg: NetworkSpec, **options: Any) -> RaNet:
     return RaNet(cfg, **options)
 
 
-def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, Any]]:
+def _pretrained_weights(name: str, spec: NetworkSpec, cfg: PretrainedCfg, cache_dir: str | None) -> Weights:
+    """The tensors of the file that `cfg` names. timm loads loosely once the classes change, so check here."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -72,7 +75,13 @@ def _fetch(cfg: PretrainedCfg, cache_dir: str | None) -> tuple[str, dict[str, An
             f"Cannot fetch {cfg.hf_hub_filename} from {cfg.hf_hub_id} on Hugging Face ({first_line(error)}). "
             "Check the connection, or download the file yourself and open it with load_model(FILE)."
         ) from None
-    return path, read_weights_file(path)
+    expected = RaNet(spec, device="meta")
+    weights = read_saved_model(path, infer=False).for_network(expected)
+    try:
+        check_fit(expected, weights)
+    except MisfitError as error:
+        raise InputError(f"Cannot load {path} into {name}: {error}.") from None
+    return weights
 
 
 def _take_spec(name: str, default: NetworkSpec, options: dict[str, Any]) -> NetworkSpec:
@@ -99,15 +108,7 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
         overlay = _data_cfg(spec) | overlay
     cfg = resolve_pretrained_cfg(name, options.get("pretrained_cfg"), overlay)
     if pretrained and not cfg.source and not cfg.state_dict and (cfg.file or cfg.hf_hub_filename):
-        # timm loads loosely once the classes change, so check the whole file here first.
-        path, content = _fetch(cfg, options.get("cache_dir"))
-        expected = RaNet(spec, device="meta")
-        try:
-            weights = published.rename(unwrap(content))
-            check_fit(expected, weights)
-        except InputError as error:
-            raise InputError(f"Cannot load {path} into {name}: {error}.") from None
-        overlay["state_dict"] = weights
+        overlay["state_dict"] = _pretrained_weights(name, spec, cfg, options.get("cache_dir"))
 
     stride = options.pop("output_stride", None)
     if stride and stride != (own := RaNet(spec, device="meta").feature_info[-1]["reduction"]):
@@ -126,18 +127,28 @@ def _create(name: str, default: NetworkSpec, pretrained: bool, options: dict[str
     return model
 
 
-def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
-    own = {"peng2023" if weights_cfg else "untrained": _data_cfg(spec) | weights_cfg}
-    shipped, is_default = {}, False
-    for full_name, trained in SHIPPED.items():
-        architecture, _, tag = full_name.partition(".")
-        if architecture == name:
-            file = str(FOLDER / full_name / EXPORTED_WEIGHTS)
-            shipped[tag] = _data_cfg(trained) | {"file": file, "license": "mit"}
-            # Weights that were trained on other images than the preset's are never its default.
-            is_default |= trained == spec
-    cfgs = shipped if is_default else own | shipped
-    _register_entry_point(name, functools.partial(_create, name, spec), cfgs)
+def _base(base: str, base_args: Mapping[str, Any], **options: Any) -> nn.Module:
+    if refused := sorted(LOADING_ARGS & base_args.keys()):
+        raise InputError(f"A retrofitted model's base_args cannot hold {', '.join(refused)}.")
+    return timm.create_model(check_timm_name(base), **{**base_args, **options})
+
+
+def _edited(edits: Sequence[Mapping[str, Any]], **options: Any) -> nn.Module:
+    model = apply_edits(_base(**options), edits)
+    vars(model)[EDITS] = []  # They are among this architecture's arguments, and must not be made twice.
+    return model
+
+
+def _create_retrofitted(pretrained: bool, options: dict[str, Any]) -> nn.Module:
+    options = {"base": "ra_net", "base_args": {}, "edits": []} | options
+    features: dict[str, Any] = {}
+    if options.get("features_only"):
+        usual: Any = _base(options["base"], options["base_args"], features_only=True, device="meta")
+        # Hooks find the features whatever the edits have wrapped or rerouted.
+        kind = "getter" if isinstance(usual, FeatureGetterNet) else "hook"
+        indices = usual.out_indices if kind == "getter" else usual.feature_info.out_indices
+        features = {"feature_cls": kind, "no_rewrite": True, "out_indices": indices}
+    return build_model_with_cfg(_edited, RETROFITTED, pretrained, feature_cfg=features, **options)
 
 
 def _register_entry_point(
@@ -154,6 +165,20 @@ def _register_entry_point(
     default_cfgs[name] = DefaultCfg(deque(cfgs), {tag: PretrainedCfg(**cfg) for tag, cfg in cfgs.items()})
     with warnings.catch_warnings(action="ignore"):  # timm warns when a name is registered again.
         globals()[name] = register_model(entry_point)
+
+
+def _register(name: str, spec: NetworkSpec, **weights_cfg: str) -> None:
+    own = {"peng2023" if weights_cfg else "untrained": _data_cfg(spec) | weights_cfg}
+    shipped, is_default = {}, False
+    for full_name, trained in SHIPPED.items():
+        architecture, _, tag = full_name.partition(".")
+        if architecture == name:
+            file = str(SHIPPED_FOLDER / full_name / EXPORTED_WEIGHTS)
+            shipped[tag] = _data_cfg(trained) | {"file": file, "license": "mit"}
+            # Weights that were trained on other images than the preset's are never its default.
+            is_default |= trained == spec
+    cfgs = shipped if is_default else own | shipped
+    _register_entry_point(name, functools.partial(_create, name, spec), cfgs)
 
 
 def register_spec(name: str, spec: NetworkSpec) -> None:
@@ -193,32 +218,4 @@ def register_presets() -> None:
         _register(timm_name(preset), spec, **source)
     _register(NARES, nares_spec(WRN_34_10))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
-    _register_entry_point(RETROFITTED, create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})
-
-
-RETROFITTED = "ra_retrofit"
-"""The architecture that takes another as `base=` with `base_args=`, and makes `edits=` to it."""
-
-
-def _base(base: str, base_args: Mapping[str, Any], **options: Any) -> nn.Module:
-    if refused := sorted(LOADING_ARGS & base_args.keys()):
-        raise InputError(f"A retrofitted model's base_args cannot hold {', '.join(refused)}.")
-    return timm.create_model(check_timm_name(base), **{**base_args, **options})
-
-
-def _edited(edits: Sequence[Mapping[str, Any]], **options: Any) -> nn.Module:
-    model = apply_edits(_base(**options), edits)
-    vars(model)[EDITS] = []  # They are among this architecture's arguments, and must not be made twice.
-    return model
-
-
-def create_retrofitted(pretrained: bool, options: dict[str, Any]) -> nn.Module:
-    options = {"base": "ra_net", "base_args": {}, "edits": []} | options
-    features: dict[str, Any] = {}
-    if options.get("features_only"):
-        usual: Any = _base(options["base"], options["base_args"], features_only=True, device="meta")
-        # Hooks find the features whatever the edits have wrapped or rerouted.
-        kind = "getter" if isinstance(usual, FeatureGetterNet) else "hook"
-        indices = usual.out_indices if kind == "getter" else usual.feature_info.out_indices
-        features = {"feature_cls": kind, "no_rewrite": True, "out_indices": indices}
-    return build_model_with_cfg(_edited, RETROFITTED, pretrained, feature_cfg=features, **options)
+    _register_entry_point(RETROFITTED, _create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})

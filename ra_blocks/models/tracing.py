@@ -1,4 +1,4 @@
-"""What any module computes, recorded by running images through it once.
+"""What any module computes, and its stem, residual blocks and stages, found by running it once.
 
 A run sees every way of writing a network, where `torch.fx` stops at the first branch on a shape.
 """
@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ra_blocks.attacks.guard import device_of, untouched, watching
+from ra_blocks.attacks.objectives import differ
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.models.edits import RelaxingActivation, kinked_call
+from ra_blocks.models.edits import RelaxingActivation, dtype_of, kinked_call
 
 
 @dataclass(eq=False, repr=False)
@@ -80,7 +81,7 @@ def _common_fork(steps: Sequence[Step]) -> Step:
     return reached.pop()
 
 
-def tensors_in(value: object) -> list[Tensor]:
+def _tensors_in(value: object) -> list[Tensor]:
     """The tensors in a nested value, including the mappings that Hugging Face's models return."""
     leaves = tree_leaves(dict(value) if isinstance(value, Mapping) else value)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -108,7 +109,7 @@ class Trace(TorchFunctionMode):
             for name, module in model.named_modules():
                 self._watch(name, module, stack)
             with untouched(model), torch.no_grad(), watching(self):
-                self.outputs = tensors_in(model(given))
+                self.outputs = _tensors_in(model(given))
         self._step_of.clear()
 
     def _watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
@@ -127,9 +128,9 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        given = tensors_in((args, kwargs))
+        given = _tensors_in((args, kwargs))
         inputs = [self._step_of[id(tensor)][0] for tensor in given if id(tensor) in self._step_of]
-        if inputs and (made := tensors_in(output)):
+        if inputs and (made := _tensors_in(output)):
             # ATen's operators get no name: a relaxing activation calls them, and must not count as kinked.
             name = func.__name__.strip("_") if inspect.isroutine(func) else ""
             step = Step(
@@ -151,6 +152,28 @@ class Trace(TorchFunctionMode):
 
     def module(self, name: str) -> nn.Module:
         return self.model.get_submodule(name)
+
+
+class Unfused(TorchFunctionMode):
+    """Changes no call. But PyTorch's transformer layers take no fused path while any mode is active."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def outputs_of(model: nn.Module, images: Tensor) -> list[Tensor]:
+    """The tensors that the model returns in eval mode. It is left as it was, and nothing is compiled."""
+    with untouched(model), torch.no_grad(), watching(Unfused()):
+        return _tensors_in(model(images.clone()))
+
+
+def same_outputs(wanted: Sequence[Tensor], found: Sequence[Tensor], tolerance: float) -> bool:
+    """Whether two networks' outputs agree within `tolerance`, or within the rounding of their type."""
+    return len(wanted) == len(found) and not any(
+        differ(first, second, max(tolerance, 8 * torch.finfo(first.dtype).eps))
+        for first, second in zip(wanted, found, strict=True)
+        if first.is_floating_point() and not first.is_meta
+    )
 
 
 def _torchvision_size(kind: type) -> int | None:
@@ -187,9 +210,8 @@ def _sizes_to_try(model: nn.Module, first: nn.Conv2d | None) -> Iterator[tuple[i
 
 def probe_images(model: nn.Module, shape: Sequence[int], count: int = 1) -> Tensor:
     """Seeded noise in [0, 1], on the model's device and of its floating-point type."""
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     noise = torch.rand(count, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    return noise.to(device_of(model), dtype)
+    return noise.to(device_of(model), dtype_of(model))
 
 
 def trace(model: nn.Module, input_size: int | Sequence[int] | None = None) -> Trace:
@@ -221,6 +243,9 @@ def trace(model: nn.Module, input_size: int | Sequence[int] | None = None) -> Tr
     ) from cause
 
 
+# The parts of a network, read from its trace.
+
+
 SMOOTH = ("silu", "gelu", "mish", "softplus")
 OTHER_KINKS = ("prelu", "rrelu", "elu", "selu", "celu", "hardtanh", "threshold")
 """Activations that are not smooth, and that a retrofit has no rule to replace."""
@@ -232,7 +257,7 @@ def _weighted(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step.weight]
 
 
-def is_gate(step: Step) -> bool:
+def _is_gate(step: Step) -> bool:
     """Whether a step multiplies a feature map by factors computed from its channel means, as SE does."""
     if step.function != "mul" or len(step.inputs) != 2 or len(step.shape) != 4 or step.fork is None:
         return False
@@ -258,7 +283,7 @@ class Residual:
 
     @cached_property
     def gates(self) -> list[Step]:
-        return [step for step in self.branch if is_gate(step)]
+        return [step for step in self.branch if _is_gate(step)]
 
     @cached_property
     def ungated(self) -> list[Step]:

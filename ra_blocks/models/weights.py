@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,116 @@ from torch.nn.parameter import is_lazy
 
 from ra_blocks.core.arguments import check_choice, some_of
 from ra_blocks.core.errors import InputError
+
+Weights = dict[str, Tensor]
+
+AVERAGED_OR_LIVE = ("averaged", "live")
+_USUAL = ("state_dict", "model_state_dict", "model", "net")
+_AVERAGED = re.compile(r"(^|_)(ema|swa|wa|avg|average|averaged)(_|$)", re.IGNORECASE)
+_WRAPPER = re.compile(r"(module|model|_orig_mod|net|network|basic_net|basic_model|\d+)\.")
+_STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"), ("mu", "std"), ("mean", "sigma"))
+
+
+def _is_state_dict(value: object) -> bool:
+    """Whether `value` maps names to tensors, apart from the layers' extra state, which can be anything."""
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        return False
+    tensors = {name for name, entry in value.items() if isinstance(entry, Tensor)}
+    return bool(tensors) and all(n in tensors or "." in n or n == "_extra_state" for n in value)
+
+
+def weight_sets(content: Mapping[str, Any]) -> dict[str, Weights]:
+    """The file's state dicts by their entries, the usual names first. A bare one has the name ''."""
+    if _is_state_dict(content):
+        return {"": content}  # type: ignore[dict-item]
+    names = dict.fromkeys([*(name for name in _USUAL if name in content), *content])
+    found = {str(name): content[name] for name in names if _is_state_dict(content[name])}
+    if not found:
+        raise InputError(f"it holds no state dict, only the entries {list(content)[:6]}")
+    return found
+
+
+def choose_set(names: list[str], wanted: str) -> str:
+    """The entry that is `wanted`: by its name, or as the averaged or the live weights."""
+    if check_choice("weights", wanted, (*AVERAGED_OR_LIVE, *filter(None, names))) not in AVERAGED_OR_LIVE:
+        return wanted
+    # DM-Improves-AT keeps its average under the usual name, and calls the live weights unaveraged.
+    live = [name for name in names if name.startswith("unaveraged")]
+    averaged = [name for name in names if name not in live and (live or _AVERAGED.search(name))]
+    live = live or [name for name in names if name not in averaged]
+    return [*averaged, *live][0] if wanted == "averaged" else [*live, *averaged][0]
+
+
+def _renamed(weights: Mapping[str, Tensor], rename: Callable[[str], str | None]) -> Weights:
+    """`weights` under other names, and without those for which `rename` gives `None`."""
+    found = OrderedDict(
+        (new, tensor) for name, tensor in weights.items() if (new := rename(name)) is not None
+    )
+    # A state dict has its layers' versions as an attribute. Some layers convert what older versions saved.
+    if versions := getattr(weights, "_metadata", None):
+        prefixes = ((rename(f"{layer}.".removeprefix(".")), version) for layer, version in versions.items())
+        vars(found)["_metadata"] = {
+            prefix[:-1]: version for prefix, version in prefixes if prefix is not None
+        }
+    return found
+
+
+def _without(weights: Weights, names: set[str]) -> Weights:
+    return _renamed(weights, lambda name: None if name in names else name)
+
+
+def with_prefix(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
+    return _renamed(weights, lambda name: prefix + name)
+
+
+def under_prefix(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
+    """The tensors whose names start with `prefix`, without it."""
+    return _renamed(weights, lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
+
+
+def unprefixed(weights: Weights) -> Weights:
+    """`weights` without the prefixes that wrappers, such as `DataParallel`, gave to all their names."""
+    if any(name.startswith("module.") for name in weights):  # `AveragedModel` counts its updates.
+        weights = _without(weights, {"n_averaged"})
+    while wrapper := _WRAPPER.match(next(iter(weights), "")):
+        if not all(name.startswith(wrapper[0]) for name in weights):
+            break
+        weights = under_prefix(wrapper[0], weights)
+    return weights
+
+
+def prefixed_as(own: Weights, weights: Weights) -> Weights:
+    """`weights` with the wrappers' prefixes that all of a network's `own` tensors have."""
+    return with_prefix(next(iter(own), "").removesuffix(next(iter(unprefixed(own)), "")), weights)
+
+
+def split_statistics(weights: Weights) -> tuple[Weights, dict[str, list[float]]]:
+    """The network's own tensors, and the `mean` and `std` of a normalising layer in front of it."""
+    # MadryLab's robustness keeps a second copy of both inside its attacker.
+    if any(name.startswith("attacker.model.") for name in weights):
+        weights = _without(weights, {name for name in weights if name.startswith("attacker.")})
+    for name, mean in weights.items():
+        for mean_name, std_name in _STATISTICS:
+            layer, _, last = name.rpartition(".")
+            other = f"{layer}.{std_name}".removeprefix(".")
+            if last == mean_name and other in weights and mean.numel() == weights[other].numel() <= 4:
+                stored = {"mean": mean.flatten().tolist(), "std": weights[other].flatten().tolist()}
+                return unprefixed(_without(weights, {name, other})), stored
+    return unprefixed(weights), {}
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def uncompiled_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def named_as(model: nn.Module, weights: Mapping[str, Tensor]) -> Weights:
+    """`weights` under `model`'s names, whichever of the two has parts that `torch.compile` wrapped."""
+    own = {uncompiled_name(name): name for name in model.state_dict()}
+    return _renamed(weights, lambda name: own.get(uncompiled_name(name), name))
 
 
 class MisfitError(InputError):
@@ -56,117 +166,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         model.load_state_dict(versioned)
 
 
-def uncompiled_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
-
-
-def named_as(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`weights` under `model`'s names, whichever of the two has parts that `torch.compile` wrapped."""
-    own = {uncompiled_name(name): name for name in model.state_dict()}
-    renamed = OrderedDict((own.get(uncompiled_name(name), name), tensor) for name, tensor in weights.items())
-    vars(renamed).update(getattr(weights, "__dict__", {}))  # The layers' versions.
-    return renamed
-
-
 def sample_weights(model: nn.Module) -> Tensor:
     """A few values of each parameter: enough to tell whether other weights have been loaded since."""
     values = [p.detach().flatten()[:8].cpu().real.double() for p in model.parameters() if not is_lazy(p)]
     return torch.cat([torch.zeros(0, dtype=torch.float64), *values]).nan_to_num()
-
-
-Weights = dict[str, Tensor]
-StoredStatistics = dict[str, list[float]]
-
-KINDS = ("averaged", "live")
-_USUAL = ("state_dict", "model_state_dict", "model", "net")
-_AVERAGED = re.compile(r"(^|_)(ema|swa|wa|avg|average|averaged)(_|$)", re.IGNORECASE)
-_WRAPPER = re.compile(r"(module|model|_orig_mod|net|network|basic_net|basic_model|\d+)\.")
-_STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"), ("mu", "std"), ("mean", "sigma"))
-
-
-def _is_state_dict(value: object) -> bool:
-    """Whether `value` maps names to tensors, apart from the layers' extra state, which can be anything."""
-    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        return False
-    tensors = {name for name, entry in value.items() if isinstance(entry, Tensor)}
-    return bool(tensors) and all(n in tensors or "." in n or n == "_extra_state" for n in value)
-
-
-def weight_sets(content: Mapping[str, Any]) -> dict[str, Weights]:
-    """The file's state dicts by their entries, the usual names first. A bare one has the name ''."""
-    if _is_state_dict(content):
-        return {"": content}  # type: ignore[dict-item]
-    names = dict.fromkeys([*(name for name in _USUAL if name in content), *content])
-    found = {str(name): content[name] for name in names if _is_state_dict(content[name])}
-    if not found:
-        raise InputError(f"it holds no state dict, only the entries {list(content)[:6]}")
-    return found
-
-
-def choose_set(names: list[str], wanted: str) -> str:
-    """The entry that is `wanted`: by its name, or as the averaged or the live weights."""
-    if check_choice("weights", wanted, (*KINDS, *filter(None, names))) not in KINDS:
-        return wanted
-    # DM-Improves-AT keeps its average under the usual name, and calls the live weights unaveraged.
-    live = [name for name in names if name.startswith("unaveraged")]
-    averaged = [name for name in names if name not in live and (live or _AVERAGED.search(name))]
-    live = live or [name for name in names if name not in averaged]
-    return [*averaged, *live][0] if wanted == "averaged" else [*live, *averaged][0]
-
-
-def _strip_prefix(weights: Weights, prefix: str) -> Weights:
-    found = OrderedDict((name.removeprefix(prefix), tensor) for name, tensor in weights.items())
-    if versions := getattr(weights, "_metadata", None):  # Some layers convert what older versions saved.
-        vars(found)["_metadata"] = {
-            f"{layer}.".removeprefix(prefix)[:-1]: version
-            for layer, version in versions.items()
-            if f"{layer}.".startswith(prefix)
-        }
-    return found
-
-
-def _without(weights: Weights, names: set[str]) -> Weights:
-    found = OrderedDict((name, tensor) for name, tensor in weights.items() if name not in names)
-    vars(found).update(getattr(weights, "__dict__", {}))
-    return found
-
-
-def unprefixed(weights: Weights) -> Weights:
-    """`weights` without the prefixes that wrappers, such as `DataParallel`, gave to all their names."""
-    if any(name.startswith("module.") for name in weights):  # `AveragedModel` counts its updates.
-        weights = _without(weights, {"n_averaged"})
-    while wrapper := _WRAPPER.match(next(iter(weights), "")):
-        if not all(name.startswith(wrapper[0]) for name in weights):
-            break
-        weights = _strip_prefix(weights, wrapper[0])
-    return weights
-
-
-def prefixed_as(own: Weights, weights: Weights) -> Weights:
-    """`weights` with the wrappers' prefixes that all of a network's `own` tensors have."""
-    prefix = next(iter(own), "").removesuffix(next(iter(unprefixed(own)), ""))
-    found = OrderedDict((prefix + name, tensor) for name, tensor in weights.items())
-    if versions := getattr(weights, "_metadata", None):
-        vars(found)["_metadata"] = {(prefix + layer).rstrip("."): v for layer, v in versions.items()}
-    return found
-
-
-def network_alone(weights: Weights) -> tuple[Weights, StoredStatistics]:
-    """The network's own tensors, and the `mean` and `std` of a normalising layer in front of it."""
-    # MadryLab's robustness keeps a second copy of both inside its attacker.
-    if any(name.startswith("attacker.model.") for name in weights):
-        weights = _without(weights, {name for name in weights if name.startswith("attacker.")})
-    for name, mean in weights.items():
-        for mean_name, std_name in _STATISTICS:
-            layer, _, last = name.rpartition(".")
-            other = f"{layer}.{std_name}".removeprefix(".")
-            if last == mean_name and other in weights and mean.numel() == weights[other].numel() <= 4:
-                stored = {"mean": mean.flatten().tolist(), "std": weights[other].flatten().tolist()}
-                return unprefixed(_without(weights, {name, other})), stored
-    return unprefixed(weights), {}
-
-
-def unwrap(content: Mapping[str, Any]) -> Weights:
-    """The state dict that a file stands for by default."""
-    sets = weight_sets(content)
-    return unprefixed(sets[choose_set(list(sets), "averaged")])

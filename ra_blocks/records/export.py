@@ -5,9 +5,10 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import timm
 import torch
@@ -24,19 +25,112 @@ from ra_blocks.core.arguments import check_int, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.core.text import escape_markdown, read_yaml, write_json
+from ra_blocks.core.migrations_models import migrate_preprocessing
+from ra_blocks.core.text import escape_markdown, write_json
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
 from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.evaluation.wrappers import scored_network
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalization import NORM_LAYERS
-from ra_blocks.models.descriptions import builder, statistics_behind, uncompiled
-from ra_blocks.models.loading import EXPORTED_WEIGHTS, HEADER, SavedModel, header, read_saved_model
+from ra_blocks.models.descriptions import builder, needs_code, statistics_behind
+from ra_blocks.models.loading import (
+    EXPORTED_WEIGHTS,
+    HEADER,
+    SavedModel,
+    exported_part,
+    header,
+    read_saved_model,
+)
 from ra_blocks.models.spec import BLOCKS, STEMS
 from ra_blocks.models.timm_registry import GENERIC, RETROFITTED
-from ra_blocks.models.weights import uncompiled_name
+from ra_blocks.models.weights import uncompiled, uncompiled_name
 from ra_blocks.records.result_files import may_be_result
+
+PREPROCESSING = "preprocessing"
+"""Its key in the header of a checkpoint or an export."""
+
+logger = logging.getLogger("ra_blocks")
+
+_BUILT_IN = {"block": BLOCKS.built_in, "stem": STEMS.built_in, "norm_layer": NORM_LAYERS.built_in}
+_BUILT_IN |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
+
+
+def preprocessing_of(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The header's entry for a config's `data`. There is none for a reader of the user's own."""
+    if not str(data.get("_target_")).startswith("lightning_modules.data."):
+        return {}
+    interpolation = data.get("interpolation", "bilinear")
+    return {PREPROCESSING: {"resize": data.get("resize"), "interpolation": interpolation}}
+
+
+def timm_transform(header: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of timm's data config that prepare an image as the run did, with a warning where none do."""
+    if PREPROCESSING not in header or "image_shape" not in header:
+        return {}
+    stated, size = check_mapping(PREPROCESSING, header[PREPROCESSING]), header["image_shape"][1:]
+    resize, mode = stated.get("resize"), "center"
+    if isinstance(resize, Sequence):
+        resized, mode = list(check_size("resize", resize)), "squash"
+    else:  # timm enlarges both sides alike, where we set the short one.
+        resized = [check_int("resize", resize)] * 2 if resize else size
+    share = min(size) / min(resized)
+    if math.floor(min(size) / share) < min(resized):  # timm rounds down, so 72.99999 would be 72.
+        share = math.nextafter(share, 0)
+    if resize is False or [math.floor(side / share) for side in size] != resized:
+        logger.warning(
+            "timm's transform cannot repeat data.resize=%s with a crop of %s×%s px, so config.json only "
+            "comes near it. Resize and crop the images yourself.",
+            str(resize).lower(),
+            *size,
+        )
+    return {"interpolation": stated.get("interpolation"), "crop_pct": share, "crop_mode": mode}
+
+
+@dataclass(frozen=True)
+class _Export:
+    """What goes into an export.
+
+    Attributes:
+        model: The network, unless it came as a file and only its author's code can build it.
+        results: Those of its run.
+        assumed: The spec fields that its file does not state.
+    """
+
+    header: dict[str, Any]
+    weights: Mapping[str, Tensor]
+    model: nn.Module | None
+    results: Sequence[Result] = ()
+    assumed: Collection[str] = ()
+
+
+def _from_module(module: nn.Module) -> _Export:
+    if type(module) is Classifier and module.output is None:
+        statistics = module.statistics
+        module = module.network
+    else:
+        module, statistics = scored_network(module)
+    described = header(
+        module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
+    )
+    # A network that normalises inside takes the loader's statistics over, so that timm gives it pixels too.
+    if inside := statistics_behind(described["model"], statistics):
+        description = described["model"]
+        description.get("spec", description).update(inside)
+        described["loader"] = None
+    model = uncompiled(module)
+    return _Export(described, model.state_dict(), model)
+
+
+def _from_file(saved: SavedModel, overrides: Mapping[str, Any]) -> _Export:
+    stated = migrate_preprocessing(saved.header, saved.path)
+    if needs_code(stated["model"]):
+        return _Export(stated, saved.weights, None, _results_of_run(saved, stated["model"], None))
+    built = _from_module(saved.build(**overrides))
+    results = _results_of_run(saved, built.header["model"], built.model)
+    return _Export(
+        stated | built.header, built.weights, built.model, results, saved.assumed.keys() - overrides
+    )
 
 
 def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.Module | None) -> list[Result]:
@@ -63,35 +157,8 @@ def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.M
     ]
 
 
-def _header_of(saved: SavedModel) -> dict[str, Any]:
-    """Where an older checkpoint does not say how its images were prepared, its run's config does."""
-    run = None if PREPROCESSING in saved.header else RunFolder.of_checkpoint(saved.path)
-    if run is None:
-        return saved.header
-    config = check_mapping(str(run.config), read_yaml(run.config, is_typed=False))
-    return saved.header | preprocessing_of(check_mapping(f"data in {run.config}", config.get("data", {})))
-
-
-def _in_memory(module: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
-    """The network within `module`, and its header."""
-    if type(module) is Classifier and module.output is None:
-        statistics = module.statistics
-        module = module.network
-    else:
-        module, statistics = scored_network(module)
-    described = header(
-        module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
-    )
-    # A network that normalises inside takes the loader's statistics over, so that timm gives it pixels too.
-    if inside := statistics_behind(described["model"], statistics):
-        description = described["model"]
-        description.get("spec", description).update(inside)
-        described["loader"] = None
-    return uncompiled(module), described
-
-
-def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
-    """A function that writes config.json in a form from which timm can build the network too."""
+def _write_timm_config(path: Path, described: Mapping[str, Any]) -> None:
+    """Write config.json in a form from which timm can build the network too."""
     description = described["model"]
     data = timm_transform(described)
     if description["kind"] == "spec":
@@ -114,47 +181,81 @@ def _timm_config(described: Mapping[str, Any]) -> Callable[[Path], None]:
             "base_args": base_args,
             "edits": edits,
         }
-    return lambda path: save_config_for_hf(network, str(path), copy.deepcopy(config), args, data)
+    save_config_for_hf(network, str(path), copy.deepcopy(config), args, data)
 
 
-def _write(folder: Path, described: Mapping[str, Any], weights: Mapping[str, Tensor], card: str) -> None:
-    description = described["model"]
-    if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+def _registered_parts(description: Mapping[str, Any]) -> list[str]:
+    named = [(field, name) for field, name in description.get("spec", {}).items() if field in _BUILT_IN]
+    for edit in description.get("retrofit", ()):
+        named += [("activation", edit[key]) for key in ("new", "activation") if key in edit]
+    return [f"{field} {name}" for field, name in dict.fromkeys(named) if name not in _BUILT_IN[field]]
+
+
+def _model_card(export: _Export, results: Sequence[Result]) -> str:
+    from jinja2 import Environment, PackageLoader
+
+    templates = Environment(
+        loader=PackageLoader("ra_blocks.records", "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters |= {
+        "text": escape_markdown,
+        "eps": format_eps,
+        "suite": suite_of,
+        "percent": "{:.2%}".format,
+    }
+    described, description = export.header, export.header["model"]
+    parameters = None if export.model is None else sum(p.numel() for p in export.model.parameters())
+    fields = description.get("spec") or {
+        k: v for k, v in description.items() if k not in ("kind", "retrofit")
+    }
+    return templates.get_template("model_card.md.jinja").render(
+        kind="custom" if needs_code(description) else description["kind"],
+        name=description.get("subclass") or description.get("class"),
+        is_retrofitted=described.get("retrofitted", False),
+        loader=described.get("loader"),
+        has_transform=PREPROCESSING in described,
+        description=fields,
+        size="" if parameters is None else f" with {parameters:,} parameters",
+        foreign=_registered_parts(description),
+        results=results,
+        mark=SUSPECT_MARK,
+        note=SUSPECT_NOTE,
+        assumed=export.assumed,
+    )
+
+
+def _write(folder: Path, export: _Export, card: str) -> None:
+    """Write the folder beside its place, and move it there once it is whole."""
+    described, description = export.header, export.header["model"]
+    if others := [name for name, value in export.weights.items() if not isinstance(value, Tensor)]:
         raise InputError(f"An export can hold only tensors, and the state dict's {others[0]} is not one.")
-    prefix = "network." if description["kind"] == "timm" else ""
+    prefix = exported_part(description)
     # Copies, since the format refuses tensors that share their memory.
     tensors = {
         uncompiled_name(name).removeprefix(prefix): tensor.detach().cpu().contiguous().clone()
-        for name, tensor in weights.items()
+        for name, tensor in export.weights.items()
     }
-    with kept_random_state(torch.device("cpu")):
-        write_config = None if _needs_code(description) else _timm_config(described)
-    with file_errors():
+    with file_errors(), kept_random_state(torch.device("cpu")):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        try:
-            (export := staging / "export").mkdir()
-            save_file(tensors, export / EXPORTED_WEIGHTS)
-            if write_config is None:
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as staging:
+            (draft := Path(staging, "export")).mkdir()
+            try:
+                save_file(tensors, draft / EXPORTED_WEIGHTS)
+            except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
+                raise FileError(
+                    f"Cannot write the weights to {folder} ({error}). "
+                    "Free some space, or choose another folder."
+                ) from None
+            if needs_code(description):
                 write_json(
-                    export / "config.json", {HEADER: described, "label_names": described.get("classes")}
+                    draft / "config.json", {HEADER: described, "label_names": described.get("classes")}
                 )
             else:
-                write_config(export / "config.json")
-            (export / "README.md").write_text(card, encoding="utf-8")
+                _write_timm_config(draft / "config.json", described)
+            (draft / "README.md").write_text(card, encoding="utf-8")
             # safetensors writes a file that only its owner can read.
-            shutil.copymode(export / "README.md", export / EXPORTED_WEIGHTS)
-            export.replace(folder)
-        except SafetensorError as error:  # It reports a full disk as this, not as an `OSError`.
-            raise FileError(
-                f"Cannot write the weights to {folder} ({error}). Free some space, or choose another folder."
-            ) from None
-        finally:
-            shutil.rmtree(staging)
-
-
-def _needs_code(description: Mapping[str, Any]) -> bool:
-    return description["kind"] == "custom" or "subclass" in description
+            shutil.copymode(draft / "README.md", draft / EXPORTED_WEIGHTS)
+            draft.replace(folder)
 
 
 def export_model(
@@ -203,116 +304,25 @@ def export_model(
         >>> load_model("exported").spec.widths
         (4,)
     """
-    saved = None if isinstance(path, nn.Module) else read_saved_model(path)
+    source = path if isinstance(path, nn.Module) else read_saved_model(path)
     folder = Path(output_dir).expanduser()
     with file_errors():
         is_taken = folder.exists() and (folder.is_file() or any(folder.iterdir()))
     if is_taken:
         raise InputError(f"{folder} exists already. Choose another folder, or remove it.")
-    model: nn.Module | None = None
-    if saved is not None and not _needs_code(saved.header["model"]):
-        model, rebuilt = _in_memory(saved.build(**overrides))
-        described = _header_of(saved) | rebuilt
-    elif overrides:
+    if overrides and (isinstance(source, nn.Module) or needs_code(source.header["model"])):
         raise InputError(f"{', '.join(overrides)} can only change a network that is built from a file.")
-    elif saved is not None:
-        described = _header_of(saved)
-    else:
-        model, described = _in_memory(cast(nn.Module, path))
+    export = _from_module(source) if isinstance(source, nn.Module) else _from_file(source, overrides)
 
-    if results and model is None:
-        raise InputError(
-            "The file's network is built by your own code, so its results cannot be checked against its "
-            "weights. Load it with load_model(path, into=network), and export that network."
-        )
-    digest = None if model is None else weights_hash(model)
-    if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
-        raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
-    listed = [*(_results_of_run(saved, described["model"], model) if saved else ()), *results]
-    weights = model.state_dict() if model is not None else cast(SavedModel, saved).weights
-    size = "" if model is None else f" with {sum(p.numel() for p in model.parameters()):,} parameters"
-    assumed = {field: v for field, v in (saved.assumed if saved else {}).items() if field not in overrides}
-    _write(folder, described, weights, model_card(described, size, listed, assumed))
+    if results:
+        if export.model is None:
+            raise InputError(
+                "The file's network is built by your own code, so its results cannot be checked against its "
+                "weights. Load it with load_model(path, into=network), and export that network."
+            )
+        digest = weights_hash(export.model)
+        if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
+            raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
+    listed = [*export.results, *results]
+    _write(folder, export, _model_card(export, listed))
     return listed
-
-
-PREPROCESSING = "preprocessing"
-"""Its key in the header of a checkpoint or an export."""
-
-logger = logging.getLogger("ra_blocks")
-
-
-def preprocessing_of(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The header's entry for a config's `data`. There is none for a reader of the user's own."""
-    if not str(data.get("_target_")).startswith("lightning_modules.data."):
-        return {}
-    interpolation = data.get("interpolation", "bilinear")
-    return {PREPROCESSING: {"resize": data.get("resize"), "interpolation": interpolation}}
-
-
-def timm_transform(header: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of timm's data config that prepare an image as the run did, with a warning where none do."""
-    if PREPROCESSING not in header or "image_shape" not in header:
-        return {}
-    stated, size = check_mapping(PREPROCESSING, header[PREPROCESSING]), header["image_shape"][1:]
-    resize, mode = stated.get("resize"), "center"
-    if isinstance(resize, Sequence):
-        resized, mode = list(check_size("resize", resize)), "squash"
-    else:  # timm enlarges both sides alike, where we set the short one.
-        resized = [check_int("resize", resize)] * 2 if resize else size
-    share = min(size) / min(resized)
-    if math.floor(min(size) / share) < min(resized):  # timm rounds down, so 72.99999 would be 72.
-        share = math.nextafter(share, 0)
-    if resize is False or [math.floor(side / share) for side in size] != resized:
-        logger.warning(
-            "timm's transform cannot repeat data.resize=%s with a crop of %s×%s px, so config.json only "
-            "comes near it. Resize and crop the images yourself.",
-            str(resize).lower(),
-            *size,
-        )
-    return {"interpolation": stated.get("interpolation"), "crop_pct": share, "crop_mode": mode}
-
-
-_BUILT_IN = {"block": BLOCKS.built_in, "stem": STEMS.built_in, "norm_layer": NORM_LAYERS.built_in}
-_BUILT_IN |= dict.fromkeys(("activation", "stem_activation", "se_activation"), ACTIVATIONS.built_in)
-
-
-def _registered_parts(description: Mapping[str, Any]) -> list[str]:
-    named = [(field, name) for field, name in description.get("spec", {}).items() if field in _BUILT_IN]
-    for edit in description.get("retrofit", ()):
-        named += [("activation", edit[key]) for key in ("new", "activation") if key in edit]
-    return [f"{field} {name}" for field, name in dict.fromkeys(named) if name not in _BUILT_IN[field]]
-
-
-def model_card(
-    header: Mapping[str, Any], size: str, results: Sequence[Result], assumed: Mapping[str, Any]
-) -> str:
-    from jinja2 import Environment, PackageLoader
-
-    templates = Environment(
-        loader=PackageLoader("ra_blocks.records", "."), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters |= {
-        "text": escape_markdown,
-        "eps": format_eps,
-        "suite": suite_of,
-        "percent": "{:.2%}".format,
-    }
-    description = header["model"]
-    fields = description.get("spec") or {
-        k: v for k, v in description.items() if k not in ("kind", "retrofit")
-    }
-    return templates.get_template("model_card.md.jinja").render(
-        kind="custom" if "subclass" in description else description["kind"],
-        name=description.get("subclass") or description.get("class"),
-        is_retrofitted=header.get("retrofitted", False),
-        loader=header.get("loader"),
-        has_transform=PREPROCESSING in header,
-        description=fields,
-        size=size,
-        foreign=_registered_parts(description),
-        results=results,
-        mark=SUSPECT_MARK,
-        note=SUSPECT_NOTE,
-        assumed=assumed,
-    )

@@ -57,7 +57,6 @@ def test_widths_round_to_a_multiple(multiple):
         assert spec == allocate(params=params, block=block, multiple=multiple)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "request_",
     [

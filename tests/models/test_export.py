@@ -31,7 +31,6 @@ def save_checkpoint(model, path, **extra):
     return path
 
 
-@pytest.mark.slow
 def test_every_ablation_trains_and_its_export_loads_elsewhere(tmp_path):
     x, expected = torch.rand(4, 3, 32, 32), []
     specs = [*(RESNET.replace(**change) for change in ABLATIONS), allocate(params=5e5, stages=2)]
@@ -52,7 +51,6 @@ torch.save([model(torch.load("x.pt")) for model in models], "logits.pt")"""
     torch.testing.assert_close(torch.load("logits.pt"), expected)
 
 
-@pytest.mark.slow
 def test_the_card_holds_the_results_of_these_weights_only(finished_run, tmp_path):
     (result,) = export_model(finished_run, "best")
     assert (

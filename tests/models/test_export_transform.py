@@ -36,7 +36,6 @@ def test_what_timm_cannot_repeat_is_a_warning(size, resize, caplog):
     assert "cannot repeat" in caplog.text
 
 
-@pytest.mark.slow
 def test_the_manual_classifies_a_photograph_as_the_run_does(ra):
     class_folders(Path("photos"), size=(30, 41))
     quick = [word for word in QUICK if word not in TINY_MODEL and not word.startswith("data.")]

@@ -120,7 +120,6 @@ def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
         timm.create_model("ra_net", num_classes=3, depths=[3, 11, 1], **options)
 
 
-@pytest.mark.slow
 def test_pretrained_finds_the_published_file_by_name(cold, tmp_path):
     """The stand-in lies in an offline hub cache, under the published repository and file name."""
     repository, commit = tmp_path / "hub/models--poloclub--robust-principles", "0" * 40

@@ -27,7 +27,6 @@ from ra_blocks.layers import Normalize
 from ra_blocks.models.cost import anatomy_of
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -56,7 +55,6 @@ def test_a_module_measures_as_its_spec_does(name):
     assert principles_met(anatomy_of(model, None)) == principles_met(get_spec(name))
 
 
-@pytest.mark.slow
 def test_the_stages_of_other_families_are_their_papers():
     tiny = (96, 192, 384, 768)
     for name, depths in {"convnext_tiny": (3, 3, 9, 3), "swin_t": (2, 2, 6, 2)}.items():
@@ -78,7 +76,6 @@ def test_a_retrofit_meets_the_principles_that_it_applies():
     assert [name.split()[0] for name in met] == ["convolutional", "SE", "SiLU"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -102,7 +99,6 @@ def test_robustify_holds_the_budget_of_any_resnet_of_timms(name, match):
     )
 
 
-@pytest.mark.slow
 def test_robustify_refuses_what_is_no_resnet():
     for name in ("swin_tiny_patch4_window7_224", "densenet121"):
         with pytest.raises(InputError, match=r"use ra_blocks\.retrofit"):
@@ -111,7 +107,6 @@ def test_robustify_refuses_what_is_no_resnet():
         robustify("wide_resnet50_3")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "theirs"),
     [
@@ -129,7 +124,6 @@ def test_their_weights_load_into_our_baselines(preset, theirs):
     torch.testing.assert_close(load_model("theirs.pt", into=RaNet(preset))(images), expected)
 
 
-@pytest.mark.slow
 def test_design_measures_a_timm_model_and_a_file(ra):
     out = " ".join(ra("design", "model=convnext_tiny").out.split())
     assert (

@@ -113,7 +113,6 @@ def test_a_stem_of_stride_one_keeps_the_resolution_unless_the_first_release_save
         load_model("export", into=RaNet(spec))
 
 
-@pytest.mark.slow
 def test_a_sweep_over_an_option_holds_its_budget(unsaved_figures, ra):
     sweep = ["model.block=wide", "model.block_args.kernel=3,5", "model.params=60K", "output_dir=sweep"]
     ra("train", "-m", *QUICK, *sweep)
@@ -155,7 +154,6 @@ def test_every_block_and_norm_layer_costs_what_pytorch_counts(seed):
     assert measure(model, random_images(1, 1, *spec.input_size))[:2] == (cost(spec).params, cost(spec).macs)
 
 
-@pytest.mark.slow
 def test_our_layers_serve_as_timms():
     options = [
         ("resnet10t", {"act_layer": PSiLU, "block_args": {"attn_layer": SqueezeExcite}}),

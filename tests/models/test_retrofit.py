@@ -90,7 +90,6 @@ def quiet(model, **options):
     return retrofit(model, verbose=False, **options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_keeps_its_shape_and_is_reported_truly(family):
     build, gates, steps = FAMILIES[family]
@@ -125,7 +124,6 @@ def test_a_family_trains_keeps_its_shape_and_is_reported_truly(family):
         assert not now["aten::max_pool2d"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith("timm")])
 def test_timms_keep_their_feature_maps_through_an_export(family):
     original, images = FAMILIES[family][0]().eval(), random_images(2, 3, 64, 64)
@@ -149,7 +147,6 @@ def test_feature_info_follows_a_stem_that_no_longer_pools():
     ] == model.feature_info.reduction()
 
 
-@pytest.mark.slow
 def test_exports_load_in_a_new_process_with_the_same_logits(tmp_path):
     images, logits = random_images(2, 3, 64, 64), {}
     for family in ("resnet18", "mobilenetv3", "vit"):
@@ -170,7 +167,6 @@ print(ra_blocks.load_model("resnet18").act1)
     assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "SiLU()"
 
 
-@pytest.mark.slow
 def test_a_relaxed_network_is_the_one_written_with_silu():
     torch.manual_seed(0)
     original, images = with_statistics(timm.create_model("resnet10t")), random_images(2, 3, 32, 32)
@@ -190,7 +186,6 @@ def test_a_relaxed_network_is_the_one_written_with_silu():
     assert torch.equal(model(images), halfway)
 
 
-@pytest.mark.slow
 def test_the_originals_state_dict_loads_into_every_old_layer():
     original = with_statistics(torchvision.models.resnet18())
     model = quiet(torchvision.models.resnet18().eval(), stem=False)
@@ -198,7 +193,6 @@ def test_the_originals_state_dict_loads_into_every_old_layer():
     torch.testing.assert_close(model(images := random_images(2, 3, 32, 32)), original(images))
 
 
-@pytest.mark.slow
 def test_rerouted_calls_survive_copying_pickling_and_direct_calls():
     model, images = quiet(with_statistics(PreActResNet())), random_images(2, 3, 32, 32)
     relax(model)
@@ -272,7 +266,6 @@ def test_patch_stems_keep_their_shape_at_any_size_and_patch():
         assert all(c.kernel_size > c.stride for c in model.modules() if isinstance(c, nn.Conv2d))
 
 
-@pytest.mark.slow
 def test_dtype_and_frozen_weights_stay_and_a_second_retrofit_finds_nothing():
     original = torchvision.models.resnet18().double()
     original.conv1.requires_grad_(False)
@@ -297,7 +290,6 @@ def test_what_cannot_be_retrofitted_is_refused_with_a_remedy():
         relax(PreActResNet())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
 def test_pretrained_networks_keep_their_predictions(name, reference_data):
     original, folder = TimmClassifier(name, pretrained=True).eval(), reference_data / "data/imagenet-sample"

@@ -125,7 +125,6 @@ def test_a_subclass_rebuilds_itself_where_it_is_defined():
         load_model("export")
 
 
-@pytest.mark.slow
 def test_a_network_in_memory_is_exported_with_its_own_results_alone():
     model = with_statistics(torchvision.models.resnet18(num_classes=4))
     model.twin = model.fc  # Shared tensors, which safetensors refuses.
@@ -149,7 +148,6 @@ def test_a_loaders_statistics_travel_with_an_export_from_memory(kind):
     )
 
 
-@pytest.mark.slow
 def test_a_network_straight_from_timm_comes_back_from_its_checkpoint():
     method = FastAT(timm.create_model("test_resnet", num_classes=4, act_layer="gelu"))
     fit(method, LOADER, callbacks=[BestAndLast("saved")])
@@ -169,7 +167,6 @@ def test_a_method_relaxes_a_retrofit_by_itself(build):
     assert relaxation(method.model) == 1
 
 
-@pytest.mark.slow
 def test_a_run_stopped_while_it_relaxes_resumes_exactly():
     def start():
         torch.manual_seed(0)

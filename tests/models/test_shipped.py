@@ -10,16 +10,16 @@ from support import QUICK, same_tensors
 from ra_blocks import export_model, get_spec, load_model
 from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.models.presets import FOLDER, SHIPPED
+from ra_blocks.models.presets import SHIPPED, SHIPPED_FOLDER
 
 
 def card(tag):
-    return (FOLDER / tag / "README.md").read_text()
+    return (SHIPPED_FOLDER / tag / "README.md").read_text()
 
 
 def test_they_take_under_three_megabytes_and_timm_lists_them():
-    assert sum(path.stat().st_size for path in FOLDER.glob("*/*")) < 3_000_000
-    assert sorted(path.name for path in FOLDER.iterdir()) == sorted(SHIPPED)
+    assert sum(path.stat().st_size for path in SHIPPED_FOLDER.glob("*/*")) < 3_000_000
+    assert sorted(path.name for path in SHIPPED_FOLDER.iterdir()) == sorted(SHIPPED)
     assert set(SHIPPED) <= set(timm.list_pretrained("ra_*"))
 
 
@@ -50,10 +50,9 @@ def test_timms_habits_work_on_them(tmp_path):
     )
     assert torch.equal(whole.norm(backbone(images)[-1]), whole.forward_features(images))
     export_model(whole, "again")
-    assert str(FOLDER) not in (tmp_path / "again/config.json").read_text()
+    assert str(SHIPPED_FOLDER) not in (tmp_path / "again/config.json").read_text()
 
 
-@pytest.mark.slow
 def test_the_commands_take_a_tag(ra):
     assert (
         "100.00%" in ra("eval", "checkpoint=ra_wrn_tiny.digits", "data=digits", "eps=0.01", "samples=5").out

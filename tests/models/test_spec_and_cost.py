@@ -41,7 +41,6 @@ def counted_spec(spec):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-@pytest.mark.slow
 def test_published_sizes(name):
     ratio, *size = PUBLISHED[name]
     found = cost(name)
@@ -49,7 +48,6 @@ def test_published_sizes(name):
     assert found.wd_ratio == pytest.approx(ratio, abs=0.005)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ours", "theirs"), [("resnet101", "resnet101"), ("wrn101_2", "wide_resnet101_2")])
 def test_baselines_are_torchvisions(ours, theirs):
     with torch.device("meta"):

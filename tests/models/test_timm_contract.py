@@ -26,7 +26,6 @@ def test_the_registry_holds_ours_and_leaves_timms():
 
 
 @pytest.mark.parametrize("name", REGISTERED)
-@pytest.mark.slow
 def test_contract_at_full_size(name):
     model = timm.create_model(name, device="meta", dtype=torch.float16).eval()
     cfg = model.pretrained_cfg
@@ -48,7 +47,6 @@ def test_contract_at_full_size(name):
 
 
 @pytest.mark.parametrize("name", REGISTERED)
-@pytest.mark.slow
 def test_contract_on_real_tensors(name):
     model, x = narrowed(name, num_classes=5, in_chans=2), torch.rand(2, 2, 32, 32)
     logits, (final, taps) = model(x), model.forward_intermediates(x)
@@ -82,7 +80,6 @@ def test_contract_on_real_tensors(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.slow
 def test_tracing_autocast_and_layout(name):
     model, x = timm.create_model(name, activation="pssilu").eval(), torch.rand(2, 3, 32, 32)
     expected = model(x)
