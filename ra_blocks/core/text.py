@@ -13,25 +13,26 @@ import yaml
 
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, atomic_write, read_bytes
-from ra_blocks.core.limits import MAX_NESTING, MAX_YAML_BYTES, MAX_YAML_VALUES
+from ra_blocks.core.limits import MAX_NESTING, MAX_TEXT_BYTES, MAX_YAML_BYTES, MAX_YAML_VALUES
 
 
 def decode_text(data: bytes, path: PathLike) -> str:
-    """Text in UTF-8, in UTF-16 with its byte-order mark, or in Windows-1252.
+    """Text as editors and spreadsheets save it: in UTF-8 or UTF-16 with a BOM, plain UTF-8 or Windows-1252.
 
     Beautiful Soup's decoder takes the first encoding that is valid. Libraries that guess by letter
     frequencies misread short lists of file names, even in valid UTF-8.
     """
     from bs4 import UnicodeDammit
 
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    # For no bytes at all, it would log that some could not be decoded.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup if data else ""
     if text is None or "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
     return text
 
 
-def read_text(path: PathLike) -> str:
-    return decode_text(read_bytes(path), path)
+def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), path)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,9 +46,9 @@ def parse_json(data: str | bytes) -> Any:
 
 
 def read_json(path: PathLike) -> dict[str, Any]:
-    data = read_bytes(path)
+    text = read_text(path)
     try:
-        content = parse_json(data)
+        content = parse_json(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
@@ -143,10 +144,10 @@ def octal_number(data: bytes) -> str | None:
     return next((text for text in plain if re.fullmatch(r"[-+]?0+[1-7][0-7]+", text)), None)
 
 
-def _check_yaml_size(data: bytes, path: PathLike) -> None:
+def _check_yaml_size(text: str, path: PathLike) -> None:
     """Count from the parser's events, before nesting can overflow the stack or aliases fill the memory."""
     values, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
-    for event in yaml.parse(data, _Loader):
+    for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             sizes[event.anchor] = MAX_YAML_VALUES  # Until it ends: a value within itself has no end.
             opened.append((event.anchor, values))
@@ -167,16 +168,14 @@ def read_yaml(path: PathLike, *, is_typed: bool = True) -> dict[str, Any]:
         is_typed: Whether a person wrote it, who means `1e5` as a number. In a file that PyYAML wrote, an
             unquoted `1e5` is text.
     """
-    data = read_bytes(path, MAX_YAML_BYTES)
+    text = read_text(path, MAX_YAML_BYTES)
     try:
-        _check_yaml_size(data, path)
-        content = yaml.load(data, _AsTyped if is_typed else _Loader) or {}
+        _check_yaml_size(text, path)
+        content = yaml.load(text, _AsTyped if is_typed else _Loader) or {}
     except InputError:
         raise
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (yaml.YAMLError, AttributeError, KeyError, ValueError) as error:  # Misused tags, impossible dates.
-        hint = " Indent with spaces, not tabs." if b"\n\t" in data else ""
+        hint = " Indent with spaces, not tabs." if "\n\t" in text else ""
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` lines, not a {type(content).__name__}.")

@@ -22,6 +22,7 @@ from lightning_modules.data import (
 from lightning_modules.data.transforms import rotated
 from lightning_modules.jobs.config import load_config
 from ra_blocks import InputError, NetworkSpec, Result, evaluate
+from ra_blocks.core.text import read_json, read_yaml
 from ra_blocks.search import load_space
 
 
@@ -77,6 +78,19 @@ def test_a_repeated_key_is_refused():
     ]:
         with pytest.raises(InputError, match=f"'{key}' is repeated"):
             read()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "windows-1252"])
+@pytest.mark.parametrize("read", [read_json, read_yaml])
+def test_text_is_the_same_however_it_was_saved(read, encoding):
+    bom = "\ufeff" if "16" in encoding else ""
+    Path("saved").write_text(bom + '{"name": "cœur €",\n "size": 3}\n', encoding, newline="\r\n")
+    assert read("saved") == {"name": "cœur €", "size": 3}
+
+
+def test_an_empty_file_is_no_undecodable_one(caplog):
+    Path("empty.yaml").touch()
+    assert read_yaml("empty.yaml") == {} and not caplog.records
 
 
 def test_numbers_are_read_as_people_type_them():

@@ -78,9 +78,9 @@ choices:
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "windows-1252"])
 def test_a_declared_space(encoding):
-    Path("mine.yaml").write_text(SPACE, encoding, newline="\r\n")
+    Path("mine.yaml").write_text(f"# Größe in €\n{SPACE}", encoding, newline="\r\n")
     space = load_space("mine.yaml", num_classes=3)
     networks = {(spec.widths, spec.activation) for spec in map(space.spec, space)}
     assert len(list(space)) == 6
