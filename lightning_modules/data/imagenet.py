@@ -1,10 +1,9 @@
 """ImageNet (Deng et al. 2009) and Tiny-ImageNet (Le and Yang 2015), in the layouts that they come in."""
 
-import csv
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -40,14 +39,21 @@ _ANNOTATIONS = "val/val_annotations.txt"
 _UNSORTED = re.compile(r"val/images/[^/]+")
 
 
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each line that has any, however a spreadsheet has separated them."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if cells := re.findall(r'[^\s,;"]+', line):
+            yield number, cells
+
+
 def _from_kaggle(table: Path) -> dict[str, str]:
     """A row has an image's name, and then its class and box, once for each object."""
     labels = {}
-    for number, row in enumerate(csv.reader(read_text(table).splitlines()), 1):
-        if (cells := " ".join(row).split()) and cells[0] != "ImageId":
-            if len(cells) < 2 or cells[0] in labels:
-                raise InputError(f"Line {number} of {table} has no class, or repeats an image.")
-            labels[cells[0]] = cells[1]
+    for number, (name, *rest) in _rows(read_text(table)):
+        if name in labels:
+            raise InputError(f"Line {number} of {table} repeats the image {name}.")
+        if rest and re.fullmatch(r"n\d+", rest[0]):  # A header taken for a class would shift every label.
+            labels[name] = rest[0]
     return labels
 
 
@@ -243,11 +249,10 @@ def _in_class_folders(names: list[str], split: str) -> dict[str, str]:
 
 def _annotated(names: list[str], annotations: bytes, classes: list[str], where: str) -> dict[str, str]:
     val = {}
-    for line_number, line in enumerate(decode_text(annotations, where).splitlines(), 1):
-        if cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]:
-            if len(cells) < 2 or cells[1] not in classes:
-                raise InputError(f"Line {line_number} of {where} names no training class: {line!r}.")
-            val[f"val/images/{cells[0]}"] = cells[1]
+    for number, cells in _rows(decode_text(annotations, where)):
+        if len(cells) < 2 or cells[1] not in classes:
+            raise InputError(f"Line {number} of {where} names no training class: {' '.join(cells)!r}.")
+        val[f"val/images/{cells[0]}"] = cells[1]
     if unmatched := sorted(val.keys() ^ set(filter(_UNSORTED.fullmatch, names))):
         raise InputError(f"{unmatched[0]} is {'only' if unmatched[0] in val else 'not'} listed in {where}.")
     return val

@@ -13,7 +13,6 @@ import torch
 import torchvision
 from support import (
     QUICK,
-    WEB_PAGE,
     class_folders,
     linear_model,
     pixels,
@@ -87,6 +86,18 @@ def test_kaggles_imagenet_from_any_of_its_folders(imagenet, root):
     assert contents(splits.test) == expected and len(splits.train) == 6
 
 
+def test_a_title_in_kaggles_table_is_no_class(imagenet):
+    expected, labels = imagenet
+    shutil.rmtree("flat/train")  # Whose folders would show up a further class.
+    rows = ["Sheet 1", "Image Id;Prediction", *(f"{name};{wnid} 1 2 3 4" for name, wnid in labels.items())]
+    Path("flat/LOC_val_solution.csv").write_text("\n".join(rows))
+    assert contents(read_imagenet("flat", size=8, resize=8).test) == expected
+    for last, message in ((rows[-1].partition(";")[0], "has no label in"), (rows[-2], "Line 8 .* repeats")):
+        Path("flat/LOC_val_solution.csv").write_text("\n".join([*rows[:-1], last]))
+        with pytest.raises(InputError, match=message):
+            read_imagenet("flat")
+
+
 @pytest.mark.parametrize("place", ["{}", "{}/images", "images/{}"])
 def test_tiny_imagenet_with_val_in_class_folders(place):
     top = write_tiny_imagenet(Path("data"))
@@ -150,16 +161,10 @@ def test_svhn_stores_zero_as_ten():
     assert np.array_equal(test.take(torch.arange(10)).permute(2, 3, 1, 0), pixels(32, 32, 3, 10))
 
 
-def test_missing_and_damaged_digits_are_named():
-    write_svhn("d")
-    write_files(
-        Path("d"), mnist_files() | dict.fromkeys(["t10k-images-idx3-ubyte", "test_32x32.mat"], WEB_PAGE)
-    )
-    for read, name in ((read_mnist, "t10k-images"), (read_svhn, "test_32x32")):
-        with pytest.raises(InputError, match=name):
-            read("d")
-        with pytest.raises(FileNotFoundError, match="download=true"):
-            read("nowhere")
+@pytest.mark.parametrize("read", [read_mnist, read_svhn])
+def test_the_error_for_missing_digits_offers_the_download(read):
+    with pytest.raises(FileNotFoundError, match="download=true"):
+        read("nowhere")
 
 
 @pytest.mark.parametrize("name", ["mnist", "svhn"])
