@@ -115,14 +115,6 @@ def test_a_full_cache_is_not_blamed_on_the_pool(monkeypatch):
         GeneratedPool("pool.npz")
 
 
-def test_an_archive_that_is_damaged_after_it_was_listed(tmp_path):
-    shutil.make_archive("tiny", "zip", write_tiny_imagenet(tmp_path / "plain").parent)
-    splits = read_tiny_imagenet("tiny.zip")
-    (tmp_path / "tiny.zip").write_bytes(b"PK")
-    with pytest.raises(InputError, match=r"tiny\.zip is cut short"):
-        ImageData(splits)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

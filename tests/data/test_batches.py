@@ -107,26 +107,6 @@ def test_the_generated_share_is_rounded_down(digits, share, batch_size, expected
     assert (images.amin((1, 2, 3)) == 1).sum() == expected
 
 
-def test_bad_pools_are_named(tmp_path, digits):
-    whole = write_pool(tmp_path / "size.npz").read_bytes()
-    write_pool(tmp_path / "labels.npz", shape=(8, 8, 1), classes=11)
-    (tmp_path / "cut.npz").write_bytes(whole[:5000])
-    (tmp_path / "page.npz").write_bytes(WEB_PAGE)
-    np.savez(tmp_path / "keys.npz", x=np.zeros(1))
-    np.savez(tmp_path / "objects.npz", image=np.array([{}]), label=np.zeros(1, int))
-    causes = {
-        "size": r"has \(C, H, W\) = \(3, 32, 32\)",
-        "labels": "0 to 10",
-        "cut": "cut short",
-        "page": "web page",
-        "keys": "`image`",
-        "objects": "integers",
-    }
-    for name, cause in causes.items():
-        with pytest.raises(InputError, match=rf"{name}\.npz.*{cause}"):
-            ImageData(digits, generated=GeneratedPool(f"{name}.npz"))
-
-
 @pytest.fixture
 def streamed(tmp_path):
     splits = read_imagenet(

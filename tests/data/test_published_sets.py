@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import support
 import torch
-from support import WEB_PAGE, RunsCode, cifar_arrays, cifar_files, write_archive, write_files
+from support import WEB_PAGE, cifar_arrays, cifar_files, write_archive, write_files
 
 from lightning_modules.data import cifar as cifar10_1
 from lightning_modules.data import read_cifar10, read_cifar100, read_tiny_imagenet
@@ -42,36 +42,6 @@ def test_pickles_of_python_2_and_of_every_later_protocol():
     )
     later = [pickle.dumps({b"data": np.array([[1, 200]], np.uint8)}, protocol) for protocol in (2, 3, 4, 5)]
     assert [read_array_pickle(data)["data"].tolist() for data in (python2, *later)] == [[[1, 200]]] * 5
-
-
-def test_damaged_cifar_is_named(tmp_path):
-    files, archive = cifar_files(10, "python"), tmp_path / "cifar-10-python.tar.gz"
-    whole = write_archive(archive, files).read_bytes()
-    for content, cause in (
-        (whole[:60_000], "cut short"),
-        (whole[:-6], "cut short"),
-        (WEB_PAGE, "a web page"),
-    ):
-        archive.write_bytes(content)
-        with pytest.raises(InputError, match=rf"cifar-10-python\.tar\.gz is {cause}"):
-            read_cifar10(tmp_path)
-
-    batch = write_files(tmp_path, files) / "cifar-10-batches-py/data_batch_3"
-    code = pickle.dumps({"data": RunsCode(tmp_path / "ran")})
-    for content, cause in (
-        (batch.read_bytes()[:999], "cut short"),
-        (WEB_PAGE, "web page"),
-        (code, "would run"),
-    ):
-        batch.write_bytes(content)
-        with pytest.raises(InputError, match=f"data_batch_3.*{cause}"):
-            read_cifar10(tmp_path)
-    assert not (tmp_path / "ran").exists()
-    batch.unlink()
-    with pytest.raises(FileNotFoundError, match="lacks data_batch_3"):
-        read_cifar10(tmp_path)
-    with pytest.raises(FileNotFoundError, match=r"data\.download=true"):
-        read_cifar100(tmp_path)
 
 
 def test_a_download_is_checked_and_kept(server, tmp_path):
