@@ -28,10 +28,10 @@ from lightning_modules.data.transforms import (
     rotated,
 )
 from ra_blocks.attacks.classifier import PIXEL_TOLERANCE
-from ra_blocks.attacks.guard import kept_random_state, seed_globally
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number
 from ra_blocks.core.devices import is_accelerator, sent_to
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import kept_random_state, seed_globally
 
 _NEED_PIL = (v1.ToTensor, v1.PILToTensor, v2.PILToTensor)
 _NEED_BYTES = (

@@ -26,12 +26,8 @@ MAX_YAML_VALUES = 10**6
 """Counted with aliases written out."""
 
 
-class TooLargeError(InputError):
-    """The file may well be sound, so no reader should call it damaged."""
-
-
 def check_expansion(archive: object, size: int, limit: int) -> None:
     if size > limit:
-        raise TooLargeError(
+        raise InputError(
             f"{archive} unpacks to {size:,} bytes or more, over the limit of {limit // 2**30:,} GB."
         )

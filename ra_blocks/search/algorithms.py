@@ -326,8 +326,9 @@ LEARNING_RATE, BETAS, PENALTY = 1e-3, (0.9, 0.99), 0.2
 class Ensemble:
     """Five ReLU networks of 20 layers, under absolute error and an L1 penalty on the output weights.
 
-    A run takes 200,000 steps on matrices so small that autograd's bookkeeping would be most of the time.
-    So the gradient is written out, over one flat tensor of weights; a test holds it to autograd's.
+    A search takes 200,000 steps on matrices so small that autograd's bookkeeping would more than double its
+    time. So the gradient is written out, over one flat tensor of weights; a test holds it to autograd's.
+    Training magnifies any change of rounding, and a seed then gives other queries than a stored search has.
     """
 
     def __init__(self, features: int, generator: torch.Generator) -> None:

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from ra_blocks.core.archives import walk_archive
 from ra_blocks.core.arguments import check_choice, check_int, check_number, some_of
+from ra_blocks.core.checking import has_type
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import (
     ZIP_ERRORS,
@@ -35,11 +36,9 @@ from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH
 from ra_blocks.core.migrations_data import migrate_fast_columns
 from ra_blocks.core.text import parse_json
-from ra_blocks.evaluation.checking import has_type
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
-from ra_blocks.evaluation.result import Result, is_first_protocol, protocol_of
+from ra_blocks.evaluation.result import Result, protocol_of, table_metrics
 from ra_blocks.evaluation.schema import CorruptionMetrics
-from ra_blocks.evaluation.suites import suite_of
 from ra_blocks.models import nares
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec
@@ -485,7 +484,7 @@ def read_nares_table(path: Path) -> Table:
 
 def metrics_of(result: Result) -> dict[str, float]:
     """A result's values, under the names that tables use."""
-    values = {"clean": result.clean_accuracy} | suite_of(result).table_metrics(result)
+    values = {"clean": result.clean_accuracy} | table_metrics(result)
     return {f"{result.context.get('split', 'test')}_{name}": value for name, value in values.items()}
 
 
@@ -505,7 +504,7 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     }
     row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
     row |= {"best_epoch": training["best_epoch"], "seconds": training["seconds"]}
-    if is_mixed and is_first_protocol(run.result):
+    if is_mixed and run.result.outdated:
         row = migrate_fast_columns(row)
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
@@ -540,8 +539,8 @@ def _check_comparable(runs: Sequence[Run], name: str) -> None:
             f"{without_spec[0].folder} trained a network without a spec, which a table cannot hold."
         )
     others = training_keys(runs)
-    older = [run.result for run in runs if is_first_protocol(run.result)]
-    newer = [run.result for run in runs if not is_first_protocol(run.result)]
+    older = [run.result for run in runs if run.result.outdated]
+    newer = [run.result for run in runs if not run.result.outdated]
     columns = [older, newer, [r for run in runs if (r := _corruption_result(run)) is not None]]
     conditions = {protocol_of(run.result)._replace(attacks="") for run in runs}
     if others or len(conditions) > 1 or any(len(set(map(protocol_of, results))) > 1 for results in columns):
@@ -550,7 +549,7 @@ def _check_comparable(runs: Sequence[Run], name: str) -> None:
             "and a table compares networks that were trained and scored alike."
         )
     if suspect := [run.folder.name for run in runs if run.result.is_suspect]:
-        logger.warning("The robust figures of %s are suspect. `ra report` says why.", some_of(suspect))
+        logger.warning("The robust accuracies of %s are suspect. `ra report` says why.", some_of(suspect))
 
 
 def table_of_runs(runs: Sequence[Run], name: str) -> Table:
@@ -565,7 +564,7 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     for run in runs:
         seeds[_spec(run)].append(run)
     space, vectors = space_of(list(seeds))
-    is_mixed = len({is_first_protocol(run.result) for run in runs}) > 1
+    is_mixed = len({run.result.outdated for run in runs}) > 1
     rows = [[_run_row(run, is_mixed) for run in group] for group in seeds.values()]
 
     def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
