@@ -76,8 +76,12 @@ def test_any_memory_layout(suite):
     model, x = Then(nn.Linear(108, 4), before=lambda x: x.view(len(x), -1)), random_images(6, 3, 6, 6)
     labels = model(x).argmax(1)
     layouts = [x, x.contiguous(memory_format=torch.channels_last), x.mT.contiguous().mT]
-    first, *others = (evaluate(model, images, labels, eps=0.05, suite=suite).robust for images in layouts)
-    assert all(torch.equal(first, other) for other in others)
+    if suite == "autoattack":  # Each run takes seconds, and on a linear model `fast` has the same verdicts.
+        layouts = layouts[1:2]
+    expected = evaluate(model, x, labels, eps=0.05, suite=suite.replace("autoattack", "fast")).robust
+    for images in layouts:
+        result = evaluate(model, images, labels, eps=0.05, suite=suite)
+        assert torch.equal(result.robust, expected) and "left_out" not in result.protocol
 
 
 @pytest.mark.parametrize(

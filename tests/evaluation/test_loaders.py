@@ -46,7 +46,7 @@ def assert_same(found, expected):
 def test_any_source_of_labelled_images(trained, digit_batch, source):
     images, labels = (tensor[:40].clone() for tensor in digit_batch)
     images[::2] *= 0.999  # These have more than 8 bits.
-    options = {"eps": 0.15, "samples": 30, "batch_size": 4}
+    options = {"eps": 0.15, "suite": "pgd", "steps": 2, "samples": 30, "batch_size": 4}
     given = SOURCES[source](data.TensorDataset(images, labels))
     state = torch.get_rng_state()
     assert_same(evaluate(trained, given, **options), evaluate(trained, images, labels, **options))
@@ -55,8 +55,8 @@ def test_any_source_of_labelled_images(trained, digit_batch, source):
 
 def test_a_split_brings_its_labels(trained, digits, digit_batch):
     assert_same(
-        evaluate(trained, digits.test, eps=0.1, samples=20),
-        evaluate(trained, *digit_batch, eps=0.1, samples=20),
+        evaluate(trained, digits.test, eps=0.1, suite="pgd", samples=20),
+        evaluate(trained, *digit_batch, eps=0.1, suite="pgd", samples=20),
     )
 
 

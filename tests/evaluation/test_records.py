@@ -38,6 +38,25 @@ def test_a_record_round_trips_with_its_protocol(trained, digit_batch, tmp_path):
             Result.load("r.json")
 
 
+def test_the_worst_class():
+    images = torch.tensor([[0.9, 0.1], [0.55, 0.45], [0.1, 0.9], [0.2, 0.8], [0.45, 0.55], [0.0, 1.0]])
+    result = evaluate(lambda x: x, images, [0, 0, 1, 1, 1, 1], eps=0.1, suite="pgd")
+    assert result.class_accuracies == {0: 0.5, 1: 0.75} and result.to_dict()["worst_class_accuracy"] == 0.5
+
+
+def test_a_warnings_code_decides_and_not_its_wording(trained, digit_batch, tmp_path):
+    result = evaluate(Then(trained, lambda z: z.softmax(1)), *digit_batch, **QUICK, samples=20)
+    assert [result.warning_codes[doubt] for doubt in result.doubts] == ["weakening_head"]
+    saved = result.to_dict()
+    for name, content in {
+        "reworded": saved | {"warnings": ["Too high."], "warning_codes": {"Too high.": "weakening_head"}},
+        "harmless": saved | {"warning_codes": {}},
+        "earlier": {key: value for key, value in saved.items() if key != "warning_codes"},
+    }.items():
+        (tmp_path / name).write_text(json.dumps(content))
+        assert Result.load(name).is_suspect == (name != "harmless")
+
+
 def test_the_interval_is_wilsons():
     """Newcombe 1998, Table I."""
     assert accuracy_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)

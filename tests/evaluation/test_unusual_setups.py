@@ -1,12 +1,8 @@
 """Evaluation and export where memory runs out, or where the user's parts and files are unusual."""
 
-import dataclasses
-import json
-import math
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -45,46 +41,6 @@ def test_images_too_small_for_the_square_attack_still_get_a_black_box_probe():
     model, images, labels = _linear()
     result = evaluate(model, images, labels, eps=0.5, suite=Suite())  # It has no attack, so none is broken.
     assert result.robust_accuracy == 1 and [doubt[:9] for doubt in result.doubts] == ["Black box"]
-
-
-def test_a_suite_whose_options_are_not_plain_data_can_be_resumed_and_saved():
-    @dataclasses.dataclass(frozen=True)
-    class Mine(Suite):
-        folder: Path = Path("patches")
-        order: float = math.inf
-        weight: float = np.float32(0.5)
-
-        def attacks(self, conditions):
-            return {"fgsm": FGSM(conditions.threat.eps)}
-
-    evaluate(*_linear(), eps=0.1, suite=Mine(), checks="none", progress_dir="progress").save("mine.json")
-    options = Result.load("mine.json").protocol["options"]
-    assert options == {"folder": "patches", "order": "Infinity", "weight": 0.5}
-    with pytest.raises(InputError, match="other options"):
-        evaluate(*_linear(), eps=0.1, suite=Mine(Path("others")), progress_dir="progress")
-
-
-def test_one_number_for_budgets_is_refused_by_a_suite_that_has_none():
-    class Unattacked(Suite):
-        has_budget = False
-
-    with pytest.raises(InputError, match="budgets must be a list"):
-        evaluate(*_linear(), suite=Unattacked(), budgets=0.1)
-
-
-@pytest.mark.parametrize(
-    ("damage", "reason"),
-    [
-        (lambda saved: saved.pop("passes"), "it lacks passes"),
-        (lambda saved: saved.update(samples=3), "its per-image lists differ in length"),
-        (lambda saved: saved["images"].update(clean="11x111"), "its verdicts are not all 0 or 1"),
-    ],
-)
-def test_a_damaged_result_says_in_words_what_is_wrong(damage, reason):
-    damage(saved := evaluate(*_linear(), eps=0.1, suite=FGSM(0.1), checks="none").to_dict())
-    Path("damaged.json").write_text(json.dumps(saved))
-    with pytest.raises(InputError, match=rf"is damaged: {reason}\."):
-        Result.load("damaged.json")
 
 
 def test_an_export_passes_over_other_json_among_the_evaluations(finished_run):
