@@ -10,9 +10,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.guard import untouched, watching
 from ra_blocks.core.arguments import check_int, suggestion
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import untouched, watching
 from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.blocks import (

@@ -20,9 +20,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.classifier import Statistics
-from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import kept_random_state
 from ra_blocks.models.edits import apply_edits, authors_class, edits_of
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import BLOCKS, OPTIONAL_FIELDS, STEMS, plain, saved_spec

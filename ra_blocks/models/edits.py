@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ra_blocks.attacks.guard import device_of
 from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import device_of
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.normalization import create_norm
 from ra_blocks.layers.squeeze_excite import SqueezeExcite

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ra_blocks.attacks.guard import device_of, untouched, watching
-from ra_blocks.attacks.objectives import differ
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.guard import device_of, differ, untouched, watching
+from ra_blocks.core.passes import uncounted
 from ra_blocks.models.edits import RelaxingActivation, dtype_of, kinked_call
 
 
@@ -163,7 +163,7 @@ class Unfused(TorchFunctionMode):
 
 def outputs_of(model: nn.Module, images: Tensor) -> list[Tensor]:
     """The tensors that the model returns in eval mode. It is left as it was, and nothing is compiled."""
-    with untouched(model), torch.no_grad(), watching(Unfused()):
+    with untouched(model), torch.no_grad(), uncounted(), watching(Unfused()):
         return _tensors_in(model(images.clone()))
 
 

@@ -19,17 +19,16 @@ from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import Classifier
-from ra_blocks.attacks.guard import kept_random_state
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import check_int, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.guard import kept_random_state
 from ra_blocks.core.migrations_models import migrate_preprocessing
 from ra_blocks.core.text import escape_markdown, write_json
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result
-from ra_blocks.evaluation.suites import suite_of
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, attack_label, remarks
 from ra_blocks.evaluation.wrappers import scored_network
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalization import NORM_LAYERS
@@ -200,7 +199,8 @@ def _model_card(export: _Export, results: Sequence[Result]) -> str:
     templates.filters |= {
         "text": escape_markdown,
         "eps": format_eps,
-        "suite": suite_of,
+        "attack_label": attack_label,
+        "remarks": remarks,
         "percent": "{:.2%}".format,
     }
     described, description = export.header, export.header["model"]
