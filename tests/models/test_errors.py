@@ -31,6 +31,7 @@ def save(model, **changes):
     [
         (lambda: BasicBlock(8.0, 8), "in_channels must be a whole number"),
         (lambda: Bottleneck(8, 8, stride=0), "stride must be a whole number of at least 1"),
+        (lambda: BasicBlock(8, 8, stride=(2, 1)), "stride must be a whole number"),
         (lambda: BasicBlock(8, 8, drop_path=2), "drop_path must be a number from 0 to 1"),
         (lambda: BasicBlock(8, 8, omit_activations=2), "omit_activations must be a list"),
         (lambda: BasicBlock(8, 8, activation=nn.Mish()), "activation must be a class .* not a Mish object"),

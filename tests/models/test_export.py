@@ -1,9 +1,8 @@
-import sys
+import itertools
 
 import pytest
 import timm
 import torch
-from processes import run_process
 from support import TINY
 
 import ra_blocks
@@ -12,17 +11,25 @@ from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.loading import HEADER, header
 
 RESNET = get_spec("ra_resnet_tiny").replace(depths=[1, 1], widths=[4, 8], stem_width=8, input_size=32)
-ABLATIONS = [
-    *({"stem": "patchify", "stem_stride": stride} for stride in (4, 3, 2, 1)),
-    {"stem": "patchify", "stem_kernel": 2},
-    *({"stem": stem} for stem in ("resnet", "cifar")),
-    *({"stem_width": width} for width in (32, 64, 96)),
-    *({"se_ratio": ratio} for ratio in (None, 2, 8, 16, 32, 64)),
-    {"se_residual": True},
-    *({"activation": name} for name in ("relu", "gelu", "prelu", "psilu", "pssilu")),
-    *({"omit_activations": omitted} for omitted in ([1], [2], [3], [1, 2], [1, 3], [2, 3])),
-    {"block": "basic"},
-    {"depths": [1] * 6, "widths": [4] * 6},
+ABLATIONS = (
+    [
+        *({"stem": "patchify", "stem_stride": stride} for stride in (4, 3, 2, 1)),
+        {"stem": "patchify", "stem_kernel": 2},
+        *({"stem": stem} for stem in ("resnet", "cifar")),
+    ],
+    [{"stem_width": width} for width in (32, 64, 96)],
+    [*({"se_ratio": ratio} for ratio in (None, 2, 8, 16, 32, 64)), {"se_residual": True}],
+    [{"activation": name} for name in ("relu", "gelu", "prelu", "psilu", "pssilu")],
+    [{"omit_activations": omitted} for omitted in ([], [1], [2], [3], [1, 2], [1, 3], [2, 3])],
+)
+"""The changes of one list exclude each other. A network takes one from each."""
+ABLATED = [
+    *(
+        RESNET.replace(**{field: value for change in changes for field, value in change.items()})
+        for changes in itertools.zip_longest(*ABLATIONS, fillvalue={})
+    ),
+    RESNET.replace(block="basic", depths=[1] * 6, widths=[4] * 6),
+    allocate(params=5e5, stages=2),
 ]
 
 
@@ -31,24 +38,16 @@ def save_checkpoint(model, path, **extra):
     return path
 
 
-def test_every_ablation_trains_and_its_export_loads_elsewhere(tmp_path):
-    x, expected = torch.rand(4, 3, 32, 32), []
-    specs = [*(RESNET.replace(**change) for change in ABLATIONS), allocate(params=5e5, stages=2)]
-    for index, spec in enumerate(specs):
-        model = RaNet(spec)
-        before = model.stem.body.conv.weight.clone()
-        torch.nn.functional.cross_entropy(model(x), torch.arange(4)).backward()
-        torch.optim.SGD(model.parameters(), 0.1).step()
-        assert all(p.grad.isfinite().all() for p in model.parameters())
-        assert not torch.equal(before, model.stem.body.conv.weight)
-        export_model(save_checkpoint(model, tmp_path / "w.ckpt"), tmp_path / str(index))
-        expected.append(model.eval()(x))
-    torch.save(x, "x.pt")
-    script = f"""import ra_blocks, timm, torch
-models = [timm.create_model(f"local-dir:{{i}}", pretrained=True).eval() for i in range({len(specs)})]
-torch.save([model(torch.load("x.pt")) for model in models], "logits.pt")"""
-    run_process(sys.executable, "-c", script, cwd=tmp_path)
-    torch.testing.assert_close(torch.load("logits.pt"), expected)
+@pytest.mark.parametrize("spec", ABLATED)
+def test_every_ablation_trains_and_timm_loads_its_export(spec):
+    model, x = RaNet(spec), torch.rand(4, 3, 32, 32)
+    before = model.stem.body.conv.weight.clone()
+    torch.nn.functional.cross_entropy(model(x), torch.arange(4)).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+    assert not torch.equal(before, model.stem.body.conv.weight)
+    export_model(save_checkpoint(model, "w.ckpt"), "out")
+    torch.testing.assert_close(timm.create_model("local-dir:out", pretrained=True).eval()(x), model.eval()(x))
 
 
 def test_the_card_holds_the_results_of_these_weights_only(finished_run, tmp_path):

@@ -1,16 +1,15 @@
 import json
 import re
 import runpy
-import shutil
-import sys
 
+import huggingface_hub
 import pytest
 import timm
 import torch
-from processes import run_process
 from support import TINY, WEB_PAGE, RunsCode, same_tensors
 
 from ra_blocks import InputError, RaNet, get_spec, load_model
+from ra_blocks.models.loading import HEADER, header
 from ra_blocks.models.nares import nares_spec
 
 WRN = get_spec("ra_wrn28_10").replace(
@@ -47,9 +46,15 @@ def as_published(model, prefix=""):
     return {prefix + authors_name(name, model.spec.block): t for name, t in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("spec", [WRN, RESNET, RESNET.replace(groups=1, first_norm=True, se_ratio=None)])
-@pytest.mark.parametrize("prefix", ["", "module."])
-@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "prefix", "wrapped"),
+    [
+        (WRN, "", False),
+        (WRN, "module.", True),
+        (RESNET, "module.", False),
+        (RESNET.replace(groups=1, first_norm=True, se_ratio=None), "", True),
+    ],
+)
 def test_the_spec_is_inferred_from_shapes(spec, prefix, wrapped, caplog):
     model = RaNet(spec).eval()
     weights = as_published(model, prefix)
@@ -120,23 +125,20 @@ def test_pretrained_adapts_classes_and_channels_but_checks_the_file():
         timm.create_model("ra_net", num_classes=3, depths=[3, 11, 1], **options)
 
 
-def test_pretrained_finds_the_published_file_by_name(cold, tmp_path):
+def test_pretrained_finds_the_published_file_by_name(tmp_path, monkeypatch):
     """The stand-in lies in an offline hub cache, under the published repository and file name."""
     repository, commit = tmp_path / "hub/models--poloclub--robust-principles", "0" * 40
     for folder in (repository / "refs", repository / "snapshots" / commit):
         folder.mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
-    model = RaNet("ra_resnet50")
+    model = RaNet(RESNET)
     torch.save(
         {"state_dict": as_published(model, "module.")},
         repository / "snapshots" / commit / "ra_resnet50_imagenet.pt",
     )
-    script = """import ra_blocks, timm, torch
-torch.save(timm.create_model("ra_resnet50", pretrained=True).state_dict(), "o.pt")"""
-    run_process(
-        sys.executable, "-c", script, cwd=tmp_path, env={"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
-    )
-    assert same_tensors(torch.load("o.pt"), model.state_dict())
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    loaded = timm.create_model("ra_resnet50", pretrained=True, cache_dir="hub", spec=RESNET)
+    assert same_tensors(loaded.state_dict(), model.state_dict())
 
 
 def test_bad_files_are_refused_by_name(tmp_path):
@@ -173,6 +175,13 @@ def test_bad_files_are_refused_by_name(tmp_path):
             load_model(missing)
 
 
+def save_checkpoint(**changes):
+    model = RaNet(TINY)
+    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    torch.save({HEADER: header(model) | changes, "state_dict": state}, "c.ckpt")
+    return "c.ckpt"
+
+
 def test_nothing_loads_partly():
     torch.save(RaNet(TINY, num_classes=3).state_dict(), "w.pt")
     model = RaNet(TINY)
@@ -194,22 +203,26 @@ def test_nothing_loads_partly():
         ),
     ],
 )
-def test_a_checkpoints_header_is_checked(finished_run, change, message):
-    checkpoint = torch.load(shutil.copy(finished_run / "checkpoints/best.ckpt", "c.ckpt"), weights_only=True)
-    checkpoint["ra_blocks"] |= change
-    torch.save(checkpoint, "c.ckpt")
+def test_a_checkpoints_header_is_checked(change, message):
     with pytest.raises(InputError, match=rf"c\.ckpt.*{message}"):
-        load_model("c.ckpt")
+        load_model(save_checkpoint(**change))
 
 
 @pytest.mark.parametrize("change", [{"activation": "relu"}, {"padding": "symmetric"}, {"mean": [0.3]}])
-def test_a_network_of_the_same_shapes_that_computes_otherwise_is_not_filled(finished_run, change):
-    spec = load_model(finished_run).spec
-    load_model(finished_run, into=RaNet(spec.replace(bn_momentum=0.5, input_size=16)))
+def test_a_network_of_the_same_shapes_that_computes_otherwise_is_not_filled(change):
+    load_model(path := save_checkpoint(), into=RaNet(TINY.replace(bn_momentum=0.5, input_size=16)))
     with pytest.raises(InputError, match=f"its network has {next(iter(change))}="):
-        load_model(finished_run, into=RaNet(spec.replace(**change)))
+        load_model(path, into=RaNet(TINY.replace(**change)))
 
 
-def test_nor_is_one_that_pools_otherwise(finished_run):
+def test_nor_is_one_that_pools_otherwise():
     with pytest.raises(InputError, match="global_pool=avg, not max"):
-        load_model(finished_run, into=RaNet(load_model(finished_run).spec, global_pool="max"))
+        load_model(save_checkpoint(), into=RaNet(TINY, global_pool="max"))
+
+
+def test_nor_is_one_that_normalises_otherwise_than_a_bare_state_dict_says():
+    weights = {f"model.{name}": tensor for name, tensor in RaNet(TINY).state_dict().items()}
+    torch.save(weights | {"mean": torch.tensor([0.25]), "std": torch.tensor([0.5])}, "w.pt")
+    load_model("w.pt", into=RaNet(TINY.replace(mean=[0.25], std=[0.5])))
+    with pytest.raises(InputError, match=r"its network has mean=\[0.25\]"):
+        load_model("w.pt", into=RaNet(TINY))

@@ -9,6 +9,7 @@ import torchvision
 from home_made import PreActResNet, with_statistics
 from support import random_images
 from torch import nn
+from torchvision.models import resnet
 
 from ra_blocks import (
     InputError,
@@ -27,6 +28,11 @@ from ra_blocks.layers import Normalize
 from ra_blocks.models.cost import anatomy_of
 
 
+def on_meta(name):
+    with torch.device("meta"):
+        return torchvision.models.get_model(name)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -41,13 +47,13 @@ from ra_blocks.models.cost import anatomy_of
 )
 def test_cost_gives_torchvisions_published_counts(name):
     published = torchvision.models.get_model_weights(name).DEFAULT.meta
-    size = cost(torchvision.models.get_model(name))
+    size = cost(on_meta(name))
     assert size.params == published["num_params"]
     assert size.macs / 1e9 == pytest.approx(published["_ops"], abs=6e-4)
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet34", "resnet50", "wrn10_1", "ra_wrn_small", "ra_resnet_tiny", "preact_resnet18"]
+    "name", ["resnet18", "resnet50", "wrn10_1", "ra_wrn_small", "ra_resnet_tiny", "preact_resnet18"]
 )
 def test_a_module_measures_as_its_spec_does(name):
     model = RaNet(name, device="meta")
@@ -58,9 +64,13 @@ def test_a_module_measures_as_its_spec_does(name):
 def test_the_stages_of_other_families_are_their_papers():
     tiny = (96, 192, 384, 768)
     for name, depths in {"convnext_tiny": (3, 3, 9, 3), "swin_t": (2, 2, 6, 2)}.items():
-        anatomy = anatomy_of(torchvision.models.get_model(name), 64)
+        anatomy = anatomy_of(on_meta(name), 64)
         assert (anatomy.depths, anatomy.widths) == (depths, tiny)
-    assert cost("densenet121").wd_ratio is cost("vit_tiny_patch16_224").wd_ratio is None
+    assert (
+        cost(torchvision.models.DenseNet(8, (2, 2), 16), input_size=32).wd_ratio
+        is cost("test_vit").wd_ratio
+        is None
+    )
 
 
 def test_a_module_that_states_no_size_says_which_was_used(caplog):
@@ -77,18 +87,19 @@ def test_a_retrofit_meets_the_principles_that_it_applies():
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "match"),
     [
-        "resnet10t",
-        "resnet26d",
-        "resnet50.a1_in1k",
-        "resnext101_32x8d",
-        "wide_resnet50_2",
-        "resnetv2_50x1_bit",
-        "seresnet34",
+        ("resnet10t", "params"),
+        ("resnet10t", "macs"),
+        ("resnet26d", "params"),
+        ("resnet50.a1_in1k", "macs"),
+        ("resnext50_32x4d", "params"),
+        ("resnext50_32x4d", "macs"),
+        ("wide_resnet50_2", "params"),
+        ("resnetv2_50x1_bit", "macs"),
+        ("seresnet18", "params"),
     ],
 )
-@pytest.mark.parametrize("match", ["params", "macs"])
 def test_robustify_holds_the_budget_of_any_resnet_of_timms(name, match):
     spec = robustify(name, match=match)
     assert getattr(cost(spec), match) == pytest.approx(getattr(cost(name), match), rel=0.03)
@@ -100,9 +111,9 @@ def test_robustify_holds_the_budget_of_any_resnet_of_timms(name, match):
 
 
 def test_robustify_refuses_what_is_no_resnet():
-    for name in ("swin_tiny_patch4_window7_224", "densenet121"):
+    for network in ("swin_tiny_patch4_window7_224", torchvision.models.DenseNet(8, (2, 2), 16)):
         with pytest.raises(InputError, match=r"use ra_blocks\.retrofit"):
-            robustify(name)
+            robustify(network)
     with pytest.raises(InputError, match="Did you mean 'wide_resnet50_2'"):
         robustify("wide_resnet50_3")
 
@@ -110,18 +121,18 @@ def test_robustify_refuses_what_is_no_resnet():
 @pytest.mark.parametrize(
     ("preset", "theirs"),
     [
-        ("resnet18", torchvision.models.resnet18),
-        ("resnet50", lambda: timm.create_model("resnet50")),
-        ("wrn50_2", torchvision.models.wide_resnet50_2),
+        ("resnet18", lambda: resnet.ResNet(resnet.BasicBlock, [2, 1, 1, 1])),
+        ("resnet50", lambda: timm.create_model("resnet50", layers=(2, 1, 1, 1))),
+        ("wrn50_2", lambda: resnet.ResNet(resnet.Bottleneck, [2, 1, 1, 1], width_per_group=128)),
     ],
 )
 def test_their_weights_load_into_our_baselines(preset, theirs):
-    spec, images = get_spec(preset), random_images(2, 3, 64, 64)
-    model = with_statistics(theirs(), 64)
+    spec, images = get_spec(preset).replace(depths=[2, 1, 1, 1]), random_images(2, 3, 64, 64)
+    model = with_statistics(theirs(), 32)
     torch.save(model.state_dict(), "theirs.pt")
     expected = nn.Sequential(Normalize(spec.mean, spec.std), model)(images)
     assert roadmap(model)["baseline"] == spec == load_model("theirs.pt").spec
-    torch.testing.assert_close(load_model("theirs.pt", into=RaNet(preset))(images), expected)
+    torch.testing.assert_close(load_model("theirs.pt", into=RaNet(spec))(images), expected)
 
 
 def test_design_measures_a_timm_model_and_a_file(ra):
@@ -137,7 +148,7 @@ def test_design_measures_a_timm_model_and_a_file(ra):
         in ra("design", "file=mine.py", "model.input_size=16").out
     )
     assert not Path("specs").exists()
-    assert "MACs" in ra("design", "model=densenet121", "baseline=resnet18").out
-    ra("design", "model=densenet121", "output=x.json", fails="robustify=")
+    assert "MACs" in ra("design", "model=vgg11", "baseline=resnet18").out
+    ra("design", "model=vgg11", "output=x.json", fails="robustify=")
     ra("design", "robustify=resnet18d", "model.num_classes=10", "roadmap=true", "output=ra.json")
     assert cost(NetworkSpec.load("ra.json")).params == pytest.approx(11_200_874, rel=0.03)

@@ -115,7 +115,7 @@ def test_a_stem_of_stride_one_keeps_the_resolution_unless_the_first_release_save
 
 def test_a_sweep_over_an_option_holds_its_budget(unsaved_figures, ra):
     sweep = ["model.block=wide", "model.block_args.kernel=3,5", "model.params=60K", "output_dir=sweep"]
-    ra("train", "-m", *QUICK, *sweep)
+    ra("train", "-m", *QUICK, "method=natural", *sweep)
     models = [Result.load(path).context["model"] for path in sorted(Path("sweep").glob("*/result.json"))]
     assert [model["spec"]["block_args"] for model in models] == [{"kernel": 3}, {"kernel": 5}]
     assert [model["params"] for model in models] == pytest.approx([60e3, 60e3], rel=0.03)
@@ -155,10 +155,11 @@ def test_every_block_and_norm_layer_costs_what_pytorch_counts(seed):
 
 
 def test_our_layers_serve_as_timms():
+    narrow = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16)}
     options = [
-        ("resnet10t", {"act_layer": PSiLU, "block_args": {"attn_layer": SqueezeExcite}}),
-        ("resnet26", {"act_layer": PSSiLU, "block_args": {"attn_layer": SqueezeExcite}}),
-        ("efficientnet_b0", {"act_layer": PSiLU, "se_layer": SqueezeExcite}),
+        ("resnet10t", {"act_layer": PSiLU, "block_args": {"attn_layer": SqueezeExcite}, **narrow}),
+        ("resnet26", {"act_layer": PSSiLU, "block_args": {"attn_layer": SqueezeExcite}, **narrow}),
+        ("test_efficientnet", {"act_layer": PSiLU, "se_layer": SqueezeExcite}),
     ]
     for name, args in options:
         model = timm.create_model(name, dtype=torch.float64, **args)

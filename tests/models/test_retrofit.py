@@ -18,10 +18,20 @@ from processes import run_process
 from support import random_images, same_tensors
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torchvision.models import convnext, regnet, resnet
 
-from ra_blocks import InputError, SqueezeExcite, TimmClassifier, export_model, load_model, relax, retrofit
+from ra_blocks import (
+    InputError,
+    RaNet,
+    SqueezeExcite,
+    TimmClassifier,
+    export_model,
+    load_model,
+    relax,
+    retrofit,
+)
 
-SMALL_SWIN = {"img_size": 64, "window_size": 2, "embed_dim": 24, "depths": (2, 2, 2, 2)}
+SMALL_SWIN = {"img_size": 64, "window_size": 2, "embed_dim": 24, "depths": (2, 1, 1, 1)}
 SMALL_VIT = {
     "image_size": 64,
     "patch_size": 16,
@@ -36,30 +46,46 @@ def from_timm(name, **args):
     return lambda: timm.create_model(name, num_classes=7, **args)
 
 
-def from_torchvision(name):
-    return lambda: torchvision.models.get_model(name, num_classes=7)
+def small_resnet(block, **args):
+    return lambda: resnet.ResNet(block, [2, 1, 1, 1], num_classes=7, **args)
 
 
-# The residual blocks that have a 3×3 convolution and no SE, counted from each family's paper.
+def small_regnet():
+    stages = {"depths": [1, 2], "widths": [16, 32], "group_widths": [8, 8], "strides": [2, 2]}
+    return regnet.RegNet(regnet.BlockParams(**stages, bottleneck_multipliers=[1, 1]))
+
+
+def small_mobilenet():
+    stages = [[1, 16, 1, 1], [4, 24, 2, 2], [4, 32, 2, 2]]  # The first block of each has no shortcut.
+    return torchvision.models.MobileNetV2(7, inverted_residual_setting=stages)
+
+
+def small_convnext():
+    return convnext.ConvNeXt([convnext.CNBlockConfig(16, 32, 2), convnext.CNBlockConfig(32, None, 1)])
+
+
+NARROW = {"layers": (2, 1, 1, 1), "channels": (64, 32, 32, 32)}
+ALL_STEPS = {"stem", "se", "activation"}
+# The residual blocks that have a 3×3 convolution and no SE, counted from each family's paper or its depths.
 FAMILIES = {
-    "timm resnet18": (from_timm("resnet18"), 8, {"stem", "se", "activation"}),
-    "timm resnet26d": (from_timm("resnet26d"), 8, {"stem", "se", "activation"}),
-    "timm resnetv2": (from_timm("resnetv2_18"), 8, {"stem", "se", "activation"}),
-    "timm resnext": (from_timm("resnext50_32x4d", layers=(1, 1, 1, 1)), 4, {"stem", "se", "activation"}),
+    "timm resnet18": (from_timm("resnet18", **NARROW), 5, ALL_STEPS),
+    "timm resnet26d": (from_timm("resnet26d", **NARROW), 5, ALL_STEPS),
+    "timm resnetv2": (from_timm("resnetv2_18", **NARROW), 5, ALL_STEPS),
+    "timm resnext": (from_timm("resnext50_32x4d", **NARROW), 5, ALL_STEPS),
     "timm regnetx": (from_timm("regnetx_002"), 13, {"se", "activation"}),
     "timm regnety": (from_timm("regnety_002"), 0, {"activation"}),
-    "timm densenet": (from_timm("densenet121", block_config=(2, 2, 2, 2)), 0, {"activation"}),
+    "timm densenet": (from_timm("densenet121", block_config=(2, 1, 1, 1)), 0, {"activation"}),
     "timm mobilenetv2": (from_timm("mobilenetv2_050"), 10, {"se", "activation"}),
     "timm mobilenetv3": (from_timm("mobilenetv3_small_100"), 1, {"se", "activation"}),
-    "timm convnext": (from_timm("convnext_atto"), 0, {"stem"}),
-    "timm vit": (from_timm("vit_tiny_patch16_224", img_size=64, depth=3), 0, {"stem"}),
+    "timm convnext": (from_timm("convnext_atto", depths=(2, 1, 1, 1)), 0, {"stem"}),
+    "timm vit": (from_timm("vit_tiny_patch16_224", img_size=64, depth=3, embed_dim=48), 0, {"stem"}),
     "timm swin": (from_timm("swin_tiny_patch4_window7_224", **SMALL_SWIN), 0, {"stem"}),
-    "torchvision resnet18": (from_torchvision("resnet18"), 8, {"stem", "se", "activation"}),
-    "torchvision resnext": (from_torchvision("resnext50_32x4d"), 16, {"stem", "se", "activation"}),
-    "torchvision regnet": (from_torchvision("regnet_x_400mf"), 22, {"se", "activation"}),
+    "torchvision resnet18": (small_resnet(resnet.BasicBlock), 5, ALL_STEPS),
+    "torchvision resnext": (small_resnet(resnet.Bottleneck, groups=4, width_per_group=2), 5, ALL_STEPS),
+    "torchvision regnet": (small_regnet, 3, {"se", "activation"}),
     "torchvision densenet": (lambda: torchvision.models.DenseNet(8, (2, 2), 16), 0, {"activation"}),
-    "torchvision mobilenet": (from_torchvision("mobilenet_v2"), 10, {"se", "activation"}),
-    "torchvision convnext": (from_torchvision("convnext_tiny"), 0, {"stem"}),
+    "torchvision mobilenet": (small_mobilenet, 2, {"se", "activation"}),
+    "torchvision convnext": (small_convnext, 0, {"stem"}),
     "torchvision vit": (lambda: torchvision.models.VisionTransformer(**SMALL_VIT), 0, {"stem"}),
     "torchvision swin": (
         lambda: torchvision.models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4]),
@@ -67,7 +93,7 @@ FAMILIES = {
         {"stem"},
     ),
     "home-made": (PreActResNet, 3, {"se", "activation"}),
-    "home-made with pooling": (lambda: PreActResNet(pool=True), 3, {"stem", "se", "activation"}),
+    "home-made with pooling": (lambda: PreActResNet(pool=True), 3, ALL_STEPS),
 }
 KINKS = (
     "aten::relu",
@@ -124,9 +150,11 @@ def test_a_family_trains_keeps_its_shape_and_is_reported_truly(family):
         assert not now["aten::max_pool2d"]
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith("timm")])
+@pytest.mark.parametrize(
+    "family", ["resnet18", "resnetv2", "regnetx", "densenet", "mobilenetv3", "convnext", "vit", "swin"]
+)
 def test_timms_keep_their_feature_maps_through_an_export(family):
-    original, images = FAMILIES[family][0]().eval(), random_images(2, 3, 64, 64)
+    original, images = FAMILIES[f"timm {family}"][0]().eval(), random_images(2, 3, 64, 64)
     name, args = original.pretrained_cfg["architecture"], timm.models.get_model_args(original)
     args.pop("global_pool", None)
     backbone = timm.create_model(name, features_only=True, **args).eval()
@@ -155,6 +183,8 @@ def test_exports_load_in_a_new_process_with_the_same_logits(tmp_path):
             relax(model, 1 if family == "resnet18" else 0.4)
         export_model(model, family)
         logits[family] = model(images).detach()
+    export_model(ours := RaNet("ra_wrn_tiny").eval(), "ours")
+    logits["ours"] = ours(images).detach()
     torch.save((images, logits), "expected.pt")
     script = """
 import ra_blocks, timm, torch

@@ -11,7 +11,7 @@ import torch
 import torchvision
 from home_made import PreActResNet, with_statistics
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import TINY, fit, random_images, same_tensors
+from support import TINY, fit, random_images, same_tensors, snapshot
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -26,6 +26,7 @@ from ra_blocks import (
     evaluate,
     export_model,
     load_model,
+    register_activation,
     retrofit,
 )
 from ra_blocks.models.descriptions import describe
@@ -100,6 +101,30 @@ def test_a_change_that_keeps_the_function_keeps_the_description(kind, change):
     export_model(model, "export")
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(load_model("export")(IMAGES), model(IMAGES))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_network_of_another_precision_keeps_its_description(dtype):
+    assert describe(NETWORKS["spec"]().to(dtype))["kind"] == "spec"
+
+
+def test_describing_leaves_a_training_network_as_it_was():
+    model = NETWORKS["spec"]().train()
+    before = snapshot(model)
+    assert describe(model)["kind"] == "spec" and snapshot(model) == before
+
+
+def test_a_registered_part_may_be_random_and_keep_constants_outside_its_state():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.tensor(0.1), persistent=False)
+
+        def forward(self, x):
+            return x + self.scale * torch.randn_like(x)
+
+    register_activation("test_noisy", Noisy)
+    assert describe(RaNet(SPEC.replace(activation="test_noisy")))["kind"] == "spec"
 
 
 def test_loading_into_the_unedited_network_warns(caplog):

@@ -48,11 +48,11 @@ def test_published_sizes(name):
     assert found.wd_ratio == pytest.approx(ratio, abs=0.005)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("resnet101", "resnet101"), ("wrn101_2", "wide_resnet101_2")])
-def test_baselines_are_torchvisions(ours, theirs):
-    with torch.device("meta"):
-        reference = torchvision.models.get_model(theirs)
-    assert (cost(ours).params, cost(ours).macs) == counted(reference, (3, 224, 224))
+@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet101", "resnet152", "wrn50_2", "wrn101_2"])
+def test_baselines_have_torchvisions_published_counts(name):
+    published = torchvision.models.get_model_weights(name.replace("wrn", "wide_resnet")).DEFAULT.meta
+    assert cost(name).params == published["num_params"]
+    assert cost(name).macs / 1e9 == pytest.approx(published["_ops"], abs=6e-4)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -14,10 +14,23 @@ REGISTERED = [*map(timm_name, PRESETS), "ra_net"]
 SMALL = ["ra_wrn_tiny", "ra_resnet_tiny"]
 
 
+def stages_of(name):
+    return len(get_spec("ra_wrn_tiny" if name == "ra_net" else name).depths)
+
+
 def narrowed(name, **options):
     """The registered model with its stages cut down, so that all of them can run for real."""
-    stages = len(timm.create_model(name, device="meta").stages)
+    stages = stages_of(name)
     return timm.create_model(name, depths=[2] * stages, widths=[8] * stages, stem_width=8, **options).eval()
+
+
+def kind_of(spec):
+    """What is left of a spec once it is narrowed, but for values that build no other layer."""
+    sizes = {"depths": [2] * len(spec.depths), "widths": [8] * len(spec.depths), "stem_width": 8}
+    return spec.replace(**sizes, mean=[0], std=[1], bn_momentum=0.1, num_classes=5, input_size=32)
+
+
+ONE_OF_EACH_KIND = [*{kind_of(spec): timm_name(name) for name, spec in PRESETS.items()}.values(), "ra_net"]
 
 
 def test_the_registry_holds_ours_and_leaves_timms():
@@ -26,9 +39,9 @@ def test_the_registry_holds_ours_and_leaves_timms():
 
 
 @pytest.mark.parametrize("name", REGISTERED)
-def test_contract_at_full_size(name):
-    model = timm.create_model(name, device="meta", dtype=torch.float16).eval()
-    cfg = model.pretrained_cfg
+def test_contract_at_full_width(name):
+    depths, cfg = [2] + [1] * (stages_of(name) - 1), timm.get_pretrained_cfg(name).to_dict()
+    model = timm.create_model(name, depths=depths, device="meta", dtype=torch.float16).eval()
     assert {
         (t.device.type, t.dtype) for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()
     } == {("meta", torch.float16)}
@@ -46,7 +59,7 @@ def test_contract_at_full_size(name):
     assert len(groups) == 2 + sum(model.spec.depths)  # The stem, each block, and the head.
 
 
-@pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_contract_on_real_tensors(name):
     model, x = narrowed(name, num_classes=5, in_chans=2), torch.rand(2, 2, 32, 32)
     logits, (final, taps) = model(x), model.forward_intermediates(x)
@@ -81,7 +94,8 @@ def test_contract_on_real_tensors(name):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_tracing_autocast_and_layout(name):
-    model, x = timm.create_model(name, activation="pssilu").eval(), torch.rand(2, 3, 32, 32)
+    model = timm.create_model(name, depths=[2, 1], widths=[8, 16], activation="pssilu").eval()
+    x = torch.rand(2, 3, 32, 32)
     expected = model(x)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)

@@ -10,14 +10,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks import InputError, RaNet, TimmClassifier, cost, load_model, relax, retrofit, roadmap
+from ra_blocks.models.descriptions import describe
 from ra_blocks.models.edits import relaxation
 from ra_blocks.search import Algorithm, RandomSearch, load_space, nares_space
 
 
-def test_measuring_a_compiled_network_compiles_nothing():
+def test_measuring_or_describing_a_compiled_network_compiles_nothing():
     graphs = []
     model = torch.compile(RaNet(TINY), backend=lambda graph, _: graphs.append(graph) or graph)
-    assert cost(model) == cost(TINY) and graphs == []
+    partly = RaNet(TINY)
+    partly.stages = torch.compile(partly.stages, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert cost(model) == cost(TINY) and describe(model) == describe(partly) == describe(RaNet(TINY))
+    assert graphs == []
 
 
 def test_a_redesign_keeps_the_normalisation_inside_a_module():
