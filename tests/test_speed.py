@@ -14,7 +14,7 @@ from lightning_modules import MART, SAT, TRADES, FastAT
 from lightning_modules.callbacks import BestAndLast, Speed, WeightAveraging
 from lightning_modules.data import Augmentation, ImageData, Split
 from ra_blocks import RaNet, Result, evaluate, load_model
-from ra_blocks.attacks import APGD
+from ra_blocks.attacks import APGD, FGSM
 from ra_blocks.attacks.noise import image_generators
 from ra_blocks.core.devices import Compiled, prefers_channels_last
 
@@ -50,7 +50,6 @@ def test_a_network_that_would_crash_in_channels_last_is_kept_from_it(ra):
     ra("train", *QUICK, "speed.channels_last=true", "trainer.accelerator=cpu", fails="crashes PyTorch")
 
 
-@pytest.mark.slow
 def test_shrinking_batches_compile_once(traced, trained, digit_batch):
     plain, compiled = (evaluate(trained, *digit_batch, eps=0.15, compile=switch) for switch in (False, True))
     assert len(traced) == 1 and (plain.robust != compiled.robust).sum() <= 1
@@ -58,21 +57,21 @@ def test_shrinking_batches_compile_once(traced, trained, digit_batch):
     torch.testing.assert_close(Compiled(trained, batch_size=128)(x), trained(x))
 
 
-@pytest.mark.slow
 def test_one_process_compiles_any_number_of_networks(traced):
     for width in range(1, 11):
         Compiled(torch.nn.Linear(width, 2))(torch.rand(3, width))
     assert len(traced) == 10
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [SAT, TRADES])
+@pytest.mark.parametrize("kind", [SAT, TRADES])  # They attack in training mode, and in eval mode.
 def test_training_takes_the_same_steps_on_each_path(traced, digits, kind):
     torch.manual_seed(0)
     # At TRADES's usual start of 0.001, rounding alone decides the sign of the first gradient in places.
     start, weights = RaNet(WIDE), []
     for speed in ([], [Speed(channels_last=True)], [Speed(channels_last=False, compile=True)]):
-        method = kind(copy.deepcopy(start), eps=0.1, steps=2, start_std=0.05, seed=0)
+        method = kind(
+            copy.deepcopy(start), eps=0.1, steps=2, start_std=0.05, seed=0, validation_attack=FGSM(0.1)
+        )
         fit(
             method,
             ImageData(digits, batch_size=32, train_size=96, val_size=10),
@@ -86,12 +85,11 @@ def test_training_takes_the_same_steps_on_each_path(traced, digits, kind):
         torch.testing.assert_close(other, weights[0], atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("compiled_first", [True, False])
 def test_a_checkpoint_crosses_between_compiled_and_plain(traced, digits, compiled_first):
     for epochs, fast in ((1, compiled_first), (2, not compiled_first)):
         method, callbacks = (
-            FastAT(RaNet(WIDE), eps=0.1),
+            FastAT(RaNet(WIDE), eps=0.1, validation_attack=FGSM(0.1)),
             [Speed(fast, fast), WeightAveraging(), BestAndLast("c")],
         )
         data = ImageData(digits, batch_size=32, train_size=64, val_size=10)
@@ -106,7 +104,6 @@ def test_a_checkpoint_crosses_between_compiled_and_plain(traced, digits, compile
     assert traced and method.global_step == 4
 
 
-@pytest.mark.slow
 def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path, cold):
     env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     done = run_process(
@@ -123,7 +120,6 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path, cold):
     assert "runs uncompiled" in line and "compiler" in line and (tmp_path / "r/result.json").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_freed_memory_is_used_again(tmp_path):
     script = """import resource, torch, ra_blocks

@@ -6,7 +6,7 @@ from lightning_modules.callbacks.collapse import CollapseGuard
 from lightning_modules.callbacks.cost import TrainingCost
 from lightning_modules.callbacks.speed import Speed
 from lightning_modules.callbacks.validation import RobustValidation
-from lightning_modules.methods.relaxing import Relax
+from lightning_modules.methods.progress import Relax
 
 __all__ = [
     "BestAndLast",

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods import Method
 from lightning_modules.methods.moving_average import MovingAverage
-from lightning_modules.methods.schedules import position
+from lightning_modules.methods.progress import position
 from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.core.arguments import check_number
 from ra_blocks.models.loading import HEADER

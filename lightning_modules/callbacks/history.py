@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from rich.console import Console
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.schedules import KnowsEarlierEpochs, position
+from lightning_modules.methods.progress import KnowsEarlierEpochs, position
 from lightning_modules.runtime.console import ProgressLine
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import write_csv

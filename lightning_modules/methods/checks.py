@@ -1,6 +1,7 @@
-"""What a method watches for as it trains: a wrong head, untrained parameters, and overflows in float16."""
+"""What a method watches for as it trains: a wrong head, code that goes unused, and overflows in float16."""
 
 import logging
+import math
 
 import torch
 from lightning import LightningModule, Trainer
@@ -10,6 +11,7 @@ from lightning_modules.methods.passes import uncounted
 from ra_blocks.attacks.classifier import check_logits, top_class
 from ra_blocks.attacks.guard import materialize, untouched
 from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.core.arguments import some_of
 
 logger = logging.getLogger("ra_blocks")
 
@@ -59,11 +61,47 @@ class HeadCheck:
             )
 
 
-def untrained_parameters(module: LightningModule) -> list[str]:
+def _untrained_parameters(module: LightningModule) -> list[str]:
     """The names of those that get gradients, and that no optimiser holds."""
     groups = (group for optimizer in module.trainer.optimizers for group in optimizer.param_groups)
     updated = {parameter for group in groups for parameter in group["params"]}
     return [name for name, p in module.named_parameters() if p.grad is not None and p not in updated]
+
+
+class Mistakes:
+    """Warns once of code and settings that an epoch has ignored, and that were meant to count."""
+
+    def __init__(self) -> None:
+        self._warned_of: set[str] = set()
+
+    def warn(
+        self, method: LightningModule, *, bypasses_forward: bool, needs_length: bool, built_optimizer: bool
+    ) -> None:
+        name, found = type(method).__name__, []
+        if bypasses_forward:
+            found.append(
+                f"Training and validation call the network, not {name}.forward. "
+                "Move that code into the network."
+            )
+        if "loss" in dict(method.named_children()):
+            found.append(
+                f"{name} has a module called loss, which is not used. Override the method loss() to call it."
+            )
+        if needs_length and math.isinf(method.trainer.num_training_batches):
+            found.append(
+                "The loader has no length, so the schedule and the warm-up cannot tell how far the run is. "
+                "Set limit_train_batches to the number of batches in an epoch."
+            )
+        if built_optimizer and (untrained := _untrained_parameters(method)):
+            found.append(
+                f"These get gradients and are not trained: {some_of(untrained)}. The optimiser has only the "
+                "network's parameters that were trainable at the start. To train others, override "
+                "configure_optimizers."
+            )
+        for mistake in found:
+            if mistake not in self._warned_of and method.trainer.is_global_zero:
+                logger.warning("%s", mistake)
+        self._warned_of.update(found)
 
 
 class Overflows:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, cast
 
 import torch
@@ -14,17 +14,16 @@ from torchmetrics import MeanMetric
 
 from lightning_modules.methods import saving
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.checks import AFTER_DIVERGENCE, HeadCheck, Overflows, untrained_parameters
+from lightning_modules.methods.checks import AFTER_DIVERGENCE, HeadCheck, Mistakes, Overflows
 from lightning_modules.methods.moving_average import MovingAverage
 from lightning_modules.methods.optimizers import Optimizer, OptimizerChoice, check_optimizer, make_optimizer
-from lightning_modules.methods.relaxing import Relax
+from lightning_modules.methods.progress import Relax, position
 from lightning_modules.methods.schedules import (
     CosineSchedule,
     Schedule,
     ScheduleChoice,
     ScheduledRates,
     check_schedule,
-    position,
     scheduler_config,
 )
 from lightning_modules.metrics import ValidationMetrics, log_agreed
@@ -41,16 +40,14 @@ from ra_blocks.attacks.classifier import (
 )
 from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.attacks.pgd import parse_step_size
-from ra_blocks.core.arguments import check_choice, check_int, check_number, keywords_of, some_of
+from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import images_in, unpack
-from ra_blocks.models.descriptions import uncompiled
 from ra_blocks.models.edits import relaxation
 from ra_blocks.models.loading import HEADER, header
-from ra_blocks.models.network import RaNet
 from ra_blocks.models.weights import named_as
 
 if TYPE_CHECKING:
@@ -170,9 +167,11 @@ class Method(saving.RecordsArguments, LightningModule):
         self._wrapper: list[nn.Module] = []  # In a list, it stays out of the state dict and of DDP.
         self._head_check = HeadCheck()
         self._overflows: Overflows | None = None
-        self._warned_of: set[str] = set()
+        self._mistakes = Mistakes()
         self._choose_optimizer(optimizer, schedule, lr)
-        self._keep_arguments(drew_seed=seed is None)
+        self._arguments.complete(model, drawn_seed=self.seed if seed is None else None)
+        self._shown = {"eps": self.eps, "norm": self.norm} | self._arguments.of_our_class()
+        internals.set_hparams(self, self._shown)
 
     # What a method of your own overrides.
 
@@ -261,7 +260,7 @@ class Method(saving.RecordsArguments, LightningModule):
             raise InputError("With automatic_optimization off, override training_step to step the optimiser.")
         # Lightning refuses two values for a name that the data module logs too, such as `seed`.
         theirs = getattr(getattr(self.trainer, "datamodule", None), "hparams", {})
-        internals.keep_from_loggers(self, self._logged_arguments.intersection(theirs))
+        internals.keep_from_loggers(self, self._shown.keys() & theirs.keys())
         if stage == "fit":
             self.weight_average = None  # An earlier fit's average would never be updated.
 
@@ -334,10 +333,13 @@ class Method(saving.RecordsArguments, LightningModule):
     def on_train_epoch_end(self) -> None:
         self._share_buffers()
         self._head_check.warn_of_unused_outputs(self.trainer)
-        for mistake in self._mistakes():
-            if mistake not in self._warned_of and self.trainer.is_global_zero:
-                logger.warning("%s", mistake)
-            self._warned_of.add(mistake)
+        has_last_epoch = (self.trainer.max_epochs or -1) > 0
+        self._mistakes.warn(
+            self,
+            bypasses_forward=self._overrides("forward") and not self._overrides("training_step"),
+            needs_length=bool(self.eps_warmup_epochs) or (self._is_scheduled() and has_last_epoch),
+            built_optimizer=self._uses_built_optimizer(),
+        )
         for name in TRAIN_METRICS:
             if (mean := self.running_mean(name)).update_called:
                 log_agreed(self, {name: mean.compute()}, prog_bar=True)
@@ -354,31 +356,6 @@ class Method(saving.RecordsArguments, LightningModule):
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Method, name)
-
-    def _mistakes(self) -> Iterator[str]:
-        """Code and settings that the epoch has ignored, and that their author would expect to count."""
-        name, trainer = type(self).__name__, self.trainer
-        if self._overrides("forward") and not self._overrides("training_step"):
-            yield (
-                f"Training and validation call the network, not {name}.forward. "
-                "Move that code into the network."
-            )
-        if "loss" in dict(self.named_children()):
-            yield (
-                f"{name} has a module called loss, which is not used. Override the method loss() to call it."
-            )
-        follows_epochs = self.eps_warmup_epochs or (self._is_scheduled() and (trainer.max_epochs or -1) > 0)
-        if follows_epochs and math.isinf(trainer.num_training_batches):
-            yield (
-                "The loader has no length, so the schedule and the warm-up cannot tell how far the run is. "
-                "Set limit_train_batches to the number of batches in an epoch."
-            )
-        if self._uses_built_optimizer() and (untrained := untrained_parameters(self)):
-            yield (
-                f"These get gradients and are not trained: {some_of(untrained)}. The optimiser has only the "
-                "network's parameters that were trainable at the start. To train others, override "
-                "configure_optimizers."
-            )
 
     # The optimiser and its rate. We never set the rate of an optimiser that came from elsewhere.
 
@@ -520,39 +497,11 @@ class Method(saving.RecordsArguments, LightningModule):
 
     # Checkpoints. The state dict has the live weights, and the header has the settings and any average.
 
-    def _keep_arguments(self, *, drew_seed: bool) -> None:
-        self._name_network(self.model)
-        if drew_seed and "seed" in keywords_of(type(self)):
-            self._arguments["seed"] = self.seed
-        # A subclass's own arguments are its to log or to keep private.
-        ours = keywords_of(
-            next(base for base in type(self).__mro__ if base.__module__.startswith(__package__))
-        )
-        shown = {n: v for n, v in self._arguments.items() if n in ours and v not in (None, saving.NETWORK)}
-        internals.set_hparams(self, {"eps": self.eps, "norm": self.norm} | shown)
-        self._logged_arguments = {"eps", "norm", *shown}
-
-    def _saved_settings(self) -> dict[str, Any]:
-        arguments, network, takes = dict(self._arguments), uncompiled(self.model), keywords_of(type(self))
-        if internals.has_saved_hyperparameters(self):
-            # What save_hyperparameters ignored stays unsaved.
-            arguments = {n: v for n, v in arguments.items() if n in self.hparams or v == saving.NETWORK}
-        changed: dict[str, Any] = {}
-        if getattr(self, "lr", None) not in (None, self._given_lr) and "lr" in takes:  # Tuner has set it.
-            changed["lr"] = saving.encode(self.lr)
-        if "configure_optimizers" in vars(self) and "optimizer" in takes:
-            changed["optimizer"] = saving.unsaved("set from outside, as by LightningCLI")
-        rates = ("drop_rate", "drop_path_rate") if type(network) is RaNet else ()
-        return {
-            "class": saving.constructor_of(type(self)),
-            "arguments": arguments,
-            "changed": changed,
-            "drop_rates": {name: getattr(network, name) for name in rates if hasattr(network, name)},
-        }
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
-        described["method"] = self._saved_settings()
+        lr = getattr(self, "lr", None)
+        tuned_lr = None if lr == self._given_lr else lr
+        described["method"] = self._arguments.describe(self, self.model, tuned_lr=tuned_lr)
         if statistics := self.loader_statistics:
             described["loader"] = {"mean": list(statistics.mean), "std": list(statistics.std)}
         checkpoint.setdefault(HEADER, {}).update(described)

@@ -59,9 +59,6 @@ class MovingAverage:
             if live.is_floating_point() or live.is_complex()
         ]
         torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - decay)
-        if self._copy is not None:
-            for kept, live in zip(self._copy.buffers(), network.buffers(), strict=True):
-                kept.copy_(live)
 
     def finish(self, network: nn.Module) -> None:
         """Training is over. From now on, the average holds only until `network` is given other weights."""
@@ -100,6 +97,8 @@ class MovingAverage:
                 ) from None
             _assign(averaged, self._averages)
             self._copy, self._averages = averaged, list(averaged.parameters())
+        for kept, live in zip(self._copy.buffers(), network.buffers(), strict=True):
+            kept.copy_(live)
         return self._copy.to(device_of(network))
 
     def save_into(self, checkpoint: dict[str, Any], module: nn.Module, network: nn.Module) -> None:

@@ -14,6 +14,7 @@ from typing import IO, Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
+from lightning import LightningModule
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
@@ -21,14 +22,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_modules.methods.optimizers import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
+from lightning_modules.runtime.lightning_internals import has_saved_hyperparameters
 from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
 from ra_blocks.core.arguments import keywords_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
 from ra_blocks.core.migrations_methods import migrate_method_settings
 from ra_blocks.core.tensor_files import read_tensors
-from ra_blocks.models.descriptions import builder
+from ra_blocks.models.descriptions import builder, uncompiled
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
+from ra_blocks.models.network import RaNet
 
 logger = logging.getLogger("ra_blocks")
 
@@ -43,28 +46,67 @@ _REGISTERED: dict[str, type] = {kind.__name__: kind for kind in _SETTINGS}
 _OPTIMIZING = ("torch.optim.", "timm.optim.")
 
 
-class RecordsArguments:
-    """Notes a constructor's arguments before it runs, since a subclass may convert them before ours does."""
+class Arguments:
+    """The arguments of one call of a method's constructor, as plain data."""
 
-    _arguments: dict[str, Any]
-
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    def __init__(self, kind: type[Any], args: Sequence[object], kwargs: dict[str, object]) -> None:
+        _, *parameters = inspect.signature(kind.__init__).parameters.values()
         positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         defaults = {p.name: p.default for p in parameters if type(p.default) in (bool, int, float, str)}
         given = defaults | dict(zip(positional, args, strict=False)) | kwargs
+        self.kind = kind
+        self.values = {name: v if isinstance(v, nn.Module) else encode(v) for name, v in given.items()}
+
+    def complete(self, network: nn.Module, *, drawn_seed: int | None) -> None:
+        """Say which of the modules among the arguments is the network. No other one can be saved."""
+        for name, value in self.values.items():
+            if isinstance(value, nn.Module):
+                self.values[name] = NETWORK if value is network else encode(value)
+        if drawn_seed is not None and "seed" in keywords_of(self.kind):
+            self.values["seed"] = drawn_seed
+
+    def of_our_class(self) -> dict[str, Any]:
+        """Those for loggers. A subclass's own arguments are its to log or to keep private."""
+        ours = keywords_of(next(c for c in self.kind.__mro__ if c.__module__.startswith(__package__)))
+        return {name: v for name, v in self.values.items() if name in ours and v not in (None, NETWORK)}
+
+    def describe(
+        self, method: LightningModule, network: nn.Module, *, tuned_lr: float | None
+    ) -> dict[str, Any]:
+        """What `rebuild` needs from a checkpoint's header, with what has been changed since the call."""
+        arguments, network, takes = dict(self.values), uncompiled(network), keywords_of(self.kind)
+        if has_saved_hyperparameters(method):  # What that call ignored stays unsaved.
+            arguments = {name: v for name, v in arguments.items() if name in method.hparams or v == NETWORK}
+        changed: dict[str, Any] = {}
+        if tuned_lr is not None and "lr" in takes:
+            changed["lr"] = encode(tuned_lr)
+        if "configure_optimizers" in vars(method) and "optimizer" in takes:
+            changed["optimizer"] = _unsaved("set from outside, as by LightningCLI")
+        rates = ("drop_rate", "drop_path_rate") if type(network) is RaNet else ()
+        return {
+            "class": _constructor_of(self.kind),
+            "arguments": arguments,
+            "changed": changed,
+            "drop_rates": {name: getattr(network, name) for name in rates if hasattr(network, name)},
+        }
+
+
+class RecordsArguments:
+    """Notes a constructor's arguments before it runs.
+
+    `save_hyperparameters` reads them off the stack instead. By then, a subclass may have converted or popped
+    some, as in `eps = eps / 255`, and it would come back as another method.
+    """
+
+    _arguments: Arguments
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         instance = super().__new__(cls)
-        instance._arguments = {n: v if isinstance(v, nn.Module) else encode(v) for n, v in given.items()}
+        instance._arguments = Arguments(cls, args, kwargs)
         return instance
 
-    def _name_network(self, network: nn.Module) -> None:
-        """Say which of the modules among the arguments is the network. No other one can be saved."""
-        for name, value in self._arguments.items():
-            if isinstance(value, nn.Module):
-                self._arguments[name] = NETWORK if value is network else encode(value)
 
-
-def constructor_of(kind: type) -> str:
+def _constructor_of(kind: type) -> str:
     """The name of the class whose `__init__` builds a `kind`."""
     return next(base.__name__ for base in kind.__mro__ if "__init__" in vars(base))
 
@@ -73,7 +115,7 @@ def _path(kind: object) -> str:
     return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__qualname__', type(kind).__qualname__)}"
 
 
-def unsaved(what: str) -> dict[str, str]:
+def _unsaved(what: str) -> dict[str, str]:
     return {"unsaved": what}
 
 
@@ -84,14 +126,14 @@ def encode(value: object) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, torch.Tensor | np.ndarray):
-        return {"tensor": value.tolist()} if value.flatten().shape[0] <= 1000 else unsaved("a large tensor")
+        return {"tensor": value.tolist()} if value.flatten().shape[0] <= 1000 else _unsaved("a large tensor")
     if isinstance(value, PurePath):
         return {"pathlib": str(value)}
     if isinstance(value, Mapping):
         try:
             items = {key: encode(item) for key, item in value.items()}
         except Exception:  # A config with a missing or unresolved value raises an error of its library's.
-            return unsaved(_path(type(value)))
+            return _unsaved(_path(type(value)))
         return items if type(value) is dict else {"attributes": items}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         return tuple(map(encode, value)) if isinstance(value, tuple) else list(map(encode, value))
@@ -101,7 +143,7 @@ def encode(value: object) -> Any:
     if isinstance(function, type) and _path(function).startswith(_OPTIMIZING):
         return {"partial": _path(function), "init_args": encode(getattr(value, "keywords", {}))}
     has_name = inspect.isroutine(function) or isinstance(function, type)
-    return unsaved(_path(function if has_name else type(function)))
+    return _unsaved(_path(function if has_name else type(function)))
 
 
 def _optimizing_class(path: str) -> type:
@@ -198,7 +240,7 @@ def _saved_arguments(kind: type, checkpoint: Mapping[str, Any]) -> tuple[dict[st
     takes, container = keywords_of(kind), checkpoint.get("hparams_name")
     kept = {container: kept} if container in takes else kept
     # A subclass that keeps its base's constructor takes the same arguments.
-    if method.get("class") == constructor_of(kind):
+    if method.get("class") == _constructor_of(kind):
         saved = method["arguments"]
         return {name: kept.get(name, value) for name, value in saved.items()} | method["changed"], True
     own = {} if method else {name: value for name, value in kept.items() if name in takes}

@@ -28,7 +28,6 @@ def epoch_of(path):
     return torch.load(path, weights_only=True)["epoch"]
 
 
-@pytest.mark.slow
 def test_the_average_follows_the_published_rule(digits):
     states = []
 

@@ -44,7 +44,6 @@ def test_the_collapse_guard(digits, trained, caplog, collapses, epochs):
     assert ("collapsed in epoch 3" in caplog.text) == collapses and epoch_of("c/best.ckpt") == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("samples", [64, 0])
 def test_a_collapse_that_passes_pgd_is_stopped_and_is_not_the_best(digits, trained, samples):
     """From epoch 3 the network is a natural one, whose huge logits leave the cross-entropy no gradient."""
@@ -66,7 +65,6 @@ def test_a_collapse_that_passes_pgd_is_stopped_and_is_not_the_best(digits, train
         assert (epochs, best, guard.message) == (4, {2}, None)
 
 
-@pytest.mark.slow
 def test_a_run_that_collapses_by_itself_is_stopped(digits, digit_batch):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10))

@@ -1,4 +1,4 @@
-"""Every method through Lightning's documented features, with the rate and the budget that were applied."""
+"""The methods through Lightning's documented features, with the rate and the budget that were applied."""
 
 import functools
 import sys
@@ -22,6 +22,7 @@ from lightning_modules import MART, NFGSM, SAT, TRADES, FastAT, Natural
 from lightning_modules.data import read_digits
 from lightning_modules.methods import Optimizer, StepSchedule
 from ra_blocks import RaNet, evaluate
+from ra_blocks.attacks import FGSM
 
 EPS = 0.07
 REACH = {Natural: 0, SAT: 1, TRADES: 1, MART: 1, FastAT: 1, NFGSM: 3}
@@ -29,7 +30,13 @@ OWN = {SAT: {"steps": 2}, TRADES: {"steps": 2, "beta": 2.0}, MART: {"steps": 2, 
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.004)
 HALVING = functools.partial(StepLR, step_size=1, gamma=0.5)
 
-pytestmark = pytest.mark.parametrize("method", REACH, ids=lambda method: method.__name__)
+each_method = pytest.mark.parametrize("method", REACH, ids=lambda method: method.__name__)
+
+
+@pytest.fixture
+def method():
+    """One is enough for a feature that `Method` alone takes part in."""
+    return TRADES
 
 
 class Digits(LightningDataModule):
@@ -71,6 +78,7 @@ def build(method, model=None, **options):
     return method(model or smooth_mlp(), eps=EPS, seed=0, **OWN.get(method, {}) | options)
 
 
+@each_method
 def test_fit_validate_test_and_predict(method, trained):
     module, data = build(method, trained, optimizer=ADAMW, schedule=HALVING), Digits()
     trainer = fit(module, data, max_epochs=2, callbacks=[applied := Applied()], num_sanity_val_steps=1)
@@ -97,6 +105,7 @@ def test_fit_validate_test_and_predict(method, trained):
     ],
     ids=["theirs", "ours"],
 )
+@each_method
 def test_resuming_from_a_model_checkpoint_is_exact(method, options):
     whole, resumed = build(method, **options), build(method, smooth_mlp(seed=1), **options)
     fit(whole, Digits(), max_epochs=2, callbacks=[callbacks.ModelCheckpoint("c", "{epoch}", save_top_k=-1)])
@@ -105,11 +114,10 @@ def test_resuming_from_a_model_checkpoint_is_exact(method, options):
     assert same_tensors(whole.state_dict(), resumed.state_dict())
 
 
-@pytest.mark.slow
+@each_method
 def test_the_best_checkpoint_comes_back_with_its_settings(method):
-    module = build(
-        method, RaNet(TINY, drop_rate=0.25), optimizer=ADAMW, schedule=HALVING, label_smoothing=0.1
-    )
+    options = {"optimizer": ADAMW, "schedule": HALVING, "validation_attack": FGSM(EPS)}
+    module = build(method, RaNet(TINY, drop_rate=0.25), label_smoothing=0.1, **options)
     best = callbacks.ModelCheckpoint(monitor=module.monitor, mode="max")
     trainer = fit(module, Digits(), max_epochs=2, callbacks=[best])
     back = method.load_from_checkpoint(best.best_model_path)
@@ -150,7 +158,6 @@ def test_tensorboard_shows_the_rate_that_was_applied_and_the_budget(method):
     assert yaml.safe_load(Path("tb/hparams.yaml").read_text().replace("!!python/tuple", ""))["eps"] == EPS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, ADAMW], ids=["ours", "theirs"])
 def test_the_tuner_tries_its_own_rates_and_its_choice_is_used(method, optimizer):
     module, tried = build(method, optimizer=optimizer, schedule=StepSchedule(milestones=[])), []
@@ -166,7 +173,6 @@ def test_the_tuner_tries_its_own_rates_and_its_choice_is_used(method, optimizer)
     assert method.load_from_checkpoint("tuned.ckpt", model=smooth_mlp()).lr == finder.suggestion()
 
 
-@pytest.mark.slow
 def test_the_tuner_scales_the_batch(method):
     trainer, data = quiet_trainer(callbacks=[applied := Applied()]), Digits(2)
     Tuner(trainer).scale_batch_size(
@@ -177,17 +183,23 @@ def test_the_tuner_scales_the_batch(method):
     assert data.hparams.batch_size > 2 and set(applied.rates) == {0.004}
 
 
-@pytest.mark.slow
+TOP_LEVEL = (
+    "--optimizer=AdamW --optimizer.lr=0.004 --lr_scheduler=StepLR "
+    "--lr_scheduler.step_size=1 --lr_scheduler.gamma=0.5"
+)
+INJECTED = (
+    "--model.optimizer=torch.optim.AdamW --model.optimizer.lr=0.004 "
+    "--model.schedule=torch.optim.lr_scheduler.StepLR --model.schedule.step_size=1 "
+    "--model.schedule.gamma=0.5"
+)
+
+
 @pytest.mark.parametrize(
-    "flags",
+    ("method", "flags"),
     [
-        "--optimizer=AdamW --optimizer.lr=0.004 --lr_scheduler=StepLR "
-        "--lr_scheduler.step_size=1 --lr_scheduler.gamma=0.5",
-        "--model.optimizer=torch.optim.AdamW --model.optimizer.lr=0.004 "
-        "--model.schedule=torch.optim.lr_scheduler.StepLR --model.schedule.step_size=1 "
-        "--model.schedule.gamma=0.5",
+        pytest.param(TRADES, TOP_LEVEL, id="top-level"),
+        *(pytest.param(method, INJECTED, id=method.__name__) for method in REACH),
     ],
-    ids=["top-level", "injected"],
 )
 def test_lightning_cli(method, flags, monkeypatch):
     network = "--model.model=ra_blocks.RaNet --model.model.spec=ra_wrn_tiny --model.model.in_chans=1"
@@ -210,47 +222,26 @@ def test_lightning_cli(method, flags, monkeypatch):
     assert back.eps == EPS and same_tensors(back.state_dict(), cli.model.state_dict())
 
 
-@pytest.fixture(scope="module")
-def on_two_processes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    run_process(sys.executable, __file__, cwd=folder)
-    return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
-
-
 def _odd_loaders():
     """Of 11 images and of 1, so that Lightning's sampler repeats one of each."""
     images, labels = Digits().tensors
     return [DataLoader(TensorDataset(images[:count], labels[:count]), 4) for count in (11, 1)]
 
 
-@pytest.mark.slow
-def test_two_processes_under_lightnings_own_launcher(method, on_two_processes):
-    (applied, weights, scores), (_, other_weights, other_scores) = (
-        rank[method.__name__] for rank in on_two_processes
-    )
+def test_two_processes_under_lightnings_own_launcher(tmp_path):
+    run_process(sys.executable, __file__, cwd=tmp_path)
+    (applied, weights, scores), (_, other_weights, other_scores) = (torch.load(f"rank{n}.pt") for n in (0, 1))
     vars(watch := Applied()).update(applied)
-    watch.check(method, [0.004, 0.002])
+    watch.check(TRADES, [0.004, 0.002])
     assert same_tensors(weights, other_weights) and scores == other_scores
-    (alone := build(method)).load_state_dict(weights)
+    (alone := build(TRADES)).load_state_dict(weights)
     assert scores == quiet_trainer().test(alone, _odd_loaders(), verbose=False)
 
 
 if __name__ == "__main__":
-    found = {}
-    for kind in REACH:
-        module = build(kind, optimizer=ADAMW, schedule=HALVING)
-        done = fit(
-            module,
-            Digits(),
-            max_epochs=2,
-            devices=2,
-            strategy="ddp",
-            callbacks=[watch := Applied()],
-            enable_checkpointing=False,
-        )
-        found[kind.__name__] = (
-            {"rates": watch.rates, "reach": watch.reach},
-            module.state_dict(),
-            done.test(module, _odd_loaders(), verbose=False),
-        )
+    module, watch = build(TRADES, optimizer=ADAMW, schedule=HALVING), Applied()
+    two = {"devices": 2, "strategy": "ddp", "enable_checkpointing": False}
+    done = fit(module, Digits(), max_epochs=2, callbacks=[watch], **two)
+    scores = done.test(module, _odd_loaders(), verbose=False)
+    found = {"rates": watch.rates, "reach": watch.reach}, module.state_dict(), scores
     torch.save(found, f"rank{done.global_rank}.pt")

@@ -50,7 +50,6 @@ def test_each_method_makes_its_passes(method, options, expected, loader):
     assert passes_per_image(method(smooth_mlp(), eps=0.1, **options), loader) == expected
 
 
-@pytest.mark.slow
 def test_validation_the_guard_averaging_and_the_fast_paths_add_none(loader):
     callbacks = Speed(), CollapseGuard(drop=0), WeightAveraging()
     module = FastAT(RaNet(TINY), eps=0.01)

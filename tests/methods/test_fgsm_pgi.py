@@ -140,7 +140,6 @@ def _trained(**options):
     return module, fit(module, loader, max_epochs=3, **options)
 
 
-@pytest.mark.slow
 def test_two_processes_keep_the_same_perturbations_as_one(tmp_path):
     run_process(sys.executable, __file__, cwd=tmp_path)
     (first, kept), (second, also_kept) = (torch.load(f"rank{rank}.pt") for rank in (0, 1))

@@ -44,7 +44,6 @@ def seen_by(layer, model, **statistics):
     return seen[0][0], [warning for warning in result.warnings if "twice" in warning]
 
 
-@pytest.mark.slow
 def test_their_checkpoint_records_what_the_attack_was_told(trained):
     logits = save(Theirs(trained), RobustValidation(FGSM(0.1).normalized(**STATISTICS)))
     loaded = load_model("saved.ckpt", into=Theirs(trained))
@@ -54,7 +53,6 @@ def test_their_checkpoint_records_what_the_attack_was_told(trained):
     assert warnings == []
 
 
-@pytest.mark.slow
 def test_recorded_statistics_replace_those_assumed_for_a_known_layout():
     from torchvision.models.resnet import BasicBlock, ResNet
 
@@ -64,7 +62,6 @@ def test_recorded_statistics_replace_those_assumed_for_a_known_layout():
     torch.testing.assert_close(load_model("saved.ckpt")(PIXELS), logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_network_that_absorbed_its_loaders_statistics_is_given_pixels():
     logits = save(Natural(RaNet(TINY.replace(mean=[0.5], std=[2.0])), eps=0.1, **STATISTICS))
     loaded = load_model("saved.ckpt")

@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from lightning import Trainer
 from support import TINY, fit, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_modules import MART, NFGSM, SAT, TRADES, FastAT, Natural
+from lightning_modules import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
 from lightning_modules.data import ImageData
 from lightning_modules.methods import Optimizer, StepSchedule
 from ra_blocks import RaNet, evaluate, load_model
@@ -18,6 +19,22 @@ CONSTANT = StepSchedule(milestones=[])
 
 def loader(batch, size=32):
     return DataLoader(TensorDataset(*(tensor[:size] for tensor in batch)), batch_size=size)
+
+
+@pytest.mark.parametrize("method", [*METHODS, FGSMPGI])
+def test_a_method_lists_the_shared_arguments_and_hands_each_on(method, monkeypatch):
+    shared, own = (inspect.signature(kind).parameters for kind in (Method, method))
+    assert {name: own[name] for name in shared} == shared
+    given, received = {name: object() for name in shared}, {}
+
+    def receive(self, model, **options):
+        received.update(options, model=model)
+        raise InterruptedError
+
+    monkeypatch.setattr(Method, "__init__", receive)
+    with pytest.raises(InterruptedError):
+        method(**given)
+    assert received == given
 
 
 @pytest.mark.parametrize("awp_gamma", [0, 0.01])
@@ -49,13 +66,14 @@ def test_a_plain_trainer_fits_validates_and_tests_any_module(digit_batch, tmp_pa
     assert torch.equal(loaded[1].weight, module.model[1].weight)
 
 
-@pytest.mark.slow
 def test_each_method_is_far_more_robust_than_natural_training(digits, digit_batch):
     def robust_accuracy(method):
         model = smooth_mlp()
-        module = method(model, eps=0.15, seed=0, optimizer=Optimizer(name="adamw", lr=0.03, weight_decay=0))
-        fit(module, ImageData(digits, batch_size=64), max_epochs=20, limit_val_batches=0)
-        return evaluate(model, *digit_batch, eps=0.15).robust_accuracy
+        options = {"steps": 3, "step_ratio": 0.5} if method in (SAT, TRADES, MART) else {}
+        optimizer = Optimizer(name="adamw", lr=0.05, weight_decay=0)
+        module = method(model, eps=0.15, seed=0, optimizer=optimizer, **options)
+        fit(module, ImageData(digits, batch_size=128), max_epochs=14, limit_val_batches=0)
+        return evaluate(model, *digit_batch, eps=0.15, suite="pgd").robust_accuracy
 
     natural, *adversarial = map(robust_accuracy, METHODS)
     assert min(adversarial) > natural + 0.25

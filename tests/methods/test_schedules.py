@@ -4,6 +4,7 @@ from support import TINY
 from torch.optim import lr_scheduler
 
 from lightning_modules.methods import CosineSchedule, CyclicSchedule, Optimizer, StepSchedule
+from lightning_modules.methods.schedules import ScheduledRates
 from ra_blocks import RaNet
 
 
@@ -23,9 +24,9 @@ from ra_blocks import RaNet
 def test_schedules_match_pytorchs(ours, theirs, momentum):
     settings, model = Optimizer(lr=0.2, momentum=momentum), torch.nn.Linear(1, 1)
     optimizer, reference = settings.build(model), settings.build(model)
-    scheduler = theirs(reference)
+    rates, scheduler = ScheduledRates(optimizer, ours), theirs(reference)
     for epoch in range(379):
-        settings.apply(optimizer, ours(epoch, 380))
+        rates.apply(epoch, 380)
         for key in ("lr", "momentum"):
             assert optimizer.param_groups[0][key] == pytest.approx(reference.param_groups[0][key], abs=1e-9)
         reference.step()

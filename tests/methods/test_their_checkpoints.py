@@ -5,6 +5,7 @@ import shutil
 import fsspec
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import TorchCheckpointIO
 from support import ROOT, TINY, RunsCode, fit, quiet_trainer, same_tensors, smooth_mlp
 from torch import nn
@@ -14,7 +15,7 @@ from lightning_modules import SAT, TRADES, FastAT, Natural
 from lightning_modules.callbacks import BestAndLast, WeightAveraging
 from lightning_modules.methods import CyclicSchedule, Optimizer
 from ra_blocks import InputError, RaNet, TimmClassifier, export_model, load_model
-from ra_blocks.attacks import APGD
+from ra_blocks.attacks import APGD, FGSM
 
 
 @pytest.fixture
@@ -27,7 +28,6 @@ def saved(module, loader, **options):
     return "saved.ckpt"
 
 
-@pytest.mark.slow
 def test_every_setting_comes_back(loader):
     settings = {
         "norm": "L2",
@@ -56,7 +56,6 @@ def test_every_setting_comes_back(loader):
     assert TRADES.load_from_checkpoint(path, beta=9).beta == 9
 
 
-@pytest.mark.slow
 def test_a_timm_model_is_rebuilt_and_another_is_asked_for(loader):
     network = TimmClassifier("test_resnet", in_chans=1, num_classes=10)
     assert same_tensors(
@@ -85,7 +84,6 @@ def test_a_subclass_is_called_as_it_was(loader):
     assert (back.hparams.weight, back.eps) == (4, 0.02)
 
 
-@pytest.mark.slow
 def test_what_was_code_must_be_passed_again(loader):
     with pytest.raises(InputError, match="Pass note="):
         Fixed.load_from_checkpoint(saved(Fixed(8, note=object()), loader))
@@ -132,7 +130,6 @@ def test_another_methods_checkpoint_is_not_taken_for_this_ones(loader, caplog):
     assert (back.eps, back.batchnorm) == (0.02, "train") and "was saved by a TRADES" in caplog.text
 
 
-@pytest.mark.slow
 def test_live_and_averaged_weights(loader):
     module, averaging = Natural(RaNet(TINY)), WeightAveraging(0.9, warmup=0)
     path = saved(module, loader, callbacks=[averaging])
@@ -151,7 +148,15 @@ def test_live_and_averaged_weights(loader):
         )
 
 
-@pytest.mark.slow
+def test_a_checkpoint_from_the_middle_of_a_validation_has_both_sets_of_weights(loader):
+    module = Natural(RaNet(TINY), validation_attack=FGSM(0.1))
+    saving = LambdaCallback(on_validation_batch_end=lambda trainer, *_: trainer.save_checkpoint("saved.ckpt"))
+    quiet_trainer(callbacks=[WeightAveraging(0.9, warmup=0), saving]).fit(module, loader, loader)
+    assert not same_tensors(module.model.state_dict(), module.scored_model.state_dict())
+    for choice, expected in (("live", module.model), ("averaged", module.scored_model)):
+        assert same_tensors(load_model("saved.ckpt", weights=choice).state_dict(), expected.state_dict())
+
+
 @pytest.mark.parametrize("first", [True, False])
 def test_a_compiled_network_resumes_uncompiled_and_back(loader, first):
     def run(is_compiled, epochs, **options):

@@ -62,11 +62,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("method", [SAT, MART])
-def test_a_form_of_batch_changes_nothing(method, form, pairs):
+def test_a_form_of_batch_changes_nothing(method, pairs):
     expected = outcome(method, smooth_mlp(), loader_of(pairs))
-    torch.testing.assert_close(outcome(method, smooth_mlp(), loader_of(pairs, FORMS[form])), expected)
+    found = {name: outcome(method, smooth_mlp(), loader_of(pairs, form)) for name, form in FORMS.items()}
+    torch.testing.assert_close(found, dict.fromkeys(FORMS, expected))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,6 @@ def test_wrong_statistics_are_refused(pairs):
         fit(SAT(smooth_mlp(), mean=0.5, std=0.5), loader_of(pairs, lambda x, y: ((x - 0.3) / 0.2, y)))
 
 
-@pytest.mark.slow
 def test_several_validation_loaders_are_scored_apart(trained, pairs):
     loaders = {"right": loader_of(pairs), "wrong": loader_of(pairs, lambda x, y: (x, (y + 1) % 10))}
     module = SAT(trained, eps=0.1, seed=0)
@@ -218,7 +217,6 @@ def test_the_line_in_the_refusal_makes_an_output_work(pairs, after):
     assert fit(SAT(adapted, steps=1), loader).global_step == 2
 
 
-@pytest.mark.slow
 def test_torchvisions_googlenet():
     network = torchvision.models.googlenet(num_classes=3, init_weights=False)
     before = network.fc.weight.clone()
@@ -275,6 +273,12 @@ def test_any_module_that_pytorch_trains(kind, sanity_steps, pairs):
     assert trainer.callback_metrics["val_clean_accuracy"] > 0.4
     back = load_model("c/last.ckpt", into=NETWORKS[kind]())
     torch.testing.assert_close(back(pairs.tensors[0]), torch.cat(trainer.predict(module, loader)))
+
+
+def test_a_network_that_cannot_be_copied_is_never_scored_without_its_average(pairs):
+    fit(module := Natural(Unusual()), loader_of(pairs), callbacks=[WeightAveraging(warmup=0)])
+    with pytest.raises(InputError, match="cannot be copied to hold its average"):
+        quiet_trainer().predict(module, loader_of(pairs))
 
 
 def test_double_precision_trains_and_true_half_is_refused(pairs):

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_modules import SAT, Natural
 from lightning_modules.methods import Optimizer, StepSchedule
+from lightning_modules.methods.schedules import Schedule, ScheduleValue
 from ra_blocks import InputError, RaNet
 
 
@@ -210,15 +211,26 @@ def test_timms_schedulers(loader, in_epochs, rates):
     assert rates_of(Natural(smooth_mlp(), schedule=schedule), loader) == pytest.approx(rates)
 
 
-def test_a_function_is_a_schedule_or_makes_a_scheduler_by_its_arguments(loader):
-    ours, theirs = (
-        lambda epoch, epochs=1: StepSchedule(milestones=[0.5])(epoch, epochs),
-        lambda opt, gamma=0.1: lr_scheduler.StepLR(opt, 1, gamma),
-    )
-    for schedule in (ours, theirs):
+def test_a_schedule_is_a_subclass_of_ours_or_makes_a_scheduler(loader):
+    class Tenths(Schedule):
+        def __call__(self, epoch, epochs):
+            return ScheduleValue(0.1 ** int(epoch))
+
+    for schedule in (Tenths(), lambda any_name, gamma=0.1: lr_scheduler.StepLR(any_name, 1, gamma)):
         assert rates_of(Natural(smooth_mlp(), schedule=schedule), loader) == pytest.approx(
             [0.1, 0.1, 0.01, 0.01]
         )
+
+
+def test_our_schedule_runs_under_manual_optimisation(loader):
+    class Manual(Natural):
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+            self.optimizers().step()
+
+    module = Manual(smooth_mlp(), schedule=StepSchedule(milestones=[0.5]))
+    module.automatic_optimization = False
+    assert rates_of(module, loader) == pytest.approx([0.1, 0.1, 0.01, 0.01])
 
 
 @pytest.mark.parametrize(
@@ -235,7 +247,6 @@ def test_an_optimiser_by_name_lowers_the_loss(name, loader):
     assert nn.functional.cross_entropy(model(images), labels) < before
 
 
-@pytest.mark.slow
 def test_every_name_builds_or_says_why_not():
     built = []
     for name in timm.optim.list_optimizers():

@@ -164,7 +164,6 @@ if __name__ == "__main__":
     print(best.best_model_path)"""
 
 
-@pytest.mark.slow
 def test_started_processes_hand_the_best_checkpoint_back(tmp_path):
     assert run_process(sys.executable, "-c", SPAWNED, cwd=tmp_path).stdout.endswith("c/best.ckpt\n")
 
