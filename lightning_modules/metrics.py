@@ -29,7 +29,7 @@ def _verdicts(target: Tensor, *predictions: Tensor | None) -> Tensor:
 class RobustAccuracy(Metric):
     """The share of images that are correct under attack, and also before it where that is given.
 
-    An attack can turn a wrong answer into the right one, so without the clean predictions the figure can
+    An attack can turn a wrong answer into the right one, so without the clean predictions the accuracy can
     be too high. NaN logits count as wrong.
 
     Args:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from processes import RA, run_process
+from processes import run_process
 from support import LEARNS, QUICK, TINY, fit
 
 from lightning_modules import MART, SAT, TRADES, FastAT
@@ -104,18 +104,13 @@ def test_a_checkpoint_crosses_between_compiled_and_plain(traced, digits, compile
     assert traced and method.global_step == 4
 
 
-def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path, cold):
-    env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    done = run_process(
-        RA,
-        "train",
-        *LEARNS,
-        "speed.compile=true",
-        "trainer.accelerator=cpu",
-        "output_dir=r",
-        cwd=tmp_path,
-        env=env,
-    )
+def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path):
+    script = """import sys, torch._inductor.config, lightning_modules.cli
+torch._inductor.config.cpp.cxx = ("no-compiler",)
+sys.exit(lightning_modules.cli.main(sys.argv[1:]))"""
+    command = ["train", *LEARNS, "speed.compile=true", "trainer.accelerator=cpu", "output_dir=r"]
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    done = run_process(sys.executable, "-c", script, *command, cwd=tmp_path, env=env)
     (line,) = done.stderr.splitlines()
     assert "runs uncompiled" in line and "compiler" in line and (tmp_path / "r/result.json").exists()
 

@@ -10,11 +10,11 @@ from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods.checks import AFTER_DIVERGENCE, RUNNING_STATISTICS
+from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike, is_url
@@ -117,7 +117,7 @@ class BestAndLast(Checkpoint):
             trainer.strategy.checkpoint_io = usual
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_validated = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        self._has_validated = is_fitting(pl_module) and not trainer.sanity_checking
         if self._has_validated and _validates_within_epochs(trainer):
             self._keep_if_best(trainer, pl_module)  # Now, since the weights change before the epoch ends.
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.passes import PassCounter
+from lightning_modules.runtime.lightning_internals import is_fitting
 from lightning_modules.runtime.processes import from_each_process
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.passes import PassCounter
 
 _KEY = "training_cost"
 
@@ -21,7 +21,7 @@ class TrainingCost(Callback):
 
     A pass is one image through the network once: forward, backward through the layers, or backward to the
     weights. Natural training makes 3 for each image, single-step training 5, and PGD-10 training 23. They are
-    counted as they happen, so a method of your own is counted too. The figures carry over when a run resumes.
+    counted as they happen, so a method of your own is counted too. The counts carry over when a run resumes.
 
     Args:
         network: The name of the network within a LightningModule of your own, such as `"net"`.
@@ -118,6 +118,6 @@ class TrainingCost(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn == TrainerFn.FITTING:
+        if is_fitting(pl_module):
             saved = checkpoint.get(_KEY, {})
             self.passes, self.seconds, self._counter.passes = saved.get("passes"), saved.get("seconds"), 0

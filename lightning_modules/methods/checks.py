@@ -7,11 +7,11 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_modules.methods.passes import uncounted
 from ra_blocks.attacks.classifier import check_logits, top_class
-from ra_blocks.attacks.guard import materialize, untouched
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.arguments import some_of
+from ra_blocks.core.guard import materialize, untouched
+from ra_blocks.core.passes import uncounted
 
 logger = logging.getLogger("ra_blocks")
 

@@ -19,10 +19,10 @@ from lightning_modules.methods.single_step import check_linf
 from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import forward_logits
-from ra_blocks.attacks.guard import BATCHNORM_MODES, untouched
 from ra_blocks.attacks.objectives import input_gradient
 from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import BATCHNORM_MODES, untouched
 from ra_blocks.evaluation.inputs import indices_in
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.guard import device_of
 from ra_blocks.core.errors import InputError, first_line
+from ra_blocks.core.guard import device_of
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 from ra_blocks.models.weights import named_as, sample_weights
 

@@ -29,9 +29,10 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
 from ra_blocks.core.migrations_methods import migrate_method_settings
 from ra_blocks.core.tensor_files import read_tensors
-from ra_blocks.models.descriptions import builder, uncompiled
+from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 from ra_blocks.models.network import RaNet
+from ra_blocks.models.weights import uncompiled
 
 logger = logging.getLogger("ra_blocks")
 

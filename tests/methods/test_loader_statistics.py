@@ -1,7 +1,6 @@
 """A network that was trained behind a normalising loader is normalised once, however it is evaluated."""
 
 import lightning
-import pytest
 import torch
 from support import TINY, quiet_trainer
 from torch.utils.data import DataLoader, TensorDataset

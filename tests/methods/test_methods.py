@@ -73,7 +73,7 @@ def test_each_method_is_far_more_robust_than_natural_training(digits, digit_batc
         optimizer = Optimizer(name="adamw", lr=0.05, weight_decay=0)
         module = method(model, eps=0.15, seed=0, optimizer=optimizer, **options)
         fit(module, ImageData(digits, batch_size=128), max_epochs=14, limit_val_batches=0)
-        return evaluate(model, *digit_batch, eps=0.15, suite="pgd").robust_accuracy
+        return evaluate(model, *digit_batch, eps=0.15).robust_accuracy
 
     natural, *adversarial = map(robust_accuracy, METHODS)
     assert min(adversarial) > natural + 0.25

@@ -33,12 +33,12 @@ def loader_of(pairs, form=lambda x, y: (x, y)):
 
 
 def outcome(method, network, loader, **options):
-    """The trained weights, the logged figures and the predictions."""
+    """The trained weights, the logged metrics and the predictions."""
     steps = {"steps": 2} if method in (SAT, TRADES, MART) else {}
     module = method(network, eps=0.05, seed=0, **steps | options)
     (trainer := quiet_trainer()).fit(module, loader, loader)
-    figures = dict(trainer.callback_metrics)
-    return list(network.parameters()), figures, trainer.predict(module, loader)
+    metrics = dict(trainer.callback_metrics)
+    return list(network.parameters()), metrics, trainer.predict(module, loader)
 
 
 @dataclasses.dataclass
@@ -91,12 +91,12 @@ def test_a_batch_that_cannot_be_read_is_refused_by_name(pairs, stage, form, mess
 @pytest.mark.parametrize("mix", [v2.MixUp, v2.CutMix])
 @pytest.mark.parametrize("method", METHODS)
 def test_mixed_labels_train(method, mix, pairs):
-    _, figures, _ = outcome(
+    _, metrics, _ = outcome(
         method, smooth_mlp(), loader_of(pairs, mix(num_classes=10)), awp_gamma=0.01, label_smoothing=0.1
     )
     assert (
-        1 < figures["train_loss"] < 5
-        and 0 <= figures["val_robust_accuracy"] <= figures["val_clean_accuracy"] <= 1
+        1 < metrics["train_loss"] < 5
+        and 0 <= metrics["val_robust_accuracy"] <= metrics["val_clean_accuracy"] <= 1
     )
 
 

@@ -44,15 +44,15 @@ def loader(digit_batch):
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
-def test_validation_under_attack_gives_evaluates_figures(trained, loader, split):
+def test_validation_under_attack_gives_evaluates_accuracies(trained, loader, split):
     listed = [RobustValidation(ATTACK), RobustValidation(FGSM(0.3), name="fgsm", network="net")]
     trainer = quiet_trainer(callbacks=listed)
     (scores,) = (trainer.validate if split == "val" else trainer.test)(Theirs(trained), loader, verbose=False)
     expected = evaluate(trained, loader, eps=0.1, suite="pgd", steps=10)
     answers = expected.labels.where(expected.robust, -1)
     recalls = recall_score(expected.labels, answers, average=None, labels=expected.labels.unique())
-    figures = [scores[f"{split}_{name}_accuracy"] for name in ("clean", "robust", "robust_worst_class")]
-    assert figures == pytest.approx([expected.clean_accuracy, expected.robust_accuracy, recalls.min()])
+    found = [scores[f"{split}_{name}_accuracy"] for name in ("clean", "robust", "robust_worst_class")]
+    assert found == pytest.approx([expected.clean_accuracy, expected.robust_accuracy, recalls.min()])
     assert scores[f"{split}_fgsm_accuracy"] < expected.robust_accuracy
 
 

@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_modules import FGSMPGI, SAT, Natural
 from lightning_modules.callbacks import BestAndLast, TrainingCost
 from lightning_modules.data import Augmentation, ImageData, Phase, read_folder
-from lightning_modules.methods import fgsm_pgi, passes
+from lightning_modules.methods import fgsm_pgi
 from ra_blocks.attacks import FGSM
+from ra_blocks.core import passes
 from ra_blocks.core.errors import InputError
 
 
