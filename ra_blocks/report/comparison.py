@@ -1,20 +1,197 @@
-"""The statistics of a report, as an object for Python and notebooks."""
+"""Which setting did best, and whether by more than the noise: in sentences, and as an object for Python."""
 
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.text import html_output
-from ra_blocks.report import answer
-from ra_blocks.report.arranging import Arrangement
-from ra_blocks.report.named_settings import absences
-from ra_blocks.report.outcome import outcome_html, outcome_text, problem_lines
-from ra_blocks.report.settings import Setting, Study, all_settings
-from ra_blocks.report.sources import Source, read_sources
-from ra_blocks.report.study_tables import differences_table, results_table, verdict
+from ra_blocks.core.text import html_output, html_paragraph, html_warning, printable
+from ra_blocks.evaluation.result import SUSPECT_MARK
+from ra_blocks.records.keys import Role, keys_with
+from ra_blocks.records.reading import Problem
+from ra_blocks.records.twins import Candidate, twin_warnings
+from ra_blocks.report.names import arranged
+from ra_blocks.report.results import Row, Source, read_results, runs_of
+from ra_blocks.report.significance import estimate_difference
+from ra_blocks.report.study import Setting, Study, listed, protocol_changes, seed_counts, studies_of
+from ra_blocks.report.study_tables import differences_table, interval_cell, results_table
+from ra_blocks.report.swept_keys import distinguishing_keys, shown_key, still_varied
 from ra_blocks.report.tables import TextTable
+
+
+def _describe_lead(study: Study, other: Setting, role: str) -> str:
+    total, best = len(study.settings), study.ranked[0]
+    difference = estimate_difference(best.verdicts(), other.verdicts())
+    rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
+    if math.isclose(best.robust, other.robust):
+        return f"It is level with {rival.removesuffix(',')}."
+    points = f"{100 * difference.value:.2f}"
+    lead = f"Its lead over {rival} is {'under 0.01' if points == '0.00' else points} points"
+    bounds = interval_cell(difference, total)
+    if not difference.knows_seeds:
+        return f"{lead} ({bounds}, from the choice of images alone)."
+    return f"{lead} ({bounds}): {'larger than' if difference.is_clear(total) else 'within'} the noise."
+
+
+def _outcome(study: Study) -> str:
+    best, total = study.ranked[0], len(study.settings)
+    if total == 1:
+        return f"“{best.name}” has {best.robust:.2%} {study.measure.lower()}"
+    is_baseline = best is study.baseline
+    other = study.ranked[1] if is_baseline else study.baseline
+    difference = estimate_difference(best.verdicts(), other.verdicts())
+    if math.isclose(best.robust, other.robust):
+        return f"“{best.name}” and “{other.name}” are level"
+    if not difference.knows_seeds:
+        return f"“{best.name}” did best, but training noise is unknown"
+    if difference.is_clear(total):
+        return f"“{best.name}” did best, and beats “{other.name}” by more than the noise"
+    return f"“{best.name}” did best, but its lead over “{other.name}” is within the noise"
+
+
+def headline(study: Study) -> str:
+    """One sentence that says which setting did best, and whether its lead is larger than the noise."""
+    doubt = f" ({SUSPECT_MARK} its figure is suspect)" if study.ranked[0].mark else ""
+    return _outcome(study) + doubt
+
+
+def explanation(study: Study) -> list[str]:
+    """The sentences below the headline: what varied, the best accuracy, and the size of its lead."""
+    best, total = study.ranked[0], len(study.settings)
+    seeds = [len(setting.seeds) for setting in study.settings]
+    sentences = []
+    if total > 1:
+        what = listed(list(map(study.key_name, study.keys))) or "the weights evaluated"
+        sentences.append(f"What varied: {what}, over {total} settings with {seed_counts(seeds)} each.")
+        if study.results.confounded:
+            others = listed(list(map(study.key_name, study.results.confounded)))
+            sentences.append(f"These changed along with it: {others}.")
+    sentences.append(
+        f"“{best.name}” has {best.robust:.2%}{best.mark} under {study.title}, "
+        f"and {best.clean:.2%} on the clean ones."
+    )
+    if total > 1 and not best.robust and study.protocol.eps:
+        sentences.append("Every setting has 0%, so this budget cannot tell them apart. Try a smaller eps.")
+        return [printable(sentence) for sentence in sentences]
+    if best is not study.baseline:
+        sentences.append(_describe_lead(study, study.baseline, "baseline"))
+    if total > 1 and study.ranked[1] is not study.baseline:
+        sentences.append(_describe_lead(study, study.ranked[1], "runner-up"))
+    if total > 2:
+        sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
+    if min(seeds) == 1 and any(row.training for setting in study.settings for row in setting.seeds):
+        sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
+    return [printable(sentence) for sentence in sentences]
+
+
+def _setting_warnings(setting: Setting) -> Iterator[str]:
+    for row in setting.rows:
+        yield from row.result.warnings
+        if row.training and row.training.get("stopped_early"):
+            yield "Training was stopped early."
+    if differing := still_varied(setting.runs, keys_with(Role.PLACEMENT)):
+        yield f"The seeds differ in {listed(differing)}, and are pooled all the same."
+    if {row.weights for row in setting.rows} != {row.weights for row in setting.seeds}:
+        yield "Several runs share a seed, and only the first of them counts."
+
+
+def white_box_warnings(study: Study) -> list[str]:
+    return [
+        f"{setting.name}: The source of the transfer attack, {study.first.source}, is in this setting, so "
+        "its own figure is white-box. That lowers this setting's mean, and flatters the others. "
+        "Evaluate again with a source that is not in the table."
+        for setting in study.white_box
+    ]
+
+
+def _unlike_seeds(rows: Sequence[Row]) -> list[str]:
+    """What differs among results that were listed as seeds of one setting, as far as it was recorded."""
+    keys, confounded = distinguishing_keys(runs_of(rows))
+    if keys:
+        return list(map(shown_key, keys + confounded))
+    values = defaultdict(set)
+    for row in rows:
+        model = row.result.context.get("model", {})
+        recorded: dict[str, object] = {"network": model.get("spec"), "parameters": model.get("params")}
+        if row.training:
+            recorded |= {key: row.training.get(key) for key in ("method", "eps", "norm", "batch_size")}
+        for key, value in recorded.items():
+            if value is not None:
+                values[key].add(json.dumps(value, sort_keys=True, default=str))
+    return [key for key, found in values.items() if len(found) > 1]
+
+
+def _listing_warnings(study: Study) -> Iterator[str]:
+    """Warnings about weights that the user listed twice, and about seeds that are not alike."""
+    owners = defaultdict(list)
+    for setting in study.settings:
+        weights = dict.fromkeys(row.weights for row in setting.rows)
+        if len({(row.weights, row.item) for row in setting.rows}) > len(weights):
+            yield f"{setting.name}: The same weights are listed more than once, and count as one seed."
+        if unlike := _unlike_seeds(setting.rows):
+            yield f"{setting.name}: Its results are pooled as seeds, but differ in {listed(unlike)}."
+        for each in weights:
+            owners[each].append(setting.name)
+    for names in dict.fromkeys(tuple(names) for names in owners.values() if len(names) > 1):
+        yield f"{listed(names)}: The same weights are listed under each of these names."
+
+
+def _absences(study: Study, studies: Sequence[Study]) -> list[str]:
+    """Warnings that name the settings which `study` lacks, and say how their closest protocol differs."""
+    present, closest = {setting.name for setting in study.settings}, dict[str, list[str]]()
+    for other in studies:
+        changes = protocol_changes(other.protocol, study.protocol)
+        for setting in other.settings:
+            if setting.name not in present:
+                closest[setting.name] = min(closest.get(setting.name, changes), changes, key=len)
+    concerned = defaultdict(list)
+    for name, changes in closest.items():
+        concerned[" and ".join(changes)].append(name)
+    here = listed([setting.name for setting in study.settings], 3)
+    return [
+        f"{listed(names)}: Not compared with {here}, because of {reason}."
+        for reason, names in concerned.items()
+    ]
+
+
+def warnings_of(study: Study, studies: Sequence[Study]) -> list[str]:
+    """The warnings of one of the `studies`, without repeats. Each names the settings that it concerns."""
+    warnings, concerned = white_box_warnings(study), defaultdict(list)
+    if study.results.is_named:
+        warnings += [*_listing_warnings(study), *_absences(study, studies)]
+    trained = [
+        Candidate(s.name, s.structure, s.runs[0].config) for s in study.settings if s.runs and s.structure
+    ]
+    warnings += twin_warnings(trained, (*study.keys, *study.results.confounded))
+    for setting in study.settings:
+        for warning in dict.fromkeys(_setting_warnings(setting)):
+            concerned[warning].append(setting.name)
+    warnings += [f"{listed(names)}: {warning}" for warning, names in concerned.items()]
+    return list(map(printable, warnings))
+
+
+def problem_lines(problems: Iterable[Problem]) -> list[str]:
+    """A sentence for each job or file that was left out."""
+    lines = []
+    for path, state, message in dict.fromkeys(problems):
+        reason = message if str(path) in message else f"{path}: {message}"
+        lines.append(printable(f"Left out, {state}: {reason}"))
+    return lines
+
+
+def outcome_html(
+    headline: str, sentences: Sequence[str], tables: Sequence[TextTable], warnings: Sequence[str]
+) -> list[str]:
+    """The pieces for `html_output`."""
+    return [
+        html_paragraph(f"{headline}.", bold=True),
+        *([html_paragraph(" ".join(sentences))] if sentences else []),
+        *(table.without_empty_columns().html() for table in tables if table.rows),
+        *map(html_warning, warnings),
+    ]
 
 
 class Accuracies(NamedTuple):
@@ -82,8 +259,13 @@ class Comparison:
     _tables: list[TextTable] = field(init=False, default_factory=list)
 
     def __repr__(self) -> str:
-        own = outcome_text(self.headline, self._sentences, self._tables, self.warnings)
-        return "\n\n".join([*own, *map(repr, self.others)])
+        paragraphs = [
+            "\n".join([f"{self.headline}.", *self._sentences]),
+            *(table.without_empty_columns().text() for table in self._tables if table.rows),
+            "\n".join(f"Warning: {warning}" for warning in self.warnings),
+            *map(repr, self.others),
+        ]
+        return "\n\n".join(filter(None, paragraphs))
 
     def _repr_html_(self) -> str:
         return html_output(
@@ -93,30 +275,27 @@ class Comparison:
         )
 
 
-def _accuracies(setting: Setting) -> Accuracies:
-    def spread(values: Sequence[float]) -> float | None:
-        return statistics.stdev(values) if len(values) > 1 else None
-
-    robust, clean = setting.accuracies(), setting.accuracies("clean")
-    return Accuracies(len(robust), setting.mean, spread(robust), setting.clean_mean, spread(clean))
-
-
-def _comparison(study: Study, others: Sequence[Study] = (), left_out: Sequence[str] = ()) -> Comparison:
+def _comparison(
+    study: Study, studies: Sequence[Study], others: Sequence[Study] = (), left_out: Sequence[str] = ()
+) -> Comparison:
     total = len(study.settings)
     comparison = Comparison(
         protocol=study.title,
-        headline=answer.headline(study),
+        headline=headline(study),
         baseline=study.baseline.name,
         best=study.ranked[0].name,
-        settings={setting.name: _accuracies(setting) for setting in study.settings},
+        settings={
+            s.name: Accuracies(len(s.seeds), s.robust, s.robust_sd, s.clean, s.clean_sd)
+            for s in study.settings
+        },
         differences={
-            setting.name: BaselineDifference(d.value, d.interval(), d.interval(total), verdict(d, total))
+            setting.name: BaselineDifference(d.value, d.interval(), d.interval(total), d.verdict(total))
             for setting, d in study.differences.items()
         },
-        warnings=[*answer.warnings_of(study), *left_out],
-        others=[_comparison(other) for other in others],
+        warnings=[*warnings_of(study, studies), *left_out],
+        others=[_comparison(other, studies) for other in others],
     )
-    comparison._sentences.extend(answer.explanation(study))
+    comparison._sentences.extend(explanation(study))
     comparison._tables.extend([results_table(study), differences_table(study)])
     return comparison
 
@@ -169,19 +348,18 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
             f"compare needs a name for each setting, and got a {type(settings).__name__}. "
             'Pass a dictionary such as {"relu": [first, second], "silu": [third, fourth]}.'
         )
-    sources = read_sources(settings, Arrangement(baseline))
-    studies, left_out = sources.studies, problem_lines(sources.records.problems)
-    present = {setting.name for setting in all_settings(studies)}
-    if missing := [name for name in settings if name not in present]:
+    results = arranged(read_results(settings), baseline)
+    studies, left_out = studies_of(results), problem_lines(results.records.problems)
+    if missing := [name for name in settings if name not in set(results.table["name"])]:
         raise InputError(
             f"The setting {missing[0]!r} has no result that can be read. {' '.join(left_out[:3])} "
             "Give it a finished run or a whole result, or leave it out."
         )
-    main = next(study for study in studies if baseline in (None, study.baseline.name))
+    main = next(study for study in studies if baseline is None or study.baseline.is_baseline)
     if len(main.settings) == 1 and len(settings) > 1:
         fault = "No two settings share a" if baseline is None else "No setting has the baseline's"
         raise InputError(
-            f"{fault} protocol. {' '.join(absences(main, studies)[:3])} "
+            f"{fault} protocol. {' '.join(_absences(main, studies)[:3])} "
             "Evaluate them with the same suite, budget and images."
         )
-    return _comparison(main, [study for study in studies if study is not main], left_out)
+    return _comparison(main, studies, [study for study in studies if study is not main], left_out)

@@ -4,22 +4,31 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import suggestion
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
-from ra_blocks.evaluation.result import SUSPECT_NOTE, Protocol
-from ra_blocks.report.arranging import known_names
-from ra_blocks.report.metric_names import attack_name
-from ra_blocks.report.named_settings import protocol_changes
-from ra_blocks.report.row_groups import RowGroup, grouping_keys, row_groups, swept_keys
-from ra_blocks.report.settings import Setting, Study, all_settings, joined, latency_note
+from ra_blocks.evaluation.result import SUSPECT_NOTE
+from ra_blocks.report.names import check_names
+from ra_blocks.report.results import Results
+from ra_blocks.report.study import (
+    Setting,
+    Study,
+    all_settings,
+    attack_name,
+    counted,
+    latency_note,
+    protocol_changes,
+    seed_counts,
+)
 from ra_blocks.report.study_tables import latency_cell
+from ra_blocks.report.swept_keys import is_network_key, joined, key_spellings, shown_key
 from ra_blocks.report.tables import (
     MISSING,
+    SPREAD_NOTE,
     Heading,
     Number,
     Score,
@@ -28,21 +37,21 @@ from ra_blocks.report.tables import (
     mean_and_spread,
     signed,
 )
-from ra_blocks.report.transfer import white_box_settings
-from ra_blocks.report.wording import SPREAD_NOTE, counted, seed_counts
 
 _CSV_PARTS = ("mean", "sd", "gain", "seeds", "images")
 _UNITS = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
 _LATENCY = Heading("Latency", "(ms)")
 _NOTE = re.compile(r" \(\d[^()]* (image|seed)s?\)$")
 """The end of a heading as it is shown, which may have been copied into `columns`."""
+_USUAL_GROUPS = ("data._target_", "method._target_")
+"""Networks are compared within each data set and method, as in Table 2 of Robust Principles."""
 
 
-class _Conditions(NamedTuple):
-    """The number of a column's images with their split, and its fewest and most seeds."""
+class _Group(NamedTuple):
+    """Rows that have their own baseline and their own bold cells."""
 
-    images: tuple[int, str]
-    seeds: tuple[int, int]
+    rows: list[Setting]
+    baseline: Setting
 
 
 @dataclass
@@ -50,80 +59,62 @@ class _Column:
     """One column of accuracies.
 
     Attributes:
-        lines: The lines of its heading, which are the attack and then the norm with the budget.
-        accuracies: For each setting's identity, the accuracy of each seed.
-        marks: For each setting's identity, the mark that follows a suspect figure.
+        accuracies: For each setting's id, the accuracy of each seed.
+        study: The study that it shows. The clean column draws on all that have this one's images.
         remark: For the caption, how it differs from an earlier column with the same heading.
-        study: The study that it shows. The clean column has none, since it draws on several.
     """
 
-    lines: list[str]
-    protocol: Protocol
-    accuracies: dict[Hashable, list[float]]
-    marks: dict[Hashable, str] = field(default_factory=dict)
+    accuracies: dict[int, list[float]]
+    study: Study
+    is_clean: bool = False
     remark: str = ""
-    study: Study | None = None
+
+    def __post_init__(self) -> None:
+        self.marks = {
+            s.id: s.mark for s in self.study.settings if s.id in self.accuracies and not self.is_clean
+        }
+        self.images = self.study.protocol.samples, self.study.protocol.split
 
     @property
-    def heading(self) -> Heading:
-        return Heading(*self.lines)
-
-    @property
-    def conditions(self) -> _Conditions:
+    def seeds(self) -> tuple[int, int]:
         counts = list(map(len, self.accuracies.values()))
-        return _Conditions((self.protocol.samples, self.protocol.split), (min(counts), max(counts)))
-
-    def mark(self, row: Setting) -> str:
-        return self.marks.get(row.identity, "") if row.identity in self.accuracies else ""
+        return min(counts), max(counts)
 
 
 def _clean_column(studies: Sequence[Study]) -> _Column:
     """Clean accuracy on the set of images that the most settings share. Of two such sets, the larger wins."""
     by_images: dict[Hashable, _Column] = {}
     for study in studies:
-        column = by_images.setdefault(study.protocol.images, _Column(["Clean"], study.protocol, {}))
+        column = by_images.setdefault(study.protocol.images, _Column({}, study, is_clean=True))
         for setting in study.settings:
-            if len(setting.measurements) > len(column.accuracies.get(setting.identity, [])):
-                column.accuracies[setting.identity] = setting.accuracies("clean")
-    return max(by_images.values(), key=lambda column: (len(column.accuracies), column.protocol.samples))
+            if len(setting.seeds) > len(column.accuracies.get(setting.id, [])):
+                column.accuracies[setting.id] = setting.accuracies("clean")
+    return max(by_images.values(), key=lambda column: (len(column.accuracies), column.images[0]))
 
 
-def _accuracies_by_budget(setting: Setting) -> dict[float, list[float]]:
-    """For each of the `budgets` that the setting's evaluations were given, the accuracy of each seed."""
-    seeds = {measurement.weights for measurement in setting.measurements}
-    found: dict[float, dict[str, float]] = defaultdict(dict)
-    for measurement in setting.all_measurements:
-        if measurement.weights in seeds:
-            for point in measurement.result.curve:
-                found[point["eps"]].setdefault(measurement.weights, point["robust_accuracy"])
-    return {eps: list(by_weights.values()) for eps, by_weights in found.items()}
-
-
-def _robust_columns(study: Study) -> list[_Column]:
+def _robust_columns(study: Study) -> Iterator[tuple[Heading, _Column]]:
     """The study's own column and one for each further budget of its evaluations, from the smallest up."""
-    protocol = study.protocol
-    marks = {setting.identity: setting.mark for setting in study.settings}
-
-    def column(eps: float | None, accuracies: dict[Hashable, list[float]]) -> _Column:
-        threat = [] if eps is None else [printable(f"{protocol.norm} {format_eps(eps)}")]
-        return _Column([attack_name(study.attack), *threat], protocol, accuracies, marks, study=study)
-
-    budgets: dict[float | None, dict[Hashable, list[float]]] = defaultdict(dict)
+    budgets: dict[float | None, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for setting in study.settings:
-        for eps, accuracies in _accuracies_by_budget(setting).items():
-            budgets[eps][setting.identity] = accuracies
-    budgets[protocol.eps] = {setting.identity: setting.accuracies() for setting in study.settings}
-    return [column(eps, budgets[eps]) for eps in sorted(budgets, key=lambda eps: eps or 0)]
+        seeds, seen = {row.weights for row in setting.seeds}, set()
+        for row in setting.rows:
+            for point in row.result.curve:
+                if row.weights in seeds and (row.weights, point["eps"]) not in seen:
+                    seen.add((row.weights, point["eps"]))
+                    budgets[point["eps"]][setting.id].append(point["robust_accuracy"])
+    budgets[study.protocol.eps] = {setting.id: setting.accuracies() for setting in study.settings}
+    for eps in sorted(budgets, key=lambda eps: eps or 0):
+        threat = [] if eps is None else [printable(f"{study.protocol.norm} {format_eps(eps)}")]
+        yield Heading(attack_name(study.attack), *threat), _Column(dict(budgets[eps]), study)
 
 
-def _remark(column: _Column, first: _Column) -> str:
-    """How `column` differs from the first with its heading, apart from a source, which the caption names."""
-    protocol = column.protocol
+def _remark(study: Study, first: Study) -> str:
+    """How a column differs from the first with its heading, apart from a source, which the caption names."""
+    protocol = study.protocol
     if protocol.eps != first.protocol.eps:
         return "is another evaluation"
-    if column.study and first.study and column.study.source_weights:
-        attacks = protocol.attacks.replace(column.study.source_weights, first.study.source_weights)
-        protocol = protocol._replace(attacks=attacks)
+    if source := study.first.source_weights:
+        protocol = protocol._replace(attacks=protocol.attacks.replace(source, first.first.source_weights))
     if protocol == first.protocol:
         return ""
     return f"differs from the first in {' and '.join(protocol_changes(protocol, first.protocol))}"
@@ -131,33 +122,31 @@ def _remark(column: _Column, first: _Column) -> str:
 
 def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:
     """Each column under its heading. Columns that would share a heading are numbered."""
-    if not studies:
-        return {}
-    columns = [_clean_column(studies), *(column for study in studies for column in _robust_columns(study))]
-    alike = defaultdict(list)
-    for column in columns:
-        alike[column.heading].append(column)
-    for first, *others in alike.values():
-        for number, column in enumerate(others, 2):
-            column.lines[-1] += f" ({number})"
-            column.remark = _remark(column, first)
-    return {column.heading: column for column in columns}
+    columns: dict[str, _Column] = {"Clean": _clean_column(studies)} if studies else {}
+    uses = Counter(list(columns))
+    for heading, column in (each for study in studies for each in _robust_columns(study)):
+        uses[heading] += 1
+        if uses[heading] > 1:
+            column.remark = _remark(column.study, columns[heading].study)
+            heading = Heading(*heading.lines[:-1], f"{heading.lines[-1]} ({uses[heading]})")
+        columns[heading] = column
+    return columns
 
 
-def _scores(column: _Column, group: RowGroup) -> list[str]:
+def _scores(column: _Column, group: _Group) -> list[str]:
     """The cells of one group. None of them is bold where all read the same."""
-    seeds = {row: column.accuracies[row.identity] for row in group.rows if row.identity in column.accuracies}
+    seeds = {row: column.accuracies[row.id] for row in group.rows if row.id in column.accuracies}
     means = {row: statistics.fmean(accuracies) for row, accuracies in seeds.items()}
     rounded = {row: round(100 * mean, 2) for row, mean in means.items()}
     best = max(rounded.values()) if len(set(rounded.values())) > 1 else None
 
     def score(row: Setting) -> Score:
         cell, gain = mean_and_spread(seeds[row]), None
-        text = cell + column.mark(row)
+        text = cell + column.marks.get(row.id, "")
         if row is not group.baseline and group.baseline in means:
             difference = means[row] - means[group.baseline]
             text, gain = f"{text} ({signed(difference)})", 100 * difference
-        found = Score(text, *cell.values, gain, len(seeds[row]), column.protocol.samples)
+        found = Score(text, *cell.values, gain, len(seeds[row]), column.images[0])
         found.is_best = rounded[row] == best
         return found
 
@@ -176,54 +165,79 @@ def _short_count(value: float | None) -> Number:
 
 
 def _cost_columns(rows: Sequence[Setting]) -> dict[str, list[str]]:
-    """The cells under each heading. A column that no row has a figure for is left out."""
+    """The cells under each heading. A column that no row has a value for is left out."""
     columns: dict[str, list[str]] = {
-        "Parameters": [_short_count(row.model.get("params")) for row in rows],
-        "MACs": [_short_count(row.model.get("macs")) for row in rows],
+        "Parameters": [_short_count(row.params) for row in rows],
+        "MACs": [_short_count(row.macs) for row in rows],
         _LATENCY: [latency_cell(row) for row in rows],
         Heading("Training", "passes"): [_short_count(row.passes) for row in rows],
     }
     return {name: cells for name, cells in columns.items() if any(cell is not MISSING for cell in cells)}
 
 
-def _usual_conditions(columns: Mapping[str, _Column]) -> _Conditions:
-    """The images and the seeds that most columns have. Of two that are equally common, the larger wins."""
-    images, seeds = zip(*(column.conditions for column in columns.values()), strict=True)
-    return _Conditions(max(statistics.multimode(images)), max(statistics.multimode(seeds)))
+def _split(rows: Sequence[Setting], keys: Sequence[str]) -> list[list[Setting]]:
+    """The rows that share their values of `keys`, in the order in which those values first occur."""
+    parts = defaultdict(list)
+    for row in rows:
+        parts[tuple(row.values(keys).values())].append(row)
+    return list(parts.values())
 
 
-def _notes(columns: Mapping[str, _Column]) -> dict[str, str]:
-    """For each column's heading, its images and seeds as far as they are not the usual ones."""
+def _grouping_keys(results: Results, rows: Sequence[Setting], within: object) -> list[str]:
+    """The config keys that `within` names, or the usual ones if it is `None` and networks were swept."""
+    if within is None:
+        usual = [key for key in results.keys if key in _USUAL_GROUPS]
+        compares_networks = any(map(is_network_key, results.keys))
+        return usual if compares_networks and all(len(part) > 1 for part in _split(rows, usual)) else []
+    if within in ([], ()):
+        return []
+    known = {name: key for key in results.keys for name in key_spellings(key)}
+    known |= {name: key for key, name in results.key_names.items() if key in results.keys}
+    names = check_names("within", [within] if isinstance(within, str) else within) or []
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, list(known)) if known else "These results record none, so leave it out."
+            raise InputError(f"within has {name!r}, which is not a swept key. {hint}")
+    return list(dict.fromkeys(known[name] for name in names))
+
+
+def _groups(rows: Sequence[Setting], within: Sequence[str], swept: Sequence[str]) -> list[_Group]:
+    """A group for each value of the keys `within`.
+
+    A group's baseline is the row that equals the report's in the other `swept` keys, or else its first row.
+    """
+    others = [key for key in swept if key not in within]
+
+    def baseline_of(part: list[Setting]) -> Setting:
+        baseline = next((row for row in rows if row.is_baseline), rows[0])
+        if baseline in part:
+            return baseline
+        return next((row for row in part if row.values(others) == baseline.values(others)), part[0])
+
+    return [_Group(part, baseline_of(part)) for part in _split(rows, within)]
+
+
+def _conditions(columns: Mapping[str, _Column]) -> tuple[str, dict[str, str]]:
+    """A sentence on the images and seeds that most columns have, and for each column a note on its own.
+
+    Of two that are equally common, the larger counts as the usual one.
+    """
     if not columns:
-        return {}
-    usual_images, usual_seeds = _usual_conditions(columns)
+        return "The cost of each setting.", {}
+    samples, split = images = max(statistics.multimode(column.images for column in columns.values()))
+    seeds = max(statistics.multimode(column.seeds for column in columns.values()))
 
     def note(column: _Column) -> str:
-        (samples, split), seeds = column.conditions
-        images = counted(samples, "image" if split == usual_images[1] else f"{split} image")
-        parts = [images] * ((samples, split) != usual_images) + [seed_counts(seeds)] * (seeds != usual_seeds)
+        own = counted(column.images[0], "image" if column.images[1] == split else f"{column.images[1]} image")
+        parts = [own] * (column.images != images) + [seed_counts(column.seeds)] * (column.seeds != seeds)
         return printable(", ".join(parts))
 
-    return {title: note(column) for title, column in columns.items()}
+    notes = {title: note(column) for title, column in columns.items()}
+    unless = ", except where a heading says otherwise" if any(notes.values()) else ""
+    return f"Accuracy (%) on {counted(samples, f'{split} image')} with {seed_counts(seeds)}{unless}.", notes
 
 
-def _conditions(columns: Mapping[str, _Column]) -> str:
-    (samples, split), seeds = _usual_conditions(columns)
-    unless = ", except where a heading says otherwise" if any(_notes(columns).values()) else ""
-    return f"Accuracy (%) on {counted(samples, f'{split} image')} with {seed_counts(seeds)}{unless}."
-
-
-def _remarks(columns: Mapping[str, _Column]) -> Iterator[str]:
-    """Sentences that tell columns of one heading apart, and name the source of each transfer attack."""
-    for title, column in columns.items():
-        if column.remark:
-            yield f"The column {title} {column.remark}."
-        if column.study and column.study.source:
-            doubt = ", whose own figure is therefore white-box" if white_box_settings(column.study) else ""
-            yield f"For {title}, the attack was made on {column.study.source}{doubt}."
-
-
-def _gain_sentence(groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
+def _gain_sentence(groups: Sequence[_Group], within: Mapping[str, str]) -> str:
     """What the gains are measured from. `within` has the name of each key that the rows are grouped by."""
     if len(groups) == 1:
         return f"In brackets is the gain over {groups[0].baseline.name}, in points."
@@ -238,27 +252,35 @@ def _gain_sentence(groups: Sequence[RowGroup], within: Mapping[str, str]) -> str
     )
 
 
-def _caption(columns: Mapping[str, _Column], groups: Sequence[RowGroup], within: Mapping[str, str]) -> str:
-    if not columns:
-        return "The cost of each setting."
-    sentences = [_conditions(columns)]
-    if any(len(seeds) > 1 for column in columns.values() for seeds in column.accuracies.values()):
-        sentences.append(SPREAD_NOTE)
-    if any(len(group.rows) > 1 for group in groups):
-        sentences.append(_gain_sentence(groups, within))
-    sentences += _remarks(columns)
-    if any(column.mark(row) for column in columns.values() for group in groups for row in group.rows):
-        sentences.append(SUSPECT_NOTE)
-    return " ".join(sentences)
+def _explanations(
+    columns: Mapping[str, _Column], groups: Sequence[_Group], within: Mapping[str, str]
+) -> Iterator[str]:
+    """The caption's sentences after the first."""
+    if any(column.seeds[1] > 1 for column in columns.values()):
+        yield SPREAD_NOTE
+    if columns and any(len(group.rows) > 1 for group in groups):
+        yield _gain_sentence(groups, within)
+    for title, column in columns.items():
+        if column.remark:
+            yield f"The column {title} {column.remark}."
+        if (source := column.study.first.source) and not column.is_clean:
+            doubt = ", whose own figure is therefore white-box" if column.study.white_box else ""
+            yield f"For {title}, the attack was made on {source}{doubt}."
+    if any(mark for column in columns.values() for mark in column.marks.values()):
+        yield SUSPECT_NOTE
 
 
-def _titles(known: Sequence[str], names: Mapping[str, str], chosen: Sequence[str] | None) -> dict[str, str]:
-    """For each column that is shown, its title after renaming. `chosen` may have the old or the new one."""
-    titles = {heading: names.get(heading, heading) for heading in known}
+def _titles(results: Results, known: Sequence[str], columns: object) -> dict[str, str]:
+    """For each column that is shown, its title after renaming. `columns` may have the old or the new one."""
+    for name in results.column_names:
+        if name not in known:
+            hint = suggestion(name, [*dict.fromkeys(results.table["name"]), *known])
+            raise InputError(f"names has {name!r}, which is not a setting, folder, key or column. {hint}")
+    titles = {heading: results.column_names.get(heading, heading) for heading in known}
     ((title, uses),) = Counter(["Setting", *titles.values()]).most_common(1)
     if uses > 1:
         raise InputError(f"names would call {uses} columns {title!r}. Give each a name of its own.")
-    if chosen is None:
+    if not (chosen := check_names("columns", columns)):
         return titles
     headings = {heading: heading for heading in known} | {title: heading for heading, title in titles.items()}
     chosen = [name if name in headings else _NOTE.sub("", name) for name in chosen]
@@ -268,68 +290,50 @@ def _titles(known: Sequence[str], names: Mapping[str, str], chosen: Sequence[str
     return {headings[name]: titles[headings[name]] for name in chosen}
 
 
-def _rows(studies: Sequence[Study]) -> list[Setting]:
-    """Each setting once, as the first study that has it knows it, in the order that the user chose."""
-    first: dict[Hashable, Setting] = {}
-    for setting in all_settings(studies):
-        first.setdefault(setting.identity, setting)
-    return sorted(first.values(), key=lambda setting: setting.place)
-
-
-def chosen_studies(studies: Sequence[Study], names: Mapping[str, str], chosen: Sequence[str]) -> list[Study]:
-    """The studies that have a column among `chosen`. The arguments are those of `protocols_table`."""
-    accuracies = _accuracy_columns(studies)
-    titles = _titles([*accuracies, *_cost_columns(_rows(studies))], names, chosen)
-    return [column.study for heading, column in accuracies.items() if heading in titles and column.study]
-
-
 def protocols_table(
-    studies: Sequence[Study], names: Mapping[str, str], chosen: Sequence[str] | None, within: object
-) -> TextTable | None:
-    """The table for a paper, or `None` if there are no studies.
+    results: Results, studies: Sequence[Study], columns: object = None, within: object = None
+) -> tuple[TextTable | None, list[Study]]:
+    """The table, which is `None` if there are no studies, and the studies that have a column in it.
 
-    Args:
-        names: For some headings, the titles to show instead.
-        chosen: The columns to show, in order. `None` stands for all of them.
-        within: The argument of `paper_table`.
+    `columns` and `within` are those of `paper_table`. An entry of its `names` that names nothing is refused
+    here, since the columns are the last thing that it could name.
     """
-    rows, swept = _rows(studies), swept_keys(studies)
-    keys = grouping_keys(studies, rows, within)
-    chosen_baselines = {setting.identity for setting in all_settings(studies) if setting.is_baseline}
-    candidates = [row for row in rows if row.identity in chosen_baselines] or rows
-    groups = row_groups(rows, candidates[0], keys, swept) if rows else []
+    first: dict[int, Setting] = {}
+    for setting in all_settings(studies):
+        first.setdefault(setting.id, setting)
+    rows = sorted(first.values(), key=lambda setting: setting.place)
+    keys = _grouping_keys(results, rows, within)
+    groups = _groups(rows, keys, results.keys)
     rows = [row for group in groups for row in group.rows]
 
     accuracies, costs = _accuracy_columns(studies), _cost_columns(rows)
-    for name in names:
-        if name not in accuracies and name not in costs:
-            hint = suggestion(name, [*known_names(studies), *accuracies, *costs])
-            raise InputError(f"names has {name!r}, which is not a setting, folder, key or column. {hint}")
-    titles = _titles([*accuracies, *costs], names, chosen)
+    titles = _titles(results, [*accuracies, *costs], columns)
     if not studies:
-        return None
-
-    def cells(heading: str) -> list[str]:
-        if heading in costs:
-            return costs[heading]
-        return [cell for group in groups for cell in _scores(accuracies[heading], group)]
-
+        return None, []
     shown = {title: accuracies[heading] for heading, title in titles.items() if heading in accuracies}
-    caption = _caption(shown, groups, {key: studies[0].key_name(key) for key in keys})
-    if _LATENCY in titles:
-        caption += latency_note(rows)
-    csv_only = [row.values(swept) for row in rows]
+    conditions, notes = _conditions(shown)
+    key_names = {key: results.key_names.get(key, shown_key(key)) for key in keys}
+    caption = " ".join([conditions, *_explanations(shown, groups, key_names)])
+    csv_only = [row.values(results.keys) for row in rows]
     if SUSPECT_NOTE in caption:
         for row, values in zip(rows, csv_only, strict=True):
-            values["suspect"] = "; ".join(title for title, column in shown.items() if column.mark(row))
-    notes = _notes(shown)
-    header = [Heading(*heading_lines(title), note=notes.get(title, "")) for title in titles.values()]
-    return TextTable(
+            values["suspect"] = "; ".join(
+                title for title, column in shown.items() if column.marks.get(row.id)
+            )
+
+    def cells(heading: str) -> list[str]:
+        return costs.get(heading) or [c for group in groups for c in _scores(accuracies[heading], group)]
+
+    table = TextTable(
         "paper",
-        printable(caption),
-        ["Setting", *header],
-        [[row.name, *figures] for row, *figures in zip(rows, *map(cells, titles), strict=True)],
+        printable(caption + (latency_note(rows) if _LATENCY in titles else "")),
+        [
+            "Setting",
+            *(Heading(*heading_lines(title), note=notes.get(title, "")) for title in titles.values()),
+        ],
+        [[row.name, *own] for row, *own in zip(rows, *map(cells, titles), strict=True)],
         dict.fromkeys(shown, _CSV_PARTS),
         csv_only,
         group_starts=[rows.index(group.rows[0]) for group in groups[1:]],
     )
+    return table, [column.study for column in shown.values() if not column.is_clean]

@@ -1,118 +1,199 @@
-"""Accuracy against the attack's budget."""
+"""A figure that can be saved or drawn on any axes, and the size and type that all of ours share."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ra_blocks.attacks.norms import format_eps
+from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.files import PathLike
-from ra_blocks.evaluation.result import (
-    SUSPECT_MARK,
-    SUSPECT_NOTE,
-    Result,
-    accuracy_interval,
-    is_first_protocol,
-)
-from ra_blocks.evaluation.suites import suite_of
-from ra_blocks.report.canvas import HEIGHT, ROBUST_LABEL, Plot, height_with_legend, legend_below, series
+from ra_blocks.core.files import PathLike, atomic_write
+from ra_blocks.core.text import printable, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS = ("eps", "robust %", "95% interval low", "95% interval high")
-_GAP, _WIDEST_GROUP = 0.04, 0.2
-"""In inches. The lines are moved apart by this much, so that their bars at one budget do not overlap."""
+WIDTH, HEIGHT = 3.3, 2.16
+"""In inches. The width is that of one column of a two-column paper."""
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"
+
+_PLAIN_TEXT: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+}
+_STYLE: dict[Any, Any] = {
+    "pdf.fonttype": 42,
+    "font.size": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "axes.titlesize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4,
+}
 
 
-class _Point(NamedTuple):
-    eps: float
-    accuracy: float
-    low: float
-    high: float
+@contextmanager
+def _styled(style: Mapping[Any, Any]) -> Iterator[None]:
+    import matplotlib
+
+    # A glyph that the font lacks is drawn as a box, and the caption and the CSV have the name itself.
+    with (
+        matplotlib.rc_context({**style, **_PLAIN_TEXT}),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
+        yield
 
 
-def _points(result: Result) -> list[_Point]:
-    """In per cent. The budget 0 has the clean accuracy."""
-    accuracies = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
-    return [
-        _Point(eps, 100 * accuracy, *(100 * end for end in accuracy_interval(accuracy, result.samples)))
-        for eps, accuracy in accuracies.items()
-    ]
+@dataclass(frozen=True, repr=False)
+class Plot:
+    """A figure with its caption and its numbers. Save it, or draw it on axes of your own.
 
-
-def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> Plot:
-    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`.
+    A saved figure is 3.3 inches wide, which is one column of a paper, and can be read in greyscale. Names
+    are drawn as plain text, never as mathematics. A notebook shows the picture.
 
     Args:
-        results: Each line's result, under its name in the legend. They must share a suite and a norm.
-        path: A file to save the figure in. Its suffix decides the format.
-
-    Returns:
-        The `Plot`, which can also be drawn on axes of your own.
+        name: The stem of its files in a report.
+        caption: What it shows, and under which protocol.
+        data: The numbers that are drawn, with a dictionary for each row, as `pandas.DataFrame` takes them.
+        paint: Draws it on the axes that it is given. Call `draw` instead.
+        height: In inches.
+        note: A line above the figure, for what a copy without the caption must still say.
 
     Examples:
-        >>> import pathlib, torch
+        >>> from pathlib import Path
+        >>> import torch
+        >>> from matplotlib.figure import Figure
         >>> from ra_blocks import evaluate, plot_curves
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
         >>> images = torch.rand(16, 1, 8, 8)
-        >>> labels = model(images).argmax(1)
-        >>> result = evaluate(model, images, labels, eps="8/255", budgets=["2/255", "4/255"])
-        >>> plot = plot_curves({"linear": result}, "curve.png")
-        >>> pathlib.Path("curve.png").is_file(), len(plot.data)
-        (True, 4)
+        >>> result = evaluate(model, images, model(images).argmax(1), eps=0.2, suite="pgd", budgets=[0.1])
+        >>> plot = plot_curves({"linear": result})
+        >>> left, right = Figure().subplots(1, 2)
+        >>> plot.draw(left)[0].get_ylabel()
+        'Robust accuracy (%)'
+        >>> plot.save("curve.csv")
+        >>> Path("curve.csv").read_text().splitlines()[0]
+        'setting,eps,robust %,95% interval low,95% interval high'
     """
-    plot = curves_plot(results)
-    if path is not None:
-        plot.save(path)
-    return plot
+
+    name: str
+    caption: str
+    data: Sequence[Mapping[str, object]]
+    paint: Callable[["Axes"], None] = field(compare=False)
+    height: float = HEIGHT
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        for text in ("name", "caption", "note"):
+            object.__setattr__(self, text, printable(getattr(self, text)))
+
+    def __repr__(self) -> str:
+        return f"Plot({self.name}: {self.caption})"
+
+    def draw(self, axes: "Axes") -> list["Axes"]:
+        """Draw it on matplotlib `axes`, in the fonts and sizes that you have set.
+
+        A figure with several panels divides the space of `axes` among them, and removes `axes` itself.
+
+        Returns:
+            The axes that were drawn on: `axes` or the panels, and then any colour bar.
+        """
+        from matplotlib.axes import Axes
+
+        if not isinstance(axes, Axes) or axes.figure is None:
+            raise InputError(
+                f"draw needs the axes of a matplotlib figure, not {axes!r:.80}. "
+                "Make them with figure, axes = matplotlib.pyplot.subplots(), and pass one at a time."
+            )
+        figure = axes.figure
+        others = [each for each in figure.axes if each is not axes]
+        with _styled({}):
+            self.paint(axes)
+            drawn = [each for each in figure.axes if each not in others]
+            if self.note and not drawn[0].get_title():
+                drawn[0].set_title(wrapped_note(self.note), loc="left", fontsize="small", color=GREY)
+        return drawn
+
+    def save(self, path: PathLike) -> None:
+        """Write it to `path`, whose suffix decides the format: `.pdf`, `.png`, `.svg`, or `.csv` for data."""
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        kind = Path(path).suffix.lstrip(".").lower() or "png"
+        if check_choice("figure format", kind, ["csv", *FigureCanvasBase.filetypes]) == "csv":
+            header = list({name: None for row in self.data for name in row})
+            rows: list[Sequence[object]] = [
+                header,
+                *([row.get(name) for name in header] for row in self.data),
+            ]
+            write_csv(path, ([printable(c) if isinstance(c, str) else c for c in row] for row in rows))
+            return
+        content = self._usual_files[kind] if kind in ("png", "pdf") else self._render([kind])[kind]
+        with atomic_write(path) as file:
+            file.write(content)
+
+    @property
+    def png(self) -> bytes:
+        """The content of its PNG file."""
+        return self._usual_files["png"]
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png, {"width": 480}
+
+    @functools.cached_property
+    def _usual_files(self) -> dict[str, bytes]:
+        return self._render(["png", "pdf"])
+
+    def _render(self, kinds: Sequence[str]) -> dict[str, bytes]:
+        from matplotlib.figure import Figure
+
+        files = {}
+        with _styled(_STYLE):
+            figure = Figure(figsize=(WIDTH, self.height), layout="constrained")
+            if self.note:
+                figure.suptitle(wrapped_note(self.note), fontsize=6.5, color=GREY)
+            self.paint(figure.subplots())
+            for kind in kinds:
+                options: dict[str, Any] = {"metadata": {"CreationDate": None}} if kind == "pdf" else {}
+                figure.savefig(content := io.BytesIO(), format=kind, dpi=250, **options)
+                figure.set_layout_engine("none")  # The layout is found once, for all formats.
+                files[kind] = content.getvalue()
+        return files
 
 
-def curves_plot(
-    results: Mapping[str, Result], styles: Sequence[Mapping[str, Any]] = (), label: str = ROBUST_LABEL
-) -> Plot:
-    """The figure of `plot_curves`. A report gives each line's style, and the label of the accuracy."""
-    if not results or not all(result.curve for result in results.values()):
-        raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
-    protocols = {
-        f"{r.suite}{' 0.1' if is_first_protocol(r) else ''} under {r.norm}" for r in results.values()
-    }
-    if len(protocols) > 1:
-        listed = ", ".join(sorted(protocols))
-        raise InputError(f"These results have different suites or norms, so they share no axis: {listed}.")
-    curves, first = {name: _points(result) for name, result in results.items()}, next(iter(results.values()))
-    names = [name + SUSPECT_MARK * result.is_suspect for name, result in results.items()]
+def shorten(name: object, limit: int = 30) -> str:
+    """Cut a name to `limit` characters. The middle is removed, since names tend to differ at their ends."""
+    text = printable(name)
+    return text if len(text) <= limit else f"{text[: limit // 3]}…{text[limit // 3 - limit + 1 :]}"
 
-    def paint(axes: "Axes") -> None:
-        from matplotlib.transforms import ScaledTranslation
 
-        lines, gap = [], min(_GAP, _WIDEST_GROUP / len(curves))
-        for index, points in enumerate(curves.values()):
-            budgets, accuracies, lows, highs = zip(*points, strict=True)
-            style, shift = styles[index] if styles else series(index), gap * (index - (len(curves) - 1) / 2)
-            lines += axes.plot(budgets, accuracies, **style)
-            bars = axes.vlines(budgets, lows, highs, color=style["color"], linewidth=0.7)
-            for artist in (lines[-1], bars):
-                artist.set_transform(
-                    axes.transData + ScaledTranslation(shift, 0, axes.figure.dpi_scale_trans)
-                )
-        if len(ticks := sorted({point.eps for points in curves.values() for point in points})) <= 6:
-            axes.set_xticks(ticks, list(map(format_eps, ticks)))
-        axes.set(xlabel=f"{first.norm} budget", ylabel=label, ylim=(0, 101))
-        axes.grid(alpha=0.25)
-        legend_below(axes, lines, names)
+def short_names(names: Iterable[object], limit: int = 24) -> list[str]:
+    """Names that stand side by side. If any is too long, `trainer.max_steps=5` loses its group or its key."""
+    texts = list(map(printable, names))
+    for dropped in (r"(?<![^ ])(\w+\.)+(?=\w+=)", r"(?<![^ ])\w+="):
+        shorter = [re.sub(dropped, "", text) for text in texts]
+        if any(len(text) > limit for text in texts) and len(set(shorter)) == len(set(texts)):
+            texts = shorter
+    return [shorten(text, limit) for text in texts]
 
-    attacks = " or ".join(dict.fromkeys(suite_of(result).headline(result) for result in results.values()))
-    sizes = " or ".join(dict.fromkeys(f"{result.samples:,}" for result in results.values()))
-    doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
-    apart = ", and those of one budget stand side by side" if len(results) > 1 else ""
-    caption = (
-        f"Robust accuracy under {attacks} against the {first.norm} budget, on {sizes} images. "
-        f"Bars are 95% intervals over the images{apart}. {doubt}"
-    )
-    data = [
-        {"setting": name, **dict(zip(_COLUMNS, point, strict=True))}
-        for name, points in curves.items()
-        for point in points
-    ]
-    height = height_with_legend(names) if len(names) > 1 else HEIGHT
-    return Plot("budgets", caption.strip(), data, paint, height, doubt)
+
+def wrapped_note(note: str) -> str:
+    return textwrap.fill(shorten(note, 110), 56)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "plot_curves":
+        raise AttributeError(name)
+    from ra_blocks.report.figures import plot_curves
+
+    return plot_curves

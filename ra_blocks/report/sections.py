@@ -13,7 +13,7 @@ from ra_blocks.core.folders import SearchFolder, adversarial_folder
 from ra_blocks.core.text import printable
 from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.records.reading import Records, Run
+from ra_blocks.records.reading import Run
 from ra_blocks.records.search_files import (
     Analyses,
     LiveSearchLog,
@@ -21,16 +21,27 @@ from ra_blocks.records.search_files import (
     read_analyses,
     read_search_log,
 )
-from ra_blocks.report import answer, image_figures, search_figures, study_figures, study_tables, sweep_figures
-from ra_blocks.report.analysis_figures import analysis_figures
-from ra_blocks.report.canvas import Plot
-from ra_blocks.report.published import published_table
-from ra_blocks.report.search_tables import benchmark_table, scored_trials, trials_table
-from ra_blocks.report.settings import Study
-from ra_blocks.report.tables import Number, TextTable
-from ra_blocks.report.varied import is_network_key
-from ra_blocks.report.wd_range import FEWEST_NETWORKS, best_wd_range
-from ra_blocks.report.wording import counted, listed
+from ra_blocks.report.comparison import explanation, headline, warnings_of
+from ra_blocks.report.figures import FIGURES
+from ra_blocks.report.plots import Plot
+from ra_blocks.report.results import Results
+from ra_blocks.report.searches import (
+    analysis_figures,
+    benchmark_table,
+    search_curves,
+    trial_figures,
+    trials_table,
+)
+from ra_blocks.report.significance import FEWEST_NETWORKS, best_wd_range
+from ra_blocks.report.study import Study, counted, listed
+from ra_blocks.report.study_tables import (
+    differences_table,
+    overfitting_tables,
+    published_table,
+    results_table,
+)
+from ra_blocks.report.swept_keys import is_network_key
+from ra_blocks.report.tables import TextTable, number
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.table import read_nares_table, table_of_runs, training_keys
 
@@ -64,23 +75,21 @@ class Section:
 
 
 def _provenance(study: Study) -> list[tuple[str, str, str]]:
-    rows = []
-    for setting in study.settings:
-        for path, result, *_ in setting.measurements:
-            protocol, mark = result.protocol, SUSPECT_MARK if result.is_suspect else ""
-            accuracies = f"{result.clean_accuracy:.2%} clean, {result.robust_accuracy:.2%}{mark} robust"
-            versions = ", ".join(f"{name} {version}" for name, version in protocol["versions"].items())
-            source = path or "a Result in memory"
-            details = (
-                f"{source}; weights {protocol['weights_sha256'][:12]}; {protocol['hardware']}; {versions}"
-            )
-            name = f"{setting.name}, seed {protocol['seed']}: {accuracies}"
-            rows.append((printable(name), printable(result.context.get("command", "")), printable(details)))
-    return rows
+    entries = []
+    for row in (row for setting in study.settings for row in setting.seeds):
+        protocol, mark = row.result.protocol, SUSPECT_MARK * row.is_suspect
+        name = f"{row.name}, seed {protocol['seed']}: {row.clean:.2%} clean, {row.robust:.2%}{mark} robust"
+        versions = ", ".join(f"{package} {version}" for package, version in protocol["versions"].items())
+        source = row.path or "a Result in memory"
+        details = f"{source}; weights {row.weights[:12]}; {protocol['hardware']}; {versions}"
+        entries.append(
+            (printable(name), printable(row.result.context.get("command", "")), printable(details))
+        )
+    return entries
 
 
 def _protocol(study: Study) -> dict[str, str]:
-    protocol, first = study.protocol, study.settings[0].measurements[0].result
+    protocol, first = study.protocol, study.first.result
     entries = {
         "suite": protocol.suite,
         "budget": "none" if protocol.eps is None else f"{protocol.norm} {protocol.eps!r}",
@@ -91,54 +100,14 @@ def _protocol(study: Study) -> dict[str, str]:
     return {printable(name): printable(value) for name, value in entries.items()}
 
 
-def _study_section(study: Study, pictures: Sequence[Plot]) -> Section:
-    tables = [
-        study_tables.results_table(study),
-        study_tables.differences_table(study),
-        *study_tables.overfitting_tables(study),
-    ]
-    return Section(
-        study.title,
-        answer.headline(study),
-        answer.explanation(study),
-        answer.warnings_of(study),
-        [table for table in tables if table.rows],
-        list(pictures),
-        protocol=_protocol(study),
-        provenance=_provenance(study),
-    )
-
-
-def _study_figures(study: Study, records: Records) -> list[Plot]:
-    pictures = [
-        sweep_figures.against_passes(study),
-        sweep_figures.against_swept(study),
-        study_figures.differences(study),
-        sweep_figures.against_clean(study),
-        study_figures.wd_ratio(study),
-        study_figures.error_distributions(study),
-        *study_figures.against_costs(study),
-        study_figures.training_curves(study),
-        study_figures.training_loss(study),
-        image_figures.corruption_examples(study),
-        study_figures.budgets(study),
-        study_figures.per_class(study),
-        image_figures.attacked_images(study, records),
-    ]
-    return [picture for picture in pictures if picture]
-
-
 def _has_extras(study: Study) -> bool:
     """Whether an evaluation was given `budgets` or `save_adversarial`."""
-    measurements = (m for setting in study.settings for m in setting.all_measurements)
-    return any(m.result.curve or (m.path and adversarial_folder(m.path).is_dir()) for m in measurements)
+    rows = (row for setting in study.settings for row in setting.rows)
+    return any(row.result.curve or (row.path and adversarial_folder(row.path).is_dir()) for row in rows)
 
 
 def _study_sections(
-    records: Records,
-    studies: Sequence[Study],
-    requested: Mapping[Study, Sequence[Plot]],
-    wanted: Sequence[Study],
+    studies: Sequence[Study], requested: Mapping[Study, Sequence[Plot]], wanted: Sequence[Study]
 ) -> list[Section]:
     """Drawing is slow, so only the `wanted` studies and the first few of each kind get their figures."""
     to_publish = [study for study in studies if study.protocol.suite == "autoattack"]
@@ -146,9 +115,19 @@ def _study_sections(
     drawn = {*wanted, *(study for kind in kinds for study in kind[:STUDIES_WITH_FIGURES])}
     sections, shown = {}, list[Plot]()
     for study in studies:
-        plots = [*(_study_figures(study, records) if study in drawn else ()), *requested.get(study, ())]
-        # The training curves are the same under every protocol.
-        sections[study] = _study_section(study, [plot for plot in plots if plot not in shown])
+        tables = [results_table(study), differences_table(study), *overfitting_tables(study)]
+        plots = [*(figure(study) for figure in FIGURES if study in drawn), *requested.get(study, ())]
+        sections[study] = Section(
+            study.title,
+            headline(study),
+            explanation(study),
+            warnings_of(study, studies),
+            [table for table in tables if table.rows],
+            # The training curves are the same under every protocol.
+            [plot for plot in plots if plot and plot not in shown],
+            _protocol(study),
+            _provenance(study),
+        )
         shown += sections[study].pictures
     if left_out := [study for study in studies if study not in drawn]:
         sections[left_out[0]].warnings.append(
@@ -168,12 +147,12 @@ def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
     attacked = [study for study in studies if study.protocol.eps is not None]
     if not attacked or not all(map(is_network_key, attacked[0].keys)):
         return []
-    ratios = {s.name: ratio for s in attacked[0].settings if (ratio := s.model.get("wd_ratio"))}
+    ratios = {s.name: s.wd_ratio for s in attacked[0].settings if s.wd_ratio}
     if len(set(ratios.values())) < FEWEST_NETWORKS:
         return []
     accuracies, footnote = {}, ""
     for study in attacked:
-        means = {setting.name: setting.mean for setting in study.settings}
+        means = {setting.name: setting.robust for setting in study.settings}
         if means.keys() >= ratios.keys() and study.protocol.split == attacked[0].protocol.split:
             accuracies[study.title] = [means[name] for name in ratios]
             footnote = footnote or study.footnote
@@ -183,7 +162,7 @@ def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
         "wd-range",
         f"The WD ratios of the {found.top} most accurate of {found.networks} networks.{footnote}",
         ["under", "lowest", "highest"],
-        [[name, *(Number(f"{end:.1f}", end) for end in span)] for name, span in spans.items()],
+        [[name, *(number(end, ".1f") for end in span)] for name, span in spans.items()],
     )
     paper = "Robust Principles found {} to {} on ImageNet, over three budgets.".format(*WD_RANGE)
     return [Section("The best WD range", "The best WD range", [str(found), paper], tables=[table])]
@@ -207,20 +186,19 @@ def _table_search_section(log: TableSearchLog) -> Section:
         printable(f"{counted(len(log['runs']), 'search', 'searches')} of {log['table']}"),
         [printable(f"The best {settings['objective']} after {settings['queries']} queries: {found}.")],
         tables=[table],
-        pictures=[search_figures.search_curves(log)] if log["runs"] else [],
+        pictures=[search_curves(log)] if log["runs"] else [],
     )
 
 
 def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
     objective = printable(log["settings"]["objective"])
-    finished = scored_trials(log, "finished")
-    best = max(finished, key=lambda scored: scored.value, default=None)
-    headline = "No trial has finished"
-    if best:
-        headline = f"Trial {best.trial['number']} did best, with {objective} {best.value:.2%}"
+    finished = [trial for trial in log["trials"] if trial["status"] == "finished"]
+    outcome = "No trial has finished"
+    if best := max(finished, key=lambda trial: trial["value"] or 0, default=None):
+        outcome = f"Trial {best['number']} did best, with {objective} {best['value']:.2%}"
     return Section(
         printable(f"Search {folder.resolve().name}"),
-        headline,
+        outcome,
         [
             f"{len(log['trials'])} of {log['queries']} trials have run, "
             f"and {len(finished)} of them to the end.",
@@ -229,7 +207,7 @@ def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
             f"train {SearchFolder.best} with several seeds, and report its test accuracy.",
         ],
         tables=[trials_table(log)],
-        pictures=search_figures.trial_figures(log),
+        pictures=trial_figures(log),
     )
 
 
@@ -256,8 +234,7 @@ def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
 
 
 def build_sections(
-    records: Records,
-    table_files: Sequence[Path],
+    results: Results,
     studies: Sequence[Study],
     requested: Mapping[Study, Sequence[Plot]],
     wanted: Sequence[Study],
@@ -270,14 +247,14 @@ def build_sections(
         requested: Figures that the user asked for, which a study gets even where it gets no others.
         wanted: Studies that get their figures, however many studies there are.
     """
-    logs, analyses, tables = {}, [], []
+    records, logs, analyses, tables = results.records, {}, [], []
     for search in map(SearchFolder, records.searches):
         with records.reading(search.log):
             logs[search.path] = read_search_log(search.log)
         with records.reading(search.analyses):
             if search.analyses.exists():
                 analyses.append(read_analyses(search.analyses))
-    for path in table_files:
+    for path in results.table_files:
         with records.reading(path):
             tables.append(read_nares_table(path))
     analyses += map(analyse, tables)
@@ -285,7 +262,7 @@ def build_sections(
         analyses += _analyses_of_runs(records.runs)
     return [
         *(_search_section(folder, log) for folder, log in logs.items()),
-        *_study_sections(records, studies, requested, wanted),
+        *_study_sections(studies, requested, wanted),
         *_published_sections(studies),
         *_wd_range_sections(studies),
         *map(_analysis_section, analyses),

@@ -1,116 +1,37 @@
-"""The tables of a study."""
+"""The tables of a study, and our accuracies beside those that a run's recipe quotes."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
+from ra_blocks.attacks.norms import parse_eps
+from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import format_milliseconds
-from ra_blocks.evaluation.result import Result
-from ra_blocks.evaluation.suites import suite_of
-from ra_blocks.records.reading import Problem, Run
-from ra_blocks.report.difference import Difference
-from ra_blocks.report.settings import Setting, Study, latency_note
-from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, count, mean_and_spread, signed
-from ra_blocks.report.wording import SPREAD_NOTE
+from ra_blocks.evaluation.result import SUSPECT_NOTE, Result, other_accuracies, table_metrics
+from ra_blocks.records.keys import Role, is_under, keys_with
+from ra_blocks.records.reading import Run
+from ra_blocks.report.significance import Difference
+from ra_blocks.report.study import Setting, Study, all_settings, latency_note
+from ra_blocks.report.tables import (
+    MEAN_AND_SD,
+    MISSING,
+    SPREAD_NOTE,
+    Number,
+    TextTable,
+    mean_and_spread,
+    number,
+    signed,
+)
 
-Columns = dict[str, list[str]]
-"""The cells under each title."""
-
-
-def _as_rows(columns: Iterable[Sequence[str]]) -> list[list[str]]:
-    return [list(row) for row in zip(*columns, strict=True)]
-
-
-def _training_seconds(setting: Setting) -> Number:
-    seconds = [training["seconds"] for training in setting.trainings]
-    return count(statistics.fmean(seconds)) if seconds else MISSING
+_NAMING = ("experiment", "model", "model.name", "variant", "ablation", "scale", "seed", "trainer.devices")
+"""Keys that a command may set and still be the authors' experiment."""
 
 
 def latency_cell(setting: Setting) -> Number:
-    time = setting.latency.milliseconds if setting.latency else None
+    time = setting.milliseconds
     return MISSING if time is None else Number(format_milliseconds(time), time)
-
-
-def _wd_ratio(setting: Setting) -> Number:
-    ratio = setting.model.get("wd_ratio")
-    return MISSING if ratio is None else Number(f"{ratio:.1f}", ratio)
-
-
-def _suspect_column(study: Study, marks: Iterable[str]) -> Columns:
-    """A CSV holds bare numbers, so the mark of suspect figures gets a column too, if the study has any."""
-    return {"suspect": ["yes" if mark else "no" for mark in marks]} if study.footnote else {}
-
-
-def _accuracy_columns(study: Study) -> list[tuple[str, list[str]]]:
-    """Robust and clean accuracy, the suite's further figures that every result has, and the worst class."""
-
-    def further(result: Result) -> dict[str, float]:
-        return suite_of(result).beside(result)
-
-    def robust_cells(figure: Callable[[Result], float]) -> list[str]:
-        return [
-            mean_and_spread([figure(m.result) for m in setting.measurements]).marked(setting.mark)
-            for setting in study.settings
-        ]
-
-    def further_cells(name: str) -> list[str]:
-        return robust_cells(lambda result: further(result)[name])
-
-    every = [further(m.result) for setting in study.settings for m in setting.measurements]
-    shared = [name for name in every[0] if all(name in figures for figures in every)]
-    return [
-        (f"{study.attack} %", robust_cells(lambda result: result.robust_accuracy)),
-        ("clean %", [mean_and_spread(setting.accuracies("clean")) for setting in study.settings]),
-        *((f"{name} %", further_cells(name)) for name in shared),
-        ("worst class %", robust_cells(lambda result: result.worst_class_accuracy)),
-    ]
-
-
-def _cost_columns(settings: Sequence[Setting]) -> Columns:
-    """Latency and training passes are left out where no setting has them."""
-    columns: Columns = {
-        "parameters": [count(setting.model.get("params")) for setting in settings],
-        "MACs": [count(setting.model.get("macs")) for setting in settings],
-        "latency ms": list(map(latency_cell, settings)),
-        "WD ratio": list(map(_wd_ratio, settings)),
-        "training s": list(map(_training_seconds, settings)),
-        "training passes": [count(setting.passes) for setting in settings],
-    }
-    for title in ("latency ms", "training passes"):
-        if all(cell is MISSING for cell in columns[title]):
-            del columns[title]
-    return columns
-
-
-def results_table(study: Study) -> TextTable:
-    settings, accuracies = study.settings, _accuracy_columns(study)
-    columns: list[tuple[str, list[str]]] = [
-        ("setting", [setting.name for setting in settings]),
-        *accuracies,
-        ("seeds", [count(len(setting.measurements)) for setting in settings]),
-        *_cost_columns(settings).items(),
-        *_suspect_column(study, (setting.mark for setting in settings)).items(),
-    ]
-    caption = f"Accuracy under {study.title}."
-    if any(len(setting.measurements) > 1 for setting in settings):
-        caption += f" {SPREAD_NOTE}"
-    return TextTable(
-        "results",
-        caption + latency_note(settings) + study.footnote,
-        [title for title, _ in columns],
-        _as_rows(cells for _, cells in columns),
-        {title: MEAN_AND_SD for title, _ in accuracies},
-        [setting.values(study.keys) for setting in settings],
-    )
-
-
-def verdict(difference: Difference, settings: int) -> str:
-    if not difference.knows_seeds:
-        return "training noise unknown"
-    if not difference.is_clear(settings):
-        return "within the noise"
-    return "better" if difference.value > 0 else "worse"
 
 
 def interval_cell(difference: Difference, settings: int = 2) -> Number:
@@ -118,31 +39,77 @@ def interval_cell(difference: Difference, settings: int = 2) -> Number:
     return Number(f"{signed(low)} to {signed(high)}", 100 * low, 100 * high)
 
 
+def _suspect_column(study: Study, mark: str) -> dict[str, str]:
+    """A CSV holds bare numbers, so the mark of suspect accuracies gets a column too, if the study has any."""
+    return {"suspect": "yes" if mark else "no"} if study.footnote else {}
+
+
+def results_table(study: Study) -> TextTable:
+    """Robust and clean accuracy, the suite's further values that every result has, and the costs."""
+    settings = study.settings
+    further = {row.result: other_accuracies(row.result) for s in settings for row in s.seeds}
+    shared = [name for name in further[study.first.result] if all(name in own for own in further.values())]
+    has_latency, has_passes = any(s.latency for s in settings), any(s.passes is not None for s in settings)
+
+    def accuracies(setting: Setting) -> list[Number]:
+        def robust(values: Iterable[float]) -> Number:
+            return mean_and_spread(list(values)).marked(setting.mark)
+
+        return [
+            robust(setting.accuracies()),
+            mean_and_spread(setting.accuracies("clean")),
+            *(robust(further[row.result][name] for row in setting.seeds) for name in shared),
+            robust(row.result.worst_class_accuracy for row in setting.seeds),
+        ]
+
+    def costs(setting: Setting) -> dict[str, str]:
+        return {
+            "seeds": number(len(setting.seeds)),
+            "parameters": number(setting.params),
+            "MACs": number(setting.macs),
+            **({"latency ms": latency_cell(setting)} if has_latency else {}),
+            "WD ratio": number(setting.wd_ratio, ".1f"),
+            "training s": number(setting.seconds),
+            **({"training passes": number(setting.passes)} if has_passes else {}),
+            **_suspect_column(study, setting.mark),
+        }
+
+    titles = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
+    spread = f" {SPREAD_NOTE}" if any(len(setting.seeds) > 1 for setting in settings) else ""
+    return TextTable(
+        "results",
+        f"Accuracy under {study.title}.{spread}{latency_note(settings)}{study.footnote}",
+        ["setting", *titles, *costs(settings[0])],
+        [[setting.name, *accuracies(setting), *costs(setting).values()] for setting in settings],
+        dict.fromkeys(titles, MEAN_AND_SD),
+        [setting.values(study.keys) for setting in settings],
+    )
+
+
 def differences_table(study: Study) -> TextTable:
-    total, differences = len(study.settings), study.differences.values()
-    marks = [setting.mark or study.baseline.mark for setting in study.differences]
+    total, intervals = len(study.settings), {"95% interval": 2}
     caption = (
         f"{study.short_measure} minus that of {study.baseline.name}, in points, under {study.title}. "
         "The intervals cover the noise of seeds and images, or of images alone where a setting has one seed."
     )
-    intervals: Columns = {"95% interval": [interval_cell(difference) for difference in differences]}
     if total > 2:
-        intervals[f"allowing for {total} settings"] = [interval_cell(d, total) for d in differences]
+        intervals[f"allowing for {total} settings"] = total
         caption += " The verdict uses the wider interval, which holds for all pairs at once."
-    columns: Columns = {
-        "setting": [setting.name for setting in study.differences],
-        "difference": [
-            Number(signed(difference.value) + mark, 100 * difference.value)
-            for difference, mark in zip(differences, marks, strict=True)
-        ],
-        **intervals,
-        "verdict": [verdict(difference, total) for difference in differences],
-        **_suspect_column(study, marks),
-    }
+
+    def row(setting: Setting, difference: Difference) -> list[str]:
+        mark = setting.mark or study.baseline.mark
+        return [
+            setting.name,
+            Number(signed(difference.value) + mark, 100 * difference.value),
+            *(interval_cell(difference, settings) for settings in intervals.values()),
+            difference.verdict(total),
+            *_suspect_column(study, mark).values(),
+        ]
+
+    header = ["setting", "difference", *intervals, "verdict", *_suspect_column(study, "")]
+    rows = [row(setting, difference) for setting, difference in study.differences.items()]
     parts: dict[str, tuple[str, ...]] = dict.fromkeys(intervals, ("low", "high"))
-    return TextTable(
-        "differences", caption + study.footnote, list(columns), _as_rows(columns.values()), parts
-    )
+    return TextTable("differences", caption + study.footnote, header, rows, parts)
 
 
 def epoch_curve(run: Run, metric: str) -> dict[int, float]:
@@ -171,35 +138,86 @@ def overfitting_tables(study: Study) -> list[TextTable]:
     rows, columns = defaultdict(list), ["best %", "last %", "gap"]
     for setting in study.settings:
         recorded = {run: epoch_curve(run, "val_robust_accuracy") for run in setting.runs}
-        curves = {run: curve for run, curve in recorded.items() if best_epoch(run) in curve}
-        if not curves:
-            continue
-        best = [curve[best_epoch(run)] for run, curve in curves.items()]
-        last = [curve[max(curve)] for curve in curves.values()]
-        gaps = [high - end for high, end in zip(best, last, strict=True)]
-        epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
-        cells = map(mean_and_spread, (best, last, gaps))
-        rows[_validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
-    splits = list(dict.fromkeys(images for _, images in rows))
-
-    def where(images: str) -> str:
-        return f", on validation set {splits.index(images) + 1} of {len(splits)}" if len(splits) > 1 else ""
-
-    return [
-        TextTable(
-            "best-to-last",
-            printable(
-                f"Validation accuracy under {attack}{where(images)}. A wide gap is robust overfitting."
-            ),
-            ["setting", *columns, "best epoch"],
-            found,
-            dict.fromkeys(columns, MEAN_AND_SD),
-        )
-        for (attack, images), found in rows.items()
-    ]
+        if curves := {run: curve for run, curve in recorded.items() if best_epoch(run) in curve}:
+            best = [curve[best_epoch(run)] for run, curve in curves.items()]
+            last = [curve[max(curve)] for curve in curves.values()]
+            gaps = [high - end for high, end in zip(best, last, strict=True)]
+            epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
+            cells = map(mean_and_spread, (best, last, gaps))
+            rows[_validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
+    splits, tables = list(dict.fromkeys(images for _, images in rows)), []
+    for (attack, images), found in rows.items():
+        where = f", on validation set {splits.index(images) + 1} of {len(splits)}" if len(splits) > 1 else ""
+        caption = printable(f"Validation accuracy under {attack}{where}. A wide gap is robust overfitting.")
+        header = ["setting", *columns, "best epoch"]
+        tables.append(TextTable("best-to-last", caption, header, found, dict.fromkeys(columns, MEAN_AND_SD)))
+    return tables
 
 
-def problems_table(problems: Sequence[Problem]) -> TextTable:
-    rows = [[printable(part) for part in problem] for problem in problems]
-    caption = "These jobs and records are left out of every table and figure."
-    return TextTable("left-out", caption, ["job or record", "state", "why"], rows)
+def _published_accuracies(run: Run) -> dict[str, float]:
+    """What the recipe quotes for the run's network, in per cent."""
+    config, network = run.config, str(run.config.get("model.name")).partition(".")[0]
+    prefix = f"recipe.published.{network}."
+    if config.get("variant") is not None:
+        prefix = f"recipe.published_variants.{network}.{config.get('ablation')}.{config['variant']}."
+    quoted = {key.removeprefix(prefix): value for key, value in config.items() if key.startswith(prefix)}
+    return {name: value for name, value in quoted.items() if isinstance(value, int | float)}
+
+
+def _named_accuracies(result: Result, run: Run) -> dict[str, float]:
+    """Our accuracies, named as recipes do: `pgd10` at the recipe's budget, and `pgd10_eps2` at 2/255."""
+    if result.context.get("split") != "test":
+        return {}
+    clean = {"clean": result.clean_accuracy}
+    if result.eps is None or result.norm is None or result.norm != run.config.get("recipe.norm", "Linf"):
+        return clean
+    suffix = f"_eps{255 * result.eps:.4g}"
+    with suppress(InputError):
+        if result.eps == parse_eps(run.config.get("recipe.eps", run.config.get("eps")), result.norm):
+            suffix = ""
+    return clean | {name + suffix: value for name, value in table_metrics(result).items()}
+
+
+def _departures(overrides: Sequence[str] | None) -> str:
+    """The overrides that make a run another experiment than the authors'."""
+    if overrides is None:
+        return "unknown"
+    free = keys_with(Role.NEUTRAL | Role.LOCATION)
+    keys = {word: word.partition("=")[0].lstrip("+~") for word in overrides}
+    return " ".join(word for word, key in keys.items() if key not in _NAMING and not is_under(key, free))
+
+
+def _our_cells(settings: Sequence[Setting], name: str, published: float) -> list[str]:
+    """Our accuracy of this name, from the protocol with the most images that has it."""
+    for setting in sorted(settings, key=lambda setting: -setting.rows[0].result.samples):
+        seeds = [_named_accuracies(row.result, settings[0].runs[0]) for row in setting.seeds]
+        if name in seeds[0]:
+            values, mark = (
+                [own[name] for own in seeds if name in own],
+                "" if name == "clean" else setting.mark,
+            )
+            gap = statistics.fmean(values) - published / 100
+            cells = mean_and_spread(values).marked(mark), Number(signed(gap) + mark, 100 * gap)
+            return [*cells, number(setting.rows[0].result.samples), number(len(values))]
+    return [MISSING] * 4
+
+
+def published_table(studies: Sequence[Study]) -> TextTable:
+    """Our accuracies beside the published ones. It has no rows if no recipe quotes any for its network."""
+    by_name, rows = defaultdict(list), []
+    for setting in all_settings(studies):
+        if setting.runs:
+            by_name[setting.name].append(setting)
+    for name, settings in by_name.items():
+        first = next(row for row in settings[0].seeds if row.run)
+        for quoted, published in _published_accuracies(settings[0].runs[0]).items():
+            ours, changed = _our_cells(settings, quoted, published), printable(_departures(first.overrides))
+            rows.append([name, printable(quoted), number(published, ".2f"), *ours, changed or MISSING])
+    caption = (
+        "The published figures are their authors', as the recipe quotes them. A name such as pgd10_eps2 has "
+        "its budget in 255ths. Where the command changed the recipe, ours are of another experiment."
+    )
+    if any(setting.mark for settings in by_name.values() for setting in settings):
+        caption += f" {SUSPECT_NOTE}"
+    header = ["setting", "figure", "published %", "ours %", "difference", "images", "seeds", "changed"]
+    return TextTable("published", caption, header, rows, {"ours %": MEAN_AND_SD})

@@ -1,6 +1,8 @@
 """A table, and its text, HTML, CSV, Markdown and LaTeX forms. Names are escaped in each that has markup."""
 
+import re
 import statistics
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,11 +12,11 @@ from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import escape_markdown, html_output, html_table, printable, write_csv, write_text
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.report.latex import escape_latex, latex_table, latex_with_norms
 
 TABLE_FORMATS = ("csv", "md", "tex")
 MEAN_AND_SD = ("mean", "sd")
 """The CSV's names for the two values of a cell from `mean_and_spread`."""
+SPREAD_NOTE = "Mean ± standard deviation over seeds."
 _FITS_A_COLUMN = 58
 """The characters in a row that one column of a two-column paper has room for."""
 
@@ -67,11 +69,6 @@ def heading_lines(title: str) -> tuple[str, ...]:
     return title.lines if isinstance(title, Heading) else (title,)
 
 
-def bare_title(title: str) -> str:
-    """The heading without its note."""
-    return " ".join(heading_lines(title))
-
-
 def _note(title: str) -> str:
     return title.note if isinstance(title, Heading) else ""
 
@@ -83,8 +80,9 @@ def is_best(cell: str) -> bool:
 MISSING = Number("–", None)
 
 
-def count(value: float | None) -> Number:
-    return MISSING if value is None else Number(f"{value:,.0f}", value)
+def number(value: float | None, form: str = ",.0f") -> Number:
+    """A cell with one value, which is a count unless `form` says otherwise."""
+    return MISSING if value is None else Number(format(value, form), value)
 
 
 def signed(fraction: float) -> str:
@@ -145,7 +143,7 @@ class TextTable:
         return f"{self.caption} The best of each column{where} is bold."
 
     def for_csv(self) -> list[list[object]]:
-        titles = map(bare_title, self.header)
+        titles = [" ".join(heading_lines(title)) for title in self.header]
         names = [[f"{title} {part}" for part in self.parts.get(title, ())] or [title] for title in titles]
         further = list(dict.fromkeys(name for extra in self.csv_only for name in extra))
         lines: list[list[object]] = [[*(name for group in names for name in group), *further]]
@@ -196,10 +194,67 @@ class TextTable:
         header = [list(map(_latex_heading, self.header, is_split))]
         if any(notes := list(map(_note, self.header))):
             header.append(list(map(_latex_note, notes, is_split)))
-        rows = [list(map(_latex_cell, row, is_split)) for row in self.rows]
+        headings = [" & ".join(cells) + r" \\" for cells in header]
+        rows = [" & ".join(map(_latex_cell, row, is_split)) + r" \\" for row in self.rows]
+        for index in self.group_starts:
+            rows[index] = f"\\midrule\n{rows[index]}"
         width = sum(max(map(_width, column)) + 2 for column in zip(self.header, *self.rows, strict=True))
-        is_wide = width > _FITS_A_COLUMN
-        return latex_table(self.bold_caption, columns, header, rows, self.group_starts, is_wide=is_wide)
+        return _LATEX_FLOAT % {
+            "kind": "table*" if width > _FITS_A_COLUMN else "table",
+            "caption": _latex_with_norms(self.bold_caption),
+            "columns": columns,
+            "lines": "\n".join([*headings, r"\midrule", *rows]),
+        }
+
+
+_LATEX_FLOAT = r"""%% Needs \usepackage{booktabs}. With \usepackage{graphicx}, it shrinks if it is too wide.
+\begin{%(kind)s}
+\centering\footnotesize\setlength{\tabcolsep}{4pt}
+\caption{%(caption)s}\smallskip
+\sbox0{\begin{tabular}{%(columns)s}
+\toprule
+%(lines)s
+\bottomrule
+\end{tabular}}
+\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi
+\usebox0
+\end{%(kind)s}
+"""
+_SMALL_GREEK = "αβγδεζηθικλμνξπρστυφχψω"
+_CAPITAL_GREEK = "ΓΔΘΛΞΠΣΥΦΨΩ"
+
+
+def _greek_name(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return name.capitalize() if letter.isupper() else name
+
+
+_SYMBOLS = {"±": "pm", "×": "times", "∞": "infty", "ℓ": "ell", "≤": "leq", "≥": "geq", "≈": "approx"}  # noqa: RUF001
+_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$"}
+_ESCAPES = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*`'-"},  # After a row's end or in pairs, these are commands too.
+    **{letter: f"$\\{_greek_name(letter)}$" for letter in _SMALL_GREEK + _CAPITAL_GREEK},
+    **{symbol: f"$\\{name}$" for symbol, name in _SYMBOLS.items()},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "−": "$-$",
+    "–": "--",
+    "†": r"$^\dagger$",
+}
+
+
+def _escape_latex(text: str) -> str:
+    return "".join(_ESCAPES.get(char, char) for char in printable(text))
+
+
+def _latex_with_norms(text: str) -> str:
+    """Escape `text`. A norm that has its budget after it, as in `Linf 8/255`, is written as papers do."""
+    return re.sub(r"\b(Linf|L2|L1)(?= (eps )?\d)", lambda norm: _NORMS[norm[0]], _escape_latex(text))
 
 
 def _width(cell: str) -> int:
@@ -212,19 +267,19 @@ def _spanning(text: str, is_split: bool) -> str:
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
-    text = r"\\".join(map(latex_with_norms, lines := heading_lines(title)))
+    text = r"\\".join(map(_latex_with_norms, lines := heading_lines(title)))
     if len(lines) > 1:
         text = r"\begin{tabular}[b]{@{}c@{}}" + text + r"\end{tabular}"
     return _spanning(text, is_split)
 
 
 def _latex_note(note: str, is_split: bool) -> str:
-    return _spanning(rf"\scriptsize ({escape_latex(note)})" if note else "", is_split)
+    return _spanning(rf"\scriptsize ({_escape_latex(note)})" if note else "", is_split)
 
 
 def _latex_cell(cell: str, is_split: bool) -> str:
     if not isinstance(cell, Score):
-        return f"{escape_latex(cell)} &" if is_split else escape_latex(cell)
-    rest = escape_latex(cell.rest.replace("± ", "±")).replace(" ", r"\,")
+        return f"{_escape_latex(cell)} &" if is_split else _escape_latex(cell)
+    rest = _escape_latex(cell.rest.replace("± ", "±")).replace(" ", r"\,")
     mean = rf"\textbf{{{cell.mean}}}" if cell.is_best else cell.mean
     return rf"{mean} & {{\scriptsize {rest}}}"

@@ -1,10 +1,11 @@
-"""A report's folder: the page, and each table and figure as files."""
+"""A report as a folder with one page, and its table for a paper and its figures on their own."""
 
 import base64
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
@@ -12,21 +13,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ra_blocks.core.arguments import some_of
+from ra_blocks.core.arguments import check_bool, some_of
 from ra_blocks.core.errors import ForbiddenFileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import html_output, html_paragraph, printable, read_text, write_text
 from ra_blocks.records.reading import Problem
-from ra_blocks.report.arranging import Arrangement
-from ra_blocks.report.canvas import Plot
-from ra_blocks.report.contents import Contents, figures_of, file_stems
-from ra_blocks.report.outcome import outcome_html, problem_lines
-from ra_blocks.report.sources import Given, read_sources
-from ra_blocks.report.study_tables import problems_table
+from ra_blocks.report.comparison import outcome_html, problem_lines, white_box_warnings
+from ra_blocks.report.images import gradient_figures
+from ra_blocks.report.names import arranged
+from ra_blocks.report.paper import protocols_table
+from ra_blocks.report.plots import Plot
+from ra_blocks.report.results import Given, Networks, Results, read_results
+from ra_blocks.report.study import Study, studies_of
 from ra_blocks.report.tables import TABLE_FORMATS, Number, Score, TextTable
 
 if TYPE_CHECKING:
     from ra_blocks.report.sections import Section
+
+logger = logging.getLogger("ra_blocks")
 
 _NAME_PIECE = re.compile(r"[^_./=,]*[_./=,]+(?:\d[\d.]*,?)?|[^_./=,]+")
 """A long name may break after any of these, which keeps its words and numbers whole."""
@@ -88,13 +92,51 @@ def overview(report: Report) -> TextTable | None:
     return table if len(robust_columns) > 1 or table.group_starts else None
 
 
+def _sections(
+    results: Results, studies: Sequence[Study], wanted: Sequence[Study], networks: Networks, gradients: bool
+) -> list["Section"]:
+    from ra_blocks.report.sections import build_sections  # The searches would slow `import ra_blocks`.
+
+    requested = {}
+    if check_bool("gradients", gradients):
+        requested = {study: gradient_figures(study, networks) for study in studies}
+        if not any(requested.values()):
+            reason = next(iter(networks.failures), "No evaluation has saved its clean images.")
+            raise InputError(
+                f"There are no gradients to draw. {reason} Run `ra eval checkpoint=RUN "
+                "save_adversarial=true` and report that run, or call ra_blocks.plot_gradients."
+            )
+    return build_sections(results, studies, requested, wanted)
+
+
+def _log_gaps(results: Results, studies: Sequence[Study], networks: Networks) -> None:
+    """Warn of what was left out and of white-box sources, for a caller that gets no page."""
+    of_sources = (warning for study in studies for warning in white_box_warnings(study))
+    for line in (*problem_lines(results.records.problems), *networks.failures, *of_sources):
+        logger.warning("%s", line)
+
+
+def _file_stems(names: Iterable[str]) -> list[str]:
+    """A file stem for each name. A name that occurs again gets a number, as in `sweep-2`."""
+    numbers, stems = Counter[str](), []
+    for name in (Path(name).name for name in names):
+        numbers[name] += 1
+        stems.append(name if numbers[name] == 1 else f"{name}-{numbers[name]}")
+    return stems
+
+
+def _figures_of(sections: Sequence["Section"]) -> dict[str, Plot]:
+    plots = [plot for section in sections for plot in section.pictures]
+    return dict(zip(_file_stems(plot.name for plot in plots), plots, strict=True))
+
+
 def _stems(sections: Sequence["Section"], others: Sequence[TextTable]) -> dict[str, TextTable | Plot]:
     """Each table and figure under the path of its files without their suffix, such as `figures/sweep-2`."""
     tables = [*others, *(table for section in sections for table in section.tables)]
-    stems = file_stems(table.name for table in tables)
+    stems = _file_stems(table.name for table in tables)
     return {
         **{f"tables/{stem}": table for stem, table in zip(stems, tables, strict=True)},
-        **{f"figures/{stem}": plot for stem, plot in figures_of(sections).items()},
+        **{f"figures/{stem}": plot for stem, plot in _figures_of(sections).items()},
     }
 
 
@@ -231,15 +273,127 @@ def write_report(
         | in memory | ... | training noise unknown |
         ...
     """
-    sources = read_sources(paths, Arrangement.parse(baseline, names, settings))
-    folder = _report_folder(sources.only_path, output_dir)
-    contents = Contents(sources, latency, device)
-    table, sections = contents.table(columns, within), contents.sections(gradients, columns)
+    results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
+    folder = _report_folder(results.only_path, output_dir)
+    studies = studies_of(networks.timed(results, latency))
+    table, shown = protocols_table(results, studies, columns, within)
+    sections = _sections(results, studies, shown if columns else [], networks, gradients)
     if first_study := next((section for section in sections if section.protocol), None):
-        first_study.warnings += contents.networks.failures
-    left_out = problems_table(list(dict.fromkeys(sources.records.problems)))
+        first_study.warnings += networks.failures
+    problems = results.records.problems
+    left_out = TextTable(
+        "left-out",
+        "These jobs and records are left out of every table and figure.",
+        ["job or record", "state", "why"],
+        [list(map(printable, problem)) for problem in dict.fromkeys(problems)],
+    )
     stems = _stems(sections, [each for each in (table, left_out) if each and each.rows])
     _write_files(folder, stems)
-    report = Report(folder / _PAGE, sections, sources.records.problems, table)
-    write_text(report.page, _page(printable(some_of(sources.names)), report, left_out, stems))
+    report = Report(folder / _PAGE, sections, problems, table)
+    write_text(report.page, _page(printable(some_of(results.titles)), report, left_out, stems))
     return report
+
+
+def paper_table(
+    paths: Given,
+    *,
+    baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+    settings: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    within: str | Sequence[str] | None = None,
+    latency: int | None = None,
+    device: str | torch.device = "cpu",
+) -> TextTable:
+    """One table for a paper, with a row for each setting and a column for each attack, norm and budget.
+
+    The best mean of each column is bold, and each cell has its gain over the baseline. The caption states
+    the images and seeds, and a column with other ones has them in its heading. It is the `tables/paper` of a
+    report, and nothing is written.
+
+    Args:
+        paths: Results, runs or sweeps, or a mapping from names to them, as for `write_report`. A run's
+            folder brings the later evaluations of its best checkpoint.
+        baseline: The setting that gains are measured from. By default it is the first.
+        names: New names for settings, as for `write_report`, and for columns.
+        settings: The rows to show, in order.
+        columns: The columns to show, in order, such as `["Clean", "AutoAttack Linf 8/255"]`.
+        within: A swept key, or a list of them. The rows are grouped by its value, and each group has its own
+            baseline and its own bold figures. By default, a sweep over both networks and methods is grouped
+            by `method`, and one over networks and data sets by `data`. Pass `[]` for no groups.
+        latency: A batch size. Each run's network is opened and timed with it, for a further column.
+        device: Where to time the networks.
+
+    Returns:
+        A table with `latex()`, `markdown()` and `save(path)`, where the path ends in `.tex`, `.md` or `.csv`.
+        It can be printed, and a notebook shows it.
+
+    Raises:
+        InputError: If there is no result, or a name matches nothing. The message lists the names there are.
+
+    Examples:
+        >>> import torch
+        >>> from ra_blocks import evaluate, paper_table
+        >>> images, labels = torch.rand(16, 1, 8, 8), torch.arange(16) % 2
+        >>> def results():
+        ...     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+        ...     threats = [{"norm": "Linf", "eps": "2/255"}, {"norm": "L2", "eps": 0.1}]
+        ...     return [evaluate(model, images, labels, suite="pgd", **threat) for threat in threats]
+        >>> table = paper_table({"theirs": results(), "ours": results()})
+        >>> table.header
+        ['Setting', 'Clean', 'PGD-20 Linf 2/255', 'PGD-20 L2 0.1']
+        >>> table.save("table.tex")
+    """
+    results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
+    studies = studies_of(networks.timed(results, latency))
+    table, _ = protocols_table(results, studies, columns, within)
+    _log_gaps(results, studies, networks)
+    if table is None:
+        raise InputError("There is no finished run or evaluation to make a table of. Name one in paths.")
+    return table
+
+
+def report_figures(
+    paths: Given,
+    *,
+    baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+    settings: Sequence[str] | None = None,
+    latency: int | None = None,
+    gradients: bool = False,
+    device: str | torch.device = "cpu",
+) -> dict[str, Plot]:
+    """A report's figures, for every protocol, to save one by one or to draw on axes of your own.
+
+    Args:
+        paths: Results, runs, sweeps or searches, as for `write_report`.
+        baseline: The setting that differences are measured from.
+        names: New names for settings, lines and swept keys, as for `write_report`.
+        settings: The settings to show, in order.
+        latency: A batch size. Each run's network is opened and timed with it, for the figure `latency`.
+        gradients: Open the runs' networks, for the figures `gradients` and `loss-surface`.
+        device: Where those networks run.
+
+    Returns:
+        Each `Plot` under the name of its files, such as `sweep` or `clean-and-robust`. The same figure for a
+        second protocol is `sweep-2`. A figure with nothing to show is absent.
+
+    Examples:
+        >>> import torch
+        >>> from matplotlib.figure import Figure
+        >>> from ra_blocks import evaluate, report_figures
+        >>> images, labels = torch.rand(16, 1, 8, 8), torch.arange(16) % 2
+        >>> def result():
+        ...     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+        ...     return evaluate(model, images, labels, eps=0.01, suite="pgd")
+        >>> plot = report_figures({"theirs": result(), "ours": result()})["differences"]
+        >>> (axes,) = plot.draw(Figure().subplots())
+        >>> [row["setting"] for row in plot.data]
+        ['ours']
+    """
+    results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
+    studies = studies_of(networks.timed(results, latency))
+    protocols_table(results, studies)  # This refuses a misspelt entry of names.
+    figures = _figures_of(_sections(results, studies, studies, networks, gradients))
+    _log_gaps(results, studies, networks)
+    return figures

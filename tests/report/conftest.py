@@ -26,7 +26,7 @@ def stage(finished_run):
     """Copy a real run's records, with another setting, seed and verdicts."""
     real_config = yaml.safe_load((finished_run / "config.yaml").read_text())
 
-    def copy(variant=None, seed=0, accuracy=0.5, eps=0.05, under="sweep", passes=None, **changes):
+    def copy(variant=None, seed=0, accuracy=0.5, eps=0.05, under="sweep", passes=None, size=(), **changes):
         number = len(list(Path(under).glob("*")))
         folder, rng = Path(under, f"{number:02}"), np.random.default_rng(number)
         folder.mkdir(parents=True)
@@ -41,12 +41,14 @@ def stage(finished_run):
         result["images"] |= {"clean": "1" * len(standing), "robust": "".join(map(str, standing * 1))}
         result["protocol"]["weights_sha256"] = str(folder)
         result["context"]["data"]["classes"][:5] = NAMES
-        result["context"]["training"]["passes"] = passes
+        result["context"]["training"] |= {"passes": passes, "seed": seed}
         result["context"]["command"] = f"ra train variant={variant}"
+        result["context"].pop("overrides", None)
         result["context"]["model"] |= {
             "params": int(1e4 * accuracy),
             "wd_ratio": 20 * accuracy,
             "structure": str(variant),
+            **dict(size),
         }
         (folder / "result.json").write_text(json.dumps(result))
         return folder

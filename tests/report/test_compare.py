@@ -2,14 +2,16 @@
 
 import csv
 import dataclasses
+import itertools
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from report_support import evaluate_later
 from scipy import stats
-from support import QUICK, ROOT
+from support import ROOT
 
 from ra_blocks import InputError, Result, compare, write_report
 
@@ -24,7 +26,6 @@ def trained_with(seed, weights, **changes):
     return result
 
 
-@pytest.mark.slow
 def test_means_spreads_and_verdicts(measure):
     counts = {"good": (78, 80, 82), "baseline": (47, 50, 53), "same": (49, 51, 53), "bad": (9, 10, 11)}
     comparison = compare({name: map(measure, seeds) for name, seeds in counts.items()})
@@ -48,13 +49,18 @@ def test_single_seeds_get_the_paired_t_interval_and_bonferronis(measure):
     assert found.verdict == "training noise unknown" and comparison.settings["b"].robust_std is None
 
 
-@pytest.mark.slow
-def test_a_sweep_and_its_later_evaluations_agree_with_ra_report(ra, no_figures):
-    options = ["data.batch_size=16", "method.steps=1", "eps=0.05", "eval.samples=60"]
-    ra("train", "-m", *QUICK, *options, "model.activation=silu,relu", "seed=0,1", "output_dir=sweep")
-    folders = {f"activation={a}": sorted(Path("sweep").glob(f"*{a}*")) for a in ("silu", "relu")}
-    for run in Path("sweep").glob("*seed*"):
-        ra("eval", f"checkpoint={run}", "suite=pgd", "eps=0.02", "samples=40")
+def test_a_sweep_and_its_later_evaluations_agree_with_ra_report(ra, stage, no_figures):
+    folders = {"activation=silu": [], "activation=relu": []}
+    for index, (name, seed) in enumerate(itertools.product(folders, (0, 1))):
+        run = stage(
+            None,
+            seed,
+            0.3 + index**2 / 20,
+            size={"params": 100, "structure": name},
+            model__activation=name[-4:],
+        )
+        folders[name].append(run)
+        evaluate_later(run, "later", 30 + 7 * index**2, eps=0.02)
     printed = ra("report", "sweep").out
 
     def table(name):
@@ -65,12 +71,12 @@ def test_a_sweep_and_its_later_evaluations_agree_with_ra_report(ra, no_figures):
         {n: [Result.load(run / "result.json") for run in runs] for n, runs in folders.items()}
     )
     (later,) = of_folders.others
-    assert "eps 0.02, 40 test" in later.protocol and not Path("sweep/report/tables/results-3.csv").exists()
+    assert "eps 0.02, 360 test" in later.protocol and not Path("sweep/report/tables/results-3.csv").exists()
     for comparison, suffix in ((of_folders, ""), (in_memory, ""), (later, "-2")):
         rows, (difference,) = table(f"results{suffix}"), table(f"differences{suffix}")
         assert [(row["setting"], row["seeds"]) for row in rows] == [(name, "2") for name in folders]
         for row in rows:
-            columns = [f"{kind} % {part}" for kind in ("pgd-20", "clean") for part in ("mean", "sd")]
+            columns = [f"{kind} % {part}" for kind in ("fast", "clean") for part in ("mean", "sd")]
             assert comparison.settings[row["setting"]][1:] == pytest.approx(
                 [float(row[c]) / 100 for c in columns]
             )

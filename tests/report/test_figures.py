@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from report_support import NAMES, rows
 
 from ra_blocks import InputError, report_figures, write_report
-from ra_blocks.report.metric_names import scale_and_label
+from ra_blocks.report.searches import scale_and_label
 
 
 def drawn(plot):
@@ -31,7 +31,6 @@ def ticks(labels):
     return [label.get_text() for label in labels]
 
 
-@pytest.mark.slow
 def test_a_numeric_sweep_is_drawn_against_its_value(stage):
     for beta, accuracy in ((6, 0.5), (1, 0.3), (3, 0.4)):
         stage(accuracy=accuracy, method__beta=beta)
@@ -45,7 +44,6 @@ def test_a_numeric_sweep_is_drawn_against_its_value(stage):
     assert found == [("6", "50.0"), ("1", "30.0"), ("3", "40.0")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "scale", "labels"),
     [
@@ -62,7 +60,6 @@ def test_variants_that_set_one_number_are_drawn_against_it(stage, values, scale,
     assert ticks(axes.get_xticklabels()) == labels
 
 
-@pytest.mark.slow
 def test_two_keys_give_lines_or_a_grid(stage):
     for activation, gain in (("relu", 0), ("silu", 0.1)):
         for beta, stem in ((1, "conv"), (2, "patchify")):
@@ -77,7 +74,6 @@ def test_two_keys_give_lines_or_a_grid(stage):
     assert ticks(axes.get_yticklabels() + axes.get_xticklabels()) == ["conv", "patchify", "relu", "silu"]
 
 
-@pytest.mark.slow
 def test_each_recipe_is_a_line_over_its_passes(stage):
     """Three seeds at 30, 35 and 40% have a standard error of 2.887, and t is 4.303."""
     for folder, cost in (("one", 4), ("ten", 22)):
@@ -106,19 +102,17 @@ def test_clean_is_drawn_against_robust(measure):
     assert lines(axes) == [[[100, 10]], [[80, 60]]] and legend(axes) == ["natural", "robust"]
 
 
-@pytest.mark.slow
 def test_among_many_points_the_baseline_and_the_best_are_named(stage):
     for index, accuracy in enumerate((0.3, 0.2, 0.9, *[0.5] * 10)):
         stage(f"v{index}", accuracy=accuracy)
     figures = report_figures("sweep")
     axes = drawn(figures["wd-ratio"])
     assert legend(axes) == ["v0", "v2", "11 others"] and len(figures["wd-ratio"].data) == 13
-    assert lines(axes) == [[[4, 20], *[[10, 50]] * 10], [[6, 30]], [[18, 90]]]
+    assert lines(axes) == [[[6, 30]], [[18, 90]], [[4, 20], *[[10, 50]] * 10]]
     assert "It leaves out the least accurate 1 of 13 settings." in figures["classes"].caption
     assert "v1" not in {row["setting"] for row in figures["classes"].data}
 
 
-@pytest.mark.slow
 def test_figures_with_nothing_to_show_are_left_out(stage):
     """The networks have one budget, and the runs one epoch and the same passes."""
     for name, accuracy in (("a", 0.5), ("b", 0.504)):
@@ -132,7 +126,6 @@ def test_figures_with_nothing_to_show_are_left_out(stage):
     ]
 
 
-@pytest.mark.slow
 def test_names_stay_text_on_the_users_own_axes(stage):
     for index, name in enumerate(NAMES[3:]):
         stage(name, accuracy=0.3 + index / 3)
@@ -147,7 +140,6 @@ def test_names_stay_text_on_the_users_own_axes(stage):
         figures["params"].save("figure.doc")
 
 
-@pytest.mark.slow
 def test_long_names_lose_their_keys_before_their_values(stage):
     for activation, steps in (("relu", 100), ("silu", 100), ("relu", 200)):
         stage(model__activation=activation, trainer__max_steps=steps)
@@ -172,7 +164,6 @@ def test_metrics_are_named_in_words(metric, label):
     assert scale_and_label(metric)[1] == label
 
 
-@pytest.mark.slow
 def test_no_label_of_a_tables_analyses_is_a_column_name(small_table_file):
     for name, plot in report_figures(small_table_file).items():
         if not name.startswith(("boxes-test_cw", "subspace")):
@@ -181,14 +172,12 @@ def test_no_label_of_a_tables_analyses_is_a_column_name(small_table_file):
             assert plot.data, name
 
 
-@pytest.mark.slow
 def test_a_spec_file_names_its_setting_without_the_suffix(stage, no_figures):
     stage(model__name="k3.json"), stage(model__name="k5.json")
-    write_report("sweep", baseline="k5.json")
+    write_report("sweep", baseline="k5")
     assert [row["setting"] for row in rows("differences")] == ["k3"]
 
 
-@pytest.mark.slow
 def test_seeds_that_ran_on_other_devices_are_one_setting(stage, no_figures):
     for name in "ab":
         stage(name, 0), stage(name, 1, trainer__devices=2), stage(name, 2, trainer__accumulate_grad_batches=4)
@@ -200,7 +189,6 @@ def test_seeds_that_ran_on_other_devices_are_one_setting(stage, no_figures):
     assert [row["trainer.devices"] for row in rows("results", "swept/report")] == ["1", "2"]
 
 
-@pytest.mark.slow
 def test_passes_that_are_no_count_are_damage(stage, no_figures):
     stage("a", passes=-1), stage("b", passes=10**30), stage("c", passes=5)
     del (older := json.loads((file := stage("d") / "result.json").read_text()))["context"]["training"][

@@ -33,7 +33,6 @@ def test_a_result(measure):
     assert page.p.text == f"Warning: {NAME}"
 
 
-@pytest.mark.slow
 def test_a_suites_own_summary_and_details(measure):
     _, (summary, details) = shown(measure(suite="nares", samples=4))
     assert summary[0][0] == "4 images, Linf eps 0.01" and summary[2][0] == "fgsm alone"

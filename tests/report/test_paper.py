@@ -1,4 +1,4 @@
-"""The table with a column for each protocol."""
+"""The table with a column for each protocol, and its groups of rows."""
 
 import dataclasses
 import shutil
@@ -6,11 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from report_support import NAMES, rows
+from report_support import NAMES, evaluate_later, rows
 from support import linear_model
 
-from ra_blocks import InputError, Result, compare, paper_table, report_figures, write_report
+from ra_blocks import InputError, compare, paper_table, report_figures, write_report
 from ra_blocks.evaluation.provenance import weights_hash
+from ra_blocks.report.tables import is_best
 
 
 @pytest.fixture
@@ -20,19 +21,13 @@ def reviewed(stage):
     for name, counts in (("baseline", (144, 180, 216, 108)), ("ours", (180, 144, 252, 126))):
         for seed in (0, 1):
             run = stage(name, seed, 0.5 + 0.1 * (name == "ours"))
-            result = Result.load(run / "result.json")
             threats = later | {"aa": ("autoattack", "Linf", 0.05)} if seed == 0 else later
             for (file, (suite, norm, eps)), count in zip(threats.items(), counts, strict=False):
-                robust = result.indices < count + 36 * seed
                 attacks = [{"name": n, "robust_accuracy": 0.0, "settings": {}} for n in "ab"]
-                context = result.context | {"identity": file, "subject": str(run)}
-                changes = {"suite": suite, "norm": norm, "eps": eps, "robust": robust, "attacks": attacks}
-                evaluation = dataclasses.replace(result, context=context, **changes)
-                evaluation.save(run / f"evaluations/{file}.json")
+                evaluate_later(run, file, count + 36 * seed, suite=suite, norm=norm, eps=eps, attacks=attacks)
     return "sweep"
 
 
-@pytest.mark.slow
 def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_figures):
     shown = ra("report", reviewed).out
     table = paper_table(reviewed)
@@ -60,7 +55,6 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
     assert "Protocol: transfer" in report_figures(reviewed)["differences-5"].caption
 
 
-@pytest.mark.slow
 def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures, unsaved_figures):
     names = "names={AutoAttack Linf 0.05: AA, ours: Ra}"
     ra("report", reviewed, names, "columns=[AA,fast L2 0.5]", "settings=[Ra,baseline]", "baseline=Ra")
@@ -74,7 +68,6 @@ def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures, unsav
     ra("report", reviewed, "names={Clean: MACs}", fails="would call 2 columns 'MACs'")
 
 
-@pytest.mark.slow
 def test_other_images_are_another_column_and_the_most_images_lead(measure, no_figures):
     def results(robust):
         return [measure(samples=10), measure(robust)]
@@ -90,7 +83,8 @@ def test_other_images_are_another_column_and_the_most_images_lead(measure, no_fi
 
 def test_results_of_the_same_weights_share_a_row_and_budgets_are_columns(measure):
     linf = measure(50, budgets=[0.9])
-    l2 = dataclasses.replace(linf, norm="L2", curve=[], warnings=["Vanishing gradients."])
+    doubt = {"warnings": ["No gradient."], "warning_codes": {"No gradient.": "vanishing_gradients"}}
+    l2 = dataclasses.replace(linf, norm="L2", curve=[], **doubt)
     table = paper_table([linf, l2, measure(20)])
     assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.9", "PGD-20 L2 0.01"]
     assert [row[2:] for row in table.rows] == [["50.00", "0.00", "50.00†"], ["20.00 (−30.00)", "–", "–"]]
@@ -142,7 +136,7 @@ def test_nothing_to_tabulate_and_an_unknown_format(measure):
         paper_table(measure()).save("table.docx")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.skipif(
     not all(map(shutil.which, ("pdflatex", "pdftotext"))), reason="needs pdflatex and pdftotext"
 )
@@ -156,3 +150,92 @@ def test_it_compiles_and_fits_the_page(reviewed):
     log = subprocess.check_output(["pdflatex", "-halt-on-error", "paper.tex"], text=True)
     text = subprocess.check_output(["pdftotext", "paper.pdf", "-"], text=True)
     assert "Overfull" not in log and all(part in text for part in ("β=6 & 5% $x$", "<script>", "AutoAttack"))
+
+
+ACCURACIES = {("SAT", "wrn"): 0.4, ("TRADES", "wrn"): 0.6, ("SAT", "ra"): 0.5, ("TRADES", "ra"): 0.55}
+
+
+@pytest.fixture(scope="module")
+def sweep(stage, tmp_path_factory):
+    """Networks under two methods, as in Table 2 of Robust Principles."""
+    folder = tmp_path_factory.mktemp("methods")
+    for (method, model), accuracy in ACCURACIES.items():
+        stage(accuracy=accuracy, under=folder, method={"_target_": method}, model__name=model)
+    return folder
+
+
+def robust(table):
+    """Each row's name and robust cell, with a star if that is bold."""
+    return [(row[0], row[2] + ("*" if is_best(row[2]) else "")) for row in table.rows]
+
+
+def test_networks_are_compared_within_each_method(sweep):
+    table = paper_table(sweep)
+    assert robust(table) == [
+        ("wrn, SAT", "40.00"),
+        ("ra, SAT", "50.00 (+10.00)*"),
+        ("wrn, TRADES", "60.00*"),
+        ("ra, TRADES", "55.00 (−5.00)"),
+    ]
+    assert "the gain over wrn with the same method" in table.caption
+    assert "\\midrule\nwrn, TRADES" in table.latex() and "within each group is bold" in table.markdown()
+
+
+def test_each_group_follows_the_chosen_baseline(sweep):
+    table = paper_table(sweep, baseline="ra, TRADES", names={"ra": "Ours"})
+    assert [cell for _, cell in robust(table)] == ["40.00 (−10.00)", "50.00*", "60.00 (+5.00)*", "55.00"]
+    assert "the gain over Ours with the same method" in table.caption
+
+
+def test_a_group_without_the_baselines_network_starts_from_its_first_row(sweep):
+    table = paper_table(sweep, settings=["SAT", "ra, TRADES"], within="method")
+    assert robust(table)[1:] == [("ra, SAT", "50.00 (+10.00)*"), ("ra, TRADES", "55.00")]
+    assert "the gain over the row without brackets" in table.caption
+
+
+def test_other_groups_or_none(sweep):
+    by_network = paper_table(sweep, within="net", names={"model": "net"})
+    assert robust(by_network)[2:] == [("ra, SAT", "50.00"), ("ra, TRADES", "55.00 (+5.00)*")]
+    assert "the gain over SAT with the same net," in by_network.caption
+    whole = paper_table(sweep, within=[])
+    assert [cell for _, cell in robust(whole)] == [
+        "40.00",
+        "60.00 (+20.00)*",
+        "50.00 (+10.00)",
+        "55.00 (+15.00)",
+    ]
+    assert not whole.group_starts and "the gain over wrn, SAT, in points" in whole.caption
+
+
+@pytest.mark.parametrize("settings", [["wrn"], ["wrn, SAT", "ra, TRADES"]])
+def test_there_are_no_groups_by_default_if_one_would_have_a_single_row(sweep, settings):
+    assert not paper_table(sweep, settings=settings).group_starts
+
+
+@pytest.mark.parametrize(
+    ("typed", "gains"),
+    [("method", [10, -5]), ("[model]", [20, 5]), ("[]", [20, 10, 15]), ("[model,method]", [])],
+)
+def test_the_command(ra, sweep, no_figures, typed, gains):
+    shown = ra("report", sweep, f"within={typed}", "output_dir=out").out
+    found = [float(gain) for row in rows("paper", "out") if (gain := row["fast Linf 0.05 gain"])]
+    assert found == pytest.approx(gains)
+    assert ("The table for a paper" in shown) == (typed != "[]")
+
+
+@pytest.mark.parametrize(
+    ("within", "message"),
+    [
+        ("metod", "within has 'metod', which is not a swept key. Did you mean 'method'"),
+        (3, "within must be a list"),
+        ([None], "Each entry of within must be one line of text"),
+    ],
+)
+def test_bad_keys(sweep, within, message):
+    with pytest.raises(InputError, match=message):
+        paper_table(sweep, within=within)
+
+
+def test_results_without_a_config_have_no_keys(measure):
+    with pytest.raises(InputError, match="These results record none"):
+        paper_table({"a": measure(), "b": measure()}, within="method")

@@ -18,8 +18,6 @@ LINES_OF_EACH_PIECE = """cell => [...cell.childNodes].filter(node => node.data).
     return [node.data, range.getClientRects().length];
 })"""
 
-pytestmark = pytest.mark.slow
-
 
 def test_the_answer_and_its_tables(ra, stage, no_figures):
     for seed, luck in enumerate((-0.025, 0, 0.025)):
@@ -192,8 +190,13 @@ def test_names_stay_text_in_the_files(awkward):
         "training-loss",
         "classes",
     }
-    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
-        pytest.skip("typesetting the table needs pdflatex and pdftotext")
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("pdflatex", "pdftotext"))), reason="needs pdflatex and pdftotext"
+)
+def test_names_stay_text_in_print(awkward):
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}%s\end{document}"
     Path("paper.tex").write_text(
         document % "".join(p.read_text() for p in Path("sweep/report").glob("tables/*.tex"))
@@ -204,6 +207,7 @@ def test_names_stay_text_in_the_files(awkward):
         assert all(part in text for part in ("<script>", "=1+1", "& 5%", "$x$"))
 
 
+@pytest.mark.extended
 def test_the_page_in_a_browser(awkward, no_figures):
     from playwright.sync_api import sync_playwright
 

@@ -1,9 +1,11 @@
 """Pictures of attacks, gradients and loss surfaces, and latency. No test reads a real clock."""
 
 import copy
+import dataclasses
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,7 @@ from ra_blocks import (
 )
 from ra_blocks.attacks import PGD
 from ra_blocks.evaluation import latency
+from ra_blocks.evaluation.corruptions import GROUPS
 
 IMAGES = 0.25 + 0.5 * torch.rand(3, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -149,7 +152,6 @@ def test_latency_is_the_median_after_warming_up(clock):
     assert sizes[1:] == [(7, False)] * 8 and "a batch of 7 on" in repr(found) and "1 thread)" in repr(found)
 
 
-@pytest.mark.slow
 def test_a_report_shows_the_clean_images_that_were_attacked(trained, digit_batch):
     images, labels = (part[:40] for part in digit_batch)
     result = evaluate(
@@ -168,7 +170,19 @@ def test_a_report_shows_the_clean_images_that_were_attacked(trained, digit_batch
     assert "attacked" not in report_figures("r.json")
 
 
-@pytest.mark.slow
+def test_one_image_is_shown_under_each_severity(measure):
+    stored = np.random.default_rng(0).integers(256, size=(500, 4, 4, 3), dtype=np.uint8)
+    np.save("labels.npy", np.arange(500) % 2)
+    for types in GROUPS.values():
+        np.save(f"{types[0]}.npy", stored)
+    result = measure()
+    protocol = result.protocol | {"options": {"root": str(Path.cwd())}}
+    changes = {"suite": "corruptions", "eps": None, "norm": None, "robust_shares": result.robust.double()}
+    result = dataclasses.replace(result, protocol=protocol, metrics={"mean_15": 0.5}, **changes)
+    shown = torch.stack(pixels(report_figures(result)["corruption-examples"]))
+    assert len(shown) == 5 * len(GROUPS) and np.allclose(255 * shown[:5], stored[::100])
+
+
 def test_a_report_opens_the_networks_on_request(ra, finished_run, stage, clock, no_figures, unsaved_figures):
     shutil.copytree(finished_run, "sweep/real")
     ra("report", "sweep", "gradients=true", fails="No evaluation has saved its clean images")
@@ -184,7 +198,6 @@ def test_a_report_opens_the_networks_on_request(ra, finished_run, stage, clock, 
     assert len(rows("gradients", kind="figures")) == 4 and len(rows("loss-surface", kind="figures")) == 441
 
 
-@pytest.mark.slow
 def test_a_network_that_cannot_be_had(ra, finished_run):
     run = shutil.copytree(finished_run, "run")
     ra("report", run, "latency=true", fails="latency, which is a batch size, must be a whole number")

@@ -1,7 +1,8 @@
 """Which config keys tell runs apart, and what reports call those keys and their values."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from ra_blocks.records.reading import Run, varied_keys
 
 _CHOICE_KEYS = keys_with(Role.CHOICE)
 LENGTH_KEYS = keys_with(Role.LENGTH)
-SPEC_SUFFIX = ".json"
+_SPEC_SUFFIX = ".json"
 _NETWORK = "network"
-"""A stand-in key for the network itself, which can differ where the configs do not."""
+"""A placeholder key for the network itself, which can differ where the configs do not."""
 
 
 def network_description(result: Result) -> str:
@@ -36,11 +37,19 @@ def is_network_key(key: str) -> bool:
     return is_under(key, ["model", "variant", _NETWORK])
 
 
-def _split_groups(groups: Sequence[object], runs: Sequence[Run], key: str) -> list[int]:
+def numbered(values: Iterable[Hashable]) -> list[int]:
+    """A number for each value. Equal values share one, and the numbers count up from 0."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
+
+
+def still_varied(runs: Sequence[Run], keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if len({comparable_value(run, key) for run in runs}) > 1]
+
+
+def _split_groups(groups: Sequence[int], runs: Sequence[Run], key: str) -> list[int]:
     """The number of each run's group, once `key` has split the `groups` that they are in."""
-    numbers: dict[tuple[object, str], int] = {}
-    pairs = ((group, comparable_value(run, key)) for group, run in zip(groups, runs, strict=True))
-    return [numbers.setdefault(pair, len(numbers)) for pair in pairs]
+    return numbered((group, comparable_value(run, key)) for group, run in zip(groups, runs, strict=True))
 
 
 def distinguishing_keys(runs: Sequence[Run], ignoring: Collection[str] = ()) -> tuple[list[str], list[str]]:
@@ -101,7 +110,7 @@ def shown_value(run: Run, key: str) -> str:
     elif key in FOUND_AT and isinstance(value, str):
         value = Path(value).name
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-    return printable(text.removesuffix(SPEC_SUFFIX) if key in (_NETWORK, "model.name") else text)
+    return printable(text.removesuffix(_SPEC_SUFFIX) if key in (_NETWORK, "model.name") else text)
 
 
 def numeric_value(run: Run, key: str) -> float | None:
@@ -115,6 +124,23 @@ def numeric_value(run: Run, key: str) -> float | None:
     return None if key in LENGTH_KEYS and value < 0 else value  # Lightning's -1 stands for no limit.
 
 
+def key_values(runs: Sequence[Run], keys: Iterable[str]) -> dict[str, object]:
+    """The columns of a CSV for these keys. A value is `None` where the runs of one setting disagree."""
+
+    def value(key: str) -> object:
+        if len({shown_value(run, key) for run in runs}) != 1:
+            return None
+        number = numeric_value(runs[0], key)
+        return shown_value(runs[0], key) if number is None else number
+
+    return {shown_key(key): value(key) for key in keys}
+
+
+def joined(labels: Mapping[str, str]) -> str:
+    """The name that is made of these labels, such as `TRADES, method.beta=6`."""
+    return ", ".join(filter(None, labels.values()))
+
+
 def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
     """For each key, its part of a setting's name, such as `TRADES` or `method.beta=6`."""
 
@@ -126,5 +152,20 @@ def labels_of(run: Run, keys: Sequence[str]) -> dict[str, str]:
 
 def plain_name(run: Run) -> str:
     """What to call a run that no key tells from the others."""
-    network = Path(str(run.result.context["model"].get("name"))).name.removesuffix(SPEC_SUFFIX)
+    network = Path(str(run.result.context["model"].get("name"))).name.removesuffix(_SPEC_SUFFIX)
     return printable(run.config.get("variant") or network)
+
+
+def line_labels(runs: Sequence[Run]) -> dict[Run, dict[str, str]]:
+    """For each run, the labels that it shares with those that differ only in how long they trained."""
+    keys, _ = distinguishing_keys(runs, ignoring=[*LENGTH_KEYS, "variant"])
+    values = {run: tuple(comparable_value(run, key) for key in keys) for run in runs}
+    lines: dict[Hashable, dict[str, str]] = {}
+    uses = Counter[str]()
+    for run in runs:
+        if values[run] not in lines:
+            labels = lines[values[run]] = labels_of(run, keys) or {"": plain_name(run)}
+            uses[name := joined(labels)] += 1
+            if uses[name] > 1:  # Different values can read the same, as two files with one name do.
+                labels["number"] = f"no. {uses[name]}"
+    return {run: lines[values[run]] for run in runs}

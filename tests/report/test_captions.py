@@ -5,24 +5,24 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
+from report_support import rows
 
 from ra_blocks import Latency, Result, compare, paper_table, report_figures, write_report
 from ra_blocks.report import sections
-from ra_blocks.report.canvas import BLUE, ORANGE, Plot
+from ra_blocks.report.plots import BLUE, ORANGE, Plot
 
 
 def drawn(plot):
     return plot.draw(Figure().subplots())[0]
 
 
-def transferred(result, weights, command=""):
+def transferred(result, weights, **context):
     protocol = result.protocol | {"options": {"source_sha256": weights}}
     attacks = [{"name": n, "robust_accuracy": 0.0, "settings": {"source_sha256": weights}} for n in "ab"]
-    context = result.context | {"command": command}
+    context = result.context | context
     return dataclasses.replace(result, suite="transfer", protocol=protocol, attacks=attacks, context=context)
 
 
-@pytest.mark.slow
 def test_a_source_in_the_table_is_named_and_warned_of(stage, caplog):
     base, ours = (Result.load(stage(name) / "result.json") for name in ("base", "ours"))
     source = base.protocol["weights_sha256"]
@@ -37,18 +37,38 @@ def test_a_source_in_the_table_is_named_and_warned_of(stage, caplog):
 
 
 @pytest.mark.parametrize(
-    ("command", "name"),
+    ("context", "name"),
     [
-        ("ra eval suite=transfer transfer.source=/runs/natural", "natural"),
-        ("ra eval \"+transfer.source='runs/a=1,b=2/checkpoints/last.ckpt'\"", "a=1,b=2"),
-        ("ra eval 'transfer.source=cut", "network 01234567"),
+        ({"transfer_source": "/runs/stored", "command": "ra eval transfer.source=other"}, "stored"),
+        # Release 0.2 stored the command alone.
+        ({"command": "ra eval suite=transfer transfer.source=/runs/natural"}, "natural"),
+        ({"command": "ra eval \"+transfer.source='runs/a=1,b=2/checkpoints/last.ckpt'\""}, "a=1,b=2"),
+        ({"command": "ra eval 'transfer.source=cut"}, "network 01234567"),
     ],
 )
-def test_a_source_outside_the_table_is_named_as_it_was_typed(measure, command, name):
-    result = transferred(measure(), "0123456789", command)
+def test_a_source_outside_the_table_is_named_as_it_was_typed(measure, context, name):
+    result = transferred(measure(), "0123456789", **context)
     assert f"the attack was made on {name}." in paper_table(result).caption
     assert "made on ResNet." in paper_table(result, names={name: "ResNet"}).caption
     assert not compare({"a": result}).warnings
+
+
+@pytest.mark.parametrize(
+    ("context", "changed"),
+    [
+        ({"overrides": ["experiment=x", "seed=1", "+eps=0.1", "output_dir=a"]}, "+eps=0.1"),
+        # Release 0.2 stored the command alone.
+        ({"command": "ra train -m experiment=x 'model.widths=[1, 2]' ~logger"}, "model.widths=[1, 2]"),
+        ({"command": "ra train 'cut"}, "unknown"),
+    ],
+)
+def test_a_published_accuracy_stands_beside_ours_with_what_was_changed(stage, no_figures, context, changed):
+    file = stage(model__name="wrn", recipe={"published": {"wrn": {"clean": 90.0}}}) / "result.json"
+    result = Result.load(file)
+    dataclasses.replace(result, context=result.context | context).save(file)
+    write_report("sweep")
+    (row,) = rows("published")
+    assert (float(row["difference"]), row["changed"].lstrip("'")) == (pytest.approx(10), changed)
 
 
 def test_a_heading_has_its_own_number_of_images(measure):
@@ -64,9 +84,8 @@ def test_a_heading_has_its_own_number_of_images(measure):
     assert alone.caption == "Accuracy (%) on 10 given images with 1 seed."
 
 
-@pytest.mark.slow
 def test_autoattack_and_chosen_columns_get_figures_and_one_warning_names_the_rest(measure, monkeypatch):
-    monkeypatch.setattr(sections, "_study_figures", lambda study, _: [Plot("p", study.title, [], print)])
+    monkeypatch.setattr(sections, "FIGURES", [lambda study: Plot("p", study.title, [], print)])
     monkeypatch.setattr(Plot, "_usual_files", {"png": b"", "pdf": b""})
     first = measure(samples=10)
     results = [dataclasses.replace(first, eps=step / 10) for step in range(1, 8)]
@@ -83,7 +102,6 @@ def test_a_budget_that_breaks_everything_compares_nothing(measure):
     assert "cannot tell them apart" in str(comparison) and "lead" not in str(comparison)
 
 
-@pytest.mark.slow
 def test_a_setting_keeps_its_style_and_axes_name_the_attack(measure):
     curve = measure(norm="L2", budgets=[0.5], samples=10)
     traded = dataclasses.replace(measure(60), clean=measure(80).robust)
@@ -96,7 +114,6 @@ def test_a_setting_keeps_its_style_and_axes_name_the_attack(measure):
     assert label == "Robust accuracy gain (points)\nover a\nunder PGD-20, Linf 0.01"
 
 
-@pytest.mark.slow
 def test_accuracy_under_corruption_is_not_called_robust(measure):
     def corrupted(count):
         result = measure(count)
@@ -115,7 +132,6 @@ def test_latencies_have_three_digits():
     assert repr(Latency(1.4, (0.5, 99.97), 1, "x")).startswith("1.40 ms (quartiles 0.500 to 100)")
 
 
-@pytest.mark.slow
 def test_validation_sets_are_told_apart_without_their_checksums(stage, no_figures):
     stage("a"), stage("b", found__data={"val": "ef9bc512"})
     write_report("sweep")

@@ -8,7 +8,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from processes import run_process
 from support import ROOT
 
@@ -22,7 +21,6 @@ def cells(report, column):
     return [row[table.header.index(column)] for row in table.rows]
 
 
-@pytest.mark.slow
 def test_results_and_paths_mix(measure, no_figures):
     first, saved, last = map(measure, (10, 20, 30))
     saved.save("saved.json")
@@ -33,7 +31,6 @@ def test_results_and_paths_mix(measure, no_figures):
     assert cells(write_report(last), "pgd-20 %") == ["30.00"]
 
 
-@pytest.mark.slow
 def test_a_mapping_pools_seeds_and_gets_figures(measure):
     report = write_report({"a": [measure(10), measure(20)], "b": [measure(50), measure(70)]}, baseline="b")
     assert cells(report, "pgd-20 %") == ["15.00 ± 7.07", "60.00 ± 14.14"]
@@ -42,7 +39,6 @@ def test_a_mapping_pools_seeds_and_gets_figures(measure):
     assert pickle.loads(pickle.dumps(report))._repr_html_() == report._repr_html_()
 
 
-@pytest.mark.slow
 def test_a_runs_result_gives_the_row_of_its_folder(no_figures):
     result = Result.load(RELEASED / "run/result.json")
     result.save("kept/mine.json")
@@ -61,7 +57,6 @@ def test_a_context_that_only_looks_like_a_runs(measure, no_figures):
     assert cells(write_report(dataclasses.replace(measure(), context=context)), "parameters") == ["34"]
 
 
-@pytest.mark.slow
 def test_saved_results_are_found_once_among_other_json(measure, no_figures):
     for name in ("top", "relu/seed0", "silu/seed0", "evaluations/old", ".hidden/secret"):
         measure(progress_dir=f"work/progress/{name}").save(f"work/{name}.json")
@@ -96,9 +91,8 @@ def test_a_result_within_a_run_is_found(measure, no_figures):
     assert report.sections[0].tables[0].rows[0][0] == "mine/other" and len(report.sections) == 3
 
 
-@pytest.mark.slow
 def test_importing_ra_blocks_loads_nothing_that_only_reports_need(tmp_path, cold):
     script = "import sys, timm; old = set(sys.modules); import ra_blocks; print(*set(sys.modules) - old)"
     loaded = set(run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.split())
     assert "ra_blocks.report" in loaded
-    assert not loaded & {"ra_blocks.search", "scipy", "sklearn", "matplotlib", "pydantic", "jinja2"}
+    assert not loaded & {"ra_blocks.search", "scipy", "sklearn", "matplotlib", "pydantic", "jinja2", "pandas"}

@@ -6,9 +6,10 @@ import pytest
 from report_support import rows
 
 from ra_blocks import InputError, write_report
-from ra_blocks.report.arranging import Arrangement
-from ra_blocks.report.settings import joined
-from ra_blocks.report.sources import read_sources
+from ra_blocks.report.names import arranged
+from ra_blocks.report.results import read_results
+from ra_blocks.report.study import studies_of
+from ra_blocks.report.swept_keys import joined
 
 
 @pytest.fixture
@@ -24,25 +25,22 @@ def recipes(stage):
 
 
 def lines(paths, **names):
-    (study,) = read_sources(paths, Arrangement(names=names)).studies
+    (study,) = studies_of(arranged(read_results(paths), None, names))
     return [joined(setting.line) for setting in study.settings]
 
 
-@pytest.mark.slow
 def test_settings_that_differ_only_in_length_share_a_line(recipes):
     assert lines(recipes) == ["method.steps=1"] * 3 + ["method.steps=7"] * 3
     assert lines(recipes, **{"method.steps=1": "Fast", "long": "PGD"}) == ["Fast"] * 3 + ["PGD"] * 3
     assert lines(recipes, **{"method.steps": "K"}) == ["K=1"] * 3 + ["K=7"] * 3
 
 
-@pytest.mark.slow
 def test_a_folders_name_joins_settings_whose_other_keys_follow_the_length(stage):
     for steps in (100, 200):
         stage(passes=steps, trainer__max_steps=steps, method__eps_warmup_epochs=steps // 100)
     assert len(set(lines("sweep"))) == 2 and lines("sweep", sweep="Ours") == ["Ours"] * 2
 
 
-@pytest.mark.slow
 def test_passes_reach_the_table_and_a_figure(ra, recipes, stage, unsaved_figures):
     stage(under="old", method__steps=3)
     ra("report", *recipes, "old", "names={short: Fast, trainer.max_steps: steps}", "output_dir=out")
@@ -51,7 +49,6 @@ def test_passes_reach_the_table_and_a_figure(ra, recipes, stage, unsaved_figures
     assert Path("out/figures/passes.pdf").is_file()
 
 
-@pytest.mark.slow
 def test_settings_are_renamed_chosen_and_ordered(ra, stage, no_figures):
     for beta in (1, 3, 6):
         stage(accuracy=beta / 10, method__beta=beta)
@@ -72,7 +69,6 @@ def test_named_settings_are_arranged_too(measure, no_figures):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -83,7 +79,7 @@ def test_named_settings_are_arranged_too(measure, no_figures):
         ({"settings": ["sliu"]}, "settings has 'sliu'.*Did you mean 'silu'"),
         ({"settings": "relu"}, "settings must be a list"),
         ({"settings": []}, "settings is empty"),
-        ({"settings": ["relu"], "baseline": "silu"}, "baseline=silu names no one setting"),
+        ({"settings": ["relu"], "baseline": "silu"}, "Unknown baseline 'silu'"),
     ],
 )
 def test_bad_arrangements(stage, options, message):

@@ -1,0 +1,611 @@
+"""The figures of a study.
+
+A figure is a function from a `Study` to a `Plot`, or to `None` if there is nothing to show. It makes a frame,
+which becomes its CSV, and hands that to one of the `painters`. To add one, write it as `wd_ratio` or `macs`
+is written, and list it in `FIGURES` at the end of this file.
+"""
+
+import itertools
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ra_blocks.attacks.norms import format_eps
+from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import PathLike
+from ra_blocks.design.allocator import WD_RANGE
+from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval, attack_label
+from ra_blocks.report.images import attacked_images, corruption_examples
+from ra_blocks.report.painters import (
+    Drawing,
+    Style,
+    cost_axis,
+    count_ticks,
+    differ_in_cost,
+    draw_front,
+    frame_of,
+    heat_map,
+    lines,
+    log_axis,
+    scatter,
+    series,
+    whole_number_ticks,
+)
+from ra_blocks.report.plots import BLUE, GREEN, GREY, ORANGE, Plot, short_names, shorten
+from ra_blocks.report.significance import mean_half_width
+from ra_blocks.report.study import Kind, Setting, Study, attack_name, class_names, counted, latency_note
+from ra_blocks.report.study_tables import best_epoch, epoch_curve
+from ra_blocks.report.swept_keys import distinguishing_keys, joined, labels_of, numeric_value, shown_value
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+_MAX_IN_LEGEND, _MAX_ROWS, _MAX_COLUMNS = 10, 30, 12
+_MAX_LINES, _MAX_TICKS, _MAX_GRID_ROWS = 6, 8, 20
+_FEWEST_RATIOS = 5
+"""An error distribution is over networks, so it needs this many different WD ratios."""
+_FITS_AN_AXIS = 25
+"""The characters in a line that an upright axis has room for."""
+_INTERVAL = ["95% interval low", "95% interval high"]
+
+
+def _setting_columns(study: Study, setting: Setting, keys: Sequence[str] | None = None) -> dict[str, object]:
+    """The start of a frame's row: the setting, and its value of each swept key."""
+    suspect = {"suspect": "yes" if setting.mark else "no"} if study.footnote else {}
+    return {"setting": setting.name, **setting.values(study.keys if keys is None else keys), **suspect}
+
+
+def _accuracy_frame(
+    study: Study, settings: Sequence[Setting], keys: Sequence[str] | None = None
+) -> "DataFrame":
+    """A row for each setting, with its accuracies in per cent and its number of seeds."""
+
+    def row(s: Setting) -> dict[str, object]:
+        fractions = {"robust % mean": s.robust, "robust % sd": s.robust_sd}
+        fractions |= {"clean % mean": s.clean, "clean % sd": s.clean_sd}
+        accuracies = {name: None if value is None else 100 * value for name, value in fractions.items()}
+        return {**_setting_columns(study, s, keys), **accuracies, "seeds": len(s.seeds)}
+
+    return frame_of(map(row, settings))
+
+
+def _finished(study: Study, drawing: Drawing, name: str, caption: str) -> Plot:
+    """The figure, with the protocol in its caption. The note on suspect accuracies is drawn on it too."""
+    return drawing.plot(name, f"{caption} Protocol: {study.title}.{study.footnote}", study.footnote.strip())
+
+
+def _best(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
+    """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
+    kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.robust))[:limit])
+    note = f" It leaves out the least accurate {len(settings) - limit:,} of {len(settings):,} settings."
+    return [setting for setting in settings if setting in kept], note if len(settings) > limit else ""
+
+
+def _styles(settings: Sequence[Setting], names: Sequence[str]) -> dict[str, Style]:
+    """Each setting's own style. Where two of those share a marker, the figure deals out the styles anew."""
+    own = [series(setting.style) for setting in settings]
+    are_distinct = len({style["marker"] for style in own}) == len(own)
+    return dict(zip(names, own if are_distinct else map(series, range(len(own))), strict=True))
+
+
+def _marked_names(settings: Sequence[Setting]) -> list[str]:
+    return [setting.name + setting.mark for setting in settings]
+
+
+def _with_attack(study: Study, label: str = "") -> str:
+    """An axis's label, with the attack and its budget on a further line. By default it is the accuracy's."""
+    eps = study.protocol.eps
+    budget = "" if eps is None else f", {study.protocol.norm} {format_eps(eps)}"
+    attack = f"under {shorten(attack_name(study.attack), 18)}{budget}"
+    attack = attack if len(attack) <= _FITS_AN_AXIS else attack.replace(", ", ",\n")
+    return f"{label or f'{study.short_measure} (%)'}\n{attack}"
+
+
+def _bar(mean: float, half_width: float | None) -> tuple[float, float]:
+    """The ends of an error bar in per cent, which stay within 0 and 100."""
+    return max(100 * (mean - (half_width or 0)), 0), min(100 * (mean + (half_width or 0)), 100)
+
+
+def _deviations(settings: Sequence[Setting], kind: Kind = "robust") -> list[tuple[float, float]]:
+    return [_bar(getattr(setting, kind), getattr(setting, f"{kind}_sd")) for setting in settings]
+
+
+def _bars_note(settings: Sequence[Setting], what: str = "one standard deviation") -> str:
+    return f" Bars are {what} over seeds." if any(len(setting.seeds) > 1 for setting in settings) else ""
+
+
+def _robust_axis(study: Study, settings: Sequence[Setting]) -> dict[str, Any]:
+    """The arguments of `lines` and `scatter` that put each setting's robust mean on the upright axis."""
+    marks = [setting.mark for setting in settings]
+    return {
+        "y": "robust % mean",
+        "ylabel": _with_attack(study),
+        "bars": _deviations(settings),
+        "marks": marks,
+    }
+
+
+def _points(study: Study, xs: Mapping[Setting, float], column: str, **options: Any) -> tuple[Drawing, str]:
+    """Each setting's robust mean at its x, which is the frame's `column`, and the end of the caption.
+
+    If there are too many settings for a legend, it names the baseline and the best.
+    """
+    settings = named = list(xs)
+    note = _bars_note(settings)
+    if len(settings) > _MAX_IN_LEGEND:
+        best = max(settings, key=lambda setting: setting.robust)
+        named = [setting for setting in settings if setting in (study.baseline, best)]
+        note = f" Each point is a setting, and the legend names the baseline and the best.{note}"
+    styles, others = _styles(named, _marked_names(named)), f"{len(settings) - len(named):,} others"
+    if named is not settings:
+        styles[others] = {"color": GREY, "marker": "o", "markersize": 3, "fillstyle": "none", "zorder": 2.5}
+    by = [setting.name + setting.mark if setting in named else others for setting in settings]
+    frame = _accuracy_frame(study, settings)
+    frame[column] = frame_of({column: list(xs.values())})[column]
+    return scatter(frame, column, by=by, styles=styles, **_robust_axis(study, settings), **options), note
+
+
+def clean_and_robust(study: Study) -> Plot | None:
+    clean = {setting: 100 * setting.clean for setting in study.settings}
+    if len(set(clean.values())) < 2:
+        return None
+    bars = _deviations(study.settings, "clean")
+    drawing, note = _points(study, clean, "clean % mean", xlabel="Clean accuracy (%)", xbars=bars)
+    return _finished(study, drawing, "clean-and-robust", f"{study.measure} against clean accuracy.{note}")
+
+
+def _wd_ratios(study: Study) -> dict[Setting, float]:
+    return {setting: setting.wd_ratio for setting in study.settings if setting.wd_ratio}
+
+
+def wd_ratio(study: Study) -> Plot | None:
+    ratios, (low, high) = _wd_ratios(study), WD_RANGE
+    if not differ_in_cost(ratios.values()):
+        return None
+    drawing, note = _points(study, ratios, "WD ratio", xlabel="WD ratio")
+    drawing = drawing.then(lambda axes: axes.axvspan(low, high, color=GREEN, alpha=0.15, linewidth=0))
+    caption = f"{study.measure} against the WD ratio. The recommended range, {low} to {high}, is shaded."
+    return _finished(study, drawing, "wd-ratio", caption + note)
+
+
+def _against_cost(
+    study: Study, name: str, label: str, cost: Callable[[Setting], float | None], remark: str = ""
+) -> Plot | None:
+    """Each setting that has this `cost` as a point, with the Pareto front."""
+    costs = {setting: value for setting in study.settings if (value := cost(setting))}
+    if not differ_in_cost(costs.values()):
+        return None
+
+    def finish(axes: "Axes") -> None:
+        draw_front(axes, costs.values(), [100 * setting.robust for setting in costs])
+        cost_axis(axes, label[0].upper() + label[1:], costs.values())
+        if not all(isinstance(value, int) for value in costs.values()):  # Half a millisecond is not 500m.
+            axes.xaxis.set_major_formatter("{x:g}")
+
+    drawing, note = _points(study, costs, label)
+    caption = f"{study.measure} against {label}. The dashed line is the best mean at each cost or less."
+    return _finished(study, drawing.then(finish), name, caption + remark + note)
+
+
+def params(study: Study) -> Plot | None:
+    return _against_cost(study, "params", "parameters", lambda setting: setting.params)
+
+
+def macs(study: Study) -> Plot | None:
+    return _against_cost(study, "macs", "MACs", lambda setting: setting.macs)
+
+
+def latency(study: Study) -> Plot | None:
+    remark = latency_note(study.settings)
+    return _against_cost(study, "latency", "latency (ms)", lambda setting: setting.milliseconds, remark)
+
+
+def differences(study: Study) -> Plot | None:
+    settings, note = _best(study, list(study.differences), _MAX_ROWS)
+    if not settings:
+        return None
+    total = len(study.settings)
+    adjusted = ["adjusted interval low", "adjusted interval high"]
+
+    def row(setting: Setting) -> dict[str, object]:
+        found = study.differences[setting]
+        values = [100 * value for value in (found.value, *found.interval(), *found.interval(total))]
+        points = dict(zip(["difference", *_INTERVAL, *adjusted], values, strict=True))
+        return {**_setting_columns(study, setting), **points, "verdict": found.verdict(total)}
+
+    def draw(axes: "Axes") -> None:
+        for y, found in enumerate(frame.to_dict("records")):
+            colour = {"better": BLUE, "worse": ORANGE}.get(found["verdict"], GREY)
+            for (low, high), width in ((adjusted, 0.8), (_INTERVAL, 2.5)):
+                axes.hlines(y, found[low], found[high], color=colour, linewidth=width)
+            fill = "white" if colour == GREY else "black"
+            axes.plot(found["difference"], y, "o", color="black", markerfacecolor=fill, markersize=5)
+        axes.axvline(0, color="black", linewidth=0.8)
+        baseline, *names = short_names(_marked_names([study.baseline, *settings]))
+        axes.set_yticks(range(len(settings)), names)
+        label = _with_attack(study, f"{study.short_measure} gain (points)\nover {baseline}")
+        axes.set(ylim=(len(settings) - 0.5, -0.5), xlabel=label)
+
+    frame, bars = frame_of(map(row, settings)), "The bar is the 95% interval."
+    if total > 2:
+        bars = "Thick bars are 95% intervals, and thin ones allow for the number of settings."
+    caption = (
+        f"{study.measure} minus that of {study.baseline.name}. {bars} A hollow dot marks a difference that "
+        f"is within the noise, or whose training noise is unknown.{note}"
+    )
+    return _finished(study, Drawing(frame, draw, 1.05 + 0.2 * len(settings)), "differences", caption)
+
+
+def error_distributions(study: Study) -> Plot | None:
+    ratios = _wd_ratios(study)
+    sides = {s: "inside" if WD_RANGE[0] <= ratio <= WD_RANGE[1] else "outside" for s, ratio in ratios.items()}
+    if len(set(sides.values())) < 2 or len(set(ratios.values())) < _FEWEST_RATIOS:
+        return None
+    frame = frame_of(
+        _setting_columns(study, s) | {"WD range": side, "robust error %": 100 * (1 - s.robust)}
+        for s, side in sides.items()
+    )
+    errors = frame["robust error %"]
+    groups = {side: sorted(own) for side, own in errors.groupby(frame["WD range"])}
+
+    def draw(axes: "Axes") -> list[Any]:
+        steps = []
+        for index, own in enumerate(groups.values()):
+            xs, shares = [errors.min() - 0.5, *own, errors.max() + 0.5], [*np.linspace(0, 1, len(own) + 1), 1]
+            steps += axes.step(xs, shares, where="post", **series(index) | {"marker": ""})
+        label = "Robust error (%)" if study.protocol.eps is not None else "Error (%)"
+        axes.set(xlabel=_with_attack(study, label).replace("\n", " "), ylabel="Share with less error")
+        return steps
+
+    drawing = Drawing(frame, draw, legend=[f"{side} the range ({len(own)})" for side, own in groups.items()])
+    caption = "Error distributions inside and outside the recommended WD range. Further left is better."
+    return _finished(study, drawing, "error-distributions", caption)
+
+
+def passes(study: Study) -> Plot | None:
+    counts = {setting: setting.passes for setting in study.settings if setting.passes}
+    if len(set(counts.values())) < 2:
+        return None
+    line_of = {setting: joined(setting.line) or setting.name for setting in counts}
+    sizes = Counter(line_of.values())
+    order = {line: place for place, line in enumerate(sizes)}
+    settings = sorted(counts, key=lambda setting: order[line_of[setting]])
+    # A setting that is alone on its line, and that the user renamed, gives the line its name.
+    names = [
+        s.name if sizes[line_of[s]] == 1 and s.name != joined(s.labels) else line_of[s] for s in settings
+    ]
+    bars = [
+        _bar(s.robust, float(mean_half_width(np.array(s.accuracies()))) if len(s.seeds) > 1 else None)
+        for s in settings
+    ]
+    frame = _accuracy_frame(study, settings).assign(**{"training passes": [counts[s] for s in settings]})
+    frame[_INTERVAL] = [
+        bar if len(s.seeds) > 1 else (math.nan,) * 2 for s, bar in zip(settings, bars, strict=True)
+    ]
+    frame = frame_of({"line": names, **frame})
+
+    def finish(axes: "Axes") -> None:
+        log_axis(axes, counts.values())
+        count_ticks(axes.xaxis)
+
+    is_joined = len(set(names)) < len(names)
+    drawing = lines(
+        frame,
+        "training passes",
+        by=names,
+        xlabel="Training passes (forward and backward)",
+        styles=None if is_joined else _styles(settings, names),
+        **_robust_axis(study, settings) | {"bars": bars},
+    ).then(finish)
+    if len(drawing.legend) > 2 * _MAX_LINES:
+        drawing = replace(drawing, legend=())
+    caption = f"{study.measure} against the cost of training."
+    if is_joined:
+        caption += " A line joins settings that differ in how long they trained."
+    caption += _bars_note(settings, "95% intervals of the mean")
+    if unknown := len(study.settings) - len(settings):
+        caption += f" It leaves out {counted(unknown, 'setting')} that recorded no passes."
+    return _finished(study, drawing, "passes", caption)
+
+
+def _numbers(settings: Sequence[Setting], key: str) -> set[float]:
+    return {number for s in settings if (number := numeric_value(s.runs[0], key)) is not None}
+
+
+def _swept_keys(study: Study, settings: Sequence[Setting]) -> list[str]:
+    """The keys that differ among `settings`.
+
+    If the variants of a named sweep only set a number, that number's key is used instead of `variant`.
+    """
+    keys = study.keys
+    if "variant" in keys:
+        behind, _ = distinguishing_keys([setting.runs[0] for setting in settings], ignoring=["variant"])
+        if len(behind) <= len(keys) and any(len(_numbers(settings, key)) > 1 for key in behind):
+            keys = behind
+    return [key for key in keys if len({shown_value(setting.runs[0], key) for setting in settings}) > 1]
+
+
+def _label(setting: Setting, key: str) -> str:
+    """The setting's value of `key`, as the user renamed it."""
+    return setting.labels.get(key, labels_of(setting.runs[0], [key])[key])
+
+
+def _in_order(settings: Sequence[Setting], key: str) -> dict[str, float | None]:
+    """Each value of `key` as text, with its number, in rising order. Values such as null come first."""
+    values = {shown_value(s.runs[0], key): numeric_value(s.runs[0], key) for s in settings}
+    return dict(sorted(values.items(), key=lambda pair: -math.inf if pair[1] is None else pair[1]))
+
+
+def _is_geometric(numbers: Sequence[float]) -> bool:
+    """Whether these rising numbers are spaced more evenly on a logarithmic axis."""
+
+    def unevenness(values: Sequence[float]) -> float:
+        return statistics.pstdev(b - a for a, b in itertools.pairwise(values)) / (values[-1] - values[0])
+
+    is_wide = numbers[0] > 0 and numbers[-1] >= 8 * numbers[0] and len(numbers) > 2
+    return is_wide and unevenness(list(map(math.log, numbers))) < unevenness(numbers)
+
+
+def _tick(text: str, number: float | None) -> str:
+    """A value as it was typed, unless that has more digits than a tick has room for."""
+    return f"{number:.3g}" if number is not None and len(text) > 7 else shorten(text.removesuffix(".0"), 10)
+
+
+def _sweep_lines(study: Study, settings: Sequence[Setting], keys: Sequence[str], across: str) -> Plot | None:
+    values = _in_order(settings, across)
+    numbers = [number for number in values.values() if number is not None]
+    is_scale = len(numbers) == len(values)  # Otherwise the values stand at equal distances.
+    places = dict(zip(values, numbers if is_scale else range(len(values)), strict=True))
+    xs = [places[shown_value(setting.runs[0], across)] for setting in settings]
+    names = [joined({key: _label(setting, key) for key in keys if key != across}) for setting in settings]
+    if len(set(names)) > _MAX_LINES or len(set(zip(names, xs, strict=True))) == len(set(names)):
+        return None
+
+    def finish(axes: "Axes") -> None:
+        from matplotlib.ticker import NullLocator
+
+        if is_scale and _is_geometric(numbers):
+            log_axis(axes, numbers)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_locator(NullLocator())
+        if len(places) <= _MAX_TICKS or not is_scale:
+            axes.set_xticks(list(places.values()), [_tick(text, n) for text, n in values.items()])
+
+    frame, key = _accuracy_frame(study, settings, keys), study.key_name(across)
+    drawing = lines(frame, xs, by=names, xlabel=shorten(key, 44), **_robust_axis(study, settings))
+    caption = f"{study.measure} against {key}.{_bars_note(settings)}"
+    return _finished(study, drawing.then(finish), "sweep", caption)
+
+
+def _sweep_grid(study: Study, settings: Sequence[Setting], keys: Sequence[str]) -> Plot | None:
+    def names(key: str) -> dict[str, str]:
+        """Each value with its label, which is the user's where they gave one."""
+        labels = {shown_value(s.runs[0], key): _label(s, key) for s in settings}
+        renamed = {value: label for value, label in labels.items() if not label.endswith(f"={value}")}
+        return {value: renamed.get(value) or value for value in _in_order(settings, key)}
+
+    down, across = sorted(keys, key=lambda key: -len(names(key)))
+    rows, columns = names(down), names(across)
+    cells = {(shown_value(s.runs[0], down), shown_value(s.runs[0], across)): s for s in settings}
+    is_mostly_empty = len(cells) <= len(rows) * len(columns) / 2
+    if len(rows) > _MAX_GRID_ROWS or is_mostly_empty:
+        return None
+
+    def mark_suspects(axes: "Axes") -> None:
+        box = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
+        for (row, column), setting in cells.items():
+            if setting.mark:
+                x, y = list(columns).index(column) + 0.48, list(rows).index(row) - 0.45
+                axes.text(x, y, setting.mark, ha="right", va="top", fontsize="small", bbox=box)
+
+    drawing = heat_map(
+        _accuracy_frame(study, settings, keys),
+        [[100 * cells[y, x].robust if (y, x) in cells else None for x in columns] for y in rows],
+        rows.values(),
+        columns.values(),
+        label=_with_attack(study),
+        digits=1,
+        xlabel=shorten(study.key_name(across)),
+        ylabel=shorten(study.key_name(down), 24),
+    ).then(mark_suspects)
+    caption = f"Mean {study.measure.lower()} for each {study.key_name(down)} and {study.key_name(across)}."
+    return _finished(study, replace(drawing, height=drawing.height + 0.2), "sweep", caption)
+
+
+def sweep(study: Study) -> Plot | None:
+    """Lines over the numeric key with the most values, or else a grid of two keys."""
+    # A setting is left out if the runs that the user pooled in it disagree on a key.
+    settings = [s for s in study.settings if s.runs and None not in s.values(study.keys).values()]
+    keys = _swept_keys(study, settings)
+    if numeric := [key for key in keys if len(_numbers(settings, key)) > 1]:
+        across = max(numeric, key=lambda key: len(_numbers(settings, key)))
+        if plot := _sweep_lines(study, settings, keys, across):
+            return plot
+    return _sweep_grid(study, settings, keys) if len(keys) == 2 else None
+
+
+def _over_epochs(
+    study: Study, name: str, caption: str, label: str, metric: str, scale: int = 1
+) -> Plot | None:
+    """A line for each run that recorded `metric` in two epochs or more, with a marker at its chosen epoch."""
+    runs = {s: [run for run in s.runs if len(epoch_curve(run, metric)) > 1] for s in study.settings}
+    settings, note = _best(study, [setting for setting in runs if runs[setting]], _MAX_IN_LEGEND)
+    if not settings:
+        return None
+    rows, units, is_chosen = [], [], []
+    for setting in settings:
+        for run in runs[setting][:_MAX_IN_LEGEND]:
+            start = {"setting": setting.name, **setting.values(study.keys), "seed": run.config.get("seed")}
+            for epoch, value in epoch_curve(run, metric).items():
+                rows.append(start | {"epoch": epoch, label.lower(): scale * value})
+                units.append(run)
+                is_chosen.append(epoch == best_epoch(run))
+    styles = _styles(settings, [setting.name for setting in settings])
+    drawing = lines(
+        frame_of(rows),
+        "epoch",
+        label.lower(),
+        by="setting",
+        xlabel="Epoch",
+        ylabel=label,
+        styles={setting: style | {"linewidth": 0.9} for setting, style in styles.items()},
+        units=units,
+        markers=is_chosen,
+    ).then(lambda axes: whole_number_ticks(axes.xaxis))
+    caption += f" Each seed has a line, with a marker at the epoch whose weights were kept.{note}"
+    return drawing.plot(name, caption)
+
+
+def training_curves(study: Study) -> Plot | None:
+    caption = "Robust validation accuracy, under each run's own validation attack."
+    return _over_epochs(study, "training", caption, "Robust val. accuracy (%)", "val_robust_accuracy", 100)
+
+
+def training_loss(study: Study) -> Plot | None:
+    caption = "Each epoch's mean loss. Different methods have different losses."
+    return _over_epochs(study, "training-loss", caption, "Training loss", "train_loss")
+
+
+def classes(study: Study) -> Plot:
+    settings, note = _best(study, study.settings, _MAX_COLUMNS)
+    result = settings[0].rows[0].result
+    labels, members, sizes = np.unique(result.labels.numpy(), return_inverse=True, return_counts=True)
+    shares = np.array([100 * np.bincount(members, s.verdicts().mean(0)) / sizes for s in settings]).T
+    shown = np.sort(shares.mean(1).argsort(kind="stable")[:_MAX_ROWS])
+    if len(labels) > _MAX_ROWS:
+        note += f" It shows the {_MAX_ROWS} weakest of {len(labels):,} classes."
+    names = class_names(result, labels[shown].tolist())
+    frame = frame_of(
+        _setting_columns(study, setting) | {"class": name, "robust %": share}
+        for setting, column in zip(settings, shares[shown].T.tolist(), strict=True)
+        for name, share in zip(names, column, strict=True)
+    )
+    style: Style = {"label": _with_attack(study), "ylabel": "Class", "digits": 0, "vmin": 0, "vmax": 100}
+    drawing = heat_map(frame, shares[shown], names, _marked_names(settings), **style)
+    return _finished(study, drawing, "classes", f"{study.measure} for each class.{note}")
+
+
+def _curve_rows(result: Result, column: str) -> list[dict[str, object]]:
+    """The budget as `column`, and the accuracy with its interval. The budget 0 has the clean accuracy."""
+    accuracies = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
+
+    def row(eps: float, accuracy: float) -> dict[str, object]:
+        values = [100 * value for value in (accuracy, *accuracy_interval(accuracy, result.samples))]
+        return {column: eps, **dict(zip(["robust %", *_INTERVAL], values, strict=True))}
+
+    return list(itertools.starmap(row, accuracies.items()))
+
+
+def _curves(
+    results: Mapping[str, Result],
+    frame: "DataFrame",
+    column: str,
+    label: str,
+    styles: Mapping[str, Style] | None = None,
+    remark: str = "",
+) -> Plot:
+    """Accuracy against the budget, which is the frame's `column`."""
+    norm, ticks = next(iter(results.values())).norm, sorted(set(frame[column]))
+
+    def finish(axes: "Axes") -> None:
+        if len(ticks) <= 6:
+            axes.set_xticks(ticks, list(map(format_eps, ticks)))
+        axes.set_ylim(0, 101)
+
+    drawing = lines(
+        frame,
+        column,
+        "robust %",
+        by=[name + SUSPECT_MARK * results[name].is_suspect for name in frame["setting"]],
+        xlabel=f"{norm} budget",
+        ylabel=label,
+        styles=styles,
+        bars=frame[_INTERVAL].to_numpy(),
+        dodge=True,
+    )
+    attacks = " or ".join(dict.fromkeys(map(attack_label, results.values())))
+    sizes = " or ".join(dict.fromkeys(f"{result.samples:,}" for result in results.values()))
+    doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
+    apart = ", and those of one budget stand side by side" if len(results) > 1 else ""
+    caption = (
+        f"Robust accuracy under {attacks} against the {norm} budget, on {sizes} images. "
+        f"Bars are 95% intervals over the images{apart}. {doubt}"
+    )
+    return drawing.then(finish).plot("budgets", caption.strip() + remark, doubt)
+
+
+def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> Plot:
+    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`.
+
+    Args:
+        results: Each line's result, under its name in the legend. They must share a suite and a norm.
+        path: A file to save the figure in. Its suffix decides the format.
+
+    Returns:
+        The `Plot`, which can also be drawn on axes of your own.
+
+    Examples:
+        >>> import pathlib, torch
+        >>> from ra_blocks import evaluate, plot_curves
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        >>> images = torch.rand(16, 1, 8, 8)
+        >>> labels = model(images).argmax(1)
+        >>> result = evaluate(model, images, labels, eps="8/255", budgets=["2/255", "4/255"])
+        >>> plot = plot_curves({"linear": result}, "curve.png")
+        >>> pathlib.Path("curve.png").is_file(), len(plot.data)
+        (True, 4)
+    """
+    if not results or not all(result.curve for result in results.values()):
+        raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
+    protocols = {f"{result.outdated or result.suite} under {result.norm}" for result in results.values()}
+    if len(protocols) > 1:
+        listed = ", ".join(sorted(protocols))
+        raise InputError(f"These results have different suites or norms, so they share no axis: {listed}.")
+    rows = (
+        {"setting": name, **row} for name, result in results.items() for row in _curve_rows(result, "eps")
+    )
+    plot = _curves(results, frame_of(rows), "eps", "Robust accuracy (%)")
+    if path is not None:
+        plot.save(path)
+    return plot
+
+
+def budgets(study: Study) -> Plot | None:
+    curves = {s: row.result for s in study.settings for row in reversed(s.rows) if row.result.curve}
+    settings, note = _best(study, list(curves), _MAX_IN_LEGEND)
+    if not settings:
+        return None
+    column = "attack eps"  # A sweep over the budget of training has a column "eps" too.
+    frame = frame_of(
+        _setting_columns(study, s) | row for s in settings for row in _curve_rows(curves[s], column)
+    )
+    label = f"{study.measure} (%)\nunder {shorten(attack_name(study.attack))}"
+    styles = _styles(settings, [s.name + SUSPECT_MARK * curves[s].is_suspect for s in settings])
+    remark = f" It shows one seed of each setting, on the {study.protocol.split} images.{note}"
+    return _curves({s.name: curves[s] for s in settings}, frame, column, label, styles, remark)
+
+
+FIGURES: tuple[Callable[[Study], Plot | None], ...] = (
+    passes,
+    sweep,
+    differences,
+    clean_and_robust,
+    wd_ratio,
+    error_distributions,
+    params,
+    macs,
+    latency,
+    training_curves,
+    training_loss,
+    corruption_examples,
+    budgets,
+    classes,
+    attacked_images,
+)
+"""In the order of the page."""
