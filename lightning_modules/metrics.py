@@ -188,7 +188,8 @@ class ValidationMetrics:
         The keys are `clean`, `robust` and `worst_class`. With several loaders, each name has Lightning's
         suffix, and the first loader's are also logged without it.
         """
-        split, values = "test" if module.trainer.testing else "val", {}
+        split = "test" if module.trainer.testing else "val"
+        values: dict[str, Tensor] = {}
         for loader, metrics in enumerate(self._metrics):
             if not metrics["clean"].update_called:
                 continue

@@ -31,7 +31,7 @@ class CollapseGuard(Callback):
     - Accuracy under the validation attack falls sharply, while that under the training attack stays high.
     - On a few validation images, accuracy under `fast` is less than a sixth of that under the validation
       attack or FGSM. This finds a collapsed network that passes PGD-10, and one that never had a good epoch.
-      That epoch's `val_robust_accuracy` is then at most that under `fast`, so that it is not kept as the best.
+      That epoch's `val_robust_accuracy` is then at most that under `fast`, so it is not kept as the best.
 
     An epoch that is bad under every attack is no collapse. The best checkpoint holds the earlier weights.
 

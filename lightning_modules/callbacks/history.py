@@ -123,4 +123,4 @@ class StopIfBehind(Checkpoint):
         trainer.should_stop |= self.is_behind(pl_module.monitor)
 
     # For a trial that was stopped or had finished, and was killed before it was scored.
-    on_train_start = on_fit_end = on_train_epoch_end
+    on_train_start = on_fit_end = on_train_epoch_end  # type: ignore[assignment]

@@ -44,6 +44,7 @@ from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike
+from ra_blocks.core.passes import uncounted
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import images_in, unpack
 from ra_blocks.models.edits import relaxation
@@ -168,6 +169,10 @@ class Method(saving.RecordsArguments, LightningModule):
         self._head_check = HeadCheck()
         self._overflows: Overflows | None = None
         self._mistakes = Mistakes()
+        self._built: torch.optim.Optimizer | None = None
+        self._rates: ScheduledRates | None = None
+        self._step_rate: float | None = None
+        self._stepped_early: set[object] = set()
         self._choose_optimizer(optimizer, schedule, lr)
         self._arguments.complete(model, drawn_seed=self.seed if seed is None else None)
         self._shown = {"eps": self.eps, "norm": self.norm} | self._arguments.of_our_class()
@@ -373,10 +378,6 @@ class Method(saving.RecordsArguments, LightningModule):
         if lr is not None or not (_has_own_optimizers(self, Method) or hasattr(self, "lr")):
             self.lr = None if lr is None else check_number("lr", lr)
         self._given_lr = lr
-        self._built: torch.optim.Optimizer | None = None
-        self._rates: ScheduledRates | None = None
-        self._step_rate: float | None = None
-        self._stepped_early: set[object] = set()
 
     def configure_optimizers(self) -> Any:
         lr = getattr(self, "lr", None)
@@ -498,7 +499,8 @@ class Method(saving.RecordsArguments, LightningModule):
     # Checkpoints. The state dict has the live weights, and the header has the settings and any average.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
+        with uncounted():  # Describing a network runs it.
+            described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
         lr = getattr(self, "lr", None)
         tuned_lr = None if lr == self._given_lr else lr
         described["method"] = self._arguments.describe(self, self.model, tuned_lr=tuned_lr)

@@ -24,12 +24,12 @@ def is_fitting(module: LightningModule) -> bool:
 def set_hparams(module: LightningModule, values: Mapping[str, Any]) -> None:
     """As `save_hyperparameters` would, which takes the raw arguments and so pickles the network."""
     module._set_hparams(dict(values))
-    module._hparams_initial, module._log_hyperparams = copy.deepcopy(module.hparams), True
+    vars(module).update(_hparams_initial=copy.deepcopy(module.hparams), _log_hyperparams=True)
 
 
 def keep_from_loggers(module: LightningModule, names: Iterable[str]) -> None:
     for name in names:
-        module._hparams_initial.pop(name, None)
+        vars(module)["_hparams_initial"].pop(name, None)
 
 
 def has_saved_hyperparameters(module: LightningModule) -> bool:
