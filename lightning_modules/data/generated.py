@@ -174,7 +174,11 @@ class GeneratedPool:
         return int(self._ends[-1])
 
     def check(self, image_shape: Sequence[int], classes: int) -> str:
-        """Refuse a pool that was made for other data. Returns a checksum of its labels and first images."""
+        """Refuse a pool that does not suit data of this `image_shape` (C, H, W) and number of `classes`.
+
+        Returns:
+            A checksum of its labels, and of the first image of each file.
+        """
         checksum, seen = 0, np.zeros(classes, bool)
         for path, (images, labels) in zip(self.paths, self._arrays, strict=True):
             count, height, width, channels = images.shape
@@ -200,7 +204,7 @@ class GeneratedPool:
         return f"{checksum:08x}"
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 images (N, C, H, W) and their labels. Neighbours in a file are read together."""
+        """The uint8 images (N, C, H, W) at `indices`, and their labels. Neighbours are read together."""
         wanted, places = np.unique(indices.numpy(), return_inverse=True)
         files = np.searchsorted(self._ends, wanted, side="right")
         images = np.empty((len(wanted), *self._arrays[0][0].shape[1:]), np.uint8)

@@ -158,7 +158,7 @@ class Split:
         return Split(self.take(torch.arange(len(self))), self.labels, self.origin)
 
     def on(self, device: torch.device) -> "Split":
-        """The same split with its images on a GPU, if they are in memory and small enough."""
+        """The same split with its images on `device`, if they are in memory and small enough."""
         if not isinstance(self.images, Tensor) or self.images.numel() > MAX_BYTES_ON_GPU:
             return self
         return dataclasses.replace(self, images=self.images.to(device))

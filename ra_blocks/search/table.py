@@ -156,6 +156,7 @@ class Table:
         return {key: row for keys in (self.ids, self.vectors) for row, key in enumerate(keys)}
 
     def row(self, network: Network) -> int:
+        """The position in the table's arrays of a `network`, which is given by its id or its vector."""
         key = network if isinstance(network, Integral) else frozen(network)
         if not isinstance(key, Hashable) or key not in self._rows:
             raise InputError(f"{self.name} has no network {network!r}. Give an id, or a vector.")
