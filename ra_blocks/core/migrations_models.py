@@ -8,6 +8,19 @@ from ra_blocks.core.arguments import check_mapping
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.text import read_yaml
 
+PICKLED_NAMES = {
+    "ra_blocks.layers.normalize.Normalize": "ra_blocks.layers.normalization.Normalize",
+    "ra_blocks.layers.relaxing.Change": "ra_blocks.models.edits.Change",
+    "ra_blocks.layers.relaxing.RelaxingActivation": "ra_blocks.models.edits.RelaxingActivation",
+    "ra_blocks.layers.relaxing.settle": "ra_blocks.models.edits._settle_all",
+    "ra_blocks.layers.rerouting._new_rerouted": "ra_blocks.models.edits._new_rerouted",
+    "ra_blocks.layers.robust_res_block.RobustResBlock": "ra_blocks.layers.blocks.RobustResBlock",
+    "ra_blocks.layers.squeeze_excite.IdentitySqueezeExcite": "ra_blocks.models.edits.IdentitySqueezeExcite",
+    "ra_blocks.layers.stems.OverlappingPatches": "ra_blocks.models.edits.OverlappingPatches",
+    "ra_blocks.models.part_args.PartArgs": "ra_blocks.models.spec.PartArgs",
+}
+"""What a network that was pickled whole by release 0.2 refers to, and where each of those is now."""
+
 
 def migrate_spec(
     spec: Mapping[str, Any], registered_stem_reduction: Callable[[], int | None]

@@ -5,10 +5,13 @@ into one of the user's.
 """
 
 import logging
+import pkgutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,7 @@ from ra_blocks.core.arguments import check_choice, check_mapping
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, local_copy
 from ra_blocks.core.folders import RunFolder
+from ra_blocks.core.migrations_models import PICKLED_NAMES
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
 from ra_blocks.models import published
@@ -324,3 +328,13 @@ def load_model(
     if not isinstance(into, nn.Module):
         raise InputError(f"into= must be a built torch.nn.Module, not {into!r}.")
     return load_into(into, read_saved_model(path, infer=False, weights=weights))
+
+
+def _keep_pickled_names() -> None:
+    """Let `torch.load` find the layers of a network that was pickled whole before they moved."""
+    for old, new in PICKLED_NAMES.items():
+        module, _, name = old.rpartition(".")
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, pkgutil.resolve_name(new))
+
+
+_keep_pickled_names()

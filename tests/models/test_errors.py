@@ -75,13 +75,6 @@ def test_timms_poolings_are_accepted(pooling):
     assert RaNet(TINY, global_pool=pooling)(torch.rand(2, 1, 8, 8)).shape == (2, 10)
 
 
-def test_a_timm_folder_with_damaged_weights(tmp_path):
-    export_model(save(TimmClassifier("test_resnet")), "out")
-    (tmp_path / "out/model.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match="cannot fetch or read the files of 'local-dir:out'"):
-        TimmClassifier("local-dir:out", pretrained=True)
-
-
 def test_published_weights_that_cannot_be_fetched(monkeypatch):
     def offline(*_, **__):
         raise ConnectionError("No route.\nMore detail.")

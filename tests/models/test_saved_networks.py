@@ -127,6 +127,14 @@ def test_a_registered_part_may_be_random_and_keep_constants_outside_its_state():
     assert describe(RaNet(SPEC.replace(activation="test_noisy")))["kind"] == "spec"
 
 
+def test_networks_that_an_earlier_release_pickled_whole_give_its_outputs():
+    """The file holds a RobustResNet, and a half-relaxed retrofit with every kind of new layer."""
+    stored = torch.load(Path(__file__).with_name("pickled_by_0_2.pt"), weights_only=False)
+    assert relaxation(stored["networks"][1]) == 0.5
+    outputs = [network(stored["images"]) for network in stored["networks"]]
+    torch.testing.assert_close(outputs, stored["outputs"])
+
+
 def test_loading_into_the_unedited_network_warns(caplog):
     swap_activations(model := NETWORKS["timm"]())
     export_model(model, "export")

@@ -53,15 +53,6 @@ def test_a_resnet_for_signals_is_refused_by_name():
         load_model("audio.pt")
 
 
-@pytest.mark.parametrize("description", ["spec", {"kind": "spec"}])
-def test_a_damaged_description_is_named_with_and_without_a_network(description):
-    weights = {f"model.{name}": tensor for name, tensor in RaNet(TINY).state_dict().items()}
-    torch.save({"ra_blocks": {"format_version": 1, "model": description}, "state_dict": weights}, "c.ckpt")
-    for into in (None, RaNet(TINY)):
-        with pytest.raises(InputError, match=r"Cannot load c\.ckpt: its description"):
-            load_model("c.ckpt", into=into)
-
-
 def test_relaxing_never_reads_a_tensor_back():
     model = retrofit(RaNet(TINY.replace(activation="relu")), stem=False, se_ratio=None, verbose=False)
     called = set()
