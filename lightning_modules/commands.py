@@ -1,25 +1,56 @@
-"""The commands of `ra` as functions, which take the same overrides and return what they measured."""
+"""The commands of `ra` as functions, which take the same overrides and return what they measured.
+
+Lightning takes seconds to import, so it waits until the overrides have been found sound and a job needs it.
+"""
 
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from lightning_modules.jobs.evaluate.launch import run_evaluations
-from lightning_modules.jobs.search.launch import run_search
-from lightning_modules.jobs.train.launch import Request
+from lightning_modules.jobs.compose import compose_run
+from lightning_modules.jobs.overrides import Command
 from lightning_modules.runtime.console import command_output
 from lightning_modules.runtime.signals import Interrupted
 from ra_blocks import NetworkSpec, Result
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
-from ra_blocks.core.folders import RunFolder, SweepFolder
+from ra_blocks.core.folders import RunFolder, SearchFolder, SweepFolder
 from ra_blocks.records.reading import find_records, read_record
+
+
+def run_training(command: Command) -> Path:
+    """Returns the folder of the run or sweep."""
+    values = None if command.multirun else compose_run(command)
+
+    from lightning_modules.jobs.config import TrainConfig
+    from lightning_modules.jobs.sweep import run_sweep
+    from lightning_modules.jobs.train import train
+    from lightning_modules.runtime.processes import tied_to_peers
+
+    with tied_to_peers():
+        if values is None:
+            return run_sweep(command)
+        train(config := TrainConfig.of(values, command))
+        return config.folder.path
+
+
+def run_search(command: Command) -> SearchFolder:
+    from lightning_modules.jobs.search import SearchConfig, run_table_search
+
+    if (config := SearchConfig.of(command)).table is not None:
+        run_table_search(config, command)
+    else:
+        from lightning_modules.jobs.search_live import run_live_search
+
+        run_live_search(config, command)
+    return config.folder
 
 
 @contextmanager
 def _as_command(
-    overrides: Sequence[object], config_dir: PathLike | None, quiet: bool
-) -> Iterator[tuple[list[str], str | None]]:
+    name: str, overrides: Sequence[str], config_dir: PathLike | None, quiet: bool, *, multirun: bool = False
+) -> Iterator[Command]:
     for override in overrides:
         if not isinstance(override, str) or override.startswith("-"):
             raise InputError(
@@ -28,7 +59,7 @@ def _as_command(
             )
     try:
         with command_output(quiet=quiet):
-            yield list(map(str, overrides)), None if config_dir is None else str(config_dir)
+            yield Command(name, list(overrides), None if config_dir is None else str(config_dir), multirun)
     except Interrupted as stop:
         raise (
             KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)
@@ -56,8 +87,8 @@ def train(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fal
         >>> result.suite, result.eps, ra_blocks.load_model("run").num_classes
         ('fast', 0.1, 10)
     """
-    with _as_command(overrides, config_dir, quiet) as arguments:
-        return Result.load(RunFolder(Request(*arguments, multirun=False).run()).result)
+    with _as_command("train", overrides, config_dir, quiet) as command:
+        return Result.load(RunFolder(run_training(command)).result)
 
 
 def sweep(*overrides: str, config_dir: PathLike | None = None, quiet: bool = False) -> dict[str, Result]:
@@ -77,8 +108,8 @@ def sweep(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fal
         >>> list(lightning_modules.sweep("method=natural", "seed=0,1", *short, quiet=True))
         ['seed=0', 'seed=1']
     """
-    with _as_command(overrides, config_dir, quiet) as arguments:
-        folder = Request(*arguments, multirun=True).run()
+    with _as_command("train", overrides, config_dir, quiet, multirun=True) as command:
+        folder = run_training(command)
     listed = read_record(SweepFolder(folder).jobs)["jobs"]  # A sweeper that searches lists none.
     return {
         run.folder.name: run.result
@@ -109,8 +140,10 @@ def evaluate_saved(*overrides: str, config_dir: PathLike | None = None, quiet: b
         >>> [result.eps for result in results]
         [0.1, 0.2]
     """
-    with _as_command(overrides, config_dir, quiet) as arguments:
-        return [Result.load(record) for record in run_evaluations(*arguments, multirun=True)]
+    from lightning_modules.jobs.evaluate import run_evaluations
+
+    with _as_command("eval", overrides, config_dir, quiet, multirun=True) as command:
+        return [Result.load(file) for file in run_evaluations(command)]
 
 
 def search(*overrides: str, config_dir: PathLike | None = None, quiet: bool = False) -> NetworkSpec:
@@ -131,5 +164,5 @@ def search(*overrides: str, config_dir: PathLike | None = None, quiet: bool = Fa
         >>> ra_blocks.cost(best).params <= 30_000
         True
     """
-    with _as_command(overrides, config_dir, quiet) as arguments:
-        return NetworkSpec.load(run_search(*arguments).best)
+    with _as_command("search", overrides, config_dir, quiet) as command:
+        return NetworkSpec.load(run_search(command).best)

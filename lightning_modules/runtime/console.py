@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import site
 import sys
 import time
 import traceback
@@ -122,8 +121,7 @@ def _is_users(frame: FrameType) -> bool:
     """Whether this code is neither ours, nor Python's, nor an installed library's."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     is_known = package in ("ra_blocks", "lightning_modules", *sys.stdlib_module_names)
-    installed = (*site.getsitepackages(), site.getusersitepackages(), "<")
-    return not (is_known or frame.f_code.co_filename.startswith(installed))
+    return not (is_known or re.search(r"^<|[/\\](site|dist)-packages[/\\]", frame.f_code.co_filename))
 
 
 def is_one_line(error: BaseException) -> bool:

@@ -1,13 +1,10 @@
 """What else may and may not change once a run goes on without an image file."""
 
 import numpy as np
-import pytest
 from setbacks import FILES, STREAMED, cut_after, cut_short, events
 from support import class_folders, pixels, save_image
 
 from ra_blocks import load_model
-
-pytestmark = pytest.mark.slow
 
 
 def test_the_image_size_stays(ra, steps, tmp_path):

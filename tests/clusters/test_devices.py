@@ -16,13 +16,13 @@ from lightning_modules import MART, SAT, TRADES, FastAT
 from lightning_modules.callbacks import BestAndLast, Speed
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
-from lightning_modules.jobs.config.trainer import TrainerConfig
+from lightning_modules.jobs.config import TrainerConfig
 from lightning_modules.runtime.processes import Placement, allotted_cores, place
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import PGD, Fast
-from ra_blocks.attacks.guard import untouched
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient
 from ra_blocks.core.errors import DivergenceError, InputError
+from ra_blocks.core.guard import untouched
 from ra_blocks.evaluation.chunks import even_chunk_size
 from ra_blocks.evaluation.evaluator import attack_precision, full_precision
 
@@ -52,7 +52,6 @@ def test_the_counter_sees_each_kind_of_wait():
     assert counter.waits == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["fast", "pgd"])
 def test_at_most_two_waits_for_each_call(relu_network, digit_batch, as_on_a_gpu, suite):
     as_on_a_gpu()
@@ -65,7 +64,6 @@ def test_at_most_two_waits_for_each_call(relu_network, digit_batch, as_on_a_gpu,
     assert 0 < counter.waits <= 2 * len(calls)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("norm", "eps", "before"),
     [("Linf", 0.1, lambda x: x), ("L2", 0.5, lambda x: x), ("Linf", 0.1, torch.round)],
@@ -89,7 +87,6 @@ def test_running_ahead_saves_calls_and_changes_no_verdict(
     assert torch.equal(ahead, in_turn) and 0 < ahead.sum() < 90 and few < many
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [SAT, TRADES, MART, FastAT])
 def test_a_training_step_makes_the_host_wait_for_nothing(digits, as_on_a_gpu, kind):
     as_on_a_gpu()
@@ -192,7 +189,6 @@ def test_cuda_graphs_refuse_accumulation():
         Speed(compile="cuda_graphs").check(SAT(RaNet(TINY)), torch.device("cuda"), accumulate=2)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose GPUs cannot be used")
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS"])
 def test_allotted_gpus_that_cannot_be_used_are_an_error(ra, monkeypatch, variable):

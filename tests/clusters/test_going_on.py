@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,12 +20,9 @@ from setbacks import (
 from support import same_tensors
 
 from lightning_modules.data import read_folder
-from lightning_modules.methods import Method
 from ra_blocks import RaNet, Result
 from ra_blocks.evaluation.chunks import run_chunk
 from ra_blocks.records.reading import read_config
-
-pytestmark = pytest.mark.slow
 
 DAMAGE = [zero_a_tensor, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 
@@ -82,8 +78,14 @@ def test_an_extended_run_is_the_longer_run_where_the_rate_is_constant(ra, steps)
 
 
 def test_extending_a_run_that_ended_within_an_epoch_gives_the_longer_runs_rates(ra, monkeypatch):
-    rates, begin = [], Method._begin_step
-    monkeypatch.setattr(Method, "_begin_step", lambda self, i: (begin(self, i), rates.append(self._rate)))
+    rates, step = [], torch.optim.SGD.step
+
+    def noting(optimizer, *arguments, **options):
+        loss = step(optimizer, *arguments, **options)
+        rates.append(optimizer.param_groups[0]["lr"])
+        return loss
+
+    monkeypatch.setattr(torch.optim.SGD, "step", noting)
     command = [*RUN, "trainer.max_epochs=20", "trainer.max_steps=12"]
     ra(*command, "output_dir=long")
     ra(*command, "trainer.max_steps=5", "output_dir=short")
@@ -210,13 +212,13 @@ def test_out_of_memory_in_training_names_a_change_that_is_accepted(ra, steps, li
 def test_out_of_memory_in_scoring_keeps_the_finished_chunks(ra, finished_run, monkeypatch, command):
     scored = []
 
-    def second_fails(model, images, *arguments, **options):
-        scored.append(len(images))
+    def second_fails(plan, rows, *arguments):
+        scored.append(len(rows))
         if len(scored) == 2:
             allocate_too_much()
-        return run_chunk(model, images, *arguments, **options)
+        return run_chunk(plan, rows, *arguments)
 
-    monkeypatch.setattr(sys.modules["ra_blocks.evaluation.evaluate"], "run_chunk", second_fails)
+    monkeypatch.setattr("ra_blocks.evaluation.chunks.run_chunk", second_fails)
     typed = [*RUN, "eval.samples=100", "eval.batch_size=16"]
     if command == "eval":
         shutil.copytree(finished_run, "run")

@@ -11,15 +11,13 @@ from support import QUICK, class_folders
 
 from ra_blocks import Result
 
-pytestmark = pytest.mark.slow
-
 SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
 ON_SLURM = ["-m", "cluster=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=2"]
 FAILING = '''
 import time, lightning
-from lightning_modules.runtime import peers
+from lightning_modules.runtime import processes
 
-peers.GRACE_SECONDS = 1
+processes.GRACE_SECONDS = 1
 
 class Fail(lightning.Callback):
     """The first process is stuck, as it would be in a collective of NCCL's."""
@@ -31,7 +29,7 @@ class Fail(lightning.Callback):
 '''
 WAITING = """
 import os, signal, time, torch.distributed as dist
-from ra_blocks.evaluation.sharing import gathered, waiting_group
+from ra_blocks.core.distributed import gathered, waiting_group
 
 dist.init_process_group("gloo"), waiting_group()
 if dist.get_rank() == 0:
@@ -51,6 +49,7 @@ def slurm(tmp_path_factory):
         yield {"SLURM_CONF": env["SLURM_CONF"]}
 
 
+@pytest.mark.extended
 def test_srun_trains_and_evaluates_on_two_tasks(slurm, tmp_path):
     class_folders(tmp_path / "images", count=20)
     data = ["data=folder", "data.root=images", "data.train_size=16", "data.val_size=4", "data.batch_size=8"]
@@ -62,6 +61,7 @@ def test_srun_trains_and_evaluates_on_two_tasks(slurm, tmp_path):
     assert Result.load("out/result.json").protocol["processes"] == 2
 
 
+@pytest.mark.extended
 def test_a_submitted_job_has_two_tasks_and_asks_for_memory(slurm, tmp_path):
     pytest.importorskip("submitit")
     command = [*ON_SLURM, "hydra.launcher.tasks_per_node=2", *SHORT, "output_dir=sweep"]
@@ -75,6 +75,7 @@ def failing_job():
     return ["train", *SHORT, "+callbacks.fail._target_=failing.Fail", "output_dir=run"]
 
 
+@pytest.mark.extended
 def test_a_failed_task_ends_the_others(slurm, tmp_path):
     done = run_process("srun", "-n2", RA, *failing_job(), cwd=tmp_path, env=slurm, check=False)
     assert done.returncode == 1 and "rank 1 gave up" in done.stderr
@@ -93,6 +94,7 @@ def test_a_failed_node_of_torchrun_ends_the_other(tmp_path):
             first.terminate()
 
 
+@pytest.mark.extended
 def test_a_requeued_job_saves_on_the_signal_and_ends_as_an_unbroken_one(slurm, tmp_path):
     """The short form of the benchmark, which sends the time limit's signal itself."""
     pytest.importorskip("submitit")

@@ -24,7 +24,6 @@ def statuses():
     return [trial["status"] for trial in json.loads(Path("run/search.json").read_text())["trials"]]
 
 
-@pytest.mark.slow
 def test_a_sweeps_finished_jobs_stay_while_the_others_take_smaller_steps(ra, steps):
     sweep = [RUN[0], "-m", *RUN[1:], "trainer.max_epochs=1"]
     steps.at[3] = lambda: steps.at.update({2: allocate_too_much})
@@ -35,7 +34,6 @@ def test_a_sweeps_finished_jobs_stay_while_the_others_take_smaller_steps(ra, ste
     assert [result.context["training"]["per_device_batch_size"] for result in results] == [32, 16]
 
 
-@pytest.mark.slow
 def test_a_search_keeps_its_precision(ra, monkeypatch):
     for queries, has_bf16 in ((1, False), (2, True)):
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda has=has_bf16: has)
@@ -43,7 +41,6 @@ def test_a_search_keeps_its_precision(ra, monkeypatch):
     assert Result.load("run/trials/002/result.json").context["training"]["precision"] == "32-true"
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_spends_no_trial(ra, steps):
     steps.at[5] = allocate_too_much
     advice = re.search(r"Add (.*) to go on", ra(*search(RUN), fails="Out of memory").err)[1].split()
@@ -52,7 +49,6 @@ def test_running_out_of_memory_spends_no_trial(ra, steps):
     assert steps[0] == 4 and statuses() == ["finished"] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("names", [["last"], ["last", "best"]])
 def test_damaged_checkpoints_spend_no_trial(ra, steps, names):
     cut_after(steps, 5, search(RUN))
@@ -66,7 +62,6 @@ def test_damaged_checkpoints_spend_no_trial(ra, steps, names):
     assert statuses() == ["finished"] * 2
 
 
-@pytest.mark.slow
 def test_an_unreadable_image_spends_no_trial_and_moves_no_other(ra, images):
     ra(*search(STREAMED), "queries=1")
     cut_short(bad := images / "train/cat/10.jpg")

@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import support
 import torch
 
 from ra_blocks import Result, load_model
+from ra_blocks.core.folders import SweepFolder
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.records.reading import find_records
 from ra_blocks.search.table import table_of_runs
@@ -16,7 +19,6 @@ def run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
 
 
-@pytest.mark.slow
 def test_a_moved_run_folder_is_all_that_it_needs(ra, run):
     original = (run / "result.json").read_bytes()
     ra("eval", "checkpoint=run")
@@ -30,7 +32,6 @@ def test_a_moved_run_folder_is_all_that_it_needs(ra, run):
     assert (run / "result.json").read_bytes() == original
 
 
-@pytest.mark.slow
 def test_budgets_images_and_foreign_attacks(ra, run, tmp_path):
     options = [
         "suite=torchattacks",
@@ -48,7 +49,6 @@ def test_budgets_images_and_foreign_attacks(ra, run, tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
     assert "Lipschitz" in ra("eval", "checkpoint=run", "suite=nares", "samples=2").out
     np.save(tmp_path / "labels.npy", digits.test.labels.repeat(5))
@@ -74,7 +74,6 @@ def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
         table_of_runs(find_records([run, other]).runs, "both")
 
 
-@pytest.mark.slow
 def test_a_model_from_a_python_file(ra, trained, tmp_path, digit_batch):
     (tmp_path / "mine.py").write_text(
         "from support import smooth_mlp\ndef build(): return smooth_mlp(seed=5)"
@@ -143,7 +142,6 @@ def test_a_runs_config_is_never_interpolated(ra, run, monkeypatch):
     ra("eval", "checkpoint=run", fails="${oc.env:SIDE}")
 
 
-@pytest.mark.slow
 def test_export_and_design(ra, run, tmp_path):
     ra("export", "checkpoint=run")
     assert load_model("exports/run").spec == load_model(run).spec
@@ -158,7 +156,6 @@ def test_export_and_design(ra, run, tmp_path):
     ra("design", "model=wrn28_10", "match=macs", fails="does not go with")
 
 
-@pytest.mark.slow
 def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
     support.class_folders(tmp_path, ["photos"], count=10)
     data = ["data=folder", "data.root=photos"]
@@ -182,7 +179,6 @@ def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
     assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]
 
 
-@pytest.mark.slow
 def test_other_peoples_models_are_named_and_doubted_near_chance(ra, tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.py").write_text(f"from support import smooth_mlp as build  # {name}")
@@ -191,3 +187,25 @@ def test_other_peoples_models_are_named_and_doubted_near_chance(ra, tmp_path):
         assert "near chance" in ra(*command, "data=digits", "eps=0.01", "suite=pgd", "checks=none").err
     report = ra("report", "runs").out
     assert "“a.py”" in report and "“b.py”" in report and "2,410" in report and "seed=0,1,2" not in report
+
+
+def test_a_list_with_some_of_the_models_classes_says_so(ra, finished_run):
+    for name in "ab":
+        support.save_image(Path(f"listed/{name}.png"))
+    Path("listed/labels.csv").write_text("file,label\na.png,3\nb.png,6\n")
+    data = ["data=image_list", "data.root=listed", "data.size=8", "data.channels=1"]
+    printed = ra("eval", f"checkpoint={finished_run}", *data, "suite=pgd", "steps=1", "output_dir=out")
+    assert "Data: 2 of the model's 10 classes" in printed.out and "with loaded weights" in printed.out
+    assert "no image of" not in printed.out and "worst class (no. " in printed.out
+
+
+def test_a_sweep_with_an_unregistered_block_is_refused_before_any_evaluation(ra, finished_run):
+    for name in ("a", "b"):
+        shutil.copytree(finished_run, f"sweep/{name}", ignore=shutil.ignore_patterns("evaluations"))
+    SweepFolder(Path("sweep")).jobs.write_text(json.dumps({"format_version": 1, "jobs": ["a", "b"]}))
+    result = Path("sweep/b/result.json")
+    content = json.loads(result.read_text())
+    content["context"]["model"]["spec"]["block"] = "unheard_of"
+    result.write_text(json.dumps(content))
+    ra("eval", "checkpoint=sweep", "suite=pgd", "samples=2", fails="imports=MODULE")
+    assert not Path("sweep/a/evaluations").exists()

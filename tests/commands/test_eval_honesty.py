@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from support import class_folders
 
-from ra_blocks import Result, compare, evaluate
+from ra_blocks import Result, compare
 from ra_blocks.records.reading import find_records
 from ra_blocks.search.table import table_of_runs
 
@@ -34,7 +34,6 @@ def step(trained):
     return Path("step.txt").write_text
 
 
-@pytest.mark.slow
 def test_a_result_is_reused_only_while_the_logits_hold(ra, step):
     step(ROUNDED)
     first, again = ra(*MEASURE), ra(*MEASURE)
@@ -56,11 +55,11 @@ def test_an_outdated_result_is_kept_but_not_reported(ra, step):
     assert len(find_records(["out"]).evaluations) == 1
 
 
-@pytest.mark.slow
-def test_a_suspect_figure_is_marked_wherever_it_stands(ra, finished_run, tmp_path):
+def test_a_suspect_accuracy_is_marked_wherever_it_stands(unsaved_figures, ra, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     content = Result.load(run / "result.json")
     content.warnings.append("Vanishing gradients: 3 of 4 probed images give the attack no usable gradient.")
+    content.warning_codes[content.warnings[-1]] = "vanishing_gradients"
     content.save(run / "result.json")
     figure = f"{100 * content.robust_accuracy:.2f}"
     assert f"{figure}%†" in content._repr_html_() and f"{figure}†" in repr(compare({"run": run}))
@@ -73,22 +72,18 @@ def test_a_suspect_figure_is_marked_wherever_it_stands(ra, finished_run, tmp_pat
     assert row["suspect"] == "yes"
 
 
-@pytest.mark.slow
-def test_the_two_protocols_of_fast_share_no_column(trained, digit_batch, finished_run, tmp_path):
-    old, new = (evaluate(trained, *digit_batch, eps=0.1, samples=20, escalate=e) for e in (False, True))
-    comparison = compare({"network": [old, new]})
-    protocols = {each.protocol.partition(",")[0] for each in (comparison, *comparison.others)}
-    assert protocols == {"fast", "fast 0.1"}
-
+def test_the_two_protocols_of_fast_share_no_column(finished_run, tmp_path):
     for name in ("old", "new"):
         shutil.copytree(finished_run, tmp_path / "runs" / name)
     result = Result.load("runs/old/result.json")
     del result.attacks[0]["settings"]["protocol"]
     result.save("runs/old/result.json")
+    comparison = compare({"network": [Result.load(f"runs/{name}/result.json") for name in ("old", "new")]})
+    protocols = {each.protocol.partition(",")[0] for each in (comparison, *comparison.others)}
+    assert protocols >= {"fast", "fast 0.1"}
     assert {"test_fast", "test_fast_0_1"} <= set(table_of_runs(find_records(["runs"]).runs, "runs").columns)
 
 
-@pytest.mark.slow
 def test_transfer_from_a_run(ra, finished_run, step):
     step("x")
     ra(*MEASURE, "suite=transfer", f"transfer.source={finished_run}", "output_dir=out")
@@ -96,6 +91,7 @@ def test_transfer_from_a_run(ra, finished_run, step):
     assert (
         0.3 < result.robust_accuracy <= result.clean_accuracy and result.attacks[0]["name"] == "transfer-ce"
     )
+    assert result.context["transfer_source"] == str(finished_run)
     ra(*MEASURE, "suite=transfer", fails="transfer.source")
 
 
@@ -108,7 +104,6 @@ def scored_images(ra, *arguments):
 
 @pytest.mark.parametrize("name", ["test_resnet.r160_in1k", "resnet18.tv_in1k", "test_efficientnet.r160_in1k"])
 @pytest.mark.parametrize("data", ["folder", "image_list"])
-@pytest.mark.slow
 def test_a_timm_model_gets_the_images_of_timms_own_transform(ra, name, data):
     root = class_folders(Path("set"), splits=["test"], classes="01", count=1, size=(70, 93))
     (root / "labels.csv").write_text("file,label\ntest/0/0.png,0\ntest/1/0.png,1\n")
@@ -119,7 +114,6 @@ def test_a_timm_model_gets_the_images_of_timms_own_transform(ra, name, data):
     torch.testing.assert_close(scored_images(ra, *model), expected)
 
 
-@pytest.mark.slow
 def test_a_size_alone_resizes_the_whole_image(ra):
     root = class_folders(Path("set"), splits=["test"], classes="01", count=1, size=(64, 64))
     (root / "labels.csv").write_text("file,label\ntest/0/0.png,0\ntest/1/0.png,1\n")

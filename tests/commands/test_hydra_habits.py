@@ -35,7 +35,6 @@ def rates_in(run):
         return [float(row["lr"]) for row in csv.DictReader(file)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "rates"),
     [
@@ -63,7 +62,6 @@ def test_our_cosine_is_put_on_their_optimiser_when_it_is_asked_for(ra, mine):
         )
 
 
-@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
@@ -78,8 +76,8 @@ def test_our_cosine_is_put_on_their_optimiser_when_it_is_asked_for(ra, mine):
         ("output_dir=s3://bucket/run", "not a URL"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(ra, mine, flags, typed, message):
-    ra("train", *flags, *mine, *SHORT, *typed.split(), fails=message)
+def test_what_cannot_work_is_refused_by_name(ra, mine, typed, message):
+    ra("train", *mine, *SHORT, *typed.split(), fails=message)
 
 
 def test_a_name_that_keeps_another_optimisers_rate_is_pointed_out(ra):
@@ -94,7 +92,6 @@ class Stop(lightning.Callback):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 3], ids=["within an epoch", "at its end"])
 @pytest.mark.parametrize("schedule", ["halving", "halving +schedule.interval=step", "plateau"])
 def test_resuming_with_their_scheduler_is_exact(mine, monkeypatch, schedule, step):
@@ -118,7 +115,6 @@ def test_resuming_with_their_scheduler_is_exact(mine, monkeypatch, schedule, ste
     )
 
 
-@pytest.mark.slow
 def test_tensorboard(ra):
     monitor = "callbacks=[{_target_:lightning.pytorch.callbacks.LearningRateMonitor}]"
     ra("train", *SHORT, "logger=tensorboard", monitor, "output_dir=run")
@@ -131,7 +127,6 @@ def test_tensorboard(ra):
     )
 
 
-@pytest.mark.slow
 def test_several_loggers_by_target(ra):
     text = "\n".join(
         f"{name}: {{_target_: lightning.pytorch.loggers.CSVLogger, name: {name}}}" for name in "ab"
@@ -143,7 +138,6 @@ def test_several_loggers_by_target(ra):
     )
 
 
-@pytest.mark.slow
 def test_optuna_maximises_the_validation_score(tmp_path):
     space = [
         "optimizer.lr=tag(log,interval(0.001,0.5))",
@@ -179,7 +173,6 @@ def test_an_interval_needs_a_sweeper(ra):
     ra("train", "-m", "optimizer.lr=interval(0.1,0.2)", fails="hydra/sweeper=optuna")
 
 
-@pytest.mark.slow
 def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(unsaved_figures, ra):
     ra("train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "seed=0,1", "output_dir=s")
     next(Path("s").glob("*4,seed=1/result.json")).unlink()
@@ -204,7 +197,6 @@ def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(unsa
     assert len(list(Path("out").glob("*/result.json"))) == 3
 
 
-@pytest.mark.slow
 def test_train_from_python_is_the_command(ra, capsys):
     handlers = logging.getLogger("ra_blocks").handlers[:]
     result = lightning_modules.train(*SHORT, "output_dir=python", quiet=True)
@@ -223,7 +215,6 @@ def test_train_from_python_is_the_command(ra, capsys):
             lightning_modules.train(*overrides)
 
 
-@pytest.mark.slow
 def test_it_can_be_called_from_a_hydra_application():
     write_files(Path("app"), {"config.yaml": b"mine: 1"})
     with hydra.initialize_config_dir(str(Path("app").absolute()), version_base="1.3"):

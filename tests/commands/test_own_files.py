@@ -10,7 +10,7 @@ from support import (
     write_files,
 )
 
-from lightning_modules.jobs.config.model import PythonModel
+from lightning_modules.jobs.networks import PythonModel
 from ra_blocks import NetworkSpec, load_model
 
 EXPERIMENT = "# @package _global_\n\neps: 0.25\n"
@@ -43,7 +43,6 @@ def test_config_files_as_people_save_them(ra, data, message):
     assert message or "\neps: 0.25\n" in out
 
 
-@pytest.mark.slow
 def test_awkward_paths_through_every_command(ra):
     top = Path("é, a=b $x")
     class_folders(top / "data")
@@ -72,7 +71,6 @@ def test_a_config_that_a_built_in_one_would_hide(ra):
     ra("train", "--config-dir", "mine", "experiment=digits_laptop", fails="name of a built-in config")
 
 
-@pytest.mark.slow
 def test_an_experiments_fields_do_not_reshape_the_trials_of_a_search(ra):
     text = "# @package _global_\nmodel: {depths: [1, 1], widths: [8, 8], activation: gelu}"
     write_files(Path(), {"mine/experiment/e.yaml": text.encode(), "s.yaml": b"choices: {width2: [12]}"})
@@ -96,7 +94,6 @@ def build():
 """
 
 
-@pytest.mark.slow
 def test_a_model_file_of_your_own(ra):
     model = ["model=python", "model.file=net.py"]
     Path("net.py").write_text(WRAPPER % "192, 2")
@@ -118,7 +115,6 @@ def test_a_model_file_of_your_own(ra):
         PythonModel(file="net.py").build()
 
 
-@pytest.mark.slow
 def test_an_experiment_can_leave_a_key_to_the_command(ra):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text(

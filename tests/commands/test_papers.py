@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from configs import jobs_of
 from matplotlib.figure import Figure
-from support import PAPERS, missing_files
+from support import PAPERS, ROOT, missing_files
 
-from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.train.sweep import plan_sweep
+from lightning_modules.jobs.compose import load_config
 from ra_blocks import Result
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.search import write_synthetic_table
@@ -48,22 +48,19 @@ def test_every_item_has_a_command_or_a_reason():
     assert all(re.match(r"`ra |None: \w|The (two )?sweeps? of ", cell[2]) for cell in cells)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", commands("train -m experiment"))
 def test_each_job_of_a_recipe_has_published_figures(command):
     words = shlex.split(command)[2:]
     recipes, models = (word.partition("=")[2].split(",") for word in words)
-    assert len(plan_sweep(words, None).jobs) == len(recipes) * len(models)
+    assert len(jobs_of(*words)) == len(recipes) * len(models)
     for recipe in recipes:
         published = load_config("train", [f"experiment={recipe}"])["recipe"]["published"]
         assert all(published[model]["clean"] > 50 for model in models)
 
 
-@pytest.mark.slow
 def test_the_named_sweeps_exist():
-    for command in commands("train -m ablation"):
-        name = command.partition("=")[2]
-        assert load_config("train", [f"ablation={name}"])["ablation"]["name"] == name
+    named = {command.partition("=")[2] for command in commands("train -m ablation")}
+    assert named and named <= {path.stem for path in ROOT.glob("conf/ablation/*.yaml")}
 
 
 def test_table_10(ra):
@@ -71,7 +68,6 @@ def test_table_10(ra):
     assert "5, 8, 13, 1" in out and "36, 72, 140, 270" in out and "8.99" in out
 
 
-@pytest.mark.slow
 def test_the_figures_of_a_table(ra, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", draw_roughly)
     write_synthetic_table("whole.jsonl", epochs=2, corruptions=True)
@@ -81,7 +77,6 @@ def test_the_figures_of_a_table(ra, monkeypatch):
     assert len(rows) == 11 and [name for row in rows for name in missing_files(row, "report")] == []
 
 
-@pytest.mark.slow
 def test_table_6_gives_the_authors_option_to_local_search_alone(ra, small_table_file):
     command = [w.replace("=400", "=2") for w in only("search", TABLE=small_table_file)[0]]
     ra(*command, "queries=12", "+options.epochs=1", "output_dir=s")
@@ -91,7 +86,6 @@ def test_table_6_gives_the_authors_option_to_local_search_alone(ra, small_table_
     ra(*command, "+options.acept=better", fails="no option 'acept'")
 
 
-@pytest.mark.slow
 def test_figure_18(ra, finished_run, digits):
     np.save("labels.npy", digits.test.labels.repeat(5))
     for name in ALL_TYPES:
@@ -102,7 +96,6 @@ def test_figure_18(ra, finished_run, digits):
     assert missing_files(row, "report") == []
 
 
-@pytest.mark.slow
 def test_table_5(ra, finished_run):
     """At this budget the first stage breaks both images, which spares Square its 5,000 queries."""
     command, _ = only("eval checkpoint=RUN suite=autoattack", RUN=finished_run)

@@ -12,13 +12,12 @@ import torch
 from processes import PATIENCE, RA, processes_in, run_process, two_torchrun_nodes, wait_for
 from support import QUICK, TINY, same_tensors
 
-from lightning_modules.jobs.config.trainer import TrainerConfig
+from lightning_modules.jobs.build import build_trainer
+from lightning_modules.jobs.config import TrainerConfig
 from lightning_modules.runtime.locks import free_slots
 from lightning_modules.runtime.processes import Placement, place
 from ra_blocks import RaNet, Result, load_model
 from ra_blocks.models.descriptions import structure
-
-pytestmark = pytest.mark.slow
 
 SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
 
@@ -144,7 +143,7 @@ def test_synchronised_norms_reach_lightning_as_our_plugin(monkeypatch):
     for name, value in {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
     config = TrainerConfig(max_epochs=1, sync_batchnorm=True, strategy="ddp_find_unused_parameters_true")
-    strategy, model = config.build(Placement("cpu", 2, 1, 0), [], ".").strategy, RaNet(TINY)
+    strategy, model = build_trainer(config, Placement("cpu", 2, 1, 0), [], ".").strategy, RaNet(TINY)
     before = structure(model)
     assert (
         "SyncBatchNorm" in repr(synced := strategy._layer_sync.apply(model)) and structure(synced) == before

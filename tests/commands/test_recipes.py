@@ -1,5 +1,6 @@
 """The papers' recipes, held to values that were worked out from their authors' code."""
 
+import functools
 import json
 import shlex
 from pathlib import Path
@@ -8,18 +9,22 @@ import numpy as np
 import pytest
 import support
 import torch
+from configs import config_of, jobs_of
 from torch import nn
 from torch.optim import lr_scheduler
 
 from lightning_modules.data import Augmentation
-from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.config.optimizing import build_optimizer, build_schedule
-from lightning_modules.jobs.config.train import TrainConfig
+from lightning_modules.jobs.build import build, build_method
+from lightning_modules.jobs.compose import load_config, recipe_warnings
+from lightning_modules.methods.schedules import ScheduledRates
 from ra_blocks import Result, load_model
 
+EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml"))
 
+
+@functools.cache
 def recipe(name, *overrides):
-    return TrainConfig.parse(load_config("train", [f"experiment={name}", *overrides]))
+    return config_of(f"experiment={name}", *overrides)
 
 
 def network():
@@ -34,10 +39,10 @@ def network():
 
 def rates(config, epochs):
     """What the optimiser holds at each of `epochs`, which count from 0."""
-    choice = build_optimizer(config.optimizer)
-    schedule, found = build_schedule(config.schedule, choice), []
+    method, found = build_method(config, support.smooth_mlp()), []
+    scheduled = ScheduledRates(optimizer := method.optimizer_settings.build(network()), method.schedule)
     for epoch in epochs:
-        choice.apply(optimizer := choice.build(network()), schedule(epoch, config.trainer.max_epochs))
+        scheduled.apply(epoch, config.trainer.max_epochs)
         (rate,) = {group["lr"] for group in optimizer.param_groups}
         found.append(rate)
     return found
@@ -147,8 +152,7 @@ SETTINGS = {
 
 
 def test_no_recipe_of_a_paper_is_left_out():
-    names = {path.stem for path in (support.ROOT / "conf/experiment").glob("*.yaml")}
-    assert names - SETTINGS.keys() == {
+    assert set(EXPERIMENTS) - SETTINGS.keys() == {
         "cifar10_laptop",
         "digits_laptop",
         "cifar10_finetune",
@@ -159,17 +163,20 @@ def test_no_recipe_of_a_paper_is_left_out():
 @pytest.mark.parametrize("name", SETTINGS)
 def test_decayed_parameters_and_augmentation(name):
     config, model, (decay, decayed, augmentation) = recipe(name), network(), SETTINGS[name]
-    groups = build_optimizer(config.optimizer).build(model).param_groups
+    groups = build_method(config, support.smooth_mlp()).optimizer_settings.build(model).param_groups
     by_id = {id(parameter): group["weight_decay"] for group in groups for parameter in group["params"]}
     found = {key: by_id[id(parameter)] for key, parameter in model.named_parameters()}
     assert found == {key: decay * (key in decayed) for key in found}
-    assert config.data.augmentation == Augmentation(**augmentation)
+    assert vars(Augmentation(**augmentation)).items() <= vars(config.data.augmentation()).items()
 
 
 def test_the_phases_and_the_share_of_generated_images():
-    phases = [tuple(phase.values()) for phase in recipe("imagenet_fast_at").data.phases]
+    phases = [tuple(phase.values()) for phase in recipe("imagenet_fast_at").data.options["phases"]]
     assert phases == [(0.4, 160, 128, 512, "bicubic"), (0.8, 352, 224, 224, "bicubic")]
-    assert [recipe(f"cifar10_diffusion_{n}").data.generated_share for n in ("1m", "50m")] == [0.7, 0.8]
+    assert [recipe(f"cifar10_diffusion_{n}").data.options["generated_share"] for n in ("1m", "50m")] == [
+        0.7,
+        0.8,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -189,16 +196,13 @@ def cifar(classes=10):
     return [f"data.root={root}", "data.batch_size=4", *support.TINY_MODEL, "validation.steps=1"]
 
 
-@pytest.mark.slow
-def test_cifar100_has_its_own_statistics_unless_others_are_typed(ra):
-    short = ["train", "experiment=cifar100_sat", *cifar(100), "trainer.max_steps=1", "eval.suite=pgd"]
-    ra(*short, "output_dir=a")
-    ra(*short, "model.mean=[0.5]", "output_dir=b")
-    assert load_model("a").spec.mean == pytest.approx((0.5071, 0.4865, 0.4409), abs=1e-4)
-    assert set(load_model("b").spec.mean) == {0.5}
+def test_cifar100_has_its_own_statistics_unless_others_are_typed():
+    own, typed = (
+        recipe("cifar100_sat", *o).network_spec((3, 32, 32), 100) for o in ([], ["model.mean=[0.5]"])
+    )
+    assert own.mean == pytest.approx((0.5071, 0.4865, 0.4409), abs=1e-4) and set(typed.mean) == {0.5}
 
 
-@pytest.mark.slow
 def test_a_run_begun_under_an_older_recipe_is_told_how_to_finish(ra, capsys):
     """The overrides of the first command stand for the recipe as it was."""
     command = ["train", "experiment=cifar100_sat", *cifar(100), "trainer.max_epochs=1", "output_dir=run"]
@@ -212,7 +216,6 @@ def test_a_run_begun_under_an_older_recipe_is_told_how_to_finish(ra, capsys):
     assert Result.load("run/result.json").protocol["weights_sha256"] == finished.protocol["weights_sha256"]
 
 
-@pytest.mark.slow
 def test_further_evaluations_are_saved_and_reported(unsaved_figures, ra):
     also = ["eval.options.pgd.steps=3", "eval.also.half.eps=0.05", "eval.also.l2={norm:L2,eps:0.5,steps:2}"]
     ra("train", *support.QUICK, "eps=0.1", *also, "output_dir=run")
@@ -240,7 +243,6 @@ def test_bad_scoring_is_refused_before_training(ra, setting, message):
     assert not Path("run/checkpoints").exists()
 
 
-@pytest.mark.slow
 def test_a_report_sets_our_figures_beside_the_published_ones(ra):
     root = support.class_folders(Path("in"), ["train", "val"], ["n01", "n02"], size=(40, 50), suffix="JPEG")
     small = [f"data.root={root}", "data.size=32", "data.phases=[]", "data.batch_size=4", "data.workers=0"]
@@ -259,7 +261,6 @@ def test_a_report_sets_our_figures_beside_the_published_ones(ra):
     assert "trainer.max_steps=1" in Path("run/report/tables/published.csv").read_text()
 
 
-@pytest.mark.slow
 def test_a_search_under_a_recipe_is_scored_cheaply(ra):
     short = [setting for setting in cifar() if setting not in support.TINY_MODEL]
     short += ["trainer.max_steps=1", "method.steps=1", "params=20K", "queries=1", "output_dir=s"]
@@ -267,10 +268,9 @@ def test_a_search_under_a_recipe_is_scored_cheaply(ra):
     assert Result.load(next(Path("s/trials").glob("*/result.json"))).suite == "fast"
 
 
-@pytest.mark.slow
 def test_swin_t_trains_through_the_three_phases(ra):
     root = support.class_folders(Path("in"), ["train", "val"], ["n01", "n02"], count=2, suffix="JPEG")
-    phases = [phase | {"batch_size": 2} for phase in recipe("imagenet_fast_at").data.phases]
+    phases = [phase | {"batch_size": 2} for phase in recipe("imagenet_fast_at").data.options["phases"]]
     typed = json.dumps(phases, separators=(",", ":")).replace('"', "")
     small = [f"data.root={root}", f"data.phases={typed}", "data.batch_size=2", "data.val_size=2"]
     small += ["data.workers=0", "trainer.max_epochs=5", "trainer.check_val_every_n_epoch=5"]
@@ -287,3 +287,111 @@ def test_swin_t_trains_through_the_three_phases(ra):
         ra("train", "experiment=imagenet_fast_at", *swin, *small, "output_dir=run")
     assert list(dict.fromkeys(sizes)) == [128, 224, 288]
     assert load_model("run")(torch.rand(1, 3, 288, 288)).isfinite().all()
+
+
+def small_files(name, root):
+    """Overrides that point the experiment at small files in its data set's real layout."""
+    overrides = [f"data.root={root}", "data.batch_size=4"]
+    overrides += (
+        ["model.pretrained=false"] if "finetune" in name else ["model.depths=[1,1]", "model.widths=[4,4]"]
+    )
+    if name.startswith("digits"):
+        return []
+    if name.startswith("imagenet"):
+        support.class_folders(root, ["train", "val"], ["n01", "n02"], count=4, size=(60, 70), suffix="JPEG")
+        overrides += ["data.size=32", "data.workers=0", *(["data.resize=36"] if "sat" in name else [])]
+        phases = "data.phases=[{until:0.4,short_side:20,size:16,batch_size:8}]"
+        return overrides + ([phases] if "fast_at" in name else [])
+    if name.startswith("tiny_imagenet"):
+        support.write_tiny_imagenet(root)
+    elif name.endswith(("laptop", "finetune", "sprint")):
+        support.class_folders(root)
+    else:
+        classes = 100 if name.startswith("cifar100") else 10
+        support.write_files(root, support.cifar_files(classes, "python"))
+        support.write_cifar10_1(root)
+        overrides += ["data.val_size=4"] if name.endswith("split") else []
+        if "diffusion" in name:
+            overrides += [
+                f"data.generated={support.write_pool(root / 'pool.npz', classes=classes)}",
+                "data.val_size=4",
+            ]
+    return overrides
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_experiment_builds_and_gives_a_batch(tmp_path, name):
+    job = build(config_of(f"experiment={name}", *small_files(name, tmp_path / "data")))
+    images, labels, *_ = next(iter(job.data.train_dataloader()))
+    assert job.method.configure_optimizers() and len(job.model(images)) == len(labels)
+
+
+@pytest.mark.parametrize("name", ["cifar10_diffusion_1m", "imagenet_sat"])
+def test_an_experiment_runs_two_steps(ra, tmp_path, name):
+    short = ["trainer.max_steps=2", "eval.samples=2", "output_dir=run"]
+    if name == "imagenet_sat":  # Square would make 5,000 queries of a network whose answer never changes.
+        short += ["eval.also.autoattack.suite=aa-compact"]
+    ra("train", f"experiment={name}", *small_files(name, tmp_path / "data"), *short)
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert result["context"]["training"]["best_row"]["step"] in (1, 2) and result["samples"] == 2
+    assert (tmp_path / "run/metrics.csv").read_text().splitlines()[-1].split(",")[1] == "2"
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in EXPERIMENTS if not name.endswith(("laptop", "finetune", "sprint"))]
+)
+def test_recipes_state_their_source_and_leave_the_model_open(name):
+    config = recipe(name).values
+    assert (
+        config["recipe"]["source"]
+        and config["recipe"]["assumed"]
+        and config["model"]["name"] == "ra_wrn_tiny"
+    )
+    assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
+    assert config["recipe"]["published"] or name in ("tiny_imagenet_nares", "cifar10_nares_split")
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("experiment=cifar10_sat", "trains ra_wrn_tiny"),
+        (
+            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw",
+            "optimizer.lr=0.1, optimizer.weight_decay=0.0005",
+        ),
+        ("experiment=cifar10_sat model=wrn28_10 method=trades", "method.batchnorm=train"),
+        ("experiment=cifar10_sat model=wrn28_10 optimizer=sgd method=sat", None),
+        (
+            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw optimizer.lr=1 optimizer.weight_decay=0",
+            None,
+        ),
+        ("experiment=digits_laptop method=trades", None),
+    ],
+)
+def test_what_a_recipe_leaves_open_or_carries_over_is_said(typed, expected):
+    said = recipe_warnings([typed.split()], None)
+    assert len(said) == bool(expected) and all(expected in line for line in said)
+
+
+def test_a_dry_run_says_so_once(ra):
+    sweep = ["-m", "experiment=cifar10_sat", "model=wrn10_1", "optimizer=sgd,adamw", "seed=range(2)"]
+    assert ra("train", *sweep, "--dry-run").err.count("optimizer=adamw takes optimizer.lr=0.1") == 1
+
+
+@pytest.mark.parametrize("how", ["optimizer=adamw", "-m optimizer=adamw seed=0,1"])
+def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
+    short = [*small_files("cifar10_laptop", tmp_path / "data"), "eval.suite=pgd", "trainer.max_steps=1"]
+    assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1
+
+
+@pytest.mark.parametrize("choice", ["optimizer=sgd", "method=trades", "method=fgsm_pgi", "schedule=cosine"])
+def test_the_sprint_takes_any_other_choice(choice):
+    group, config = choice.partition("=")[0], recipe("cifar10_sprint", choice)
+    assert build_method(config, support.smooth_mlp()).configure_optimizers()
+    assert config.values[group] == load_config("train", [choice, "method.eps_warmup_epochs=0.4"])[group]
+
+
+def test_a_swept_size_drops_imagenets_resize():
+    jobs = jobs_of("data=imagenet", "data.root=images", "data.size=32,64")
+    chosen = [load_config("train", overrides)["data"] for overrides in jobs.values()]
+    assert [(data["size"], data["resize"]) for data in chosen] == [(32, None), (64, None)]

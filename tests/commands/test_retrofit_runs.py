@@ -15,7 +15,6 @@ SHORT = [setting for setting in QUICK if not setting.startswith("model.")]
 TIMM = [*SHORT, "model=timm", "model.name=test_resnet", "data.size=32", "data.train_size=128"]
 
 
-@pytest.mark.slow
 def test_a_timm_model_is_retrofitted_evaluated_exported_and_trained_on(ra):
     ra("train", *TIMM, "output_dir=plain")
     assert (
@@ -53,7 +52,6 @@ def test_a_timm_model_is_retrofitted_evaluated_exported_and_trained_on(ra):
     assert type(load_model("hub").network.act1) is nn.SiLU
 
 
-@pytest.mark.slow
 def test_a_network_in_a_file_is_retrofitted_and_exported_with_its_result(ra):
     Path("mine.py").write_text("import home_made\ndef build(): return home_made.PreActResNet(channels=1)\n")
     model = ["model=python", "model.file=mine.py", "model.retrofit.se_ratio=null"]
@@ -73,7 +71,6 @@ def test_bad_retrofit_keys_are_refused(ra):
     ra("train", *TINY_MODEL, "model.retrofit=true", "model.params=1M", fails="Choose one")
 
 
-@pytest.mark.slow
 def test_a_retrofit_and_a_robust_resnet_train_on_two_processes(ra):
     ra("train", *TIMM, "model.retrofit=true", "averaging.decay=0.5", "trainer.devices=2", "output_dir=run")
     assert type(load_model("run").network.act1) is nn.SiLU
@@ -89,7 +86,6 @@ def test_a_retrofit_and_a_robust_resnet_train_on_two_processes(ra):
     assert load_model("rival").spec.block == "robust_res"
 
 
-@pytest.mark.slow
 def test_the_rivals_stand_beside_ra_wrns_of_their_macs(ra):
     rows = [
         line.split()
@@ -99,3 +95,12 @@ def test_the_rivals_stand_beside_ra_wrns_of_their_macs(ra):
     ]
     rival, ours = (int(row[2].replace(",", "")) for row in rows if row and "variant=" in row[0])
     assert ours == pytest.approx(rival, rel=0.03)
+
+
+def test_a_retrofit_of_random_weights_says_so(ra):
+    quick = [word for word in QUICK if word not in TINY_MODEL]
+    model = ["model=timm", "model.name=test_resnet", "model.retrofit.se_ratio=null"]
+    printed = ra("train", *quick, *model, "method=natural", "eval.samples=1")
+    assert "RANDOM weights" in printed.err and "model.pretrained=true" in printed.err
+    assert "starting from random weights" in printed.out
+    assert "Changed:" in printed.out and "fine-tune" not in printed.out

@@ -64,7 +64,6 @@ STOP = (
 )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "typed"),
     [
@@ -83,7 +82,6 @@ def test_lightnings_own_callback_stops_a_run(ra, files, typed):
     ra(*command, fails="another config: callbacks")
 
 
-@pytest.mark.slow
 def test_a_checkpoint_callback_leaves_the_runs_own_files_alone(ra):
     saver = (
         "{_target_: lightning.pytorch.callbacks.ModelCheckpoint, save_last: true, save_weights_only: true}"
@@ -93,7 +91,6 @@ def test_a_checkpoint_callback_leaves_the_runs_own_files_alone(ra):
     assert load_model("run/lightning/checkpoints/last.ckpt").spec == load_model("run").spec
 
 
-@pytest.mark.slow
 def test_a_callback_a_suite_and_a_norm_on_two_processes(tmp_path):
     own = ["imports=seam_parts", "eval.suite=brief", "norm=top", "eps=0.1", "method.steps=1"]
     note = "+callbacks.note={_target_: seam_parts.Note, path: {_target_: seam_parts.where, name: notes}}"
@@ -113,7 +110,6 @@ def test_a_callback_a_suite_and_a_norm_on_two_processes(tmp_path):
     assert (result.suite, result.norm, list(result.metrics)) == ("brief", "top", ["pgd-20"])
 
 
-@pytest.mark.slow
 def test_a_suite_takes_the_options_under_its_name_and_is_reported_without_its_code(ra, finished_run):
     own = ["imports=seam_parts", "suite=brief", "norm=top", "eps=0.2", "save_adversarial=true"]
     ra("eval", f"checkpoint={finished_run}", *own, "+brief.cuont=3", fails="Did you mean 'count'?")
@@ -146,7 +142,6 @@ def test_an_ablation_can_vary_a_network_with_a_registered_part(ra):
     assert (config["variant"], config["model"]["activation"]) == ("baseline", "late")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "typed", ["imports=specs model=my_net", "-m imports=specs model=wrn10_1,my_net", "experiment=e"]
 )

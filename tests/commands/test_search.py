@@ -21,7 +21,6 @@ def log(folder="s"):
     return json.loads(Path(folder, "search.json").read_text())
 
 
-@pytest.mark.slow
 def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(unsaved_figures, ra, small_table_file):
     command = ["search", f"table={small_table_file}", "queries=40", "output_dir=s"]
     ra(*command, "algorithm=random", "seeds=3")
@@ -44,7 +43,6 @@ def test_the_benchmark_writes_table_6_and_goes_on_from_its_runs(unsaved_figures,
     assert figures >= {"search", "accuracy-by-cost", "boxes-params", "spearman-stability", "best-epochs"}
 
 
-@pytest.mark.slow
 def test_the_authors_local_search_within_a_subspace(ra, small_table_file):
     options = ["algorithm=local", "+options.accept=different", "+within.D=[5,7,9,11]", "queries=20"]
     ra("search", f"table={small_table_file}", *options, "output_dir=s")
@@ -73,7 +71,6 @@ def test_bad_settings_write_nothing(ra, settings, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
 def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
     command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=12"]
     process = subprocess.Popen([RA, *command, "output_dir=s"], stdout=subprocess.DEVNULL)
@@ -108,7 +105,6 @@ def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
     ra(*command, "seed=1", "output_dir=s", fails="holds a search with another")
 
 
-@pytest.mark.slow
 def test_a_failed_trial_is_logged_and_weak_ones_stop_early(ra):
     Path("broken_part.py").write_text(
         "import ra_blocks, torch\nra_blocks.register_activation('nan', lambda: torch.nn.Threshold(1e9, "
@@ -146,7 +142,6 @@ def test_a_failed_trial_is_logged_and_weak_ones_stop_early(ra):
     assert front and front <= {trial["number"] for trial in by_status["finished"]}
 
 
-@pytest.mark.slow
 def test_a_trial_that_cannot_be_written_is_not_spent(ra):
     command = ["search", "method=natural", *QUICK[2:], "params=20K", "algorithm=random", "output_dir=s"]
     ra(*command, "queries=1")

@@ -10,7 +10,6 @@ from processes import RA, run_process
 from support import QUICK
 
 from lightning_modules.cli import main
-from lightning_modules.jobs.train.training import Training
 from ra_blocks import InputError, load_model
 
 FAULTY = """import lightning, torch
@@ -75,7 +74,6 @@ def test_an_error_in_the_users_code_shows_their_line(capsys, write_faulty, place
     assert 'faulty.py", line 5, in fail' in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-m"]])
 def test_so_it_does_from_the_second_of_two_processes(tmp_path, write_faulty, flags):
     write_faulty("ValueError")
@@ -85,7 +83,6 @@ def test_so_it_does_from_the_second_of_two_processes(tmp_path, write_faulty, fla
     assert "their own words" in next(tmp_path.rglob("failure.json")).read_text()
 
 
-@pytest.mark.slow
 def test_bad_input_is_one_line_from_two_processes(tmp_path):
     settings = [*QUICK, "optimizer.lr=1e30", "trainer.devices=2", "trainer.accelerator=cpu"]
     (line,) = run_process(RA, "train", *settings, cwd=tmp_path, check=False).stderr.splitlines()
@@ -93,7 +90,7 @@ def test_bad_input_is_one_line_from_two_processes(tmp_path):
 
 
 def test_a_value_error_of_our_own_is_not_taken_for_bad_input(capsys, monkeypatch):
-    monkeypatch.setattr(Training, "announce", lambda self: int("a bug"))
+    monkeypatch.setattr("lightning_modules.jobs.train._announce", lambda job: int("a bug"))
     assert main(["train", *QUICK]) == 1 and "Traceback" in capsys.readouterr().err
 
 
@@ -103,7 +100,6 @@ def test_a_missing_file_is_both_kinds_of_error():
     assert isinstance(error.value, InputError) and isinstance(error.value, ValueError)
 
 
-@pytest.mark.slow
 def test_lightnings_warnings_reach_the_user(ra):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

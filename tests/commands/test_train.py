@@ -1,12 +1,15 @@
 import csv
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, TINY_MODEL, class_folders, same_tensors, write_files
+from configs import config_of
+from support import QUICK, TINY_MODEL, class_folders, same_tensors, save_image, write_files
 
-from lightning_modules.jobs.config.naming import folder_name
+from lightning_modules.jobs.overrides import folder_name
 from lightning_modules.runtime.locks import exclusive
 from ra_blocks import NetworkSpec, Result, load_model
 
@@ -41,6 +44,7 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
     scores = [float(row["val_robust_accuracy"]) for row in rows]
     assert [row["epoch"] for row in rows] == list("0123")
     assert result["context"]["training"]["best_epoch"] == scores.index(max(scores))
+    assert result["context"]["overrides"] == shlex.split(result["context"]["command"])[2:]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,9 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("eval.suite=bogus", "Unknown eval.suite 'bogus'"),
         ("eval.suite=corruptions", "Unknown eval.suite"),
         ("+eval.step=3", "Unknown key 'eval.step'"),
+        ("eval.split=train", "Unknown eval.split 'train'. Choose from: test, val."),
+        ("seed=1.5", "seed must be a whole number, not 1.5."),
+        ("~trainer.max_epochs", "trainer.max_epochs must be set."),
         ("+seeed=1", "Did you mean 'seed'?"),
         ("model.name=ra_wrn_small", "Write model=ra_wrn_small."),
         ("model=wrn10_1 model.name=resnet26d", "model=timm model.name=resnet26d"),
@@ -103,15 +110,31 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("callbacks=[{_target_:torch.nn.ReLU}]", "not a subclass of lightning.Callback"),
     ],
 )
-@pytest.mark.parametrize("flags", [[], ["--dry-run"]], ids=["run", "dry"])
-def test_bad_input_stops_before_anything_is_written(ra, tmp_path, flags, arguments, message):
-    if flags and arguments == "experiment=cifar10_diffusion_1m":
-        arguments += " data.root=elsewhere"  # Without that, it is planned as a set that is yet to be fetched.
-    assert len(ra("train", *flags, *arguments.split(), fails=message).err.splitlines()) == 1
+def test_bad_input_stops_before_anything_is_written(ra, tmp_path, arguments, message):
+    assert len(ra("train", *arguments.split(), fails=message).err.splitlines()) == 1
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("eps=8", "Did you mean 8/255?"),
+        ("+trainer.nope=3", "Unknown key 'trainer.nope'"),
+        ("data=folder", "data.root=DIR"),
+        ("data=cifar10 data.root=nowhere", "nowhere does not exist"),
+        ("data=cifar10 +data.rot=x", "Unknown key 'data.rot'"),
+        ("experiment=cifar10_diffusion_1m data.root=elsewhere", "YOUR_GENERATED_IMAGES.npz matches no"),
+        ("+optimizer.args.epsilon=1", "epsilon"),
+        ("output_dir=/dev/null/run", "lies in a file"),
+        ("data=cifar10 output_dir=/dev/null/run", "lies in a file"),
+    ],
+)
+def test_a_dry_run_refuses_what_a_run_would(ra, tmp_path, arguments, message):
+    """It builds the job as a run does, so these cover only the steps that are its own."""
+    ra("train", "--dry-run", *arguments.split(), fails=message)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_no_run_overwrites_another(ra, tmp_path):
     ra("train", *QUICK, "output_dir=run")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -134,7 +157,6 @@ def test_no_run_overwrites_another(ra, tmp_path):
         ra("train", *QUICK, "output_dir=busy", fails="Another job is writing")
 
 
-@pytest.mark.slow
 def test_a_failed_run_leaves_a_mark_and_no_score(ra, tmp_path):
     ra("train", *QUICK, "optimizer.lr=1e30", "output_dir=run", fails="Lower optimizer.lr")
     assert (tmp_path / "run/failure.json").exists() and not (tmp_path / "run/result.json").exists()
@@ -143,7 +165,6 @@ def test_a_failed_run_leaves_a_mark_and_no_score(ra, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["trainer.max_epochs=5", "trainer.max_steps=9"])
-@pytest.mark.slow
 def test_the_final_weights_are_validated_and_no_score_is_repeated(ra, tmp_path, ending):
     ra(
         "train",
@@ -179,7 +200,6 @@ def test_folder_names():
     )
 
 
-@pytest.mark.slow
 def test_test_labels_choose_nothing_and_data_can_move(ra, tmp_path):
     root = class_folders(tmp_path / "my data, café=1", count=10)
     scrambled = shutil.copytree(root, tmp_path / "scrambled")
@@ -201,7 +221,6 @@ def test_test_labels_choose_nothing_and_data_can_move(ra, tmp_path):
 
 
 @pytest.mark.parametrize("averaging", ["null", "0.9"])
-@pytest.mark.slow
 def test_the_best_checkpoint_gives_its_logged_score(ra, tmp_path, averaging):
     settings = [
         "trainer.max_epochs=3",
@@ -218,7 +237,6 @@ def test_the_best_checkpoint_gives_its_logged_score(ra, tmp_path, averaging):
     assert again.clean_accuracy == pytest.approx(float(best["val_clean_accuracy"]), abs=1e-6)
 
 
-@pytest.mark.slow
 def test_starting_from_trained_weights(ra, finished_run, tmp_path):
     ra("train", *QUICK, f"init_from={finished_run}", "optimizer.lr=0", "output_dir=same")
     assert torch.equal(load_model("same").head.fc.weight, load_model(finished_run).head.fc.weight)
@@ -227,7 +245,6 @@ def test_starting_from_trained_weights(ra, finished_run, tmp_path):
     ra("train", f"init_from={finished_run}", fails="do not fit")
 
 
-@pytest.mark.slow
 def test_any_timm_model_trains(ra, tmp_path):
     data = f"data.root={class_folders(tmp_path / 'd', size=(32, 32))}"
     ra("train", *FOLDER, data, "model=timm", "model.name=test_vit", "output_dir=run")
@@ -238,7 +255,6 @@ def test_any_timm_model_trains(ra, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_designed_spec_trains(ra):
     shown = ra("design", "robustify=wrn10_1", "match=macs", "output=mine.json").out
     assert "12,501,632" in shown and "WD ratio in [7.5, 13.5]" in shown
@@ -256,7 +272,6 @@ def test_a_designed_spec_trains(ra):
     )
 
 
-@pytest.mark.slow
 def test_a_users_method_data_and_activation(ra, tmp_path):
     module = b"""
 import torch, ra_blocks
@@ -292,7 +307,6 @@ def read(count):
     assert "200 test images" in ra("eval", "checkpoint=run", *own, "suite=pgd", "steps=1").out
 
 
-@pytest.mark.slow
 def test_a_sweep_with_more_seeds_keeps_its_finished_jobs(unsaved_figures, ra, tmp_path):
     sweep = ["train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "output_dir=s"]
     ra(*sweep, "seed=1")
@@ -300,7 +314,6 @@ def test_a_sweep_with_more_seeds_keeps_its_finished_jobs(unsaved_figures, ra, tm
     assert len(list(tmp_path.glob("s/*/result.json"))) == 4 and "Left out" not in ra("report", "s").out
 
 
-@pytest.mark.slow
 def test_a_run_may_change_its_attack_until_it_is_scored(ra, tmp_path):
     command = ["train", *QUICK, "method=natural", "output_dir=run"]
     ra(*command)
@@ -309,3 +322,38 @@ def test_a_run_may_change_its_attack_until_it_is_scored(ra, tmp_path):
     ra("eval", "checkpoint=run", "output_dir=run", fails="is a run folder")
     assert "Going on from" in ra(*command, "eval.suite=fast").out
     assert Result.load("run/result.json").suite == "fast"
+
+
+def test_named_classes_are_named_and_a_warning_is_shown_once(ra):
+    for split in ("train", "test"):
+        for index in range(12):  # All alike, so that no network can beat the majority.
+            save_image(Path("photos", split, "bird" if index < 4 else "other", f"{index}.png"))
+    quick = [word for word in QUICK if not word.startswith(("data.", "eval."))]
+    data = ["data=folder", "data.root=photos", "data.batch_size=8"]
+    printed = ra(
+        "train",
+        *quick,
+        *data,
+        "method=natural",
+        "eval.suite=pgd",
+        "eval.also.half.eps=4/255",
+        "output_dir=run",
+    )
+    assert printed.err.count("always answering class 'other'") == 1
+    assert "worst class ('" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("typed", "weights", "warnings"),
+    [
+        ("resnet18", "random weights", 0),
+        ("resnet18.a1_in1k", "random weights", 1),
+        ("resnet18.a1_in1k model.pretrained=false", "random weights", 0),
+        ("resnet18.a1_in1k model.pretrained=true", "pretrained weights", 0),
+        ("resnet18.a1_in1k init_from=mine.pt", "weights loaded from mine.pt", 0),
+    ],
+)
+def test_a_name_with_a_tag_warns_unless_the_weights_are_chosen(typed, weights, warnings):
+    Path("mine.pt").touch()
+    config = config_of(*f"model=timm model.name={typed}".split())
+    assert (config.initial_weights, len(config.start_warnings)) == (weights, warnings)

@@ -1,1 +1,0 @@
-"""`ra search`, live or against a table."""
