@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -110,8 +110,8 @@ class StopIfBehind(Checkpoint):
     List it after the run's `History`. It is a `Checkpoint` only so that Lightning keeps that order.
     """
 
-    def __init__(self, floors: Any, after_history: Any = None) -> None:
-        self.floors = after_history or floors
+    def __init__(self, floors: Mapping[int, float]) -> None:
+        self.floors = floors
         self._rows: Sequence[Row] = ()
 
     def is_behind(self, monitor: str) -> bool:

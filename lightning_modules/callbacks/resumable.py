@@ -169,15 +169,6 @@ class FolderGoneError(ResumableError):
     """Nothing may be written to the folder, not even that the run failed."""
 
 
-def check_folder_exists(folder: RunFolder) -> None:
-    """Call it before a write, which would make a moved or removed folder anew."""
-    if not folder.config.is_file():
-        raise FolderGoneError(
-            f"{folder.path} was moved or removed while the run was going. Move it back, or set "
-            "output_dir to where it is now. The run then goes on from its last checkpoint."
-        )
-
-
 class StaysPut(Callback):
     """Stops the run if its folder is gone, after each epoch and before each checkpoint."""
 
@@ -185,11 +176,16 @@ class StaysPut(Callback):
         self.folder = folder
 
     def check(self) -> None:
-        check_folder_exists(self.folder)
+        """Call it before a write, which would make a moved or removed folder anew."""
+        if not self.folder.config.is_file():
+            raise FolderGoneError(
+                f"{self.folder.path} was moved or removed while the run was going. Move it back, or set "
+                "output_dir to where it is now. The run then goes on from its last checkpoint."
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            check_folder_exists(self.folder)
+            self.check()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -166,12 +166,3 @@ class NFGSM(Method):
         """The training attack at the budget `eps`."""
         step = (self.step_ratio or 1) * eps
         return NoisyFGSM(eps, step_size=step, noise_ratio=self.noise_ratio, batchnorm=self.batchnorm)
-
-
-class _SingleStepKind(type):
-    def __instancecheck__(cls, method: object) -> bool:
-        return getattr(method, "is_single_step", False)
-
-
-class SingleStep(metaclass=_SingleStepKind):
-    """For `isinstance`. Use `Method.is_single_step` in its place."""
