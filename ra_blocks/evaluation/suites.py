@@ -47,18 +47,9 @@ class FastSuite(Suite):
     allows_stand_in = pools_images = looks_past_masking = True
     passes_per_image = 80
 
-    escalate: bool = True
-
-    def _options(self) -> dict[str, Any]:
-        return {} if self.escalate else {"escalate": False}
-
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         if not conditions.draws:
-            return {
-                "fast": Fast(
-                    **vars(conditions.threat), batch_size=conditions.batch_size, escalate=self.escalate
-                )
-            }
+            return {"fast": Fast(**vars(conditions.threat), batch_size=conditions.batch_size)}
         # Momentum makes up for the smaller number of draws in each step.
         shared = {**vars(conditions.threat), "draws": max(conditions.draws // 4, 1)}
         ranks = range(min(conditions.classes - 1, 3))
@@ -77,7 +68,6 @@ class FastSuite(Suite):
             batch_size=conditions.batch_size,
             clean_outputs=evaluator.logits[attacked],
             log=log,
-            escalate=self.escalate,
         )
         evaluator.run("fast", attack)
         evaluator.left_out |= log.failed

@@ -72,7 +72,6 @@ class Fast(Attack):
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
         batch_size: It takes any number of images, and calls the model on this many at a time.
         clean_outputs: The model's outputs (N, classes) for the clean images, which spare it one pass.
-        escalate: `False` stops after the plain gradients.
 
     Examples:
         >>> import torch
@@ -88,7 +87,6 @@ class Fast(Attack):
 
     batch_size: int = 128
     clean_outputs: Tensor | None = None
-    escalate: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,27 +96,14 @@ class Fast(Attack):
         def listed(rounds: tuple[tuple[float, ...], ...]) -> list[str]:
             return [" ".join(map(str, round_)) for round_ in rounds]
 
-        return (
-            {
-                name: value
-                for name, value in super().settings().items()
-                if name not in ("clean_outputs", "escalate")
-            }
-            | {
-                "targets": gradient.TARGETS,
-                "spread": gradient.SPREAD,
-                "rounds": listed((gradient.OPENING, *gradient.ROUNDS)),
-            }
-            | (
-                {
-                    "protocol": PROTOCOL,
-                    "smoothed": listed(gradient.SMOOTHED_ROUNDS),
-                    "black_box": listed(black_box.ROUNDS),
-                }
-                if self.escalate
-                else {}
-            )
-        )
+        return {name: value for name, value in super().settings().items() if name != "clean_outputs"} | {
+            "targets": gradient.TARGETS,
+            "spread": gradient.SPREAD,
+            "rounds": listed((gradient.OPENING, *gradient.ROUNDS)),
+            "protocol": PROTOCOL,
+            "smoothed": listed(gradient.SMOOTHED_ROUNDS),
+            "black_box": listed(black_box.ROUNDS),
+        }
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         return self._run_stages(model, images, labels, generator, StageLog())
@@ -146,7 +131,7 @@ class Fast(Attack):
 
         with log.stage("gradient", search):
             nonlinearity = gradient.ascend_in_rounds(search, targets, seeds)
-        if not (self.escalate and search.robust.any()):
+        if not search.robust.any():
             return search.adversarial
         approximated = Approximated(model)
         with log.stage("bpda", search):
