@@ -233,7 +233,8 @@ class Result:
         }
         if any(len(column) != content["samples"] for column in columns.values()):
             raise damaged(path, "its per-image lists differ in length")
-        return cls(**{name: content[name] for name in (*_STORED, "outdated")}, **columns)
+        fields: dict[str, Any] = {name: content[name] for name in (*_STORED, "outdated")} | columns
+        return cls(**fields)
 
 
 _STORED: dict[str, Any] = {
@@ -451,5 +452,5 @@ def _html_table(rows: list[list[str]], caption: str = "") -> str:
     return html_table(rows[0], rows[1:], [column > 0 for column in range(len(rows[0]))], caption)
 
 
-def is_first_protocol(result: Result) -> bool:
+def is_first_protocol(result: Result) -> bool:  # FORWARD
     return result.suite == "fast" and bool(result.outdated)

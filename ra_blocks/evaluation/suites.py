@@ -465,7 +465,7 @@ def name_of(suite: Suite) -> str:
     return next((name for name, registered in SUITES.items() if registered is kind), own)
 
 
-def suite_of(_: object) -> Any:
+def suite_of(_: object) -> Any:  # FORWARD
     from types import SimpleNamespace
 
     from ra_blocks.evaluation import result as r
