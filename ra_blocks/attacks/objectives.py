@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import forward_logits, top_class
 from ra_blocks.attacks.noise import per_image
-from ra_blocks.core.guard import differ  # noqa: F401  FORWARD
 
 
 def is_correct(logits: Tensor, labels: Tensor) -> Tensor:

@@ -79,8 +79,6 @@ class CorruptionsSuite(Suite):
     def _path(self, name: str) -> Path:
         return Path(vars(self)["_folder"], f"{name}.npy")
 
-    examples = staticmethod(lambda result: corrupted_examples(result))  # FORWARD
-
     def prepare(self, labels: Tensor, image_shape: torch.Size) -> None:
         # Where both sets lie side by side, the labels tell which is meant.
         for folder in _folders(self.root):

@@ -450,7 +450,3 @@ def _caption(result: Result) -> str:
 
 def _html_table(rows: list[list[str]], caption: str = "") -> str:
     return html_table(rows[0], rows[1:], [column > 0 for column in range(len(rows[0]))], caption)
-
-
-def is_first_protocol(result: Result) -> bool:  # FORWARD
-    return result.suite == "fast" and bool(result.outdated)

@@ -463,17 +463,3 @@ def name_of(suite: Suite) -> str:
     kind = type(suite)
     own = f"{kind.__module__}.{kind.__name__}" if kind.__name__ in SUITES else kind.__name__
     return next((name for name, registered in SUITES.items() if registered is kind), own)
-
-
-def suite_of(_: object) -> Any:  # FORWARD
-    from types import SimpleNamespace
-
-    from ra_blocks.evaluation import result as r
-
-    return SimpleNamespace(
-        headline=r.attack_label,
-        beside=r.other_accuracies,
-        details=r.detail_rows,
-        remarks=r.remarks,
-        table_metrics=r.table_metrics,
-    )

@@ -212,8 +212,6 @@ class Counted(nn.Module):
         self.model, self.counter, self.training = model, PassCounter(), False
         self.compiled: nn.Module | None = None
 
-    passes = property(lambda self: self.counter.passes)  # FORWARD
-
     def forward(self, images: Tensor) -> Tensor:
         if not (images.requires_grad and torch.is_grad_enabled()):
             self.counter.passes += len(images)

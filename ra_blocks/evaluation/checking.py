@@ -1,1 +1,0 @@
-from ra_blocks.core.checking import *  # noqa: F403  FORWARD
