@@ -15,8 +15,8 @@ from torchvision.transforms.autoaugment import _apply_op
 from lightning_modules.data import Augmentation, ImageData
 from lightning_modules.data import transforms as operations
 from lightning_modules.data.transforms import RandAugment, crop_shifted, erased
-from lightning_modules.jobs.config import load_config
-from lightning_modules.jobs.config.data import DataConfig
+from lightning_modules.jobs.compose import load_config
+from lightning_modules.jobs.datasets import DataConfig
 from ra_blocks import Result
 from ra_blocks.core.errors import InputError
 

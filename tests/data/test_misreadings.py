@@ -20,7 +20,7 @@ from lightning_modules.data import (
     read_image_list,
 )
 from lightning_modules.data.transforms import rotated
-from lightning_modules.jobs.config import load_config
+from lightning_modules.jobs.compose import load_config
 from ra_blocks import InputError, NetworkSpec, Result, evaluate
 from ra_blocks.core.text import read_json, read_yaml
 from ra_blocks.search import load_space
