@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from lightning_modules.jobs.config.model import PythonModel
-from lightning_modules.jobs.config.naming import folder_name
-from lightning_modules.jobs.config.targets import import_modules
+from lightning_modules.jobs.networks import PythonModel
+from lightning_modules.jobs.overrides import folder_name
+from lightning_modules.jobs.sections import import_modules
 from lightning_modules.runtime.console import say, show_table
 from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
 from ra_blocks.core.arguments import check_choice, parse_count

@@ -66,9 +66,6 @@ def describe_as_built(model: nn.Module) -> dict[str, Any]:
     return _as_custom(model)
 
 
-claim = describe_as_built
-
-
 def _likely_description(model: nn.Module) -> dict[str, Any]:
     """`describe_as_built`, or a guess for a subclass of `RaNet` and for a network straight from timm."""
     if isinstance(model, RaNet) and type(model) is not RaNet:

@@ -363,10 +363,6 @@ def _migrated(content: Mapping[str, Any]) -> dict[str, Any]:
     return migrate_spec(content, registered_stem_reduction)
 
 
-def as_saved(spec: NetworkSpec, content: Mapping[str, Any]) -> NetworkSpec:
-    return saved_spec({key: value for key, value in spec.to_dict().items() if key != "first_stride"})
-
-
 def saved_spec(content: Mapping[str, Any]) -> NetworkSpec:
     """The spec that a checkpoint, an export or a result holds as `content`."""
     return NetworkSpec.from_dict(_migrated(content))
