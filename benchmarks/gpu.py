@@ -1,4 +1,4 @@
-"""The GPU tests, then the GPU column of docs/benchmarks.md. It needs no network, and ends within --minutes."""
+"""The GPU tests, then the GPU column of docs/benchmarks.md. It runs offline, and ends within --minutes."""
 
 import argparse
 import contextlib

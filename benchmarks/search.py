@@ -12,7 +12,7 @@ from pathlib import Path
 
 from scipy import stats
 
-from ra_blocks.report.search_tables import runs_by_algorithm
+from ra_blocks.report.searches import runs_by_algorithm
 from ra_blocks.search import write_synthetic_table
 from ra_blocks.search.benchmark import best_so_far
 from ra_blocks.search.synthetic import NOISE

@@ -31,9 +31,9 @@ from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.timm_registry import register_spec
 from ra_blocks.records.export import export_model
 from ra_blocks.report import Comparison, compare, paper_table, report_figures, write_report
-from ra_blocks.report.canvas import Plot
-from ra_blocks.report.pictures import plot_attack, plot_gradients, plot_loss_surface
-from ra_blocks.report.plots import plot_curves
+from ra_blocks.report.figures import plot_curves
+from ra_blocks.report.images import plot_attack, plot_gradients, plot_loss_surface
+from ra_blocks.report.plots import Plot
 
 __all__ = [
     "BasicBlock",

@@ -11,10 +11,10 @@ import yaml
 from nbclient import NotebookClient
 from support import ROOT, class_folders
 
-from lightning_modules.cli import _parse
+from lightning_modules.cli import parse_arguments
 from ra_blocks import Result, evaluate
 from ra_blocks.layers.activations import ACTIVATIONS
-from ra_blocks.records.keys import flatten
+from ra_blocks.records.configs import flatten
 
 PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TASKS = re.split(r"^## ", (ROOT / "docs/quickstart.md").read_text(), flags=re.MULTILINE)[1:]
@@ -79,7 +79,7 @@ def test_a_page(ra, page, finished_run):
                 if key in config and "," not in typed:
                     assert config[key] in (typed, [typed], yaml.safe_load(typed)), key
         else:
-            assert _parse(command).overrides
+            assert parse_arguments(command).overrides
 
     text = examples = (ROOT / page).read_text()
     for section in (*TASKS, OWN_BLOCK, OWN_METHOD):  # These have tests of their own.

@@ -9,7 +9,7 @@ import torch
 from support import ROOT
 
 from ra_blocks import NetworkSpec, Result, load_model
-from ra_blocks.records import keys
+from ra_blocks.core import migrations_jobs as migrations
 from ra_blocks.records.reading import read_config
 from ra_blocks.report import write_report
 from ra_blocks.search import open_table
@@ -89,6 +89,6 @@ def test_a_newer_format_is_refused_by_name(ra, expected, name, command):
 
 
 def test_a_key_that_is_newer_than_a_run_gets_its_listed_value(expected, monkeypatch):
-    monkeypatch.setattr(keys, "ADDED_KEYS", {"method.new": 3, "eps": 9})
+    monkeypatch.setattr(migrations, "ADDED_KEYS", {"method.new": 3, "eps": 9})
     config = read_config(Path("run/config.yaml"))
     assert (config["method"]["new"], config["eps"]) == (3, 0.05)
