@@ -1,4 +1,4 @@
-"""Moved to `ra_blocks.report.plots`."""
+"""FORWARD: moved to `ra_blocks.report.plots`."""
 
 from ra_blocks.report.plots import Plot
 

@@ -7,7 +7,6 @@ is written, and list it in `FIGURES` at the end of this file.
 
 import itertools
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +29,7 @@ from ra_blocks.report.painters import (
     draw_front,
     frame_of,
     heat_map,
+    is_geometric,
     lines,
     log_axis,
     scatter,
@@ -37,7 +37,7 @@ from ra_blocks.report.painters import (
     whole_number_ticks,
 )
 from ra_blocks.report.plots import BLUE, GREEN, GREY, ORANGE, Plot, short_names, shorten
-from ra_blocks.report.significance import mean_half_width
+from ra_blocks.report.significance import Span, mean_half_width
 from ra_blocks.report.study import Kind, Setting, Study, attack_name, class_names, counted, latency_note
 from ra_blocks.report.study_tables import best_epoch, epoch_curve
 from ra_blocks.report.swept_keys import distinguishing_keys, joined, labels_of, numeric_value, shown_value
@@ -107,12 +107,12 @@ def _with_attack(study: Study, label: str = "") -> str:
     return f"{label or f'{study.short_measure} (%)'}\n{attack}"
 
 
-def _bar(mean: float, half_width: float | None) -> tuple[float, float]:
+def _bar(mean: float, half_width: float | None) -> Span:
     """The ends of an error bar in per cent, which stay within 0 and 100."""
     return max(100 * (mean - (half_width or 0)), 0), min(100 * (mean + (half_width or 0)), 100)
 
 
-def _deviations(settings: Sequence[Setting], kind: Kind = "robust") -> list[tuple[float, float]]:
+def _deviations(settings: Sequence[Setting], kind: Kind = "robust") -> list[Span]:
     return [_bar(getattr(setting, kind), getattr(setting, f"{kind}_sd")) for setting in settings]
 
 
@@ -120,13 +120,13 @@ def _bars_note(settings: Sequence[Setting], what: str = "one standard deviation"
     return f" Bars are {what} over seeds." if any(len(setting.seeds) > 1 for setting in settings) else ""
 
 
-def _robust_axis(study: Study, settings: Sequence[Setting]) -> dict[str, Any]:
+def _robust_axis(study: Study, settings: Sequence[Setting], bars: Sequence[Span] = ()) -> dict[str, Any]:
     """The arguments of `lines` and `scatter` that put each setting's robust mean on the upright axis."""
     marks = [setting.mark for setting in settings]
     return {
         "y": "robust % mean",
         "ylabel": _with_attack(study),
-        "bars": _deviations(settings),
+        "bars": bars or _deviations(settings),
         "marks": marks,
     }
 
@@ -175,7 +175,13 @@ def wd_ratio(study: Study) -> Plot | None:
 
 
 def _against_cost(
-    study: Study, name: str, label: str, cost: Callable[[Setting], float | None], remark: str = ""
+    study: Study,
+    name: str,
+    label: str,
+    cost: Callable[[Setting], float | None],
+    remark: str = "",
+    *,
+    is_count: bool = True,
 ) -> Plot | None:
     """Each setting that has this `cost` as a point, with the Pareto front."""
     costs = {setting: value for setting in study.settings if (value := cost(setting))}
@@ -185,7 +191,7 @@ def _against_cost(
     def finish(axes: "Axes") -> None:
         draw_front(axes, costs.values(), [100 * setting.robust for setting in costs])
         cost_axis(axes, label[0].upper() + label[1:], costs.values())
-        if not all(isinstance(value, int) for value in costs.values()):  # Half a millisecond is not 500m.
+        if not is_count:  # Half a millisecond is not written 500m.
             axes.xaxis.set_major_formatter("{x:g}")
 
     drawing, note = _points(study, costs, label)
@@ -203,7 +209,7 @@ def macs(study: Study) -> Plot | None:
 
 def latency(study: Study) -> Plot | None:
     remark = latency_note(study.settings)
-    return _against_cost(study, "latency", "latency (ms)", lambda setting: setting.milliseconds, remark)
+    return _against_cost(study, "latency", "latency (ms)", lambda s: s.milliseconds, remark, is_count=False)
 
 
 def differences(study: Study) -> Plot | None:
@@ -258,7 +264,8 @@ def error_distributions(study: Study) -> Plot | None:
         steps = []
         for index, own in enumerate(groups.values()):
             xs, shares = [errors.min() - 0.5, *own, errors.max() + 0.5], [*np.linspace(0, 1, len(own) + 1), 1]
-            steps += axes.step(xs, shares, where="post", **series(index) | {"marker": ""})
+            style: Style = series(index) | {"marker": ""}
+            steps += axes.step(xs, shares, where="post", **style)
         label = "Robust error (%)" if study.protocol.eps is not None else "Error (%)"
         axes.set(xlabel=_with_attack(study, label).replace("\n", " "), ylabel="Share with less error")
         return steps
@@ -301,7 +308,7 @@ def passes(study: Study) -> Plot | None:
         by=names,
         xlabel="Training passes (forward and backward)",
         styles=None if is_joined else _styles(settings, names),
-        **_robust_axis(study, settings) | {"bars": bars},
+        **_robust_axis(study, settings, bars),
     ).then(finish)
     if len(drawing.legend) > 2 * _MAX_LINES:
         drawing = replace(drawing, legend=())
@@ -342,16 +349,6 @@ def _in_order(settings: Sequence[Setting], key: str) -> dict[str, float | None]:
     return dict(sorted(values.items(), key=lambda pair: -math.inf if pair[1] is None else pair[1]))
 
 
-def _is_geometric(numbers: Sequence[float]) -> bool:
-    """Whether these rising numbers are spaced more evenly on a logarithmic axis."""
-
-    def unevenness(values: Sequence[float]) -> float:
-        return statistics.pstdev(b - a for a, b in itertools.pairwise(values)) / (values[-1] - values[0])
-
-    is_wide = numbers[0] > 0 and numbers[-1] >= 8 * numbers[0] and len(numbers) > 2
-    return is_wide and unevenness(list(map(math.log, numbers))) < unevenness(numbers)
-
-
 def _tick(text: str, number: float | None) -> str:
     """A value as it was typed, unless that has more digits than a tick has room for."""
     return f"{number:.3g}" if number is not None and len(text) > 7 else shorten(text.removesuffix(".0"), 10)
@@ -370,7 +367,7 @@ def _sweep_lines(study: Study, settings: Sequence[Setting], keys: Sequence[str],
     def finish(axes: "Axes") -> None:
         from matplotlib.ticker import NullLocator
 
-        if is_scale and _is_geometric(numbers):
+        if is_scale and is_geometric(numbers):
             log_axis(axes, numbers)
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_locator(NullLocator())

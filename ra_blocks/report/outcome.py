@@ -1,4 +1,4 @@
-"""Moved to `ra_blocks.report.comparison`."""
+"""FORWARD: moved to `ra_blocks.report.comparison`."""
 
 from ra_blocks.report.comparison import problem_lines
 

@@ -1,10 +1,12 @@
-"""The kinds of figure: `lines`, `scatter`, `heat_map`, `boxes` and `image_grid`, and `panels` of them.
+"""The kinds of figure: `lines`, `scatter` or `cloud`, `heat_map`, `boxes`, `image_grid`, and `panels`.
 
 Each takes the figure's frame, which becomes its CSV, and returns a `Drawing`. Nothing is drawn until the
 figure is shown or saved.
 """
 
+import itertools
 import math
+import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -166,10 +168,11 @@ def lines(
     def draw_line(axes: "Axes", rows: list[int], style: Style) -> list[Any]:
         style = {"zorder": 3, **style, **({"linestyle": ""} if len(rows) == 1 else {})}
         artists: list[Any] = axes.plot(xs[rows], ys[rows], markevery=has_marker[rows].tolist(), **style)
+        thin: Style = {"linewidth": 0.7, "alpha": 0.7}
         if upright is not None:
-            artists += [axes.vlines(xs[rows], *upright[rows].T, style["color"], linewidth=0.7, alpha=0.7)]
+            artists.append(axes.vlines(xs[rows], upright[rows, 0], upright[rows, 1], style["color"], **thin))
         if across is not None:
-            artists += [axes.hlines(ys[rows], *across[rows].T, "grey", linewidth=0.7, alpha=0.7)]
+            artists.append(axes.hlines(ys[rows], across[rows, 0], across[rows, 1], "grey", **thin))
         return artists
 
     def draw(axes: "Axes") -> list[Any]:
@@ -256,13 +259,13 @@ def heat_map(
 def boxes(frame: "DataFrame", xlabel: str, scale: float = 1) -> Drawing:
     """A box for each row, from the columns `value`, `low`, `q1`, `median`, `q3`, `high` and `mean`."""
     parts = {"low": "whislo", "q1": "q1", "median": "med", "q3": "q3", "high": "whishi", "mean": "mean"}
-    statistics = (scale * frame[list(parts)]).rename(columns=parts).to_dict("records")
+    summaries = (scale * frame[list(parts)]).rename(columns=parts).to_dict("records")
     step = math.ceil(len(frame) / _MAX_BOX_LABELS)
     names = [shorten(value, 9) for value in _values(frame, "value")[::step]]
 
     def draw(axes: "Axes") -> None:
         means = {"marker": "+", "markeredgecolor": ORANGE}
-        axes.bxp(statistics, showfliers=False, showmeans=True, meanprops=means, medianprops={"color": BLUE})
+        axes.bxp(summaries, showfliers=False, showmeans=True, meanprops=means, medianprops={"color": BLUE})
         is_crowded = sum(len(name) + 1 for name in names) > 20
         axes.set_xticks(range(1, len(frame) + 1, step), names, rotation=45 if is_crowded else 0)
         axes.set_xlabel(xlabel)
@@ -332,6 +335,16 @@ def count_ticks(axis: "Axis") -> None:
 
     axis.set_major_formatter(EngFormatter(sep=""))
     axis.set_minor_formatter(NullFormatter())
+
+
+def is_geometric(numbers: Sequence[float]) -> bool:
+    """Whether these rising numbers are spaced more evenly on a logarithmic axis."""
+
+    def unevenness(values: Sequence[float]) -> float:
+        return statistics.pstdev(b - a for a, b in itertools.pairwise(values)) / (values[-1] - values[0])
+
+    is_wide = numbers[0] > 0 and numbers[-1] >= 8 * numbers[0] and len(numbers) > 2
+    return is_wide and unevenness(list(map(math.log, numbers))) < unevenness(numbers)
 
 
 def log_axis(axes: "Axes", values: Collection[float]) -> None:

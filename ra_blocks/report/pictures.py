@@ -1,4 +1,4 @@
-"""Moved to `ra_blocks.report.images`."""
+"""FORWARD: moved to `ra_blocks.report.images`."""
 
 from ra_blocks.report.images import plot_attack, plot_gradients, plot_loss_surface
 

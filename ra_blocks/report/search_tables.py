@@ -1,4 +1,4 @@
-"""Moved to `ra_blocks.report.searches`."""
+"""FORWARD: moved to `ra_blocks.report.searches`."""
 
 from ra_blocks.report.searches import benchmark_table, runs_by_algorithm, trials_table
 

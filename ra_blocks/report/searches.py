@@ -164,7 +164,7 @@ def search_curves(log: TableSearchLog) -> Plot:
     return drawing.then(finish, "optimum").plot("search", caption, log["table"])
 
 
-def scored_trials(log: LiveSearchLog) -> "DataFrame":
+def _scored_trials(log: LiveSearchLog) -> "DataFrame":
     """The finished trials and then the stopped ones. The last column has the objective, in per cent."""
     rows = [
         (trial["number"], status, trial["params"], trial["macs"], 100 * trial["value"])
@@ -178,7 +178,7 @@ def scored_trials(log: LiveSearchLog) -> "DataFrame":
 
 def trial_figures(log: LiveSearchLog) -> list[Plot]:
     """Each trial's objective in order, and against each cost that the trials differ in."""
-    frame, label = scored_trials(log), scale_and_label(log["settings"]["objective"], "\n")[1]
+    frame, label = _scored_trials(log), scale_and_label(log["settings"]["objective"], "\n")[1]
     finished, y = frame[frame["status"] == "finished"], frame.columns[-1]
     if finished.empty:
         return []
@@ -299,7 +299,8 @@ def _learning_curves(analyses: Analyses) -> list[Plot]:
         for metric, values in curves.items()
         for epoch, value in enumerate(values, 1)
     )
-    styles = {m: series(index) | {"markersize": 3} for index, m in enumerate(dict.fromkeys(frame["metric"]))}
+    metrics = dict.fromkeys(frame["metric"])
+    styles: dict[str, Style] = {m: series(index) | {"markersize": 3} for index, m in enumerate(metrics)}
     spacing = max(frame["epoch"].max() // 5, 1)
 
     def panel(column: int, network: str, is_lower: bool) -> Drawing:
