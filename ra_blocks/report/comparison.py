@@ -10,9 +10,8 @@ from typing import NamedTuple
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import html_output, html_paragraph, html_warning, printable
 from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.records.keys import Role, keys_with
+from ra_blocks.records.configs import Candidate, Role, duplicate_warnings, keys_with
 from ra_blocks.records.reading import Problem
-from ra_blocks.records.twins import Candidate, twin_warnings
 from ra_blocks.report.names import arranged
 from ra_blocks.report.results import Row, Source, read_results, runs_of
 from ra_blocks.report.significance import estimate_difference
@@ -165,7 +164,7 @@ def warnings_of(study: Study, studies: Sequence[Study]) -> list[str]:
     trained = [
         Candidate(s.name, s.structure, s.runs[0].config) for s in study.settings if s.runs and s.structure
     ]
-    warnings += twin_warnings(trained, (*study.keys, *study.results.confounded))
+    warnings += duplicate_warnings(trained, (*study.keys, *study.results.confounded))
     for setting in study.settings:
         for warning in dict.fromkeys(_setting_warnings(setting)):
             concerned[warning].append(setting.name)

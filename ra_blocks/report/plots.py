@@ -189,11 +189,3 @@ def short_names(names: Iterable[object], limit: int = 24) -> list[str]:
 
 def wrapped_note(note: str) -> str:
     return textwrap.fill(shorten(note, 110), 56)
-
-
-def __getattr__(name: str) -> Any:  # FORWARD: plot_curves has moved to ra_blocks.report.figures.
-    if name != "plot_curves":
-        raise AttributeError(name)
-    from ra_blocks.report.figures import plot_curves
-
-    return plot_curves

@@ -10,7 +10,7 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import format_milliseconds
 from ra_blocks.evaluation.result import SUSPECT_NOTE, Result, other_accuracies, table_metrics
-from ra_blocks.records.keys import Role, is_under, keys_with
+from ra_blocks.records.configs import Role, is_under, keys_with
 from ra_blocks.records.reading import Run
 from ra_blocks.report.significance import Difference
 from ra_blocks.report.study import Setting, Study, all_settings, latency_note

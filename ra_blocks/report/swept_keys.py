@@ -12,7 +12,7 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import SearchFolder
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.result import Result
-from ra_blocks.records.keys import FOUND_AT, Role, is_under, keys_with
+from ra_blocks.records.configs import FOUND_AT, Role, is_under, keys_with
 from ra_blocks.records.reading import Run, varied_keys
 
 _CHOICE_KEYS = keys_with(Role.CHOICE)

@@ -1,5 +1,0 @@
-"""FORWARD: moved to `ra_blocks.report.plots`."""
-
-from ra_blocks.report.plots import Plot
-
-__all__ = ["Plot"]
