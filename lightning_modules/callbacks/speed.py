@@ -53,7 +53,10 @@ class Speed(Callback):
         self._is_converted = False
 
     def check(self, method: Method, device: torch.device, accumulate: int = 1) -> bool:
-        """Whether the network will be channels-last. It refuses the settings that would crash."""
+        """Whether the network of `method` will be channels-last on `device`.
+
+        It refuses the settings that would crash there, with `accumulate` batches in each update.
+        """
         if self.compile == "cuda_graphs" and device.type == "cuda" and accumulate > 1:
             raise InputError(
                 "A CUDA graph overwrites the gradients that accumulation would keep. Set speed.compile=true, "

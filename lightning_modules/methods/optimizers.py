@@ -194,6 +194,7 @@ class Optimizer:
             check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        """The torch optimiser for the trainable parameters of `model`."""
         try:
             base = self.name.removeprefix("lookahead_")
             kind = Muon if base == "muon" else _IN_TORCH.get(self.name) or get_optimizer_class(base)
