@@ -322,7 +322,7 @@ class Method(saving.RecordsArguments, LightningModule):
         return pixels, labels
 
     def running_mean(self, name: str) -> MeanMetric:
-        """One of `TRAIN_METRICS`, over the epoch so far."""
+        """The mean of `name`, `"train_loss"` or `"train_accuracy"`, over the epoch so far."""
         return cast(MeanMetric, self.metrics[name])
 
     def _count_step(self, loss: Tensor, is_correct: Tensor) -> None:
