@@ -431,6 +431,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
             leave_at_once()
         return 1
     return 0
-
-
-_parse = parse_arguments  # FORWARD

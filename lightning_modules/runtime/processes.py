@@ -26,8 +26,8 @@ from lightning_modules.runtime.console import is_one_line, set_up_output
 from lightning_modules.runtime.signals import Interrupted, interrupt, is_preemption, on_stop_signals
 from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.core.devices import keep_freed_memory
+from ra_blocks.core.distributed import gathered, wait_for_all, waiting_group
 from ra_blocks.core.errors import InputError, ProcessDiedError
-from ra_blocks.evaluation.chunks import gathered, wait_for_all, waiting_group
 
 _SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_GPUS = ("", "-1", "NoDevFiles")

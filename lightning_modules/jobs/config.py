@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, PlainValidator, model_validator
 
-from lightning_modules.jobs.compose import load_config as load_config  # FORWARD
 from lightning_modules.jobs.compose import refuse_misspelt
 from lightning_modules.jobs.datasets import DataConfig
 from lightning_modules.jobs.networks import (

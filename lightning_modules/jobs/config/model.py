@@ -1,5 +1,0 @@
-"""FORWARD to `networks`."""
-
-from lightning_modules.jobs.networks import PythonModel
-
-__all__ = ["PythonModel"]

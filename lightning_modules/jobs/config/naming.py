@@ -1,5 +1,0 @@
-"""FORWARD to `overrides`."""
-
-from lightning_modules.jobs.overrides import folder_name
-
-__all__ = ["folder_name"]
