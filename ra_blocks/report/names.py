@@ -106,7 +106,8 @@ def _renamed(results: Results, names: Mapping[str, str]) -> Results:
         # Each word is looked up among the old names, so that two names can be swapped.
         if settings := _settings_called(word, before):
             group = [row for row in before if row.setting in settings]
-            is_label = any(word in (joined(row.line), *row.labels.values()) for row in group)
+            parts = {part for row in group for part in (joined(row.line), *row.labels.values())}
+            is_label = word in parts or word.removeprefix("model.") in parts
             if len(settings) == 1 and (not is_label or any(word == row.name for row in group)):
                 whole_names[settings[0]] = new
             else:

@@ -60,6 +60,25 @@ def test_settings_are_renamed_chosen_and_ordered(ra, stage, no_figures):
         assert [row["setting"] for row in rows("differences")] == ["method.beta=1", "method.beta=3"]
 
 
+@pytest.mark.parametrize(
+    ("word", "names"),
+    [
+        (
+            "model.activation=silu",
+            ["activation=relu, method.beta=1", "activation=relu, method.beta=6", "New, method.beta=1"],
+        ),
+        ("silu", ["activation=relu, method.beta=1", "activation=relu, method.beta=6", "New"]),
+        ("relu", ["New, method.beta=1", "New, method.beta=6", "activation=silu, method.beta=1"]),
+        ("01", ["activation=relu, method.beta=1", "New", "activation=silu, method.beta=1"]),
+    ],
+)
+def test_a_word_renames_a_part_or_the_one_setting_that_it_stands_for(stage, word, names):
+    for activation, beta in (("relu", 1), ("relu", 6), ("silu", 1)):
+        stage(model__activation=activation, method__beta=beta)
+    found = arranged(read_results("sweep"), None, {word: "New"}).table["name"]
+    assert [set(name.split(", ")) for name in found] == [set(name.split(", ")) for name in names]
+
+
 def test_named_settings_are_arranged_too(measure, no_figures):
     given = {name: measure(count) for name, count in (("a", 10), ("b", 20), ("c", 40))}
     write_report(given, "out", names={"a": "b", "b": "a"}, settings=["c", "a"], baseline="a")
