@@ -534,7 +534,8 @@ def _curves(
         f"Robust accuracy under {attacks} against the {norm} budget, on {sizes} images. "
         f"Bars are 95% intervals over the images{apart}. {doubt}"
     )
-    return drawing.then(finish).plot("budgets", caption.strip() + remark, doubt)
+    plot = drawing.then(finish).plot("budgets", caption.strip() + remark)
+    return replace(plot, note=doubt, height=plot.height if len(results) > 1 else drawing.height)
 
 
 def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> Plot:
