@@ -17,7 +17,7 @@ from torch import Tensor
 from ra_blocks.attacks.norms import Threat
 from ra_blocks.attacks.objectives import margin
 from ra_blocks.core.devices import is_accelerator
-from ra_blocks.core.distributed import gathered, wait_for_all, waiting_group  # noqa: F401  FORWARD
+from ra_blocks.core.distributed import gathered
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.guard import differ, seed_globally
