@@ -252,7 +252,7 @@ class TrainConfig(Section):
         # Other keys may be the user's own, to interpolate from.
         refuse_misspelt([key for key in values if key not in known], known, likeness=0.75)
         import_modules(values.get("imports") or ())
-        taken = {key: values.get(key) for key in keys}
+        taken: Values = {key: values.get(key) for key in keys}
         taken["eps"], taken["ablation"] = parse_eps(taken["eps"], str(taken["norm"])), taken["ablation"] or {}
         if taken["variant"] is not None and (listed := listed_variants(taken["ablation"])):
             changes = listed[check_choice("variant", str(taken["variant"]), listed)]

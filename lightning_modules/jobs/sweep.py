@@ -81,7 +81,8 @@ def plan_sweep(command: Command) -> Plan:
         compose.expand_ablation(command.overrides, config_dir, multirun=True), multirun=True
     )
     parsed, has_glob = parse_overrides(overrides), "glob(" in str(overrides)
-    for job in combinations([o for o in only(overrides, "imports", "experiment") if "glob(" not in o]):
+    importing = [override for override in only(overrides, "imports", "experiment") if "glob(" not in override]
+    for job in filter(None, combinations(importing)):
         compose.import_parts("train", job, config_dir)
     last = {override.key_or_group: override for override in parsed}  # Of a repeated key, it decides.
     fixed = {key for key, override in last.items() if not override.is_sweep_override()}

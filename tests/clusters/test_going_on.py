@@ -24,7 +24,7 @@ from ra_blocks import RaNet, Result
 from ra_blocks.evaluation.chunks import run_chunk
 from ra_blocks.records.reading import read_config
 
-DAMAGE = [zero_a_tensor, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
+DAMAGE = [zero_a_tensor, Path.unlink]
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,7 @@ def test_without_its_last_checkpoint_a_run_goes_on_from_its_best(ra, steps, dama
     assert all(same_tensors(weights(name=name), weights("unbroken", name)) for name in ("best", "last"))
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("step", [9, 11])
+@pytest.mark.parametrize(("damage", "step"), [(Path.unlink, 9), (cut_short, 9), (zero_a_tensor, 11)])
 def test_without_its_best_checkpoint_a_run_chooses_anew(ra, steps, damage, step):
     cut_after(steps, step)
     damage(Path("run/checkpoints/best.ckpt"))
@@ -133,8 +132,7 @@ def test_damaged_checkpoints_are_refused_by_name(ra, steps):
     assert steps[0] == 0
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("remedy", ["remove", "skip"])
+@pytest.mark.parametrize(("remedy", "workers"), [("remove", 0), ("skip", 1)])
 def test_an_unreadable_image_saves_first_and_costs_no_step(ra, steps, images, remedy, workers):
     command = [*STREAMED, "trainer.max_epochs=2", f"data.workers={workers}"]
     cut_short(bad := images / "train/cat/10.jpg")

@@ -61,7 +61,7 @@ def test_every_job_of_a_named_sweep_builds(name):
 def test_a_named_sweep_runs_and_reports(unsaved_figures, ra, name):
     fewer = "model.vector=[1,2,1,2,1,2],[1,2,1,2,3,2],[1,2,1,2,1,4]"
     brief = [word for word in BRIEF if name != "nares_split" or "val_size" not in word]
-    ra("train", "-m", f"ablation={name}", *brief, fewer, "output_dir=s")
+    ra("train", "-m", f"ablation={name}", *brief, fewer, "trainer.limit_val_batches=1", "output_dir=s")
     jobs = json.loads(Path("s/sweep.json").read_text())["jobs"]
     assert sorted(jobs) == sorted(path.parent.name for path in Path("s").glob("*/result.json"))
     out = ra("report", "s").out

@@ -49,7 +49,7 @@ def test_budgets_images_and_foreign_attacks(ra, run, tmp_path):
     ]
 
 
-def test_nares_and_corruptions_tables(ra, run, tmp_path, digits):
+def test_nares_and_corruptions_tables(unsaved_figures, ra, run, tmp_path, digits):
     assert "Lipschitz" in ra("eval", "checkpoint=run", "suite=nares", "samples=2").out
     np.save(tmp_path / "labels.npy", digits.test.labels.repeat(5))
     for name in ALL_TYPES:
@@ -179,7 +179,7 @@ def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
     assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]
 
 
-def test_other_peoples_models_are_named_and_doubted_near_chance(ra, tmp_path):
+def test_other_peoples_models_are_named_and_doubted_near_chance(unsaved_figures, ra, tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.py").write_text(f"from support import smooth_mlp as build  # {name}")
         command = ["eval", "model=python", f"model.file={name}.py"]

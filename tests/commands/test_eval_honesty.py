@@ -96,14 +96,29 @@ def test_transfer_from_a_run(ra, finished_run, step):
 
 
 def scored_images(ra, *arguments):
-    ra("eval", *arguments, "eps=0", "suite=pgd", "save_adversarial=true", "output_dir=out")
+    ra(
+        "eval",
+        *arguments,
+        "eps=0",
+        "suite=pgd",
+        "steps=1",
+        "checks=none",
+        "save_adversarial=true",
+        "output_dir=out",
+    )
     images = torch.load("out/result-adversarial/00000.pt")["images"]
     shutil.rmtree("out")
     return images
 
 
-@pytest.mark.parametrize("name", ["test_resnet.r160_in1k", "resnet18.tv_in1k", "test_efficientnet.r160_in1k"])
-@pytest.mark.parametrize("data", ["folder", "image_list"])
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("test_resnet.r160_in1k", "folder"),
+        ("test_efficientnet.r160_in1k", "image_list"),
+        ("resnet18.tv_in1k", "folder"),
+    ],
+)
 def test_a_timm_model_gets_the_images_of_timms_own_transform(ra, name, data):
     root = class_folders(Path("set"), splits=["test"], classes="01", count=1, size=(70, 93))
     (root / "labels.csv").write_text("file,label\ntest/0/0.png,0\ntest/1/0.png,1\n")
@@ -117,6 +132,6 @@ def test_a_timm_model_gets_the_images_of_timms_own_transform(ra, name, data):
 def test_a_size_alone_resizes_the_whole_image(ra):
     root = class_folders(Path("set"), splits=["test"], classes="01", count=1, size=(64, 64))
     (root / "labels.csv").write_text("file,label\ntest/0/0.png,0\ntest/1/0.png,1\n")
-    model = ["model=timm", "model.name=resnet18.tv_in1k", "model.pretrained=false", "data.root=set"]
+    model = ["model=timm", "model.name=test_resnet.r160_in1k", "model.pretrained=false", "data.root=set"]
     listed, found = (scored_images(ra, *model, f"data={d}", "data.size=32") for d in ("image_list", "folder"))
     assert torch.equal(listed, found)

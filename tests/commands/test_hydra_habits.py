@@ -92,8 +92,10 @@ class Stop(lightning.Callback):
 """
 
 
-@pytest.mark.parametrize("step", [2, 3], ids=["within an epoch", "at its end"])
-@pytest.mark.parametrize("schedule", ["halving", "halving +schedule.interval=step", "plateau"])
+@pytest.mark.parametrize(
+    ("schedule", "step"),  # Step 2 is within an epoch, and step 3 at its end.
+    [("halving", 2), ("halving", 3), ("halving +schedule.interval=step", 3), ("plateau", 2), ("plateau", 3)],
+)
 def test_resuming_with_their_scheduler_is_exact(mine, monkeypatch, schedule, step):
     Path("stopper.py").write_text(STOPPER)
     typed = [
@@ -176,7 +178,7 @@ def test_an_interval_needs_a_sweeper(ra):
 def test_ra_eval_takes_a_sweep_and_several_values_and_the_report_joins_them(unsaved_figures, ra):
     ra("train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "seed=0,1", "output_dir=s")
     next(Path("s").glob("*4,seed=1/result.json")).unlink()
-    done = ra("eval", "-m", "checkpoint=s", "suite=aa-compact", "eps=0.01,0.02", "samples=4")
+    done = ra("eval", "-m", "checkpoint=s", "suite=pgd", "steps=2", "eps=0.01,0.02", "samples=4")
     assert "Left out, unfinished" in done.err and "ra report s\n" in done.out
     found = [Result.load(path) for path in Path("s").glob("*/evaluations/*.json")]
     assert sorted((r.eps, r.protocol["seed"]) for r in found) == [

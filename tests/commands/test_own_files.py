@@ -43,7 +43,7 @@ def test_config_files_as_people_save_them(ra, data, message):
     assert message or "\neps: 0.25\n" in out
 
 
-def test_awkward_paths_through_every_command(ra):
+def test_awkward_paths_through_every_command(unsaved_figures, ra):
     top = Path("é, a=b $x")
     class_folders(top / "data")
     settings = [s for s in QUICK if not s.startswith(("data.", "model."))] + [

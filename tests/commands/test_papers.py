@@ -38,7 +38,7 @@ def draw_roughly(figure, file, *, format, **options):
 
 
 def test_every_item_has_a_command_or_a_reason():
-    cells = [row.split(" | ") for row in PAPERS]
+    cells = [row.split(" | ") for row in PAPERS if re.match(r"\| \w+ \w+ \|", row)]
     assert [item[2:] for item, *_ in cells] == [
         *(f"Figure {number}" for number in (1, "2a", "2b", 3)),
         *(f"Table {number}" for number in range(1, 11)),

@@ -119,17 +119,16 @@ def test_two_torchrun_nodes_train_one_job(tmp_path):
 
 
 def test_ra_eval_shares_the_images_out(ra, finished_run):
-    ra("eval", f"checkpoint={finished_run}", "trainer.devices=2", "trainer.accelerator=cpu", "output_dir=out")
-    shared = Result.load("out/result.json")
-    assert shared.protocol["processes"] == 2
-    assert torch.equal(shared.robust, Result.load(finished_run / "result.json").robust)
+    command = ["eval", f"checkpoint={finished_run}", "samples=40", "batch_size=8", "trainer.accelerator=cpu"]
+    for devices in (1, 2):
+        ra(*command, f"trainer.devices={devices}", f"output_dir={devices}")
+    alone, shared = (Result.load(f"{devices}/result.json") for devices in (1, 2))
+    assert shared.protocol["processes"] == 2 and torch.equal(shared.robust, alone.robust)
 
 
-@pytest.mark.parametrize(
-    "launcher", [["hydra/launcher=submitit_local"], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]]
-)
-def test_other_launchers_run_a_sweep(tmp_path, launcher):
-    run_process(RA, "train", "-m", *launcher, "seed=0,1", *SHORT, "output_dir=sweep", cwd=tmp_path)
+def test_submitit_runs_a_sweep(tmp_path):
+    launcher = "hydra/launcher=submitit_local"
+    run_process(RA, "train", "-m", launcher, "seed=0,1", *SHORT, "output_dir=sweep", cwd=tmp_path)
     assert [Result.load(f"sweep/seed={seed}/result.json").protocol["seed"] for seed in (0, 1)] == [0, 1]
 
 

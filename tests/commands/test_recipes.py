@@ -243,7 +243,7 @@ def test_bad_scoring_is_refused_before_training(ra, setting, message):
     assert not Path("run/checkpoints").exists()
 
 
-def test_a_report_sets_our_figures_beside_the_published_ones(ra):
+def test_a_report_sets_our_figures_beside_the_published_ones(unsaved_figures, ra):
     root = support.class_folders(Path("in"), ["train", "val"], ["n01", "n02"], size=(40, 50), suffix="JPEG")
     small = [f"data.root={root}", "data.size=32", "data.phases=[]", "data.batch_size=4", "data.workers=0"]
     small += ["model.depths=[1,1,1,1]", "model.widths=[2,2,2,2]", "trainer.max_steps=1"]
@@ -276,7 +276,9 @@ def test_swin_t_trains_through_the_three_phases(ra):
     small += ["data.workers=0", "trainer.max_epochs=5", "trainer.check_val_every_n_epoch=5"]
     small += ["validation.steps=1", "eval.samples=1", "eval.options.pgd.steps=1", "eval.also=null"]
     swin = ["model=timm", "model.name=swin_tiny_patch4_window7_224"]
-    swin += ["+model.args={embed_dim:24,depths:[2,2,2,2]}"]  # Its windows and stages, in a thinner network.
+    swin += [
+        "+model.args={embed_dim:4,depths:[2,2,2,2],num_heads:[1,1,1,1]}"
+    ]  # Its windows, in a thin network.
     sizes = []
 
     def note(module, inputs):

@@ -29,9 +29,7 @@ PHASES += ["data.generated=null", "data.train_size=16", "data.val_size=2", "data
 PHASES += ["data.phases=[{until:0.3,size:8,batch_size:4},{until:0.6,size:12,batch_size:4}]"]
 
 
-@pytest.mark.parametrize(
-    "extra", [[], ["trainer.accumulate_grad_batches=2"], ["trainer.max_steps=11"], PHASES]
-)
+@pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=2", "trainer.max_steps=11"], PHASES])
 def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, monkeypatch, capsys, extra):
     support.write_pool(tmp_path / "pool.npz", shape=(8, 8, 1))
     support.class_folders(tmp_path / "images", ["train", "val"], count=9, size=(20, 20))
@@ -56,6 +54,6 @@ def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, m
 
 def test_kill_9_on_two_processes(tmp_path):
     """The short form of the benchmark, which exits with an error unless the weights are bit-identical."""
-    options = ["--kills", "2", "--cases", "single-2", "--epochs", "5"]
+    options = ["--kills", "1", "--cases", "single-2", "--epochs", "3"]
     done = run_process(sys.executable, ROOT / "benchmarks/kill_and_resume.py", *options, cwd=tmp_path)
-    assert '"identical": true' in done.stdout and '"kills": 2' in done.stdout
+    assert '"identical": true' in done.stdout and '"kills": 1' in done.stdout

@@ -110,12 +110,16 @@ def test_a_callback_a_suite_and_a_norm_on_two_processes(tmp_path):
     assert (result.suite, result.norm, list(result.metrics)) == ("brief", "top", ["pgd-20"])
 
 
-def test_a_suite_takes_the_options_under_its_name_and_is_reported_without_its_code(ra, finished_run):
+def test_a_suite_takes_the_options_under_its_name_and_is_reported_without_its_code(
+    unsaved_figures, ra, finished_run
+):
     own = ["imports=seam_parts", "suite=brief", "norm=top", "eps=0.2", "save_adversarial=true"]
     ra("eval", f"checkpoint={finished_run}", *own, "+brief.cuont=3", fails="Did you mean 'count'?")
     assert (
         "robust (brief)"
-        in ra("eval", f"checkpoint={finished_run}", *own, "+brief.count=3", "output_dir=out").out
+        in ra(
+            "eval", f"checkpoint={finished_run}", *own, "+brief.count=3", "samples=60", "output_dir=out"
+        ).out
     )
     result, saved = Result.load("out/result.json"), torch.load("out/result-adversarial/00000.pt")
     assert result.attacks[0]["settings"]["steps"] == 3 and result.robust_accuracy < result.clean_accuracy

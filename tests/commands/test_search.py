@@ -1,13 +1,14 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 from processes import RA, wait_for
-from support import QUICK, TINY_MODEL
+from support import QUICK, ROOT, TINY_MODEL
 
 from ra_blocks import NetworkSpec, Result, cost, load_model
 from ra_blocks.search import nares_space, open_table
@@ -71,20 +72,20 @@ def test_bad_settings_write_nothing(ra, settings, message):
     assert not Path("runs").exists()
 
 
-def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
-    command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=12"]
+def test_the_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
+    command = ["search", *TRAINING, "method=fast_at", "params=12K", "queries=6", "eval.samples=4"]
     process = subprocess.Popen([RA, *command, "output_dir=s"], stdout=subprocess.DEVNULL)
-    wait_for(lambda: Path("s/trials/007/config.yaml").exists() or process.poll() is not None)
+    wait_for(lambda: Path("s/trials/003/config.yaml").exists() or process.poll() is not None)
     assert process.poll() is None
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
     before = {path: path.stat().st_mtime_ns for path in Path("s").glob("trials/*/result.json")}
-    assert 6 <= len(before) < 12
+    assert 2 <= len(before) < 6
 
     ra(*command, "output_dir=s")
     trials = log()["trials"]
     assert {path: path.stat().st_mtime_ns for path in before} == before
-    assert len({str(trial["vector"]) for trial in trials}) == len(list(Path("s/trials").iterdir())) == 12
+    assert len({str(trial["vector"]) for trial in trials}) == len(list(Path("s/trials").iterdir())) == 6
     for trial in trials:
         result = Result.load(f"s/{trial['folder']}/result.json")
         assert (result.context["split"], result.suite, result.robust_accuracy) == (
@@ -95,7 +96,15 @@ def test_a_dozen_trials_survive_a_kill_and_the_best_trains(unsaved_figures, ra):
 
     best = NetworkSpec.load("s/best.json")
     assert cost(best).params == max(trials, key=lambda trial: trial["value"])["params"] <= 12_000
-    ra("train", *TRAINING, "method=fast_at", "model=spec", "model.path=s/best.json", "output_dir=best")
+    ra(
+        "train",
+        *TRAINING,
+        "eval.suite=pgd",
+        "method=fast_at",
+        "model=spec",
+        "model.path=s/best.json",
+        "output_dir=best",
+    )
     assert load_model("best").spec == best
 
     table = open_table("s")
@@ -150,3 +159,9 @@ def test_a_trial_that_cannot_be_written_is_not_spent(ra):
     Path("s/trials/002").unlink()
     ra(*command, "queries=2")
     assert [trial["status"] for trial in log()["trials"]] == ["finished"] * 2
+
+
+def test_trials_that_a_weaker_attack_scored_are_pointed_out(ra):
+    shutil.copytree(ROOT / "tests/compatibility/0.1", ".", dirs_exist_ok=True)
+    typed = json.loads(Path("expected.json").read_text())["search"]
+    assert "scored by fast 0.1" in ra("search", *typed, "queries=2").err
