@@ -16,7 +16,24 @@ PUBLIC_MODULES = (
     "lightning_modules",
     *(f"lightning_modules.{name}" for name in ("methods", "data", "callbacks", "metrics")),
 )
-INTERNAL_MEMBERS: dict[str, str] = {}
+INTERNAL_MEMBERS = {
+    **dict.fromkeys(("Normalize", "RaNet"), "init_non_persistent_buffers"),
+    **dict.fromkeys(("APGD", "FGSM", "PGD", "Fast", "TorchAttack"), "makes_own_batches averages_draws"),
+    "Attack": "makes_own_batches on_checked",
+    "SqueezeExcite": "gate",
+    "Suite": "run metrics",
+    "Space": "only listed",
+    "Table": "row usual_objective",
+    "Report": "sections",
+    "Method": "training_network train_through for_evaluation running_mean",
+    "SAT": "has_foreign_attack",
+    "Optimizer": "build",
+    "GeneratedPool": "check take",
+    "ImageData": "fingerprints check_batches",
+    "Split": "store_rows take fits_in_memory in_memory on sampled fingerprint checksum",
+    "Splits": "present with_validation",
+    "Speed": "check",
+}
 """By class: what other modules of ours call, and users are not promised."""
 
 

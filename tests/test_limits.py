@@ -1,4 +1,4 @@
-"""Input past the limits that docs/files.md states."""
+"""Input past the limits that docs/reference.md states."""
 
 import struct
 import tarfile
