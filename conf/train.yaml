@@ -70,7 +70,7 @@ saving:  # last.ckpt is also written after each epoch.
 #     stop: {_target_: lightning.pytorch.callbacks.EarlyStopping, monitor: val_robust_accuracy, mode: max}
 callbacks: null
 
-recipe: null  # An experiment's source, published figures and assumptions. docs/recipes.md has its keys.
+recipe: null  # An experiment's source, published figures and assumptions. docs/reference.md has its keys.
 
 hydra:
   output_subdir: null
