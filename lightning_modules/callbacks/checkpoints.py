@@ -19,7 +19,7 @@ from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike, is_url
 from ra_blocks.core.folders import BEST_CHECKPOINT, LAST_CHECKPOINT
-from ra_blocks.core.migrations_methods import migrate_best_checkpoint_state
+from ra_blocks.core.migrations import migrate_best_checkpoint_state
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 

@@ -21,7 +21,7 @@ from lightning_modules.runtime.signals import Interrupted, is_preemption, requeu
 from ra_blocks.core.arguments import check_int, check_number
 from ra_blocks.core.errors import ResumableError, UnreadableImageError
 from ra_blocks.core.folders import LAST_CHECKPOINT, RunFolder
-from ra_blocks.core.migrations_methods import migrate_resuming_state
+from ra_blocks.core.migrations import migrate_resuming_state
 from ra_blocks.core.seeds import derive_seed
 
 SECONDS_BETWEEN_VOTES, MOST_STEPS_BETWEEN_VOTES = 3, 100

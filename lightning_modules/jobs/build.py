@@ -53,7 +53,7 @@ from ra_blocks.core.arguments import check_choice, check_number, check_size, key
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.folders import SearchFolder
 from ra_blocks.core.guard import untouched
-from ra_blocks.core.migrations_jobs import first_accumulation
+from ra_blocks.core.migrations import first_accumulation
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.suite import Conditions
 from ra_blocks.evaluation.wrappers import count_classes

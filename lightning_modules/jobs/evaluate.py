@@ -42,7 +42,7 @@ from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import PROGRESS, RunFolder, SearchFolder, SweepFolder, adversarial_folder
 from ra_blocks.core.guard import differ, seed_globally, untouched
-from ra_blocks.core.migrations_jobs import without_added_keys
+from ra_blocks.core.migrations import without_added_keys
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import choose_samples
 from ra_blocks.evaluation.provenance import weights_hash

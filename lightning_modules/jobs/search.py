@@ -21,7 +21,7 @@ from lightning_modules.runtime.locks import exclusive
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import FORMAT_VERSION, SearchFolder
-from ra_blocks.core.migrations_jobs import with_added_keys
+from ra_blocks.core.migrations import with_added_keys
 from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.configs import Role, compare_configs, is_under, keys_with, list_changes
 from ra_blocks.records.reading import read_record

@@ -27,7 +27,7 @@ from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
 from ra_blocks.core.arguments import keywords_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
-from ra_blocks.core.migrations_methods import migrate_method_settings
+from ra_blocks.core.migrations import migrate_method_settings
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER

@@ -21,7 +21,7 @@ from ra_blocks.core.distributed import gathered
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.guard import differ, seed_globally
-from ra_blocks.core.migrations_evaluation import migrate_chunk
+from ra_blocks.core.migrations import migrate_chunk
 from ra_blocks.core.seeds import derive_seed
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.core.text import read_json, write_json

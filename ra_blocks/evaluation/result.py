@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.checking import Finite, checked, damaged
 from ra_blocks.core.files import PathLike, check_format
-from ra_blocks.core.migrations_evaluation import migrate_result
+from ra_blocks.core.migrations import migrate_result
 from ra_blocks.core.text import html_output, html_table, html_warning, read_json, write_json
 from ra_blocks.evaluation.schema import (
     COMPARISON,

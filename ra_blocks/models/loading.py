@@ -24,7 +24,7 @@ from ra_blocks.core.arguments import check_choice, check_mapping
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, local_copy
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.core.migrations_models import PICKLED_NAMES
+from ra_blocks.core.migrations import PICKLED_NAMES
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
 from ra_blocks.models import published

@@ -23,7 +23,7 @@ from ra_blocks.core.arguments import (
 )
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format
-from ra_blocks.core.migrations_models import migrate_spec
+from ra_blocks.core.migrations import migrate_spec
 from ra_blocks.core.registry import Registry, check_factory
 from ra_blocks.core.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS

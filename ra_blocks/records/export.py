@@ -25,7 +25,7 @@ from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.guard import kept_random_state
-from ra_blocks.core.migrations_models import migrate_preprocessing
+from ra_blocks.core.migrations import migrate_preprocessing
 from ra_blocks.core.text import escape_markdown, write_json
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, attack_label, remarks

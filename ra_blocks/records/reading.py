@@ -16,7 +16,7 @@ from ra_blocks.core.checking import Count, checked, damaged
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.folders import FORMAT_VERSION, LOCK, PROGRESS, RunFolder, SearchFolder, SweepFolder
-from ra_blocks.core.migrations_jobs import with_added_keys
+from ra_blocks.core.migrations import with_added_keys
 from ra_blocks.core.text import read_json, read_text, read_yaml
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.schema import ValidationAccuracies

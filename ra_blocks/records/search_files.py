@@ -7,7 +7,7 @@ from annotated_types import Interval, Len, MinLen
 from typing_extensions import TypedDict
 
 from ra_blocks.core.checking import Accuracy, Count, Finite, checked, damaged
-from ra_blocks.core.migrations_data import migrate_analyses
+from ra_blocks.core.migrations import migrate_analyses
 from ra_blocks.evaluation.corruptions import SEVERITIES
 from ra_blocks.records.reading import read_record
 

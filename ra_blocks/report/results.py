@@ -19,7 +19,7 @@ from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import InputError, OutOfMemoryError, file_errors, first_line
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
-from ra_blocks.core.migrations_report import context_with_command_fields
+from ra_blocks.core.migrations import context_with_command_fields
 from ra_blocks.core.text import printable
 from ra_blocks.evaluation.latency import Latency, measure_latency
 from ra_blocks.evaluation.provenance import weights_hash

@@ -34,7 +34,7 @@ from ra_blocks.core.files import (
 )
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.limits import MAX_EXPANDED_BYTES, MAX_LINE_LENGTH
-from ra_blocks.core.migrations_data import migrate_fast_columns
+from ra_blocks.core.migrations import migrate_fast_columns
 from ra_blocks.core.text import parse_json
 from ra_blocks.evaluation.corruptions import ALL_TYPES, SEVERITIES
 from ra_blocks.evaluation.result import Result, protocol_of, table_metrics

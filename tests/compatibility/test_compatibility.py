@@ -9,7 +9,7 @@ import torch
 from support import ROOT
 
 from ra_blocks import NetworkSpec, Result, load_model
-from ra_blocks.core import migrations_jobs as migrations
+from ra_blocks.core import migrations
 from ra_blocks.records.reading import read_config
 from ra_blocks.report import write_report
 from ra_blocks.search import open_table
