@@ -207,6 +207,25 @@ class Augmentation:
         ]
         return [_as_step(step) for step in (*filter(None, ours), *self.transforms)]
 
+    def describe(self) -> str:
+        """The steps that are switched on, in their order and in a few words."""
+        padding = "an eighth" if self.crop_padding is None else f"{self.crop_padding} px"
+        steps = {
+            "resized crop": self.resized_crop,
+            f"crop with {padding} of padding": self.crop_padding != 0
+            and not (self.resized_crop or self.idbh),
+            "flip": self.flip,
+            f"colour jitter {self.color_jitter:g}": self.color_jitter,
+            f"rotation by up to {self.rotation:g}°": self.rotation,
+            f"lighting {self.lighting:g}": self.lighting,
+            f"RandAugment {self.rand_augment}": self.rand_augment is not None,
+            f"IDBH {self.idbh}": self.idbh,
+            f"MixUp {self.mixup:g}": self.mixup,
+            f"CutMix {self.cutmix:g}": self.cutmix,
+        }
+        own = [getattr(step, "__name__", type(step).__name__) for step in self.transforms]
+        return ", ".join([*(name for name, is_on in steps.items() if is_on), *own]) or "none"
+
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """Augment a batch. The steps that also change the labels are left to `mix`.
 

@@ -224,6 +224,11 @@ class ImageData(LightningDataModule):
         """The image files that this process has gone on without."""
         return self._skipped.files
 
+    @property
+    def details(self) -> dict[str, Any]:
+        """What a checkpoint's header should say of these images."""
+        return {}
+
     def fingerprints(self) -> dict[str, str | None]:
         """A checksum of each split and of the generated images, which does not depend on their paths."""
         checksums = {name: split.fingerprint() for name, split in self.splits.items()}

@@ -278,7 +278,9 @@ def _read(config: DataConfig, seed: int, saved: Path | None) -> RunData:
     return RunData(data, files, bool(lacks_files))
 
 
-def read_data(config: DataConfig, seed: int, saved: Path | None, placement: Placement) -> RunData:
+def read_data(
+    config: DataConfig, seed: int, saved: Path | None, placement: Placement, init_from: str | None = None
+) -> RunData:
     """The first process reads for all. `saved` is where earlier work would have its list of files."""
     own: list[RunData] = []
 
