@@ -18,8 +18,9 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.design.principles import principles_met
 from ra_blocks.models.cost import anatomy_of, measured_cost, spec_or_module
 from ra_blocks.models.network import check_parameter_limit
-from ra_blocks.models.presets import BASELINES, PRESETS
+from ra_blocks.models.presets import BASELINES, PRESETS, SHIPPED
 from ra_blocks.models.spec import DATA_FIELDS
+from ra_blocks.models.timm_classifier import names_weights
 from ra_blocks.models.tracing import Anatomy
 
 Design = NetworkSpec | Anatomy
@@ -41,7 +42,7 @@ def _is_spec_file(name: str) -> bool:
 
 
 def _named(name: str) -> NetworkSpec:
-    return NetworkSpec.load(name) if _is_spec_file(name) else get_spec(name)
+    return NetworkSpec.load(name) if _is_spec_file(name) else get_spec(SHIPPED.get(name, name))
 
 
 def _subject(source: str, settings: dict[str, str], fields: dict[str, Any]) -> Design:
@@ -189,4 +190,12 @@ def run_design(settings: dict[str, str], fields: dict[str, Any]) -> None:
     for path, content in files.items():
         content.save(path)
         say(f"Wrote {path}")
-    say(f"Train it with: ra train model=spec {shlex.quote(f'model.path={output}')}")
+    words = ["ra", "train", "model=spec", f"model.path={output}"]
+    if (
+        source == "model"
+        and names_weights(name)
+        and not _is_spec_file(name)
+        and fields.keys() <= {*DATA_FIELDS}
+    ):
+        words.append(f"init_from={name}")
+    say(f"Train it with: {shlex.join(words)}")

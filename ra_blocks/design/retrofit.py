@@ -5,7 +5,6 @@ The first plan that runs is taken.
 """
 
 import copy
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,8 +23,6 @@ from ra_blocks.models.tracing import OTHER_KINKS, SMOOTH, Anatomy, Residual, Ste
 from ra_blocks.models.weights import uncompiled
 
 Network = TypeVar("Network", bound=nn.Module)
-
-logger = logging.getLogger("ra_blocks")
 
 _KINKED_LAYERS = {
     nn.ReLU: "relu",
@@ -363,7 +360,7 @@ def retrofit(
             own, call `relax`. `False` inserts the final layers at once, as for training from scratch.
         input_size: The images to run it on: one side, (height, width) or (channels, height, width). `None`
             takes the size that the network states, or else the first of the usual sizes at which it runs.
-        verbose: Whether to log the report.
+        verbose: Whether to print the report.
 
     Returns:
         The copy. Its attribute `retrofit_report` says what was changed, and what was not and why.
@@ -414,5 +411,5 @@ def retrofit(
         whole = traced.model
     vars(whole)["retrofit_report"] = report
     if verbose:
-        logger.warning("%s", report)
+        print(report)
     return cast(Network, whole)

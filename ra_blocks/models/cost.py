@@ -1,6 +1,5 @@
 """The size of any network: by formula for a spec, and by running it for a module."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +25,8 @@ from ra_blocks.layers.blocks import (
 )
 from ra_blocks.layers.normalization import NORM_LAYERS, create_norm
 from ra_blocks.layers.squeeze_excite import hidden_width
-from ra_blocks.models.presets import PRESETS, REGISTERED, get_spec
+from ra_blocks.models.edits import EDITS
+from ra_blocks.models.presets import PRESETS, REGISTERED, SHIPPED, get_spec
 from ra_blocks.models.spec import (
     BLOCKS,
     MAX_STAGES,
@@ -38,9 +38,8 @@ from ra_blocks.models.spec import (
     stem_geometry,
     wd_ratio,
 )
-from ra_blocks.models.tracing import Anatomy, Unfused, stated_size, trace
-
-logger = logging.getLogger("ra_blocks")
+from ra_blocks.models.timm_classifier import TimmClassifier, timm_source
+from ra_blocks.models.tracing import Anatomy, Unfused, noted_image_shape, stated_size, trace
 
 Shape = tuple[int, int, int]
 Network = NetworkSpec | str | nn.Module
@@ -251,9 +250,15 @@ def measure(module: nn.Module, images: Tensor) -> Part:
 
 def anatomy_of(module: nn.Module, input_size: ImageSize) -> Anatomy:
     traced = trace(module, input_size)
-    if input_size is None and stated_size(module) != (size := traced.images.shape[2:]):
-        logger.warning(
-            "The network states no input size. It is measured at %d×%d px; pass input_size.", *size
+    size, noted = traced.images.shape[2:], noted_image_shape(module) or ()
+    if input_size is None and size not in (stated_size(module), tuple(noted[1:])):
+        try:
+            trace(module, (traced.images.shape[1], 2 * size[0], 2 * size[1]))
+        except InputError:
+            return Anatomy(traced)  # It takes one size only, which is therefore the right one.
+        raise InputError(
+            "The network states no input size, and its MACs depend on that. "
+            f"Pass input_size={size[0]} or another, which in `ra design` is model.input_size={size[0]}."
         )
     return Anatomy(traced)
 
@@ -277,10 +282,16 @@ def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Mo
         return network
     if not isinstance(network, str) or network.removeprefix("base_") in PRESETS or network in REGISTERED:
         return get_spec(network)
+    if network in SHIPPED:
+        return SHIPPED[network]
+    network = timm_source(network) or network
+    if ":" in network or (timm.is_model(network) and network.startswith(("ra_", "base_", "robust_"))):
+        built: Any = TimmClassifier(network, pretrained=False, device="meta", **timm_args).network  # type: ignore[arg-type]
+        return built.spec if hasattr(built, "spec") and not hasattr(built, EDITS) else built
     from torchvision import models
 
     in_torchvision = models.list_models(models)
-    if ":" not in network and timm.is_model(network):
+    if timm.is_model(network):
         try:
             return timm.create_model(network, device="meta", **timm_args)  # type: ignore[arg-type]
         except RuntimeError as error:  # Such as an unknown tag.
@@ -304,7 +315,7 @@ def cost(network: Network, *, input_size: ImageSize = None) -> Cost:
         network: A `NetworkSpec`, any `nn.Module`, or the name of a preset, a registered spec, or a model of
             timm or torchvision.
         input_size: One side or (height, width), or for a module also (channels, height, width). `None` takes
-            the size that the network states. Where it states none, a warning names the size that was used.
+            the size that the network states. One that states none and runs at several sizes needs it.
 
     Returns:
         A `Cost` with the parameters, the MACs for one image and the WD ratio.

@@ -16,18 +16,18 @@ import timm
 import torch
 from timm.layers import DropPath
 from timm.models import get_model_args
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.guard import kept_random_state
+from ra_blocks.core.guard import device_of, kept_random_state
 from ra_blocks.models.edits import apply_edits, authors_class, edits_of
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import BLOCKS, OPTIONAL_FIELDS, STEMS, plain, saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
-from ra_blocks.models.tracing import outputs_of, probe_images, same_outputs, stated_size
+from ra_blocks.models.tracing import noted_image_shape, outputs_of, probe_images, same_outputs, stated_size
 from ra_blocks.models.weights import named_as, uncompiled, uncompiled_name
 
 # Arguments of `timm.create_model` that would make it open other files.
@@ -103,13 +103,30 @@ def weightless_layers(model: nn.Module) -> dict[str, int]:
     return {kind: counts[kind] for kind in sorted(counts) if kind != "Identity"}
 
 
+def described_layers(description: Mapping[str, Any]) -> dict[str, int] | None:
+    """`weightless_layers` of the described network, where that is known."""
+    if needs_code(description):
+        return description.get("layers")
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return weightless_layers(builder(description)())
+
+
 def _layer_kinds(model: nn.Module) -> dict[str, str]:
     return {name: kind for name, layer in _layers(model).items() if (kind := _kind(layer)) != "Identity"}
 
 
-def _image_shape(description: Mapping[str, Any]) -> tuple[int, int, int]:
+def _probe(description: Mapping[str, Any], model: nn.Module) -> tuple[Tensor, list[Tensor]]:
+    """Images that the network takes, and its outputs. Small ones come first, as each save pays for them."""
     fields = description.get("spec") or {**description["args"], **description}
-    return fields["in_chans"], *check_size("input_size", fields.get("img_size") or fields["input_size"])
+    channels, size = (
+        fields["in_chans"],
+        check_size("input_size", fields.get("img_size") or fields["input_size"]),
+    )
+    stated = (channels, *size)
+    for shape in ((channels, *(min(side, 64) for side in size)), noted_image_shape(model) or stated):
+        with suppress(AssertionError, RuntimeError, ValueError):
+            return (images := probe_images(model, shape, count=2)), outputs_of(model, images)
+    return (images := probe_images(model, stated, count=2)), outputs_of(model, images)
 
 
 class _Uninitialised(TorchFunctionMode):
@@ -130,7 +147,8 @@ def _is_equivalent(description: Mapping[str, Any], model: nn.Module) -> bool:
     Outputs alone would not tell ReLU from ReLU6 while all values stay below 6, so the layers' classes must
     agree too.
     """
-    images = probe_images(model, _image_shape(description), count=2)
+    with torch.autocast(device_of(model).type, enabled=False):
+        images, outputs = _probe(description, model)
     with kept_random_state(images.device), _Uninitialised():
         rebuilt = builder(description)().to(images.dtype)
     # On the very same tensors, in the same memory layout, both run the same kernels and round alike.
@@ -138,7 +156,7 @@ def _is_equivalent(description: Mapping[str, Any], model: nn.Module) -> bool:
     if _layer_kinds(rebuilt) != _layer_kinds(model):
         return False
     with torch.autocast(images.device.type, enabled=False):
-        return same_outputs(outputs_of(model, images), outputs_of(rebuilt.to(images.device), images), 1e-5)
+        return same_outputs(outputs, outputs_of(rebuilt.to(images.device), images), 1e-5)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -211,7 +229,7 @@ def builder(description: Mapping[str, Any], **overrides: Any) -> Callable[..., n
     name, args = check_timm_name(description["name"]), dict(description["args"])
 
     def build_from_timm() -> nn.Module:
-        model = TimmClassifier(name, **data, **args)
+        model = TimmClassifier(name, pretrained=False, **data, **args)
         apply_edits(model.network, edits)
         return model if kind == "timm" else model.network
 

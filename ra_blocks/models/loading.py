@@ -6,32 +6,37 @@ into one of the user's.
 
 import logging
 import pkgutil
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import timm
 import torch
+from timm.models._hub import download_from_hf
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ra_blocks.attacks.classifier import ABSORBED, Statistics, on_pixels
 from ra_blocks.core.arguments import check_choice, check_mapping
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
-from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, local_copy
+from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, is_url, local_copy
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.migrations import PICKLED_NAMES
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
 from ra_blocks.models import published
+from ra_blocks.models.class_names import timm_labels
 from ra_blocks.models.descriptions import (
     builder,
     describe,
     describe_as_built,
+    described_layers,
     differences,
     statistics_behind,
     weightless_layers,
@@ -39,6 +44,8 @@ from ra_blocks.models.descriptions import (
 from ra_blocks.models.edits import edits_of
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import NO_NORMALISATION, SHIPPED, SHIPPED_FOLDER
+from ra_blocks.models.timm_classifier import TimmClassifier, timm_source
+from ra_blocks.models.tracing import note_image_shape, noted_image_shape
 from ra_blocks.models.weights import (
     AVERAGED_OR_LIVE,
     MisfitError,
@@ -62,6 +69,14 @@ HEADER = "ra_blocks"
 """The entry of a checkpoint, or of an export's config.json, that describes its network."""
 
 EXPORTED_WEIGHTS = "model.safetensors"
+_FOLDER_WEIGHTS = (EXPORTED_WEIGHTS, "pytorch_model.bin")
+
+_TIMM_METADATA = ("crop_pct", "crop_mode", "interpolation", "label_names", "label_descriptions")
+_CHOICES = {
+    "stem": "The stem is cifar without pooling, and resnet with it.",
+    "block": "The block is raw_shortcut as in Wong et al.'s code, and basic as in Rice et al.'s.",
+    "mean": "For images that were not normalised, the mean is [0] and the std [1].",
+}
 
 logger = logging.getLogger("ra_blocks")
 
@@ -69,7 +84,8 @@ logger = logging.getLogger("ra_blocks")
 def header(model: nn.Module, **extra: object) -> dict[str, Any]:
     """What a file stores under `HEADER`, with the entries `extra`."""
     retrofitted = {"retrofitted": True} if any(map(edits_of, model.modules())) else {}
-    return {"format_version": FORMAT_VERSION, "model": describe(model), **retrofitted, **extra}
+    shape = {"image_shape": noted} if (noted := noted_image_shape(model)) else {}
+    return {"format_version": FORMAT_VERSION, "model": describe(model), **retrofitted, **shape, **extra}
 
 
 @contextmanager
@@ -98,9 +114,10 @@ class SavedModel:
 
     Attributes:
         weights: The tensors, named as in the network that `header["model"]` describes.
-        header: As `header` makes it. It is empty for a bare state dict whose network was not inferred.
+        header: As `header` makes it. It is empty for a bare state dict whose network was not inferred. Of
+            weights that timm loaded, `timm` has what its config says about images and classes.
         loader: The normalisation that was in front of the network in training, if there was one.
-        assumed: The spec fields that the file does not state, with the values that were taken for them.
+        assumed: The spec fields that the file leaves open, with the values of its layout's released networks.
     """
 
     path: Path
@@ -111,7 +128,7 @@ class SavedModel:
 
     def for_network(self, model: nn.Module) -> Weights:
         """The weights under the names that `model` uses."""
-        return _converted_for(model, self).weights
+        return converted_for(model, self).weights
 
     @torch.inference_mode(False)
     def build(self, **overrides: Any) -> nn.Module:
@@ -134,29 +151,67 @@ class SavedModel:
                 checked_network()
         model = checked_network()
         load_weights(model, self.weights)
-        if assumed := [f"{name}={value}" for name, value in self.assumed.items() if name not in overrides]:
-            logger.warning(
-                "%s holds tensor shapes only. Assumed, as in the released networks: %s. "
-                "Override any that differ.",
-                self.path,
-                ", ".join(assumed),
-            )
+        self._check_assumed(overrides)
+        if "timm" in self.header and type(model) is TimmClassifier:
+            vars(model.network)["pretrained_cfg"] |= self.header["timm"]
+        if "image_shape" in self.header:
+            note_image_shape(model, self.header["image_shape"])
         if not statistics:  # The network has no normalisation of its own that could take the loader's over.
             return on_pixels(model, self.loader).eval()
         if not statistics.keys() & overrides:
             vars(model)[ABSORBED] = self.loader
         return model.eval()
 
+    def _check_assumed(self, overrides: Mapping[str, Any]) -> None:
+        unset = {name: value for name, value in self.assumed.items() if name not in overrides}
+        if unset.keys() & _CHOICES:
+            typed = [f"model.{name}={value}".replace(" ", "") for name, value in unset.items()]
+            raise InputError(
+                f"{self.path} does not say which {', '.join(unset)} it was trained with. Released networks "
+                f"of its layout have {', '.join(f'{name}={value!r}' for name, value in unset.items())}. "
+                f"Pass those or your own to load_model, or to ra as {shlex.join(typed)}. "
+                + " ".join(text for name, text in _CHOICES.items() if name in unset)
+            )
+        if unset:
+            logger.warning(
+                "%s does not state its activation. It gets %s, the default of the code that wrote it.",
+                self.path,
+                unset["activation"],
+            )
+
+
+def _with_entry(path: PathLike) -> tuple[PathLike, str | None]:
+    """The two parts of FILE:ENTRY, which names one of a file's sets of weights."""
+    file, _, entry = str(path).rpartition(":")
+    is_entry = not is_url(path) and Path(file).expanduser().is_file() and not Path(path).exists()
+    return (file, entry) if is_entry else (path, None)
+
+
+def _hub_export(name: str) -> Path | None:
+    """The downloaded weights of a repository on Hugging Face, if it holds one of our exports."""
+    repository = name.partition(":")[2]
+    with suppress(OSError, ValueError):  # timm's own attempt then says what is wrong.
+        if HEADER in read_json(download_from_hf(repository, "config.json")):
+            return Path(download_from_hf(repository, EXPORTED_WEIGHTS))
+    return None
+
 
 @file_errors()
 def weights_file(path: PathLike) -> Path:
-    """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself."""
+    """The file that `path` stands for: a run's best checkpoint, an export's weights, or itself.
+
+    A name that timm resolves stands for itself, as FILE:ENTRY does.
+    """
     if str(path) in SHIPPED and not Path(path).exists():
         path = SHIPPED_FOLDER / path
+    elif timm_source(path) or _with_entry(path)[1]:
+        return Path(path)
+    elif str(path).startswith("local-dir:"):
+        path = str(path).removeprefix("local-dir:")
     path = as_stored(local_copy(path))
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
-    for name in (RunFolder.best, EXPORTED_WEIGHTS):
+    for name in (RunFolder.best, *_FOLDER_WEIGHTS):
         if (path / name).is_file():
             return path / name
     raise MissingFileError(
@@ -174,10 +229,19 @@ def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "aver
         weights: Which set of weights to take, as for `load_model`.
     """
     path = weights_file(path)
-    content = read_weights_file(path)
+    if source := timm_source(path):
+        if ":" not in source or (export := _hub_export(source)) is None:
+            return _from_timm(path, source)
+        path = export
+    file, entry = _with_entry(path)
+    path, weights = Path(file).expanduser(), entry or weights
     config = path.with_name("config.json")
-    is_export = path.name == EXPORTED_WEIGHTS and config.is_file()
-    stated = (read_json(config) if is_export else content).get(HEADER)
+    is_export = path.name in _FOLDER_WEIGHTS and config.is_file()
+    beside = read_json(config) if is_export else {}
+    if HEADER not in beside and timm.is_model(str(beside.get("architecture"))):
+        return _from_timm(path, f"local-dir:{path.parent}")
+    content = read_weights_file(path)
+    stated = (beside if is_export else content).get(HEADER)
     if not isinstance(stated, Mapping):
         with _reading(path, "it is incomplete"):
             return _from_state_dict(path, content, weights, None, infer=infer)
@@ -201,6 +265,20 @@ def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "aver
     return SavedModel(path, {uncompiled_name(name): t for name, t in tensors.items()}, stated, loader)
 
 
+def _from_timm(path: Path, name: str) -> SavedModel:
+    """Pretrained weights, as timm loads them."""
+    with torch.random.fork_rng(devices=[]):
+        model: Any = TimmClassifier(name, pretrained=True)
+    config = model.network.pretrained_cfg
+    if type(model.network) is RaNet:  # It normalises inside.
+        model = model.network
+    stated = {"format_version": FORMAT_VERSION, "model": describe_as_built(model)}
+    stated["timm"] = {key: config[key] for key in _TIMM_METADATA if config.get(key)}
+    if labels := timm_labels(config):
+        stated["classes"] = labels
+    return SavedModel(path, model.state_dict(), stated)
+
+
 def exported_part(description: Mapping[str, Any]) -> str:
     """The prefix that an export leaves off. That of a `TimmClassifier` holds timm's own network."""
     return "network." if description["kind"] == "timm" else ""
@@ -210,19 +288,15 @@ def _from_state_dict(
     path: Path, content: dict[str, Any], wanted: str, loader: Statistics | None, *, infer: bool
 ) -> SavedModel:
     """Convert a file that has no description of ours."""
-    sets = weight_sets(content)
-    name = choose_set(list(sets), wanted)
-    if len(sets) > 1 and wanted != name:
-        others = " or ".join(f"weights={other}" for other in sets if other != name)
-        logger.warning("%s holds several sets of weights. Took %s; for another, set %s.", path, name, others)
-    weights = unprefixed(sets[name])
+    weights = unprefixed(choose_set(weight_sets(content), wanted, path))
     if not infer:
         return SavedModel(path, weights, {}, loader)
     if description := published.trained_by_timm(content.get("args")):
         return SavedModel(path, with_prefix("network.", weights), {"model": description}, loader)
     spec, assumed = published.infer_spec(weights, path.stem)
-    if loader is not None and "mean" in assumed:  # What a callback recorded replaces the guess.
-        spec, assumed = spec.replace(**NO_NORMALISATION), assumed | {"mean": loader.mean, "std": loader.std}
+    if loader is not None and not split_statistics(weights)[1]:  # A callback recorded it.
+        spec = spec.replace(**NO_NORMALISATION)
+        assumed = {name: value for name, value in assumed.items() if name not in NO_NORMALISATION}
     description = {"kind": "spec", "spec": spec.to_dict()}
     return SavedModel(path, published.rename(weights), {"model": description}, loader, assumed)
 
@@ -237,12 +311,12 @@ def _holds(model: nn.Module, values: list[float]) -> bool:
     )
 
 
-def _described_as(model: nn.Module, bare: SavedModel) -> SavedModel:
-    """A bare state dict as the weights of `model`, with the mean and std of any normalising layer in it."""
+def _described_as(model: nn.Module, bare: SavedModel, known: Mapping[str, list[float]]) -> SavedModel:
+    """A bare state dict as the weights of `model`, with the mean and std that it holds or that are `known`."""
     description, own = describe_as_built(model), model.state_dict()
     has_such_a_layer = bool(split_statistics(unprefixed(own))[1])
     weights, stored = (bare.weights, {}) if has_such_a_layer else split_statistics(bare.weights)
-    loader = bare.loader
+    loader, stored = bare.loader, stored or dict(known)
     if description["kind"] != "custom":
         description.get("spec", description).update(stored)
     elif stored and not _holds(model, stored["mean"]):
@@ -250,35 +324,45 @@ def _described_as(model: nn.Module, bare: SavedModel) -> SavedModel:
     return SavedModel(bare.path, prefixed_as(own, weights), {"model": description}, loader)
 
 
-def _converted_for(model: nn.Module, saved: SavedModel) -> SavedModel:
+def converted_for(model: nn.Module, saved: SavedModel) -> SavedModel:
     """`saved` with a description, and with its tensors named as in `model`."""
-    model = uncompiled(model)
+    model, stated = uncompiled(model), saved.header.get("model", {})
     if not saved.header:
-        saved = _described_as(model, saved)
+        saved = _described_as(model, saved, {})
+    elif "timm" in saved.header and stated["kind"] == "timm" and type(model) is not TimmClassifier:
+        bare = replace(saved, weights=unprefixed(saved.weights))
+        saved = _described_as(model, bare, {key: stated[key] for key in ("mean", "std")})
     return replace(saved, weights=published.rename(saved.weights)) if type(model) is RaNet else saved
+
+
+def _other_layers(saved: SavedModel, into: nn.Module) -> list[str]:
+    """How the layers that no tensor shows differ between the saved network and `into`."""
+    layers, own = described_layers(saved.header["model"]) if saved.header else None, weightless_layers(into)
+    if layers is None:
+        return []
+    if "timm" in saved.header:  # Other libraries build the same network with more or fewer layers.
+        layers, own = ({k: 1 for k in each if k in nn.modules.activation.__all__} for each in (layers, own))
+    return [
+        f"{layers.get(kind, 0)} {kind} layer(s), not {own.get(kind, 0)}"
+        for kind in layers | own
+        if layers.get(kind) != own.get(kind)
+    ]
 
 
 def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
     """Fill `into`, and return it in eval mode behind any normalisation that the weights expect."""
-    converted, network = _converted_for(into, saved), uncompiled(into)
-    description, own = converted.header["model"], describe_as_built(into)
+    converted, network = converted_for(into, saved), uncompiled(into)
     with _reading(saved.path):
-        if found := differences(description, own):
+        found = differences(converted.header["model"], describe_as_built(into)) or _other_layers(saved, into)
+        if found:
             raise InputError(
-                f"its network has {'; '.join(found)}. Build yours alike, or let the file build its own"
+                f"its network has {'; '.join(found)}. Build yours alike. To fine-tune another network from "
+                "these weights, use init_from= or start_from(network, path)"
             )
     with _naming(saved.path, MisfitError):
         load_weights(network, named_as(network, converted.weights))
-    layers, own_layers = description.get("layers"), weightless_layers(into)
-    if layers is not None and layers != own_layers:
-        logger.warning(
-            "The network in %s had the layers %s, and yours has %s. It may give other logits.",
-            saved.path,
-            layers,
-            own_layers,
-        )
-    if converted.loader != saved.loader:
-        logger.warning("%s has a mean and std, which are applied in front of your network.", saved.path)
+    if "image_shape" in saved.header:
+        note_image_shape(network, saved.header["image_shape"])
     return on_pixels(into, converted.loader).eval()
 
 
@@ -290,14 +374,15 @@ def load_model(
     Args:
         path: A run folder (which stands for its best checkpoint), a checkpoint, an export, or a weights
             file of another group whose layout is known, such as RobustBench's WRNs. With `into`, it can also
-            be any file that holds a state dict. A file can be named by an fsspec URL, and the weights that
-            come with the package by their tag, such as `"ra_wrn_mini.cifar10"`.
+            be any file that holds a state dict. A file can be named by an fsspec URL. Pretrained weights are
+            named as in timm: `"ra_wrn_mini.cifar10"`, `"resnet18.a1_in1k"` or `"hf-hub:org/name"`.
         into: A network of your own to load the weights into. It is left untouched unless every tensor fits
             and it agrees with what the file says about activations, padding and normalisation.
         weights: Which to take from a run with weight averaging: `"averaged"`, which validation scored, or
-            `"live"`, which the optimiser updated. Of another group's file, it can also name an entry.
+            `"live"`, which the optimiser updated. Of another group's file, it can also name an entry,
+            as the path `FILE:ENTRY` does.
         **overrides: Spec fields to replace, such as `activation="relu"`. Use them for what a published
-            file does not state; the values that were assumed are logged. A saved timm model takes only
+            file does not state. A saved timm model takes only
             `mean` and `std`. They cannot be combined with `into`.
 
     Returns:

@@ -12,7 +12,7 @@ from ra_blocks.core.tensor_files import Attributes
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.nares import WRN_34_10, nares_spec
 from ra_blocks.models.presets import CIFAR100_STATISTICS, CIFAR_STATISTICS, NO_NORMALISATION, PRESETS
-from ra_blocks.models.spec import NetworkSpec
+from ra_blocks.models.spec import NetworkSpec, plain
 from ra_blocks.models.weights import Weights, split_statistics
 
 HUB_REPOSITORY = "poloclub/robust-principles"
@@ -34,13 +34,14 @@ class _Layout(NamedTuple):
             since many networks share some names and compute something else.
         template: The spec whose sizes are replaced by those of the file's tensors.
         renames: Regular expressions, applied in order, that turn the file's names into `RaNet`'s.
-        assumed: The template's fields that the tensors cannot confirm.
+        normalises: Whether the family's class normalises inside, and takes its activation as an option.
+            Otherwise it has ReLU, and each training script normalises in its own way.
     """
 
     markers: str
     template: NetworkSpec
     renames: _Renames
-    assumed: tuple[str, ...]
+    normalises: bool = False
 
 
 _TINY_IMAGENET = {"mean": (0.4802, 0.4481, 0.3975), "std": (0.2302, 0.2265, 0.2262), "input_size": 64}
@@ -68,7 +69,7 @@ _LAYOUTS = (
         "init_conv.weight",
         PRESETS["ra_wrn28_10"],
         _DEEPMIND_NAMES,
-        ("activation", "se_activation", "padding", "mean", "std"),
+        normalises=True,
     ),
     _Layout(
         "conv_2d.weight layer_0.0.conv_2d_1.weight",
@@ -76,7 +77,7 @@ _LAYOUTS = (
             activation="silu", padding="right_bottom", block_args={"shortcut_kernel": 3}
         ),
         _DEEPMIND_NAMES,
-        ("activation", "padding", "mean", "std"),
+        normalises=True,
     ),
     _Layout(
         "conv1.weight block1.layer.0.conv1.weight bn1.weight fc.weight",
@@ -89,7 +90,6 @@ _LAYOUTS = (
             r"\.convShortcut\.": ".shortcut.",
             r"^fc\.": "head.fc.",
         },
-        ("activation", "mean", "std"),
     ),
     _Layout(
         "stem.stem.stem.0.weight",
@@ -104,14 +104,13 @@ _LAYOUTS = (
             r"\.proj\.": ".shortcut.",
             r"^fc\.": "head.fc.",
         },
-        ("activation", "stem_activation", "se_activation", "stem", "padding", "mean", "std"),
+        normalises=True,
     ),
     *(
         _Layout(
             f"layer1.0.{last}.weight conv1.weight bn1.weight {head}.weight",
             PRESETS[preset].replace(**changes),
             _RESNET_NAMES,
-            ("activation", "stem_activation", "stem", "padding", "mean", "std"),
         )
         for head, changes in (("fc", {}), ("linear", _CIFAR_RESNET))
         for last, preset in (("conv3", "resnet50"), ("conv2", "resnet18"))
@@ -120,7 +119,6 @@ _LAYOUTS = (
         "layer1.0.conv2.weight layer2.0.shortcut.0.weight conv1.weight linear.weight",
         PRESETS["preact_resnet18_wong"],
         _RESNET_NAMES | {r"\.shortcut\.0\.": ".shortcut.", r"^bn\.": "norm.0."},
-        ("block", "activation", "mean", "std"),
     ),
     _Layout(
         "stem_conv.weight",
@@ -133,7 +131,6 @@ _LAYOUTS = (
             r"\.bn([12])\.": r".norm\1.",
             r"^fc\.": "head.fc.",
         },
-        ("activation", "padding", "mean", "std"),
     ),
 )
 
@@ -162,6 +159,7 @@ def rename(weights: Weights) -> Weights:
 
 
 # RobustBench names its files after their models, and many lack the normalisation that their classes apply.
+_ROBUSTBENCH_NAME = re.compile(r"[A-Z][a-z]+20\d\d[A-Z]")
 _HALVES = {"mean": [0.5], "std": [0.5]}
 _ACTIVATED_SHORTCUT = {"block": "basic"}
 _CIFAR10 = {"mean": (0.4914, 0.482158, 0.446531), "std": (0.247032, 0.243485, 0.261588)}
@@ -243,8 +241,23 @@ def _read_shapes(shapes: dict[str, tuple[int, ...]], template: NetworkSpec) -> d
     return found | {"se_ratio": next(fitting, 4) if gates else None}
 
 
+def _open_fields(layout: _Layout, spec: NetworkSpec, own: Weights) -> list[str]:
+    """The fields in which the users of a layout differ. The names of its tensors fix the rest."""
+    if layout.normalises:
+        return ["activation"]
+    is_as_released = (
+        "stem_conv.weight" in own  # NARes.
+        or "sub_block1.layer.0.conv1.weight" in own  # TRADES.
+        or (spec.stem == "resnet" and spec.num_classes == 1000)  # ImageNet.
+    )
+    fields = [] if is_as_released else ["mean", "std"]
+    if spec.stem == "resnet" and spec.stem_kernel:  # Those who shrink the kernel often drop the pooling too.
+        fields.append("stem")
+    return [*fields, "block"] if spec.block == "raw_shortcut" else fields
+
+
 def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str, Any]]:
-    """The spec of a published state dict, and the fields of it that shapes cannot reveal.
+    """The spec of a published state dict, and the fields of it that neither its tensors nor its name settle.
 
     Args:
         name: The file's name without its suffix. It tells RobustBench's models apart.
@@ -264,7 +277,9 @@ def infer_spec(weights: Weights, name: str = "") -> tuple[NetworkSpec, dict[str,
         statistics: dict[int, dict[str, Any]] = {100: CIFAR100_STATISTICS, 200: _TINY_IMAGENET}
         spec = spec.replace(**statistics.get(spec.num_classes, {}))
     spec = spec.replace(**_robustbench_fields(name, spec) | stored)
-    return spec, {field: getattr(spec, field) for field in layout.assumed if field not in stored}
+    is_released = _ROBUSTBENCH_NAME.match(name) or f"{name}.pt" in HUB_FILES.values()
+    fields = [] if is_released else _open_fields(layout, spec, own)
+    return spec, {field: plain(getattr(spec, field)) for field in fields if field not in stored}
 
 
 def trained_by_timm(arguments: object) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -26,6 +27,21 @@ def check_timm_name(name: object) -> str:
     return name
 
 
+def names_weights(name: object) -> bool:
+    """Whether a name for timm has a tag or a source, and so stands for trained weights."""
+    return isinstance(name, str) and any(mark in name for mark in ".:/") and not name.endswith(".untrained")
+
+
+def timm_source(path: object) -> str | None:
+    """The name under which timm has the weights that `path` stands for, unless it is meant as a file."""
+    name = str(path)
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        return name
+    tagged = name.removeprefix("timm/")
+    is_known = timm.is_model(tagged) and tagged in timm.list_pretrained(f"{tagged.partition('.')[0]}.*")
+    return tagged if is_known and not Path(name).exists() else None
+
+
 class TimmClassifier(nn.Module):
     """Any timm model, with its input normalisation moved inside so that it takes pixels in [0, 1].
 
@@ -35,6 +51,7 @@ class TimmClassifier(nn.Module):
         name: A name for `timm.create_model`, such as `"resnet18.a1_in1k"`, `"hf-hub:org/name"` or
             `"local-dir:folder"`.
         pretrained: Whether to load the model's pretrained weights, which timm downloads if need be.
+            `None` loads them if the name has a tag or a source.
         input_size: The images' (height, width). A model from timm's registry that has a fixed input size,
             such as a ViT, is built for it. `None` takes the size in the model's `pretrained_cfg`.
         mean: What to subtract from the pixels: one value for each channel, or a list of one for all.
@@ -59,14 +76,14 @@ class TimmClassifier(nn.Module):
         self,
         name: str,
         *,
-        pretrained: bool = False,
+        pretrained: bool | None = None,
         input_size: Sequence[int] | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         **args: Any,
     ) -> None:
         super().__init__()
-        check_bool("pretrained", pretrained)
+        pretrained = names_weights(name) if pretrained is None else check_bool("pretrained", pretrained)
         if input_size:
             sides = tuple(input_size) if isinstance(input_size, Sequence) else input_size
             input_size = check_size("input_size", sides)

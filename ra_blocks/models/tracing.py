@@ -201,9 +201,20 @@ def stated_size(model: nn.Module) -> tuple[int, int] | None:
     return None
 
 
+def note_image_shape(model: nn.Module, shape: Sequence[int]) -> None:
+    """Record the (channels, height, width) that a network is trained on, for its checkpoints and exports."""
+    vars(getattr(model, "_orig_mod", model))["_trained_image_shape"] = list(shape)
+
+
+def noted_image_shape(model: nn.Module) -> list[int] | None:
+    return next(filter(None, (vars(module).get("_trained_image_shape") for module in model.modules())), None)
+
+
 def _sizes_to_try(model: nn.Module, first: nn.Conv2d | None) -> Iterator[tuple[int, int]]:
     if stated := stated_size(model):
         yield stated
+    if noted := noted_image_shape(model):
+        yield noted[-2], noted[-1]
     sides = (224, 32, 64, 28) if first is not None and first.stride[0] > 1 else (32, 28, 64, 224)
     yield from ((side, side) for side in sides)
 

@@ -40,15 +40,27 @@ def weight_sets(content: Mapping[str, Any]) -> dict[str, Weights]:
     return found
 
 
-def choose_set(names: list[str], wanted: str) -> str:
-    """The entry that is `wanted`: by its name, or as the averaged or the live weights."""
-    if check_choice("weights", wanted, (*AVERAGED_OR_LIVE, *filter(None, names))) not in AVERAGED_OR_LIVE:
-        return wanted
+def choose_set(sets: Mapping[str, Weights], wanted: str, path: object) -> Weights:
+    """The set that is `wanted`: by its name, or as the averaged or the live weights."""
+    if check_choice("weights", wanted, (*AVERAGED_OR_LIVE, *filter(None, sets))) not in AVERAGED_OR_LIVE:
+        return sets[wanted]
     # DM-Improves-AT keeps its average under the usual name, and calls the live weights unaveraged.
-    live = [name for name in names if name.startswith("unaveraged")]
-    averaged = [name for name in names if name not in live and (live or _AVERAGED.search(name))]
-    live = live or [name for name in names if name not in averaged]
-    return [*averaged, *live][0] if wanted == "averaged" else [*live, *averaged][0]
+    live = [name for name in sets if name.startswith("unaveraged")]
+    averaged = [name for name in sets if name not in live and (live or _AVERAGED.search(name))]
+    live = live or [name for name in sets if name not in averaged]
+    first, *others = (averaged or live) if wanted == "averaged" else (live or averaged)
+    chosen = unprefixed(sets[first])
+
+    def is_rival(other: Weights) -> bool:
+        """A set of other tensors beside the usual entry belongs to a loss or an optimiser."""
+        if other.keys() != chosen.keys():
+            return first not in _USUAL and 2 * len(other) > len(chosen)
+        return not all(torch.equal(t, other[name]) for name, t in chosen.items() if isinstance(t, Tensor))
+
+    if rivals := [name for name in others if is_rival(unprefixed(sets[name]))]:
+        names = " or ".join(f"{path}:{name}" for name in (first, *rivals))
+        raise InputError(f"it holds several sets of weights. Name one, as {names}")
+    return sets[first]
 
 
 def _renamed(weights: Mapping[str, Tensor], rename: Callable[[str], str | None]) -> Weights:

@@ -6,12 +6,13 @@ import math
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from timm.models import get_model_args
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import Classifier
 from ra_blocks.attacks.norms import format_eps
-from ra_blocks.core.arguments import check_int, check_mapping, check_size
+from ra_blocks.core.arguments import check_choice, check_int, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
@@ -43,11 +44,15 @@ from ra_blocks.models.loading import (
 )
 from ra_blocks.models.spec import BLOCKS, STEMS
 from ra_blocks.models.timm_registry import GENERIC, RETROFITTED
+from ra_blocks.models.tracing import noted_image_shape
 from ra_blocks.models.weights import uncompiled, uncompiled_name
 from ra_blocks.records.result_files import may_be_result
 
 PREPROCESSING = "preprocessing"
 """Its key in the header of a checkpoint or an export."""
+
+CUSTOM = "a custom network: build it and call load_model(folder, into=network) of ra_blocks"
+"""The architecture of an export that timm cannot build. timm's refusal quotes it."""
 
 logger = logging.getLogger("ra_blocks")
 
@@ -65,8 +70,10 @@ def preprocessing_of(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def timm_transform(header: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of timm's data config that prepare an image as the run did, with a warning where none do."""
-    if PREPROCESSING not in header or "image_shape" not in header:
+    if "image_shape" not in header:
         return {}
+    if PREPROCESSING not in header:  # A loader of the user's own made them.
+        return {} if min(header["image_shape"][1:]) > 128 else {"crop_pct": 1.0}
     stated, size = check_mapping(PREPROCESSING, header[PREPROCESSING]), header["image_shape"][1:]
     resize, mode = stated.get("resize"), "center"
     if isinstance(resize, Sequence):
@@ -79,11 +86,29 @@ def timm_transform(header: Mapping[str, Any]) -> dict[str, Any]:
     if resize is False or [math.floor(side / share) for side in size] != resized:
         logger.warning(
             "timm's transform cannot repeat data.resize=%s with a crop of %s×%s px, so config.json only "
-            "comes near it. Resize and crop the images yourself.",
+            "comes near it. README.md has the exact steps.",
             str(resize).lower(),
             *size,
         )
     return {"interpolation": stated.get("interpolation"), "crop_pct": share, "crop_mode": mode}
+
+
+def preparing_code(header: Mapping[str, Any]) -> str:
+    """Python that makes `pixels` of a PIL `image` exactly as the run did, which timm's transform may not."""
+    if PREPROCESSING not in header or "image_shape" not in header:
+        return ""
+    channels, height, width = (check_int("image_shape", side) for side in header["image_shape"])
+    resize, name = (header[PREPROCESSING].get(key) for key in ("resize", "interpolation"))
+    method = (
+        f"Image.Resampling.{check_choice('interpolation', str(name).upper(), Image.Resampling.__members__)}"
+    )
+    lines = [f'image = ImageOps.exif_transpose(image).convert("{"L" if channels == 1 else "RGB"}")']
+    if resize is None:
+        lines.append(f"image = ImageOps.cover(image, ({width}, {height}), {method})")
+    elif resize:
+        sides = list(check_size("resize", resize)) if isinstance(resize, Sequence) else [int(resize)]
+        lines.append(f"image = F.resize(image, {sides}, {method})")
+    return "\n".join([*lines, f"pixels = F.to_tensor(F.center_crop(image, [{height}, {width}]))[None]"])
 
 
 @dataclass(frozen=True)
@@ -104,6 +129,7 @@ class _Export:
 
 
 def _from_module(module: nn.Module) -> _Export:
+    shape = noted_image_shape(module)
     if type(module) is Classifier and module.output is None:
         statistics = module.statistics
         module = module.network
@@ -112,6 +138,7 @@ def _from_module(module: nn.Module) -> _Export:
     described = header(
         module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
     )
+    described |= {"image_shape": shape} if shape else {}
     # A network that normalises inside takes the loader's statistics over, so that timm gives it pixels too.
     if inside := statistics_behind(described["model"], statistics):
         description = described["model"]
@@ -156,10 +183,30 @@ def _results_of_run(saved: SavedModel, described: Mapping[str, Any], model: nn.M
     ]
 
 
+def _at_trained_size(described: dict[str, Any]) -> dict[str, Any]:
+    """The header with its images' size in place of the architecture's, unless the layers depend on that."""
+    described = copy.deepcopy(described)
+    description = described["model"]
+    fields = description.get("spec", description)
+    is_free = not needs_code(description) and not _registered_parts(description)
+    if is_free and "image_shape" in described and ("spec" in description or not _is_fixed(description)):
+        fields["input_size"] = list(described["image_shape"][1:])
+    return described
+
+
+def _is_fixed(description: Mapping[str, Any]) -> bool:
+    return getattr(timm.get_pretrained_cfg(description["name"]), "fixed_input_size", False)
+
+
 def _write_timm_config(path: Path, described: Mapping[str, Any]) -> None:
     """Write config.json in a form from which timm can build the network too."""
-    description = described["model"]
-    data = timm_transform(described)
+    description, source = described["model"], described.get("timm", {})
+    config = {HEADER: dict(described), "label_names": described.get("classes")}
+    if needs_code(description):
+        write_json(path, {"architecture": CUSTOM, "pretrained_cfg": {}, **config})
+        return
+    config["label_descriptions"] = source.get("label_descriptions")
+    data = source | timm_transform(described)
     if description["kind"] == "spec":
         args = {"spec": description["spec"], "global_pool": description["global_pool"]}
         network: Any = timm.create_model(GENERIC, device="meta", **args)
@@ -171,7 +218,6 @@ def _write_timm_config(path: Path, described: Mapping[str, Any]) -> None:
         pixels = {"mean": [0.0], "std": [1.0]} if "epoch" in described else {}
         stated = description if description["kind"] == "timm" else described.get("loader") or pixels
         data |= {key: stated[key] for key in ("mean", "std") if key in stated}
-    config = {HEADER: dict(described), "label_names": described.get("classes")}
     if edits := description.get("retrofit"):
         base_args = get_model_args(network, args)
         config["architecture"], args = RETROFITTED, {}
@@ -213,7 +259,7 @@ def _model_card(export: _Export, results: Sequence[Result]) -> str:
         name=description.get("subclass") or description.get("class"),
         is_retrofitted=described.get("retrofitted", False),
         loader=described.get("loader"),
-        has_transform=PREPROCESSING in described,
+        preparing=preparing_code(described),
         description=fields,
         size="" if parameters is None else f" with {parameters:,} parameters",
         foreign=_registered_parts(description),
@@ -246,12 +292,7 @@ def _write(folder: Path, export: _Export, card: str) -> None:
                     f"Cannot write the weights to {folder} ({error}). "
                     "Free some space, or choose another folder."
                 ) from None
-            if needs_code(description):
-                write_json(
-                    draft / "config.json", {HEADER: described, "label_names": described.get("classes")}
-                )
-            else:
-                _write_timm_config(draft / "config.json", described)
+            _write_timm_config(draft / "config.json", described)
             (draft / "README.md").write_text(card, encoding="utf-8")
             # safetensors writes a file that only its owner can read.
             shutil.copymode(draft / "README.md", draft / EXPORTED_WEIGHTS)
@@ -270,7 +311,7 @@ def export_model(
     A network whose code is your own is loaded with `load_model(folder, into=network)` instead.
 
     Args:
-        path: A run folder, a checkpoint, an export or a published weights file, as for `load_model`. It can
+        path: A run folder, a checkpoint, an export or pretrained weights, as for `load_model`. It can
             also be a network in memory, or a training method that holds one.
         output_dir: The folder to write, which must be new or empty. It appears whole or not at all.
         results: Further results for the model card, which must have been measured on these weights.
@@ -284,25 +325,14 @@ def export_model(
         InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
 
     Examples:
-        Usually `path` is a run folder. Here it is a very small network in the layout of NARes's files.
-
         >>> import os
-        >>> import torch
-        >>> from torch import nn
         >>> from ra_blocks import export_model, load_model
-        >>> layers = {"stem_conv": nn.Conv2d(3, 4, 3, bias=False), "norm1": nn.BatchNorm2d(4)}
-        >>> for i in (1, 2):
-        ...     layers[f"blocks.0.layer.0.bn{i}"] = nn.BatchNorm2d(4)
-        ...     layers[f"blocks.0.layer.0.conv{i}"] = nn.Conv2d(4, 4, 3, bias=False)
-        >>> layers["fc"] = nn.Linear(4, 10)
-        >>> weights = {f"{n}.{k}": t for n, layer in layers.items() for k, t in layer.state_dict().items()}
-        >>> torch.save(weights, "published.pt")
-        >>> export_model("published.pt", "exported")
+        >>> export_model("ra_wrn_tiny.digits", "exported")  # Usually a run folder.
         []
         >>> sorted(os.listdir("exported"))
         ['README.md', 'config.json', 'model.safetensors']
         >>> load_model("exported").spec.widths
-        (4,)
+        (8, 32, 64)
     """
     source = path if isinstance(path, nn.Module) else read_saved_model(path)
     folder = Path(output_dir).expanduser()
@@ -324,5 +354,7 @@ def export_model(
         if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
             raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
     listed = [*export.results, *results]
+    shape = {"image_shape": results[0].protocol["image_shape"]} if results else {}
+    export = replace(export, header=_at_trained_size(shape | export.header))
     _write(folder, export, _model_card(export, listed))
     return listed

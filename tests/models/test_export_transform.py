@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from support import QUICK, ROOT, TINY_MODEL, class_folders, save_image
+from torchvision.transforms import functional
 
 from lightning_modules.data import read_folder
 from lightning_modules.data.image_files import ImageFiles
 from ra_blocks import export_model, load_model
-from ra_blocks.records.export import timm_transform
+from ra_blocks.records.export import preparing_code, timm_transform
 
 
 def header(size, resize):
@@ -34,6 +35,15 @@ def test_timm_makes_the_same_image(size, resize, caplog):
 def test_what_timm_cannot_repeat_is_a_warning(size, resize, caplog):
     timm_transform(header(size, resize))
     assert "cannot repeat" in caplog.text
+
+
+@pytest.mark.parametrize("resize", [None, False, 16, [10, 20]])
+def test_the_cards_code_makes_the_same_image(resize):
+    save_image(Path("new.png"), (41, 67))
+    ours = ImageFiles(["new.png"], size=(8, 12), resize=resize, interpolation="lanczos")[torch.tensor([0])]
+    names = {"Image": Image, "ImageOps": ImageOps, "F": functional, "image": Image.open("new.png")}
+    exec(preparing_code(header((8, 12), resize)), names)
+    assert torch.equal(names["pixels"], ours / 255)
 
 
 def test_the_manual_classifies_a_photograph_as_the_run_does(ra):

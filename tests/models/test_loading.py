@@ -65,13 +65,13 @@ def test_the_spec_is_inferred_from_shapes(spec, prefix, wrapped, caplog):
     loaded = load_model("w.pt")
     assert loaded.spec == spec and not loaded.training
     assert torch.equal(loaded(x := torch.rand(1, 3, 32, 32)), model(x))
-    assert "activation=silu" in caplog.text and "mean=" in caplog.text
+    assert "It gets silu" in caplog.text
 
 
 def test_assumptions_can_be_overridden(caplog):
     torch.save(as_published(RaNet(WRN)), "w.pt")
     assert load_model("w.pt", activation="relu", padding="symmetric").spec.activation == "relu"
-    assert "padding" not in caplog.text and "std=" in caplog.text
+    assert not caplog.text
 
 
 def as_nares_saves(weights):

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import re
 from collections import OrderedDict
 
 import numpy as np
@@ -108,8 +109,20 @@ def test_trades_with_its_unused_stage():
 
 def test_wongs_shortcut_takes_the_raw_input_and_the_old_preset_keeps_its_own():
     spec = get_spec("preact_resnet18_wong")
-    assert_loads(*preact_resnet(normalised(spec.mean, spec.std), raw_shortcut=True))
-    assert load_model("w.pt").spec.block == spec.block != get_spec("preact_resnet18").block == "basic"
+    saved = preact_resnet(normalised(spec.mean, spec.std), raw_shortcut=True)
+    with pytest.raises(InputError, match="which mean, std, block") as refusal:
+        assert_loads(*saved)
+    assert_loads(*saved, **eval(f"dict({re.search(r'layout have (.*?)[.] Pass', str(refusal.value))[1]})"))
+    assert spec.block != get_spec("preact_resnet18").block == "basic"
+
+
+def test_sets_of_weights_that_nothing_tells_apart_must_be_named():
+    weights, logits = trades_wrn(IMAGES)
+    content = {"student": weights, "teacher": weights | {"fc.bias": weights["fc.bias"] + 1}}
+    with pytest.raises(InputError, match=r"w\.pt:student or w\.pt:teacher"):
+        assert_loads(content, logits)
+    torch.testing.assert_close(load_model("w.pt:teacher")(IMAGES), logits + 1, atol=1e-4, rtol=1e-4)
+    assert_loads({"loss": {"weight": torch.ones(10)}, "model": weights, "copy": weights}, logits)
 
 
 def test_robustbench_files_are_told_apart_by_their_names():
@@ -127,23 +140,22 @@ def test_a_stored_mean_and_std_are_applied():
     assert_loads(under("module.", weights | {k: v.view(1, 3, 1, 1) for k, v in stored.items()}), logits)
 
 
-def test_dm_improves_at_keeps_its_average_under_the_usual_name(caplog):
+def test_dm_improves_at_keeps_its_average_under_the_usual_name():
     weights, logits = swish_wrn(normalised((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)))
     live = weights | {"logits.bias": weights["logits.bias"] + 1}
     content = {"model_state_dict": under("module.0.", weights), "epoch": 400}
     content["unaveraged_model_state_dict"] = under("module.0.", live)
     assert_loads(content, logits)
-    assert "Took model_state_dict; for another, set weights=unaveraged_model_state_dict" in caplog.text
     assert_loads(content, logits + 1, weights="live")
 
 
-def small_resnet():
+def small_resnet(classes=5):
     torch.manual_seed(0)
-    return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=5).eval()
+    return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], classes).eval()
 
 
 def test_the_ra_authors_baselines_with_a_numpy_score():
-    model = small_resnet()
+    model = small_resnet(1000)
     content = {"state_dict": under("module.", model.state_dict()), "best_prec1": np.float64(56.05)}
     assert_loads(content, model(normalised((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))))
 
@@ -174,7 +186,7 @@ def test_timms_training_script_names_its_network(caplog):
     content["args"] = argparse.Namespace(**arguments)
     nn.init.ones_(averaged.classifier.bias)
     assert_loads(content, averaged(2 * IMAGES - 1))
-    assert "Took state_dict_ema; for another, set weights=state_dict" in caplog.text
+    assert not caplog.text
     assert_loads(content, live(2 * IMAGES - 1), weights="state_dict")
     with pytest.raises(InputError, match="state_dict_ema"):
         load_model("w.pt", weights="ema")

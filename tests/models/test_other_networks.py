@@ -73,10 +73,12 @@ def test_the_stages_of_other_families_are_their_papers():
     )
 
 
-def test_a_module_that_states_no_size_says_which_was_used(caplog):
+def test_a_module_that_states_no_size_needs_one_unless_it_takes_no_other():
     model = PreActResNet()
-    assert cost(model) == cost(model, input_size=32) != cost(model, input_size=(3, 16, 24))
-    assert caplog.text.count("measured at 32×32 px") == 1 and model.training
+    with pytest.raises(InputError, match="input_size=32"):
+        cost(model)
+    assert cost(model, input_size=32) != cost(model, input_size=(3, 16, 24)) and model.training
+    assert cost(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))).macs == 7840
 
 
 def test_a_retrofit_meets_the_principles_that_it_applies():

@@ -277,7 +277,7 @@ def test_what_cannot_be_changed_is_named_with_its_reason():
 
 
 @pytest.mark.parametrize("left_out", [{"stem": False}, {"se_ratio": None}, {"activation": None}])
-def test_each_principle_can_be_left_out(left_out, caplog):
+def test_each_principle_can_be_left_out(left_out, capsys):
     model = retrofit(PreActResNet(pool=True), **left_out)
     found = {
         "stem": type(model.pool) is not nn.MaxPool2d,
@@ -285,7 +285,7 @@ def test_each_principle_can_be_left_out(left_out, caplog):
         "activation": hasattr(model, "rerouted"),
     }
     assert found == {name: name not in left_out for name in found}
-    assert caplog.text.count("Changed:") == 2
+    assert capsys.readouterr().out.count("Changed:") == 2
 
 
 def test_patch_stems_keep_their_shape_at_any_size_and_patch():

@@ -31,6 +31,7 @@ from ra_blocks import (
 )
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.edits import relaxation
+from ra_blocks.models.tracing import note_image_shape
 
 IMAGES = random_images(8, 3, 32, 32)
 LOADER = DataLoader(TensorDataset(IMAGES, torch.arange(8) % 4), 4)
@@ -135,11 +136,29 @@ def test_networks_that_an_earlier_release_pickled_whole_give_its_outputs():
     torch.testing.assert_close(outputs, stored["outputs"])
 
 
-def test_loading_into_the_unedited_network_warns(caplog):
-    swap_activations(model := NETWORKS["timm"]())
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_network_of_other_layers_is_refused_and_left_as_it_was(kind):
+    swap_activations(edited := NETWORKS[kind]())
+    plain = NETWORKS[kind]()
+    for folder, saved, other in (("edited", edited, plain), ("plain", plain, edited)):
+        export_model(saved, folder)
+        before = snapshot(other)
+        with pytest.raises(InputError, match="ReLU6 layer"):
+            load_model(folder, into=other)
+        assert snapshot(other) == before
+    with pytest.raises(RuntimeError, match="load_model"):
+        timm.create_model("local-dir:edited", pretrained=True)
+
+
+@pytest.mark.parametrize(
+    "build", [*NETWORKS.values(), lambda: timm.create_model("test_resnet", num_classes=4)]
+)
+def test_an_export_states_the_size_that_was_trained_on(build):
+    note_image_shape(model := build(), (3, 16, 24))
     export_model(model, "export")
-    load_model("export", into=NETWORKS["timm"]())
-    assert "'ReLU6'" in caplog.text and "may give other logits" in caplog.text
+    config = timm.data.resolve_model_data_config(timm.create_model("local-dir:export"))
+    assert config["input_size"] == (3, 16, 24) and config["crop_pct"] == 1
+    assert "16, 24" in Path("export/README.md").read_text()
 
 
 def test_a_subclass_rebuilds_itself_where_it_is_defined():
