@@ -13,9 +13,10 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_modules.jobs.evaluate_inputs import EvalConfig, Inputs, compose_eval, load_inputs
+from lightning_modules.jobs.networks import SpecModel, parse_model
 from lightning_modules.jobs.overrides import (
     Command,
     combinations,
@@ -47,6 +48,7 @@ from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import choose_samples
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import Context, ModelRecord
+from ra_blocks.evaluation.wrappers import as_module
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
 from ra_blocks.models.spec import saved_spec
@@ -95,7 +97,10 @@ def plan_evaluations(command: Command) -> dict[str, Command]:
         runs = _runs_in(typed_path(overrides, "checkpoint"))
         if not runs:
             jobs[varied] = overrides
+        source = typed_path(overrides, "transfer.source")
         for run in runs:
+            if source and len(runs) > 1 and Path(source).expanduser().resolve() == run.folder.resolve():
+                continue  # An attack on its own weights would be no transfer.
             name = f"{run.folder.name},{varied}" if varied else run.folder.name
             jobs[name] = [f"checkpoint={quoted(str(run.folder))}", *without(overrides, "checkpoint")]
             _check_parts(run, Command("eval", jobs[name], command.config_dir))
@@ -165,6 +170,7 @@ def evaluate_saved(command: Command) -> Path:
     config = EvalConfig.of(command)
     placement, inputs = config.trainer.place(), load_inputs(config)
     destination = _destination(config, inputs)
+    _refuse_random_weights(config, inputs, destination.logits)
     file, present = destination.file, len(inputs.images.labels.unique())
     classes = present if present == inputs.outputs else f"{present:,} of the model's {inputs.outputs:,}"
     show_splits({config.split: inputs.images}, classes, inputs.notes)
@@ -198,6 +204,22 @@ def evaluate_saved(command: Command) -> Path:
     return file
 
 
+def _refuse_random_weights(config: EvalConfig, inputs: Inputs, logits: Tensor) -> None:
+    """Weights that nothing has loaded come out differently when the model is built again."""
+    if config.checkpoint is not None or config.model.get("pretrained") is False:
+        return
+    named = parse_model(config.model)
+    if isinstance(named, SpecModel) or named.retrofit is not None:  # New layers start at random on purpose.
+        return
+    again = as_module(named.build(pretrained=True)).cpu()
+    has_other_logits = differ(logits, _witness_logits(again, inputs))
+    if has_other_logits and weights_hash(again) != weights_hash(inputs.model.network):
+        raise InputError(
+            f"{inputs.model.name} has random weights, which differ each time that it is built. "
+            "Name the trained ones with checkpoint=FILE."
+        )
+
+
 def _in_process(config: EvalConfig, destination: _Destination) -> None:
     import_modules(config.imports)
     _measure(config, load_inputs(config), destination)
@@ -225,12 +247,6 @@ def _measure(config: EvalConfig, inputs: Inputs, destination: _Destination) -> N
         return
     if result.curve:
         plot_curves({result.suite: result}, figure)
-    warnings = list(inputs.warnings)
-    if config.checkpoint is None and result.clean_accuracy <= min(2 / result.protocol["classes"], 0.6):
-        warnings.append(
-            f"Clean accuracy is near chance. Does {model.name} load its weights, or need checkpoint=FILE?"
-        )
-        warn(warnings[-1])
     network = describe(model.network) | model.code | {"params": count_parameters(model.network)}
     context: Context = {
         "command": str(config.command),
@@ -243,12 +259,12 @@ def _measure(config: EvalConfig, inputs: Inputs, destination: _Destination) -> N
     }
     if source:
         context["transfer_source"] = str(config.arguments["source"])
-    dataclasses.replace(result, context=context, warnings=warnings + result.warnings).save(file)
+    dataclasses.replace(result, context=context, warnings=inputs.warnings + result.warnings).save(file)
 
 
 def _destination(config: EvalConfig, inputs: Inputs) -> _Destination:
     """Finding it writes nothing."""
-    arguments, logits = config.arguments, _witness_logits(inputs)
+    arguments, logits = config.arguments, _witness_logits(inputs.model.network, inputs)
     sources = [] if inputs.source is None else [weights_hash(inputs.source)]
     model = weights_hash(inputs.model.network), inputs.model.code
     identity = digest(_request(config), *model, _images_checksum(config, inputs), *sources)
@@ -299,13 +315,13 @@ def _images_checksum(config: EvalConfig, inputs: Inputs) -> str:
     return images.checksum(choose_samples(images.labels, *sampling))
 
 
-def _witness_logits(inputs: Inputs) -> Tensor:
+def _witness_logits(network: nn.Module, inputs: Inputs) -> Tensor:
     """Some logits of a few images, clean and with noise. Rounding, for one, leaves a clean image as it is."""
     images = inputs.images[torch.linspace(0, len(inputs.images) - 1, _WITNESS_IMAGES).long()]
     noisy = (images + 0.1 * uniform(images, seeded_generator("witness"))).clamp(0, 1)
-    with untouched(inputs.model.network):
+    with untouched(network):
         seed_globally(0)
-        logits = logits_of(inputs.model.network, torch.cat([images, noisy]))
+        logits = logits_of(network, torch.cat([images, noisy]))
     return torch.cat([logits[:, :_WITNESS_CLASSES], logits.amax(1, keepdim=True)], 1).nan_to_num(0, 0, 0)
 
 

@@ -2,16 +2,18 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ra_blocks.attacks.attack import Attack
-from ra_blocks.attacks.classifier import forward_logits
+from ra_blocks.attacks.classifier import Network, forward_logits
 from ra_blocks.attacks.noise import Generators, draw_seed
 from ra_blocks.attacks.norms import DEFAULT_NORM, NORMS
 from ra_blocks.attacks.objectives import logits_of
@@ -117,6 +119,23 @@ def _silenced(name: str) -> Iterator[None]:
         logger.disabled = disabled
 
 
+def _on_canvas(
+    search: Callable[[Network, Tensor], Tensor], model: Network, images: Tensor, norm: str
+) -> Tensor:
+    """Run the reference's Square attack as `search`, within a margin that the model never sees if need be.
+
+    Under L2 and L1 it starts from tiles of a fifth of the height, and fails where those overhang the image.
+    """
+    height, width = images.shape[-2:]
+    tile, offset = height // 5, height % 5 // 2
+    fits = tile == 1 or (tile > 1 and all(offset <= side % tile for side in (height, width)))
+    if norm == "Linf" or (fits and width >= 5):
+        return search(model, images)
+    tile = math.ceil(height / 5)
+    canvas = F.pad(images, (0, max(-width % tile, 5 - width), 0, -height % 5))
+    return search(lambda x: model(x[..., :height, :width].contiguous()), canvas)[..., :height, :width]
+
+
 @dataclass(frozen=True, kw_only=True)
 class AutoAttackStage(Attack):
     """One attack of AutoAttack, run by the reference code in pyautoattack.
@@ -147,17 +166,31 @@ class AutoAttackStage(Attack):
 
     @_silenced("auto-attack")  # It would repeat, for every stage and chunk, what our checks say once.
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        def logits(x: Tensor) -> Tensor:
+            found = forward_logits(model, x).to(torch.float32, copy=True)  # Square writes into them.
+            if self.stage in ("apgd-t", "apgd-dlr") and (missing := 4 - found.shape[1]) > 0:
+                # The DLR loss reads the four highest logits. These classes never win, and are no targets.
+                return torch.cat([found, (found.amin(1, keepdim=True) - 1).expand(-1, missing)], 1)
+            return found
+
+        def run(network: Network, x: Tensor) -> Tensor:
+            reference = self._reference(network, x.device)
+            return reference.run_standard_evaluation(x, labels, batch_size=self.batch_size)[0]
+
+        return _on_canvas(run, logits, images, self.norm) if self.stage == "square" else run(logits, images)
+
+    def _reference(self, model: Network, device: torch.device) -> Any:
         from pyautoattack import AutoAttack
 
         version = "standard" if self.draws is None else "rand"
         reference = AutoAttack(
-            model, norm=self.norm, eps=self.eps, seed=self.seed, version=version, device=images.device
+            model, norm=self.norm, eps=self.eps, seed=self.seed, version=version, device=device
         )
         reference.attacks_to_run = [self.stage]
         reference.apgd.eot_iter = self.draws or 1
         for targeted in (reference.apgd_targeted, reference.fab):  # Under L1, APGD-T has five to begin with.
             targeted.n_target_classes = min(targeted.n_target_classes, self.targets)
-        return reference.run_standard_evaluation(images, labels, batch_size=self.batch_size)[0]
+        return reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,19 +205,22 @@ class Square(Attack):
 
     @staticmethod
     def suits(images: Tensor, norm: str) -> bool:
-        """Whether the reference can run: it knows three norms, and its windows need five pixels a side."""
-        return norm in _REFERENCE_NORMS and images.dim() == 4 and min(images.shape[2:]) >= 5
+        """Whether the reference can run: it knows three norms, and takes only images."""
+        return norm in _REFERENCE_NORMS and images.dim() == 4
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         from pyautoattack.square import SquareAttack
 
-        attack = SquareAttack(
-            lambda x: logits_of(model, x),
-            norm=self.norm,
-            eps=self.eps,
-            n_queries=self.queries,
-            seed=draw_seed(generator),
-            resc_schedule=self.queries >= 500,
-            device=images.device,
-        )
-        return attack.perturb(images, labels)
+        def run(network: Network, x: Tensor) -> Tensor:
+            attack = SquareAttack(
+                network,
+                norm=self.norm,
+                eps=self.eps,
+                n_queries=self.queries,
+                seed=draw_seed(generator),
+                resc_schedule=self.queries >= 500,
+                device=x.device,
+            )
+            return attack.perturb(x, labels)
+
+        return _on_canvas(run, lambda x: logits_of(model, x), images, self.norm)

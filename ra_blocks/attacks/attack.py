@@ -15,15 +15,18 @@ from ra_blocks.attacks.classifier import (
     Statistics,
     as_labels,
     check_label_values,
+    check_logits,
     check_pixels,
     class_numbers,
     on_pixels,
+    refuse_training_twice,
 )
 from ra_blocks.attacks.noise import Generators, fresh_generator
 from ra_blocks.attacks.norms import Threat, parse_eps
+from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.guard import BATCHNORM_MODES, untouched
+from ra_blocks.core.guard import BATCHNORM_MODES, is_device_error, untouched
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,10 @@ class Attack(ABC):
         return False
 
     def normalized(self, mean: ChannelValues, std: ChannelValues) -> "NormalizedAttack":
-        """This attack for a loader that normalises with `mean` and `std`, and a model that expects that.
+        """This attack for a loader that normalises with `mean` and `std`.
 
         It is called like an attack. It takes and returns normalised images, and `eps` stays in pixel units.
+        A model that normalises inside is attacked on the pixels.
         """
         if (statistics := Statistics.parse(mean, std)) is None:
             raise InputError("Pass mean and std, as the loader's Normalize has them.")
@@ -107,7 +111,13 @@ class Attack(ABC):
         check_pixels(images)
         given, labels = labels, as_labels(labels)
         check_label_values(given)
-        return self.on_checked(model, images, labels, generator)
+        try:
+            return self.on_checked(model, images, labels, generator)
+        except (IndexError, RuntimeError) as error:
+            if not is_device_error(error):  # Checking the labels beforehand would cost every call a pass.
+                with untouched(model):
+                    check_logits(logits_of(model, images), labels)
+            raise
 
     def on_checked(
         self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators | None
@@ -149,6 +159,8 @@ class NormalizedAttack:
     def __call__(
         self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
     ) -> Tensor:
+        if getattr(model, "training", False):
+            refuse_training_twice(model, self.statistics)
         pixels = self.statistics.to_pixels(images)
         if len(pixels):
             check_pixels(pixels, self.statistics)

@@ -1,9 +1,10 @@
 """What a classifier takes and gives: pixels in [0, 1], logits and labels, however others pack them."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from ra_blocks.core.arguments import check_number
 from ra_blocks.core.devices import sent_to
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.guard import device_of, eagerly, untouched
+from ra_blocks.core.passes import uncounted
 
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor
@@ -18,40 +21,56 @@ ChannelValues = float | Sequence[float] | Tensor
 PIXEL_TOLERANCE = 1e-5
 
 ABSORBED = "_absorbed_statistics"
-"""The attribute of a loaded network whose own normalisation has taken over that of its loader."""
+_TRAINED_BEHIND = "_trained_behind"
+"""The attribute in which `trained_behind` keeps its note."""
 
 
-def as_logits(output: object) -> Tensor:
-    """The logits within what a network returned, where there can be no doubt about which they are."""
+def _matrices(output: object) -> dict[Any, Tensor]:
+    """What could be logits in a network's output, by key or position."""
+    if not isinstance(output, Mapping):
+        output = dict(enumerate(output)) if isinstance(output, Sequence) else {}
+    return {
+        key: v
+        for key, v in output.items()
+        if isinstance(v, Tensor) and v.dim() == 2 and v.is_floating_point()
+    }
+
+
+def _main_output(output: object) -> Tensor:
     if isinstance(output, Tensor):
         return output
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(named, Tensor):
         return named
-    if isinstance(output, Mapping):
-        entries = output
-    else:
-        entries = dict(enumerate(output)) if isinstance(output, Sequence) else {}
-    matrices = {
-        key: v
-        for key, v in entries.items()
-        if isinstance(v, Tensor) and v.dim() == 2 and v.is_floating_point()
-    }
-    if len(matrices) == 1:
+    matrices = _matrices(output)
+    are_heads = 0 in matrices and all(matrix.shape == matrices[0].shape for matrix in matrices.values())
+    if len(matrices) == 1 or are_heads:
         return next(iter(matrices.values()))
-    if 0 in matrices and all(matrix.shape == matrices[0].shape for matrix in matrices.values()):
-        warnings.warn(
-            "The network returns several sets of logits. The first is used, and auxiliary heads are not "
-            "trained. To choose, pass ra_blocks.Classifier(network, output=0).",
-            stacklevel=1,
-        )
-        return matrices[0]
     choice = repr(next(iter(matrices))) if matrices else "lambda output: ..."
     shapes = ", ".join(f"{key!r}: {list(matrix.shape)}" for key, matrix in matrices.items())
     raise InputError(
         f"The network returns a {type(output).__name__}{f' ({shapes})' if shapes else ''}, and it is "
         f"unclear where the logits are. Name them, as in ra_blocks.Classifier(network, output={choice})."
     )
+
+
+def as_logits(output: object) -> Tensor:
+    """The logits (N, classes) within what a network returned. Of several heads, the first is the main one."""
+    logits = _main_output(output)
+    if logits.dim() != 2 or logits.shape[1] < 2:
+        is_binary = logits.shape[1:].numel() == 1
+        adapter = "torch.stack([0 * z.flatten(), z.flatten()], 1)" if is_binary else "z.flatten(1)"
+        raise InputError(
+            f"The model must return logits (N, classes) for two classes or more, not shape "
+            f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
+        )
+    return logits
+
+
+def auxiliary_logits(output: object) -> list[Tensor]:
+    """The heads beside the main one, such as Inception returns in train mode."""
+    main = as_logits(output)
+    return [head for head in _matrices(output).values() if head is not main and head.shape == main.shape]
 
 
 def forward_logits(model: Network, images: Tensor) -> Tensor:
@@ -82,14 +101,6 @@ class Statistics:
             return tuple(check_number(name, value, low) for value in listed)
 
         return cls(checked("mean", mean, -1e6), checked("std", std, 1e-6))
-
-    def matches(self, other: Self) -> bool:
-        """Whether both normalise alike, give or take rounding. One value stands for every channel."""
-        pairs = (self.mean, other.mean), (self.std, other.std)
-        return all(
-            (len(a) == len(b) or 1 in (len(a), len(b))) and torch.allclose(torch.tensor(a), torch.tensor(b))
-            for a, b in pairs
-        )
 
     def _as_tensors(self, images: Tensor) -> list[Tensor]:
         if not {len(self.mean), len(self.std)} <= {1, images.shape[1]}:
@@ -145,7 +156,8 @@ class Classifier(nn.Module):
 
     Args:
         network: Any `nn.Module`.
-        mean: What is subtracted from each channel before the network sees it.
+        mean: What is subtracted from each channel before the network sees it. A network that normalises
+            inside, as ours do, is given the pixels themselves.
         std: What each channel is then divided by.
         output: Where the logits are in what the network returns: a position, a key or attribute, or a
             function that gives them.
@@ -170,13 +182,9 @@ class Classifier(nn.Module):
         output: int | str | Callable[[Any], Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.statistics, self.output = network, Statistics.parse(mean, std), output
+        self.network, self.output = network, output
+        self.statistics = expected_by(network, Statistics.parse(mean, std))
         self.training = getattr(network, "training", False)  # A frozen module has no mode.
-
-    @property
-    def _normalises_pixels(self) -> bool:
-        """Evaluation asks every layer this, to warn of a second normalisation."""
-        return self.statistics is not None
 
     def forward(self, images: Tensor) -> Any:
         output = self.network(self.statistics.normalize(images) if self.statistics else images)
@@ -188,9 +196,116 @@ class Classifier(nn.Module):
         return getattr(output, str(self.output)) if is_attribute else output[self.output]
 
 
-def on_pixels(network: nn.Module, statistics: Statistics | None) -> nn.Module:
-    """`network` behind the normalisation that it expects, if it expects one."""
+def on_pixels(network: nn.Module, loader: Statistics | None) -> nn.Module:
+    """`network` as a module that takes pixels, where its `loader` normalises them."""
+    statistics = expected_by(network, loader)
     return Classifier(network, mean=statistics.mean, std=statistics.std) if statistics else network
+
+
+def trained_behind(network: nn.Module, statistics: Statistics | None) -> nn.Module:
+    """Note on `network` the normalisation that was in front of it in training. `None` says it took pixels."""
+    vars(network)[_TRAINED_BEHIND] = statistics
+    return network
+
+
+_probed: WeakKeyDictionary[nn.Module, tuple[object, bool]] = WeakKeyDictionary()
+"""The last question to `_passes_pixels_on` about each network, and its answer. Training asks at each step."""
+
+
+def expected_by(network: nn.Module, loader: Statistics | None) -> Statistics | None:
+    """The normalisation to put in front of `network`: the `loader`'s, unless it is known to take pixels."""
+    if loader is None or not isinstance(network, nn.Module):
+        return loader
+    if _TRAINED_BEHIND in vars(network):
+        return vars(network)[_TRAINED_BEHIND]
+    if not (layers := list(_layers_for_pixels(network))):
+        return loader
+    question = loader, list(map(id, layers))
+    if network not in _probed or _probed[network][0] != question:
+        _probed[network] = question, _passes_pixels_on(network, layers, loader)
+    return None if _probed[network][1] else loader
+
+
+def _layers_for_pixels(module: nn.Module, name: str = "") -> Iterator[nn.Module]:
+    """The outermost parts that take pixels. `Normalize` is ours or torchvision's, compiled or not."""
+    kind = getattr(module, "original_name", type(module).__name__)
+    is_normalize = kind == "Normalize" or (kind, name) == ("Module", "normalize")
+    if _TRAINED_BEHIND in vars(module):
+        yield from [module] if vars(module)[_TRAINED_BEHIND] is None else []
+    elif (isinstance(module, Classifier) and module.statistics) or (is_normalize and hasattr(module, "std")):
+        yield module
+    else:
+        for child_name, child in module.named_children():
+            yield from _layers_for_pixels(child, child_name)
+
+
+def _changes_nothing(layer: Any) -> bool:
+    is_normalize = hasattr(layer, "std") and _TRAINED_BEHIND not in vars(layer)
+    return is_normalize and bool(
+        torch.as_tensor(layer.mean).eq(0).all() & torch.as_tensor(layer.std).eq(1).all()
+    )
+
+
+class _Arrived(Exception):
+    """Ends a forward pass early. Its argument is the median of what reached a layer."""
+
+
+_GREY, _GREY_TOLERANCE = 0.75, 0.15
+"""A level that the usual statistics move far, and how far a defence or a learned filter may move it."""
+
+
+def _passes_pixels_on(network: nn.Module, layers: list[nn.Module], loader: Statistics) -> bool:
+    """Whether `network` hands its images to `layers` as they are. A wrapper may undo the `loader` first."""
+    layers = [layer for layer in layers if not _changes_nothing(layer)]
+    is_compiled = any(isinstance(each, torch.jit.ScriptModule) or type(each) is nn.Module for each in layers)
+    if not layers or network in layers or is_compiled:  # No hook sees inside compiled code.
+        return bool(layers)
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        raise _Arrived(float(inputs[0].median()))
+
+    def error_on_arrival(images: Tensor) -> float | None:
+        try:
+            network(images.clone())
+        except _Arrived as arrived:
+            return abs(arrived.args[0] - _GREY)
+        return None
+
+    errors: list[float | None] = []
+    weights_met: list[nn.Module] = []
+    with ExitStack() as hooks, untouched(network), torch.no_grad(), uncounted(), eagerly():
+        for module in network.modules():
+            if module in layers:
+                hooks.enter_context(module.register_forward_pre_hook(stop))
+            elif list(module.parameters(recurse=False)) and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, _: weights_met.append(m)))
+        for channels in (len(loader.mean), 3):
+            grey = torch.full((1, channels, 32, 32), _GREY, device=device_of(network))
+            with suppress(Exception):
+                errors = [error_on_arrival(grey), error_on_arrival(loader.normalize(grey))]
+                break
+    if not errors:  # It takes no images of that size. Weights that came first are another network's.
+        return not weights_met
+    as_pixels, as_normalised = errors
+    if as_pixels is None or as_normalised is None:  # The layers are not on its path, as a teacher's are not.
+        return False
+    if not min(as_pixels, as_normalised) < _GREY_TOLERANCE:
+        raise InputError(
+            f"This {type(network).__name__} normalises inside, but not first, so it is unclear which images "
+            "it takes. If it takes pixels, leave Normalize out of the loader, and mean and std out here. If "
+            "not, use nn.Sequential(ra_blocks.Normalize(mean, std), network)."
+        )
+    return as_pixels <= as_normalised
+
+
+def refuse_training_twice(network: nn.Module, loader: Statistics) -> None:
+    """For a training loop that is not ours, and so gives `network` the `loader`'s images as they are."""
+    if expected_by(network, loader) is None:
+        raise InputError(
+            f"This {type(network).__name__} normalises inside, so training it on normalised images would do "
+            "that twice. Leave Normalize out of the loader, and .normalized(mean, std) out of the attack. "
+            "To attack it without training it, call its eval() first."
+        )
 
 
 def as_labels(labels: object) -> Tensor:
@@ -237,13 +352,7 @@ def class_numbers(labels: Tensor, needed_by: str) -> Tensor:
 
 def check_logits(logits: Tensor, labels: Tensor) -> int:
     """Check class numbers or shares against a model's logits. Returns the number of classes."""
-    if logits.dim() != 2 or logits.shape[1] < 2:
-        adapter = "torch.cat([0 * z, z], 1)" if logits.shape[1:] == (1,) else "z.flatten(1)"
-        raise InputError(
-            f"The model must return logits (N, classes) for two classes or more, not shape "
-            f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
-        )
-    classes = logits.shape[1]
+    classes = as_logits(logits).shape[1]
     if is_soft(labels):
         if labels.shape[1] != classes:
             raise InputError(

@@ -230,10 +230,18 @@ def parse_pixels(name: str, value: object) -> float:
     return number
 
 
+def usual_budgets(norm: str) -> str:
+    """What papers use under `norm`, for a message."""
+    usual = {"Linf": ("8/255", "4/255"), "L2": ("0.5", "3"), "L1": ("12", "75")}.get(norm)
+    return "{} for CIFAR-10 or {} for ImageNet".format(*usual) if usual else "a distance in that norm"
+
+
 def parse_eps(value: object, norm: str = "Linf", name: str = "eps") -> float:
     """A budget as users type it. One that can only have been meant out of 255 is refused."""
-    eps = parse_pixels(name, value)
-    if eps >= get_norm(norm).eps_limit:
+    limit = get_norm(norm).eps_limit
+    if value is None:
+        raise InputError(f"Set {name}, the {norm} budget, such as {usual_budgets(norm)}.")
+    if (eps := parse_pixels(name, value)) >= limit:
         raise InputError(
             f"{name}={value} is too large an {norm} budget: pixels lie in [0, 1]. Did you mean {eps:g}/255?"
         )

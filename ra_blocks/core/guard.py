@@ -4,7 +4,7 @@ import itertools
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,13 +19,11 @@ from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import is_out_of_memory
 
 BATCHNORM_MODES = ("eval", "batch", "train")
-# PyTorch 2.8 added the second.
-_DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
 
 
 def is_device_error(error: BaseException) -> bool:
     """Whether the device failed or ran out of memory. That is not the model's fault, so raise it again."""
-    return isinstance(error, _DEVICE_ERRORS) or is_out_of_memory(error)
+    return isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or is_out_of_memory(error)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -113,6 +111,11 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
                 buffer.data.copy_(saved)
 
 
+def eagerly() -> AbstractContextManager[object]:
+    """Run a compiled model's own code. Asking for a stance would import the compiler, which takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 is_watched: ContextVar[bool] = ContextVar("is_watched", default=False)
 """Set within `watching`, which must see the model's own calls, and not a compiled form of them."""
 
@@ -122,11 +125,7 @@ def watching(mode: TorchFunctionMode) -> Iterator[None]:
     """Let `mode` intercept every torch function, also those of a compiled model."""
     token = is_watched.set(True)
     try:
-        # Asking for a stance would import the compiler, which takes seconds.
-        with (
-            torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
-            mode,
-        ):
+        with eagerly(), mode:
             yield
     finally:
         is_watched.reset(token)

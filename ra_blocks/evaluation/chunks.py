@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import math
 import time
 from collections import Counter
@@ -236,10 +235,7 @@ class Progress:
             chunk = cast(Chunk, migrate_chunk(read_tensors(path)))
         except FileError:
             raise
-        except InputError as error:
-            logging.getLogger("ra_blocks").warning(
-                "A part of the saved progress cannot be used, and is measured again. %s", error
-            )
+        except InputError:  # A damaged chunk is measured again.
             return None
         evaluator, saved = _evaluator(self.plan, rows), chunk["columns"]
         if saved["fingerprint"].tolist() != evaluator.fingerprints:

@@ -33,7 +33,6 @@ from ra_blocks.evaluation.suites import GivenAttacks, create_suite, name_of
 from ra_blocks.evaluation.wrappers import (
     Counted,
     count_classes,
-    normalisation_warnings,
     pixel_module,
     scored_network,
     with_backward_pass,
@@ -100,8 +99,8 @@ def evaluate(
         distributed: Share the work over the default process group. Every process makes the same
             call, and gets the whole result.
         on_progress: Called with the fraction done.
-        mean: If the images are normalised, as the model expects them, the mean that was subtracted. A model
-            from `load_model`, or a `Classifier`, that applies the same values itself is given pixels.
+        mean: If the images are normalised, the mean that was subtracted. A model that normalises inside is
+            given the pixels, and any other the normalised images.
         std: The deviation that they were divided by. The budget stays in pixel units.
         random_draws: For a random model, the calls that each score and each gradient is averaged over.
         **options: The suite's own, such as `steps` and `restarts` for `pgd`, or `source` for `transfer`.
@@ -124,8 +123,7 @@ def evaluate(
     batch_size, random_draws = check_int("batch_size", batch_size), check_int("random_draws", random_draws, 2)
 
     # Choose the images, and make the model a module that takes pixels.
-    statistics = scored_network(model, Statistics.parse(mean, std))[1]
-    warnings = normalisation_warnings(model, statistics)
+    statistics = Statistics.parse(mean, std) or scored_network(model)[1]
     source, labels = checked_inputs(images, labels, batch_size, statistics)
     indices = choose_samples(labels, samples, sampling, sampling_seed)
     sample = Sample(source, labels, indices, sampling, sampling_seed, getattr(images, "class_names", ()))
@@ -136,11 +134,12 @@ def evaluate(
         image = sample.load(torch.tensor([0]), device)[0]
         classes = count_classes(model, image, labels)
         suite.prepare(labels, image.shape[1:])
-        counted, draws = Counted(model), None
+        suite._check_model(model)
+        counted, draws, warnings = Counted(model), None, []
         if suite.has_budget:
             seed_globally(seed)
             draws = random_draws if is_random(counted, image) else None
-            warnings += _make_attackable(counted, image, batch_size, compile and suite.allows_stand_in)
+            warnings = _make_attackable(counted, image, batch_size, compile and suite.allows_stand_in)
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
         plan = _plan(name, suite, conditions, curve, counted, sample, image, distributed)
 
@@ -148,7 +147,7 @@ def evaluate(
         progress = Progress(progress_dir, plan, saves_images=adversarial_dir is not None)
         found = run_chunks(plan, progress, adversarial_dir, on_progress)
         metrics, started = suite.metrics(found["columns"]), time.perf_counter()
-        warnings += suite._warnings(conditions, plan.request, metrics) + _attack_warnings(plan, found)
+        warnings += suite._warnings(conditions, metrics) + _attack_warnings(plan, found)
         warnings += probe_warnings(plan, found["columns"])
         found["seconds"] += time.perf_counter() - started
 
@@ -221,12 +220,6 @@ def _attack_warnings(plan: Plan, found: Chunk) -> list[CodedWarning]:
     for name, why in found["left_out"].items():
         text = f"Reduced: {name} could not run on this model and these images, and was left out."
         warnings.append(CodedWarning("reduced", f"{text} It said: {why}"))
-    if draws := plan.conditions.draws:
-        text = (
-            "Random model: the same image gives different logits in eval mode. It was attacked with EOT, "
-            f"and each accuracy is the mean of {draws} new draws."
-        )
-        warnings.append(CodedWarning("random_model", text))
     if count := int(found["columns"]["not_finite"].sum()):
         text = f"NaN or infinite logits on {count} image(s), which count as misclassified."
         warnings.append(CodedWarning("not_finite", text))

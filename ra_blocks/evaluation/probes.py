@@ -127,19 +127,12 @@ def _majority(sample: Sample, clean_accuracy: float, classes: int) -> list[Coded
 
 
 def _head(name: str, suite: Suite) -> CodedWarning | None:
-    if name == "softmax":
-        found = "Softmax head: the outputs are probabilities."
-        if suite.follows_cross_entropy:
-            return CodedWarning("weakening_head", f"{found} It weakens these attacks. Return logits instead.")
-        return CodedWarning(
-            "softmax_head", f"{found} `fast` attacks what goes into it. Return logits instead."
-        )
     if suite.looks_past_masking or name in _UNBOUNDED_HEADS:
         return None
+    found = "Softmax head: the outputs are probabilities"
+    found = found if name == "softmax" else f"Saturating head: the model ends in {name}"
     return CodedWarning(
-        "weakening_head",
-        f"Saturating head: the model ends in {name}. It weakens these attacks. "
-        "Return logits, or use suite=fast.",
+        "weakening_head", f"{found}. It weakens these attacks. Return logits, or use suite=fast."
     )
 
 
@@ -215,11 +208,9 @@ def _black_box(
     threat = conditions.threat
     evaluator = Evaluator(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
     # On a GPU, the reference's Square attack would make the host wait ten times for each query.
-    uses_reference = Square.suits(images, threat.norm) and not is_accelerator(images.device)
-    if uses_reference:
-        evaluator.run("square", Square(**vars(threat), queries=queries))
-    if not uses_reference or evaluator.left_out:  # Under L2, the reference fails at many sizes of image.
-        evaluator.run("square", Queries(**vars(threat), queries=queries))
+    kind = Square if Square.suits(images, threat.norm) and not is_accelerator(images.device) else Queries
+    for rows in torch.arange(len(labels), device=labels.device).split(conditions.batch_size):
+        evaluator.attack_rows("square", kind(**vars(threat), queries=queries), rows)
     if not (broken := int((~evaluator.robust).sum())):
         return None
     return CodedWarning(

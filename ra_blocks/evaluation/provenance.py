@@ -23,10 +23,10 @@ def _packed_weights(model: nn.Module) -> Iterator[Tensor]:
         )
 
 
-def weights_hash(model: nn.Module) -> str:
+def weights_hash(model: nn.Module, *, buffers: bool = True) -> str:
     """SHA-256 of the values of every parameter and buffer, whatever they are named or wrapped in."""
     digest = hashlib.sha256()
-    for tensor in (*model.parameters(), *model.buffers(), *_packed_weights(model)):
+    for tensor in (*model.parameters(), *(model.buffers() if buffers else ()), *_packed_weights(model)):
         digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 

@@ -178,6 +178,7 @@ class Result:
     def __repr__(self) -> str:
         threat = "" if self.eps is None else f", {self.norm} {format_eps(self.eps)}"
         reduced = " (reduced)" if self.is_reduced else ""
+        reduced += " with EOT" if "random_draws" in self.protocol else ""
         suspect = f"{SUSPECT_MARK} (suspect)" if self.is_suspect else ""
         return (
             f"Result({self.suite}{reduced}{threat}: clean {self.clean_accuracy:.2%}, "
@@ -416,7 +417,9 @@ def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
     split = split or result.context.get("split")
     images = f"{result.samples:,} {split} images" if split else f"{result.samples:,} images"
     threat = "" if result.eps is None else f", {result.norm} eps {format_eps(result.eps)}"
-    return [[images + threat, "accuracy", "95% interval"], *rows]
+    draws = result.protocol.get("random_draws")
+    accuracy = f"accuracy over {draws} random draws" if draws else "accuracy"
+    return [[images + threat, accuracy, "95% interval"], *rows]
 
 
 def detail_rows(result: Result) -> list[list[str]]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.norms import Threat
 from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation.evaluator import Evaluator
-from ra_blocks.evaluation.schema import CodedWarning, Request
+from ra_blocks.evaluation.schema import CodedWarning
 
 Columns = dict[str, Tensor]
 """Per-image values by name. Saved progress holds them under these names."""
@@ -121,8 +121,9 @@ class Suite:
         """Each image's score, where the robust accuracy is a mean and no worst case."""
         return None
 
-    def _warnings(
-        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
-    ) -> list[CodedWarning]:
+    def _check_model(self, model: nn.Module) -> None:
+        """Refuse a model on which its accuracy would not mean what its name says."""
+
+    def _warnings(self, conditions: Conditions, metrics: dict[str, Any]) -> list[CodedWarning]:
         """What the suite has to say about what it was asked for, and about what it found."""
         return [CodedWarning("note", note) for note in self.notes(conditions)]

@@ -15,7 +15,7 @@ from ra_blocks.attacks.attack import changed
 from ra_blocks.attacks.eot import ExpectedMargin
 from ra_blocks.attacks.fast import PROTOCOL, STAGES, Fast, LoggedFast, StageLog
 from ra_blocks.attacks.noise import Generators
-from ra_blocks.attacks.norms import Threat, parse_eps
+from ra_blocks.attacks.norms import DEFAULT_NORM, Threat, parse_eps
 from ra_blocks.attacks.objectives import is_correct, margin
 from ra_blocks.core.arguments import check_choice, check_int, check_options
 from ra_blocks.core.errors import InputError
@@ -24,9 +24,9 @@ from ra_blocks.core.registry import Registry
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.provenance import weights_hash
-from ra_blocks.evaluation.schema import CodedWarning, Request
+from ra_blocks.evaluation.schema import CodedWarning
 from ra_blocks.evaluation.suite import AFTER, Columns, Conditions, Suite
-from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module
+from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module, scored_network
 
 _LOGGED_STAGES = (*STAGES, "square")
 FULL_CHECK_IMAGES, FULL_CHECK_QUERIES = 128, 1000
@@ -113,9 +113,7 @@ class FastSuite(Suite):
                 stages[stage] = {"tried": tried, "broken": broken, "passes": int(passes.sum())}
         return {"stages": stages} if stages else {}
 
-    def _warnings(
-        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
-    ) -> list[CodedWarning]:
+    def _warnings(self, conditions: Conditions, metrics: dict[str, Any]) -> list[CodedWarning]:
         stages, found = metrics.get("stages", {}), []
         if broken := stages.get("bpda", {}).get("broken"):
             text = (
@@ -170,14 +168,6 @@ class CompactSuite(Suite):
             "apgd-t": APGD(**vars(conditions.threat), loss="targeted", batch_size=conditions.batch_size),
         }
 
-    def _warnings(
-        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
-    ) -> list[CodedWarning]:
-        loss = ", and the plain margin in place of the DLR loss" if conditions.classes < 4 else ""
-        targets = conditions.classes - 1
-        text = f"Reduced for {conditions.classes} classes: APGD-T has {targets} target(s) of 9{loss}."
-        return [CodedWarning("reduced", text)] if conditions.classes < 10 else []
-
 
 @dataclass(frozen=True)
 class AutoAttackSuite(Suite):
@@ -192,23 +182,8 @@ class AutoAttackSuite(Suite):
             "targets": min(conditions.classes - 1, 9),
             "draws": conditions.draws,
         }
-        version = RAND_STAGES if conditions.draws else AUTOATTACK_STAGES
-        fewest_classes = {"apgd-t": 4, "apgd-dlr": 3}
-        stages = [stage for stage in version if conditions.classes >= fewest_classes.get(stage, 2)]
+        stages = RAND_STAGES if conditions.draws else AUTOATTACK_STAGES
         return {stage: AutoAttackStage(**vars(conditions.threat), stage=stage, **options) for stage in stages}
-
-    def _warnings(
-        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
-    ) -> list[CodedWarning]:
-        if conditions.draws:
-            text = "Reduced for 2 classes: no APGD-DLR, whose loss needs three."
-            return [CodedWarning("reduced", text)] if conditions.classes < 3 else []
-        dropped = ", and no APGD-T, whose loss needs four classes" if conditions.classes < 4 else ""
-        text = (
-            f"Reduced for {conditions.classes} classes, so this is not the standard AutoAttack: "
-            f"it has {conditions.classes - 1} target(s) of 9{dropped}."
-        )
-        return [CodedWarning("reduced", text)] if conditions.classes < 10 else []
 
 
 @dataclass(frozen=True)
@@ -218,13 +193,13 @@ class TorchAttacksSuite(Suite):
     attack: str = "PGD"
     attack_args: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.attack == "AutoAttack":
+            raise InputError("torchattacks' AutoAttack runs a tenth of the steps. Use suite=autoattack.")
+
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
         attack = TorchAttack(**vars(conditions.threat), name=self.attack, args=self.attack_args)
         return {f"torchattacks.{self.attack}": attack}
-
-    def notes(self, conditions: Conditions) -> list[str]:
-        note = "torchattacks' AutoAttack runs a tenth of the reference's steps. Use suite=autoattack."
-        return [note] if self.attack == "AutoAttack" else []
 
 
 @dataclass(frozen=True)
@@ -294,11 +269,13 @@ class GivenAttacks(Suite):
         """The attacks' budget, which must be the evaluation's where that has one."""
         threats = [attack.threat for attack in self.given]
         threats += [] if eps is None else [Threat(parse_eps(eps, norm), norm)]
+        if eps is None and norm != DEFAULT_NORM:
+            threats.append(Threat(threats[0].eps, norm))
         if len(set(threats)) > 1:
             listed = ", ".join(f"{threat.norm} {threat.eps:g}" for threat in dict.fromkeys(threats))
             raise InputError(
                 f"One evaluation has one budget, and this one has {listed}. Give every attack the same, and "
-                "leave eps out."
+                "leave eps and norm out."
             )
         return threats[0]
 
@@ -378,18 +355,14 @@ class TransferSuite(Suite):
     def _options(self) -> dict[str, Any]:
         return {"source_sha256": weights_hash(self.source), "steps": self.steps}
 
-    def _warnings(
-        self, conditions: Conditions, request: Request, metrics: dict[str, Any]
-    ) -> list[CodedWarning]:
-        text = (
-            "Not a transfer: the source has the same weights as the model, so this is a white-box accuracy. "
-            "Choose a source that was trained separately."
-        )
-        # Two models that show no weights have one hash, and need not be the same.
-        is_own = (
-            request["options"]["source_sha256"] == request["weights_sha256"] != weights_hash(nn.Identity())
-        )
-        return [CodedWarning("own_source", text)] if is_own else []
+    def _check_model(self, model: nn.Module) -> None:
+        # Buffers do not count, since a wrapper may add some. Two models that show no weights may differ.
+        own, other = (weights_hash(m, buffers=False) for m in (model, scored_network(self.source)[0]))
+        if own == other != weights_hash(nn.Identity()):
+            raise InputError(
+                "The source has the same weights as the model, so that would be no transfer. Choose a source "
+                "that was trained separately, or attack the model itself with suite=fast."
+            )
 
 
 SUITES: Registry[type[Suite]] = Registry(

@@ -11,15 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import (
-    ABSORBED,
-    Classifier,
-    Statistics,
-    as_logits,
-    check_logits,
-    forward_logits,
-    on_pixels,
-)
+from ra_blocks.attacks.classifier import Statistics, as_logits, check_logits, forward_logits, on_pixels
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.guard import is_device_error, is_watched, untouched
 from ra_blocks.core.passes import PassCounter
@@ -100,42 +92,15 @@ def as_module(model: Any, image: Tensor | None = None) -> nn.Module:
     return model
 
 
-def scored_network(model: Any, statistics: Statistics | None = None) -> tuple[Any, Statistics | None]:
-    """The network to evaluate, and the normalisation that it expects.
-
-    A training module names the network that its validation scores, and its `mean` and `std`. Any other model
-    is returned as it is. `statistics` overrides the module's.
-    """
-    if not hasattr(type(model), "for_evaluation"):
-        return model, statistics
-    network, stated = model.for_evaluation()
-    return network, statistics or stated
-
-
-def _applies(model: Any, statistics: Statistics | None) -> bool:
-    """Whether `model` takes pixels and applies these very statistics, as one from `load_model` does."""
-    own = model.statistics if isinstance(model, Classifier) else getattr(model, ABSORBED, None)
-    return statistics is not None and isinstance(own, Statistics) and own.matches(statistics)
-
-
-def normalisation_warnings(model: Any, statistics: Statistics | None) -> list[CodedWarning]:
-    """A warning if `statistics` go in front of a network that normalises too. A method was trained so."""
-    if statistics is None or not isinstance(model, nn.Module) or hasattr(type(model), "for_evaluation"):
-        return []
-    normalises = any(getattr(layer, "_normalises_pixels", False) is True for layer in model.modules())
-    if _applies(model, statistics) or not normalises:
-        return []
-    text = (
-        "Normalised twice: the model normalises inside, and mean= and std= put another normalisation in "
-        "front of that. Unless it was trained so, pass pixels in [0, 1], and leave mean and std out."
-    )
-    return [CodedWarning("normalised_twice", text)]
+def scored_network(model: Any, loader: Statistics | None = None) -> tuple[Any, Statistics | None]:
+    """The network to evaluate, and how its loader normalises. A `Method` names both itself."""
+    return model.for_evaluation() if hasattr(type(model), "for_evaluation") else (model, loader)
 
 
 def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics | None = None) -> nn.Module:
     """The `scored_network` as a module that takes pixels. `image` is as for `as_module`."""
-    network, expected = scored_network(model, statistics)
-    return on_pixels(as_module(network, image), None if _applies(model, statistics) else expected)
+    network, loader = scored_network(model, statistics)
+    return on_pixels(as_module(network, image), loader)
 
 
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:

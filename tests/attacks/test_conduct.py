@@ -5,10 +5,11 @@ import math
 
 import pytest
 import torch
-from support import TINY, Then, snapshot
+from support import TINY, Then, linear_model, random_images, snapshot
 from torch import nn
 
-from ra_blocks import RaNet
+import ra_blocks
+from ra_blocks import InputError, RaNet
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, Fast, TorchAttack
 from ra_blocks.attacks.adapters import Square
 from ra_blocks.attacks.norms import format_eps, parse_eps
@@ -101,7 +102,7 @@ def test_budgets_are_parsed_without_eval():
     assert [format_eps(eps) for eps in (8 / 255, 0.2, 0.15, 0.0)] == ["8/255", "0.2", "0.15", "0"]
     assert parse_eps(3, "L2") == 3
     for bad in (-0.1, math.nan, math.inf, "1/0", "2**-3", "__import__('os')", True, None):
-        with pytest.raises(ValueError, match="eps must be"):
+        with pytest.raises(ValueError, match=r"eps must be|Set eps"):
             parse_eps(bad)
     for big, norm in ((8, "Linf"), (1, "Linf"), (128, "L2")):
         with pytest.raises(ValueError, match=f"Did you mean {big}/255"):
@@ -139,3 +140,19 @@ def test_an_attack_of_your_own_draws_from_either_kind_of_generator(trained, digi
         assert (
             0.09 < (Noise(0.1)(trained, images, labels, generator=generator) - images).abs().max() < 0.10001
         )
+
+
+@pytest.mark.parametrize("attack", [PGD(0.1), FGSM(0.1), APGD(0.1, loss="targeted"), Fast(0.1)])
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_a_network_with_one_output_is_refused_with_a_remedy_that_works(attack, shape):
+    model = Then(linear_model(16, 1), lambda z: z.view(shape))
+    images, labels = random_images(4, 1, 4, 4), torch.tensor([0, 1, 0, 1])
+    with pytest.raises(InputError, match="two classes or more") as refusal:
+        attack(model, images, labels)
+    wrapped = eval(
+        str(refusal.value).partition("Wrap it: ")[2][:-1],
+        {"ra_blocks": ra_blocks, "torch": torch, "model": model},
+    )
+    assert attack(wrapped, images, labels).shape == images.shape
+    with pytest.raises(InputError, match="the model has 2 classes"):
+        FGSM(0.1)(wrapped, images, labels + 2)

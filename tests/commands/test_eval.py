@@ -179,14 +179,22 @@ def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
     assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]
 
 
-def test_other_peoples_models_are_named_and_doubted_near_chance(unsaved_figures, ra, tmp_path):
+def test_other_peoples_models_are_named_and_doubted_at_chance(unsaved_figures, ra, tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.py").write_text(f"from support import smooth_mlp as build  # {name}")
         command = ["eval", "model=python", f"model.file={name}.py"]
         ra(*command, fails="eps=8/255, and name the data")
-        assert "near chance" in ra(*command, "data=digits", "eps=0.01", "suite=pgd", "checks=none").err
+        assert "Majority class" in ra(*command, "data=digits", "eps=0.01", "suite=pgd", "checks=none").err
     report = ra("report", "runs").out
     assert "“a.py”" in report and "“b.py”" in report and "2,410" in report and "seed=0,1,2" not in report
+
+
+def test_a_model_that_loads_no_weights_is_refused(ra):
+    Path("mine.py").write_text(
+        "from torch.nn import *\nbuild = lambda: Sequential(Flatten(), Linear(64, 10))"
+    )
+    ra("eval", "model=python", "model.file=mine.py", "data=digits", "eps=0.1", fails="checkpoint=FILE")
+    assert not Path("runs").exists()
 
 
 def test_a_list_with_some_of_the_models_classes_says_so(ra, finished_run):

@@ -48,7 +48,7 @@ def test_the_accuracy_is_the_expectation_at_the_worst_point(suite):
     assert [result.clean_accuracy, result.robust_accuracy] == pytest.approx(
         [share.mean().item() for share in shares], abs=0.025
     )
-    assert result.protocol["random_draws"] == 20 and result.warnings[0].startswith("Random model")
+    assert result.protocol["random_draws"] == 20 and "with EOT" in repr(result)
 
 
 def test_it_repeats_survives_its_file_and_leaves_the_random_state(trained, digit_batch):

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from pyautoattack import AutoAttack
@@ -5,7 +7,9 @@ from scipy.optimize import linprog
 from support import TINY, Then, linear_model, random_images, snapshot
 from torch import nn
 
-from ra_blocks import RaNet, evaluate
+from ra_blocks import InputError, RaNet, evaluate
+from ra_blocks.attacks import PGD
+from ra_blocks.attacks.adapters import AutoAttackStage, Square
 
 SUITES = ["fast", "pgd", "aa-compact", "nares", "autoattack", "torchattacks"]
 
@@ -97,15 +101,60 @@ def test_train_mode_scores_as_eval_mode_and_is_left_alone(few, suite):
     )
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("suite", ["fast", "aa-compact", "autoattack"])
+@pytest.mark.parametrize(
+    ("classes", "suite"), [(2, "autoattack"), *itertools.product([2, 3], ["fast", "aa-compact"])]
+)
 def test_few_classes(classes, suite):
     model, x = linear_model(64, classes), torch.rand(12, 1, 8, 8)
     result = evaluate(model, x, model(x).argmax(1), eps=0.02, suite=suite)
     assert 0 < result.robust_accuracy < 1
-    assert any(f"Reduced for {classes} classes" in warning for warning in result.warnings) == (
-        suite != "fast"
+    assert (
+        not result.is_reduced and len(result.attacks) == {"fast": 1, "aa-compact": 2, "autoattack": 4}[suite]
     )
+
+
+def run_stage(model, images, stage, **threat):
+    """Which images are still correct after one stage of AutoAttack."""
+    labels = model(images).argmax(1)
+    targets = min(model(images).shape[1] - 1, 9)
+    attack = AutoAttackStage(**threat, stage=stage, seed=0, batch_size=32, targets=targets)
+    return model(attack(model, images, labels)).argmax(1) == labels
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("stage", ["apgd-t", "apgd-dlr"])
+def test_the_dlr_attacks_are_exact_with_few_classes(classes, stage):
+    model, x = linear_model(64, classes), random_images(12, 1, 8, 8)
+    exact = evaluate(model, x, model(x).argmax(1), eps=0.02, checks="none").robust
+    assert 0 < exact.sum() < 12 and torch.equal(run_stage(model, x, stage, eps=0.02), exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_square_runs_on_logits_of_any_type(trained, few, dtype):
+    assert not run_stage(Then(trained, lambda z: z.to(dtype)), few[0][:4], "square", eps=0.4).any()
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("L2", 1.0), ("L1", 4.0)])
+def test_square_runs_at_any_size(norm, eps):
+    for height, width in itertools.product([2, 4, 8, 12, 13, 19, 24], [3, 7, 12, 32]):
+        model, x = linear_model(height * width, 10), random_images(2, 1, height, width)
+        attack = Square(eps, norm=norm, queries=2)
+        change = attack(model, x, model(x).argmax(1)) - x
+        assert attack.threat.size(change).max() <= 1.001 * eps
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"norm": "L2"}, "L2 budget, such as 0.5"),
+        ({"norm": "L1", "suite": "autoattack"}, "L1 budget, such as 12"),
+        ({"norm": "L2", "suite": PGD("8/255")}, "one budget"),
+        ({"eps": 0.1, "suite": "torchattacks", "attack": "AutoAttack"}, "suite=autoattack"),
+    ],
+)
+def test_what_would_give_a_misleading_figure_is_refused(trained, few, arguments, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(trained, *few, **arguments)
 
 
 def test_a_curve_falls_and_leaves_the_headline_alone(trained, digit_batch):

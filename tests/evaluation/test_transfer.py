@@ -1,13 +1,13 @@
 """The suite that attacks another model."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from support import Then, smooth_mlp
 
-from ra_blocks import InputError, evaluate
-from ra_blocks.evaluation.result import remarks
+from ra_blocks import InputError, Normalize, evaluate
 
 MODEL = smooth_mlp()
 
@@ -19,9 +19,11 @@ def test_transfer_asks_only_the_source_for_gradients(trained, digit_batch):
 
     direct = evaluate(trained, *digit_batch, eps=0.15, suite="pgd", checks="none")
     model = Then(trained, before=without_gradients)
+    relative = copy.deepcopy(trained)
+    relative[-1].weight.data *= 1.01
     twin, stranger = (
         evaluate(model, *digit_batch, eps=0.15, suite="transfer", source=source, steps=20)
-        for source in (trained, smooth_mlp(seed=1))
+        for source in (relative, smooth_mlp(seed=1))
     )
     assert twin.robust_accuracy == pytest.approx(direct.robust_accuracy, abs=0.03)
     assert stranger.robust_accuracy > twin.robust_accuracy + 0.2
@@ -36,16 +38,14 @@ def test_a_bad_source_is_refused(trained, digit_batch, source, message):
         evaluate(trained, *digit_batch, eps=0.1, suite="transfer", source=source)
 
 
-@pytest.mark.parametrize(
-    ("model", "source", "is_own"),
-    [
-        (MODEL, copy.deepcopy(MODEL), True),
-        (MODEL, smooth_mlp(seed=1), False),
-        (torch.nn.Flatten(), torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Flatten()), False),
-    ],
-)
-def test_the_same_weights_are_a_warning(model, source, is_own):
+@pytest.mark.parametrize("source", [copy.deepcopy(MODEL), torch.nn.Sequential(Normalize([0], [1]), MODEL)])
+def test_the_same_weights_are_refused_before_any_work(source, digit_batch):
+    with pytest.raises(InputError, match="same weights"):
+        evaluate(MODEL, *digit_batch, eps=0.1, suite="transfer", source=source, progress_dir="progress")
+    assert not Path("progress").exists()
+
+
+def test_models_without_weights_need_not_be_the_same():
+    model, source = torch.nn.Flatten(), torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Flatten())
     images = torch.full((2, 1, 8, 8), 0.5)
-    result = evaluate(model, images, torch.arange(2), eps=0.1, suite="transfer", source=source, steps=1)
-    assert any(warning.startswith("Not a transfer") for warning in result.warnings) == is_own
-    assert ("these very weights" in remarks(result)[0]) == is_own
+    assert evaluate(model, images, [0, 1], eps=0.1, suite="transfer", source=source, steps=1).samples == 2
