@@ -144,7 +144,7 @@ class AutoAttackStage(Attack):
         draws: For a random model, the EOT draws of the version `rand`. `None` is the standard version.
     """
 
-    makes_own_batches = averages_draws = True
+    makes_own_batches = averages_draws = _is_optional = True
 
     stage: str
     seed: int
@@ -156,10 +156,6 @@ class AutoAttackStage(Attack):
         super().__post_init__()
         if self.norm not in _REFERENCE_NORMS:
             raise InputError(f"AutoAttack knows no norm {self.norm!r}. Use the suite aa-compact or fast.")
-
-    @property
-    def _is_optional(self) -> bool:
-        return True
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in super().settings().items() if value is not None}
@@ -197,11 +193,9 @@ class AutoAttackStage(Attack):
 class Square(Attack):
     """The black-box Square attack (Andriushchenko et al. 2020) from pyautoattack, cut to `queries`."""
 
-    queries: int
+    _is_optional = True
 
-    @property
-    def _is_optional(self) -> bool:
-        return True
+    queries: int
 
     @staticmethod
     def suits(images: Tensor, norm: str) -> bool:

@@ -61,6 +61,8 @@ class Attack(ABC):
     """Whether evaluation hands it all images at once, because it calls the model on batches of its own."""
     averages_draws: ClassVar[bool] = False
     """Whether it averages a random model's gradients itself. If not, it is handed an averaged model."""
+    _is_optional: ClassVar[bool] = False
+    """Whether evaluation goes on without it, and says so, if it cannot run on a model."""
 
     eps: float
     _: KW_ONLY
@@ -79,11 +81,6 @@ class Attack(ABC):
     @property
     def takes_soft_labels(self) -> bool:
         """Whether `perturb` takes mixed labels of shape (N, classes), as from MixUp and CutMix."""
-        return False
-
-    @property
-    def _is_optional(self) -> bool:
-        """Whether evaluation goes on without it, and says so, if it cannot run on a model."""
         return False
 
     def normalized(self, mean: ChannelValues, std: ChannelValues) -> "NormalizedAttack":

@@ -350,9 +350,9 @@ def class_numbers(labels: Tensor, needed_by: str) -> Tensor:
     return top_class(labels)
 
 
-def check_logits(logits: Tensor, labels: Tensor) -> int:
+def check_logits(output: object, labels: Tensor) -> int:
     """Check class numbers or shares against a model's logits. Returns the number of classes."""
-    classes = as_logits(logits).shape[1]
+    classes = as_logits(output).shape[1]
     if is_soft(labels):
         if labels.shape[1] != classes:
             raise InputError(

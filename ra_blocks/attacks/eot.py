@@ -65,7 +65,7 @@ class ExpectedMargin(Attack):
     bpda: bool = False
 
     @property
-    def _is_optional(self) -> bool:
+    def _is_optional(self) -> bool:  # type: ignore[override]
         return self.bpda  # It runs the user's code in a way that it was not written for.
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:

@@ -135,11 +135,14 @@ def evaluate(
         classes = count_classes(model, image, labels)
         suite.prepare(labels, image.shape[1:])
         suite._check_model(model)
-        counted, draws, warnings = Counted(model), None, []
+        counted, draws, warnings = Counted(model), None, list[CodedWarning]()
         if suite.has_budget:
             seed_globally(seed)
             draws = random_draws if is_random(counted, image) else None
-            warnings = _make_attackable(counted, image, batch_size, compile and suite.allows_stand_in)
+            counted.model, warnings = with_backward_pass(model, image)
+            counted.counter.passes += 2
+            if compile and suite.allows_stand_in:
+                counted.compiled = Compiled(counted.model, batch_size=batch_size)
         conditions = Conditions(threat, classes, batch_size, seed, draws, checks, statistics)
         plan = _plan(name, suite, conditions, curve, counted, sample, image, distributed)
 
@@ -169,15 +172,6 @@ def _budgets(suite: Suite, name: str, eps: object, norm: str, budgets: object) -
     )
     others = {parse_eps(budget, threat.norm, "budgets") for budget in budgets}
     return threat, sorted({threat.eps, *others}) if others else []
-
-
-def _make_attackable(counted: Counted, image: Tensor, batch_size: int, compile: bool) -> list[CodedWarning]:
-    """Give the model a backward pass that raises no error, and compile it if asked."""
-    counted.model, warnings = with_backward_pass(counted.model, image)
-    counted.counter.passes += 2
-    if compile:
-        counted.compiled = Compiled(counted.model, batch_size=batch_size)
-    return warnings
 
 
 def _plan(

@@ -40,24 +40,19 @@ class TF32(NamedTuple):
 _outside: ContextVar[TF32] = ContextVar("outside", default=TF32(False, False))  # noqa: B039  It is immutable.
 
 
-def _newer_switches() -> list[Any]:
-    """The precision switches of PyTorch 2.9 and later. Reading an older switch raises if these disagree."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    return [cudnn.conv, cudnn.rnn, matmul] if hasattr(cudnn, "conv") else []
-
-
 def _allowed() -> TF32:
-    if switches := _newer_switches():
-        return TF32(switches[0].fp32_precision == "tf32", switches[2].fp32_precision == "tf32")
-    return TF32(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+    """Reading one of the older switches, `allow_tf32`, raises if these disagree."""
+    backends: Any = torch.backends
+    return TF32(backends.cudnn.conv.fp32_precision == "tf32", backends.cuda.matmul.fp32_precision == "tf32")
 
 
 @contextmanager
 def _allowing(tf32: TF32) -> Iterator[None]:
     """Set both generations of switches alike, so that the user's code can read either."""
-    cudnn, switches = torch.backends.cudnn, _newer_switches()
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
     with ExitStack() as restore:
-        for switch in [*switches, torch.backends.mkldnn.matmul] if switches else ():  # type: ignore[attr-defined]
+        for switch in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul):
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
         convolutions, matmul = True, "highest"  # The defaults, which a user of the newer ones has left alone.
         with suppress(RuntimeError):
@@ -68,8 +63,7 @@ def _allowing(tf32: TF32) -> Iterator[None]:
         restore.callback(torch.set_float32_matmul_precision, matmul)
         cudnn.allow_tf32 = tf32.convolutions
         torch.set_float32_matmul_precision("high" if tf32.matmul else "highest")
-        for switch in switches[:2]:
-            switch.fp32_precision = "tf32" if tf32.convolutions else "ieee"
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if tf32.convolutions else "ieee"
         yield
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -34,10 +35,8 @@ def weights_hash(model: nn.Module, *, buffers: bool = True) -> str:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("ra-blocks", "torch", "timm", "pyautoattack", "torchattacks"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 

@@ -117,15 +117,17 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
             f"The model cannot take images of shape {list(image.shape[1:])}; they should be (C, H, W) "
             f"as it was trained on. It said: {first_line(error)}"
         ) from error
-    return check_logits(as_logits(output), labels)
+    return check_logits(output, labels)
 
 
-class _SavingCopies(nn.Module):
-    """For a model that overwrites a tensor which its backward pass needs."""
-
+class _Wrapper(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+
+
+class _SavingCopies(_Wrapper):
+    """For a model that overwrites a tensor which its backward pass needs."""
 
     def forward(self, images: Tensor) -> Any:
         with torch.autograd.graph.saved_tensors_hooks(
@@ -134,12 +136,8 @@ class _SavingCopies(nn.Module):
             return self.model(images)
 
 
-class _WithoutGradient(nn.Module):
+class _WithoutGradient(_Wrapper):
     """For a model that fails when asked for a gradient. BPDA still gets to try."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
 
     def forward(self, images: Tensor) -> Any:
         return self.model(images if is_watched.get() else images.detach())

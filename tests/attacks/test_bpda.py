@@ -65,7 +65,7 @@ def halved(x):
 
 STRAIGHT_THROUGH = {
     "round": (lambda x: (8 * x).round() / 8, lambda x: x),
-    "round in place": (lambda x: x.mul_(8).round_() / 8, lambda x: x),
+    "round in place": (lambda x: (x.mul_(8).round_(), x / 8)[1], lambda x: x),
     "detach": (torch.Tensor.detach, lambda x: x),
     "no_grad": (torch.no_grad()(lambda x: 2 * x), lambda x: 2 * x),
     "a clamp of pixels": (lambda x: x.clamp(0.4, 0.6), lambda x: x),
@@ -100,6 +100,12 @@ STRAIGHT_THROUGH = {
 def test_a_step_that_hides_its_gradient_gets_that_of_its_surrogate(rule):
     function, surrogate = STRAIGHT_THROUGH[rule]
     torch.testing.assert_close(approximate_gradient(function), gradient_of(surrogate), atol=1e-4, rtol=1e-4)
+
+
+def test_a_backward_hook_is_no_obstacle():
+    approximated = Approximated(model := nn.Sigmoid())
+    model.register_full_backward_hook(lambda *_: None)
+    assert torch.equal(gradient_of(approximated), gradient_of(torch.sigmoid)) and not approximated.obstacles
 
 
 def ramp(x, level):
