@@ -356,5 +356,5 @@ def _holding_progress(destination: _Destination) -> Iterator[None]:
         try:
             yield
         finally:
-            if destination.file.exists() or not any(destination.progress.glob("chunk-*")):
+            if destination.file.exists() or not any(destination.progress.rglob("chunk-*")):
                 after.callback(shutil.rmtree, destination.progress, ignore_errors=True)

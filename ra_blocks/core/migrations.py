@@ -180,6 +180,11 @@ def migrate_result(result: Mapping[str, Any]) -> dict[str, Any]:
     return {"warning_codes": codes, **result, "outdated": _outdated_protocol(result)}
 
 
+def lacks_dlr_attack(protocol: Mapping[str, Any]) -> bool:
+    """Whether it is saved progress of release 0.1 or 0.2, whose AutoAttack had none for a few classes."""
+    return protocol.get("suite") == "autoattack" and not {"apgd-t", "apgd-dlr"} & set(protocol["attacks"])
+
+
 def migrate_chunk(chunk: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0.1 left no attack out."""
     return {"left_out": {}, **chunk}

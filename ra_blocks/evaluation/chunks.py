@@ -20,7 +20,7 @@ from ra_blocks.core.distributed import gathered
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.guard import differ, seed_globally
-from ra_blocks.core.migrations import migrate_chunk
+from ra_blocks.core.migrations import lacks_dlr_attack, migrate_chunk
 from ra_blocks.core.seeds import derive_seed
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.core.text import read_json, write_json
@@ -193,17 +193,26 @@ class Progress:
         self.plan, self.chunk_size = plan, _chunk_size(plan)
         if self.folder is None:
             return
-        path, protocol = self.folder / "protocol.json", self._protocol(saves_images)
-        if path.is_file():
-            saved = read_json(path)
-            check_format(path, saved, PROGRESS_FORMAT_VERSION)
+        if (saved := self._saved()) and lacks_dlr_attack(saved["protocol"]):
+            self.folder /= "all-attacks"
+            saved = self._saved()
+        protocol = self._protocol(saves_images)
+        if saved:
             before, now = _without_batch_size(saved["protocol"]), _without_batch_size(protocol)
             if changed := [key for key in now if before.get(key) != now[key]]:
                 raise self._refusal(", ".join(changed))
             self.chunk_size = saved["chunk_size"]
         elif plan.rank == 0:
             described = {"chunk_size": self.chunk_size, "protocol": protocol}
-            write_json(path, {"format_version": PROGRESS_FORMAT_VERSION, **described})
+            write_json(
+                self.folder / "protocol.json", {"format_version": PROGRESS_FORMAT_VERSION, **described}
+            )
+
+    def _saved(self) -> dict[str, Any] | None:
+        if self.folder is None or not (path := self.folder / "protocol.json").is_file():
+            return None
+        check_format(path, saved := read_json(path), PROGRESS_FORMAT_VERSION)
+        return saved
 
     def _protocol(self, saves_images: bool) -> dict[str, Any]:
         """All that the chunks depend on, as JSON holds it."""

@@ -1,4 +1,6 @@
 import itertools
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,6 +113,16 @@ def test_few_classes(classes, suite):
     assert (
         not result.is_reduced and len(result.attacks) == {"fast": 1, "aa-compact": 2, "autoattack": 4}[suite]
     )
+
+
+def test_progress_of_an_autoattack_without_apgd_t_is_measured_again():
+    model, x = linear_model(64, 2), random_images(4, 1, 8, 8)
+    arguments = {"eps": 0.3, "suite": "autoattack", "progress_dir": "progress"}
+    expected = evaluate(model, x, model(x).argmax(1), **arguments)
+    saved = json.loads((file := Path("progress/protocol.json")).read_text())
+    del saved["protocol"]["attacks"]["apgd-t"]
+    file.write_text(json.dumps(saved))
+    assert evaluate(model, x, model(x).argmax(1), **arguments).attacks == expected.attacks
 
 
 def run_stage(model, images, stage, **threat):
