@@ -22,6 +22,7 @@ from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
 from ra_blocks.models import timm_registry as _registry
 from ra_blocks.models.cost import Cost, cost
 from ra_blocks.models.edits import relax
+from ra_blocks.models.fine_tuning import start_from
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
@@ -85,6 +86,7 @@ __all__ = [
     "retrofit",
     "roadmap",
     "robustify",
+    "start_from",
     "wd_ratio",
     "write_report",
 ]

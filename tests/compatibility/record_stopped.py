@@ -4,6 +4,7 @@ Run it with that release installed: `python record_stopped.py VERSION` writes `s
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lightning_modules
@@ -60,19 +62,21 @@ def new_method(name):
 
 
 def fit(method, *callbacks, ckpt_path=None):
-    """Three epochs under a user's own Trainer."""
+    """Three epochs under a user's own Trainer. Returns the live weights."""
+    live = {}
+    keep = LambdaCallback(on_train_end=lambda *_: live.update(copy.deepcopy(method.model.state_dict())))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         max_epochs=3,
         accelerator="cpu",
         enable_checkpointing=False,
         num_sanity_val_steps=0,
-        callbacks=[WeightAveraging(0.9), *callbacks],
+        callbacks=[WeightAveraging(0.9), keep, *callbacks],
         **quiet,
     )
     data = ImageData(read_digits(), batch_size=32, train_size=128, val_size=20)
     trainer.fit(method, data, ckpt_path=ckpt_path)
-    return method.model.state_dict()
+    return live
 
 
 class _SaveFirstEpoch(lightning.Callback):
