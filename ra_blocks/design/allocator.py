@@ -10,8 +10,9 @@ from ra_blocks.core.arguments import check_choice, check_int, parse_count
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.limits import MAX_PARAMETERS
 from ra_blocks.models.cost import totals
+from ra_blocks.models.parts import BLOCKS
 from ra_blocks.models.presets import PRESETS
-from ra_blocks.models.spec import BLOCKS, MAX_DEPTH, MAX_WIDTH, NetworkSpec
+from ra_blocks.models.spec import MAX_DEPTH, MAX_WIDTH, NetworkSpec
 
 WD_RANGE = (7.5, 13.5)
 TOLERANCE = 0.03

@@ -26,18 +26,9 @@ from ra_blocks.layers.blocks import (
 from ra_blocks.layers.normalization import NORM_LAYERS, create_norm
 from ra_blocks.layers.squeeze_excite import hidden_width
 from ra_blocks.models.edits import EDITS
+from ra_blocks.models.parts import BLOCKS, STEMS, build_block, build_stem, first_stage_stride, stem_geometry
 from ra_blocks.models.presets import PRESETS, REGISTERED, SHIPPED, get_spec
-from ra_blocks.models.spec import (
-    BLOCKS,
-    MAX_STAGES,
-    STEMS,
-    NetworkSpec,
-    build_block,
-    build_stem,
-    first_stage_stride,
-    stem_geometry,
-    wd_ratio,
-)
+from ra_blocks.models.spec import MAX_STAGES, NetworkSpec, wd_ratio
 from ra_blocks.models.timm_classifier import TimmClassifier, timm_source
 from ra_blocks.models.tracing import Anatomy, Unfused, noted_image_shape, stated_size, trace
 

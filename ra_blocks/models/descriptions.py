@@ -23,9 +23,11 @@ from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.core.arguments import check_size
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.guard import device_of, kept_random_state
+from ra_blocks.layers.normalization import fit_statistics
 from ra_blocks.models.edits import apply_edits, authors_class, edits_of
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.spec import BLOCKS, OPTIONAL_FIELDS, STEMS, plain, saved_spec
+from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.models.spec import OPTIONAL_FIELDS, plain, saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier, check_timm_name
 from ra_blocks.models.tracing import noted_image_shape, outputs_of, probe_images, same_outputs, stated_size
 from ra_blocks.models.weights import named_as, uncompiled, uncompiled_name
@@ -260,8 +262,8 @@ def differences(stated: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
         return []
 
     def is_same(key: str, first: Any, second: Any) -> bool:
-        if key in ("mean", "std") and len(first) == len(second):
-            return np.allclose(first, second, rtol=0, atol=1e-6)
+        if key in ("mean", "std"):
+            return np.allclose(fit_statistics(first, len(second)), second, rtol=0, atol=1e-6)
         return bool(first == second)
 
     mine = _settings(own)

@@ -166,6 +166,8 @@ def start_from(model: nn.Module, path: PathLike | SavedModel) -> str:
         raise InputError(
             f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as{retrofit}."
         ) from None
-    if changed := differences(converted.header["model"], describe_as_built(model)):
-        adapted.append(f"they were trained with {' and '.join(changed)}")
-    return f"Starting from {saved.path}." + (f" Adapted: {'; '.join(adapted)}." if adapted else "")
+    line = f"Starting from {saved.path}." + (f" Adapted: {'; '.join(adapted)}." if adapted else "")
+    with suppress(InputError):  # They may have been trained with a part that is not registered here.
+        if changed := differences(converted.header["model"], describe_as_built(model)):
+            line += f" The weights were trained with {'; '.join(changed)}."
+    return line

@@ -30,6 +30,7 @@ from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.migrations import PICKLED_NAMES
 from ra_blocks.core.tensor_files import read_weights_file
 from ra_blocks.core.text import read_json
+from ra_blocks.layers.normalization import fit_statistics
 from ra_blocks.models import published
 from ra_blocks.models.class_names import timm_labels
 from ra_blocks.models.descriptions import (
@@ -312,13 +313,14 @@ def _holds(model: nn.Module, values: list[float]) -> bool:
 
 
 def _described_as(model: nn.Module, bare: SavedModel, known: Mapping[str, list[float]]) -> SavedModel:
-    """A bare state dict as the weights of `model`, with the mean and std that it holds or that are `known`."""
+    """A bare state dict as the weights of `model`, with its own mean and std or the `known` ones."""
     description, own = describe_as_built(model), model.state_dict()
     has_such_a_layer = bool(split_statistics(unprefixed(own))[1])
     weights, stored = (bare.weights, {}) if has_such_a_layer else split_statistics(bare.weights)
     loader, stored = bare.loader, stored or dict(known)
     if description["kind"] != "custom":
-        description.get("spec", description).update(stored)
+        fields = description.get("spec", description)
+        fields |= {key: list(fit_statistics(stored[key], len(fields[key]))) for key in stored}
     elif stored and not _holds(model, stored["mean"]):
         loader = Statistics.parse(**stored)
     return SavedModel(bare.path, prefixed_as(own, weights), {"model": description}, loader)

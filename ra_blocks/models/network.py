@@ -16,8 +16,9 @@ from ra_blocks.core.limits import MAX_PARAMETERS
 from ra_blocks.layers.activations import create_activation
 from ra_blocks.layers.normalization import Normalize, create_norm
 from ra_blocks.models.cost import totals
+from ra_blocks.models.parts import BLOCKS, build_block, build_stem, first_stage_stride
 from ra_blocks.models.presets import get_spec
-from ra_blocks.models.spec import BLOCKS, NetworkSpec, build_block, build_stem, first_stage_stride
+from ra_blocks.models.spec import NetworkSpec
 
 _POOLINGS = ("avg", "max", "avgmax", "catavgmax")
 

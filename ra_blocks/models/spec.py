@@ -1,14 +1,13 @@
-"""The one description of a network, and the stems and blocks that it can name."""
+"""The one description of a network, and how to add stems and blocks that it can name."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
 
 from ra_blocks.core.arguments import (
     check_bool,
@@ -24,22 +23,22 @@ from ra_blocks.core.arguments import (
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.migrations import migrate_spec
-from ra_blocks.core.registry import Registry, check_factory
+from ra_blocks.core.registry import check_factory
 from ra_blocks.core.text import read_json, write_json
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.blocks import (
-    BASE_WIDTH,
-    CARDINALITY,
     PADDINGS,
-    SCALES,
-    BasicBlock,
-    Bottleneck,
-    PostActivationBlock,
-    RawShortcutBlock,
-    RobustResBlock,
 )
 from ra_blocks.layers.normalization import NORM_LAYERS, check_statistics, fit_statistics
-from ra_blocks.layers.stems import ConvStem, PatchifyStem
+from ra_blocks.models.parts import (
+    BLOCKS,
+    STEMS,
+    WITHOUT_GROUPS,
+    BlockBuilder,
+    BlockKind,
+    StemBuilder,
+    build_stem,
+)
 
 FORMAT_VERSION = 1
 MAX_STAGES, MAX_DEPTH, MAX_WIDTH = 16, 1000, 32768
@@ -268,7 +267,7 @@ class NetworkSpec:
         last = BLOCKS[self.block].activations
         omitted = check_list("omit_activations", self.omit_activations)
         store("omit_activations", tuple(sorted({check_int("omit_activations", i, 1, last) for i in omitted})))
-        if self.block in _WITHOUT_GROUPS and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
+        if self.block in WITHOUT_GROUPS and (self.groups, self.expansion, self.first_norm) != (1, 4, True):
             raise InputError(
                 "groups, expansion and first_norm shape a bottleneck, and would do nothing with "
                 f"block={self.block!r}. Leave them at 1, 4 and true."
@@ -295,7 +294,7 @@ class NetworkSpec:
         for part in ("block", "stem"):
             if changes.get(part, content[part]) != content[part]:
                 content.pop(f"{part}_args", None)
-        if changes.get("block") in _WITHOUT_GROUPS:
+        if changes.get("block") in WITHOUT_GROUPS:
             content |= {"groups": 1, "expansion": 4, "first_norm": True}
         return self.from_dict(content | changes)
 
@@ -371,163 +370,6 @@ def saved_spec(content: Mapping[str, Any]) -> NetworkSpec:
 FIELDS = tuple(field.name for field in dataclasses.fields(NetworkSpec))
 DATA_FIELDS = ("in_chans", "num_classes", "input_size")
 DESIGN_FIELDS = tuple(field for field in FIELDS if field not in DATA_FIELDS)
-
-
-# The stems and blocks that a spec can name, and how each reads the spec.
-
-
-StemBuilder = Callable[..., nn.Module]
-"""Called as `build(spec, **spec.stem_args)`."""
-
-BlockBuilder = Callable[..., nn.Module]
-"""Called as `build(spec, in_channels, width, stride, drop_path, **spec.block_args)`."""
-
-
-@dataclass(frozen=True)
-class BlockKind:
-    """How to build a block, and what the network and the spec need to know about it.
-
-    Attributes:
-        preactivation: Whether the block normalises and activates its own input.
-        activations: How many it has, which bounds `omit_activations`. A registered block does not say.
-    """
-
-    build: BlockBuilder
-    preactivation: bool
-    activations: int = 64
-
-
-class StemGeometry(NamedTuple):
-    kernel: int
-    stride: int
-    padding: int
-    pool: bool
-
-
-def stem_geometry(spec: NetworkSpec) -> StemGeometry:
-    """The convolution of a built-in stem, with the spec's kernel and stride where it sets them."""
-    kernel = spec.stem_kernel or {"patchify": 4, "cifar": 3}.get(spec.stem, 7)
-    stride = spec.stem_stride or {"patchify": kernel, "cifar": 1}.get(spec.stem, 2)
-    is_padded = spec.stem != "patchify" or check_bool("padded", spec.stem_args.get("padded", False))
-    padding = (kernel - 1) // 2 if is_padded else 0
-    return StemGeometry(kernel, stride, padding, spec.stem == "resnet")
-
-
-def first_stage_stride(spec: NetworkSpec, stem_reduction: int) -> int:
-    """The first stage downsamples where that brings the total closer to ResNet's factor of 4."""
-    if spec.first_stride is not None:
-        return spec.first_stride
-    if spec.stem not in STEMS.built_in:
-        return 2 if stem_reduction == 2 else 1
-    return 2 if stem_reduction <= 2 and spec.stem != "cifar" else 1
-
-
-def _stem_options(spec: NetworkSpec) -> dict[str, Any]:
-    preactivation = BLOCKS[spec.block].preactivation
-    return {
-        "stride": stem_geometry(spec).stride,
-        "norm": not preactivation,
-        "activation": None if preactivation else spec.stem_activation,
-        "norm_layer": spec.norm_layer,
-        "bn_momentum": spec.bn_momentum,
-    }
-
-
-def _conv_stem(spec: NetworkSpec) -> nn.Module:
-    kernel, _, _, pool = stem_geometry(spec)
-    return ConvStem(spec.in_chans, spec.stem_width, kernel_size=kernel, pool=pool, **_stem_options(spec))
-
-
-def _patch_stem(spec: NetworkSpec, *, padded: bool = False) -> nn.Module:
-    size = stem_geometry(spec).kernel
-    return PatchifyStem(spec.in_chans, spec.stem_width, patch_size=size, padded=padded, **_stem_options(spec))
-
-
-def _block_fields(spec: NetworkSpec, *own_fields: str) -> dict[str, Any]:
-    """The fields of `spec` that every built-in block takes as keywords, and `own_fields`."""
-    shared = ("activation", "omit_activations", "se_ratio", "se_activation", "norm_layer", "bn_momentum")
-    return {field: getattr(spec, field) for field in (*shared, *own_fields)}
-
-
-def _block_builder(block: Callable[..., nn.Module], *own_fields: str) -> BlockBuilder:
-    def build(spec: NetworkSpec, in_channels: int, width: int, stride: int, drop_path: float) -> nn.Module:
-        options = _block_fields(spec, "se_residual", "padding", *own_fields)
-        return block(in_channels, width, stride=stride, drop_path=drop_path, **options)
-
-    return build
-
-
-def _raw_shortcut_block(
-    spec: NetworkSpec,
-    in_channels: int,
-    width: int,
-    stride: int,
-    drop_path: float,
-    *,
-    shortcut_kernel: int = 1,
-) -> nn.Module:
-    block = functools.partial(RawShortcutBlock, shortcut_kernel=shortcut_kernel)
-    return _block_builder(block)(spec, in_channels, width, stride, drop_path)
-
-
-def _robust_res_block(
-    spec: NetworkSpec,
-    in_channels: int,
-    width: int,
-    stride: int,
-    drop_path: float,
-    *,
-    scales: int = SCALES,
-    base_width: int = BASE_WIDTH,
-    cardinality: int = CARDINALITY,
-) -> nn.Module:
-    return RobustResBlock(
-        in_channels,
-        width,
-        stride=stride,
-        drop_path=drop_path,
-        scales=scales,
-        base_width=base_width,
-        cardinality=cardinality,
-        **_block_fields(spec),
-    )
-
-
-STEMS: Registry[StemBuilder] = Registry(
-    "stem", {"resnet": _conv_stem, "postponed": _conv_stem, "patchify": _patch_stem, "cifar": _conv_stem}
-)
-BLOCKS: Registry[BlockKind] = Registry(
-    "block",
-    {
-        "basic": BlockKind(_block_builder(BasicBlock), preactivation=True, activations=2),
-        "raw_shortcut": BlockKind(_raw_shortcut_block, preactivation=True, activations=2),
-        "post_activation": BlockKind(_block_builder(PostActivationBlock), preactivation=False, activations=2),
-        "bottleneck": BlockKind(
-            _block_builder(Bottleneck, "groups", "expansion", "first_norm"),
-            preactivation=False,
-            activations=3,
-        ),
-        "robust_res": BlockKind(_robust_res_block, preactivation=True, activations=3),
-    },
-)
-
-
-_WITHOUT_GROUPS = tuple(name for name in BLOCKS.built_in if name != "bottleneck")
-
-
-def build_stem(spec: NetworkSpec) -> Any:
-    return _with_attribute(STEMS[spec.stem](spec, **spec.stem_args), "reduction", f"stem {spec.stem!r}")
-
-
-def build_block(spec: NetworkSpec, in_channels: int, width: int, stride: int, drop_path: float) -> Any:
-    block = BLOCKS[spec.block].build(spec, in_channels, width, stride, drop_path, **spec.block_args)
-    return _with_attribute(block, "out_channels", f"block {spec.block!r}")
-
-
-def _with_attribute(part: object, name: str, kind: str) -> object:
-    if not hasattr(part, name):
-        raise InputError(f"The {kind} must be a module with the attribute {name}, and {part!r} has none.")
-    return part
 
 
 @functools.lru_cache(maxsize=64)

@@ -42,7 +42,7 @@ from ra_blocks.models.loading import (
     header,
     read_saved_model,
 )
-from ra_blocks.models.spec import BLOCKS, STEMS
+from ra_blocks.models.parts import BLOCKS, STEMS
 from ra_blocks.models.timm_registry import GENERIC, RETROFITTED
 from ra_blocks.models.tracing import noted_image_shape
 from ra_blocks.models.weights import uncompiled, uncompiled_name

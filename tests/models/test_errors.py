@@ -15,7 +15,8 @@ from ra_blocks import InputError, RaNet, TimmClassifier, export_model, load_mode
 from ra_blocks.layers import BasicBlock, Bottleneck, ConvStem, Normalize, SqueezeExcite
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.models.loading import HEADER, header
-from ra_blocks.models.spec import BLOCKS, STEMS, BlockKind
+from ra_blocks.models.parts import BLOCKS, STEMS
+from ra_blocks.models.spec import BlockKind
 from ra_blocks.records import export
 
 
