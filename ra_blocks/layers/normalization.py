@@ -101,8 +101,6 @@ class Normalize(nn.Module):
         tensor([1., 2., 4.])
     """
 
-    __jit_unused_properties__ = ("_normalises_pixels",)
-
     mean: Tensor
     std: Tensor
 
@@ -128,11 +126,6 @@ class Normalize(nn.Module):
         """Fill in the statistics again, as is needed after `to_empty`."""
         self.mean.copy_(torch.tensor(self._mean, dtype=torch.float64).view(-1, 1, 1))
         self.std.copy_(torch.tensor(self._std, dtype=torch.float64).view(-1, 1, 1))
-
-    @property
-    def _normalises_pixels(self) -> bool:
-        """Evaluation asks every layer this, to warn of a second normalisation."""
-        return any(self._mean) or any(value != 1 for value in self._std)
 
     def extra_repr(self) -> str:
         return f"mean={self._mean}, std={self._std}"

@@ -22,8 +22,8 @@ from timm.models._hub import download_from_hf
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import ABSORBED, Statistics, on_pixels
-from ra_blocks.core.arguments import check_choice, check_mapping
+from ra_blocks.attacks.classifier import Statistics, on_pixels, trained_behind
+from ra_blocks.core.arguments import check_choice, check_mapping, some_of
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, is_url, local_copy
 from ra_blocks.core.folders import RunFolder
@@ -155,13 +155,20 @@ class SavedModel:
         self._check_assumed(overrides)
         if "timm" in self.header and type(model) is TimmClassifier:
             vars(model.network)["pretrained_cfg"] |= self.header["timm"]
+        self.note_shape(model)
+        if statistics:  # The network's own normalisation has taken the loader's over.
+            return trained_behind(model, None).eval()
+        return self.behind_loader(model, self.loader)
+
+    def note_shape(self, model: nn.Module) -> None:
         if "image_shape" in self.header:
             note_image_shape(model, self.header["image_shape"])
-        if not statistics:  # The network has no normalisation of its own that could take the loader's over.
-            return on_pixels(model, self.loader).eval()
-        if not statistics.keys() & overrides:
-            vars(model)[ABSORBED] = self.loader
-        return model.eval()
+
+    def behind_loader(self, model: nn.Module, loader: Statistics | None) -> nn.Module:
+        """`model` as it takes pixels, in eval mode. Our methods name any loader that normalised."""
+        if loader or "epoch" in self.header:
+            trained_behind(model, loader)
+        return on_pixels(model, loader).eval()
 
     def _check_assumed(self, overrides: Mapping[str, Any]) -> None:
         unset = {name: value for name, value in self.assumed.items() if name not in overrides}
@@ -209,6 +216,9 @@ def weights_file(path: PathLike) -> Path:
         return Path(path)
     elif str(path).startswith("local-dir:"):
         path = str(path).removeprefix("local-dir:")
+    elif not Path(path).exists() and timm.is_model(name := str(path).partition(".")[0]):
+        tags = some_of(timm.list_pretrained(f"{name}.*")) or "none"
+        raise MissingFileError(f"{path} does not exist. timm's pretrained weights for {name} are: {tags}.")
     path = as_stored(local_copy(path))
     if not path.is_dir():
         return existing_file(path, "Checkpoint")
@@ -363,9 +373,8 @@ def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
             )
     with _naming(saved.path, MisfitError):
         load_weights(network, named_as(network, converted.weights))
-    if "image_shape" in saved.header:
-        note_image_shape(network, saved.header["image_shape"])
-    return on_pixels(into, converted.loader).eval()
+    saved.note_shape(into)
+    return saved.behind_loader(into, converted.loader)
 
 
 def load_model(

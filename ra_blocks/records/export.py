@@ -19,7 +19,7 @@ from timm.models import get_model_args
 from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
-from ra_blocks.attacks.classifier import Classifier
+from ra_blocks.attacks.classifier import Classifier, expected_by
 from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import check_choice, check_int, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
@@ -134,7 +134,8 @@ def _from_module(module: nn.Module) -> _Export:
         statistics = module.statistics
         module = module.network
     else:
-        module, statistics = scored_network(module)
+        module, loader = scored_network(module)
+        statistics = expected_by(module, loader)
     described = header(
         module, loader=statistics and {"mean": list(statistics.mean), "std": list(statistics.std)}
     )

@@ -81,6 +81,8 @@ def test_our_weights_take_other_channels_classes_and_activations():
     assert "trained with activation=silu, not gelu" in start_from(model, "ra_wrn_tiny.digits")
     images = random_images(2, 1, 8, 8)
     torch.testing.assert_close(model.stem(images.expand(-1, 3, -1, -1)), source.stem(images))
+    grey = RaNet("ra_wrn_mini", in_chans=1)
+    assert start_from(grey, "ra_wrn_mini.cifar10").endswith("from 3 to 1 input channel(s).")
     assert start_from(TimmClassifier("ra_wrn_tiny", in_chans=1), "ra_wrn_tiny.digits").count("Adapted") == 0
 
 
@@ -104,6 +106,8 @@ def test_a_folder_of_timms_loads_exports_and_keeps_its_names():
 def test_a_tag_names_weights_and_their_network():
     name, images = "ra_wrn_tiny.digits", random_images(2, 1, 8, 8)
     assert torch.equal(TimmClassifier(name).eval()(images), load_model(name)(images))
+    with pytest.raises(InputError, match=name):
+        load_model("ra_wrn_tiny.digit")
     assert cost(name) == cost(load_model(name).spec)
 
 

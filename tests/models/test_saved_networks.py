@@ -31,6 +31,7 @@ from ra_blocks import (
 )
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.edits import relaxation
+from ra_blocks.models.loading import HEADER, header
 from ra_blocks.models.tracing import note_image_shape
 
 IMAGES = random_images(8, 3, 32, 32)
@@ -195,9 +196,18 @@ def test_a_network_in_memory_is_exported_with_its_own_results_alone():
 def test_a_loaders_statistics_travel_with_an_export_from_memory(kind):
     model = NETWORKS[kind]() if kind in NETWORKS else with_statistics(timm.create_model("test_resnet"))
     export_model(FastAT(model, mean=0.5, std=0.25), "export")
-    torch.testing.assert_close(
-        load_model("export")(IMAGES), model((IMAGES - 0.5) / 0.25), atol=1e-4, rtol=1e-4
-    )
+    expected = model(IMAGES if kind in NETWORKS else (IMAGES - 0.5) / 0.25)  # Ours normalise inside.
+    torch.testing.assert_close(load_model("export")(IMAGES), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_network_that_was_trained_behind_a_second_normalisation_keeps_it(kind):
+    model = NETWORKS[kind]()
+    stated = header(model, weights=model.state_dict(), loader={"mean": [0.5], "std": [0.25]})
+    torch.save({HEADER: stated}, "w.ckpt")
+    export_model("w.ckpt", "export")
+    for loaded in (load_model("w.ckpt"), load_model("w.ckpt", into=NETWORKS[kind]()), load_model("export")):
+        torch.testing.assert_close(loaded(IMAGES), model((IMAGES - 0.5) / 0.25), atol=1e-4, rtol=1e-4)
 
 
 def test_a_network_straight_from_timm_comes_back_from_its_checkpoint():
