@@ -53,7 +53,7 @@ def class_namings(
         return []
     described = config.get("label_descriptions") or {}
     namings = [names]
-    for texts in ([described.get(name) for name in names], _wordnet_descriptions(names)):
+    for texts in ([described.get(name, "") for name in names], _wordnet_descriptions(names)):
         if texts and all(texts):
             namings += [texts, [text.partition(",")[0] for text in texts]]
     return [list(naming) for naming in dict.fromkeys(map(tuple, namings))]

@@ -147,8 +147,7 @@ def start_from(model: nn.Module, path: PathLike | SavedModel) -> str:
         InputError: If the weights are those of another architecture. The network is then left as it was.
 
     Examples:
-        >>> from ra_blocks import RaNet
-        >>> from ra_blocks.models.fine_tuning import start_from
+        >>> from ra_blocks import RaNet, start_from
         >>> line = start_from(RaNet("ra_wrn_mini", num_classes=3), "ra_wrn_mini.cifar10")
         >>> line.partition(" Adapted: ")[2]
         'the classifier starts fresh.'

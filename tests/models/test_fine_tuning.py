@@ -11,9 +11,8 @@ from support import TINY, random_images, same_tensors, snapshot
 from timm.models._hub import save_for_hf
 from torch import nn
 
-from ra_blocks import InputError, RaNet, TimmClassifier, cost, export_model, load_model
+from ra_blocks import InputError, RaNet, TimmClassifier, cost, export_model, load_model, start_from
 from ra_blocks.models.class_names import class_namings
-from ra_blocks.models.fine_tuning import start_from
 
 SWIN = {"embed_dim": 8, "depths": (1, 1), "num_heads": (1, 2)}
 

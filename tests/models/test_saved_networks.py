@@ -196,7 +196,7 @@ def test_a_network_in_memory_is_exported_with_its_own_results_alone():
 def test_a_loaders_statistics_travel_with_an_export_from_memory(kind):
     model = NETWORKS[kind]() if kind in NETWORKS else with_statistics(timm.create_model("test_resnet"))
     export_model(FastAT(model, mean=0.5, std=0.25), "export")
-    expected = model(IMAGES if kind in NETWORKS else (IMAGES - 0.5) / 0.25)  # Ours normalise inside.
+    expected = model(IMAGES if kind == "timm" else (IMAGES - 0.5) / 0.25)  # It alone normalises inside.
     torch.testing.assert_close(load_model("export")(IMAGES), expected, atol=1e-4, rtol=1e-4)
 
 
