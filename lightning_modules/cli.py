@@ -103,10 +103,10 @@ def _train(options: argparse.Namespace) -> None:
       ra train -m ablation=roadmap scale=laptop --dry-run
     """
     from lightning_modules.commands import run_training
-    from lightning_modules.jobs.compose import compose_first_job
+    from lightning_modules.jobs.defaults import first_values
 
     if options.cfg:
-        _print_config(compose_first_job(_command(options)))
+        _print_config(first_values(_command(options)))
     elif options.dry_run:
         from lightning_modules.jobs.dry_run import dry_run
 
@@ -224,7 +224,7 @@ def _export(options: argparse.Namespace) -> None:
         raise InputError("Name what to export, as in checkpoint=RUN.")
     import_modules(settings.get("imports", ()))
     source = Path(settings["checkpoint"]).expanduser()
-    name = source.resolve().name if source.is_dir() else source.stem
+    name = source.stem if source.is_file() else source.resolve().name
     folder = Path(settings.get("output_dir", f"exports/{name}")).expanduser()
     results = export_model(source, folder, **fields)
     say(

@@ -6,8 +6,8 @@ from lightning_modules.jobs.overrides import Command
 from lightning_modules.jobs.sweep import plan_sweep
 
 
-def config_of(*overrides):
-    command = Command("train", overrides)
+def config_of(*overrides, config_dir=None):
+    command = Command("train", overrides, config_dir)
     return TrainConfig.of(compose_run(command), command)
 
 

@@ -2,6 +2,7 @@
 defaults:
   - override /data: cifar10
   - override /method: trades
+  - override /optimizer: sgd
   - override /schedule: cosine
 
 recipe:

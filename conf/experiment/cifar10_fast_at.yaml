@@ -2,6 +2,7 @@
 defaults:
   - override /data: cifar10
   - override /method: fast_at
+  - override /optimizer: sgd
   - override /schedule: cyclic
 
 recipe:

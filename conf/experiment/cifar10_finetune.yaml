@@ -24,6 +24,7 @@ model:
   name: resnet18.a1_in1k
   pretrained: true
 data:
+  flip: true
   crop_padding: 0
 schedule:
   knots: [[0, 0], [0.2, 1], [1, 0]]

@@ -2,6 +2,7 @@
 defaults:
   - override /data: folder
   - override /method: sat
+  - override /optimizer: sgd
   - override /schedule: cyclic
 
 recipe:
@@ -13,6 +14,8 @@ eps: 8/255
 method:
   steps: 2
   step_ratio: 0.75
+data:
+  flip: true
 optimizer:
   lr: 0.2
 schedule:

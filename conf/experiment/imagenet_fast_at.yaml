@@ -2,6 +2,7 @@
 defaults:
   - override /data: imagenet
   - override /method: fast_at
+  - override /optimizer: sgd
   - override /schedule: cyclic
 
 recipe:

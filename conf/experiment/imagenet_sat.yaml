@@ -2,6 +2,7 @@
 defaults:
   - override /data: imagenet
   - override /method: sat
+  - override /optimizer: sgd
   - override /schedule: step
 
 recipe:

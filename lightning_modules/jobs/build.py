@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning import Callback, Trainer
@@ -38,14 +37,15 @@ from lightning_modules.callbacks.resumable import Resumable, StaysPut
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import FIXED_TRAINER_OPTIONS, TrainConfig, TrainerConfig
 from lightning_modules.jobs.datasets import RunData, read_data
-from lightning_modules.jobs.networks import SpecModel, retrofits_only, with_spec
+from lightning_modules.jobs.networks import PythonModel, SpecModel, retrofits_only, with_spec
 from lightning_modules.jobs.run_folder import PreviousRun, find_previous
-from lightning_modules.jobs.sections import Values, call, instantiate, locate, names_subclass
+from lightning_modules.jobs.sections import Values, call, instantiate, locate, module_names, names_subclass
+from lightning_modules.jobs.user_code import checksums
 from lightning_modules.methods import Method, Optimizer, StepSchedule
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.optimizers import OptimizerChoice
 from lightning_modules.methods.schedules import ScheduleChoice
-from lightning_modules.runtime.console import console, warn
+from lightning_modules.runtime.console import console
 from lightning_modules.runtime.processes import COLLECTIVE_TIMEOUT, Placement, connect, from_first
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.norms import Threat, parse_eps
@@ -53,15 +53,15 @@ from ra_blocks.core.arguments import check_choice, check_number, check_size, key
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.folders import SearchFolder
 from ra_blocks.core.guard import untouched
-from ra_blocks.core.migrations import first_accumulation
+from ra_blocks.core.migrations import DEFAULTS_VERSION, first_accumulation
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.suite import Conditions
 from ra_blocks.evaluation.wrappers import count_classes
 from ra_blocks.models.descriptions import describe_as_built
-from ra_blocks.models.loading import SavedModel, read_saved_model
+from ra_blocks.models.fine_tuning import start_from
+from ra_blocks.models.loading import read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import STEMS, saved_spec
-from ra_blocks.models.weights import load_weights
 from ra_blocks.records.export import preprocessing_of
 
 _STEPPING_KEYS = ("interval", "frequency", "monitor")
@@ -89,6 +89,7 @@ class Job:
         config: With the precision that `auto` stands for.
         previous: The work that it goes on from.
         record: The config as its folder keeps it.
+        adapted: A line on how the weights of `init_from` went into the model.
     """
 
     config: TrainConfig
@@ -100,6 +101,7 @@ class Job:
     callbacks: RunCallbacks
     trainer: Trainer
     record: Values
+    adapted: str | None
 
     @property
     def data(self) -> ImageData:
@@ -125,10 +127,16 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     run_data = run_data or read_data(config.data, config.seed, listed, placement)
     data = run_data.module
     _check_batches(config.trainer, data, placement)
+    shortened = (
+        previous.record.get("found", {}).get("shortened", {}) if previous else _shortened(config, data)
+    )
+    config = config.model_copy(update={"method": config.method | shortened})
 
     torch.manual_seed(config.seed)
-    model = build_model(config, data, previous.checkpoint if previous else None)
+    model, adapted = build_model(config, data, previous)
     method = build_method(config, model.train())
+    if not (previous or config.is_former):
+        _check_positions(config.trainer, method, data)
     method.check_training_data(data)
     ours = _build_callbacks(config, method, data, placement, previous, callbacks)
     loggers = _build_loggers(config)
@@ -137,9 +145,13 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     _check_scoring(config, data)
 
     record = _record(config, placement, run_data, model)
+    if previous and config.init_from and not adapted:
+        record["found"]["initial_weights"] = previous.record["found"]["initial_weights"]
+    if shortened:
+        record["found"]["shortened"] = shortened
     if previous:
         record = previous.continued_by(record, lacks_files=run_data.lacks_files)
-    return Job(config, placement, previous, run_data, model, method, ours, trainer, record)
+    return Job(config, placement, previous, run_data, model, method, ours, trainer, record, adapted)
 
 
 def _check_batches(trainer: TrainerConfig, data: ImageData, placement: Placement) -> None:
@@ -154,25 +166,76 @@ def _check_batches(trainer: TrainerConfig, data: ImageData, placement: Placement
             raise InputError(f"trainer.{key}={limit} of {count} batch(es) is less than one. Raise it.")
 
 
-def build_model(config: TrainConfig, data: ImageData, checkpoint: Path | None = None) -> nn.Module:
-    """The network with its initial weights and its retrofit, for a run that goes on from `checkpoint`."""
+def _planned_epochs(trainer: TrainerConfig, data: ImageData, epochs: float, steps: int) -> float:
+    """How long a run is that ends after so many `epochs` or `steps`."""
+    updates = (math.floor if data.drop_last else math.ceil)(len(data.train_split) / data.batch_size)
+    limit, parts = trainer.limit_train_batches or 1.0, trainer.accumulate_grad_batches
+    batches = min(limit if isinstance(limit, int) else int(limit * updates * parts), updates * parts)
+    return min(epochs, steps / max(math.ceil(batches / parts), 1)) if steps > 0 else epochs
+
+
+def _shortened(config: TrainConfig, data: ImageData) -> Values:
+    """The method's positions that a file gave for a longer run, at the same fractions of this one."""
+    trainer, changes = config.trainer, {}
+    planned = _planned_epochs(trainer, data, trainer.max_epochs, trainer.max_steps)
+    for key, (epochs, steps) in config.lengths.items():
+        position = config.method.get(name := key.removeprefix("method."))
+        if not (position and all(isinstance(number, int | float) for number in (position, epochs, steps))):
+            continue
+        if planned < (meant := _planned_epochs(trainer, data, epochs, steps)):
+            scaled = position * planned / meant
+            changes[name] = math.floor(scaled) if name == "awp_start_epoch" else scaled
+    return changes
+
+
+def _check_positions(trainer: TrainerConfig, method: Method, data: ImageData) -> None:
+    planned = _planned_epochs(trainer, data, trainer.max_epochs, trainer.max_steps)
+    if method.eps_warmup_epochs > planned:
+        raise InputError(
+            f"method.eps_warmup_epochs={method.eps_warmup_epochs:g} is longer than the run's {planned:.3g} "
+            f"epoch(s), so it would never reach its budget. Set method.eps_warmup_epochs={planned / 4:.2g}."
+        )
+    if method.awp_gamma and method.awp_start_epoch >= planned:
+        raise InputError(
+            f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
+            f"so AWP would never start. Set method.awp_start_epoch={int(planned / 2)}."
+        )
+
+
+def _loads_initial_weights(config: TrainConfig, previous: PreviousRun | None) -> bool:
+    """Earlier work holds the weights already, so it needs no file that is gone, and no download."""
+    if config.init_from is None or previous is None:
+        return config.init_from is not None
+    path = Path(config.init_from).expanduser().absolute()
+    return path.exists() or previous.record.get("init_from") not in (config.init_from, str(path))
+
+
+def build_model(
+    config: TrainConfig, data: ImageData, previous: PreviousRun | None = None
+) -> tuple[nn.Module, str | None]:
+    """The network with its initial weights and its retrofit, and the line on what `init_from` gave it."""
     shape, classes = data.test_split.image_shape, len(data.classes)
     sizes = [size for phase in data.phases if (size := check_size("size", phase.size)) != tuple(shape[1:])]
+    loads = _loads_initial_weights(config, previous)
     model: nn.Module
     if isinstance(config.model, SpecModel) or not (config.variant is None or retrofits_only(config.ablation)):
-        model = _build_from_spec(config, shape, classes, checkpoint)
+        model = _build_from_spec(config, shape, classes, previous.checkpoint if previous else None)
     else:
         fitting = {"in_chans": shape[0], "num_classes": classes, "input_size": list(shape[1:])}
-        model = config.model.build(pretrained=False, any_size=bool(sizes), **fitting)
+        described = previous and previous.record.get("found", {}).get("network")
+        # With `init_from`, the initial weights are compared with those on record, so they must be the same.
+        begun = described if described and described["kind"] == "timm" and not loads else None
+        model = config.model.build(pretrained=False, any_size=bool(sizes), begun=begun, **fitting)
 
     # Weights go into the network that they were trained in: before the retrofit, unless they have had one.
-    saved = None if config.init_from is None else read_saved_model(config.init_from, infer=False)
+    saved = read_saved_model(str(config.init_from), infer=False) if loads else None
+    adapted = None
     if saved is not None and not saved.header.get("retrofitted"):
-        _start_from(model, saved)
+        adapted = start_from(model, saved)
     if config.model.retrofit is not None:
         model = config.model.retrofit.apply(model, tuple(shape))
     if saved is not None and saved.header.get("retrofitted"):
-        _start_from(model, saved)
+        adapted = start_from(model, saved)
 
     with untouched(model):
         count_classes(model, data.val_split[torch.tensor([0])], torch.arange(classes))
@@ -184,7 +247,7 @@ def build_model(config: TrainConfig, data: ImageData, checkpoint: Path | None = 
                     f"{config.model.label} cannot take the {size[0]}×{size[1]} px images of data.phases "
                     f"({first_line(error)}). Give that phase another size, or set 'data.phases=[]'."
                 ) from error
-    return model
+    return model, adapted
 
 
 def _build_from_spec(
@@ -196,27 +259,6 @@ def _build_from_spec(
     if is_open and (begun := read_saved_model(str(checkpoint), infer=False).header["model"].get("spec")):
         spec = spec.replace(first_stride=saved_spec(begun).first_stride)
     return with_spec(config.model).build(spec)
-
-
-def _start_from(model: nn.Module, saved: SavedModel) -> None:
-    """Load trained weights. Only a classifier for another number of classes is left as it is."""
-    weights, own = saved.for_network(model), model.state_dict()
-    network: Any = getattr(model, "network", model)
-    head = set(network.get_classifier().parameters()) if hasattr(network, "get_classifier") else set()
-    fresh = {
-        name: own[name]
-        for name, parameter in model.named_parameters()
-        if parameter in head and name in weights and weights[name].shape != parameter.shape
-    }
-    try:
-        load_weights(model, weights | fresh)
-    except InputError as error:
-        retrofit = ", with its model.retrofit" if saved.header.get("retrofitted") else ""
-        raise InputError(
-            f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as{retrofit}."
-        ) from None
-    if fresh:
-        warn(f"{saved.path} has another number of classes, so the classifier starts fresh.")
 
 
 def build_method(config: TrainConfig, model: nn.Module) -> Method:
@@ -240,11 +282,6 @@ def build_method(config: TrainConfig, model: nn.Module) -> Method:
             PGD, "validation", validation, config.eps, norm=config.norm, step_size=step, early_stop=True
         ),
     )
-    if method.awp_gamma and method.awp_start_epoch >= config.trainer.max_epochs:
-        raise InputError(
-            f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
-            "so AWP would never start."
-        )
     return method
 
 
@@ -409,4 +446,24 @@ def _record(config: TrainConfig, placement: Placement, run_data: RunData, model:
         found["sampled"] = {name: split.checksum(split.sampled()) for name, split in scored.items()}
     if data.cache:
         found["cached"] = True
+    if not config.is_former:
+        found["defaults"] = DEFAULTS_VERSION
+        if code := _user_code(config):
+            found["code"] = code
     return record
+
+
+def _user_code(config: TrainConfig) -> dict[str, str]:
+    """The checksums of all that the config names, but for loggers, which decide nothing."""
+
+    def targets(value: object) -> list[str]:
+        if isinstance(value, list):
+            return [target for item in value for target in targets(item)]
+        if not isinstance(value, dict):
+            return []
+        return [*([str(value["_target_"])] if "_target_" in value else []), *targets(list(value.values()))]
+
+    script = Path(config.model.label).expanduser() if isinstance(config.model, PythonModel) else None
+    return checksums(
+        [*module_names(config.imports or ()), *targets(config.values | {"logger": None})], script
+    )

@@ -3,18 +3,22 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.core.default_element import DefaultsTreeNode
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -40,13 +44,13 @@ from lightning_modules.jobs.overrides import (
     refuse_sweeps,
 )
 from lightning_modules.jobs.sections import Values, import_modules
-from ra_blocks.core.arguments import check_choice, some_of, suggestion
+from ra_blocks.core.arguments import check_choice, suggestion
 from ra_blocks.core.errors import InputError, MissingFileError
 from ra_blocks.core.files import read_bytes
 from ra_blocks.core.limits import MAX_YAML_BYTES
 from ra_blocks.core.text import octal_number, read_yaml
 from ra_blocks.models.presets import PRESETS, REGISTERED
-from ra_blocks.records.configs import Role, flatten, is_under, keys_with
+from ra_blocks.records.configs import flatten, is_under
 
 CONF = "lightning_modules.conf"
 GROUPS = (
@@ -62,8 +66,8 @@ GROUPS = (
     "ablation",
 )
 SCALES = ("paper", "laptop")
-_TUNED_GROUPS = ("method", "optimizer", "schedule")
-"""The groups whose keys a recipe tunes for its own choice."""
+ABSENT = object()
+"""Among the changes to a config, it takes a key out."""
 _IMAGENET_RESIZE = 256
 _USUAL = "_usual_"
 """The choice of schedule where none was made, and the key that marks it."""
@@ -74,8 +78,14 @@ OmegaConf.register_new_resolver(
 )
 
 
-def load_config(name: str, overrides: Sequence[str], config_dir: str | None = None) -> Values:
-    """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`."""
+def load_config(
+    name: str, overrides: Sequence[str], config_dir: str | None = None, changes: Values | None = None
+) -> Values:
+    """The plain, resolved config of one job of `ra train`, `ra eval` or `ra search`.
+
+    Args:
+        changes: Values for dotted keys, which are set before anything is interpolated.
+    """
     refuse_sweeps(typed := for_hydra(overrides))
     overrides = [*typed, *search_path(config_dir)]
     with clear_errors(name, overrides):
@@ -86,7 +96,32 @@ def load_config(name: str, overrides: Sequence[str], config_dir: str | None = No
                 raise
             import_parts(name, typed, config_dir)  # One of them may register that model.
             composed = _compose(name, overrides)
+        OmegaConf.set_struct(composed, False)
+        for key, value in (changes or {}).items():
+            _change(composed, key, value)
         return resolved(composed, typed)
+
+
+def _change(config: DictConfig, key: str, value: object) -> None:
+    parent, _, name = key.rpartition(".")
+    if not isinstance(section := OmegaConf.select(config, parent), DictConfig):
+        return
+    if value is not ABSENT:
+        section[name] = value
+    elif name in section.keys():  # noqa: SIM118  Without `keys`, OmegaConf would interpolate.
+        del section[name]
+
+
+def defaults_list(overrides: Sequence[str], config_dir: str | None) -> Any:
+    """Hydra's list of the files that a training job's config is made of."""
+    overrides = [*for_hydra(overrides), *search_path(config_dir)]
+    _offer_models()
+    with (
+        clear_errors("train", overrides),
+        apart_from_callers_hydra(),
+        hydra.initialize_config_module(CONF, version_base="1.3"),
+    ):
+        return GlobalHydra.instance().config_loader().compute_defaults_list("train", overrides, RunMode.RUN)
 
 
 def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
@@ -100,7 +135,8 @@ def resolved(config: DictConfig, overrides: Sequence[str]) -> Values:
     values = cast(Values, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     data, model, schedule = (values.get(group) for group in ("data", "model", "schedule"))
     if isinstance(model, dict):
-        check_model_name(model)
+        typed = set(map(key_of, overrides))
+        check_model_name(model, is_chosen_last="model" in typed and "model.name" not in typed)
     # ImageNet's resizing goes with its crop. With a size of the user's, it would leave a sliver.
     is_size_alone = {"data.size", "data.resize"} & set(map(key_of, overrides)) == {"data.size"}
     if is_size_alone and isinstance(data, dict) and data.get("resize") == _IMAGENET_RESIZE:
@@ -171,11 +207,11 @@ def compose_run(command: Command) -> Values:
     return values | {"output_dir": str(folder)}
 
 
-def compose_first_job(command: Command) -> Values:
-    """What `--cfg` shows."""
+def first_command(command: Command) -> Command:
+    """That of the job which `--cfg` shows."""
     overrides = expand_ablation(command.overrides, command.config_dir, multirun=True)
     is_sweep = command.multirun or overrides != list(command.overrides)
-    return load_config("train", first_job(overrides) if is_sweep else overrides, command.config_dir)
+    return Command("train", first_job(overrides) if is_sweep else overrides, command.config_dir)
 
 
 def expand_ablation(overrides: Sequence[str], config_dir: str | None, *, multirun: bool) -> list[str]:
@@ -209,49 +245,6 @@ def expand_ablation(overrides: Sequence[str], config_dir: str | None, *, multiru
     if not multirun and len(jobs := combinations(merged)) > 1:
         raise InputError(f"{typed['ablation']} is a sweep of {len(jobs)} jobs. Add -m.")
     return merged
-
-
-def recipe_warnings(jobs: Iterable[Sequence[str]], config_dir: str | None) -> list[str]:
-    """Where these jobs train something other than they seem to, without repeats.
-
-    Hydra lays an experiment's keys over a group, even one that was chosen after it.
-    """
-    found: list[str] = []
-    for job in dict.fromkeys(tuple(o if key_of(o) in GROUPS else key_of(o) for o in job) for job in jobs):
-        typed = {key_of(override): override for override in job}
-        if "optimizer.name" in typed and "optimizer.lr" not in typed:
-            found.append(
-                "optimizer.name changes the optimiser, but keeps the rate and weight decay of the one that "
-                "it replaces. Set optimizer.lr and optimizer.weight_decay, or set them to null for the "
-                "new optimiser's defaults."
-            )
-        if "experiment" in typed:
-            with suppress(InputError):  # A user's experiment need not be whole without the other overrides.
-                found += _warnings_for(typed, config_dir)
-    return list(dict.fromkeys(found))
-
-
-def _warnings_for(typed: Mapping[str, str], config_dir: str | None) -> list[str]:
-    named, found = typed["experiment"], []
-    recipe = load_config("train", [named], config_dir)
-    published = (recipe["recipe"] or {}).get("published")
-    if published and not any(key.partition(".")[0] in ("model", "ablation") for key in typed):
-        found.append(
-            f"{named} names no network, so this trains {recipe['model']['name']}. "
-            f"Its published figures are for model={some_of(list(published), 8)}."
-        )
-    for group in sorted(typed.keys() & _TUNED_GROUPS):
-        alone, mixed = (load_config("train", [*o, typed[group]], config_dir)[group] for o in ([], [named]))
-        kept = [
-            f"{group}.{k}={v}" for k, v in mixed.items() if v != alone.get(k) and f"{group}.{k}" not in typed
-        ]
-        choices = [key.partition(".")[2] for key in keys_with(Role.CHOICE) if is_under(key, [group])]
-        if kept and any(recipe[group].get(key) != mixed.get(key) for key in choices):
-            found.append(
-                f"{typed[group]} takes {', '.join(kept)} from {named}, whose values are meant for "
-                f"another {group}. To use other values, set these keys."
-            )
-    return found
 
 
 def refuse_misspelt(keys: Iterable[str], known: Sequence[str], *, likeness: float) -> None:
@@ -300,8 +293,21 @@ def clear_errors(name: str, overrides: Sequence[str]) -> Iterator[None]:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         options = [o for o in error.options or [] if o not in ("saved", "run", _USUAL)]
         hint = " For a timm model, use model=timm model.name=NAME." if group == "model" else ""
+        if group == "model" and "." in option:
+            raise InputError(f"{option} names weights. Write model=timm model.name={option}.") from None
         raise InputError(
             f"Unknown {group or 'config'} {option!r}. {suggestion(option, options)}{hint}"
+        ) from None
+    except RecursionError as error:
+        trees = (frame.f_locals.get("root") for frame, _ in traceback.walk_tb(error.__traceback__))
+        visits = Counter(tree.node.get_config_path() for tree in trees if isinstance(tree, DefaultsTreeNode))
+        if not (
+            files := [f"{path.removesuffix('.yaml')}.yaml" for path, count in visits.items() if count > 9]
+        ):
+            raise
+        through = f", through {' and '.join(files[1:])}" if files[1:] else ""
+        raise InputError(
+            f"{files[0]} includes itself{through}. Take it out of that `defaults` list."
         ) from None
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} must be set. Add {error.full_key}=VALUE.") from None

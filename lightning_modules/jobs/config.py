@@ -10,18 +10,19 @@ from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, PlainValida
 
 from lightning_modules.jobs.compose import refuse_misspelt
 from lightning_modules.jobs.datasets import DataConfig
+from lightning_modules.jobs.defaults import settle
 from lightning_modules.jobs.networks import (
     ModelConfig,
-    TimmModel,
     listed_variants,
     parse_model,
     variants,
     with_spec,
+    without_unused_keys,
 )
 from lightning_modules.jobs.overrides import Command
 from lightning_modules.jobs.sections import Positive, Section, Text, Values, import_modules, named_targets
 from lightning_modules.runtime.processes import Placement, place
-from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
+from ra_blocks.attacks.norms import parse_eps, usual_budgets
 from ra_blocks.core.arguments import check_choice, check_int, check_mapping, check_number
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import RunFolder
@@ -174,7 +175,10 @@ class ScoringConfig(Section):
         """The main evaluation, with the keys that are `given` under `key` in place of its own."""
         own = check_mapping(key, given)
         if own.get("norm", self.norm) != self.norm and "eps" not in own:
-            raise InputError(f"eval.eps is an {self.norm} budget. With {key}.norm, set {key}.eps too.")
+            raise InputError(
+                f"eval.eps is meant for {self.norm}. Under {own['norm']}, set {key}.eps too. "
+                f"Usual budgets are {usual_budgets(own['norm'])}."
+            )
         suite, eps, norm = (own.pop(field, getattr(self, field)) for field in ("suite", "eps", "norm"))
         parse_eps(eps, norm, f"{key}.eps")
         check_choice(f"{key}.suite", suite, [name for name, kind in SUITES.items() if kind.has_budget])
@@ -213,11 +217,14 @@ class TrainConfig(Section):
         values: The config as it was composed, with any keys of the user's own.
         command: What would be typed to run this job alone.
         sweep: The folder of the sweep or search that the job belongs to.
+        is_former, lengths: See `Settled`.
     """
 
     values: Values
     command: InstanceOf[Command]
     sweep: Path | None
+    is_former: bool
+    lengths: Values
 
     output_dir: Text | None = None
     imports: Any = ()
@@ -246,33 +253,32 @@ class TrainConfig(Section):
     @classmethod
     def of(cls, values: Values, command: Command, sweep: Path | None = None) -> Self:
         """Import the user's modules, and refuse all that can be refused before the data is read."""
+        import_modules(values.get("imports") or ())
+        settled = settle(values, command, sweep)
+        values = settled.values
         origin = {"values": values, "command": command, "sweep": sweep}
+        origin |= {"is_former": settled.is_former, "lengths": settled.lengths}
         keys = [key for key in cls.model_fields if key not in origin]
         known = [*keys, "scale", "recipe"]
         # Other keys may be the user's own, to interpolate from.
         refuse_misspelt([key for key in values if key not in known], known, likeness=0.75)
-        import_modules(values.get("imports") or ())
         taken: Values = {key: values.get(key) for key in keys}
         taken["eps"], taken["ablation"] = parse_eps(taken["eps"], str(taken["norm"])), taken["ablation"] or {}
         if taken["variant"] is not None and (listed := listed_variants(taken["ablation"])):
             changes = listed[check_choice("variant", str(taken["variant"]), listed)]
             if "retrofit" in changes:  # The other changes are to the spec, which depends on the data.
                 taken["model"] = check_mapping("model", taken["model"]) | {"retrofit": changes["retrofit"]}
-        return cls.parse(taken | origin)
+        if settled.is_former:
+            taken["model"] = without_unused_keys(taken["model"])
+        config = cls.parse(taken | origin)
+        if settled.refusals:
+            raise InputError(settled.refusals[0])
+        return config
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.init_from is not None:
+        if self.init_from is not None and not (self.extend_from or self.folder.has_work):
             weights_file(self.init_from)
-        if self.norm != DEFAULT_NORM and self.values["eps"] == "8/255":
-            raise InputError(
-                f"eps=8/255 is the default for {DEFAULT_NORM}. "
-                f"With norm={self.norm}, set eps too, as in eps=0.5."
-            )
-        if self.eval.norm != self.norm and self.eval.eps == self.values["eps"]:
-            raise InputError(
-                f"eps is an {self.norm} budget. With eval.norm={self.eval.norm}, set eval.eps too."
-            )
         return self
 
     @property
@@ -285,18 +291,6 @@ class TrainConfig(Section):
         if self.init_from is not None:
             return f"weights loaded from {self.init_from}"
         return self.model.weights(pretrained=False)
-
-    @property
-    def start_warnings(self) -> list[str]:
-        """A warning for a run that looks like fine-tuning, and is not."""
-        if self.init_from is not None or not (
-            isinstance(self.model, TimmModel) and self.model.may_lack_weights
-        ):
-            return []
-        return [
-            f"{self.model.label} starts from RANDOM weights. To fine-tune its pretrained ones, add "
-            "model.pretrained=true. To train from scratch without this warning, add model.pretrained=false."
-        ]
 
     def network_spec(self, image_shape: Sequence[int], classes: int) -> NetworkSpec:
         """The spec that is trained on such data."""
@@ -323,6 +317,8 @@ class TrainConfig(Section):
         for group, _, key in (path.rpartition(".") for path in keys_with(Role.PATH)):
             if key in (section := record[group] if group else record):
                 section[key] = _absolute(section[key])
+        if self.init_from is not None and not Path(record["init_from"]).exists():
+            record["init_from"] = self.init_from  # The name of pretrained weights.
         return record
 
 

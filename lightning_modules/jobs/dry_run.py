@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_modules.data import ImageData, Split, Splits
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.jobs.build import Job, build, build_method
-from lightning_modules.jobs.compose import compose_run, load_config, recipe_warnings
+from lightning_modules.jobs.compose import compose_run, load_config
 from lightning_modules.jobs.config import TrainConfig
 from lightning_modules.jobs.datasets import DataConfig, RunData
 from lightning_modules.jobs.networks import SpecModel
@@ -37,9 +37,8 @@ _TIMING_SECONDS = 15
 def dry_run(command: Command) -> None:
     """Build each job as its run would, so that what would stop the run stops here. Nothing is written."""
     configs = _configs(command)
-    rows, total, stopwatch, candidates, warnings = [], 0.0, _Stopwatch(), [], []
+    rows, total, stopwatch, candidates = [], 0.0, _Stopwatch(), []
     for name, job in _built(configs):
-        warnings += [] if job.previous else job.config.start_warnings
         size, placement = _size(job), job.placement
         if isinstance(job.model, RaNet):
             candidates.append(Candidate(name, structure(job.model), flatten(job.config.values)))
@@ -55,9 +54,6 @@ def dry_run(command: Command) -> None:
     keys = {key for each in candidates for key in each.config if not is_under(key, keys_with(Role.NEUTRAL))}
     for line in duplicate_warnings(candidates, keys):
         say(line)
-    warnings += recipe_warnings((config.command.overrides for config in configs.values()), command.config_dir)
-    for warning in dict.fromkeys(warnings):
-        warn(warning)
 
 
 def _configs(command: Command) -> dict[str, TrainConfig]:
@@ -78,7 +74,9 @@ def _built(configs: Mapping[str, TrainConfig]) -> Iterator[tuple[str, Job]]:
     for name, config in configs.items():
         if config.data != read_for:
             read_for, (data, is_real) = config.data, _data_or_placeholder(config.data)
-        job = build(config, run_data=RunData(data))
+        # Earlier work decides how a folder is divided.
+        follows = config.folder.has_work or config.extend_from or config.init_from
+        job = build(config, run_data=None if is_real and follows else RunData(data))
         if is_real:
             check_folder(config, job.record, job.previous)
         else:  # A placeholder's checksums would differ from those of any run.
@@ -146,8 +144,10 @@ def _data_or_placeholder(config: DataConfig) -> tuple[ImageData, bool]:
         if not options.get("download") and options.get("root") != usual_root:
             raise
         data = config.with_options(generated=None).build(0, _blank_splits(config))
-        outcome = "download it." if options.get("download") else f"stop: {error}"
-        warn(f"The data is not here, so this plan takes its published sizes. A run would {outcome}")
+        if options.get("download"):
+            say("The data is not here, so this plan takes its published sizes. A run would download it.")
+        else:
+            warn(f"The data is not here, so this plan takes its published sizes. A run would stop: {error}")
         return data, False
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,8 +24,6 @@ from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import CIFAR_STATISTICS, PRESETS, REGISTERED, get_spec
 from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec, plain
 from ra_blocks.models.timm_classifier import TimmClassifier, any_size_arguments
-
-logger = logging.getLogger("ra_blocks")
 
 INHERIT = "inherit"
 """The value of a spec field that the user left as the file has it."""
@@ -60,9 +57,15 @@ def model_choices() -> dict[str, Values]:
     }
 
 
-def check_model_name(values: Values) -> None:
-    """Refuse a name that was laid over another network's fields, and take out the mark that tells."""
+def check_model_name(values: Values, *, is_chosen_last: bool) -> None:
+    """Refuse a name that was laid over another network's fields, and take out the mark that tells.
+
+    Args:
+        is_chosen_last: Whether the user chose the network, and any other name is an experiment's.
+    """
     name, kind, chosen = values.get("name"), values.get("kind"), values.pop(_CHOSEN, None)
+    if is_chosen_last and chosen:
+        name = values["name"] = chosen
     is_preset = isinstance(name, str) and name in PRESETS | REGISTERED
     if (kind == "preset" and chosen not in (None, name)) or (kind == "nares" and is_preset):
         remedy = (
@@ -192,23 +195,29 @@ class TimmModel(_Model):
             return f"weights loaded from {file}"
         return "pretrained weights" if self._is_pretrained(pretrained) else RANDOM_WEIGHTS
 
-    @property
-    def may_lack_weights(self) -> bool:
-        """Whether a tag, a source or a retrofit suggests trained weights, and none are asked for."""
-        names_weights = any(mark in self.label for mark in ".:/")
-        is_unsaid = self.pretrained is None and not self.args.get("checkpoint_path")
-        return is_unsaid and (names_weights or self.retrofit is not None)
+    def build(
+        self, *, pretrained: bool, any_size: bool = False, begun: Values | None = None, **data: object
+    ) -> TimmClassifier:
+        """`pretrained` holds where the config does not say. `data` has the channels, classes and size.
 
-    def build(self, *, pretrained: bool, any_size: bool = False, **data: object) -> TimmClassifier:
-        """`pretrained` holds where the config does not say. `data` has the channels, classes and size."""
+        Args:
+            begun: The description of this network in a run that has its weights, so that nothing is fetched.
+        """
         if self.name is None:
             raise InputError("model=timm needs model.name=NAME.")
         name = f"hf-hub:{self.label}" if "/" in self.label and ":" not in self.label else self.label
-        pretrained = self._is_pretrained(pretrained)
         args = (any_size_arguments(name) if any_size else {}) | self.args | data
-        return call(
-            TimmClassifier, "model.args", args, name, pretrained=pretrained, mean=self.mean, std=self.std
-        )
+        own = {
+            "pretrained": not begun and self._is_pretrained(pretrained),
+            "mean": self.mean,
+            "std": self.std,
+        }
+        if not (begun and ":" in name):
+            return call(TimmClassifier, "model.args", args, name, **own)
+        own |= {"mean": begun["mean"], "std": begun["std"]}
+        model = call(TimmClassifier, "model.args", begun["args"] | args, begun["name"], **own)
+        model.description["name"] = begun["name"]  # Without the registry's tag.
+        return model
 
 
 class PythonModel(_Model):
@@ -256,6 +265,7 @@ ModelConfig = SpecModel | TimmModel | PythonModel
 
 _SPEC_KEYS = ("name", "drop_rate", "drop_path_rate", "params", "macs", "multiple", "retrofit")
 _SPEC_SOURCES = {"preset": (), "spec": ("path",), "nares": ("vector", "base_width")}
+_WITHOUT_SPEC: dict[str, type[TimmModel | PythonModel]] = {"timm": TimmModel, "python": PythonModel}
 
 
 def spec_changes(values: Mapping[str, Any], others: Sequence[str] = ()) -> dict[str, Any]:
@@ -272,20 +282,25 @@ def spec_changes(values: Mapping[str, Any], others: Sequence[str] = ()) -> dict[
 
 def parse_model(section: object) -> ModelConfig:
     values = check_mapping("model", section)
-    kind = check_choice("model.kind", values.pop("kind", None), (*_SPEC_SOURCES, "timm", "python"))
+    kind = check_choice("model.kind", values.pop("kind", None), (*_SPEC_SOURCES, *_WITHOUT_SPEC))
     if kind in _SPEC_SOURCES:
         own = (*_SPEC_KEYS, *_SPEC_SOURCES[kind])
         taken = {key: values[key] for key in own if key in values}
         return SpecModel.parse(taken | {"kind": kind, "fields": spec_changes(values, own)}, "model")
     if budget := [key for key in ("params", "macs") if values.get(key) is not None]:
         raise InputError(f"model.{budget[0]} reallocates a spec, and model={kind} has none. Choose a preset.")
-    # An experiment that shapes our networks leaves its fields here, whichever model is chosen after it.
-    chosen: type[TimmModel | PythonModel] = TimmModel if kind == "timm" else PythonModel
-    if unused := sorted(f"model.{key}" for key in values if key not in chosen.model_fields):
-        logger.warning(
-            "model=%s does not use %s. Pass its own options under model.args.", kind, ", ".join(unused)
+    if unused := sorted(values.keys() - _WITHOUT_SPEC[kind].model_fields.keys()):
+        raise InputError(
+            f"model={kind} does not use model.{unused[0]}. Leave it out, with '~model.{unused[0]}' if an "
+            "experiment sets it. The network's own options go under model.args."
         )
-    return chosen.parse({key: value for key, value in values.items() if key in chosen.model_fields}, "model")
+    return _WITHOUT_SPEC[kind].parse(values, "model")
+
+
+def without_unused_keys(section: Values) -> Values:
+    """The keys that a run took before it would have refused the others."""
+    chosen = _WITHOUT_SPEC.get(str(section.get("kind")))
+    return {k: v for k, v in section.items() if chosen is None or k == "kind" or k in chosen.model_fields}
 
 
 def with_spec(model: ModelConfig) -> SpecModel:

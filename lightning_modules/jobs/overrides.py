@@ -3,15 +3,16 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -23,6 +24,8 @@ _OPEN_SECTIONS = ("model.block_args.", "model.stem_args.", "model.retrofit.", "e
 """No config can list the keys under these, so they need no `+`. What takes them checks them."""
 _NEUTRAL_KEYS = tuple(keys_with(Role.NEUTRAL))
 _LONGEST_NAME = 120
+MOST_JOBS = 20_000
+"""Of one sweep. It is enough for every network of NARes."""
 
 
 @dataclass(frozen=True)
@@ -113,31 +116,52 @@ def refuse_sweeps(overrides: Sequence[str]) -> None:
         raise InputError(f"{several[0].input_line} has several values. Use -m to sweep, or [a,b] for a list.")
 
 
-def _choices(overrides: Sequence[str]) -> list[list[str]]:
-    """For each key, an override for each of its values. Of an interval, the start stands for all."""
-    choices = {}
-    for override in parse_overrides(for_hydra(overrides, multirun=True)):
-        if override.is_interval_sweep():
-            values = [override.value().start]  # type: ignore[union-attr]
-        elif not override.is_sweep_override():
-            values = [override.get_value_element_as_str()]
-        else:
-            try:
-                values = list(override.sweep_string_iterator())
-            except HydraException:
-                raise InputError(f"Name the values of {override.input_line} one by one here.") from None
-        key = override.get_key_element()
-        choices[key] = [f"{key}={value}" for value in values]
-    return list(choices.values())
+def _count(override: Override) -> float:
+    """How many values it has, without listing them."""
+    if isinstance(value := override.value(), RangeSweep):
+        return math.ceil((value.stop - value.start) / value.step) if value.step else math.inf
+    return len(value.list) if isinstance(value, ChoiceSweep) else 1
+
+
+def _by_key(overrides: Sequence[str]) -> list[Override]:
+    """Of a repeated key, the last one decides."""
+    return list(
+        {o.get_key_element(): o for o in parse_overrides(for_hydra(overrides, multirun=True))}.values()
+    )
+
+
+def _choices(override: Override) -> Iterator[str]:
+    """An override for each of its values. Of an interval or a huge range, the start stands for all."""
+    value = override.value()
+    if isinstance(value, IntervalSweep) or (isinstance(value, RangeSweep) and _count(override) > MOST_JOBS):
+        values = [str(value.start)]
+    elif not override.is_sweep_override():
+        values = [override.get_value_element_as_str()]
+    else:
+        try:
+            values = list(override.sweep_string_iterator())
+        except HydraException:
+            raise InputError(f"Name the values of {override.input_line} one by one here.") from None
+    return (f"{override.get_key_element()}={value}" for value in values)
+
+
+def refuse_huge_grid(overrides: Sequence[str]) -> None:
+    counts = {o.key_or_group: _count(o) for o in _by_key(overrides)}
+    if (jobs := math.prod(counts.values())) > MOST_JOBS:
+        swept = " × ".join(f"{count:,} of {key}" for key, count in counts.items() if count > 1)
+        raise InputError(
+            f"This sweep has {jobs:,} jobs ({swept}), over the limit of {MOST_JOBS:,}. Sweep fewer values."
+        )
 
 
 def combinations(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job of a multirun, in the order that Hydra runs them."""
-    return [list(job) for job in itertools.product(*_choices(overrides))]
+    refuse_huge_grid(overrides)
+    return [list(job) for job in itertools.product(*map(_choices, _by_key(overrides)))]
 
 
 def first_job(overrides: Sequence[str]) -> list[str]:
-    return [choice for values in _choices(overrides) for choice in values[:1]]
+    return [choice for override in _by_key(overrides) for choice in itertools.islice(_choices(override), 1)]
 
 
 def folder_name(

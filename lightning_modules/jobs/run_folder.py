@@ -1,6 +1,7 @@
 """A run's folder: what a job goes on from, whether its config allows that, and the lock on it."""
 
 import dataclasses
+import itertools
 import math
 import os
 import re
@@ -16,9 +17,11 @@ from lightning_modules.callbacks import BestAndLast
 from lightning_modules.callbacks.history import History
 from lightning_modules.callbacks.resumable import FolderGoneError
 from lightning_modules.jobs.config import TrainConfig
-from lightning_modules.jobs.overrides import Command, as_typed, key_of
+from lightning_modules.jobs.defaults import LENGTHS
+from lightning_modules.jobs.overrides import Command, as_typed, key_of, without
 from lightning_modules.jobs.sections import Values
 from lightning_modules.runtime.locks import exclusive
+from ra_blocks.core.arguments import some_of
 from ra_blocks.core.errors import FileError, ForbiddenFileError, InputError, ResumableError, file_errors
 from ra_blocks.core.files import PARTIAL_SUFFIX, atomic_write
 from ra_blocks.core.folders import FORMAT_VERSION, RunFolder, SearchFolder, SweepFolder
@@ -38,10 +41,10 @@ from ra_blocks.records.reading import read_config
 _ALWAYS_FREE = Role.NEUTRAL | Role.LOCATION | Role.LISTING
 # Test images choose nothing, so they may change until they are scored.
 _FREE_UNTIL_FINISHED = _ALWAYS_FREE | Role.SCORING | Role.ADJUSTABLE
-_LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 _HORIZONS = ("total_steps", "total_iters", "T_max", "epochs", "t_initial")
 """The arguments that tell a scheduler of torch's or timm's where it ends."""
 _SPEC = "found.network.spec."
+_CODE = "found.code"
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class PreviousRun:
 
     def adjustments(self, record: Values) -> Changes:
         """The changes that are allowed, and yet bear on the result."""
-        adjustable = [*keys_with(Role.ADJUSTABLE), *_LENGTHS]
+        adjustable = [*keys_with(Role.ADJUSTABLE), *LENGTHS]
         changes = {k: v for k, v in compare_configs(self.record, record).items() if is_under(k, adjustable)}
         if "auto" in changes.get("trainer.accelerator", ()):  # It may well stand for the other.
             del changes["trainer.accelerator"]
@@ -225,13 +228,45 @@ def check_folder(config: TrainConfig, record: Values, previous: PreviousRun | No
     if config.sweep:  # Its finished jobs stay as they are when the others go on with other devices.
         free |= Role.ADJUSTABLE
     before = read_config(run.config)
-    if (changes := _changes(before, record, keys_with(free))) and run.has_work:
-        restoring = _restoring_command(config.command, run.path, before, changes)
-        raise InputError(
-            f"{run.path} holds a run with another config: {list_changes(changes)}. "
-            "Choose another output_dir, or restore those keys"
-            + (f". To finish the run as it was begun: {restoring}" if restoring else ".")
-        )
+    changes = (
+        _changes(before, record, [key for key in keys_with(free) if key != _CODE]) if run.has_work else {}
+    )
+    edited = [key.removeprefix(f"{_CODE}.") for key in changes if is_under(key, [_CODE])]
+    changes = {key: change for key, change in changes.items() if not is_under(key, [_CODE])}
+    if not changes:
+        if edited and run.result.exists():  # Until then, a run must be able to go on after a bug is fixed.
+            raise InputError(
+                f"{run.path} was trained before your code changed: {some_of(edited)}. "
+                "Choose another output_dir to train with it as it is now."
+            )
+        return
+    refusal = f"{run.path} holds a run with another config: {list_changes(changes)}."
+    if run.result.exists() and (longer := _longer_command(config, before, record, changes)):
+        raise InputError(f"{refusal} To train it for longer: {longer}")
+    restoring = _restoring_command(config.command, run.path, before, changes)
+    raise InputError(
+        f"{refusal} Choose another output_dir, or restore those keys"
+        + (f". To finish the run as it was begun: {restoring}" if restoring else ".")
+    )
+
+
+def _longer_command(config: TrainConfig, before: Values, record: Values, changes: Changes) -> Command | None:
+    """The command that extends the finished run, if that is what `changes` ask for and it can be done."""
+    run = config.folder
+    if not any(key in LENGTHS for key in changes):
+        return None
+    try:
+        _check_extension(previous := _with_checkpoint(PreviousRun(run, before, is_extended=True)), record)
+    except InputError:
+        return None
+    # Outside a sweep, or its report would take the longer run for one of its jobs.
+    outer = (config.sweep or run.path).resolve()
+    inner = run.path.name if config.sweep else ""
+    folders = (outer.with_name(f"{outer.name}-longer{number or ''}") / inner for number in itertools.count())
+    folder = next(folder for folder in folders if not folder.exists())
+    kept = without(config.command.overrides, "output_dir", "extend_from")
+    overrides = [*kept, f"extend_from={run.path}", f"output_dir={folder}"]
+    return dataclasses.replace(config.command, overrides=overrides) if previous.checkpoint else None
 
 
 def _check_extension(previous: PreviousRun, record: Values) -> None:
@@ -241,7 +276,7 @@ def _check_extension(previous: PreviousRun, record: Values) -> None:
             f"{source} had a scheduler that ends at schedule.{horizon}, which its checkpoint holds. "
             "Use init_from, to train its weights under a new one."
         )
-    free = [*keys_with(_FREE_UNTIL_FINISHED), *_LENGTHS, "found.extended_at"]
+    free = [*keys_with(_FREE_UNTIL_FINISHED), *LENGTHS, "found.extended_at"]
     if changes := _changes(previous.record, record, free):
         raise InputError(
             f"{source} had another config: {list_changes(changes)}. Repeat its command with more epochs or "

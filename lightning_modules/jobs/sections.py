@@ -74,10 +74,15 @@ def _allow_imports_from_working_folder() -> None:
         sys.path.append(str(Path.cwd()))
 
 
+def module_names(names: str | Sequence[str]) -> list[str]:
+    return list(
+        map(str, names.strip("[]").split(",") if isinstance(names, str) else check_list("imports", names))
+    )
+
+
 def import_modules(names: str | Sequence[str]) -> None:
     """Import the user's modules, which register their parts. What fails inside one keeps its traceback."""
-    listed = names.strip("[]").split(",") if isinstance(names, str) else check_list("imports", names)
-    for name in map(str, listed):
+    for name in module_names(names):
         if not all(name.split(".")):
             raise InputError(f"Cannot import {name!r}. Name a module, as in my_parts or my_package.parts.")
         _allow_imports_from_working_folder()

@@ -26,13 +26,14 @@ from lightning_modules.jobs.overrides import (
     only,
     parse_overrides,
     quoted,
+    refuse_huge_grid,
     without,
 )
 from lightning_modules.jobs.run_folder import check_writable, mark_failed
 from lightning_modules.jobs.sections import Values
 from lightning_modules.jobs.tracking import tracking
 from lightning_modules.jobs.train import release_memory, train
-from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output, warn
+from lightning_modules.runtime.console import is_first_process, report_error, say, set_up_output
 from lightning_modules.runtime.locks import free_slots
 from lightning_modules.runtime.processes import leave_at_once, tied_to_peers
 from lightning_modules.runtime.signals import requeueing_once_saved
@@ -106,6 +107,8 @@ def plan_sweep(command: Command) -> Plan:
             f"{interval.input_line} needs a sweeper that draws values. Add hydra/sweeper=optuna."
         )
     in_config = [f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()]
+    if is_grid:
+        refuse_huge_grid([*in_config, *overrides])
     jobs = combinations([*in_config, *overrides]) if is_grid and not has_glob else []
     return Plan(folder, overrides, fixed, {_job_name(folder, job, fixed): job for job in jobs})
 
@@ -142,8 +145,6 @@ def run_sweep(command: Command) -> Path:
     # The jobs are listed so that a report can name those that never started.
     listing = {"format_version": FORMAT_VERSION, "command": str(command), "jobs": list(plan.jobs)}
     write_json(SweepFolder(sweep).jobs, listing)
-    for warning in compose.recipe_warnings(plan.jobs.values(), config_dir):
-        warn(warning)
 
     def task(composed: DictConfig) -> float | None:
         with requeueing_once_saved(), tied_to_peers():  # Under submitit, the processes begin here.

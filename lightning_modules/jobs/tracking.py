@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,6 @@ from lightning_modules.data import Split
 from lightning_modules.jobs.config import LoggerConfig
 from lightning_modules.jobs.overrides import digest
 from lightning_modules.jobs.sections import Values
-from lightning_modules.runtime.console import warn
 from ra_blocks.attacks import PGD
 from ra_blocks.attacks.norms import DEFAULT_NORM
 from ra_blocks.attacks.objectives import logits_of
@@ -127,10 +126,8 @@ def _start_wandb(options: LoggerConfig, record: Values, folder: RunFolder, sweep
 
     try:
         if id_file.is_file():
-            try:
+            with suppress(wandb.errors.CommError):
                 return start(id_file.read_text())
-            except wandb.errors.CommError as error:
-                warn(f"wandb would not go on with this job's earlier run ({error}). Trying a new one.")
         return start(secrets.token_hex(6))
     except wandb.Error as error:
         raise InputError(

@@ -19,14 +19,15 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning_modules.callbacks.history import StopIfBehind
 from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.build import Job, build
-from lightning_modules.jobs.compose import recipe_warnings
 from lightning_modules.jobs.config import Score, TrainConfig
 from lightning_modules.jobs.networks import RANDOM_WEIGHTS
 from lightning_modules.jobs.overrides import digest
 from lightning_modules.jobs.run_folder import check_folder, claim
 from lightning_modules.jobs.scoring import count_parameters, progress_folder, score, show_result, show_splits
-from lightning_modules.jobs.sections import import_modules
+from lightning_modules.jobs.sections import Values, import_modules
 from lightning_modules.jobs.tracking import tracking
+from lightning_modules.methods import Method
+from lightning_modules.methods.optimizers import make_optimizer
 from lightning_modules.runtime.console import format_duration, say, warn, without_repeats
 from lightning_modules.runtime.processes import from_first, spawn
 from ra_blocks import RaNet, Result, cost, load_model
@@ -111,7 +112,7 @@ def _fit_and_score(job: Job) -> None:
             tracker.log_result(result, job.model, job.data.splits[config.eval.split], job.data.classes)
             training = result.context["training"]
             say(
-                f"Trained in {format_duration(training['seconds'])}. "
+                f"Trained in {format_duration(training['seconds'])}, with validation. "
                 f"Epoch {training['best_epoch'] + 1} was best by {training['monitor']}."
             )
         from_first(job.placement, lambda: None)
@@ -255,22 +256,19 @@ def _leaves_out(files: Collection[str], shown: int = 3) -> str:
 
 def _announce(job: Job) -> None:
     config, data, method, previous = job.config, job.data, job.method, job.previous
-    # A sweep gives the recipe's warnings once for all its jobs.
-    warnings = [] if config.sweep else recipe_warnings([config.command.overrides], config.command.config_dir)
-    warnings += job.placement.warnings
-    warnings += (
-        [event["note"] for event in previous.events(job.record)] if previous else config.start_warnings
-    )
-    warnings += [_leaves_out(data.skipped)] if data.skipped else []
-    for warning in warnings:
+    for warning in [*job.placement.warnings, *([_leaves_out(data.skipped)] if data.skipped else [])]:
         warn(warning)
+    for event in previous.events(job.record) if previous else ():
+        (say if "changes" in event else warn)(event["note"])  # The user made the changes.
     show_splits(data.splits, len(data.classes), data.notes)
     if len(data.val_split) < 20:
         say("  So few validation images cannot tell which epoch is best. Raise data.val_size.")
     if pool := data.generated:
         say(f"  {data.generated_share:.0%} of each batch comes from {len(pool):,} generated images")
+    say(f"Augmentation: {data.augmentation.describe()}")
     weights = config.initial_weights
-    say(f"Model: {config.model.label}, {count_parameters(job.model):,} parameters, starting from {weights}")
+    size = f"Model: {config.model.label}, {count_parameters(job.model):,} parameters"
+    say(f"{size}. {job.adapted}" if job.adapted else f"{size}, starting from {weights}")
     if report := getattr(job.model, "retrofit_report", None):
         say(changes_in(report) if weights == RANDOM_WEIGHTS else str(report))
     say(
@@ -278,16 +276,43 @@ def _announce(job: Job) -> None:
         f"batch {data.batch_size} on {job.placement.world_size} × {job.placement.accelerator}"
         + (f" in {precision}" if "16" in (precision := str(config.trainer.precision)) else "")
     )
+    if method.eps_warmup_epochs:
+        say(f"  The budget rises over {method.eps_warmup_epochs:.3g} epoch(s)")
+    if method.awp_gamma:
+        say(f"  AWP starts after {method.awp_start_epoch} epoch(s)")
+    say(_optimizer_lines(job))
+    if config.is_former:
+        say("An earlier release began this work, so it keeps that release's defaults.")
     if config.logger.name == "wandb":
         say(f"wandb: {config.folder.wandb}")
     if previous and previous.checkpoint:
         say(f"Going on from {previous.checkpoint}")
 
 
+def _section_line(section: Values | None) -> str:
+    """Its name or class, and the settings that are switched on."""
+    settings = {key: value for key, value in (section or {}).items() if value and key != "_partial_"}
+    name = str(settings.pop("_target_", "") or settings.pop("name", "")).rpartition(".")[2]
+    listed = [key if value is True else f"{key} {value}" for key, value in settings.items()]
+    return ", ".join(filter(None, [name, *listed]))
+
+
+def _optimizer_lines(job: Job) -> str:
+    section = job.config.optimizer
+    if type(job.method).configure_optimizers is not Method.configure_optimizers:
+        return f"Optimiser and schedule: from {type(job.method).__name__}.configure_optimizers"
+    if (rate := section.get("lr")) is None:  # Only the optimiser knows its default.
+        rate = make_optimizer(job.method.optimizer_settings, job.model, None).param_groups[-1]["lr"]
+    optimizer = _section_line(
+        {"lr": str(rate)} | {key: value for key, value in section.items() if key != "lr"}
+    )
+    return f"Optimiser: {optimizer}\nSchedule: {_section_line(job.config.schedule) or 'a constant rate'}"
+
+
 def _say_finished(job: Job) -> None:
-    say(f"{job.config.folder.path} is finished already.")
-    if job.previous and (changes := job.previous.adjustments(job.record)):
-        warn(f"It stays as it was trained, so these changes have no effect: {list_changes(changes)}.")
+    changes = job.previous.adjustments(job.record) if job.previous else {}
+    without = f", so it stays as it was trained, without {list_changes(changes)}" if changes else ""
+    say(f"{job.config.folder.path} is finished already{without}.")
     for warning in Result.load(job.config.folder.result).warnings:
         warn(warning)
 

@@ -117,11 +117,14 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         Console(width=400, file=console.file, force_jupyter=False).print(table)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users_file(module: str, file: str) -> bool:
     """Whether this code is neither ours, nor Python's, nor an installed library's."""
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    is_known = package in ("ra_blocks", "lightning_modules", *sys.stdlib_module_names)
-    return not (is_known or re.search(r"^<|[/\\](site|dist)-packages[/\\]", frame.f_code.co_filename))
+    is_known = module.partition(".")[0] in ("ra_blocks", "lightning_modules", *sys.stdlib_module_names)
+    return not (is_known or re.search(r"^<|[/\\](site|dist)-packages[/\\]", file))
+
+
+def _is_users(frame: FrameType) -> bool:
+    return is_users_file(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
 def is_one_line(error: BaseException) -> bool:

@@ -44,7 +44,7 @@ class RunFolder(Folder):
     result = _Entry("result.json")
     failure = _Entry("failure.json")
     files = _Entry("files.json.gz")
-    """The image files of each split. A finished run has it only if it went on without some."""
+    """The image files of each split, and their fingerprints."""
     checkpoints = _Entry("checkpoints")
     best = _Entry(f"{checkpoints.name}/{BEST_CHECKPOINT}")
     last = _Entry(f"{checkpoints.name}/{LAST_CHECKPOINT}")

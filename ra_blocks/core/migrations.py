@@ -47,6 +47,17 @@ def with_added_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+DEFAULTS_VERSION = 2
+"""What a run records as `found.defaults`. Those of releases 0.1 and 0.2 have none."""
+
+CHANGED_DEFAULTS = ("data.flip",)
+"""Keys that had other values in those releases' `conf/`. Unless the user sets one, a run keeps its own."""
+
+
+def has_former_defaults(config: Mapping[str, Any]) -> bool:
+    return "defaults" not in check_mapping("found", config.get("found") or {})
+
+
 def _drop_escalate(config: dict[str, Any]) -> None:
     """Release 0.2 could ask for the `fast` of 0.1. A result that was measured so says that itself."""
     config.pop("eval.options.fast.escalate", None)

@@ -176,7 +176,8 @@ def read_yaml(path: PathLike, *, is_typed: bool = True) -> dict[str, Any]:
         raise
     except (yaml.YAMLError, AttributeError, KeyError, ValueError) as error:  # Misused tags, impossible dates.
         hint = " Indent with spaces, not tabs." if "\n\t" in text else ""
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
+        problem = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
+        raise InputError(f"{path} is not valid YAML: {problem}.{hint}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` lines, not a {type(content).__name__}.")
     return content

@@ -72,6 +72,9 @@ ROLES: dict[str, Role] = {
     "trainer.check_val_every_n_epoch": Role.LENGTH,
     "found.extended_at": Role.LENGTH,
     "found.events": Role.NEUTRAL,
+    "found.defaults": Role.NEUTRAL,
+    "found.shortened": Role.NEUTRAL,
+    "found.code": Role.ADJUSTABLE | Role.BOOKKEEPING,
     "found.sampled": Role.NEUTRAL,
     "seed": Role.BOOKKEEPING,
     "scale": Role.BOOKKEEPING,
@@ -93,6 +96,8 @@ ROLES: dict[str, Role] = {
     "data.train_list": Role.LISTING | Role.PATH,
     "data.test_list": Role.LISTING | Role.PATH,
     "data.labels": Role.VERBATIM,  # It can be relative to data.root.
+    "data.group": Role.VERBATIM,
+    **{f"data.{split}_dir": Role.VERBATIM | Role.LOCATION for split in ("train", "val", "test")},
     "data.download": Role.NEUTRAL,
     "data.workers": Role.NEUTRAL | Role.TRAINING_ONLY,
     **{f"data.{key}": Role.TRAINING_ONLY for key in _TRAINING_ONLY.split()},

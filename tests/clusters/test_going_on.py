@@ -37,7 +37,7 @@ DAMAGE = [zero_a_tensor, Path.unlink]
 )
 def test_a_run_goes_on_with_other_accumulation_or_precision(ra, steps, before, change, made):
     cut_after(steps, 5, [*RUN, *before])
-    assert change.partition("=")[0] in ra(*RUN, change).err
+    assert change.partition("=")[0] in ra(*RUN, change).out
     rows = [line.split(",")[:2] for line in Path("run/metrics.csv").read_text().splitlines()[1:]]
     assert steps[:4] == made and rows == [["0", "4"], ["1", "8"], ["2", "12"]]
     assert f"After step 6: It goes on with {change.partition('=')[0]}" in events()

@@ -29,7 +29,7 @@ def test_a_sweeps_finished_jobs_stay_while_the_others_take_smaller_steps(ra, ste
     steps.at[3] = lambda: steps.at.update({2: allocate_too_much})
     advice = re.search(r"Add (.*) to go on", ra(*sweep, "seed=0,1", fails="seed=1").err)[1].split()
     ra(*sweep, "seed=0,1", *advice, "--dry-run")
-    assert "stays as it was trained" in ra(*sweep, "seed=0,1", *advice).err
+    assert "stays as it was trained" in ra(*sweep, "seed=0,1", *advice).out
     results = [Result.load(f"run/seed={seed}/result.json") for seed in (0, 1)]
     assert [result.context["training"]["per_device_batch_size"] for result in results] == [32, 16]
 

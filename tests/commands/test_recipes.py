@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 from lightning_modules.data import Augmentation
 from lightning_modules.jobs.build import build, build_method
-from lightning_modules.jobs.compose import load_config, recipe_warnings
+from lightning_modules.jobs.compose import load_config
 from lightning_modules.methods.schedules import ScheduledRates
 from ra_blocks import Result, load_model
 
@@ -24,7 +24,9 @@ EXPERIMENTS = sorted(path.stem for path in (support.ROOT / "conf/experiment").gl
 
 @functools.cache
 def recipe(name, *overrides):
-    return config_of(f"experiment={name}", *overrides)
+    return config_of(
+        f"experiment={name}", "trainer.max_steps=-1", *overrides
+    )  # With a length, it needs no network.
 
 
 def network():
@@ -351,39 +353,6 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
     )
     assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
     assert config["recipe"]["published"] or name in ("tiny_imagenet_nares", "cifar10_nares_split")
-
-
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ("experiment=cifar10_sat", "trains ra_wrn_tiny"),
-        (
-            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw",
-            "optimizer.lr=0.1, optimizer.weight_decay=0.0005",
-        ),
-        ("experiment=cifar10_sat model=wrn28_10 method=trades", "method.batchnorm=train"),
-        ("experiment=cifar10_sat model=wrn28_10 optimizer=sgd method=sat", None),
-        (
-            "experiment=cifar10_sat model=wrn28_10 optimizer=adamw optimizer.lr=1 optimizer.weight_decay=0",
-            None,
-        ),
-        ("experiment=digits_laptop method=trades", None),
-    ],
-)
-def test_what_a_recipe_leaves_open_or_carries_over_is_said(typed, expected):
-    said = recipe_warnings([typed.split()], None)
-    assert len(said) == bool(expected) and all(expected in line for line in said)
-
-
-def test_a_dry_run_says_so_once(ra):
-    sweep = ["-m", "experiment=cifar10_sat", "model=wrn10_1", "optimizer=sgd,adamw", "seed=range(2)"]
-    assert ra("train", *sweep, "--dry-run").err.count("optimizer=adamw takes optimizer.lr=0.1") == 1
-
-
-@pytest.mark.parametrize("how", ["optimizer=adamw", "-m optimizer=adamw seed=0,1"])
-def test_a_run_and_a_sweep_say_so(ra, tmp_path, how):
-    short = [*small_files("cifar10_laptop", tmp_path / "data"), "eval.suite=pgd", "trainer.max_steps=1"]
-    assert ra("train", "experiment=cifar10_laptop", *how.split(), *short).err.count("optimizer.lr=0.2") == 1
 
 
 @pytest.mark.parametrize("choice", ["optimizer=sgd", "method=trades", "method=fgsm_pgi", "schedule=cosine"])

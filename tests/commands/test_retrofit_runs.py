@@ -101,6 +101,5 @@ def test_a_retrofit_of_random_weights_says_so(ra):
     quick = [word for word in QUICK if word not in TINY_MODEL]
     model = ["model=timm", "model.name=test_resnet", "model.retrofit.se_ratio=null"]
     printed = ra("train", *quick, *model, "method=natural", "eval.samples=1")
-    assert "RANDOM weights" in printed.err and "model.pretrained=true" in printed.err
     assert "starting from random weights" in printed.out
     assert "Changed:" in printed.out and "fine-tune" not in printed.out

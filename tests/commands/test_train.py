@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from configs import config_of
 from support import QUICK, TINY_MODEL, class_folders, same_tensors, save_image, write_files
 
 from lightning_modules.jobs.overrides import folder_name
@@ -54,6 +53,8 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("eps=-0.1", "at least 0"),
         ("trainer.accelerator=cpu trainer.precision=16-mixed", "needs a GPU"),
         ("method.awp_gamma=0.01 method.awp_start_epoch=20", "would never start"),
+        ("method.eps_warmup_epochs=1 trainer.max_steps=3", "eps_warmup_epochs"),
+        ("model=timm model.name=resnet18 +model.activation=silu", "does not use model.activation"),
         ("eps=nan", "at least 0"),
         ("norm=L2", "set eps too"),
         ("eval.norm=L2", "set eval.eps too"),
@@ -77,7 +78,11 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("trainer.num_nodes=2", "torchrun"),
         ("trainer.sync_batchnorm=true trainer.accelerator=cpu", "needs GPUs"),
         ("optimizer.lr=fast", "optimizer.lr"),
-        ("experiment=cifar10_diffusion_1m", "data.generated=YOUR_GENERATED_IMAGES.npz matches no"),
+        ("experiment=cifar10_diffusion_1m", "as in model=wrn28_10"),
+        (
+            "experiment=cifar10_diffusion_1m model=wrn10_1",
+            "data.generated=YOUR_GENERATED_IMAGES.npz matches no",
+        ),
         ("eval.suite=bogus", "Unknown eval.suite 'bogus'"),
         ("eval.suite=corruptions", "Unknown eval.suite"),
         ("+eval.step=3", "Unknown key 'eval.step'"),
@@ -123,7 +128,10 @@ def test_bad_input_stops_before_anything_is_written(ra, tmp_path, arguments, mes
         ("data=folder", "data.root=DIR"),
         ("data=cifar10 data.root=nowhere", "nowhere does not exist"),
         ("data=cifar10 +data.rot=x", "Unknown key 'data.rot'"),
-        ("experiment=cifar10_diffusion_1m data.root=elsewhere", "YOUR_GENERATED_IMAGES.npz matches no"),
+        (
+            "experiment=cifar10_diffusion_1m model=wrn10_1 data.root=elsewhere",
+            "YOUR_GENERATED_IMAGES.npz matches no",
+        ),
         ("+optimizer.args.epsilon=1", "epsilon"),
         ("output_dir=/dev/null/run", "lies in a file"),
         ("data=cifar10 output_dir=/dev/null/run", "lies in a file"),
@@ -241,7 +249,7 @@ def test_starting_from_trained_weights(ra, finished_run, tmp_path):
     ra("train", *QUICK, f"init_from={finished_run}", "optimizer.lr=0", "output_dir=same")
     assert torch.equal(load_model("same").head.fc.weight, load_model(finished_run).head.fc.weight)
     two_classes = [*TINY_MODEL, *FOLDER, f"data.root={class_folders(tmp_path / 'd')}", "data.channels=1"]
-    assert "starts fresh" in ra("train", *two_classes, f"init_from={finished_run}").err
+    assert "Adapted" in ra("train", *two_classes, f"init_from={finished_run}").out
     ra("train", f"init_from={finished_run}", fails="do not fit")
 
 
@@ -341,19 +349,3 @@ def test_named_classes_are_named_and_a_warning_is_shown_once(ra):
     )
     assert printed.err.count("always answering class 'other'") == 1
     assert "worst class ('" in printed.out
-
-
-@pytest.mark.parametrize(
-    ("typed", "weights", "warnings"),
-    [
-        ("resnet18", "random weights", 0),
-        ("resnet18.a1_in1k", "random weights", 1),
-        ("resnet18.a1_in1k model.pretrained=false", "random weights", 0),
-        ("resnet18.a1_in1k model.pretrained=true", "pretrained weights", 0),
-        ("resnet18.a1_in1k init_from=mine.pt", "weights loaded from mine.pt", 0),
-    ],
-)
-def test_a_name_with_a_tag_warns_unless_the_weights_are_chosen(typed, weights, warnings):
-    Path("mine.pt").touch()
-    config = config_of(*f"model=timm model.name={typed}".split())
-    assert (config.initial_weights, len(config.start_warnings)) == (weights, warnings)

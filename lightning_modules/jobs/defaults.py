@@ -1,0 +1,269 @@
+"""What a job takes where the user said nothing.
+
+Hydra lays files and overrides over each other key by key. Many values, though, are meant for another one: a
+budget for its norm, a rate for its optimiser, a warm-up for its run's length. This module finds out what each
+was given with, so that it does not outlast that.
+"""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Self
+
+from lightning_modules.jobs import compose
+from lightning_modules.jobs.networks import model_choices
+from lightning_modules.jobs.overrides import Command, for_hydra, parse_overrides
+from lightning_modules.jobs.sections import Values
+from ra_blocks.attacks.norms import usual_budgets
+from ra_blocks.core.arguments import some_of
+from ra_blocks.core.folders import RunFolder, SearchFolder
+from ra_blocks.core.migrations import CHANGED_DEFAULTS, has_former_defaults
+from ra_blocks.core.text import read_yaml
+from ra_blocks.models.timm_classifier import names_weights
+from ra_blocks.records.configs import flatten, is_under
+from ra_blocks.records.reading import read_config
+
+IN_EPOCHS = ("method.eps_warmup_epochs", "method.awp_start_epoch")
+"""The positions in a run that are not fractions of it."""
+LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
+
+_FOR_ANY_METHOD = (*IN_EPOCHS, "method.awp_gamma")
+_IN_UNITS_OF_THE_NORM = re.compile(r"(eval\.(.*\.)?)?eps|(eval|method)\.(.*\.)?step_size")
+_MODELS_WITHOUT_SPEC = ("timm", "python")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The dotted keys that one config file sets, or that were typed.
+
+    Attributes:
+        chosen: For an experiment, the choice from each group that it or an experiment beneath it makes.
+        is_ours: Whether it is a file of `conf/`.
+    """
+
+    keys: Values
+    chosen: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_ours: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """A job's config files in the order that Hydra merges them, and then all that was typed.
+
+    Attributes:
+        chosen: The job's choice from each group.
+    """
+
+    layers: list[Layer]
+    chosen: dict[str, Any]
+
+    @classmethod
+    def of(cls, overrides: Sequence[str], config_dir: str | None) -> Self:
+        listed = compose.defaults_list(overrides, config_dir)
+        folders = [Path(str(resources.files(compose.CONF))), *([Path(config_dir)] if config_dir else [])]
+        layers, chosen = [], dict[str, str]()
+        for default in listed.defaults:
+            name = str(default.config_path).removesuffix(".yaml")
+            files = (folder / f"{name}.yaml" for folder in folders)
+            if file := next(filter(Path.is_file, files), None):
+                content = read_yaml(file)
+            elif name.startswith("model/"):
+                content = model_choices().get(name.removeprefix("model/"), {})
+            else:  # One of Hydra's.
+                continue
+            if is_recipe := name.startswith("experiment/"):
+                entries = [item for e in content.get("defaults", ()) if type(e) is dict for item in e.items()]
+                chosen = chosen | {group.removeprefix("override /"): choice for group, choice in entries}
+            keys = flatten(content, f"{default.package}." if default.package else "")
+            layers.append(
+                Layer(keys, chosen if is_recipe else {}, not file or file.is_relative_to(folders[0]))
+            )
+        typed = flatten({o.key_or_group: o.value() for o in parse_overrides(for_hydra(overrides))})
+        return cls([*layers, Layer(typed)], listed.overrides.known_choices)
+
+    def _until(self, key: str) -> list[Layer]:
+        """The layers up to the last one that sets `key`."""
+        last = max((index for index, layer in enumerate(self.layers) if key in layer.keys), default=-1)
+        return self.layers[: last + 1]
+
+    def given_with(self, key: str) -> Values:
+        """All keys, as they stood where `key` got its value."""
+        return {name: value for layer in self._until(key) for name, value in layer.keys.items()}
+
+    def is_ours(self, key: str) -> bool:
+        return all(layer.is_ours for layer in self._until(key)[-1:])
+
+    @property
+    def typed(self) -> Values:
+        return self.layers[-1].keys
+
+    def _is_for_another(self, key: str, layer: Layer) -> bool:
+        """Whether a recipe sets `key` for its own choice from that group, and the job has another."""
+        group = key.partition(".")[0]
+        own, taken = layer.chosen.get(group), self.chosen.get(group)
+        if own is None or own == taken or key == group:
+            return False
+        if group == "model":  # Our own networks all take the same keys.
+            return own in _MODELS_WITHOUT_SPEC or taken in _MODELS_WITHOUT_SPEC
+        is_tuned = group in ("method", "optimizer", "schedule") and key not in _FOR_ANY_METHOD
+        return is_tuned or key == "data.flip"
+
+    def without_misfits(self) -> tuple[Self, set[str]]:
+        """These layers without what a recipe meant for another choice, and the keys that it concerns."""
+        kept = [
+            dataclasses.replace(
+                layer, keys={k: v for k, v in layer.keys.items() if not self._is_for_another(k, layer)}
+            )
+            for layer in self.layers
+        ]
+        keys = {
+            key for all_, rest in zip(self.layers, kept, strict=True) for key in all_.keys - rest.keys.keys()
+        }
+        return dataclasses.replace(self, layers=kept), keys - self.typed.keys()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settled:
+    """A job's values, and what else is known once its layers have been seen.
+
+    Attributes:
+        is_former: Whether it belongs to work that an earlier release began, whose defaults it keeps.
+        lengths: For each key of `IN_EPOCHS` that a file sets, the `LENGTHS` that it was given with.
+        refusals: Why it cannot be trained. Its config can be shown all the same.
+    """
+
+    values: Values
+    is_former: bool = False
+    lengths: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    refusals: Sequence[str] = ()
+
+
+def settle(values: Values, command: Command, sweep: Path | None = None) -> Settled:
+    """`values` are what Hydra made of `command`, which is one job of `sweep` or a run by itself."""
+    overrides, config_dir = command.overrides, command.config_dir
+    if sweep is None:
+        overrides = compose.expand_ablation(overrides, config_dir, multirun=False)
+    layers = Layers.of(overrides, config_dir)
+    if (begun := next(_begun_runs(values, sweep), None)) and has_former_defaults(
+        record := read_config(begun.config)
+    ):
+        return Settled(_as_begun(values, layers, record), is_former=True)
+
+    layers, misfits = layers.without_misfits()
+    changes = {key: layers.given_with(key).get(key, compose.ABSENT) for key in misfits}
+    changes |= _rates_of_other_optimizers(layers)
+    if changes:
+        values = compose.load_config("train", overrides, config_dir, changes) | {
+            "output_dir": values["output_dir"]
+        }
+    if _asks_for_weights(values):
+        values = values | {"model": values["model"] | {"pretrained": True}}
+
+    is_search = sweep is not None and str(sweep) == values["output_dir"]
+    refusals = [
+        *_budgets_of_other_norms(values, layers),
+        *([] if is_search else _open_network(values, layers)),
+    ]
+    return Settled(values, lengths=_lengths(layers), refusals=refusals)
+
+
+def first_values(command: Command) -> Values:
+    """What `--cfg` shows."""
+    job = compose.first_command(command)
+    return settle(compose.load_config("train", job.overrides, job.config_dir), job).values
+
+
+def _begun_runs(values: Values, sweep: Path | None) -> Iterator[RunFolder]:
+    """The job's own work, that which it extends, and that of the jobs which it will be compared with."""
+    folders = [
+        Path(str(path)).expanduser() for key in ("output_dir", "extend_from") if (path := values.get(key))
+    ]
+    others = (
+        folder
+        for parent in ([sweep, SearchFolder(sweep).trials] if sweep else ())
+        for folder in parent.glob("*/")
+    )
+    for group in (folders, others):
+        yield from (run for run in map(RunFolder, group) if os.path.isfile(run.config) and run.has_work)  # noqa: PTH113  Never raises.
+
+
+def _as_begun(values: Values, layers: Layers, record: Values) -> Values:
+    """Earlier releases took Hydra's values as they were, so only what our own files say can differ."""
+    for key in filter(layers.is_ours, CHANGED_DEFAULTS):
+        group, _, name = key.rpartition(".")
+        before, now = record.get(group) or {}, values.get(group) or {}
+        if name in before and before.get("_target_") == now.get("_target_"):
+            values = values | {group: now | {name: before[name]}}
+    return values
+
+
+def _rates_of_other_optimizers(layers: Layers) -> Values:
+    """Null stands for the optimiser's own default. Lookahead keeps that of the optimiser within it."""
+
+    def name(key: str) -> str:
+        return str(layers.given_with(key).get("optimizer.name")).lower().removeprefix("lookahead_")
+
+    keys = ("optimizer.lr", "optimizer.weight_decay")
+    return {key: None for key in keys if name(key) not in (name("optimizer.name"), "none")}
+
+
+def _asks_for_weights(values: Values) -> bool:
+    """Whether a timm model's name says which weights it has, and nothing else does."""
+    model = values.get("model")
+    if not isinstance(model, dict) or model.get("kind") != "timm" or model.get("pretrained") is not None:
+        return False
+    args = model["args"] if isinstance(model.get("args"), dict) else {}
+    is_named = names_weights(str(model.get("name"))) or isinstance(args.get("pretrained_cfg"), str)
+    return is_named and values.get("init_from") is None and not args.get("checkpoint_path")
+
+
+def _norm_of(key: str, flat: Values) -> tuple[str, Any]:
+    """The nearest `norm` above `key` that does not just refer to another, and its key."""
+    while key:
+        key = key.rpartition(".")[0]
+        own = f"{key}.norm".lstrip(".")
+        if not str(flat.get(own, "${")).startswith("${"):
+            return own, flat[own]
+    return "norm", None
+
+
+def _budgets_of_other_norms(values: Values, layers: Layers) -> Iterator[str]:
+    flat = flatten(values)
+    for key in filter(_IN_UNITS_OF_THE_NORM.fullmatch, flat):
+        given = layers.given_with(key)
+        if given.get(key) == "${eps}" and key not in layers.typed and given.get("eval.norm") == "${norm}":
+            given = flat | {"eval.norm": flat["norm"]}
+        meant, (_, norm) = _norm_of(key, given)[1], _norm_of(key, flat)
+        if flat[key] is None or meant in (None, norm):
+            continue
+        remedy = f"set {key} too" + (
+            f". Usual budgets are {usual_budgets(norm)}" if key.endswith("eps") else ""
+        )
+        yield f"{key}={flat[key]} is meant for {meant}. Under {norm}, {remedy}."
+
+
+def _open_network(values: Values, layers: Layers) -> Iterator[str]:
+    """A paper's recipe at its full length is an attempt at its figures, and those are for some networks."""
+    recipe = values.get("recipe")
+    published = recipe.get("published") if isinstance(recipe, dict) else None
+    deciding = ("model", "variant", *LENGTHS, "trainer.limit_train_batches")
+    is_decided = any(is_under(key, deciding) for key in layers.typed) or any(
+        "model" in layer.chosen or (layer.chosen and any(is_under(key, ["model"]) for key in layer.keys))
+        for layer in layers.layers
+    )
+    if published and not is_decided:
+        names = [name for name, figures in published.items() if figures]
+        yield (
+            f"experiment={layers.chosen['experiment']} names no network. Add one, as in model={names[0]}. "
+            f"Its published figures are for {some_of(names, 8)}."
+        )
+
+
+def _lengths(layers: Layers) -> dict[str, tuple[Any, Any]]:
+    """A method's file comes before the trainer's, so its positions go with the length that all files give."""
+    in_files = {key: value for layer in layers.layers[:-1] for key, value in layer.keys.items()}
+    given = {key: in_files | layers.given_with(key) for key in IN_EPOCHS if key not in layers.typed}
+    return {key: (keys.get(LENGTHS[0]), keys.get(LENGTHS[1])) for key, keys in given.items()}
