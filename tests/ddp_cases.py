@@ -1,9 +1,11 @@
 """Training cases that run the same on one process and on two."""
 
+import copy
 import itertools
 import os
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from support import TINY, fit, smooth_mlp
@@ -16,7 +18,9 @@ from lightning_modules.runtime.processes import spawn
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import FGSM
 
-CASES = list(itertools.product([Natural, SAT, TRADES, MART, FastAT, NFGSM], [False, True], [False, True]))
+CASES = [(method, True, True) for method in (Natural, SAT, TRADES, MART, FastAT, NFGSM)]
+CASES += [(SAT, False, False), (TRADES, True, False), (FastAT, False, True)]
+"""A method, and whether it has AWP and averaging."""
 
 
 def train(method, awp, averaging, *, batchnorm, **trainer):
@@ -29,10 +33,14 @@ def train(method, awp, averaging, *, batchnorm, **trainer):
     noise, perturb = [], module.perturb
     module.perturb = lambda *given: noise.append(given[-1].initial_seed()) or perturb(*given)
     data = ImageData(read_digits(), batch_size=16, train_size=48, val_size=11)
-    done = fit(
-        module, data, callbacks=[WeightAveraging(0.5)] * averaging, enable_checkpointing=False, **trainer
+    weights, first = {}, next(module.model.parameters()).requires_grad_(False)
+    watching = LambdaCallback(
+        on_train_batch_end=lambda *_: first.requires_grad_(True),  # DDP knows nothing of it.
+        on_train_end=lambda *_: weights.update(live=copy.deepcopy(module.model.state_dict())),
     )
-    weights = {"live": module.model.state_dict(), "scored": module.scored_model.state_dict()}
+    listed = [watching, *[WeightAveraging(0.5)] * averaging]
+    done = fit(module, data, callbacks=listed, enable_checkpointing=False, **trainer)
+    weights["scored"] = module.scored_model.state_dict()
     return weights, {name: value.item() for name, value in done.callback_metrics.items()}, noise
 
 

@@ -8,22 +8,31 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods import Method
-from lightning_modules.methods.moving_average import MovingAverage
+from lightning_modules.methods.moving_average import Averages, MovingAverage, average_of, drop, forget
 from lightning_modules.methods.progress import position
 from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.core.arguments import check_number
 from ra_blocks.models.loading import HEADER
+from ra_blocks.models.weights import named_as
+
+_LIVE = "unaveraged_state_dict"
+"""In the checkpoint of a module that is not ours, whose `load_from_checkpoint` reads `state_dict`."""
 
 
 def _network_of(module: LightningModule) -> nn.Module:
     return module.model if isinstance(module, Method) else module
 
 
-class WeightAveraging(Callback):
+def _average_of(module: LightningModule) -> MovingAverage | None:
+    return average_of(module, _network_of(module))
+
+
+class WeightAveraging(Callback, Averages):
     """Keeps a moving average of the weights, which validation scores and `load_model` returns.
 
-    It works on any LightningModule. Validation, testing and prediction use the average. Outside them the
-    module has its live weights, and a checkpoint has both.
+    It works on any LightningModule. The network holds the average during each validation and after the fit.
+    A checkpoint has the live weights too, and a further fit goes on from those. For a module of your own,
+    `state_dict()` gives the average throughout, so that every checkpoint loads as it was validated.
 
     It follows Wang et al. (2023). The average is a copy of the weights during the warm-up, and t updates
     after that its decay is min(decay, (1 + t)/(10 + t)). BatchNorm statistics are the live network's.
@@ -37,31 +46,38 @@ class WeightAveraging(Callback):
         >>> import lightning, timm, torch
         >>> from lightning_modules import FastAT
         >>> from lightning_modules.callbacks import WeightAveraging
+        >>> from ra_blocks import load_model
         >>> method, callback = FastAT(timm.create_model("ra_wrn_tiny")), WeightAveraging(decay=0.9)
         >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 8, batch_size=4)
         >>> quiet = dict(enable_progress_bar=False, enable_model_summary=False)
-        >>> lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(method, loader, loader)
-        >>> torch.equal(method.scored_model.head.fc.weight, method.model.head.fc.weight)
-        False
+        >>> trainer = lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet)
+        >>> trainer.fit(method, loader, loader)
+        >>> trainer.save_checkpoint("last.ckpt")
+        >>> torch.equal(method.model.head.fc.weight, load_model("last.ckpt").head.fc.weight)
+        True
     """
 
     def __init__(self, decay: float = 0.995, warmup: float = 0.025) -> None:
         self.decay = check_number("averaging.decay", decay, 0, 1)
         self.warmup = check_number("averaging.warmup", warmup, 0, 1)
-        self._average: MovingAverage | None = None
         self._saved: dict[str, Tensor] | None = None
         """A checkpoint's average, until the network is on its device."""
         self._averaged_updates = 0
         self._step_before = 0
 
     def _start(self, module: LightningModule) -> MovingAverage:
-        self._average, self._saved = MovingAverage(_network_of(module), self._saved), None
-        if isinstance(module, Method):
-            module.weight_average = self._average
-        return self._average
+        average, self._saved = MovingAverage(_network_of(module), self._saved), None
+        average.attach(module)
+        if not isinstance(module, Method):
+            average.show_in_state(module)
+        return average
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._saved = None
+        if stage == "fit":
+            drop(pl_module, _network_of(pl_module))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._average = None
         if not any(map(is_lazy, _network_of(pl_module).parameters())):  # Else the first step makes them.
             self._start(pl_module)
 
@@ -80,27 +96,27 @@ class WeightAveraging(Callback):
         if epoch / epochs >= self.warmup or math.isinf(epochs):
             decay = min(self.decay, (1 + self._averaged_updates) / (10 + self._averaged_updates))
             self._averaged_updates += 1
-        (self._average or self._start(pl_module)).update(_network_of(pl_module), decay)
+        (_average_of(pl_module) or self._start(pl_module)).update(_network_of(pl_module), decay)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._average:
-            self._average.finish(_network_of(pl_module))
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if average := _average_of(pl_module):
+            average.finish(_network_of(pl_module))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        network = _network_of(pl_module)
-        if self._saved is not None and not is_fitting(pl_module):  # A checkpoint is being scored.
-            self._start(pl_module).finish(network)
-        if self._average and self._average.belongs_to(network):
-            self._average.swap_in(network)
+        if average := _average_of(pl_module):
+            average.swap_in(_network_of(pl_module))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._average:
-            self._average.swap_out(_network_of(pl_module))
+        if (average := _average_of(pl_module)) and not average.is_finished:
+            average.swap_out(_network_of(pl_module))
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """A fit that was interrupted is over too. After an error, the device may be unable to swap."""
+        if not isinstance(exception, Exception):
+            self.on_fit_end(trainer, pl_module)
         self.on_validation_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,10 +128,17 @@ class WeightAveraging(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._average and self._average.belongs_to(network := _network_of(pl_module)):
-            self._average.save_into(checkpoint, pl_module, network)
+        if not isinstance(pl_module, Method) and (average := _average_of(pl_module)):
+            checkpoint[_LIVE] = checkpoint["state_dict"] | average.live_state(pl_module, pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._average, self._saved = None, checkpoint.get(HEADER, {}).get("weights")
+        """Lightning has just loaded `state_dict` into the module."""
+        forget(pl_module)
+        self._saved = checkpoint.get(HEADER, {}).get("weights")
+        if _LIVE in checkpoint:
+            self._saved = checkpoint["state_dict"]
+            pl_module.load_state_dict(named_as(pl_module, checkpoint[_LIVE]), strict=False)
+        if self._saved is not None and not is_fitting(pl_module):
+            self._start(pl_module).finish(_network_of(pl_module))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_modules.methods.checks import AFTER_DIVERGENCE, RUNNING_STATISTICS
+from lightning_modules.methods.saving import data_details
 from lightning_modules.runtime.lightning_internals import is_fitting
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import DivergenceError, InputError
@@ -176,7 +177,9 @@ class BestAndLast(Checkpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).update(self.details)
+        checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).update(
+            data_details(trainer) | self.details
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score, "best_clean": self.best_clean, "best_epoch": self.best_epoch}

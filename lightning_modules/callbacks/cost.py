@@ -8,6 +8,8 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_modules.methods import Method
+from lightning_modules.methods.moving_average import average_of
+from lightning_modules.methods.teachers import held_networks
 from lightning_modules.runtime.lightning_internals import is_fitting
 from lightning_modules.runtime.processes import from_each_process
 from ra_blocks.core.errors import InputError
@@ -21,7 +23,8 @@ class TrainingCost(Callback):
 
     A pass is one image through the network once: forward, backward through the layers, or backward to the
     weights. Natural training makes 3 for each image, single-step training 5, and PGD-10 training 23. They are
-    counted as they happen, so a method of your own is counted too. The counts carry over when a run resumes.
+    counted as they happen, so a method of your own is counted too, with any teacher that it holds. The
+    counts carry over when a run resumes.
 
     Args:
         network: The name of the network within a LightningModule of your own, such as `"net"`.
@@ -79,10 +82,11 @@ class TrainingCost(Callback):
         if self._started is None:  # After a validation or a save within the epoch.
             self._start_clock(trainer, pl_module)
         network = pl_module.get_submodule(self.network)
-        self._counter.networks = (
-            network,
-            pl_module.training_network if isinstance(pl_module, Method) else network,
-        )
+        wrapper = pl_module.training_network if isinstance(pl_module, Method) else network
+        average = average_of(pl_module, network)
+        self._counter.networks = network, wrapper
+        copies = [average.copy] if average and average.copy is not None else []
+        self._counter.teachers = [*held_networks(pl_module, network), *copies]
         self._counter.start()
 
     def on_train_batch_end(

@@ -9,12 +9,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_modules.methods import Method
+from lightning_modules.methods.saving import restore_normalisation, save_normalisation
 from lightning_modules.metrics import ValidationMetrics
 from ra_blocks.attacks import Attack
 from ra_blocks.attacks.attack import NormalizedAttack
+from ra_blocks.attacks.classifier import refuse_training_twice
 from ra_blocks.core.errors import InputError
 from ra_blocks.evaluation import inputs
-from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 
 
 class RobustValidation(Callback):
@@ -77,6 +78,20 @@ class RobustValidation(Callback):
         if self.network is None and not is_overridden("forward", pl_module):
             raise InputError("The module has no forward. Name its network, as in network='model'.")
 
+    def _network_of(self, module: LightningModule) -> Any:
+        return attrgetter(self.network)(module) if self.network else module
+
+    def _gets_loaders_images(self, module: LightningModule) -> bool:
+        """Whether the attack's statistics say what a module that is not ours is trained on.
+
+        With both `network` and `unpack`, the latter may normalise for an inner network alone.
+        """
+        return not (isinstance(module, Method) or (self.network and self.unpack))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.statistics and self._gets_loaders_images(pl_module):
+            refuse_training_twice(self._network_of(pl_module), self.statistics)
+
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -95,7 +110,7 @@ class RobustValidation(Callback):
             (self.unpack or unpack)(batch),
             batch_idx,
             dataloader_idx,
-            model=attrgetter(self.network)(pl_module) if self.network else model,
+            model=self._network_of(pl_module) if self.network else model,
             attack=self.attack,
             statistics=self.statistics or statistics,
             seed=self.seed,
@@ -112,11 +127,14 @@ class RobustValidation(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Record how the module's images are normalised. A `Method` does that itself."""
-        # With both of these, `unpack` may normalise for the inner network, and `forward` take pixels.
-        is_unknown = self.network is not None and self.unpack is not None
-        if self.statistics and not is_unknown and not isinstance(pl_module, Method):
-            loader = {"mean": list(self.statistics.mean), "std": list(self.statistics.std)}
-            checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).setdefault("loader", loader)
+        if self._gets_loaders_images(pl_module):
+            save_normalisation(checkpoint, self._network_of(pl_module), self.statistics)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._gets_loaders_images(pl_module):
+            restore_normalisation(checkpoint, self._network_of(pl_module))
 
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end

@@ -1,15 +1,14 @@
 """What a method watches for as it trains: a wrong head, code that goes unused, and overflows in float16."""
 
+import inspect
 import logging
-import math
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from torch import Tensor, nn
 
-from ra_blocks.attacks.classifier import check_logits, top_class
-from ra_blocks.attacks.objectives import logits_of
-from ra_blocks.core.arguments import some_of
+from ra_blocks.attacks.classifier import as_logits, auxiliary_logits, check_logits, forward_logits, top_class
+from ra_blocks.core.errors import InputError
 from ra_blocks.core.guard import materialize, untouched
 from ra_blocks.core.passes import uncounted
 
@@ -21,6 +20,25 @@ MOST_IN_A_ROW = 16
 """So many overflows in a row mean that the run has diverged."""
 
 
+def _weights_behind(output: Tensor, weights: list[nn.Parameter]) -> set[nn.Parameter]:
+    if not (output.requires_grad and weights):
+        return set()
+    gradients = torch.autograd.grad(output.sum(), weights, retain_graph=True, allow_unused=True)
+    return {weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None}
+
+
+def _derived_outputs(model: nn.Module, images: Tensor) -> set[int]:
+    """The places of the further outputs that have no weights of their own, as probabilities have none."""
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with untouched(model):
+        for weight in weights:
+            weight.requires_grad_(True)
+        output = model(images.clone())
+        main = _weights_behind(as_logits(output), weights)
+        heads = enumerate(auxiliary_logits(output))
+        return {place for place, head in heads if _weights_behind(head, weights) <= main}
+
+
 class HeadCheck:
     """Refuses a head with too few outputs at the first batch, and warns of too many after the first epoch."""
 
@@ -28,6 +46,7 @@ class HeadCheck:
         self._outputs = 0
         self._highest_label: Tensor | None = None
         self._has_reported = False
+        self._derived: set[int] = set()
 
     def check_batch(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
         if self._has_reported:
@@ -36,9 +55,15 @@ class HeadCheck:
             with uncounted():
                 materialize(model, images)
                 with untouched(model):
-                    self._outputs = check_logits(logits_of(model, images), labels)
+                    output = model(images.clone())
+                self._outputs = check_logits(as_logits(output), labels)
+                if auxiliary_logits(output):  # Those that come in train mode only are heads.
+                    self._derived = _derived_outputs(model, images)
         highest = top_class(labels).max()
         self._highest_label = highest if self._highest_label is None else highest.maximum(self._highest_label)
+
+    def auxiliary_heads(self, output: object) -> list[Tensor]:
+        return [head for place, head in enumerate(auxiliary_logits(output)) if place not in self._derived]
 
     def warn_of_unused_outputs(self, trainer: Trainer) -> None:
         """Without class names, it warns only if over half are unused: a short epoch can miss some classes."""
@@ -61,47 +86,20 @@ class HeadCheck:
             )
 
 
-def _untrained_parameters(module: LightningModule) -> list[str]:
-    """The names of those that get gradients, and that no optimiser holds."""
-    groups = (group for optimizer in module.trainer.optimizers for group in optimizer.param_groups)
-    updated = {parameter for group in groups for parameter in group["params"]}
-    return [name for name, p in module.named_parameters() if p.grad is not None and p not in updated]
-
-
-class Mistakes:
-    """Warns once of code and settings that an epoch has ignored, and that were meant to count."""
-
-    def __init__(self) -> None:
-        self._warned_of: set[str] = set()
-
-    def warn(
-        self, method: LightningModule, *, bypasses_forward: bool, needs_length: bool, built_optimizer: bool
-    ) -> None:
-        name, found = type(method).__name__, []
-        if bypasses_forward:
-            found.append(
-                f"Training and validation call the network, not {name}.forward. "
-                "Move that code into the network."
+def check_forward(method: nn.Module, network: nn.Module, images: Tensor) -> None:
+    """Refuse a `forward` that classifies otherwise than `network`. One that adds a softmax, say, passes."""
+    parameters = inspect.signature(method.forward).parameters.values()
+    if sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) != 1:
+        return
+    with uncounted(), untouched(method), torch.no_grad():
+        logits, scores = forward_logits(network, images), method(images.clone())
+    if isinstance(scores, Tensor) and scores.shape == logits.shape:
+        order, shift = logits.argsort(dim=1), 1e-3 * scores.abs().max()
+        if (scores.gather(1, order).diff() < -shift).any():
+            raise InputError(
+                f"{type(method).__name__}.forward ranks the classes otherwise than its network, which is "
+                "what training and validation call. Move that code into the network."
             )
-        if "loss" in dict(method.named_children()):
-            found.append(
-                f"{name} has a module called loss, which is not used. Override the method loss() to call it."
-            )
-        if needs_length and math.isinf(method.trainer.num_training_batches):
-            found.append(
-                "The loader has no length, so the schedule and the warm-up cannot tell how far the run is. "
-                "Set limit_train_batches to the number of batches in an epoch."
-            )
-        if built_optimizer and (untrained := _untrained_parameters(method)):
-            found.append(
-                f"These get gradients and are not trained: {some_of(untrained)}. The optimiser has only the "
-                "network's parameters that were trainable at the start. To train others, override "
-                "configure_optimizers."
-            )
-        for mistake in found:
-            if mistake not in self._warned_of and method.trainer.is_global_zero:
-                logger.warning("%s", mistake)
-        self._warned_of.update(found)
 
 
 class Overflows:

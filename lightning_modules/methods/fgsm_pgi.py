@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence, Sized
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from lightning_modules.data import ImageData
 from lightning_modules.methods.awp import Network
 from lightning_modules.methods.method import Method, parse_step_ratio
 from lightning_modules.methods.optimizers import OptimizerChoice
@@ -24,9 +25,6 @@ from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.guard import BATCHNORM_MODES, untouched
 from ra_blocks.evaluation.inputs import indices_in
-
-if TYPE_CHECKING:
-    from lightning_modules.data import ImageData
 
 _KEY = "kept_perturbations"
 _FEWEST_DISTINCT = 0.55  # Of an epoch's images. Drawing with replacement gives 63%.
@@ -171,7 +169,7 @@ class FGSMPGI(Method):
         step_ratio: float | None = None,
         step_size: float | str | None = None,
         batchnorm: str = "batch",
-        eps: float | str = "8/255",
+        eps: float | str | None = None,
         norm: str = "Linf",
         optimizer: OptimizerChoice | None = None,
         schedule: ScheduleChoice | None = None,
@@ -213,7 +211,7 @@ class FGSMPGI(Method):
         self._start: Tensor | None = None
         self._seen: int | None = None  # Counts the images, during the first epoch only.
 
-    def check_training_data(self, data: "ImageData") -> None:
+    def check_training_data(self, data: ImageData) -> None:
         """Also refuse `data` that has too many or too large images to keep a perturbation for each."""
         super().check_training_data(data)
         _check_room((len(data.train_split), *data.train_split.image_shape))

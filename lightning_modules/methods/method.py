@@ -1,39 +1,33 @@
 """The LightningModule under every training method, and natural training, which adds nothing to it."""
 
-import logging
-import math
 from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from lightning import Callback, LightningModule
-from timm.scheduler.scheduler import Scheduler as TimmScheduler
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from lightning_modules.methods import saving
+from lightning_modules.data import ImageData
+from lightning_modules.methods import moving_average, saving
 from lightning_modules.methods.awp import Network, perturbed_network
-from lightning_modules.methods.checks import AFTER_DIVERGENCE, HeadCheck, Mistakes, Overflows
-from lightning_modules.methods.moving_average import MovingAverage
-from lightning_modules.methods.optimizers import Optimizer, OptimizerChoice, check_optimizer, make_optimizer
+from lightning_modules.methods.checks import AFTER_DIVERGENCE, HeadCheck, Overflows, check_forward
+from lightning_modules.methods.optimization import Optimization
+from lightning_modules.methods.optimizers import OptimizerChoice
 from lightning_modules.methods.progress import Relax, position
-from lightning_modules.methods.schedules import (
-    CosineSchedule,
-    Schedule,
-    ScheduleChoice,
-    ScheduledRates,
-    check_schedule,
-    scheduler_config,
-)
+from lightning_modules.methods.schedules import ScheduleChoice
 from lightning_modules.metrics import ValidationMetrics, log_agreed
 from lightning_modules.runtime import lightning_internals as internals
 from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
 from ra_blocks.attacks.classifier import (
     Statistics,
     as_labels,
+    as_logits,
     check_label_values,
     check_pixels,
+    expected_by,
     forward_logits,
     on_pixels,
     top_class,
@@ -44,17 +38,15 @@ from ra_blocks.core.arguments import check_choice, check_int, check_number
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import DivergenceError, InputError
 from ra_blocks.core.files import PathLike
+from ra_blocks.core.migrations import migrate_training_state
 from ra_blocks.core.passes import uncounted
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import images_in, unpack
+from ra_blocks.layers import Normalize
 from ra_blocks.models.edits import relaxation
 from ra_blocks.models.loading import HEADER, header
+from ra_blocks.models.tracing import note_image_shape
 from ra_blocks.models.weights import named_as
-
-if TYPE_CHECKING:
-    from lightning_modules.data import ImageData
-
-logger = logging.getLogger("ra_blocks")
 
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 TRAIN_METRICS = ("train_loss", "train_accuracy")
@@ -67,14 +59,17 @@ def parse_step_ratio(size: float | str | None, ratio: float | None, eps: float, 
     return ratio if size is None else parse_step_size(size, eps, norm) / (eps or 1)
 
 
-def _has_own_optimizers(module: nn.Module, base: type[LightningModule]) -> bool:
-    return isinstance(module, LightningModule) and (
-        type(module).configure_optimizers is not base.configure_optimizers
-        or "configure_optimizers" in vars(module)  # LightningCLI puts its own there.
-    )
+class _LogsAccuracy(Callback):
+    """For a subclass whose hook at the end of a validation may not call ours."""
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, Method):
+            Method.on_validation_epoch_end(pl_module)
+
+    on_test_epoch_end = on_validation_epoch_end
 
 
-class Method(saving.RecordsArguments, LightningModule):
+class Method(saving.RecordsArguments, Optimization):
     """The LightningModule under every training method. Subclass it, and override `adversary`, `loss` or both.
 
     A batch is a tuple or dictionary with images of shape (N, C, H, W), in [0, 1] unless `mean` and `std` are
@@ -84,7 +79,8 @@ class Method(saving.RecordsArguments, LightningModule):
     Args:
         model: Any `nn.Module` from the batch's images to logits of shape (N, classes). If it is a
             LightningModule, its `configure_optimizers` is the default, and its steps are not used.
-        eps: The training budget in pixel units, as a number or as text such as `"8/255"`.
+        eps: The training budget in pixel units, as a number or as text. Under Linf alone it has a default,
+            `"8/255"`.
         norm: The norm of the budget: `"Linf"`, `"L2"`, `"L1"` or a registered one.
         optimizer: An `Optimizer`, a torch optimiser, or a function from the parameters to one. The default
             is SGD at a rate of 0.1.
@@ -98,7 +94,8 @@ class Method(saving.RecordsArguments, LightningModule):
         awp_start_epoch: The epoch, counted from 0, in which that perturbation starts.
         seed: Decides the attacks' noise. The default is PyTorch's initial seed.
         lr: A learning rate in place of the optimiser's own. Lightning's `Tuner` sets it.
-        mean: With `std`, how the loader normalises each channel, if it does. `eps` stays in pixel units.
+        mean: With `std`, how the loader normalises each channel, if it does. `eps` stays in pixel units,
+            and a network that normalises inside is given the pixels.
         std: See `mean`.
 
     Examples:
@@ -124,11 +121,14 @@ class Method(saving.RecordsArguments, LightningModule):
     needs_indices = False
     """Whether `ImageData` should add each image's index in the training set to a batch, as its third part."""
 
+    auxiliary_weight = 0.3
+    """The weight of the cross-entropy of each auxiliary head. This is GoogLeNet's (Szegedy et al. 2015)."""
+
     def __init__(
         self,
         model: nn.Module,
         *,
-        eps: float | str = "8/255",
+        eps: float | str | None = None,
         norm: str = "Linf",
         optimizer: OptimizerChoice | None = None,
         schedule: ScheduleChoice | None = None,
@@ -146,11 +146,8 @@ class Method(saving.RecordsArguments, LightningModule):
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a built torch.nn.Module, not {model!r}.")
         self.model = model
-        self.eps, self.norm = parse_eps(eps, norm), norm
-        if norm != DEFAULT_NORM and eps == "8/255":
-            logger.warning(
-                "eps=8/255 is the default for Linf, and far below the usual %s budgets, such as 0.5.", norm
-            )
+        self.eps = parse_eps("8/255" if eps is None and norm == DEFAULT_NORM else eps, norm)
+        self.norm = norm
         self.validation_attack = validation_attack or PGD(self.eps, norm=norm, steps=10, early_stop=True)
         self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
         self.eps_warmup_epochs = check_number("eps_warmup_epochs", eps_warmup_epochs)
@@ -158,25 +155,28 @@ class Method(saving.RecordsArguments, LightningModule):
         self.awp_start_epoch = check_int("awp_start_epoch", awp_start_epoch, 0)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
         self.loader_statistics = Statistics.parse(mean, std)
+        expected_by(
+            model, self.loader_statistics
+        )  # It may run the network, which must not happen in a trace.
         # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
         self.metrics = nn.ModuleDict({name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS})
         self.attack_metrics = ValidationMetrics()
         self.current_eps = self.eps
         """The budget of the latest training step, which is below `eps` during a warm-up."""
-        self.weight_average: MovingAverage | None = None
-        """What `WeightAveraging` keeps of the network."""
         self._wrapper: list[nn.Module] = []  # In a list, it stays out of the state dict and of DDP.
         self._head_check = HeadCheck()
         self._overflows: Overflows | None = None
-        self._mistakes = Mistakes()
-        self._built: torch.optim.Optimizer | None = None
-        self._rates: ScheduledRates | None = None
         self._step_rate: float | None = None
-        self._stepped_early: set[object] = set()
         self._choose_optimizer(optimizer, schedule, lr)
         self._arguments.complete(model, drawn_seed=self.seed if seed is None else None)
         self._shown = {"eps": self.eps, "norm": self.norm} | self._arguments.of_our_class()
         internals.set_hparams(self, self._shown)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._note_assignment(name, value)
+        if isinstance(value, nn.Module) and name != "model" and not internals.attached_trainer(self):
+            self._teachers.note(name, value, self.model)
 
     # What a method of your own overrides.
 
@@ -192,8 +192,15 @@ class Method(saving.RecordsArguments, LightningModule):
         `images` and `adversarial` are pixels of shape (N, C, H, W), and `labels` has the shape (N,) or
         (N, classes). Call `model`, not `self.model`: it takes pixels, and has AWP's perturbed weights.
         """
-        logits = forward_logits(model, adversarial)
-        return cross_entropy_loss(logits, labels, label_smoothing=self.label_smoothing), logits
+        logits, auxiliary = self._heads(model, adversarial, labels)
+        return cross_entropy_loss(logits, labels, label_smoothing=self.label_smoothing) + auxiliary, logits
+
+    def _heads(self, model: Network, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logits, and the loss of any auxiliary heads."""
+        output = model(images.clone())
+        heads = self._head_check.auxiliary_heads(output) if self.auxiliary_weight else []
+        losses = (cross_entropy_loss(head, labels, label_smoothing=self.label_smoothing) for head in heads)
+        return as_logits(output), self.auxiliary_weight * sum(losses)
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
@@ -205,7 +212,7 @@ class Method(saving.RecordsArguments, LightningModule):
         """The images and labels in `batch`. Override it for a batch of another form."""
         return unpack(batch)
 
-    def check_training_data(self, data: "ImageData") -> None:
+    def check_training_data(self, data: ImageData) -> None:
         """Raise an `InputError` if this method cannot train on `data`. Extend it for limits of your own.
 
         An `ImageData` calls it before training starts, and so does `ra train --dry-run`.
@@ -216,10 +223,31 @@ class Method(saving.RecordsArguments, LightningModule):
                 "nor phases. Use n_fgsm or fast_at with those."
             )
 
+    def check_run(self, epochs: float) -> None:
+        """Refuse what would have no effect in a new run of so many `epochs`. It is called before training."""
+        late = {"eps_warmup_epochs": self.eps_warmup_epochs}
+        late |= {"awp_start_epoch": self.awp_start_epoch} if self.awp_gamma else {}
+        for name, epoch in late.items():
+            if epoch >= epochs:
+                raise InputError(
+                    f"{name}={epoch:g} is never reached in a run of {epochs:.3g} epoch(s). "
+                    "Lower it, or train for longer."
+                )
+        if "loss" in dict(self.named_children()):
+            raise InputError(
+                f"{type(self).__name__} has a module called loss, which the method loss() hides. Rename the "
+                "module, and override loss() to call it."
+            )
+
     # The networks that it trains and scores.
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images)
+        """What the network returns for `images` as the loader gives them."""
+        return self._on_loaded(self.model)(images)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript is given the network alone, since it cannot compile the code that trains it."""
+        return self if self._overrides("forward") else self._on_loaded(self.model)
 
     @property
     def training_network(self) -> nn.Module:
@@ -234,28 +262,46 @@ class Method(saving.RecordsArguments, LightningModule):
         """`network` behind the loader's normalisation, if there is one."""
         return on_pixels(network, self.loader_statistics)
 
+    def _on_loaded(self, network: nn.Module) -> nn.Module:
+        """`network` as a module that takes the loader's images."""
+        loader = self.loader_statistics
+        if loader is None or expected_by(network, loader) == loader:
+            return network
+        mean, std = np.array(loader.mean), np.array(loader.std)
+        to_pixels = Normalize((-mean / std).tolist(), (1 / std).tolist()).to(self.device)
+        return nn.Sequential(to_pixels, self._on_pixels(network))
+
     @property
     def scored_model(self) -> nn.Module:
-        """The network that validation, testing and prediction use: the averaged one where there is one."""
-        average = self._current_average()
-        return self.model if average is None else average.as_network(self.model)
+        """The network that validation scores: the average under `WeightAveraging`, and else `model`."""
+        if average := moving_average.average_of(self, self.model):
+            return average.as_network(self.model)
+        if internals.is_in_training_step(self) and not internals.callbacks_of(self, moving_average.Averages):
+            raise InputError(
+                "There is no average, so within a training step scored_model would be the network that is "
+                "being trained. Add the callback WeightAveraging, or averaging.decay=0.995 in ra train."
+            )
+        return self.model
 
     def for_evaluation(self) -> tuple[nn.Module, Statistics | None]:
-        """`scored_model`, and the normalisation that it expects."""
+        """`scored_model`, and how the loader normalises."""
         return self.scored_model, self.loader_statistics
-
-    def _current_average(self) -> MovingAverage | None:
-        average = self.weight_average
-        return average if average is not None and average.belongs_to(self.model) else None
 
     # Training.
 
     def configure_callbacks(self) -> list[Callback]:
-        listed = getattr(internals.attached_trainer(self), "callbacks", ())
-        is_needed = relaxation(self.model) is not None and not any(isinstance(c, Relax) for c in listed)
-        return [Relax()] if is_needed else []
+        needs = {
+            Relax: relaxation(self.model) is not None,
+            _LogsAccuracy: self._overrides("on_validation_epoch_end") or self._overrides("on_test_epoch_end"),
+        }
+        return [
+            kind()
+            for kind, is_needed in needs.items()
+            if is_needed and not internals.callbacks_of(self, kind)
+        ]
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise InputError(
                 f"precision={self.trainer.precision} rounds pixels more coarsely than an attack steps. "
@@ -267,22 +313,28 @@ class Method(saving.RecordsArguments, LightningModule):
         theirs = getattr(getattr(self.trainer, "datamodule", None), "hparams", {})
         internals.keep_from_loggers(self, self._shown.keys() & theirs.keys())
         if stage == "fit":
-            self.weight_average = None  # An earlier fit's average would never be updated.
+            moving_average.drop(self, self.model)
 
     def on_fit_start(self) -> None:
-        if not self._uses_built_optimizer():
-            self._warn_of_unused_choices()
-        elif self._rates:  # An override of configure_optimizers, or Tuner, may have changed the groups.
-            self._rates = ScheduledRates(self._rates.optimizer, self._rates.schedule)
+        if self._arguments.unknown:
+            raise InputError(self._arguments.unknown)
+        self._teachers.check(self)
+        super().on_fit_start()
         self._overflows = None
         if not self.model.training:  # `load_model` returns eval mode, and Lightning would leave that on.
             self.model.train()
+
+    def on_train_start(self) -> None:
+        if self._is_new_run and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._check_length(has_warmup=bool(self.eps_warmup_epochs))
+            self.check_run(position(self.trainer, 0)[1])
+        super().on_train_start()
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         may_wait = not is_accelerator(self.device) or batch_index % _BATCHES_BETWEEN_GPU_CHECKS == 0
         images, labels = self._training_batch(batch, may_wait=may_wait)
         self._follow_schedule(batch_index)
-        self._step_rate = max(self._group_rates(), default=None)
+        self._step_rate = self._highest_rate()
         if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
             self._overflows = Overflows(self.model, self.device)
 
@@ -319,6 +371,9 @@ class Method(saving.RecordsArguments, LightningModule):
             check_pixels(pixels, self.loader_statistics)
             check_label_values(given)
         self._head_check.check_batch(self._on_pixels(self.model), pixels, labels)
+        if self._is_new_run and self._overrides("forward") and not self._overrides("training_step"):
+            check_forward(self, self._on_loaded(self.model), images)
+        note_image_shape(self.model, images.shape[1:])
         return pixels, labels
 
     def running_mean(self, name: str) -> MeanMetric:
@@ -338,13 +393,6 @@ class Method(saving.RecordsArguments, LightningModule):
     def on_train_epoch_end(self) -> None:
         self._share_buffers()
         self._head_check.warn_of_unused_outputs(self.trainer)
-        has_last_epoch = (self.trainer.max_epochs or -1) > 0
-        self._mistakes.warn(
-            self,
-            bypasses_forward=self._overrides("forward") and not self._overrides("training_step"),
-            needs_length=bool(self.eps_warmup_epochs) or (self._is_scheduled() and has_last_epoch),
-            built_optimizer=self._uses_built_optimizer(),
-        )
         for name in TRAIN_METRICS:
             if (mean := self.running_mean(name)).update_called:
                 log_agreed(self, {name: mean.compute()}, prog_bar=True)
@@ -362,101 +410,6 @@ class Method(saving.RecordsArguments, LightningModule):
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Method, name)
 
-    # The optimiser and its rate. We never set the rate of an optimiser that came from elsewhere.
-
-    def _choose_optimizer(
-        self, optimizer: OptimizerChoice | None, schedule: ScheduleChoice | None, lr: float | None
-    ) -> None:
-        check_optimizer(optimizer)
-        check_schedule(schedule)
-        choices = {"optimizer": optimizer, "schedule": schedule}
-        self._chosen = [name for name, choice in choices.items() if choice is not None]
-        self.optimizer_settings = Optimizer() if optimizer is None else optimizer
-        is_ours = isinstance(self.optimizer_settings, Optimizer)
-        self.schedule = CosineSchedule() if schedule is None and is_ours else schedule
-        # Tuner sets `lr` before `learning_rate`, so a subclass with an optimiser of its own gets no `lr`.
-        if lr is not None or not (_has_own_optimizers(self, Method) or hasattr(self, "lr")):
-            self.lr = None if lr is None else check_number("lr", lr)
-        self._given_lr = lr
-
-    def configure_optimizers(self) -> Any:
-        lr = getattr(self, "lr", None)
-        if _has_own_optimizers(self.model, LightningModule) and not self._chosen and lr is None:
-            return cast(LightningModule, self.model).configure_optimizers()
-        if lr not in (None, self._given_lr):
-            logger.warning(
-                "The method's lr was set to %s, which takes the place of the optimiser's rate.", lr
-            )
-        optimizer = self._built = make_optimizer(self.optimizer_settings, self.model, lr)
-        self._rates = (
-            ScheduledRates(optimizer, self.schedule) if isinstance(self.schedule, Schedule) else None
-        )
-        if self._rates or self.schedule is None:
-            return optimizer
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": scheduler_config(self.schedule, optimizer, self.monitor),
-        }
-
-    def _uses_built_optimizer(self) -> bool:
-        return any(optimizer is self._built for optimizer in self.trainer.optimizers)
-
-    def _is_scheduled(self) -> bool:
-        """Whether one of our schedules sets the rate. Tuner and SWA bring a scheduler instead."""
-        return bool(self._rates) and self._uses_built_optimizer() and not self.trainer.lr_scheduler_configs
-
-    def _warn_of_unused_choices(self) -> None:
-        unused, lr = list(self._chosen), getattr(self, "lr", None)
-        if lr is not None and lr not in self._group_rates():
-            unused.append("lr")
-        if unused:
-            name = type(self).__name__
-            logger.warning(
-                "%s has its own configure_optimizers, so %s went unused.", name, " and ".join(unused)
-            )
-
-    def on_train_start(self) -> None:
-        self._follow_schedule(internals.batches_begun(self.trainer))
-
-    def on_train_batch_end(self, outputs: object, batch: object, batch_idx: int) -> None:
-        """Set the next step's rate now, since callbacks read it before any hook of ours runs in that step."""
-        self._follow_schedule(batch_idx + 1)
-
-    def _follow_schedule(self, batch_index: int) -> None:
-        epoch, epochs = position(self.trainer, batch_index)
-        if self._rates and self._is_scheduled() and epoch < epochs < math.inf:
-            self._rates.apply(epoch, epochs)
-
-    def _group_rates(self) -> list[float]:
-        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-        return [group["lr"] for group in groups if group.get("lr") is not None]
-
-    def _step_plateaus(self) -> None:
-        """Step each ReduceLROnPlateau before the epoch's checkpoint, or a resumed run would miss a step."""
-        if self._overrides("lr_scheduler_step") or not self.automatic_optimization:
-            return  # The subclass would step them again.
-        logged = self.trainer.callback_metrics
-        for config in self.trainer.lr_scheduler_configs:
-            is_due = config.interval == "epoch" and (self.current_epoch + 1) % config.frequency == 0
-            is_final = str(config.monitor).startswith(("val", "train_loss", "train_accuracy"))
-            if config.reduce_on_plateau and is_due and is_final and config.monitor in logged:
-                self._stepped_early.discard(config.scheduler)
-                self.lr_scheduler_step(config.scheduler, logged[config.monitor])
-                self._stepped_early.add(config.scheduler)
-
-    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if isinstance(scheduler, TimmScheduler):  # These are told where the run stands.
-            scheduler.step(self.current_epoch + 1, metric)
-            scheduler.step_update(self.global_step, metric)
-        elif scheduler not in self._stepped_early:
-            super().lr_scheduler_step(scheduler, metric)
-        self._stepped_early.discard(scheduler)
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if any(getattr(optimizer, "is_second_order", False) for optimizer in self.trainer.optimizers):
-            kwargs["create_graph"] = True
-        super().backward(loss, *args, **kwargs)
-
     # Validation, testing and prediction.
 
     def on_validation_epoch_start(self) -> None:
@@ -469,9 +422,12 @@ class Method(saving.RecordsArguments, LightningModule):
         self._score(batch, batch_index, dataloader_idx)
 
     def _score(self, batch: Any, batch_index: int, loader: int) -> None:
+        images, labels = self.unpack(batch)
+        if loader == 0 and self.trainer.validating:
+            note_image_shape(self.model, images.shape[1:])
         self.attack_metrics.update(
             self.trainer,
-            self.unpack(batch),
+            (images, labels),
             batch_index,
             loader,
             model=self.scored_model,
@@ -483,38 +439,39 @@ class Method(saving.RecordsArguments, LightningModule):
     def on_validation_epoch_end(self) -> None:
         self.attack_metrics.log(self, {"clean": "clean", "robust": "robust"}, prog_bar=True)
 
-    def on_validation_end(self) -> None:
-        if self.attack_metrics.has_batches:
-            stage = "test" if self.trainer.testing else "validation"
-            logger.warning("No accuracy was logged. Call super() in your on_%s_epoch_end.", stage)
-        self.attack_metrics.reset()
-
-    on_test_epoch_end, on_test_end = on_validation_epoch_end, on_validation_end
+    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Any, batch_index: int = 0, dataloader_idx: int = 0) -> Tensor:
         """The logits (N, classes) of `scored_model` for the clean images, which need have no labels."""
         images = self.unpack(batch)[0] if self._overrides("unpack") else images_in(batch)
-        return forward_logits(self if self._overrides("forward") else self.scored_model, images)
+        return forward_logits(
+            self if self._overrides("forward") else self._on_loaded(self.scored_model), images
+        )
 
     # Checkpoints. The state dict has the live weights, and the header has the settings and any average.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         with uncounted():  # Describing a network runs it.
             described = header(self.model, epoch=self.current_epoch, eps=self.eps, norm=self.norm)
-        lr = getattr(self, "lr", None)
-        tuned_lr = None if lr == self._given_lr else lr
-        described["method"] = self._arguments.describe(self, self.model, tuned_lr=tuned_lr)
-        if statistics := self.loader_statistics:
-            described["loader"] = {"mean": list(statistics.mean), "std": list(statistics.std)}
-        checkpoint.setdefault(HEADER, {}).update(described)
-        if average := self._current_average():  # Callbacks have no say in a checkpoint of weights alone.
+        described["method"] = self._arguments.describe(self, self.model, tuned_lr=self._assigned_lr)
+        checkpoint.setdefault(HEADER, {}).update(saving.data_details(self.trainer) | described)
+        saving.save_normalisation(checkpoint, self.model, self.loader_statistics)
+        checkpoint[saving.TRAINING] = self._optimizer_record() | {"auxiliary_weight": self.auxiliary_weight}
+        self._teachers.leave_out(checkpoint, self, self.model)
+        if average := moving_average.average_of(self, self.model):
             average.save_into(checkpoint, self, self.model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Training goes on from the live weights. Validation, testing and prediction take the average."""
-        if internals.attached_trainer(self) and not internals.is_fitting(self):
+        moving_average.drop(self, self.model)
+        record = migrate_training_state(checkpoint, saving.TRAINING, HEADER)
+        self._resume_optimizer(record, checkpoint.get("optimizer_states", []))
+        if internals.is_fitting(self):
+            self.auxiliary_weight = record["auxiliary_weight"]
+        elif internals.attached_trainer(self):
             checkpoint["state_dict"] = saving.averaged_state(checkpoint)
-            self.weight_average = None
+        saving.restore_normalisation(checkpoint, self.model)
+        self._teachers.fill_in(checkpoint, self)
         checkpoint["state_dict"] = named_as(self, checkpoint["state_dict"])
 
     @internals.restricted_classmethod
@@ -526,7 +483,7 @@ class Method(saving.RecordsArguments, LightningModule):
         strict: bool | None = None,
         weights_only: bool | None = None,
         *,
-        weights: str | None = None,
+        weights: str = "averaged",
         **kwargs: Any,
     ) -> Any:
         """Build the method again, with the settings and weights that it was saved with.
@@ -540,15 +497,12 @@ class Method(saving.RecordsArguments, LightningModule):
             hparams_file: A YAML or CSV file of arguments that replace the saved ones.
             strict: Whether every tensor must fit. The default is `True`.
             weights_only: `False` lets a file that you trust hold Python objects, which can run code.
-            weights: `"averaged"` or `"live"`, for a run with weight averaging. The default is the average,
-                which validation scored, and a warning says so.
+            weights: `"averaged"` or `"live"`, for a run with weight averaging. Validation scored the average.
             **kwargs: Arguments that replace the saved ones.
         """
         checkpoint = saving.read_checkpoint(checkpoint_path, weights_only is not False)
-        if check_choice("weights", weights or "averaged", ("averaged", "live")) == "averaged":
+        if check_choice("weights", weights, ("averaged", "live")) == "averaged":
             checkpoint["state_dict"] = saving.averaged_state(checkpoint)
-        if weights is None and "weights" in checkpoint.get(HEADER, {}):
-            logger.warning('These are the averaged weights. For the live ones, pass weights="live".')
         from_file = {} if hparams_file is None else saving.read_arguments(cls, hparams_file, without=kwargs)
         method = saving.rebuild(cls, checkpoint, from_file | kwargs)
         method.on_load_checkpoint(checkpoint)
@@ -565,7 +519,7 @@ class Natural(Method):
     checkpoint is the one with the highest clean accuracy.
 
     Args:
-        eps: The budget of the validation attack, as a number or as text such as `"8/255"`.
+        eps: The budget of the validation attack, as in `Method`.
         model, norm, optimizer, schedule, validation_attack, label_smoothing: See `Method`.
         eps_warmup_epochs, awp_gamma, awp_start_epoch, seed, lr, mean, std: See `Method`.
 

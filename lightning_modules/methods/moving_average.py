@@ -1,16 +1,25 @@
 """The average of a network's weights, which `WeightAveraging` updates and a `Method` scores and saves."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.guard import device_of
-from ra_blocks.models.loading import FORMAT_VERSION, HEADER
+from ra_blocks.models.loading import HEADER
 from ra_blocks.models.weights import named_as, sample_weights
+
+_ATTRIBUTE = "_weight_average"
+"""Where a module has its average, so that it outlasts the trainer and the callback that made it."""
+
+
+class Averages:
+    """The base of a callback that keeps a `MovingAverage`."""
 
 
 def _entries(module: nn.Module, network: nn.Module, values: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -28,7 +37,9 @@ def _assign(network: nn.Module, values: Sequence[Tensor]) -> None:
 
 
 class MovingAverage:
-    """One tensor for each parameter of a network. It is swapped in to be scored, which works on any module.
+    """One tensor for each parameter of a network.
+
+    It is swapped in to be scored, which works on any module, and stays in once training is over.
 
     Args:
         saved: The state dict of an average to go on from. The default is to start at the live weights.
@@ -41,7 +52,9 @@ class MovingAverage:
         self._live: list[Tensor] | None = None
         """The network's own weights, while the average is swapped in."""
         self._final_sample: Tensor | None = None
-        self._copy: nn.Module | None = None
+        self.copy: nn.Module | None = None
+        """A network that holds the average, once one was asked for during training."""
+        self._hook: RemovableHandle | None = None
         if saved is not None:
             saved = named_as(network, saved)
             for name, average in _entries(network, network, self._averages).items():
@@ -60,14 +73,36 @@ class MovingAverage:
         ]
         torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - decay)
 
+    def attach(self, module: nn.Module) -> None:
+        vars(module)[_ATTRIBUTE] = self
+
+    def show_in_state(self, module: nn.Module) -> None:
+        """Put the average in `module.state_dict()`, since no callback sees a checkpoint of weights alone."""
+        self._hook = module.register_state_dict_post_hook(functools.partial(self._put_into_state))
+
+    def _put_into_state(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+        averages = dict(zip(module.parameters(), self._averages, strict=False))
+        for name, parameter in module.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+            if name in state and state[name] is not parameter:  # `keep_vars` asks for the parameters.
+                state[name] = averages[parameter].detach()
+
+    def remove_hook(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+
     def finish(self, network: nn.Module) -> None:
-        """Training is over. From now on, the average holds only until `network` is given other weights."""
+        """Training is over, so `network` holds the average until it is trained or given other weights."""
+        self.remove_hook()
+        self.swap_in(network)
         self._final_sample = sample_weights(network)
 
+    @property
+    def is_finished(self) -> bool:
+        return self._final_sample is not None
+
     def belongs_to(self, network: nn.Module) -> bool:
-        if self._final_sample is None or self._live is not None:
-            return True
-        return torch.equal(self._final_sample, sample_weights(network))
+        return self._final_sample is None or torch.equal(self._final_sample, sample_weights(network))
 
     @torch.inference_mode(False)
     def swap_in(self, network: nn.Module) -> None:
@@ -85,26 +120,47 @@ class MovingAverage:
         """`network` itself while the average is swapped in, and else a frozen copy that holds the average."""
         if self._live is not None:
             return network
-        if self._copy is None:
+        if self.copy is None:
             try:
                 with torch.no_grad():
                     averaged = copy.deepcopy(network).eval().requires_grad_(False)
             except (TypeError, RuntimeError) as error:  # It holds a lock, or the older weight norm.
                 raise InputError(
                     f"The network cannot be copied to hold its average ({first_line(error)}). "
-                    "Score it under a trainer that has WeightAveraging, or call "
-                    "ra_blocks.load_model(checkpoint, into=network)."
+                    "Score it in a validation or after the fit, when it holds the average itself."
                 ) from None
             _assign(averaged, self._averages)
-            self._copy, self._averages = averaged, list(averaged.parameters())
-        for kept, live in zip(self._copy.buffers(), network.buffers(), strict=True):
+            self.copy, self._averages = averaged, list(averaged.parameters())
+        for kept, live in zip(self.copy.buffers(), network.buffers(), strict=True):
             kept.copy_(live)
-        return self._copy.to(device_of(network))
+        return self.copy.to(device_of(network))
+
+    def live_state(self, module: nn.Module, network: nn.Module) -> dict[str, Tensor]:
+        """The live weights of `network`, under their names in `module`, which is or contains it."""
+        return _entries(module, network, self._live or list(network.parameters()))
 
     def save_into(self, checkpoint: dict[str, Any], module: nn.Module, network: nn.Module) -> None:
-        """Put the average into the header of a checkpoint of `module`, which is or contains `network`."""
+        """Give a method's checkpoint the live weights as its state, and the average in its header."""
         weights = network.state_dict()
         weights.update(_entries(network, network, self._averages))
-        checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION})["weights"] = weights
-        if self._live is not None:  # It is saved in the middle of a validation.
-            checkpoint["state_dict"].update(_entries(module, network, self._live))
+        checkpoint[HEADER]["weights"] = weights
+        checkpoint["state_dict"].update(self.live_state(module, network))
+
+
+def average_of(module: nn.Module, network: nn.Module) -> MovingAverage | None:
+    """The average that `module` has of `network`, unless that has been given other weights since."""
+    average = vars(module).get(_ATTRIBUTE)
+    return average if average is not None and average.belongs_to(network) else None
+
+
+def drop(module: nn.Module, network: nn.Module) -> None:
+    """Forget the module's average, and give `network` its live weights back."""
+    if average := average_of(module, network):
+        average.swap_out(network)
+    forget(module)
+
+
+def forget(module: nn.Module) -> None:
+    """Forget the module's average, where its network has just been given other weights."""
+    if average := vars(module).pop(_ATTRIBUTE, None):
+        average.remove_hook()

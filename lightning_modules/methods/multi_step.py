@@ -1,6 +1,5 @@
 """Methods that attack with several steps, under any norm: SAT, TRADES and MART."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,8 +15,6 @@ from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.norms import Threat, parse_pixels
 from ra_blocks.core.arguments import check_choice, check_mapping, check_number
 from ra_blocks.core.errors import InputError
-
-logger = logging.getLogger("ra_blocks")
 
 
 def _pgd(method: "SAT | TRADES | MART", eps: float, *, loss: str) -> PGD:
@@ -74,7 +71,7 @@ class SAT(Method):
         start: str = "uniform",
         start_std: float | str = 0.001,
         batchnorm: str = "train",
-        eps: float | str = "8/255",
+        eps: float | str | None = None,
         norm: str = "Linf",
         optimizer: OptimizerChoice | None = None,
         schedule: ScheduleChoice | None = None,
@@ -124,15 +121,20 @@ class SAT(Method):
                 )
         elif self.steps != 10:
             raise InputError("A torchattacks attack takes its steps from attack_args, not from steps.")
-        elif self.start != "uniform":
-            logger.warning(
-                "A torchattacks attack chooses its own start, so start=%s is not used.", self.start
-            )
         if self.attack != "pgd" and self.step_ratio is not None:
             raise InputError(
                 f"attack={self.attack!r} sets its own step. Leave step_size and step_ratio at null."
             )
         SAT.adversary(self, self.eps)
+
+    def check_run(self, epochs: float) -> None:
+        """Also refuse a `start` that the attack would ignore, whatever the number of `epochs`."""
+        super().check_run(epochs)
+        if self.has_foreign_attack and self.start != "uniform":
+            raise InputError(
+                f"A torchattacks attack chooses its own start, so start={self.start} would go unused. "
+                "Set start=uniform, which is the default."
+            )
 
     def adversary(self, eps: float) -> Attack:
         """The training attack at the budget `eps`."""
@@ -188,7 +190,7 @@ class TRADES(Method):
         start: str = "gaussian",
         start_std: float | str = 0.001,
         batchnorm: str = "eval",
-        eps: float | str = "8/255",
+        eps: float | str | None = None,
         norm: str = "Linf",
         optimizer: OptimizerChoice | None = None,
         schedule: ScheduleChoice | None = None,
@@ -231,9 +233,10 @@ class TRADES(Method):
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The mean loss of `model` on `images` and `adversarial` for `labels`, and the attacked logits."""
-        clean, logits = forward_logits(model, images), forward_logits(model, adversarial)
+        clean = forward_logits(model, images)
+        logits, auxiliary = self._heads(model, adversarial, labels)
         loss = trades_loss(clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing)
-        return loss, logits
+        return loss + auxiliary, logits
 
 
 class MART(Method):
@@ -270,7 +273,7 @@ class MART(Method):
         start: str = "gaussian",
         start_std: float | str = 0.001,
         batchnorm: str = "eval",
-        eps: float | str = "8/255",
+        eps: float | str | None = None,
         norm: str = "Linf",
         optimizer: OptimizerChoice | None = None,
         schedule: ScheduleChoice | None = None,
@@ -313,6 +316,7 @@ class MART(Method):
         self, model: Network, images: Tensor, adversarial: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The mean loss of `model` on `images` and `adversarial` for `labels`, and the attacked logits."""
-        clean, logits = forward_logits(model, images), forward_logits(model, adversarial)
+        clean = forward_logits(model, images)
+        logits, auxiliary = self._heads(model, adversarial, labels)
         loss = mart_loss(clean, logits, labels, beta=self.beta, label_smoothing=self.label_smoothing)
-        return loss, logits
+        return loss + auxiliary, logits

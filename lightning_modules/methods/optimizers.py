@@ -1,8 +1,8 @@
 """The optimiser of a recipe, and Muon (Jordan et al. 2024) for convolutional networks."""
 
 import inspect
-import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,28 @@ _IN_TORCH = {
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
+def optimized(optimizers: Iterable[torch.optim.Optimizer]) -> set[nn.Parameter]:
+    return {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+
+
+@contextmanager
+def trainable_only(model: nn.Module, *, without: Collection[nn.Parameter]) -> Iterator[None]:
+    """For the time being, freeze the parameters `without`, and no others that can have a gradient."""
+    learnable = (p for p in model.parameters() if p.is_floating_point() or p.is_complex())
+    changed = [p for p in learnable if p.requires_grad == (p in without)]
+    for parameter in changed:
+        parameter.requires_grad = not parameter.requires_grad
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad = not parameter.requires_grad
+
+
+def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
 def _hidden_weights(model: nn.Module) -> set[nn.Parameter]:
     """Those of all convolutions, linear and attention layers but the first and the last."""
     kinds = (nn.modules.conv._ConvNd, nn.Linear, nn.MultiheadAttention)
@@ -50,10 +72,7 @@ def _is_wide(weight: Tensor) -> bool:
 
 def _with_orthogonal_groups(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
     """Each parameter group, divided into the weights for Muon and those for AdamW."""
-    if not (hidden := _hidden_weights(model)):
-        logging.getLogger("ra_blocks").warning(
-            "The network has no hidden layer for Muon, so AdamW trains it."
-        )
+    hidden = _hidden_weights(model)
     return [
         group | {"params": weights, "orthogonal": is_hidden}
         for group in groups
@@ -194,16 +213,17 @@ class Optimizer:
             check_number(f"optimizer.{name}", getattr(self, name), 0, 1)
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        """The torch optimiser for the trainable parameters of `model`."""
+        """The torch optimiser for the trainable parameters of `model`.
+
+        Where frozen parameters would need a group of their own, it comes last and is empty.
+        """
         try:
-            base = self.name.removeprefix("lookahead_")
-            kind = Muon if base == "muon" else _IN_TORCH.get(self.name) or get_optimizer_class(base)
-            takes = inspect.signature(kind).parameters
-            decays = bool(takes.keys() & {"weight_decay", "kwargs"})
-            if self.weight_decay and not decays:
-                raise InputError("it has no weight decay. Set optimizer.weight_decay=0.")
-            groups = self._groups(model, spares=decays)
-            optimizer = self._create(kind, _with_orthogonal_groups(groups, model) if kind is Muon else groups)
+            groups = self._groups(model)
+            with trainable_only(model, without=()):
+                settings = list(map(_settings_of, self._groups(model)))
+            taken = list(map(_settings_of, groups))
+            groups += [{"params": [], **each} for each in settings if each not in taken]
+            optimizer = self._create(self._kind(), groups)
         except (TypeError, ValueError, AssertionError, ImportError) as error:
             raise InputError(f"Cannot build the optimiser {self.name}: {error}") from error
         for group in optimizer.param_groups:
@@ -211,8 +231,23 @@ class Optimizer:
                 group["lr"] *= group["lr_scale"]
         return optimizer
 
-    def _groups(self, model: nn.Module, *, spares: bool) -> list[dict[str, Any]]:
+    def admit(self, optimizer: torch.optim.Optimizer, model: nn.Module, late: set[nn.Parameter]) -> None:
+        """Put the `late` parameters of `model` into the groups of `optimizer` that have their settings."""
+        for group in self._groups(model):
+            wanted = {"weight_decay": optimizer.defaults.get("weight_decay")} | _settings_of(group)
+            misfits = [sum(own.get(key) != wanted[key] for key in wanted) for own in optimizer.param_groups]
+            closest = optimizer.param_groups[misfits.index(min(misfits))]
+            closest["params"].extend(parameter for parameter in group["params"] if parameter in late)
+
+    def _kind(self) -> Callable[..., torch.optim.Optimizer]:
+        base = self.name.removeprefix("lookahead_")
+        return Muon if base == "muon" else _IN_TORCH.get(self.name) or get_optimizer_class(base)
+
+    def _groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The decayed parameters and then the spared ones, for each layer's rate."""
+        spares = bool(inspect.signature(self._kind()).parameters.keys() & {"weight_decay", "kwargs"})
+        if self.weight_decay and not spares:
+            raise InputError("it has no weight decay. Set optimizer.weight_decay=0.")
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not trainable:
             raise InputError("the network has no parameter to train. All are frozen, or it has none.")
@@ -232,7 +267,8 @@ class Optimizer:
             for is_spared, decay in ((False, decayed), (True, {"weight_decay": 0.0}))
         ]
         # Checkpoints of SGD and AdamW have both groups, even where one is empty.
-        return [group for group in groups if group["params"] or (self.name in _DEFAULTS and len(groups) == 2)]
+        groups = [g for g in groups if g["params"] or (self.name in _DEFAULTS and len(groups) == 2)]
+        return _with_orthogonal_groups(groups, model) if self._kind() is Muon else groups
 
     def _layers(
         self, model: nn.Module, trainable: list[nn.Parameter]

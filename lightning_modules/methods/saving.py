@@ -6,7 +6,6 @@ Lightning's `save_hyperparameters` would pickle the network, and a checkpoint mu
 import dataclasses
 import functools
 import inspect
-import logging
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePath
@@ -14,29 +13,34 @@ from typing import IO, Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_modules.data import ImageData
 from lightning_modules.methods.optimizers import Optimizer
 from lightning_modules.methods.schedules import CosineSchedule, CyclicSchedule, StepSchedule
+from lightning_modules.methods.teachers import Teachers
 from lightning_modules.runtime.lightning_internals import has_saved_hyperparameters
 from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack
+from ra_blocks.attacks.classifier import Statistics, expected_by, trained_behind
+from ra_blocks.attacks.norms import DEFAULT_NORM, usual_budgets
 from ra_blocks.core.arguments import keywords_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file, local_copy
-from ra_blocks.core.migrations import migrate_method_settings
+from ra_blocks.core.migrations import method_of_0_1, migrate_method_settings
 from ra_blocks.core.tensor_files import read_tensors
 from ra_blocks.models.descriptions import builder
 from ra_blocks.models.loading import FORMAT_VERSION, HEADER
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.weights import uncompiled
 
-logger = logging.getLogger("ra_blocks")
+Built = TypeVar("Built", bound="RecordsArguments")
 
-Built = TypeVar("Built")
+TRAINING = "training_state"
+"""The entry of a checkpoint with what a method needs to resume, beside that which Lightning saves."""
 
 NETWORK = {"class_path": "network"}
 """Stands for the argument that is the method's network, which the checkpoint describes apart."""
@@ -56,6 +60,8 @@ class Arguments:
         defaults = {p.name: p.default for p in parameters if type(p.default) in (bool, int, float, str)}
         given = defaults | dict(zip(positional, args, strict=False)) | kwargs
         self.kind = kind
+        self.unknown: str | None = None
+        """Why it cannot be trained, if it came from a checkpoint that lacks some of them."""
         self.values = {name: v if isinstance(v, nn.Module) else encode(v) for name, v in given.items()}
 
     def complete(self, network: nn.Module, *, drawn_seed: int | None) -> None:
@@ -68,7 +74,7 @@ class Arguments:
 
     def of_our_class(self) -> dict[str, Any]:
         """Those for loggers. A subclass's own arguments are its to log or to keep private."""
-        ours = keywords_of(next(c for c in self.kind.__mro__ if c.__module__.startswith(__package__)))
+        ours = _our_keywords(self.kind)
         return {name: v for name, v in self.values.items() if name in ours and v not in (None, NETWORK)}
 
     def describe(
@@ -100,11 +106,17 @@ class RecordsArguments:
     """
 
     _arguments: Arguments
+    _teachers: Teachers
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         instance = super().__new__(cls)
         instance._arguments = Arguments(cls, args, kwargs)
+        instance._teachers = Teachers([*args, *kwargs.values()])
         return instance
+
+
+def _our_keywords(kind: type) -> list[str]:
+    return keywords_of(next(base for base in kind.__mro__ if base.__module__.startswith(__package__)))
 
 
 def _constructor_of(kind: type) -> str:
@@ -203,7 +215,28 @@ def read_checkpoint(source: PathLike | IO[bytes], weights_only: bool) -> dict[st
         )
     if HEADER in checkpoint:
         check_format(str(source), checkpoint[HEADER], FORMAT_VERSION)
+        if isinstance(file, Path) and "eps" in checkpoint[HEADER] and "method" not in checkpoint[HEADER]:
+            checkpoint[HEADER] |= method_of_0_1(checkpoint[HEADER], file)
     return migrate_method_settings(checkpoint)
+
+
+def data_details(trainer: Trainer) -> dict[str, Any]:
+    """What a checkpoint's header says of the images that it was trained on."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return data.details if isinstance(data, ImageData) else {}
+
+
+def save_normalisation(checkpoint: dict[str, Any], network: nn.Module, loader: Statistics | None) -> None:
+    """Record what is in front of `network` in training. That is nothing if it normalises inside."""
+    if statistics := expected_by(network, loader):
+        stated = {"mean": list(statistics.mean), "std": list(statistics.std)}
+        checkpoint.setdefault(HEADER, {"format_version": FORMAT_VERSION}).setdefault("loader", stated)
+
+
+def restore_normalisation(checkpoint: Mapping[str, Any], network: nn.Module) -> None:
+    """Weights that were trained behind a normalisation need it, whatever the network does inside."""
+    if stated := checkpoint.get(HEADER, {}).get("loader"):
+        trained_behind(network, Statistics.parse(stated["mean"], stated["std"]))
 
 
 def averaged_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -232,20 +265,28 @@ def _network(header: Mapping[str, Any], argument: str) -> nn.Module:
         return builder(description)(**header.get("method", {}).get("drop_rates", {}))
 
 
-def _saved_arguments(kind: type, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """What the checkpoint holds for `kind`, and whether that is all that it was built with.
+def _saved_arguments(kind: type, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """What the checkpoint holds for `kind`, and the names of the arguments that it says nothing of.
 
     Lightning's `hyper_parameters` come first. A subclass may have kept objects there, or changed values.
     """
-    method, kept = checkpoint.get(HEADER, {}).get("method", {}), checkpoint.get("hyper_parameters", {})
+    header, kept = checkpoint.get(HEADER, {}), checkpoint.get("hyper_parameters", {})
     takes, container = keywords_of(kind), checkpoint.get("hparams_name")
     kept = {container: kept} if container in takes else kept
-    # A subclass that keeps its base's constructor takes the same arguments.
-    if method.get("class") == _constructor_of(kind):
-        saved = method["arguments"]
-        return {name: kept.get(name, value) for name, value in saved.items()} | method["changed"], True
-    own = {} if method else {name: value for name, value in kept.items() if name in takes}
-    return ({"model": NETWORK} if "model" in takes else {}) | own, False
+    if method := header.get("method"):
+        # A subclass that keeps its base's constructor takes the same arguments.
+        if method["class"] not in (_constructor_of(kind), kind.__name__):
+            saver = "Natural" if method["class"] == "Method" else method["class"]
+            raise InputError(
+                f"The checkpoint has the settings of a {saver}, which that class's load_from_checkpoint "
+                f"loads. To take its weights alone, build {kind.__name__}(ra_blocks.load_model(path), ...)."
+            )
+        saved = {name: kept.get(name, value) for name, value in method["arguments"].items()}
+        return saved | method["changed"], []
+    stated = {"model": NETWORK} | kept
+    known = [*stated, *header, *(_our_keywords(kind) if "norm" in kept else ())]  # A `None` is not logged.
+    saved = {name: value for name, value in stated.items() if name in takes}
+    return saved, [name for name in takes if name not in known]
 
 
 def _decoded(name: str, value: object, header: Mapping[str, Any]) -> object:
@@ -260,27 +301,26 @@ def _decoded(name: str, value: object, header: Mapping[str, Any]) -> object:
 
 def rebuild(kind: type[Built], checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Built:
     """A `kind` with fresh weights and the saved arguments. Those that are `given` replace saved ones."""
-    header, (saved, is_whole) = checkpoint.get(HEADER, {}), _saved_arguments(kind, checkpoint)
+    header, (saved, unknown) = checkpoint.get(HEADER, {}), _saved_arguments(kind, checkpoint)
+    norm = given.get("norm", header.get("norm"))
+    if norm != header.get("norm", norm):
+        if given.get("eps") is None:
+            raise InputError(
+                f"The checkpoint's eps is a budget under {header['norm']}. With norm={norm!r}, pass eps too, "
+                f"such as {usual_budgets(str(norm))}."
+            )
+    elif norm != DEFAULT_NORM and header.get("eps") == 8 / 255 and "eps" in keywords_of(kind):
+        saved.setdefault("eps", header["eps"])  # A subclass left it to a default that this norm has lost.
     arguments = {name: _decoded(name, value, header) for name, value in saved.items() if name not in given}
-    arguments |= given
-    method = kind(**arguments)
-    if is_whole:
-        return method
+    method = kind(**(arguments := arguments | dict(given)))
     # A subclass may set the budget itself, so the header's is passed only where that came out otherwise.
-    open_names = [name for name in keywords_of(kind) if name not in arguments]
-    held = {name: header[name] for name in ("eps", "norm") if name in header and name in open_names}
-    differing = {name: value for name, value in held.items() if getattr(method, name) != value}
-    differing |= header.get("loader", {})
-    if differing:
-        method = kind(**differing | arguments)
-    saver = header.get("method", {}).get("class")
-    if defaulted := [name for name in open_names if name not in held and name not in differing]:
-        logger.warning(
-            "This checkpoint %s. From it, %s gets %s. These arguments get their defaults, which may not be "
-            "what was trained: %s. Pass any that differ.",
-            f"was saved by a {saver}" if saver else "does not hold all settings",
-            kind.__name__,
-            ", ".join([*saved, *held]) or "its weights alone",
-            ", ".join(defaulted),
+    budget = {name: header[name] for name in ("eps", "norm") if name in header and name not in arguments}
+    if "method" not in header and any(getattr(method, name) != value for name, value in budget.items()):
+        method = kind(**{name: budget[name] for name in keywords_of(kind) if name in budget} | arguments)
+    if unknown := [name for name in unknown if name not in given]:
+        method._arguments.unknown = (
+            f"The checkpoint does not say what {', '.join(unknown)} it was trained with, so this "
+            f"{kind.__name__} can be scored and not trained. To train it, build "
+            f"{kind.__name__}(ra_blocks.load_model(path), ...) with your settings."
         )
     return method

@@ -192,9 +192,11 @@ class ScheduledRates:
         }
 
     def apply(self, epoch: float, epochs: float) -> None:
-        value = self.schedule(epoch, epochs)
+        value, groups = self.schedule(epoch, epochs), self.optimizer.param_groups
+        has_begun = any(_NOTE in group for group in groups)
         for index, (peak, momentum) in self._peaks.items():
-            if _is_ours(group := self.optimizer.param_groups[index]):
+            # A group that a callback added later keeps the rate that it was given, also in a resumed run.
+            if _is_ours(group := groups[index]) and (_NOTE in group or not has_begun):
                 group["lr"] = peak * value.lr_factor
                 group[_NOTE] = (group["lr"], peak, momentum)
                 if momentum is not None:

@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+
+Kind = TypeVar("Kind")
 
 restricted_classmethod = _restricted_classmethod
 """A class method that refuses to be called on an instance, as `load_from_checkpoint` does."""
@@ -19,6 +21,20 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 
 def is_fitting(module: LightningModule) -> bool:
     return module._trainer is not None and module._trainer.state.fn == TrainerFn.FITTING
+
+
+def is_in_training_step(module: LightningModule) -> bool:
+    return module._current_fx_name == "training_step"
+
+
+def callbacks_of(module: LightningModule, kind: type[Kind]) -> list[Kind]:
+    """Those of that kind in the module's trainer, if it has one."""
+    return [callback for callback in getattr(module._trainer, "callbacks", ()) if isinstance(callback, kind)]
+
+
+def unscales(optimizer: object) -> bool:
+    """Whether the optimiser takes the gradient scaler's factor out by itself, as a fused one does."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def set_hparams(module: LightningModule, values: Mapping[str, Any]) -> None:

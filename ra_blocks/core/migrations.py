@@ -100,6 +100,43 @@ def migrate_method_settings(value: Any) -> Any:
     return {key: migrate_method_settings(item) for key, item in value.items()}
 
 
+def method_of_0_1(header: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """Release 0.1 kept a method's settings in its run's config alone. This is their entry for the header."""
+    if (run := RunFolder.of_checkpoint(checkpoint)) is None:
+        return {}
+    config = check_mapping(str(run.config), read_yaml(run.config, is_typed=False))
+    parts = ("method", "optimizer", "schedule", "validation", "model")
+    method, optimizer, schedule, attack, model = (
+        dict(check_mapping(f"{part} in {run.config}", config.get(part) or {})) for part in parts
+    )
+    budget = {"eps": header["eps"], "norm": header["norm"]}
+    ratio, target = attack.pop("step_ratio", None), str(schedule.pop("_target_", ""))
+    attack |= budget | {"step_size": ratio and ratio * header["eps"], "early_stop": True}
+    name = str(method.pop("_target_", "")).rpartition(".")[2]
+    is_ours = target.startswith("lightning_modules.")
+    ours = {"class_path": target.rpartition(".")[2], "init_args": schedule}
+    arguments = {
+        key: {"unsaved": value["_target_"]} if isinstance(value, dict) and "_target_" in value else value
+        for key, value in method.items()
+    }
+    arguments |= budget | {
+        "model": {"class_path": "network"},
+        "seed": config.get("seed"),
+        "optimizer": {"class_path": "Optimizer", "init_args": optimizer},
+        "schedule": ours if is_ours else {"unsaved": target},
+        "validation_attack": {"class_path": "PGD", "init_args": attack},
+    }
+    rates = ("drop_rate", "drop_path_rate") if header["model"]["kind"] == "spec" else ()
+    drop_rates = {rate: model[rate] for rate in rates if rate in model}
+    return {"method": {"class": name, "arguments": arguments, "changed": {}, "drop_rates": drop_rates}}
+
+
+def migrate_training_state(checkpoint: Mapping[str, Any], key: str, header: str) -> dict[str, Any]:
+    """Releases 0.1 and 0.2 trained no auxiliary head, and in 0.2 any attribute `lr` was the rate."""
+    is_from_0_2 = "method" in checkpoint.get(header, {}) and "hyper_parameters" in checkpoint
+    return checkpoint.get(key) or {"auxiliary_weight": 0.0, "is_lr_assigned": is_from_0_2}
+
+
 def migrate_best_checkpoint_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0.1 kept no clean accuracy of the best epoch. With an infinite one, a tie changes nothing."""
     return {"best_clean": math.inf, **state}

@@ -41,6 +41,8 @@ class PassCounter:
     def __init__(self, *networks: nn.Module) -> None:
         self.networks = networks
         """One of them may wrap another."""
+        self.teachers: Sequence[nn.Module] | None = None
+        """If set, these count too where they are given images, and so do copies that are made meanwhile."""
         self.passes = 0
         self.has_reached_weights = False
         """Whether any pass since `start` went back to the weights."""
@@ -49,7 +51,7 @@ class PassCounter:
         """The watched weights of each network. They go by name, since AWP swaps the tensors for a pass."""
         self._last_output: object = None
         # A plain function, so that a copy of the network does not copy this counter too.
-        self._hook = lambda network, _, output: self._count_forward(network, output)
+        self._hook = lambda network, inputs, output: self._count_forward(network, inputs, output)
 
     def __enter__(self) -> Self:
         self.start()
@@ -60,7 +62,8 @@ class PassCounter:
 
     def start(self) -> None:
         self.stop()
-        self._watched = {network: _names_to_watch(network) for network in dict.fromkeys(self.networks)}
+        networks = dict.fromkeys([*self.networks, *(self.teachers or ())])
+        self._watched = {network: _names_to_watch(network) for network in networks}
         self.has_reached_weights = False
         for network in self._watched:
             # Under a key that never changes, since torch.compile would compile again for each new one.
@@ -71,14 +74,17 @@ class PassCounter:
         self._hooks.close()
         self._watched, self._last_output = {}, None
 
-    def _count_forward(self, network: nn.Module, output: object) -> None:
+    def _count_forward(self, network: nn.Module, inputs: tuple[object, ...], output: object) -> None:
         if torch.compiler.is_compiling():  # The module around the compiled one counts.
             return
-        if network not in self._watched or output is self._last_output or not _is_counting.get():
+        if not self._watched or output is self._last_output or not _is_counting.get():
+            return
+        has_images = any(isinstance(each, Tensor) and each.dim() >= 4 for each in inputs)
+        if network not in self.networks and not (self.teachers is not None and has_images):
             return
         self._last_output = output
         if outputs := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()]:
-            weights = (attrgetter(name)(network) for name in self._watched[network])
+            weights = (attrgetter(name)(network) for name in self._watched.get(network, ()))
             self.count(outputs, weights)
 
     def count(self, batches: Sequence[Tensor], weights: Iterable[Tensor] = ()) -> None:

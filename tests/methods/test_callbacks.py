@@ -45,7 +45,8 @@ def test_the_average_follows_the_published_rule(digits):
             n: decay * expected[n] + (1 - decay) * state[n] for n, _ in model.named_parameters()
         }
     torch.testing.assert_close(load_model("c/best.ckpt").state_dict(), expected)
-    assert not same_tensors(load_model("c/best.ckpt").state_dict(), model.state_dict())
+    assert same_tensors(load_model("c/best.ckpt").state_dict(), model.state_dict())
+    assert same_tensors(load_model("c/best.ckpt", weights="live").state_dict(), states[-1])
 
 
 def test_the_last_checkpoint_is_the_last_even_when_the_first_was_best(digits, trained):

@@ -82,7 +82,7 @@ class ThroughItsParts(FastAT):
 
 
 def test_a_method_may_copy_its_network_and_one_that_hides_its_passes_has_no_count(loader):
-    assert passes_per_image(WithTeacher(smooth_mlp()), loader) == 5
+    assert passes_per_image(WithTeacher(smooth_mlp()), loader) == 6
     fit(ThroughItsParts(smooth_mlp()), loader, callbacks=[cost := TrainingCost()])
     assert cost.passes is None
 

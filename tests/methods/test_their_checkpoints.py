@@ -11,7 +11,7 @@ from support import ROOT, TINY, RunsCode, fit, quiet_trainer, same_tensors, smoo
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_modules import SAT, TRADES, FastAT, Natural
+from lightning_modules import SAT, TRADES, Natural
 from lightning_modules.callbacks import BestAndLast, WeightAveraging
 from lightning_modules.methods import CyclicSchedule, Optimizer
 from ra_blocks import InputError, RaNet, TimmClassifier, export_model, load_model
@@ -26,6 +26,12 @@ def loader(digit_batch):
 def saved(module, loader, **options):
     fit(module, loader, **options).save_checkpoint("saved.ckpt")
     return "saved.ckpt"
+
+
+def noting_live(live):
+    return LambdaCallback(
+        on_train_end=lambda _, module: live.update(copy.deepcopy(module.model.state_dict()))
+    )
 
 
 def test_every_setting_comes_back(loader):
@@ -114,26 +120,33 @@ def test_a_checkpoint_names_no_code(loader, tmp_path, value):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_first_release_checkpoint_gives_its_header_and_names_the_rest(caplog):
-    run = shutil.copytree(ROOT / "tests/compatibility/0.1/run", "run")
-    back = FastAT.load_from_checkpoint(f"{run}/checkpoints/best.ckpt", label_smoothing=0)
-    assert back.eps == 0.05 and same_tensors(back.model.state_dict(), load_model(run).state_dict())
-    assert (
-        "step_ratio" in caplog.text
-        and "label_smoothing" not in caplog.text
-        and "averaged weights" in caplog.text
-    )
+def test_a_first_release_checkpoint_takes_its_settings_from_its_run(loader):
+    run = shutil.copytree(ROOT / "tests/compatibility/stopped/0.1/trades", "run")
+    back = TRADES.load_from_checkpoint(f"{run}/checkpoints/best.ckpt")
+    assert (back.eps, back.steps, back.awp_gamma, back.validation_attack.steps) == (0.05, 2, 0.005, 1)
+    assert type(back.schedule) is CyclicSchedule and fit(back, loader).global_step == 2
+    with pytest.raises(InputError, match="settings of a TRADES"):
+        SAT.load_from_checkpoint(f"{run}/checkpoints/best.ckpt")
+
+    alone = TRADES.load_from_checkpoint(shutil.copy(f"{run}/checkpoints/best.ckpt", "."))
+    assert alone.eps == 0.05 and same_tensors(alone.model.state_dict(), load_model(run).state_dict())
+    with pytest.raises(InputError, match="does not say what beta, steps"):
+        fit(alone, loader)
 
 
-def test_another_methods_checkpoint_is_not_taken_for_this_ones(loader, caplog):
-    back = SAT.load_from_checkpoint(saved(TRADES(RaNet(TINY), eps=0.02, steps=1), loader))
-    assert (back.eps, back.batchnorm) == (0.02, "train") and "was saved by a TRADES" in caplog.text
+def test_another_method_or_norm_does_not_take_a_checkpoints_settings(loader):
+    path = saved(TRADES(RaNet(TINY), eps=0.02, steps=1), loader)
+    with pytest.raises(InputError, match="settings of a TRADES"):
+        SAT.load_from_checkpoint(path)
+    with pytest.raises(InputError, match=r"pass eps too, such as 0\.5"):
+        TRADES.load_from_checkpoint(path, norm="L2")
+    assert TRADES.load_from_checkpoint(path, norm="L2", eps=0.5).eps == 0.5
 
 
 def test_live_and_averaged_weights(loader):
     module, averaging = Natural(RaNet(TINY)), WeightAveraging(0.9, warmup=0)
-    path = saved(module, loader, callbacks=[averaging])
-    live, average = copy.deepcopy(module.model.state_dict()), copy.deepcopy(module.scored_model)
+    path = saved(module, loader, callbacks=[averaging, noting_live(live := {})])
+    average = copy.deepcopy(module.model).eval()
     assert not same_tensors(live, average.state_dict())
     for choice, expected in (("live", live), ("averaged", average.state_dict())):
         assert same_tensors(Natural.load_from_checkpoint(path, weights=choice).model.state_dict(), expected)
@@ -151,10 +164,11 @@ def test_live_and_averaged_weights(loader):
 def test_a_checkpoint_from_the_middle_of_a_validation_has_both_sets_of_weights(loader):
     module = Natural(RaNet(TINY), validation_attack=FGSM(0.1))
     saving = LambdaCallback(on_validation_batch_end=lambda trainer, *_: trainer.save_checkpoint("saved.ckpt"))
-    quiet_trainer(callbacks=[WeightAveraging(0.9, warmup=0), saving]).fit(module, loader, loader)
-    assert not same_tensors(module.model.state_dict(), module.scored_model.state_dict())
-    for choice, expected in (("live", module.model), ("averaged", module.scored_model)):
-        assert same_tensors(load_model("saved.ckpt", weights=choice).state_dict(), expected.state_dict())
+    listed = [WeightAveraging(0.9, warmup=0), noting_live(live := {}), saving]
+    quiet_trainer(callbacks=listed).fit(module, loader, loader)
+    assert not same_tensors(live, module.model.state_dict())
+    for choice, expected in (("live", live), ("averaged", module.model.state_dict())):
+        assert same_tensors(load_model("saved.ckpt", weights=choice).state_dict(), expected)
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 import torchvision
+from lightning.pytorch.callbacks import LambdaCallback
 from support import Then, fit, quiet_trainer, smooth_mlp
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
@@ -180,12 +181,11 @@ OUTPUTS = {
     "with feature maps": {"after": lambda z: (z[:, :, None, None], z)},
     "dictionary": {"after": lambda z: {"features": z[:, :3], "logits": z}},
     "attribute": {"after": lambda z: types.SimpleNamespace(logits=z)},
-    "auxiliary head": {"after": lambda z: [z, -z]},
+    "with probabilities": {"after": lambda z: [z, z.softmax(1)]},
     "in place": {"before": lambda x: x.mul_(2) / 2},
 }
 
 
-@pytest.mark.filterwarnings("ignore:The network returns several")
 @pytest.mark.parametrize("output", OUTPUTS)
 def test_a_form_of_output_changes_nothing(output, pairs):
     wrapped, plain = Then(smooth_mlp(), **OUTPUTS[output]), smooth_mlp()
@@ -219,9 +219,24 @@ def test_the_line_in_the_refusal_makes_an_output_work(pairs, after):
 
 def test_torchvisions_googlenet():
     network = torchvision.models.googlenet(num_classes=3, init_weights=False)
-    before = network.fc.weight.clone()
     fit(FastAT(network), DataLoader(TensorDataset(torch.rand(2, 3, 32, 32), torch.tensor([0, 2])), 2))
-    assert not torch.equal(network.fc.weight, before)
+    assert all(head.weight.grad.any() for head in (network.fc, network.aux1.fc2, network.aux2.fc2))
+
+
+@pytest.mark.parametrize("method", [Natural, TRADES, MART])
+def test_a_second_head_learns_from_its_cross_entropy(method, pairs):
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.side = smooth_mlp(), smooth_mlp(seed=1)
+
+        def forward(self, images):
+            return self.main(images), self.side(images)
+
+    (images, labels), alone = pairs.tensors, smooth_mlp(seed=1)
+    fit(module := method(TwoHeads(), eps=0), DataLoader(pairs, len(pairs)))
+    (0.3 * nn.functional.cross_entropy(alone(images), labels)).backward()
+    torch.testing.assert_close(module.model.side[1].weight.grad, alone[1].weight.grad)
 
 
 class Unusual(nn.Module):
@@ -276,9 +291,9 @@ def test_any_module_that_pytorch_trains(kind, sanity_steps, pairs):
 
 
 def test_a_network_that_cannot_be_copied_is_never_scored_without_its_average(pairs):
-    fit(module := Natural(Unusual()), loader_of(pairs), callbacks=[WeightAveraging(warmup=0)])
+    asks = LambdaCallback(on_train_epoch_end=lambda _, module: module.scored_model)
     with pytest.raises(InputError, match="cannot be copied to hold its average"):
-        quiet_trainer().predict(module, loader_of(pairs))
+        fit(Natural(Unusual()), loader_of(pairs), callbacks=[WeightAveraging(warmup=0), asks])
 
 
 def test_double_precision_trains_and_true_half_is_refused(pairs):
@@ -295,10 +310,12 @@ def test_a_head_for_far_more_classes_is_pointed_out(pairs, caplog, outputs, warn
     assert caplog.text.count("num_classes=10") == warns
 
 
-def test_the_default_budget_under_l2_is_pointed_out(caplog):
-    TRADES(smooth_mlp(), norm="L2", eps=0.5)
-    assert not caplog.text
-    assert TRADES(smooth_mlp(), norm="L2").eps == 8 / 255 and "default for Linf" in caplog.text
+@pytest.mark.parametrize("norm", ["L2", "L1"])
+@pytest.mark.parametrize("method", [Natural, SAT, TRADES, MART])
+def test_only_linf_has_a_default_budget(method, norm):
+    assert method(smooth_mlp()).eps == method(smooth_mlp(), norm=norm, eps="8/255").eps == 8 / 255
+    with pytest.raises(InputError, match=f"Set eps, the {norm} budget"):
+        method(smooth_mlp(), norm=norm)
 
 
 @pytest.mark.parametrize(("start", "distance"), [("clean", 0), ("gaussian", 0.0008), ("uniform", 0.05)])

@@ -1,9 +1,11 @@
 """Our attacks, callbacks and metrics in a LightningModule that is not ours."""
 
+import copy
+
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from sklearn.metrics import recall_score
 from support import quiet_trainer, same_tensors, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
@@ -106,7 +108,8 @@ def test_averaging_and_checkpoints_work_as_on_a_method(loader):
     theirs = run(Theirs(), 3, "theirs", ckpt_path="theirs/last.ckpt")
     assert same_tensors(theirs.net.state_dict(), ours.model.state_dict())
     assert torch.equal(theirs.seen, ours.scored_model[1].weight)
-    for weights, expected in (("averaged", ours.scored_model), ("live", ours.model)):
+    for weights in ("averaged", "live"):
+        expected = load_model("ours/last.ckpt", into=smooth_mlp(), weights=weights)
         back = load_model("theirs/last.ckpt", into=Theirs(), weights=weights)
         assert same_tensors(back.net.state_dict(), expected.state_dict())
     quiet_trainer(callbacks=[WeightAveraging()]).test(
@@ -155,3 +158,31 @@ def test_the_metrics_over_uneven_batches():
             "WorstClassAccuracy": recall_score(labels, answers, average=None, labels=[0, 2, 5]).min(),
         }
     )
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_after_a_fit_every_way_out_gives_what_was_validated(is_ours, loader):
+    def build():
+        return Natural(smooth_mlp(), optimizer=torch.optim.Adam) if is_ours else Theirs()
+
+    def fitted(module, *callbacks):
+        (trainer := quiet_trainer(callbacks=callbacks)).fit(module, loader, loader)
+        return trainer
+
+    seen, images = [], loader.dataset.tensors[0]
+    watching = LambdaCallback(on_validation_batch_end=lambda _, module, *__: seen.append(module(images)))
+    slim = ModelCheckpoint("c", "slim", save_weights_only=True)
+    fitted(module := build(), WeightAveraging(warmup=0), watching, slim).save_checkpoint("whole.ckpt")
+    given = {"model" if is_ours else "network": smooth_mlp()}
+    ways = [module, torch.export.export(module, (images,)).module(), module.to_torchscript()]
+    for path in ("whole.ckpt", "c/slim.ckpt"):
+        ways += [type(module).load_from_checkpoint(path, **copy.deepcopy(given))]
+        ways += [load_model(path, into=smooth_mlp() if is_ours else Theirs())]
+    for way in ways:
+        torch.testing.assert_close(way(images), seen[-1], atol=0, rtol=0)
+
+    fitted(plain := build())
+    assert not torch.allclose(plain(images), seen[-1])
+    fitted(plain)
+    fitted(module, WeightAveraging(decay=0))
+    torch.testing.assert_close(module(images), plain(images))  # It went on from the live weights.

@@ -9,8 +9,9 @@ import timm.scheduler
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
-from support import TINY, fit, quiet_trainer, same_tensors, smooth_mlp
+from support import TINY, fit, quiet_trainer, smooth_mlp
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -96,9 +97,10 @@ def test_their_optimiser_trains_as_in_a_plain_loop(way, loader):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
-def test_settings_that_an_override_leaves_unused_are_named(loader, caplog):
-    fit(Overridden(smooth_mlp(), schedule=StepSchedule(), lr=0.3), loader)
-    assert "schedule and lr went unused" in caplog.text
+def test_settings_that_an_override_leaves_unused_are_refused(loader):
+    with pytest.raises(InputError, match="schedule and lr would go unused"):
+        fit(Overridden(smooth_mlp(), schedule=StepSchedule(), lr=0.3), loader)
+    assert fit(Overridden(smooth_mlp(), optimizer=Optimizer()), loader).global_step == 2
 
 
 def test_our_schedule_scales_each_of_their_groups(loader):
@@ -165,18 +167,36 @@ def test_the_tuner_finds_a_subclasss_own_attribute(loader):
     assert rates_of(module, loader) == [finder.suggestion()] * 4
 
 
-def test_a_teacher_is_not_trained_and_that_is_said(loader, caplog):
-    class Taught(Natural):
-        def __init__(self, model):
-            super().__init__(model)
-            self.teacher = smooth_mlp(seed=1)
+class WithRate(Natural):
+    def __init__(self, model, lr=9.0, **options):
+        super().__init__(model, schedule=StepSchedule(milestones=[]), **options)
+        self.lr = lr
 
-        def loss(self, model, images, *_):
-            return (logits := model(images) - self.teacher(images)).square().mean(), logits
 
-    fit(module := Taught(smooth_mlp()), loader, max_epochs=2)
-    assert same_tensors(module.teacher.state_dict(), smooth_mlp(seed=1).state_dict())
-    assert caplog.text.count("not trained: teacher.1.weight") == 1
+def test_a_subclasss_own_lr_is_not_the_optimisers_until_the_tuner_sets_it(loader):
+    assert rates_of(WithRate(smooth_mlp(), optimizer=Optimizer(lr=0.02)), loader) == [0.02] * 4
+    with pytest.raises(InputError, match=r"sets self\.lr"):
+        fit(WithRate(smooth_mlp()), loader)
+
+    module, tuner = WithRate(smooth_mlp()), Tuner(quiet_trainer(max_epochs=9))
+    rates = [tuner.lr_find(module, loader, num_training=15, early_stop_threshold=None).suggestion()] * 4
+    assert rates_of(module, loader) == rates
+    module.trainer.save_checkpoint("tuned.ckpt")
+    assert rates_of(WithRate.load_from_checkpoint("tuned.ckpt", model=smooth_mlp()), loader) == rates
+    assert rates_of(WithRate(smooth_mlp()), loader, max_epochs=4, ckpt_path="tuned.ckpt") == rates
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_a_fused_optimiser_is_clipped_as_any_other(loader, precision, algorithm):
+    def trained(**args):
+        scaler = torch.amp.GradScaler("cpu", init_scale=64) if precision == "16-mixed" else None
+        options = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": algorithm}
+        module = Natural(smooth_mlp(), optimizer=Optimizer(args=args))
+        fit(module, loader, plugins=[MixedPrecision(precision, "cpu", scaler)], **options)
+        return module.state_dict()
+
+    torch.testing.assert_close(trained(fused=True), trained())
 
 
 def test_a_callbacks_rate_outlasts_a_resume(loader):

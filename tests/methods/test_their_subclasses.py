@@ -103,20 +103,37 @@ def test_an_average_is_dropped_once_other_weights_are_loaded(loader, network):
     assert trainer.validate(module, loader, verbose=False)[0]["val_clean_accuracy"] < 0.3
 
 
-def test_habits_that_a_method_cannot_follow_are_pointed_out(loader, caplog):
+def test_a_softmax_in_forward_and_a_hook_that_forgets_super_work(loader):
     class Habits(Natural):
         def forward(self, images):
-            return 2 * self.model(images)
+            return self.model(images).softmax(1)
 
         def on_validation_epoch_end(self):
             pass
 
-    module = Habits(smooth_mlp())
-    module.loss = torch.nn.CrossEntropyLoss()
-    quiet_trainer().fit(module, (batch for batch in loader), loader)
-    for words in ("not Habits.forward", "module called loss", "has no length", "Call super()"):
-        assert words in caplog.text
+    (trainer := quiet_trainer()).fit(module := Habits(smooth_mlp()), loader, loader)
+    assert "val_robust_accuracy" in trainer.callback_metrics
     torch.testing.assert_close(quiet_trainer().predict(module, loader)[0], module(next(iter(loader))[0]))
+
+
+def test_what_would_have_no_effect_is_refused(loader):
+    class Inverts(Natural):
+        def forward(self, images):
+            return self.model(1 - images)
+
+    with_loss = Natural(smooth_mlp())
+    with_loss.loss = torch.nn.CrossEntropyLoss()
+    for module, data, words in (
+        (Inverts(smooth_mlp()), loader, "Inverts.forward ranks"),
+        (with_loss, loader, "module called loss"),
+        (Natural(smooth_mlp()), (batch for batch in loader), "has no length"),
+        (SAT(smooth_mlp(), eps_warmup_epochs=1), loader, "eps_warmup_epochs=1 is never reached"),
+        (SAT(smooth_mlp(), awp_gamma=0.01, awp_start_epoch=1), loader, "awp_start_epoch=1 is never"),
+    ):
+        with pytest.raises(InputError, match=words):
+            fit(module, data)
+        assert module.global_step == 0
+    assert fit(SAT(smooth_mlp(), steps=1, eps_warmup_epochs=5), loader, fast_dev_run=True).global_step == 1
 
 
 def test_what_would_train_wrongly_is_refused(loader):
