@@ -99,7 +99,7 @@ def plan_evaluations(command: Command) -> dict[str, Command]:
             jobs[varied] = overrides
         source = typed_path(overrides, "transfer.source")
         for run in runs:
-            if source and len(runs) > 1 and Path(source).expanduser().resolve() == run.folder.resolve():
+            if source and len(runs) > 1 and weights_file(source).samefile(weights_file(run.folder)):
                 continue  # An attack on its own weights would be no transfer.
             name = f"{run.folder.name},{varied}" if varied else run.folder.name
             jobs[name] = [f"checkpoint={quoted(str(run.folder))}", *without(overrides, "checkpoint")]

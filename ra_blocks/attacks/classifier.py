@@ -20,7 +20,6 @@ ChannelValues = float | Sequence[float] | Tensor
 
 PIXEL_TOLERANCE = 1e-5
 
-ABSORBED = "_absorbed_statistics"
 _TRAINED_BEHIND = "_trained_behind"
 """The attribute in which `trained_behind` keeps its note."""
 

@@ -7,6 +7,8 @@ import pytest
 import support
 import torch
 
+from lightning_modules.jobs.evaluate import plan_evaluations
+from lightning_modules.jobs.overrides import Command
 from ra_blocks import Result, load_model
 from ra_blocks.core.folders import SweepFolder
 from ra_blocks.evaluation.corruptions import ALL_TYPES
@@ -205,6 +207,15 @@ def test_a_list_with_some_of_the_models_classes_says_so(ra, finished_run):
     printed = ra("eval", f"checkpoint={finished_run}", *data, "suite=pgd", "steps=1", "output_dir=out")
     assert "Data: 2 of the model's 10 classes" in printed.out and "with loaded weights" in printed.out
     assert "no image of" not in printed.out and "worst class (no. " in printed.out
+
+
+def test_a_run_is_never_attacked_from_itself(ra, finished_run):
+    for name in "ab":
+        shutil.copytree(finished_run, f"sweep/{name}", ignore=shutil.ignore_patterns("evaluations"))
+    SweepFolder(Path("sweep")).jobs.write_text(json.dumps({"format_version": 1, "jobs": ["a", "b"]}))
+    transfer = ["suite=transfer", "transfer.source=sweep/a"]
+    ra("eval", "checkpoint=sweep/a", *transfer, fails="same weights")
+    assert list(plan_evaluations(Command("eval", ["checkpoint=sweep", *transfer], None))) == ["b"]
 
 
 def test_a_sweep_with_an_unregistered_block_is_refused_before_any_evaluation(ra, finished_run):
