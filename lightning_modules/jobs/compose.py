@@ -1,5 +1,6 @@
 """From overrides to plain values, by Hydra's `compose`, with errors that say what to type instead."""
 
+import copy
 import difflib
 import functools
 import re
@@ -9,10 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import hydra
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import DefaultsList
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.default_element import DefaultsTreeNode
 from hydra.core.global_hydra import GlobalHydra
@@ -112,22 +115,55 @@ def _change(config: DictConfig, key: str, value: object) -> None:
         del section[name]
 
 
-def defaults_list(overrides: Sequence[str], config_dir: str | None) -> Any:
+def defaults_list(overrides: Sequence[str], config_dir: str | None) -> DefaultsList:
     """Hydra's list of the files that a training job's config is made of."""
     overrides = [*for_hydra(overrides), *search_path(config_dir)]
-    _offer_models()
-    with (
-        clear_errors("train", overrides),
-        apart_from_callers_hydra(),
-        hydra.initialize_config_module(CONF, version_base="1.3"),
-    ):
-        return GlobalHydra.instance().config_loader().compute_defaults_list("train", overrides, RunMode.RUN)
+    with clear_errors("train", overrides):
+        choices = _built_in_choices(overrides)
+        return _listed.__wrapped__(tuple(overrides)) if choices is None else _listed(choices)
 
 
 def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+    """Reading and merging the files is most of the work, and the jobs of a sweep share it."""
+    if name != "train" or with_hydra or (choices := _built_in_choices(overrides)) is None:
+        with _hydra():
+            return hydra.compose(name, list(overrides), return_hydra_config=with_hydra)
+    config = copy.deepcopy(_merged(choices))
+    ConfigLoaderImpl._apply_overrides_to_config(
+        parse_overrides([o for o in overrides if o not in choices]), config
+    )
+    return config
+
+
+def _built_in_choices(overrides: Sequence[str]) -> tuple[str, ...] | None:
+    """The overrides that choose from groups, unless files or specs of the user's may have a part."""
+    named = {override.partition("=")[2] for override in only(overrides, "model")}
+    if named & REGISTERED.keys() or any(re.match(r"hydra|cluster|.*[/@]", key_of(o)) for o in overrides):
+        return None
+    return tuple(o for o in overrides if key_of(o) in GROUPS and key_of(o) != "callbacks" and "={" not in o)
+
+
+@functools.lru_cache(64)
+def _merged(choices: tuple[str, ...]) -> DictConfig:
+    with _hydra():
+        return hydra.compose("train", list(choices))
+
+
+@functools.lru_cache(64)
+def _listed(overrides: tuple[str, ...]) -> DefaultsList:
+    with _hydra():
+        return (
+            GlobalHydra.instance()
+            .config_loader()
+            .compute_defaults_list("train", list(overrides), RunMode.RUN)
+        )
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
     _offer_models()
     with apart_from_callers_hydra(), hydra.initialize_config_module(CONF, version_base="1.3"):
-        return hydra.compose(name, list(overrides), return_hydra_config=with_hydra)
+        yield
 
 
 def resolved(config: DictConfig, overrides: Sequence[str]) -> Values:

@@ -1,5 +1,6 @@
 """Overrides as people type them: their keys, their combinations in a sweep, and the folder that they name."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -89,9 +90,15 @@ def for_hydra(overrides: Sequence[str], *, multirun: bool = False) -> list[str]:
     return result
 
 
+@functools.lru_cache(1024)
+def _parsed(override: str) -> Override:
+    """Hydra's parser is slow, and the jobs of a sweep share most of their overrides."""
+    return OverridesParser.create().parse_overrides([override])[0]
+
+
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     try:
-        return OverridesParser.create().parse_overrides(list(overrides))
+        return [_parsed(override) for override in overrides]
     except OverrideParseException as error:
         key = error.override.partition("=")[0]
         raise InputError(

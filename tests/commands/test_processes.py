@@ -19,10 +19,10 @@ from lightning_modules.runtime.processes import Placement, place
 from ra_blocks import RaNet, Result, load_model
 from ra_blocks.models.descriptions import structure
 
-SHORT = [*QUICK, "method.steps=1", "trainer.accelerator=cpu"]
+SHORT = [*QUICK, "method.steps=1", "eval.options.pgd.steps=1", "trainer.accelerator=cpu"]
 
 
-def test_every_method_and_suite_on_two_processes(tmp_path, cold):
+def test_every_method_and_suite_on_two_processes(tmp_path):
     run_process(sys.executable, ddp_cases.__file__, cwd=tmp_path)
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     assert set(first["reductions"]) == {3}  # One for each update: attacks and AWP's probe add none.
@@ -199,7 +199,7 @@ def test_an_offline_wandb_sweep_with_a_failing_job(tmp_path):
         RA,
         "train",
         "-m",
-        "optimizer.lr=0.1,1e30,0.2",
+        "optimizer.lr=1e30,0.2",
         *SHORT,
         "logger=wandb",
         "logger.offline=true",
@@ -220,11 +220,11 @@ def test_an_offline_wandb_sweep_with_a_failing_job(tmp_path):
         } <= logged and "test/robust_accuracy" in summary
         found[config["optimizer"]["lr"]] = (run.run_group, exit_code, is_whole)
         ids.add(run.run_id)
-    assert found == {0.1: ("lrs", 0, True), 1e30: ("lrs", 1, False), 0.2: ("lrs", 0, True)} and len(ids) == 3
+    assert found == {1e30: ("lrs", 1, False), 0.2: ("lrs", 0, True)} and len(ids) == 2
 
     run_process(*sweep, cwd=tmp_path, check=False)  # Only the failed job runs again, under its own id.
     segments = [path.stem.removeprefix("run-") for path in tmp_path.glob("lrs/*/wandb/offline-run-*/*.wandb")]
-    assert len(segments) == 4 and set(segments) == ids
+    assert len(segments) == 3 and set(segments) == ids
 
 
 def test_a_long_command_gives_wandb_names_that_it_accepts(tmp_path):

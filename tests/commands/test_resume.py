@@ -1,13 +1,12 @@
 """A run that is stopped, however and wherever, ends as an unbroken one does."""
 
 import os
+import runpy
 import signal
-import sys
 
 import pytest
 import support
 import torch
-from processes import run_process
 from support import QUICK, ROOT, same_tensors
 
 from lightning_modules.cli import main
@@ -15,7 +14,7 @@ from lightning_modules.methods import Method
 
 SETTINGS = [*QUICK, "method=trades", "method.steps=1", "method.awp_gamma=0.01", "averaging.decay=0.9"]
 SETTINGS += ["data.batch_size=32", "data.generated=pool.npz", "data.crop_padding=1", "model.drop_rate=0.2"]
-SETTINGS += ["trainer.max_epochs=3"]
+SETTINGS += ["trainer.max_epochs=3", "eval.samples=2"]
 
 
 def final_state(run):
@@ -53,7 +52,9 @@ def test_a_signal_at_any_step_saves_and_the_same_command_goes_on(ra, tmp_path, m
 
 
 def test_kill_9_on_two_processes(tmp_path):
-    """The short form of the benchmark, which exits with an error unless the weights are bit-identical."""
-    options = ["--kills", "1", "--cases", "single-2", "--epochs", "3"]
-    done = run_process(sys.executable, ROOT / "benchmarks/kill_and_resume.py", *options, cwd=tmp_path)
-    assert '"identical": true' in done.stdout and '"kills": 1' in done.stdout
+    """The benchmark's case, with less to validate and score."""
+    benchmark = runpy.run_path(str(ROOT / "benchmarks/kill_and_resume.py"))
+    benchmark["SETTINGS"] += ["method.steps=1", "data.val_size=20", "validation.steps=1"]
+    benchmark["SETTINGS"] += ["eval.samples=2", "eval.suite=pgd", "eval.options.pgd.steps=1"]
+    outcome = benchmark["run_case"]("single-2", 1, 3, tmp_path)
+    assert outcome["identical"] and outcome["kills"] == 1

@@ -316,7 +316,7 @@ def read(count):
 
 
 def test_a_sweep_with_more_seeds_keeps_its_finished_jobs(unsaved_figures, ra, tmp_path):
-    sweep = ["train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "output_dir=s"]
+    sweep = ["train", "-m", *QUICK, "method=natural", "model.se_ratio=2,4", "eval.samples=2", "output_dir=s"]
     ra(*sweep, "seed=1")
     assert ra(*sweep, "seed=0,1").out.count("finished already") == 2
     assert len(list(tmp_path.glob("s/*/result.json"))) == 4 and "Left out" not in ra("report", "s").out
