@@ -20,11 +20,11 @@ from lightning_modules.jobs.sections import Values
 from ra_blocks.attacks.norms import usual_budgets
 from ra_blocks.core.arguments import some_of
 from ra_blocks.core.folders import RunFolder, SearchFolder
-from ra_blocks.core.migrations import CHANGED_DEFAULTS, has_former_defaults
+from ra_blocks.core.migrations import changed_defaults
 from ra_blocks.core.text import read_yaml
 from ra_blocks.models.timm_classifier import names_weights
 from ra_blocks.records.configs import flatten, is_under
-from ra_blocks.records.reading import read_config
+from ra_blocks.records.reading import read_config, read_record
 
 IN_EPOCHS = ("method.eps_warmup_epochs", "method.awp_start_epoch")
 """The positions in a run that are not fractions of it."""
@@ -93,8 +93,8 @@ class Layers:
         """All keys, as they stood where `key` got its value."""
         return {name: value for layer in self._until(key) for name, value in layer.keys.items()}
 
-    def is_ours(self, key: str) -> bool:
-        return all(layer.is_ours for layer in self._until(key)[-1:])
+    def is_set_by_user(self, key: str) -> bool:
+        return any(is_under(own, [key]) for layer in self.layers if not layer.is_ours for own in layer.keys)
 
     @property
     def typed(self) -> Values:
@@ -147,10 +147,10 @@ def settle(values: Values, command: Command, sweep: Path | None = None) -> Settl
     if sweep is None:
         overrides = compose.expand_ablation(overrides, config_dir, multirun=False)
     layers = Layers.of(overrides, config_dir)
-    if (begun := next(_begun_runs(values, sweep), None)) and has_former_defaults(
-        record := read_config(begun.config)
-    ):
-        return Settled(_as_begun(values, layers, record), is_former=True)
+    begun = next(_begun_runs(values, sweep), None)
+    if begun and (changed := changed_defaults(read_record(begun.config))):
+        kept = [key for key in changed if not layers.is_set_by_user(key)]
+        return Settled(_as_begun(values, kept, read_config(begun.config)), is_former=True)
 
     layers, misfits = layers.without_misfits()
     changes = {key: layers.given_with(key).get(key, compose.ABSENT) for key in misfits}
@@ -190,12 +190,13 @@ def _begun_runs(values: Values, sweep: Path | None) -> Iterator[RunFolder]:
         yield from (run for run in map(RunFolder, group) if os.path.isfile(run.config) and run.has_work)  # noqa: PTH113  Never raises.
 
 
-def _as_begun(values: Values, layers: Layers, record: Values) -> Values:
+def _as_begun(values: Values, keys: Sequence[str], record: Values) -> Values:
     """Earlier releases took Hydra's values as they were, so only what our own files say can differ."""
-    for key in filter(layers.is_ours, CHANGED_DEFAULTS):
+    for key in keys:
         group, _, name = key.rpartition(".")
         before, now = record.get(group) or {}, values.get(group) or {}
-        if name in before and before.get("_target_") == now.get("_target_"):
+        is_alike = all(before.get(choice) == now.get(choice) for choice in ("_target_", "name"))
+        if is_alike and name in before:
             values = values | {group: now | {name: before[name]}}
     return values
 

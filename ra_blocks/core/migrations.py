@@ -50,12 +50,23 @@ def with_added_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 DEFAULTS_VERSION = 2
 """What a run records as `found.defaults`. Those of releases 0.1 and 0.2 have none."""
 
-CHANGED_DEFAULTS = ("data.flip",)
-"""Keys that had other values in those releases' `conf/`. Unless the user sets one, a run keeps its own."""
+_CHANGED_SINCE_0_2 = ("data.flip",)
+_CORRECTED_IN_RECIPES_OF_0_1 = (
+    *("data.rotation", "data.pad_mode", "data.generated_share", "data.phases", "model.mean", "model.std"),
+    *("optimizer.decay_on", "schedule.knots", "eval.suite", "eval.samples", "eval.options", "eval.also"),
+)
 
 
-def has_former_defaults(config: Mapping[str, Any]) -> bool:
-    return "defaults" not in check_mapping("found", config.get("found") or {})
+def changed_defaults(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The keys that had other values in `conf/` when this run began. There are none for a run of today.
+
+    Args:
+        config: As its file has it, without the added keys.
+    """
+    if "defaults" in check_mapping("found", config.get("found") or {}):
+        return ()
+    is_from_0_1 = "extend_from" not in config
+    return _CHANGED_SINCE_0_2 + (_CORRECTED_IN_RECIPES_OF_0_1 if is_from_0_1 and config.get("recipe") else ())
 
 
 def _drop_escalate(config: dict[str, Any]) -> None:
