@@ -136,7 +136,9 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     model, adapted = build_model(config, data, previous)
     method = build_method(config, model.train())
     if not (previous or config.is_former):
-        _check_positions(config.trainer, method, data)
+        method.check_run(
+            _planned_epochs(config.trainer, data, config.trainer.max_epochs, config.trainer.max_steps)
+        )
     method.check_training_data(data)
     ours = _build_callbacks(config, method, data, placement, previous, callbacks)
     loggers = _build_loggers(config)
@@ -186,20 +188,6 @@ def _shortened(config: TrainConfig, data: ImageData) -> Values:
             scaled = position * planned / meant
             changes[name] = math.floor(scaled) if name == "awp_start_epoch" else scaled
     return changes
-
-
-def _check_positions(trainer: TrainerConfig, method: Method, data: ImageData) -> None:
-    planned = _planned_epochs(trainer, data, trainer.max_epochs, trainer.max_steps)
-    if method.eps_warmup_epochs > planned:
-        raise InputError(
-            f"method.eps_warmup_epochs={method.eps_warmup_epochs:g} is longer than the run's {planned:.3g} "
-            f"epoch(s), so it would never reach its budget. Set method.eps_warmup_epochs={planned / 4:.2g}."
-        )
-    if method.awp_gamma and method.awp_start_epoch >= planned:
-        raise InputError(
-            f"method.awp_start_epoch={method.awp_start_epoch} is past the last epoch, "
-            f"so AWP would never start. Set method.awp_start_epoch={int(planned / 2)}."
-        )
 
 
 def _loads_initial_weights(config: TrainConfig, previous: PreviousRun | None) -> bool:

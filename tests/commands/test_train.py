@@ -52,7 +52,7 @@ def test_a_run_folder_holds_what_is_promised(finished_run):
         ("eps=8", "Did you mean 8/255?"),
         ("eps=-0.1", "at least 0"),
         ("trainer.accelerator=cpu trainer.precision=16-mixed", "needs a GPU"),
-        ("method.awp_gamma=0.01 method.awp_start_epoch=20", "would never start"),
+        ("method.awp_gamma=0.01 method.awp_start_epoch=20", "never reached"),
         ("method.eps_warmup_epochs=1 trainer.max_steps=3", "eps_warmup_epochs"),
         ("model=timm model.name=resnet18 +model.activation=silu", "does not use model.activation"),
         ("eps=nan", "at least 0"),
