@@ -267,7 +267,7 @@ def measured_cost(anatomy: Anatomy) -> Cost:
     )
 
 
-def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Module:
+def spec_or_module(network: Network, **timm_args: Any) -> NetworkSpec | nn.Module:
     """The spec of a preset's name, or the untrained model of timm or torchvision that has the name."""
     if isinstance(network, nn.Module):
         return network
@@ -276,17 +276,16 @@ def spec_or_module(network: Network, **timm_args: object) -> NetworkSpec | nn.Mo
     if network in SHIPPED:
         return SHIPPED[network]
     network = timm_source(network) or network
-    if ":" in network or (timm.is_model(network) and network.startswith(("ra_", "base_", "robust_"))):
-        built: Any = TimmClassifier(network, pretrained=False, device="meta", **timm_args).network  # type: ignore[arg-type]
-        return built.spec if hasattr(built, "spec") and not hasattr(built, EDITS) else built
+    if ":" in network or timm.is_model(network):
+        built: Any = TimmClassifier(network, pretrained=False, device="meta", **timm_args).network
+        return (
+            built.spec
+            if isinstance(getattr(built, "spec", None), NetworkSpec) and not hasattr(built, EDITS)
+            else built
+        )
     from torchvision import models
 
     in_torchvision = models.list_models(models)
-    if timm.is_model(network):
-        try:
-            return timm.create_model(network, device="meta", **timm_args)  # type: ignore[arg-type]
-        except RuntimeError as error:  # Such as an unknown tag.
-            raise InputError(f"timm cannot build {network!r}: {error}") from error
     if network in in_torchvision:
         with torch.random.fork_rng(devices=[]):
             return models.get_model(network, **timm_args)

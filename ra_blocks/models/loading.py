@@ -4,8 +4,8 @@
 into one of the user's.
 """
 
+import importlib
 import logging
-import pkgutil
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ra_blocks.attacks.classifier import Statistics, on_pixels, trained_behind
-from ra_blocks.core.arguments import check_choice, check_mapping, some_of
+from ra_blocks.core.arguments import check_choice, check_int, check_list, check_mapping, some_of
 from ra_blocks.core.errors import InputError, MissingFileError, file_errors
 from ra_blocks.core.files import PathLike, as_stored, check_format, existing_file, is_url, local_copy
 from ra_blocks.core.folders import RunFolder
@@ -161,8 +161,8 @@ class SavedModel:
         return self.behind_loader(model, self.loader)
 
     def note_shape(self, model: nn.Module) -> None:
-        if "image_shape" in self.header:
-            note_image_shape(model, self.header["image_shape"])
+        if shape := self.header.get("image_shape"):
+            note_image_shape(model, shape)
 
     def behind_loader(self, model: nn.Module, loader: Statistics | None) -> nn.Module:
         """`model` as it takes pixels, in eval mode. Our methods name any loader that normalised."""
@@ -262,6 +262,8 @@ def read_saved_model(path: PathLike, *, infer: bool = True, weights: str = "aver
     averaged = stated.pop("weights", None)
     is_live = check_choice("weights", weights, AVERAGED_OR_LIVE) == "live" or averaged is None
     with _reading(path, "it is incomplete"):
+        for side in check_list("its image_shape", stated.get("image_shape") or []):
+            check_int("Each of its image_shape", side)
         statistics = check_mapping("its loader", stated.get("loader") or {})
         loader = Statistics.parse(statistics.get("mean"), statistics.get("std"))
         if not is_export and "model" not in stated:  # Our callbacks saved it, in a module that is not ours.
@@ -430,7 +432,9 @@ def _keep_pickled_names() -> None:
     """Let `torch.load` find the layers of a network that was pickled whole before they moved."""
     for old, new in PICKLED_NAMES.items():
         module, _, name = old.rpartition(".")
-        setattr(sys.modules.setdefault(module, ModuleType(module)), name, pkgutil.resolve_name(new))
+        home, _, renamed = new.rpartition(".")
+        moved = getattr(importlib.import_module(home), renamed)
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, moved)
 
 
 _keep_pickled_names()
