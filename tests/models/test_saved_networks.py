@@ -216,7 +216,11 @@ def test_a_network_straight_from_timm_comes_back_from_its_checkpoint():
     assert torch.equal(load_model("saved/last.ckpt")(IMAGES), method.model.eval()(IMAGES))
     assert same_tensors(FastAT.load_from_checkpoint("saved/last.ckpt").state_dict(), method.state_dict())
     export_model("saved/last.ckpt", "export")
-    assert json.loads(Path("export/config.json").read_text())["pretrained_cfg"]["std"] == [1, 1, 1]
+    export_model(method.model, "from_memory")
+    configs = [
+        json.loads(Path(f, "config.json").read_text())["pretrained_cfg"] for f in ("export", "from_memory")
+    ]
+    assert configs[0]["std"] == [1, 1, 1] and all(config["input_size"] == [3, 32, 32] for config in configs)
 
 
 @pytest.mark.parametrize("build", [PreActResNet, *NETWORKS.values()])
