@@ -135,7 +135,9 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     torch.manual_seed(config.seed)
     model, adapted = build_model(config, data, previous)
     method = build_method(config, model.train())
-    if not (previous or config.is_former):
+    if config.is_former:  # A further job of an older sweep is trained as the others were.
+        vars(method)["check_run"] = lambda epochs: None
+    if not previous:
         method.check_run(
             _planned_epochs(config.trainer, data, config.trainer.max_epochs, config.trainer.max_steps)
         )

@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, RangeSweep
@@ -126,7 +126,8 @@ def refuse_sweeps(overrides: Sequence[str]) -> None:
 def _count(override: Override) -> float:
     """How many values it has, without listing them."""
     if isinstance(value := override.value(), RangeSweep):
-        return math.ceil((value.stop - value.start) / value.step) if value.step else math.inf
+        span = cast(float, value.stop) - cast(float, value.start)
+        return max(math.ceil(span / value.step), 0) if value.step else math.inf
     return len(value.list) if isinstance(value, ChoiceSweep) else 1
 
 
