@@ -3,5 +3,6 @@ root: null
 labels: labels.csv
 size: 224
 channels: 3
+bits: null
 resize: 256
 interpolation: bilinear

@@ -1,5 +1,6 @@
 """`Augmentation`, which applies our transforms in a fixed order, and then those of the user."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from lightning_modules.data.cifar import CIFAR10_CLASSES
 from lightning_modules.data.transforms import (
     IDBH,
     IDBH_ERASING,
@@ -293,3 +295,12 @@ def check_augmentation(augmentation: Augmentation, image_shape: Sequence[int]) -
         )
     if augmentation.lighting and channels != 3:
         raise InputError("data.lighting needs RGB images. Set data.lighting=0.")
+
+
+def allows_flips(classes: Sequence[str]) -> bool:
+    """Whether these are the classes of CIFAR-10, CIFAR-100 or ImageNet, which a mirror image stays in."""
+    names = {str(name).lower() for name in classes}
+    is_cifar100 = len(names) == 100 and {"aquarium_fish", "maple_tree", "pickup_truck"} <= names
+    return (
+        is_cifar100 or names == set(CIFAR10_CLASSES) or all(re.fullmatch(r"n\d{8}", name) for name in names)
+    )

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
@@ -21,13 +21,14 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torchvision.transforms import functional as transform
 
+from lightning_modules.data.fingerprints import FINGERPRINT, digest, fingerprint
 from lightning_modules.data.splits import Split
 from lightning_modules.data.transforms import resized_crops
 from lightning_modules.runtime.processes import allotted_cores
 from ra_blocks.core.archives import ARCHIVE_ERRORS, open_zip
 from ra_blocks.core.arguments import check_choice, check_int, check_size
 from ra_blocks.core.errors import FileError, InputError, UnreadableImageError
-from ra_blocks.core.files import atomic_write
+from ra_blocks.core.files import atomic_write, cache_folder
 from ra_blocks.core.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
@@ -40,6 +41,9 @@ MOST_IN_A_ROW = 100
 
 _CACHE_QUALITY = 95
 _TRIED_AT_ONCE = 512
+_FEWEST_CACHED = 1000
+"""The fingerprints of fewer files are made anew each time."""
+_STAMPED = np.dtype([("stamp", "<u8"), ("image", FINGERPRINT)])
 
 Failures = dict[str, str]
 """The error of each file, by its path."""
@@ -65,12 +69,13 @@ def open_image(source: str | Path | IO[bytes], name: object) -> Iterator[Image.I
         raise _unreadable(name, cause, "Replace or remove it.") from None
 
 
-def flatten(image: Image.Image, channels: int) -> Image.Image:
-    """8-bit grey or RGB, with anything transparent laid on white."""
+def flatten(image: Image.Image, channels: int, bits: int | None = None) -> Image.Image:
+    """8-bit grey or RGB, with anything transparent laid on white. A 16-bit image uses `bits` of those."""
     if image.mode == "F":
         raise InputError("its pixels are floats of unknown range")
     if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        step = (2 ** (bits or 16) - 1) / 255
+        image = Image.fromarray((np.asarray(image) / step).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"
@@ -134,6 +139,7 @@ class ImageFiles:
             without resizing. A (height, width) stretches each image to that shape.
         rotate: Obey EXIF orientation.
         archive: A zip file that holds `paths`.
+        bits: How many bits of a 16-bit file are in use. `None` means all.
     """
 
     def __init__(
@@ -146,6 +152,7 @@ class ImageFiles:
         interpolation: str = "bilinear",
         rotate: bool = True,
         archive: Path | None = None,
+        bits: int | None = None,
     ) -> None:
         # One array, where a list's reference counts would make every worker copy every name.
         self._paths = np.array([os.fsencode(path) for path in paths])
@@ -161,18 +168,25 @@ class ImageFiles:
         self.interpolation = transform.InterpolationMode(
             check_choice("data.interpolation", interpolation, INTERPOLATIONS)
         )
-        self.rotate, self.archive = rotate, archive
+        self.rotate, self.archive, self.bits = rotate, archive, bits
+        self.fingerprints: np.ndarray | None = None
 
     def paths(self, rows: Tensor) -> list[str]:
         return [os.fsdecode(path) for path in self._paths[rows.numpy()]]
 
-    def with_paths(self, paths: Sequence[str]) -> Self:
-        """Other files, which are read in the same way."""
+    def with_paths(self, paths: Sequence[str], bits: int | None) -> Self:
+        """Other files, which are read in the same way but for their `bits`."""
         other = copy.copy(self)
         other._paths, other.shape = np.array(list(map(os.fsencode, paths))), (len(paths), *self.shape[1:])
+        other.bits, other.fingerprints = bits, None
         return other
 
-    def _decode(self, path: str, archive: zipfile.ZipFile | None) -> Image.Image:
+    def _flattened(self, image: Image.Image) -> Image.Image:
+        return flatten(image, self.shape[1], self.bits)
+
+    def _decode(
+        self, path: str, archive: zipfile.ZipFile | None, convert: Callable[[Image.Image], Any]
+    ) -> Any:
         name = f"{path} in {self.archive}" if archive else path
         try:
             source = io.BytesIO(archive.read(path)) if archive else None
@@ -181,7 +195,7 @@ class ImageFiles:
         with open_image(source or path, name) as image:
             if max(image.size) / min(image.size) * (self.resize or max(self.size)) ** 2 > MAX_IMAGE_PIXELS:
                 raise InputError(f"at {image.width}×{image.height} px, it is too thin to resize")
-            return flatten(ImageOps.exif_transpose(image) if self.rotate else image, self.shape[1])
+            return convert(ImageOps.exif_transpose(image) if self.rotate else image)
 
     def _fit(self, image: Image.Image) -> Image.Image:
         """Resize, and crop at the centre."""
@@ -193,6 +207,27 @@ class ImageFiles:
             cover = [max(round(image.height * scale), height), max(round(image.width * scale), width)]
             image = transform.resize(image, cover, self.interpolation)
         return image if image.size == (width, height) else transform.center_crop(image, [height, width])
+
+    def _each(self, rows: Tensor, work: Callable[[int, str, Callable[..., Any]], None]) -> Failures:
+        """Call `work` with each file's place in `rows`, its path, and `_decode` for it."""
+        failures: Failures = {}
+
+        def attempt(place: int, path: str) -> None:
+            try:
+                work(place, path, functools.partial(self._decode, path, archive))
+            except UnreadableImageError as error:
+                failures[path] = str(error)
+
+        # A worker has one core.
+        is_alone = get_worker_info() is not None or max(self.size) < SIDE_FOR_THREADS
+        # Threads that leave `open_image` in another order than they entered would keep its filters on.
+        with ExitStack() as stack, warnings.catch_warnings():
+            archive = stack.enter_context(open_zip(self.archive, "a zip file")) if self.archive else None
+            each = map if is_alone else stack.enter_context(ThreadPoolExecutor(allotted_cores())).map
+            for start in range(0, len(rows), _TRIED_AT_ONCE):
+                paths = self.paths(rows[start : start + _TRIED_AT_ONCE])
+                list(each(attempt, range(start, len(rows)), paths))
+        return dict(sorted(failures.items()))
 
     def _batch(
         self,
@@ -206,25 +241,60 @@ class ImageFiles:
         """
         batch = torch.empty((len(rows), self.shape[1], *size), dtype=torch.uint8)
         channels_last = batch.numpy().transpose(0, 2, 3, 1)
-        failures: Failures = {}
 
-        def fill(place: int, path: str) -> None:
-            try:
-                image = make(place, path, functools.partial(self._decode, path, archive))
-                channels_last[place] = np.atleast_3d(np.asarray(image))
-            except UnreadableImageError as error:
-                failures[path] = str(error)
+        def fill(place: int, path: str, decode: Callable[..., Image.Image]) -> None:
+            image = make(place, path, functools.partial(decode, self._flattened))
+            channels_last[place] = np.atleast_3d(np.asarray(image))
 
-        # A worker has one core.
-        is_alone = get_worker_info() is not None or max(self.size) < SIDE_FOR_THREADS
-        # Threads that leave `open_image` in another order than they entered would keep its filters on.
-        with ExitStack() as stack, warnings.catch_warnings():
-            archive = stack.enter_context(open_zip(self.archive, "a zip file")) if self.archive else None
-            each = map if is_alone else stack.enter_context(ThreadPoolExecutor(allotted_cores())).map
-            list(each(fill, range(len(rows)), self.paths(rows)))
-        if failures:
-            raise UnreadableImageError(dict(sorted(failures.items())))
+        if failures := self._each(rows, fill):
+            raise UnreadableImageError(failures)
         return batch
+
+    def _fingerprint(self, image: Image.Image) -> tuple[Any, ...]:
+        exact = np.asarray(image).astype("<u2").tobytes() if image.mode.startswith("I") else None
+        return fingerprint(flatten(image, 3, self.bits), exact)
+
+    def _stamp(self, path: str) -> int:
+        """It changes whenever the file's fingerprint could."""
+        with suppress(OSError):
+            stat = os.stat(self.archive or path)  # noqa: PTH116
+            state = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            return digest(ascii((*state, self.bits, self.rotate)).encode())
+        return 0
+
+    def survey(self, *, skips: bool) -> np.ndarray:
+        """The fingerprint of every file. Those of a large folder are cached, so it is decoded only once.
+
+        Args:
+            skips: Whether a file that cannot be read gets one from its name. Otherwise it is an error.
+        """
+        if self.fingerprints is not None:
+            return self.fingerprints
+        paths, table = self.paths(torch.arange(self.shape[0])), np.zeros(self.shape[0], _STAMPED)
+        is_new, cache = np.ones(len(paths), bool), None
+        if len(paths) >= _FEWEST_CACHED:
+            folder = Path(self.archive or os.path.commonprefix(paths)).absolute()  # noqa: RUF071
+            cache = cache_folder() / f"fingerprints-{digest(os.fsencode(folder)):016x}.npy"
+            table["stamp"] = np.fromiter(map(self._stamp, paths), np.uint64)
+            with suppress(OSError, ValueError, EOFError, IndexError):  # It is not there yet, or is damaged.
+                cached = np.load(cache)
+                found = cached[cached["stamp"].searchsorted(table["stamp"]) % max(len(cached), 1)]
+                table["image"], is_new = found["image"], found["stamp"] != table["stamp"]
+        rows, is_read = np.flatnonzero(is_new), ~is_new
+
+        def note(place: int, path: str, decode: Callable[..., Any]) -> None:
+            table["image"][rows[place]], is_read[rows[place]] = decode(self._fingerprint), True
+
+        failures = self._each(torch.from_numpy(rows), note)
+        if cache and is_read[rows].any():
+            with suppress(FileError), atomic_write(cache, durable=False) as file:  # It only saves time.
+                np.save(file, table[is_read][table["stamp"][is_read].argsort()])
+        if failures and not skips:
+            raise UnreadableImageError(failures)
+        for row in np.flatnonzero(~is_read):
+            table["image"][row] = digest(os.fsencode("/".join(Path(paths[row]).parts[-2:]))), 0, 0, 0
+        self.fingerprints = table["image"].copy()
+        return self.fingerprints
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         return self._batch(rows, self.size, lambda place, path, decode: self._fit(decode()))
@@ -236,7 +306,7 @@ class ImageFiles:
         crop = resized_crops(len(rows), size, generator)
 
         def make(place: int, path: str, decode: Callable[[], Image.Image]) -> Image.Image:
-            key = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}"  # noqa: PTH100
+            key = f"{os.path.abspath(path)}/{self.shape[1]}/{self.rotate}{self.bits or ''}"  # noqa: PTH100
             return crop(place, shrinking(self.archive or path, key, decode))
 
         return self._batch(rows, size, make)

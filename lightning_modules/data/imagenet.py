@@ -11,12 +11,12 @@ import torch
 from lightning_modules.data.image_files import ImageFiles
 from lightning_modules.data.image_folders import (
     Listing,
+    class_names,
     existing_folder,
     is_hidden,
     is_image,
     left_out_notes,
     list_classes,
-    shared_classes,
     subfolders,
 )
 from lightning_modules.data.splits import Split, Splits, check_path, check_url
@@ -201,15 +201,15 @@ def read_imagenet(
     val = _find_val(existing_folder(root))
     train = val.with_name("train")
     listings = {"train": list_classes(train, names_only=test_only)} if train.is_dir() else {}
-    listings["test"] = list_classes(val) if subfolders(val) else _list_flat(val)
-    classes = shared_classes(listings.values())
+    listings["test"] = list_classes(val, may_lack=True) if subfolders(val) else _list_flat(val)
+    classes = class_names(listings)
 
     def split(role: str, file_list: str | Path | None) -> Split:
         listing = listings[role]
         files = ImageFiles(
             listing.paths(), size=size, resize=resize, interpolation=interpolation, rotate=False
         )
-        whole = Split(files, listing.labels(), str(listing.folder))
+        whole = Split(files, listing.labels(classes), str(listing.folder))
         return _listed(whole, listing, file_list, f"data.{role}_list") if file_list else whole
 
     return Splits(

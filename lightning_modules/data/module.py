@@ -13,16 +13,12 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from lightning_modules.data.augmentation import Augmentation, check_augmentation
+from lightning_modules.data.fingerprints import Seen
 from lightning_modules.data.generated import GeneratedPool, PoolSampler
 from lightning_modules.data.image_files import INTERPOLATIONS, Failures, ImageFiles, Shrinking, SkippedFiles
+from lightning_modules.data.leaks import seen_in
 from lightning_modules.data.loader import Batches, EvalBatches, Loader, TrainBatches, refuse
-from lightning_modules.data.splits import (
-    Split,
-    Splits,
-    check_path,
-    missing_class_warnings,
-    narrow_range_warnings,
-)
+from lightning_modules.data.splits import Split, Splits, check_path, missing_class_notes
 from lightning_modules.runtime.processes import allotted_cores
 from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_list, check_number, check_size
 from ra_blocks.core.errors import InputError
@@ -197,12 +193,19 @@ class ImageData(LightningDataModule):
             raise InputError("data.phases change the crop's size, so they need data.resized_crop=true.")
         check_augmentation(self.augmentation, train.image_shape)
 
-        self.classes, self.notes = splits.classes, splits.notes
+        self.classes = splits.classes
+        self.notes = (
+            *splits.notes,
+            *missing_class_notes({"train": train, "test": splits.test}, self.classes),
+        )
+        self.warnings: list[str] = []
+        self.sources = {"train": train, "val": val, "test": splits.test}
+        """The splits as they were read, before any file was decoded or skipped."""
+        is_surveyed = isinstance(train.images, ImageFiles) and train.images.fingerprints is not None
+        self.seen: Seen | None = seen_in(self.sources) if is_surveyed else None
         self._skipped = SkippedFiles(set(without), check_bool("data.skip_unreadable", skip_unreadable))
         self.train_split = self._skipped.for_training(train, is_streamed=self.augmentation.resized_crop)
         self.val_split, self.test_split = map(self._skipped.for_scoring, (val, splits.test))
-        self.warnings = narrow_range_warnings(self.test_split)
-        self.warnings += missing_class_warnings({"train": train, "test": splits.test}, self.classes)
         self._pool_checksum = generated.check(train.image_shape, len(self.classes)) if generated else None
 
         self.on_unreadable: Callable[[Failures], None] = refuse
@@ -226,8 +229,10 @@ class ImageData(LightningDataModule):
 
     @property
     def details(self) -> dict[str, Any]:
-        """What a checkpoint's header should say of these images."""
-        return {}
+        """What a checkpoint's header says of a folder: which images were used, and their bit depth."""
+        details = {"seen": self.seen and self.seen.to_header()}
+        details["bits"] = getattr(self.sources["train"].images, "bits", None)
+        return {key: value for key, value in details.items() if value}
 
     def fingerprints(self) -> dict[str, str | None]:
         """A checksum of each split and of the generated images, which does not depend on their paths."""
@@ -309,11 +314,6 @@ class ImageData(LightningDataModule):
         if self.trainer is None:
             return 0, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-
-    def prepare_data(self) -> None:
-        """Log `warnings`, which name a missing class, or images that use little of their range."""
-        for warning in self.warnings:
-            logger.warning("%s", warning)
 
     def setup(self, stage: str) -> None:
         """Check before Lightning asks for a loader. An error there would leave DataLoader patched."""

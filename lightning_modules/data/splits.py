@@ -11,21 +11,18 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from ra_blocks.core.arguments import check_int, check_number, some_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import as_stored
-from ra_blocks.core.seeds import stratified_sample
+from ra_blocks.core.seeds import seeded_generator, stratified_sample
 
 MAX_SIDE_IN_MEMORY = 128
 MAX_BYTES_IN_MEMORY = 4 * 2**30
 MAX_BYTES_ON_GPU = 2**28
-
-_RANGE_SAMPLE = 32
-_FEWEST_LEVELS = 65
-"""Data of up to 14 bits in a 16-bit file spans fewer of the 256 levels."""
 
 
 class ImageStore(Protocol):
@@ -40,8 +37,42 @@ class ImageStore(Protocol):
     def __getitem__(self, rows: Tensor, /) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class Resized:
+    """An `ImageStore` of another one's images, stretched to `size` as they are asked for."""
+
+    images: ImageStore
+    size: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.images.shape[:2], *self.size)
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor:
+        return (
+            F.interpolate(self.images[rows].float(), self.size, mode="bilinear", antialias=True)
+            .round()
+            .byte()
+        )
+
+
 def from_channels_last(images: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(images.transpose(0, 3, 1, 2), order="C"))
+
+
+def _stratified_groups(groups: Tensor, labels: Tensor, count: int, seed: int) -> Tensor:
+    """Some groups, but never all, with about `count` images. Each counts for the class of its first image."""
+    names, first, sizes = np.unique(groups.numpy(), return_index=True, return_counts=True)
+    order = torch.randperm(len(names), generator=seeded_generator(seed, "groups")).numpy()
+    order = order[labels.numpy()[first[order]].argsort(kind="stable")]
+    order = order[names[order] >= 0]
+    names, classes, sizes = names[order], labels.numpy()[first[order]], sizes[order]
+    totals = np.bincount(classes, sizes)
+    # As in `stratified_sample`, the order of the quantiles within the classes draws on all in proportion.
+    quantiles = (sizes.cumsum() - sizes / 2 - (totals.cumsum() - totals)[classes]) / totals[classes]
+    order = quantiles.argsort(kind="stable")
+    taken = max((sizes[order].cumsum() - sizes[order] / 2 <= count).sum(), 1)
+    return torch.from_numpy(names[order[: min(taken, len(first) - 1)]])
 
 
 @dataclass(frozen=True)
@@ -56,6 +87,8 @@ class Split:
         labels: A tensor with the class number of each image in the split. It is stored as int64.
         origin: A few words on where the images come from, for messages and records.
         rows: The rows of `images` that belong to this split, in the order of `labels`. `None` means all.
+        groups: A tensor with a number for each image, such as that of its patient. `divide` keeps the images
+            of one number together, and never holds out those with -1.
 
     Examples:
         >>> import torch
@@ -73,6 +106,7 @@ class Split:
     labels: Tensor
     origin: str = "given images"
     rows: Tensor | None = None
+    groups: Tensor | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.images, np.ndarray | list | tuple) or not isinstance(self.labels, Tensor):
@@ -88,6 +122,10 @@ class Split:
         count = self.images.shape[0] if self.rows is None else len(self.rows)
         if count == 0 or self.labels.shape != (count,):
             raise InputError(f"{self.origin}: {count} images with labels of shape {list(self.labels.shape)}.")
+        if self.groups is not None and getattr(self.groups, "shape", None) != (count,):
+            raise InputError(
+                f"{self.origin}: groups must be a tensor with a number for each of {count} images."
+            )
         object.__setattr__(self, "labels", self.labels.long())
 
     def __len__(self) -> int:
@@ -121,13 +159,15 @@ class Split:
             indices: The positions of the images in this split, in the order wanted.
             origin: A few words that describe the new split.
         """
-        return Split(self.images, self.labels[indices], origin, self.store_rows(indices))
+        groups = None if self.groups is None else self.groups[indices]
+        return Split(self.images, self.labels[indices], origin, self.store_rows(indices), groups)
 
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
         """Hold some images out, in proportion to the classes.
 
         Args:
-            count: The number of images to hold out. At least one must be left on each side.
+            count: The number of images to hold out. At least one must be left on each side. With `groups`,
+                it is met as nearly as whole groups allow.
             seed: The seed that chooses them.
 
         Returns:
@@ -136,7 +176,15 @@ class Split:
         if not 0 < count < len(self):
             raise InputError(f"Cannot hold out {count} of the {len(self)} images of {self.origin}.")
         held = torch.zeros(len(self), dtype=torch.bool)
-        held[stratified_sample(self.labels, count, seed)] = True
+        if self.groups is None:
+            held[stratified_sample(self.labels, count, seed)] = True
+        else:
+            held = torch.isin(self.groups, _stratified_groups(self.groups, self.labels, count, seed))
+        if held.all() or not held.any():
+            raise InputError(
+                f"Cannot hold out any image of {self.origin}, since all are of one group or copies of one "
+                "image. Add images, or correct data.group."
+            )
         return (
             self.subset((~held).nonzero()[:, 0], self.origin),
             self.subset(held.nonzero()[:, 0], f"held out of {self.origin}"),
@@ -263,27 +311,14 @@ class Splits:
         return dataclasses.replace(self, train=train, val=val)
 
 
-def narrow_range_warnings(split: Split) -> list[str]:
-    """A warning if the images use so little of their range that a budget is not what it seems."""
-    rows = torch.linspace(0, len(split) - 1, min(len(split), _RANGE_SAMPLE)).long()
-    low, high = map(int, split.take(rows).aminmax())
-    if not 0 < high - low < _FEWEST_LEVELS:
-        return []
-    return [
-        f"The images of {split.origin} use a sliver of their range: in {len(rows)} of them, the darkest "
-        f"value is {low} of 255 and the brightest {high}. A budget is then a far larger share of the signal. "
-        "If they are 12-bit data in 16-bit files, scale them to the whole range."
-    ]
-
-
-def missing_class_warnings(splits: Mapping[str, Split], classes: list[str]) -> list[str]:
-    """A warning for each of the named `splits` that lacks some of the `classes`."""
+def missing_class_notes(splits: Mapping[str, Split], classes: list[str]) -> tuple[str, ...]:
+    """A line for each of the named `splits` that lacks some of the `classes`."""
     found = []
     for name, split in splits.items():
         counts = split.labels.bincount(minlength=len(classes)).tolist()
         if absent := [repr(own) for own, count in zip(classes, counts, strict=True) if not count]:
             found.append(f"The {name} split has no image of {len(absent)} class(es): {some_of(absent)}.")
-    return found
+    return tuple(found)
 
 
 class Indexed(Dataset[Any]):

@@ -4,18 +4,22 @@ import dataclasses
 import gzip
 import inspect
 import json
+import logging
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits
+from lightning_modules.data import Augmentation, GeneratedPool, ImageData, Phase, Split, Splits, read_folder
+from lightning_modules.data.augmentation import allows_flips
 from lightning_modules.data.cifar import read_cifar10_1
+from lightning_modules.data.fingerprints import Seen
 from lightning_modules.data.image_files import ImageFiles, paths_of
+from lightning_modules.data.leaks import after, seen_in
 from lightning_modules.jobs.sections import Values, call, instantiate, locate, named_targets
 from lightning_modules.runtime.processes import Placement, from_first
 from ra_blocks.core.arguments import check_list, check_mapping
@@ -27,8 +31,12 @@ from ra_blocks.core.errors import (
     file_errors,
 )
 from ra_blocks.core.files import atomic_write, check_format, unreadable
-from ra_blocks.core.folders import FORMAT_VERSION
+from ra_blocks.core.folders import FORMAT_VERSION, RunFolder
 from ra_blocks.evaluation.schema import DataRecord
+from ra_blocks.models.loading import read_saved_model
+from ra_blocks.records.reading import read_config
+
+logger = logging.getLogger("ra_blocks")
 
 _AUGMENTATION_KEYS = {field.name for field in dataclasses.fields(Augmentation)}
 _BATCHING_KEYS = {
@@ -46,6 +54,12 @@ _BATCHING_KEYS = {
 """These go to `ImageData` as they are."""
 _SHARED_KEYS = _AUGMENTATION_KEYS | _BATCHING_KEYS | {"cifar10_1", "generated", "phases"}
 """Those of conf/shared/data.yaml. All others are the reader's."""
+
+_READ_AGAIN = {
+    f"lightning_modules.data.read_{name}"
+    for name in ("folder", "digits", "mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet")
+}
+"""The readers whose data is read once more to learn what a run trained on. ImageNet would take hours."""
 
 MOST_GONE = 0.01
 """Up to this share of the files, or ten of them, may go. With more, it is other data."""
@@ -84,6 +98,14 @@ class DataConfig:
         """With those of `options` that the config has and leaves at null."""
         return self.with_options(**{k: v for k, v in options.items() if self.options.get(k, 0) is None})
 
+    def takes(self, key: str) -> bool:
+        """Whether the reader has this parameter."""
+        return key in inspect.signature(self.reader).parameters
+
+    def by_position(self) -> Self:
+        """With the splits that releases 0.1 and 0.2 made."""
+        return self.with_options(by_position=True) if self.reader is read_folder else self
+
     def reader_options(self) -> Values:
         """The reader's own keys, and the shared ones that it asks for by name."""
         withheld = {"_target_", *_SHARED_KEYS} - inspect.signature(self.reader).parameters.keys()
@@ -95,7 +117,7 @@ class DataConfig:
         No `_target_` among the reader's options is built, since `ra eval` takes those from a run's folder.
         """
         reader, options = self.reader, self.reader_options()
-        if test_only and "test_only" in inspect.signature(reader).parameters:
+        if test_only and self.takes("test_only"):
             options["test_only"] = True
         if options.get("root", "") is None:
             raise MissingFileError("data.root is not set. Add data.root=DIR.")
@@ -116,17 +138,21 @@ class DataConfig:
     def augmentation(self) -> Augmentation:
         settings = {key: value for key, value in self.options.items() if key in _AUGMENTATION_KEYS}
         targets = named_targets("data.transforms", settings.get("transforms"))
+        settings["flip"] = settings.get("flip") or False
         settings["transforms"] = [instantiate(key, section) for key, section in targets.items()]
         return _ConfiguredAugmentation(**settings, config=self)
 
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = check_list("data.phases", self.options.get("phases") or ())
+        splits, config = splits or self.read(), self
+        if self.options.get("flip", False) is None:
+            config = self.with_options(flip=allows_flips(splits.classes))
         return ImageData(
-            augmentation=self.augmentation(),
+            augmentation=config.augmentation(),
             phases=[call(Phase, "data.phases", phase) for phase in phases],
             generated=self.pool(),
-            splits=splits or self.read(),
+            splits=splits,
             seed=seed,
             without=without,
             **{key: value for key, value in self.options.items() if key in _BATCHING_KEYS},
@@ -141,15 +167,6 @@ class _ConfiguredAugmentation(Augmentation):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DataConfig.augmentation, (self.config,)
-
-
-def _paths(splits: Splits) -> dict[str, list[str]] | None:
-    paths = {}
-    for name, split in splits.present().items():
-        if not isinstance(split.images, ImageFiles):
-            return None
-        paths[name] = paths_of(split)
-    return paths
 
 
 def _checksum(path: str) -> int | None:
@@ -167,6 +184,10 @@ class FileList:
         files: The label of each file in each split, in order.
         checksums: Those of a few files.
         shape: That of an image, which a reader may have chosen by the files that it found.
+        bits: The same for the depth of 16-bit files.
+        groups: Those of the training images.
+        left_out: The files of a folder that are in no split, since they resemble those of another.
+        seen: The fingerprints of a folder's images, for the run's later evaluations.
         skipped: The files that the run has begun or resumed without. It keeps to that if they are mended.
         is_saved: Whether it comes from a run's folder.
     """
@@ -175,48 +196,69 @@ class FileList:
     files: dict[str, list[tuple[str, int]]]
     checksums: dict[str, int | None]
     shape: tuple[int, ...]
-    skipped: tuple[str, ...] = ()
+    bits: int | None = None
+    groups: list[int] | None = None
+    left_out: Collection[str] = ()
+    seen: Seen | None = None
+    skipped: Collection[str] = ()
     is_saved: bool = False
 
     @classmethod
     def of(cls, splits: Splits) -> Self | None:
         """`None` unless all images are files."""
-        if (paths := _paths(splits)) is None:
+        present = splits.present()
+        stores = [split.images for split in present.values() if isinstance(split.images, ImageFiles)]
+        if len(stores) < len(present):
             return None
-        shared = os.path.commonprefix([path for listed in paths.values() for path in listed])  # noqa: RUF071
+        paths = {name: paths_of(split) for name, split in present.items()}
+        used = {path for listed in paths.values() for path in listed}
+        surveyed = (store for store in stores if store.fingerprints is not None)
+        others = {path for store in surveyed for path in store.paths(torch.arange(store.shape[0]))} - used
+        shared = os.path.commonprefix([*used, *others])  # noqa: RUF071
         root, files = shared[: shared.rfind(os.sep) + 1], {}
         checksums: dict[str, int | None] = {}
-        for name, split in splits.present().items():
+        for name, split in present.items():
             files[name] = list(zip((p[len(root) :] for p in paths[name]), split.labels.tolist(), strict=True))
             checksums |= {files[name][i][0]: _checksum(paths[name][i]) for i in split.sampled().tolist()}
-        return cls(root, files, checksums, tuple(splits.test.image_shape))
+        groups = None if splits.train is None or splits.train.groups is None else splits.train.groups.tolist()
+        left_out = sorted(path[len(root) :] for path in others)
+        return cls(root, files, checksums, splits.test.image_shape, stores[0].bits, groups, left_out)
 
-    def save(self, path: Path, skipped: Collection[str]) -> None:
-        content = {"format_version": FORMAT_VERSION, "files": self.files, "checksums": self.checksums}
-        content |= {"shape": self.shape, "skipped": sorted(file.removeprefix(self.root) for file in skipped)}
+    def save(self, path: Path, data: ImageData) -> None:
+        content = {
+            key: getattr(self, key) for key in ("files", "checksums", "shape", "bits", "groups", "left_out")
+        }
+        content["skipped"] = sorted(file.removeprefix(self.root) for file in data.skipped)
+        content |= {"format_version": FORMAT_VERSION, "seen": data.seen and data.seen.to_text()}
         with atomic_write(path) as file:
             file.write(gzip.compress(json.dumps(content).encode(), compresslevel=3))
 
+    @classmethod
     @file_errors()
-    def as_saved_in(self, path: Path) -> Self:
-        """The list in `path`, for files that now lie where these do."""
+    def load(cls, path: Path, root: str = "") -> Self:
+        """The list in `path`, for files that now lie in `root`."""
         try:
             content = json.loads(gzip.decompress(path.read_bytes()))
         except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
             raise unreadable(path, "a list of files", error, "Remove it.") from None
         check_format(path, content, FORMAT_VERSION)
         files = {name: [(file, label) for file, label in listed] for name, listed in content["files"].items()}
-        shape, skipped = tuple(content["shape"]), tuple(content["skipped"])
-        return type(self)(self.root, files, content["checksums"], shape, skipped, is_saved=True)
-
-    def gone_from(self, now: "FileList") -> set[str]:
-        """The paths that `now` lacks, if that is all that sets the two apart, and they are few."""
-        before, after = (
-            {entry for listed in each.files.values() for entry in listed} for each in (self, now)
+        rest = {key: content[key] for key in ("bits", "groups", "left_out", "skipped") if key in content}
+        seen = Seen.from_text(content["seen"]) if content.get("seen") else None
+        return cls(
+            root, files, content["checksums"], tuple(content["shape"]), **rest, seen=seen, is_saved=True
         )
-        is_few = len(before - after) <= max(MOST_GONE * len(before), 10)
-        is_same = after <= before and self.files.keys() == now.files.keys()
-        return {self.root + file for file, _ in before - after} if is_few and is_same else set()
+
+    def gone_from(self, now: "FileList") -> set[str] | None:
+        """The paths that `now` lacks. It is `None` if they are many, or if more sets the two apart."""
+        before, after = (
+            dict(entry for listed in each.files.values() for entry in listed) for each in (self, now)
+        )
+        new = {file for file, label in after.items() if before.get(file) != label}.difference(self.left_out)
+        gone = before.keys() - after.keys() - set(now.left_out)
+        is_few = len(gone) <= max(MOST_GONE * len(before), 10)
+        is_same = not new and self.files.keys() == now.files.keys()
+        return {self.root + file for file in gone} if is_few and is_same else None
 
     def holds_but_for(self, skipped: Collection[str]) -> bool:
         """Whether the files with a checksum are as they were."""
@@ -229,8 +271,9 @@ class FileList:
         for name, split in splits.present().items():
             assert isinstance(split.images, ImageFiles)
             files, labels = zip(*self.files[name], strict=True)
-            images = split.images.with_paths([self.root + file for file in files])
-            restored[name] = Split(images, torch.tensor(labels), split.origin)
+            images = split.images.with_paths([self.root + file for file in files], self.bits)
+            groups = torch.tensor(self.groups) if name == "train" and self.groups else None
+            restored[name] = Split(images, torch.tensor(labels), split.origin, groups=groups)
         return dataclasses.replace(splits, **restored)  # type: ignore[arg-type]
 
 
@@ -238,12 +281,9 @@ def as_begun(splits: Splits, saved: Path | None) -> tuple[Splits, FileList | Non
     """The splits that the run with the list `saved` began with, their list, and the files that are gone."""
     now = FileList.of(splits)
     if now is not None and saved is not None and saved.is_file():
-        begun = now.as_saved_in(saved)
-        skipped = {begun.root + file for file in begun.skipped}
-        if gone := begun.gone_from(now):
-            return begun.splits_like(splits), begun, gone | skipped
-        if begun.files == now.files:
-            return splits, begun, skipped
+        begun = FileList.load(saved, now.root)
+        if (gone := begun.gone_from(now)) is not None:
+            return begun.splits_like(splits), begun, gone | {begun.root + file for file in begun.skipped}
     return splits, now, set()
 
 
@@ -263,29 +303,79 @@ class RunData:
 
     def save_files(self, path: Path) -> None:
         if self.files:
-            self.files.save(path, self.module.skipped)
+            self.files.save(path, self.module)
 
 
-def _read(config: DataConfig, seed: int, saved: Path | None) -> RunData:
+def _read(config: DataConfig, seed: int, saved: Path | None, init_from: str | None = None) -> RunData:
     config.pool()  # A wrong path or setting should not have to wait for a long read.
     config.augmentation()
     splits, files, gone = as_begun(config.read(), saved)
     if files and gone and files.shape != tuple(splits.test.image_shape):
         begun = config.with_defaults(channels=files.shape[0], size=list(files.shape[1:]))
         splits, files, gone = as_begun(begun.read(), saved)
+    earlier = None
+    if init_from is not None and getattr(splits.test.images, "fingerprints", None) is not None:
+        weights = read_saved_model(init_from, infer=False)
+        run = RunFolder.of_checkpoint(weights.path)
+        if earlier := seen_by(weights.header, run):
+            splits = after(splits, earlier, init_from)
+            files = FileList.of(splits)
+        elif "epoch" in weights.header and weights.header.get("classes") == splits.classes:
+            logger.warning(
+                "Nothing says which images %s was trained on. If some of these test images were among them, "
+                "the figures will be too high.",
+                init_from,
+            )
     data = config.build(seed, splits, gone)
+    if files and files.is_saved:
+        data.seen = files.seen
+    elif data.seen and earlier:
+        data.seen = data.seen.after(earlier)
     lacks_files = files and files.is_saved and data.skipped and files.holds_but_for(data.skipped)
     return RunData(data, files, bool(lacks_files))
 
 
+def seen_by(header: Mapping[str, Any], run: RunFolder | None) -> Seen | None:
+    """The images behind a checkpoint with this `header`, which may lie in a `run`. `None` means not known.
+
+    A run on a published set keeps no fingerprints, and nor did releases 0.1 and 0.2. Its data is read again,
+    and must still have the run's checksums.
+    """
+    if "seen" in header:
+        listed = FileList.load(run.files).seen if run and run.files.is_file() else None
+        return listed or Seen.from_header(check_mapping("The checkpoint's entry `seen`", header["seen"]))
+    record = read_config(run.config) if run else {}
+    if run is None or (options := record.get("data", {})).get("_target_") not in _READ_AGAIN:
+        return None
+    # Code that a file names is never run.
+    unneeded = dict.fromkeys(("transforms", "generated", "cache")) | {"download": False}
+    config = DataConfig(options | {key: value for key, value in unneeded.items() if key in options})
+    try:
+        data = _read(config.by_position(), 0, run.files)
+    except InputError:
+        return None
+    now, then = data.module.fingerprints(), record.get("found", {}).get("data", {})
+    is_same = data.lacks_files or all(now[name] == then.get(name) for name in ("train", "val"))
+    return seen_in(data.module.sources) if is_same else None
+
+
 def read_data(
-    config: DataConfig, seed: int, saved: Path | None, placement: Placement, init_from: str | None = None
+    config: DataConfig,
+    seed: int,
+    saved: Path | None,
+    placement: Placement,
+    init_from: str | None = None,
 ) -> RunData:
-    """The first process reads for all. `saved` is where earlier work would have its list of files."""
+    """The first process reads for all.
+
+    Args:
+        saved: Where earlier work would have its list of files.
+        init_from: The initial weights. The images of a folder that they have seen are not scored.
+    """
     own: list[RunData] = []
 
     def for_all() -> RunData | None:
-        own.append(_read(config, seed, saved))
+        own.append(_read(config, seed, saved, init_from))
         return own[0] if own[0].files else None
 
     try:
@@ -297,4 +387,4 @@ def read_data(
             f"{error} Or set data.skip_unreadable=true. The run has begun, so if you restore the file, "
             "it must be the original image."
         ) from None
-    return own[0] if own else shared or _read(config, seed, saved)
+    return own[0] if own else shared or _read(config, seed, saved, init_from)

@@ -69,8 +69,13 @@ def test_size_and_channels_come_from_the_images(tmp_path):
     for index, size in enumerate([(20, 30), (24, 24), (500, 400), (26, 90), (22, 22), (28, 40)]):
         (folder := tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
         Image.new("L", size).save(folder / f"{index}.png")
-    assert read_folder(tmp_path).test.image_shape == (1, 24, 24)
-    assert everything(read_folder(tmp_path, size=[8, 12], channels=3).test).shape == (1, 3, 8, 12)
+    assert read_folder(tmp_path, test_share=1).test.image_shape == (1, 24, 24)
+    assert everything(read_folder(tmp_path, size=[8, 12], channels=3, test_share=1).test).shape == (
+        6,
+        3,
+        8,
+        12,
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,16 +93,39 @@ def test_which_folder_serves_what(tmp_path, folders, serves):
     }
 
 
-def test_without_split_folders_the_split_is_seeded_stratified_and_disjoint(tmp_path):
+def test_without_split_folders_the_split_is_seeded_and_disjoint(tmp_path):
     root = class_folders(tmp_path, ["all"], ["car", "train"], count=25) / "all"
-    one, again, other = (read_folder(root, split_seed=seed).with_validation() for seed in (0, 0, 1))
-    assert [split.labels.bincount().tolist() for split in one.present().values()] == [
-        [18, 18],
-        [2, 2],
-        [5, 5],
-    ]
+    one, again, other = (read_folder(root, split_seed=seed).with_validation(4) for seed in (0, 0, 1))
+    assert one.val.labels.bincount().tolist() == [2, 2]
     assert sorted(torch.cat([split.rows for split in one.present().values()]).tolist()) == list(range(50))
     assert torch.equal(one.test.rows, again.test.rows) and not torch.equal(one.test.rows, other.test.rows)
+
+
+def test_a_split_may_lack_classes_and_keeps_their_numbers(tmp_path):
+    class_folders(tmp_path, ["train", "val", "test"], "abc", count=1)
+    shutil.rmtree(tmp_path / "val/b")
+    (tmp_path / "test/a/0.png").unlink()
+    assert [split.labels.tolist() for split in read_folder(tmp_path).present().values()] == [
+        [0, 1, 2],
+        [0, 2],
+        [1, 2],
+    ]
+    ordered = read_folder(tmp_path, classes=["c", "unseen", "a", "b"])
+    assert ordered.classes[0] == "c" and ordered.train.labels.tolist() == [2, 3, 0]
+    with pytest.raises(InputError, match=r"has 'b', which data\.classes lacks"):
+        read_folder(tmp_path, classes=["c", "a"])
+
+
+def test_splits_under_other_names(tmp_path):
+    folders = {"train_dir": "Final_Training/Images", "test_dir": "Final_Test/Images"}
+    root = class_folders(tmp_path / "signs", folders.values())
+    with pytest.raises(InputError, match=" ".join(f"data.{key}={name}" for key, name in folders.items())):
+        read_folder(root)
+    splits = read_folder(root, **folders)
+    assert (splits.train.origin, splits.test.origin) == tuple(str(root / name) for name in folders.values())
+    inner = (root / folders["test_dir"]).rename(root / folders["train_dir"] / "later")
+    splits = read_folder(inner.parent, test_dir="later")
+    assert (splits.classes, len(splits.train), splits.test.origin) == (["cat", "dog"], 12, str(inner))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +140,7 @@ def test_without_split_folders_the_split_is_seeded_stratified_and_disjoint(tmp_p
         (lambda root: (root / "train/cat/link.png").symlink_to("gone"), r"link\.png \(.*No such file"),
         (lambda root: (root / "train/cat/loop").symlink_to(root / "train/cat"), "leads back"),
         (lambda root: (root / "train/bird").mkdir(), "'bird' has no images"),
-        (lambda root: (root / "test/dog").rename(root / "test/dogs"), "train has 'dog'.*test has 'dogs'"),
+        (lambda root: (root / "test/dog").rename(root / "test/dogs"), "test has 'dogs', which .*train lacks"),
         (lambda root: save_image(root / "train/stray.png"), r"stray\.png is in no class"),
         (lambda root: save_image(root / "val/flat.png"), "val has no class folders"),
         (lambda root: [shutil.rmtree(root / split / "dog") for split in ("train", "test")], "two classes"),

@@ -1,7 +1,9 @@
 """Input that could be read in a way that its owner does not expect."""
 
 import shutil
+import struct
 import unicodedata
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -19,41 +21,75 @@ from lightning_modules.data import (
     read_folder,
     read_image_list,
 )
+from lightning_modules.data.cifar import CIFAR10_CLASSES
 from lightning_modules.data.transforms import rotated
 from lightning_modules.jobs.compose import load_config
-from ra_blocks import InputError, NetworkSpec, Result, evaluate
+from lightning_modules.jobs.datasets import DataConfig
+from ra_blocks import InputError, NetworkSpec, evaluate
 from ra_blocks.core.text import read_json, read_yaml
 from ra_blocks.search import load_space
 
 
-@pytest.mark.parametrize(
-    ("names", "note"),
-    [
-        (["1", "2", "10"], "in alphabetical order, so label 1 is '10' and not '2'"),
-        (["class2", "class11"], "label 0 is 'class11' and not 'class2'"),
-        (["01", "02", "10"], None),
-    ],
-)
-def test_the_order_of_numbered_folders_is_said(names, note):
-    notes = read_folder(class_folders(Path("d"), classes=names, count=1)).notes
-    assert len(notes) == bool(note) and all(note in line for line in notes)
+def deep_folder(root, bits, shift=0):
+    for seed, path in enumerate(sorted(class_folders(Path(root), suffix="tif").glob("*/*/*"))):
+        values = pixels(8, 8, seed=seed + shift).astype(np.uint32) * (2**bits - 1) // 255
+        Image.fromarray((values >> 4 * (path.parent.name == "cat")).astype(np.uint16)).save(path)
+    return root
 
 
-@pytest.mark.parametrize(("bits", "is_warned"), [(12, True), (16, False)])
-def test_a_sliver_of_the_bit_depth_stays_on_record(ra, bits, is_warned):
-    for path in class_folders(Path("d"), suffix="tif").glob("*/*/*"):
-        Image.fromarray(pixels(8, 8).astype(np.uint16) << (bits - 8)).save(path)
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_the_bit_depth_is_that_of_the_whole_folder(bits):
+    test = read_folder(deep_folder("d", bits)).test
+    assert [int(test.take(torch.arange(6) + start).max()) for start in (0, 6)] == [16, 255]
+    assert read_folder("d", bits=16).test.take(torch.arange(12)).max() == round((2**bits - 1) / 257)
+    with pytest.raises(InputError, match=f"data.bits={bits}"):
+        read_folder("d", bits=9)
+
+
+def test_an_evaluation_keeps_the_runs_bit_depth(ra):
     short = [*TINY_MODEL, "trainer.max_steps=1", "eval.suite=pgd", "output_dir=run"]
-    printed = ra("train", "data=folder", "data.root=d", *short)
-    assert ("a sliver" in printed.out + printed.err) == is_warned
-    assert any("a sliver" in line for line in Result.load("run/result.json").warnings) == is_warned
+    assert "as 12-bit" in ra("train", "data=folder", f"data.root={deep_folder('d', 12)}", *short).out
+    command = ["eval", "checkpoint=run", "suite=pgd", "steps=1", "checks=none"]
+    assert "as 12-bit" in ra(*command, f"data.root={deep_folder('dim', 10, 50)}").out
+    ra(*command, f"data.root={deep_folder('deep', 14, 100)}", fails="data.bits=14")
+
+
+def test_twelve_bit_colour_is_refused():
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0))
+    data = chunk(b"IDAT", zlib.compress(struct.pack(">B3H", 0, 4095, 2000, 0)))
+    (class_folders(Path("d")) / "test/cat/0.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + data + chunk(b"IEND", b"")
+    )
+    with pytest.raises(InputError, match="12-bit colour"):
+        read_folder("d")
 
 
 def test_a_class_that_a_split_lacks_is_named(digits):
     test = digits.test.subset((digits.test.labels != 7).nonzero()[:, 0], "no sevens")
     splits = type(digits)(classes=digits.classes, train=digits.train, test=test)
-    assert list(ImageData(splits).warnings) == ["The test split has no image of 1 class(es): '7'."]
-    assert not ImageData(digits).warnings
+    assert ImageData(splits).notes == ("The test split has no image of 1 class(es): '7'.",)
+    assert not ImageData(digits).notes
+
+
+@pytest.mark.parametrize(
+    ("classes", "words", "flips"),
+    [
+        (["left", "right"], [], False),
+        (["left", "right"], ["data.flip=true"], True),
+        (CIFAR10_CLASSES, [], True),
+        (CIFAR10_CLASSES, ["data.flip=false"], False),
+        (["n01440764", "n01443537"], [], True),
+    ],
+)
+def test_a_folder_is_flipped_only_if_its_classes_are_known(classes, words, flips):
+    class_folders(Path("d"), classes=classes, count=2)
+    config = DataConfig.parse(load_config("train", ["data=folder", "data.root=d", *words])["data"])
+    assert config.build(0).augmentation.describe() == "crop with an eighth of padding" + ", flip" * flips
 
 
 def test_an_accuracy_that_is_only_the_majoritys_share():
