@@ -56,9 +56,9 @@ class SearchConfig(Section):
     algorithm: list[str]
     options: Values
     objective: Text | None
-    queries: Positive
+    queries: Annotated[Positive, Field(le=1_000_000)]
     seed: Annotated[int, Field(strict=True, ge=0)]
-    seeds: Positive
+    seeds: Annotated[Positive, Field(le=20_000)]
     workers: Positive
     output_dir: str
     training: list[str] = Field(exclude=True)

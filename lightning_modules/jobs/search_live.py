@@ -6,11 +6,12 @@ import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, cast
 
 from lightning_modules.callbacks.history import StopIfBehind, best_by_epoch
+from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.build import Job, build
 from lightning_modules.jobs.compose import load_config
 from lightning_modules.jobs.config import Score, TrainConfig
@@ -21,8 +22,8 @@ from lightning_modules.jobs.search import SearchConfig, SearchLog, open_log, tra
 from lightning_modules.jobs.sections import Values
 from lightning_modules.jobs.sweep import JobFailed, attempt
 from lightning_modules.jobs.train import release_memory, train
-from lightning_modules.runtime.console import say, show_table, warn
-from ra_blocks import NetworkSpec, Result, cost
+from lightning_modules.runtime.console import say, show_table
+from ra_blocks import NetworkSpec, Result, cost, evaluate, load_model
 from ra_blocks.core.errors import InputError, MissingFileError, ResumableError
 from ra_blocks.core.folders import RunFolder, SearchFolder
 from ra_blocks.evaluation.result import metric_name
@@ -32,10 +33,11 @@ from ra_blocks.records.configs import Role, flatten, is_under, keys_with
 from ra_blocks.records.reading import read_history
 from ra_blocks.records.search_files import LiveSearchLog
 from ra_blocks.report.searches import trials_table
-from ra_blocks.search import Space, load_space, nares_space, ra_space
+from ra_blocks.search import Space, nares_space, ra_space
 from ra_blocks.search.algorithms import create_algorithm
-from ra_blocks.search.spaces import Vector, frozen
-from ra_blocks.search.table import check_objective, metrics_of
+from ra_blocks.search.sources import metrics_of
+from ra_blocks.search.spaces import Vector, frozen, read_space
+from ra_blocks.search.table import check_objective
 
 _FAILURES_TO_GIVE_UP = 5
 _TRIALS_BEFORE_STOPPING = 3
@@ -63,7 +65,13 @@ def run_live_search(config: SearchConfig, command: Command) -> None:
             "Start `ra search` once, without torchrun or srun. trainer.devices=N starts the rest."
         )
     base = training.network_spec(job.data.val_split.image_shape, len(job.data.classes))
-    space = _space(config, with_spec(training.model), base)
+    space = _space(config, with_spec(training.model), base, is_new=not begun)
+    fixed = [o for o in config.training if key_of(o) in (f"model.{entry}" for entry in space.choices)]
+    if fixed and not begun:
+        raise InputError(
+            f"{fixed[0]} would be ignored, since space={config.space} varies that. "
+            "Leave it out, or give space= a YAML file that does not list it among its choices."
+        )
     settings = _settings(config, job, space, objective, begun)
     show_splits(
         {name: job.data.splits[name] for name in ("train", "val")}, len(job.data.classes), job.data.notes
@@ -72,12 +80,15 @@ def run_live_search(config: SearchConfig, command: Command) -> None:
     with open_log(folder, settings, "trials", command=str(command), queries=config.queries) as log:
         job.run_data.save_files(folder.files)
         trials = Trials(log, space, overrides, config_dir, job.method.monitor, _epochs(job))
+        _review_trials(log, job)
         del job
         _search(config, trials)
 
     summary = trials_table(cast(LiveSearchLog, log.content))
     say()
     show_table(summary.header, summary.rows)
+    if not folder.best.exists():
+        raise InputError(f"No trial has an accuracy that can be trusted. `ra report {folder.path}` says why.")
     say(f"\n{summary.caption}\nWrote {folder.best} and {folder.front}")
     kept = [override for override in without(overrides, "eval.split") if override not in (*cheaper, *chosen)]
     say(f"Train and test the best with: {Command('train', [*kept, f'model.path={folder.best}'], config_dir)}")
@@ -116,7 +127,7 @@ def _epochs(job: Job) -> int:
     )
 
 
-def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec) -> Space:
+def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec, is_new: bool) -> Space:
     """Fields set under `model.` hold for every network, unless the space varies them."""
     if model.has_budget or model.retrofit:
         raise InputError(
@@ -133,7 +144,7 @@ def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec) -> Space:
         return nares_space(**budget, **fields)
     if not Path(str(config.space)).expanduser().exists():
         raise MissingFileError(f"space={config.space} is neither ra, nares nor a YAML file that exists.")
-    return load_space(str(config.space), base=base, **budget, **fields)
+    return read_space(str(config.space), base, config.params, config.macs, fields, is_new)
 
 
 def _without_model(overrides: Sequence[str], config_dir: str | None) -> list[str]:
@@ -215,14 +226,62 @@ class Trials:
             return trial | {"status": "failed", "value": None, "error": failure.args[1]}
         release_memory()
         objective, training = self.log.content["settings"]["objective"], result.context["training"]
-        status, value = "stopped" if training["stopped_early"] else "finished", metrics_of(result)[objective]
+        value, status = metrics_of(result)[objective], _status(result, objective)
         say(f"Trial {number} {status} with {objective} {value:.2%}")
         return trial | {
             "status": status,
             "value": value,
             "epochs": training["epochs"],
-            "seconds": training["seconds"],
+            "training_seconds": training.get("training_seconds"),
         }
+
+
+def _status(result: Result, objective: str) -> str:
+    if result.is_suspect and objective != "val_clean":
+        return "suspect"
+    return "stopped" if result.context["training"]["stopped_early"] else "finished"
+
+
+def _review_trials(log: SearchLog, job: Job) -> None:
+    """Make the trials of earlier releases comparable with new ones.
+
+    Those that a weaker `fast` scored are scored again, and the result joins their `evaluations`.
+    """
+    trials, objective = log.content["trials"], log.content["settings"]["objective"]
+    runs = ((t, RunFolder(log.folder.path / t["folder"])) for t in trials if "training_seconds" not in t)
+    earlier = [(trial, run, Result.load(run.result)) for trial, run in runs if run.result.is_file()]
+    is_weak = sum(bool(result.outdated) for _, _, result in earlier) == len(trials)
+    if is_weak and len(trials) >= log.content["queries"]:
+        return  # They were all scored alike, and no new one will join them.
+    for trial, run, result in earlier:
+        is_weaker = result.outdated and objective == "val_fast"
+        if is_weaker and not run.best.is_file():
+            trial["status"] = "outdated"
+            continue
+        if is_weaker:
+            result = _scored_again(run, result, job)
+            trial["value"] = result.robust_accuracy
+        trial["status"] = _status(result, objective)
+    log.save()
+
+
+def _scored_again(run: RunFolder, earlier: Result, job: Job) -> Result:
+    if not (file := run.evaluations / "fast-val.json").is_file():
+        say(f"Scoring {run.path} with today's fast, as new trials are.")
+        images, scoring = job.data.splits["val"], job.config.eval
+        result = evaluate(
+            load_model(run.path).to(job.placement.device),
+            NamedSplit.of(images, job.data.classes),
+            images.labels,
+            eps=scoring.main.eps,
+            norm=scoring.main.norm,
+            samples=earlier.samples,
+            seed=job.config.seed,
+            batch_size=scoring.batch_size,
+            **scoring.main.options,
+        )
+        replace(result, context=earlier.context).save(file)
+    return Result.load(file)
 
 
 def _ends_the_search(error: Exception) -> bool:
@@ -232,10 +291,9 @@ def _ends_the_search(error: Exception) -> bool:
 
 def _search(config: SearchConfig, runner: Trials) -> None:
     log, trials = runner.log, runner.log.content["trials"]
-    known = {frozen(trial["vector"]): trial["value"] for trial in trials}
+    known = {frozen(trial["vector"]): trial for trial in trials}
     if known:
         say(f"Going on after {len(known)} trial(s).")
-        _warn_of_outdated_trials(log)
     # Built as it was at first, so that a search that is extended asks the same first questions.
     first = {"queries": trials[0]["of"] if trials else config.queries, "seed": config.seed}
     algorithm = create_algorithm(config.algorithm[0], runner.space, **first | config.options)
@@ -244,28 +302,22 @@ def _search(config: SearchConfig, runner: Trials) -> None:
     while len(trials) < config.queries and (vector := algorithm.ask()) is not None:
         if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
             trials.append(runner.run(vector) | {"of": config.queries})
-            known[vector] = trials[-1]["value"]
+            known[vector] = trials[-1]
             log.save()
             _write_outcome(log, runner.space)
-            if len(known) == _FAILURES_TO_GIVE_UP and set(known.values()) == {None}:
+            if len(known) == _FAILURES_TO_GIVE_UP and _all_failed(trials):
                 break
-        algorithm.tell(vector, known[vector])
-    if set(known.values()) == {None}:
+        algorithm.tell(vector, None if known[vector]["status"] == "suspect" else known[vector]["value"])
+    if _all_failed(trials):
         _give_up(log)
 
 
-def _warn_of_outdated_trials(log: SearchLog) -> None:
-    files = (RunFolder(log.folder.path / trial["folder"]).result for trial in log.content["trials"])
-    if (first := next(filter(Path.is_file, files), None)) and (outdated := Result.load(first).outdated):
-        warn(
-            f"The earliest trials were scored by {outdated}, which is weaker than what scores new ones, so "
-            f"they look better than they are. To rank all alike, run `ra eval checkpoint={log.folder.path} "
-            "split=val`."
-        )
+def _all_failed(trials: Sequence[Values]) -> bool:
+    return {trial["status"] for trial in trials} == {"failed"}
 
 
 def _write_outcome(log: SearchLog, space: Space) -> None:
-    """Stopped trials are scored on fewer epochs, so they are never the best or on the front."""
+    """Only finished trials can be the best or on the front. The others' values are not comparable."""
     finished = [trial for trial in log.content["trials"] if trial["status"] == "finished"]
     if not finished:
         return

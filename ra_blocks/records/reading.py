@@ -42,7 +42,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return with_added_keys(read_record(path))
 
 
-State = Literal["failed", "unfinished", "not started", "damaged"]
+State = Literal["failed", "unfinished", "not started", "damaged", "not comparable"]
 
 
 class Problem(NamedTuple):

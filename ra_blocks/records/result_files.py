@@ -78,8 +78,14 @@ def _usable_context(own: Mapping[str, Any]) -> Context:
             model["spec"] = given["spec"]
         with suppress(InputError):  # It need not be a count.
             model["params"] = int(parse_count("params", given.get("params")))
-    if isinstance(data := own.get("data"), dict) and isinstance(data.get("classes"), list):
-        context["data"] = {"name": "", "origin": "", "classes": data["classes"]}
+    data = own.get("data")
+    data = data if isinstance(data, dict) else {"name": data}
+    name, classes = data.get("name"), data.get("classes")
+    context["data"] = {
+        "name": name if isinstance(name, str) else "",
+        "origin": "",
+        "classes": classes if isinstance(classes, list) else [],
+    }
     context["model"] = model
     return context
 

@@ -62,6 +62,8 @@ class Trial(TypedDict):
 
     Attributes:
         folder: Relative to the search's folder.
+        status: Only a `finished` trial can be the best. An `outdated` one was scored by a weaker attack
+            than the others, and has no checkpoint to score again.
         value: The objective, or `None` for a failed trial, which has an `error` instead.
         of: The number of queries that the search had when this trial ran.
     """
@@ -71,11 +73,11 @@ class Trial(TypedDict):
     vector: list[Any]
     params: Count
     macs: Count
-    status: Literal["finished", "stopped", "failed"]
+    status: Literal["finished", "stopped", "failed", "suspect", "outdated"]
     value: Accuracy | None
     of: int
     epochs: NotRequired[Count]
-    seconds: NotRequired[float]
+    training_seconds: NotRequired[float | None]
     error: NotRequired[str]
 
 

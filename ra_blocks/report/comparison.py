@@ -1,29 +1,27 @@
 """Which setting did best, and whether by more than the noise: in sentences, and as an object for Python."""
 
-import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import html_output, html_paragraph, html_warning, printable
-from ra_blocks.evaluation.result import SUSPECT_MARK
-from ra_blocks.records.configs import Candidate, Role, duplicate_warnings, keys_with
+from ra_blocks.records.configs import Candidate, duplicate_warnings
 from ra_blocks.records.reading import Problem
 from ra_blocks.report.names import arranged
-from ra_blocks.report.results import Row, Source, read_results, runs_of
-from ra_blocks.report.significance import estimate_difference
-from ra_blocks.report.study import Setting, Study, listed, protocol_changes, seed_counts, studies_of
-from ra_blocks.report.study_tables import differences_table, interval_cell, results_table
-from ra_blocks.report.swept_keys import distinguishing_keys, shown_key, still_varied
+from ra_blocks.report.results import Source, read_results
+from ra_blocks.report.study import Setting, Study, protocol_changes, studies_of
+from ra_blocks.report.study_tables import differences_table, interval_cell, results_table, validation_protocol
 from ra_blocks.report.tables import TextTable
+from ra_blocks.report.wording import listed, seed_counts
 
 
 def _describe_lead(study: Study, other: Setting, role: str) -> str:
     total, best = len(study.settings), study.ranked[0]
-    difference = estimate_difference(best.verdicts(), other.verdicts())
+    difference = best.minus(other)
     rival = f"the {role}" if other.name == role else f"the {role}, “{other.name}”,"
     if math.isclose(best.robust, other.robust):
         return f"It is level with {rival.removesuffix(',')}."
@@ -35,26 +33,39 @@ def _describe_lead(study: Study, other: Setting, role: str) -> str:
     return f"{lead} ({bounds}): {'larger than' if difference.is_clear(total) else 'within'} the noise."
 
 
-def _outcome(study: Study) -> str:
+def _rivals(study: Study) -> dict[Setting, str]:
+    """The settings that the best is measured against, with their roles. None is suspect."""
+    best, *others = study.ranked
+    roles = {study.baseline: "baseline"} | {s: "runner-up" for s in others[:1] if s is not study.baseline}
+    return {setting: role for setting, role in roles.items() if not (setting is best or setting.is_suspect)}
+
+
+def headline(study: Study) -> str:
+    """One sentence that says which setting did best, and whether its lead is larger than the noise."""
     best, total = study.ranked[0], len(study.settings)
-    if total == 1:
-        return f"“{best.name}” has {best.robust:.2%} {study.measure.lower()}"
-    is_baseline = best is study.baseline
-    other = study.ranked[1] if is_baseline else study.baseline
-    difference = estimate_difference(best.verdicts(), other.verdicts())
+    if best.is_suspect and total > 1:
+        return "Every accuracy is suspect, so no setting did best"
+    if (other := next(iter(_rivals(study)), None)) is None:
+        rest = ", and every other is suspect" if total > 1 else f" ({best.mark} suspect)" * best.is_suspect
+        return f"“{best.name}” has {best.robust:.2%} {study.measure.lower()}{rest}"
     if math.isclose(best.robust, other.robust):
         return f"“{best.name}” and “{other.name}” are level"
-    if not difference.knows_seeds:
+    if not (difference := best.minus(other)).knows_seeds:
         return f"“{best.name}” did best, but training noise is unknown"
     if difference.is_clear(total):
         return f"“{best.name}” did best, and beats “{other.name}” by more than the noise"
     return f"“{best.name}” did best, but its lead over “{other.name}” is within the noise"
 
 
-def headline(study: Study) -> str:
-    """One sentence that says which setting did best, and whether its lead is larger than the noise."""
-    doubt = f" ({SUSPECT_MARK} its figure is suspect)" if study.ranked[0].mark else ""
-    return _outcome(study) + doubt
+def _choice(study: Study) -> Setting | None:
+    """The setting that validation chooses, if all were validated alike. Test images must not choose."""
+    runs = [row.run for setting in study.settings for row in setting.seeds]
+    if study.protocol.split != "test" or not all(run and run.result.validation_accuracy for run in runs):
+        return None
+    kinds = {(validation_protocol(r), r.result.context["training"].get("monitor")) for r in runs if r}
+    if len(kinds) > 1 or any(setting.is_suspect for setting in study.settings):
+        return None
+    return max(study.ranked, key=lambda s: fmean(run.result.validation_accuracy or 0 for run in s.runs))
 
 
 def explanation(study: Study) -> list[str]:
@@ -69,73 +80,20 @@ def explanation(study: Study) -> list[str]:
             others = listed(list(map(study.key_name, study.results.confounded)))
             sentences.append(f"These changed along with it: {others}.")
     sentences.append(
-        f"“{best.name}” has {best.robust:.2%}{best.mark} under {study.title}, "
+        f"“{best.name}” has {best.robust:.2%}{best.mark} {study.conditions}, "
         f"and {best.clean:.2%} on the clean ones."
     )
-    if total > 1 and not best.robust and study.protocol.eps:
+    if total > 1 and study.protocol.eps and not any(setting.robust for setting in study.settings):
         sentences.append("Every setting has 0%, so this budget cannot tell them apart. Try a smaller eps.")
         return [printable(sentence) for sentence in sentences]
-    if best is not study.baseline:
-        sentences.append(_describe_lead(study, study.baseline, "baseline"))
-    if total > 1 and study.ranked[1] is not study.baseline:
-        sentences.append(_describe_lead(study, study.ranked[1], "runner-up"))
-    if total > 2:
+    sentences += [_describe_lead(study, other, role) for other, role in _rivals(study).items()]
+    if total > 2 and _rivals(study):
         sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
+    if (choice := _choice(study)) and choice is not best:
+        sentences.append(f"To go on with one, take “{choice.name}”, which did best on the validation images.")
     if min(seeds) == 1 and any(row.training for setting in study.settings for row in setting.seeds):
         sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
     return [printable(sentence) for sentence in sentences]
-
-
-def _setting_warnings(setting: Setting) -> Iterator[str]:
-    for row in setting.rows:
-        yield from row.result.warnings
-        if row.training and row.training.get("stopped_early"):
-            yield "Training was stopped early."
-    if differing := still_varied(setting.runs, keys_with(Role.PLACEMENT)):
-        yield f"The seeds differ in {listed(differing)}, and are pooled all the same."
-    if {row.weights for row in setting.rows} != {row.weights for row in setting.seeds}:
-        yield "Several runs share a seed, and only the first of them counts."
-
-
-def white_box_warnings(study: Study) -> list[str]:
-    return [
-        f"{setting.name}: The source of the transfer attack, {study.first.source}, is in this setting, so "
-        "its own figure is white-box. That lowers this setting's mean, and flatters the others. "
-        "Evaluate again with a source that is not in the table."
-        for setting in study.white_box
-    ]
-
-
-def _unlike_seeds(rows: Sequence[Row]) -> list[str]:
-    """What differs among results that were listed as seeds of one setting, as far as it was recorded."""
-    keys, confounded = distinguishing_keys(runs_of(rows))
-    if keys:
-        return list(map(shown_key, keys + confounded))
-    values = defaultdict(set)
-    for row in rows:
-        model = row.result.context.get("model", {})
-        recorded: dict[str, object] = {"network": model.get("spec"), "parameters": model.get("params")}
-        if row.training:
-            recorded |= {key: row.training.get(key) for key in ("method", "eps", "norm", "batch_size")}
-        for key, value in recorded.items():
-            if value is not None:
-                values[key].add(json.dumps(value, sort_keys=True, default=str))
-    return [key for key, found in values.items() if len(found) > 1]
-
-
-def _listing_warnings(study: Study) -> Iterator[str]:
-    """Warnings about weights that the user listed twice, and about seeds that are not alike."""
-    owners = defaultdict(list)
-    for setting in study.settings:
-        weights = dict.fromkeys(row.weights for row in setting.rows)
-        if len({(row.weights, row.item) for row in setting.rows}) > len(weights):
-            yield f"{setting.name}: The same weights are listed more than once, and count as one seed."
-        if unlike := _unlike_seeds(setting.rows):
-            yield f"{setting.name}: Its results are pooled as seeds, but differ in {listed(unlike)}."
-        for each in weights:
-            owners[each].append(setting.name)
-    for names in dict.fromkeys(tuple(names) for names in owners.values() if len(names) > 1):
-        yield f"{listed(names)}: The same weights are listed under each of these names."
 
 
 def _absences(study: Study, studies: Sequence[Study]) -> list[str]:
@@ -158,15 +116,13 @@ def _absences(study: Study, studies: Sequence[Study]) -> list[str]:
 
 def warnings_of(study: Study, studies: Sequence[Study]) -> list[str]:
     """The warnings of one of the `studies`, without repeats. Each names the settings that it concerns."""
-    warnings, concerned = white_box_warnings(study), defaultdict(list)
-    if study.results.is_named:
-        warnings += [*_listing_warnings(study), *_absences(study, studies)]
+    warnings, concerned = _absences(study, studies) if study.results.is_named else [], defaultdict(list)
     trained = [
         Candidate(s.name, s.structure, s.runs[0].config) for s in study.settings if s.runs and s.structure
     ]
     warnings += duplicate_warnings(trained, (*study.keys, *study.results.confounded))
     for setting in study.settings:
-        for warning in dict.fromkeys(_setting_warnings(setting)):
+        for warning in dict.fromkeys(text for row in setting.rows for text in row.result.warnings):
             concerned[warning].append(setting.name)
     warnings += [f"{listed(names)}: {warning}" for warning, names in concerned.items()]
     return list(map(printable, warnings))
@@ -222,14 +178,15 @@ class Comparison:
     Attributes:
         protocol: The attack, the budget and the images, in words.
         headline: One sentence that says which setting did best, and whether by more than the noise.
-        baseline, best: The names of the baseline, and of the setting with the highest robust mean.
+        baseline, best: The names of the baseline, and of the setting with the highest robust mean that
+            is not suspect.
         settings: For each name, its number of `seeds`, `robust_mean`, `robust_std`, `clean_mean` and
             `clean_std`. The standard deviations are over seeds, and are `None` for a single seed.
         differences: For each name but the baseline's, the `value` of its robust mean minus the baseline's,
             its 95% `interval`, the `adjusted_interval` that holds for all pairs of settings at once, and
-            the `verdict` from the latter: `"better"`, `"worse"`, `"within the noise"` or
-            `"training noise unknown"`.
-        warnings: Those of the results, and any about results that were repeated or left out.
+            the `verdict` from the latter: `"better"`, `"worse"`, `"within the noise"`,
+            `"training noise unknown"` or `"suspect"`.
+        warnings: Those of the results, and any about results that were left out.
         others: A `Comparison` for each further protocol among the results.
 
     Examples:
@@ -318,7 +275,8 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
 
     Raises:
         InputError: If a setting has no result that can be read, something else stands in a result's place,
-            `baseline` names no setting, or no two settings share a protocol. The message says what differs.
+            a setting's results were not trained alike, `baseline` names no setting, or no two settings
+            share a protocol. The message says what differs.
 
     Examples:
         >>> import torch
@@ -351,8 +309,8 @@ def compare(settings: Mapping[str, Source | Iterable[Source]], baseline: str | N
     studies, left_out = studies_of(results), problem_lines(results.records.problems)
     if missing := [name for name in settings if name not in set(results.table["name"])]:
         raise InputError(
-            f"The setting {missing[0]!r} has no result that can be read. {' '.join(left_out[:3])} "
-            "Give it a finished run or a whole result, or leave it out."
+            f"The setting {missing[0]!r} has no result that can be read and compared. "
+            f"{' '.join(left_out[:3])} Give it a finished run or a whole result, or leave it out."
         )
     main = next(study for study in studies if baseline is None or study.baseline.is_baseline)
     if len(main.settings) == 1 and len(settings) > 1:

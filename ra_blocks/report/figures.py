@@ -19,6 +19,20 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
 from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval, attack_label
+from ra_blocks.report.figure_parts import (
+    INTERVAL,
+    accuracy_frame,
+    bars_note,
+    best_settings,
+    captioned,
+    deviations,
+    error_bar,
+    marked_names,
+    robust_axis,
+    setting_columns,
+    styles_of,
+    with_attack,
+)
 from ra_blocks.report.images import attacked_images, corruption_examples
 from ra_blocks.report.painters import (
     Drawing,
@@ -37,10 +51,11 @@ from ra_blocks.report.painters import (
     whole_number_ticks,
 )
 from ra_blocks.report.plots import BLUE, GREEN, GREY, ORANGE, Plot, short_names, shorten
-from ra_blocks.report.significance import Span, mean_half_width
-from ra_blocks.report.study import Kind, Setting, Study, attack_name, class_names, counted, latency_note
-from ra_blocks.report.study_tables import best_epoch, epoch_curve
+from ra_blocks.report.significance import mean_half_width
+from ra_blocks.report.study import Setting, Study, class_names, latency_note
+from ra_blocks.report.study_tables import best_epoch, epoch_curve, validation_protocol
 from ra_blocks.report.swept_keys import distinguishing_keys, joined, labels_of, numeric_value, shown_value
+from ra_blocks.report.wording import NORMS, attack_phrase, counted, data_name, formal_name, joined_with
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,85 +65,6 @@ _MAX_IN_LEGEND, _MAX_ROWS, _MAX_COLUMNS = 10, 30, 12
 _MAX_LINES, _MAX_TICKS, _MAX_GRID_ROWS = 6, 8, 20
 _FEWEST_RATIOS = 5
 """An error distribution is over networks, so it needs this many different WD ratios."""
-_FITS_AN_AXIS = 25
-"""The characters in a line that an upright axis has room for."""
-_INTERVAL = ["95% interval low", "95% interval high"]
-
-
-def _setting_columns(study: Study, setting: Setting, keys: Sequence[str] | None = None) -> dict[str, object]:
-    """The start of a frame's row: the setting, and its value of each swept key."""
-    suspect = {"suspect": "yes" if setting.mark else "no"} if study.footnote else {}
-    return {"setting": setting.name, **setting.values(study.keys if keys is None else keys), **suspect}
-
-
-def _accuracy_frame(
-    study: Study, settings: Sequence[Setting], keys: Sequence[str] | None = None
-) -> "DataFrame":
-    """A row for each setting, with its accuracies in per cent and its number of seeds."""
-
-    def row(s: Setting) -> dict[str, object]:
-        fractions = {"robust % mean": s.robust, "robust % sd": s.robust_sd}
-        fractions |= {"clean % mean": s.clean, "clean % sd": s.clean_sd}
-        accuracies = {name: None if value is None else 100 * value for name, value in fractions.items()}
-        return {**_setting_columns(study, s, keys), **accuracies, "seeds": len(s.seeds)}
-
-    return frame_of(map(row, settings))
-
-
-def _finished(study: Study, drawing: Drawing, name: str, caption: str) -> Plot:
-    """The figure, with the protocol in its caption. The note on suspect accuracies is drawn on it too."""
-    return drawing.plot(name, f"{caption} Protocol: {study.title}.{study.footnote}", study.footnote.strip())
-
-
-def _best(study: Study, settings: Sequence[Setting], limit: int) -> tuple[list[Setting], str]:
-    """The baseline and the best settings, `limit` in all, and a note for the caption if any are left out."""
-    kept = set(sorted(settings, key=lambda setting: (setting is not study.baseline, -setting.robust))[:limit])
-    note = f" It leaves out the least accurate {len(settings) - limit:,} of {len(settings):,} settings."
-    return [setting for setting in settings if setting in kept], note if len(settings) > limit else ""
-
-
-def _styles(settings: Sequence[Setting], names: Sequence[str]) -> dict[str, Style]:
-    """Each setting's own style. Where two of those share a marker, the figure deals out the styles anew."""
-    own = [series(setting.style) for setting in settings]
-    are_distinct = len({style["marker"] for style in own}) == len(own)
-    return dict(zip(names, own if are_distinct else map(series, range(len(own))), strict=True))
-
-
-def _marked_names(settings: Sequence[Setting]) -> list[str]:
-    return [setting.name + setting.mark for setting in settings]
-
-
-def _with_attack(study: Study, label: str = "") -> str:
-    """An axis's label, with the attack and its budget on a further line. By default it is the accuracy's."""
-    eps = study.protocol.eps
-    budget = "" if eps is None else f", {study.protocol.norm} {format_eps(eps)}"
-    attack = f"under {shorten(attack_name(study.attack), 18)}{budget}"
-    attack = attack if len(attack) <= _FITS_AN_AXIS else attack.replace(", ", ",\n")
-    return f"{label or f'{study.short_measure} (%)'}\n{attack}"
-
-
-def _bar(mean: float, half_width: float | None) -> Span:
-    """The ends of an error bar in per cent, which stay within 0 and 100."""
-    return max(100 * (mean - (half_width or 0)), 0), min(100 * (mean + (half_width or 0)), 100)
-
-
-def _deviations(settings: Sequence[Setting], kind: Kind = "robust") -> list[Span]:
-    return [_bar(getattr(setting, kind), getattr(setting, f"{kind}_sd")) for setting in settings]
-
-
-def _bars_note(settings: Sequence[Setting], what: str = "one standard deviation") -> str:
-    return f" Bars are {what} over seeds." if any(len(setting.seeds) > 1 for setting in settings) else ""
-
-
-def _robust_axis(study: Study, settings: Sequence[Setting], bars: Sequence[Span] = ()) -> dict[str, Any]:
-    """The arguments of `lines` and `scatter` that put each setting's robust mean on the upright axis."""
-    marks = [setting.mark for setting in settings]
-    return {
-        "y": "robust % mean",
-        "ylabel": _with_attack(study),
-        "bars": bars or _deviations(settings),
-        "marks": marks,
-    }
 
 
 def _points(study: Study, xs: Mapping[Setting, float], column: str, **options: Any) -> tuple[Drawing, str]:
@@ -137,27 +73,27 @@ def _points(study: Study, xs: Mapping[Setting, float], column: str, **options: A
     If there are too many settings for a legend, it names the baseline and the best.
     """
     settings = named = list(xs)
-    note = _bars_note(settings)
+    note = bars_note(settings)
     if len(settings) > _MAX_IN_LEGEND:
-        best = max(settings, key=lambda setting: setting.robust)
+        best = next(setting for setting in study.ranked if setting in xs)
         named = [setting for setting in settings if setting in (study.baseline, best)]
         note = f" Each point is a setting, and the legend names the baseline and the best.{note}"
-    styles, others = _styles(named, _marked_names(named)), f"{len(settings) - len(named):,} others"
+    styles, others = styles_of(named, marked_names(named)), f"{len(settings) - len(named):,} others"
     if named is not settings:
         styles[others] = {"color": GREY, "marker": "o", "markersize": 3, "fillstyle": "none", "zorder": 2.5}
     by = [setting.name + setting.mark if setting in named else others for setting in settings]
-    frame = _accuracy_frame(study, settings)
+    frame = accuracy_frame(study, settings)
     frame[column] = frame_of({column: list(xs.values())})[column]
-    return scatter(frame, column, by=by, styles=styles, **_robust_axis(study, settings), **options), note
+    return scatter(frame, column, by=by, styles=styles, **robust_axis(study, settings), **options), note
 
 
 def clean_and_robust(study: Study) -> Plot | None:
     clean = {setting: 100 * setting.clean for setting in study.settings}
     if len(set(clean.values())) < 2:
         return None
-    bars = _deviations(study.settings, "clean")
+    bars = deviations(study.settings, "clean")
     drawing, note = _points(study, clean, "clean % mean", xlabel="Clean accuracy (%)", xbars=bars)
-    return _finished(study, drawing, "clean-and-robust", f"{study.measure} against clean accuracy.{note}")
+    return captioned(study, drawing, "clean-and-robust", f"{study.measure} against clean accuracy.{note}")
 
 
 def _wd_ratios(study: Study) -> dict[Setting, float]:
@@ -168,10 +104,12 @@ def wd_ratio(study: Study) -> Plot | None:
     ratios, (low, high) = _wd_ratios(study), WD_RANGE
     if not differ_in_cost(ratios.values()):
         return None
-    drawing, note = _points(study, ratios, "WD ratio", xlabel="WD ratio")
-    drawing = drawing.then(lambda axes: axes.axvspan(low, high, color=GREEN, alpha=0.15, linewidth=0))
+    drawing, note = _points(study, ratios, "WD ratio", xlabel="Width-to-depth (WD) ratio")
+    drawing = drawing.then(
+        lambda axes: axes.axvspan(low, high, color=GREEN, alpha=0.15, linewidth=0), "recommended range"
+    )
     caption = f"{study.measure} against the WD ratio. The recommended range, {low} to {high}, is shaded."
-    return _finished(study, drawing, "wd-ratio", caption + note)
+    return captioned(study, drawing, "wd-ratio", caption + note)
 
 
 def _against_cost(
@@ -189,14 +127,16 @@ def _against_cost(
         return None
 
     def finish(axes: "Axes") -> None:
-        draw_front(axes, costs.values(), [100 * setting.robust for setting in costs])
         cost_axis(axes, label[0].upper() + label[1:], costs.values())
         if not is_count:  # Half a millisecond is not written 500m.
             axes.xaxis.set_major_formatter("{x:g}")
 
     drawing, note = _points(study, costs, label)
-    caption = f"{study.measure} against {label}. The dashed line is the best mean at each cost or less."
-    return _finished(study, drawing.then(finish), name, caption + remark + note)
+    caption = f"{study.measure} against {label}."
+    if sound := {costs[s]: 100 * s.robust for s in reversed(study.ranked) if s in costs and not s.mark}:
+        drawing = drawing.then(lambda axes: draw_front(axes, sound, sound.values()), "Pareto front")
+        caption += " The Pareto front is the best mean at each cost or less."
+    return captioned(study, drawing.then(finish), name, caption + remark + note)
 
 
 def params(study: Study) -> Plot | None:
@@ -213,7 +153,7 @@ def latency(study: Study) -> Plot | None:
 
 
 def differences(study: Study) -> Plot | None:
-    settings, note = _best(study, list(study.differences), _MAX_ROWS)
+    settings, note = best_settings(study, list(study.differences), _MAX_ROWS)
     if not settings:
         return None
     total = len(study.settings)
@@ -222,30 +162,35 @@ def differences(study: Study) -> Plot | None:
     def row(setting: Setting) -> dict[str, object]:
         found = study.differences[setting]
         values = [100 * value for value in (found.value, *found.interval(), *found.interval(total))]
-        points = dict(zip(["difference", *_INTERVAL, *adjusted], values, strict=True))
-        return {**_setting_columns(study, setting), **points, "verdict": found.verdict(total)}
+        points = dict(zip(["difference", *INTERVAL, *adjusted], values, strict=True))
+        return {**setting_columns(study, setting), **points, "verdict": found.verdict(total)}
 
     def draw(axes: "Axes") -> None:
         for y, found in enumerate(frame.to_dict("records")):
             colour = {"better": BLUE, "worse": ORANGE}.get(found["verdict"], GREY)
-            for (low, high), width in ((adjusted, 0.8), (_INTERVAL, 2.5)):
+            for (low, high), width in ((adjusted, 0.8), (INTERVAL, 2.5)):
                 axes.hlines(y, found[low], found[high], color=colour, linewidth=width)
             fill = "white" if colour == GREY else "black"
             axes.plot(found["difference"], y, "o", color="black", markerfacecolor=fill, markersize=5)
         axes.axvline(0, color="black", linewidth=0.8)
-        baseline, *names = short_names(_marked_names([study.baseline, *settings]))
-        axes.set_yticks(range(len(settings)), names)
-        label = _with_attack(study, f"{study.short_measure} gain (points)\nover {baseline}")
+        axes.set_yticks(range(len(settings)), short_names(marked_names(settings)))
+        label = with_attack(study, f"{study.short_measure} gain (points)")
         axes.set(ylim=(len(settings) - 0.5, -0.5), xlabel=label)
 
-    frame, bars = frame_of(map(row, settings)), "The bar is the 95% interval."
-    if total > 2:
-        bars = "Thick bars are 95% intervals, and thin ones allow for the number of settings."
-    caption = (
-        f"{study.measure} minus that of {study.baseline.name}. {bars} A hollow dot marks a difference that "
-        f"is within the noise, or whose training noise is unknown.{note}"
+    frame = frame_of(map(row, settings))
+    drawing = Drawing(frame, draw, 0.95 + 0.2 * len(settings))
+    drawing = drawing.keyed(
+        f"0: {study.baseline.name}{study.baseline.mark}", marker="|", markersize=8, linestyle=""
     )
-    return _finished(study, Drawing(frame, draw, 1.05 + 0.2 * len(settings)), "differences", caption)
+    drawing = drawing.keyed("95% interval", color=GREY, linewidth=2.5)
+    if total > 2:
+        drawing = drawing.keyed("95%, all pairs", color=GREY, linewidth=0.8)
+    for is_clear in sorted(set(frame["verdict"].isin(["better", "worse"])), reverse=True):
+        name, fill = ("significant", "black") if is_clear else ("inconclusive", "white")
+        drawing = drawing.keyed(name, marker="o", markerfacecolor=fill, markersize=5, linestyle="")
+    bars = " Thin bars hold for all pairs of settings at once, and decide significance." * (total > 2)
+    caption = f"{study.measure} minus that of {study.baseline.name}, with 95% intervals.{bars}{note}"
+    return captioned(study, drawing, "differences", caption)
 
 
 def error_distributions(study: Study) -> Plot | None:
@@ -254,7 +199,7 @@ def error_distributions(study: Study) -> Plot | None:
     if len(set(sides.values())) < 2 or len(set(ratios.values())) < _FEWEST_RATIOS:
         return None
     frame = frame_of(
-        _setting_columns(study, s) | {"WD range": side, "robust error %": 100 * (1 - s.robust)}
+        setting_columns(study, s) | {"WD range": side, "robust error %": 100 * (1 - s.robust)}
         for s, side in sides.items()
     )
     errors = frame["robust error %"]
@@ -267,12 +212,12 @@ def error_distributions(study: Study) -> Plot | None:
             style: Style = series(index) | {"marker": ""}
             steps += axes.step(xs, shares, where="post", **style)
         label = "Robust error (%)" if study.protocol.eps is not None else "Error (%)"
-        axes.set(xlabel=_with_attack(study, label).replace("\n", " "), ylabel="Share with less error")
+        axes.set(xlabel=with_attack(study, label), ylabel="Cumulative share of networks")
         return steps
 
-    drawing = Drawing(frame, draw, legend=[f"{side} the range ({len(own)})" for side, own in groups.items()])
+    drawing = Drawing(frame, draw, 2.3, [f"{side} the range ({len(own)})" for side, own in groups.items()])
     caption = "Error distributions inside and outside the recommended WD range. Further left is better."
-    return _finished(study, drawing, "error-distributions", caption)
+    return captioned(study, drawing, "error-distributions", caption)
 
 
 def passes(study: Study) -> Plot | None:
@@ -281,24 +226,24 @@ def passes(study: Study) -> Plot | None:
         return None
     line_of = {setting: joined(setting.line) or setting.name for setting in counts}
     sizes = Counter(line_of.values())
-    order = {line: place for place, line in enumerate(sizes)}
-    settings = sorted(counts, key=lambda setting: order[line_of[setting]])
+    best = list(dict.fromkeys(line_of[s] for s in study.ranked if s in counts))[: 2 * _MAX_LINES]
+    settings = [s for line in sizes if line in best for s in counts if line_of[s] == line]
     # A setting that is alone on its line, and that the user renamed, gives the line its name.
     names = [
         s.name if sizes[line_of[s]] == 1 and s.name != joined(s.labels) else line_of[s] for s in settings
     ]
     bars = [
-        _bar(s.robust, float(mean_half_width(np.array(s.accuracies()))) if len(s.seeds) > 1 else None)
+        error_bar(s.robust, float(mean_half_width(np.array(s.accuracies()))) if len(s.seeds) > 1 else None)
         for s in settings
     ]
-    frame = _accuracy_frame(study, settings).assign(**{"training passes": [counts[s] for s in settings]})
-    frame[_INTERVAL] = [
+    frame = accuracy_frame(study, settings).assign(**{"training passes": [counts[s] for s in settings]})
+    frame[INTERVAL] = [
         bar if len(s.seeds) > 1 else (math.nan,) * 2 for s, bar in zip(settings, bars, strict=True)
     ]
     frame = frame_of({"line": names, **frame})
 
     def finish(axes: "Axes") -> None:
-        log_axis(axes, counts.values())
+        log_axis(axes, [counts[setting] for setting in settings])
         count_ticks(axes.xaxis)
 
     is_joined = len(set(names)) < len(names)
@@ -307,18 +252,18 @@ def passes(study: Study) -> Plot | None:
         "training passes",
         by=names,
         xlabel="Training passes (forward and backward)",
-        styles=None if is_joined else _styles(settings, names),
-        **_robust_axis(study, settings, bars),
+        styles=None if is_joined else styles_of(settings, names),
+        **robust_axis(study, settings, bars),
     ).then(finish)
-    if len(drawing.legend) > 2 * _MAX_LINES:
-        drawing = replace(drawing, legend=())
     caption = f"{study.measure} against the cost of training."
     if is_joined:
         caption += " A line joins settings that differ in how long they trained."
-    caption += _bars_note(settings, "95% intervals of the mean")
-    if unknown := len(study.settings) - len(settings):
+    caption += bars_note(settings, "95% intervals of the mean")
+    if len(sizes) > len(best):
+        caption += f" It shows the most accurate {len(best)} of {len(sizes):,} lines."
+    if unknown := len(study.settings) - len(counts):
         caption += f" It leaves out {counted(unknown, 'setting')} that recorded no passes."
-    return _finished(study, drawing, "passes", caption)
+    return captioned(study, drawing, "passes", caption)
 
 
 def _numbers(settings: Sequence[Setting], key: str) -> set[float]:
@@ -374,10 +319,10 @@ def _sweep_lines(study: Study, settings: Sequence[Setting], keys: Sequence[str],
         if len(places) <= _MAX_TICKS or not is_scale:
             axes.set_xticks(list(places.values()), [_tick(text, n) for text, n in values.items()])
 
-    frame, key = _accuracy_frame(study, settings, keys), study.key_name(across)
-    drawing = lines(frame, xs, by=names, xlabel=shorten(key, 44), **_robust_axis(study, settings))
-    caption = f"{study.measure} against {key}.{_bars_note(settings)}"
-    return _finished(study, drawing.then(finish), "sweep", caption)
+    frame, key = accuracy_frame(study, settings, keys), study.key_name(across)
+    drawing = lines(frame, xs, by=names, xlabel=shorten(key, 44), **robust_axis(study, settings))
+    caption = f"{study.measure} against {key}.{bars_note(settings)}"
+    return captioned(study, drawing.then(finish), "sweep", caption)
 
 
 def _sweep_grid(study: Study, settings: Sequence[Setting], keys: Sequence[str]) -> Plot | None:
@@ -402,17 +347,17 @@ def _sweep_grid(study: Study, settings: Sequence[Setting], keys: Sequence[str]) 
                 axes.text(x, y, setting.mark, ha="right", va="top", fontsize="small", bbox=box)
 
     drawing = heat_map(
-        _accuracy_frame(study, settings, keys),
+        accuracy_frame(study, settings, keys),
         [[100 * cells[y, x].robust if (y, x) in cells else None for x in columns] for y in rows],
         rows.values(),
         columns.values(),
-        label=_with_attack(study),
+        label=with_attack(study),
         digits=1,
         xlabel=shorten(study.key_name(across)),
         ylabel=shorten(study.key_name(down), 24),
     ).then(mark_suspects)
     caption = f"Mean {study.measure.lower()} for each {study.key_name(down)} and {study.key_name(across)}."
-    return _finished(study, replace(drawing, height=drawing.height + 0.2), "sweep", caption)
+    return captioned(study, replace(drawing, height=drawing.height + 0.2), "sweep", caption)
 
 
 def sweep(study: Study) -> Plot | None:
@@ -428,11 +373,11 @@ def sweep(study: Study) -> Plot | None:
 
 
 def _over_epochs(
-    study: Study, name: str, caption: str, label: str, metric: str, scale: int = 1
+    study: Study, name: str, caption: str, label: str, column: str, metric: str, scale: int = 1
 ) -> Plot | None:
     """A line for each run that recorded `metric` in two epochs or more, with a marker at its chosen epoch."""
     runs = {s: [run for run in s.runs if len(epoch_curve(run, metric)) > 1] for s in study.settings}
-    settings, note = _best(study, [setting for setting in runs if runs[setting]], _MAX_IN_LEGEND)
+    settings, note = best_settings(study, [setting for setting in runs if runs[setting]], _MAX_IN_LEGEND)
     if not settings:
         return None
     rows, units, is_chosen = [], [], []
@@ -440,14 +385,14 @@ def _over_epochs(
         for run in runs[setting][:_MAX_IN_LEGEND]:
             start = {"setting": setting.name, **setting.values(study.keys), "seed": run.config.get("seed")}
             for epoch, value in epoch_curve(run, metric).items():
-                rows.append(start | {"epoch": epoch, label.lower(): scale * value})
+                rows.append(start | {"epoch": epoch, column: scale * value})
                 units.append(run)
                 is_chosen.append(epoch == best_epoch(run))
-    styles = _styles(settings, [setting.name for setting in settings])
+    styles = styles_of(settings, [setting.name for setting in settings])
     drawing = lines(
         frame_of(rows),
         "epoch",
-        label.lower(),
+        column,
         by="setting",
         xlabel="Epoch",
         ylabel=label,
@@ -455,22 +400,27 @@ def _over_epochs(
         units=units,
         markers=is_chosen,
     ).then(lambda axes: whole_number_ticks(axes.xaxis))
-    caption += f" Each seed has a line, with a marker at the epoch whose weights were kept.{note}"
-    return drawing.plot(name, caption)
+    drawing = drawing.keyed("epoch kept", color=GREY, marker="o", linestyle="")
+    data = f" Data: {data_name(study.data)}." if study.data else ""
+    return drawing.plot(name, f"{caption} Each seed has a line.{note}{data}{study.training}")
 
 
 def training_curves(study: Study) -> Plot | None:
-    caption = "Robust validation accuracy, under each run's own validation attack."
-    return _over_epochs(study, "training", caption, "Robust val. accuracy (%)", "val_robust_accuracy", 100)
+    attacks = [validation_protocol(run)[0] for setting in study.settings for run in setting.runs]
+    if not attacks:
+        return None
+    caption = f"Validation accuracy under {joined_with('or', attacks, 3)}."
+    label, column = "Robust validation\naccuracy (%)", "robust val. accuracy (%)"
+    return _over_epochs(study, "training", caption, label, column, "val_robust_accuracy", 100)
 
 
 def training_loss(study: Study) -> Plot | None:
-    caption = "Each epoch's mean loss. Different methods have different losses."
-    return _over_epochs(study, "training-loss", caption, "Training loss", "train_loss")
+    caption = "Each epoch's mean of the loss that its method minimises."
+    return _over_epochs(study, "training-loss", caption, "Training loss", "training loss", "train_loss")
 
 
 def classes(study: Study) -> Plot:
-    settings, note = _best(study, study.settings, _MAX_COLUMNS)
+    settings, note = best_settings(study, study.settings, _MAX_COLUMNS)
     result = settings[0].rows[0].result
     labels, members, sizes = np.unique(result.labels.numpy(), return_inverse=True, return_counts=True)
     shares = np.array([100 * np.bincount(members, s.verdicts().mean(0)) / sizes for s in settings]).T
@@ -479,13 +429,13 @@ def classes(study: Study) -> Plot:
         note += f" It shows the {_MAX_ROWS} weakest of {len(labels):,} classes."
     names = class_names(result, labels[shown].tolist())
     frame = frame_of(
-        _setting_columns(study, setting) | {"class": name, "robust %": share}
+        setting_columns(study, setting) | {"class": name, "robust %": share}
         for setting, column in zip(settings, shares[shown].T.tolist(), strict=True)
         for name, share in zip(names, column, strict=True)
     )
-    style: Style = {"label": _with_attack(study), "ylabel": "Class", "digits": 0, "vmin": 0, "vmax": 100}
-    drawing = heat_map(frame, shares[shown], names, _marked_names(settings), **style)
-    return _finished(study, drawing, "classes", f"{study.measure} for each class.{note}")
+    style: Style = {"label": with_attack(study), "ylabel": "Class", "digits": 0, "vmin": 0, "vmax": 100}
+    drawing = heat_map(frame, shares[shown], names, marked_names(settings), **style)
+    return captioned(study, drawing, "classes", f"{study.measure} for each class.{note}")
 
 
 def _curve_rows(result: Result, column: str) -> list[dict[str, object]]:
@@ -494,7 +444,7 @@ def _curve_rows(result: Result, column: str) -> list[dict[str, object]]:
 
     def row(eps: float, accuracy: float) -> dict[str, object]:
         values = [100 * value for value in (accuracy, *accuracy_interval(accuracy, result.samples))]
-        return {column: eps, **dict(zip(["robust %", *_INTERVAL], values, strict=True))}
+        return {column: eps, **dict(zip(["robust %", *INTERVAL], values, strict=True))}
 
     return list(itertools.starmap(row, accuracies.items()))
 
@@ -506,9 +456,11 @@ def _curves(
     label: str,
     styles: Mapping[str, Style] | None = None,
     remark: str = "",
+    images: str = "",
 ) -> Plot:
     """Accuracy against the budget, which is the frame's `column`."""
-    norm, ticks = next(iter(results.values())).norm, sorted(set(frame[column]))
+    norm, ticks = str(next(iter(results.values())).norm), sorted(set(frame[column]))
+    norm = NORMS.get(norm, norm)
 
     def finish(axes: "Axes") -> None:
         if len(ticks) <= 6:
@@ -520,18 +472,18 @@ def _curves(
         column,
         "robust %",
         by=[name + SUSPECT_MARK * results[name].is_suspect for name in frame["setting"]],
-        xlabel=f"{norm} budget",
+        xlabel=f"{norm} budget ε",
         ylabel=label,
         styles=styles,
-        bars=frame[_INTERVAL].to_numpy(),
+        bars=frame[INTERVAL].to_numpy(),
         dodge=True,
     )
-    attacks = " or ".join(dict.fromkeys(map(attack_label, results.values())))
-    sizes = " or ".join(dict.fromkeys(f"{result.samples:,}" for result in results.values()))
+    attacks = joined_with("or", (attack_phrase(attack_label(result)) for result in results.values()))
+    images = images or joined_with("or", (counted(result.samples, "image") for result in results.values()))
     doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
     apart = ", and those of one budget stand side by side" if len(results) > 1 else ""
     caption = (
-        f"Robust accuracy under {attacks} against the {norm} budget, on {sizes} images. "
+        f"Robust accuracy under {attacks} against the {norm} budget, on {images}. "
         f"Bars are 95% intervals over the images{apart}. {doubt}"
     )
     plot = drawing.then(finish).plot("budgets", caption.strip() + remark)
@@ -576,19 +528,20 @@ def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> 
 
 def budgets(study: Study) -> Plot | None:
     curves = {s: row.result for s in study.settings for row in reversed(s.rows) if row.result.curve}
-    settings, note = _best(study, list(curves), _MAX_IN_LEGEND)
+    settings, note = best_settings(study, list(curves), _MAX_IN_LEGEND)
     if not settings:
         return None
     column = "attack eps"  # A sweep over the budget of training has a column "eps" too.
     frame = frame_of(
-        _setting_columns(study, s) | row for s in settings for row in _curve_rows(curves[s], column)
+        setting_columns(study, s) | row for s in settings for row in _curve_rows(curves[s], column)
     )
-    label = f"{study.measure} (%)\nunder {shorten(attack_name(study.attack))}"
-    styles = _styles(settings, [s.name + SUSPECT_MARK * curves[s].is_suspect for s in settings])
-    remark = f" It shows one seed of each setting, on the {study.protocol.split} images.{note}"
-    return _curves({s.name: curves[s] for s in settings}, frame, column, label, styles, remark)
+    label = f"{study.measure} (%)\n{shorten(formal_name(study.attack))}"
+    styles = styles_of(settings, [s.name + SUSPECT_MARK * curves[s].is_suspect for s in settings])
+    remark = f" It shows one seed of each setting.{note}{study.training}"
+    return _curves({s.name: curves[s] for s in settings}, frame, column, label, styles, remark, study.images)
 
 
+OF_TRAINING = (training_curves, training_loss)
 FIGURES: tuple[Callable[[Study], Plot | None], ...] = (
     passes,
     sweep,
@@ -599,8 +552,7 @@ FIGURES: tuple[Callable[[Study], Plot | None], ...] = (
     params,
     macs,
     latency,
-    training_curves,
-    training_loss,
+    *OF_TRAINING,
     corruption_examples,
     budgets,
     classes,

@@ -25,6 +25,7 @@ from ra_blocks.evaluation.inputs import checked_inputs
 from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.wrappers import count_classes, pixel_module, with_backward_pass
 from ra_blocks.records.result_files import AdversarialImages, read_adversarial_images
+from ra_blocks.report import wording
 from ra_blocks.report.painters import Drawing, frame_of, image_grid
 from ra_blocks.report.plots import Plot, shorten
 from ra_blocks.report.results import Networks, Row
@@ -254,10 +255,14 @@ def plot_loss_surface(
     columns = {"gradient direction": xs, "random direction": ys, "loss": losses.tolist()}
     frame = frame_of(columns | {"correct": is_right.int().tolist()})
     caption = (
-        f"The cross-entropy around one image (the dot), up to {norm} {format_eps(threat.eps)} in each "
-        "direction. A dashed line marks where the answer turns wrong, if it does."
+        f"The cross-entropy around one image, up to {wording.threat(norm, threat.eps)} in each direction."
     )
-    return Drawing(frame, draw, 2.4).plot("loss-surface", caption)
+    drawing = Drawing(frame, draw, 2.4).keyed(
+        "clean image", marker="o", markerfacecolor="white", linestyle=""
+    )
+    if margins.min() < 0 < margins.max():
+        drawing = drawing.keyed("decision boundary", linestyle="--", linewidth=1)
+    return drawing.plot("loss-surface", caption)
 
 
 def _saved_images(study: Study, setting: Setting) -> Iterator[tuple[Row, AdversarialImages]]:
@@ -305,7 +310,7 @@ def attacked_images(study: Study) -> Plot | None:
     """The figure for the best setting that saved its adversarial images and has a broken one."""
     for setting in study.ranked:
         for row, saved in _saved_images(study, setting):
-            caption = f"Images that the attack broke for {setting.name}. Protocol: {study.title}."
+            caption = f"Images that the attack broke for {setting.name}.{study.setup}"
             if plot := _broken_images(row.result, saved, caption):
                 return plot
     return None
@@ -322,13 +327,17 @@ def gradient_figures(study: Study, networks: Networks) -> list[Plot]:
         chosen = list(saved.examples)[:_MAX_EXAMPLES]
         images, labels = saved.clean(chosen), saved.labels[chosen]
         classes = class_names(row.result, range(row.result.protocol["classes"]))
+        origin = f" From {study.images}.{wording.training_note([row.training])}"
         with networks.trying(row):
             network = networks.load(row)
             pair = [
                 plot_gradients(network, images, labels, classes=classes),
                 plot_loss_surface(network, images[0], labels[0], eps=str(eps), norm=str(norm)),
             ]
-            plots += [dataclasses.replace(p, caption=f"{row.name}: {p.caption}", note=row.name) for p in pair]
+            plots += [
+                dataclasses.replace(p, caption=f"{row.name}: {p.caption}{origin}", note=row.name)
+                for p in pair
+            ]
         if len(plots) == 2 * _MAX_NETWORKS:
             break
     return plots

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ra_blocks.core.arguments import check_list, check_mapping, suggestion
 from ra_blocks.core.errors import InputError
-from ra_blocks.report.results import Results, Row, check_name, rows_of, runs_of, table_of
+from ra_blocks.report.results import Results, Row, check_name, comparable, rows_of, runs_of, table_of
 from ra_blocks.report.swept_keys import (
     LENGTH_KEYS,
     comparable_value,
@@ -130,7 +130,10 @@ def _renamed(results: Results, names: Mapping[str, str]) -> Results:
 
 
 def _with_sources_named(results: Results) -> Results:
-    """Call the source of a transfer attack by its setting, or else as it was typed, or else by its hash."""
+    """Apply `names` to data sets and to the sources of transfer attacks.
+
+    Otherwise a source is called by its setting, or else as it was typed, or else by its hash.
+    """
     rows, names = rows_of(results.table), results.column_names
     known = {row.source_weights: f"network {row.source_weights[:8]}" for row in rows if row.source_weights}
     known |= {row.source_weights: row.source for row in reversed(rows) if row.source}
@@ -138,8 +141,10 @@ def _with_sources_named(results: Results) -> Results:
         if row.weights in known:
             known[row.weights] = row.name + (f" (seed {row.training['seed']})" if row.training else "")
     sources = [known.get(row.source_weights, "") for row in rows]
-    table = results.table.assign(source=[names.get(source, source) for source in sources])
-    return replace(results, table=table, column_names={k: v for k, v in names.items() if k not in sources})
+    old = {"source": sources, "data": [row.data for row in rows]}
+    table = results.table.assign(**{column: [names.get(v, v) for v in own] for column, own in old.items()})
+    left = {name: new for name, new in names.items() if name not in (*sources, *old["data"])}
+    return replace(results, table=table, column_names=left)
 
 
 def arranged(
@@ -179,4 +184,4 @@ def arranged(
         hint = suggestion(baseline, list(dict.fromkeys(results.table["name"])))
         raise InputError(f"Unknown baseline {baseline!r}. {hint}")
     is_baseline = results.table["setting"].isin(baselines[:1])
-    return replace(results, table=results.table.assign(is_baseline=is_baseline))
+    return comparable(replace(results, table=results.table.assign(is_baseline=is_baseline)))

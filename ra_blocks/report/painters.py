@@ -63,12 +63,18 @@ class Drawing:
     legend: Sequence[str] = ()
     legend_columns: int | None = None
 
+    def keyed(self, name: str, **style: Any) -> Self:
+        """Add a line or a marker to the legend alone, to say what those of this style mean."""
+        from matplotlib.lines import Line2D
+
+        return self.then(lambda _: Line2D([], [], **{"color": "black", **style}), name)
+
     def then(self, more: Callable[["Axes"], Any], name: str | None = None) -> Self:
         """Also call `more` with the axes. With a `name`, the artist that it returns joins the legend."""
 
         def draw(axes: "Axes") -> Any:
             artists, added = self.draw(axes), more(axes)
-            return [*artists, added] if name else artists
+            return [*(artists if self.legend else ()), added] if name else artists
 
         return replace(self, draw=draw, legend=[*self.legend, name] if name else self.legend)
 
@@ -81,7 +87,7 @@ class Drawing:
             ["name"] * len(artists),  # Some versions of matplotlib drop a label with a leading underscore.
             loc="upper center",
             bbox_to_anchor=(0.45, 0),
-            borderaxespad=3.8,
+            borderaxespad=3.8 + 1.6 * axes.get_xlabel().count("\n"),
             ncols=self._columns,
             columnspacing=1,
             handlelength=2.6,
@@ -386,6 +392,7 @@ def draw_front(axes: "Axes", costs: Iterable[float], values: Iterable[float]) ->
     """Draw the Pareto front as steps: the best value at each cost or less."""
     xs, ys = zip(*sorted(zip(costs, values, strict=True), key=lambda p: (p[0], -p[1])), strict=True)
     # It is dashed, so that it is not taken for an error bar in greyscale.
-    return axes.step(xs, np.maximum.accumulate(ys), "--", where="post", color=GREY, linewidth=0.8, zorder=1)[
-        0
-    ]
+    (line,) = axes.step(
+        xs, np.maximum.accumulate(ys), "--", where="post", color=GREY, linewidth=0.8, zorder=1
+    )
+    return line

@@ -14,16 +14,7 @@ from ra_blocks.core.text import printable
 from ra_blocks.evaluation.result import SUSPECT_NOTE
 from ra_blocks.report.names import check_names
 from ra_blocks.report.results import Results
-from ra_blocks.report.study import (
-    Setting,
-    Study,
-    all_settings,
-    attack_name,
-    counted,
-    latency_note,
-    protocol_changes,
-    seed_counts,
-)
+from ra_blocks.report.study import Setting, Study, all_settings, latency_note, protocol_changes
 from ra_blocks.report.study_tables import latency_cell
 from ra_blocks.report.swept_keys import is_network_key, joined, key_spellings, shown_key
 from ra_blocks.report.tables import (
@@ -37,11 +28,22 @@ from ra_blocks.report.tables import (
     mean_and_spread,
     signed,
 )
+from ra_blocks.report.wording import (
+    attack_name,
+    attack_phrase,
+    counted,
+    data_name,
+    images_phrase,
+    joined_with,
+    seed_counts,
+    threats,
+    training_note,
+)
 
 _CSV_PARTS = ("mean", "sd", "gain", "seeds", "images")
 _UNITS = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
 _LATENCY = Heading("Latency", "(ms)")
-_NOTE = re.compile(r" \(\d[^()]* (image|seed)s?\)$")
+_NOTE = re.compile(r" \([^()]*[a-zA-Z][^()]*\)$")
 """The end of a heading as it is shown, which may have been copied into `columns`."""
 _USUAL_GROUPS = ("data._target_", "method._target_")
 """Networks are compared within each data set and method, as in Table 2 of Robust Principles."""
@@ -66,6 +68,7 @@ class _Column:
 
     accuracies: dict[int, list[float]]
     study: Study
+    eps: float | None = None
     is_clean: bool = False
     remark: str = ""
 
@@ -73,7 +76,7 @@ class _Column:
         self.marks = {
             s.id: s.mark for s in self.study.settings if s.id in self.accuracies and not self.is_clean
         }
-        self.images = self.study.protocol.samples, self.study.protocol.split
+        self.images = self.study.protocol.samples, self.study.protocol.split, self.study.data
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -104,8 +107,8 @@ def _robust_columns(study: Study) -> Iterator[tuple[Heading, _Column]]:
                     budgets[point["eps"]][setting.id].append(point["robust_accuracy"])
     budgets[study.protocol.eps] = {setting.id: setting.accuracies() for setting in study.settings}
     for eps in sorted(budgets, key=lambda eps: eps or 0):
-        threat = [] if eps is None else [printable(f"{study.protocol.norm} {format_eps(eps)}")]
-        yield Heading(attack_name(study.attack), *threat), _Column(dict(budgets[eps]), study)
+        budget = [] if eps is None else [printable(f"{study.protocol.norm} {format_eps(eps)}")]
+        yield Heading(attack_name(study.attack), *budget), _Column(dict(budgets[eps]), study, eps)
 
 
 def _remark(study: Study, first: Study) -> str:
@@ -134,10 +137,10 @@ def _accuracy_columns(studies: Sequence[Study]) -> dict[str, _Column]:
 
 
 def _scores(column: _Column, group: _Group) -> list[str]:
-    """The cells of one group. None of them is bold where all read the same."""
+    """The cells of one group. None of them is bold where all read the same, and no suspect one is."""
     seeds = {row: column.accuracies[row.id] for row in group.rows if row.id in column.accuracies}
     means = {row: statistics.fmean(accuracies) for row, accuracies in seeds.items()}
-    rounded = {row: round(100 * mean, 2) for row, mean in means.items()}
+    rounded = {row: round(100 * mean, 2) for row, mean in means.items() if not column.marks.get(row.id)}
     best = max(rounded.values()) if len(set(rounded.values())) > 1 else None
 
     def score(row: Setting) -> Score:
@@ -147,7 +150,7 @@ def _scores(column: _Column, group: _Group) -> list[str]:
             difference = means[row] - means[group.baseline]
             text, gain = f"{text} ({signed(difference)})", 100 * difference
         found = Score(text, *cell.values, gain, len(seeds[row]), column.images[0])
-        found.is_best = rounded[row] == best
+        found.is_best = row in rounded and rounded[row] == best
         return found
 
     return [score(row) if row in seeds else MISSING for row in group.rows]
@@ -224,17 +227,20 @@ def _conditions(columns: Mapping[str, _Column]) -> tuple[str, dict[str, str]]:
     """
     if not columns:
         return "The cost of each setting.", {}
-    samples, split = images = max(statistics.multimode(column.images for column in columns.values()))
+    _, split, data = images = max(statistics.multimode(column.images for column in columns.values()))
     seeds = max(statistics.multimode(column.seeds for column in columns.values()))
 
     def note(column: _Column) -> str:
         own = counted(column.images[0], "image" if column.images[1] == split else f"{column.images[1]} image")
-        parts = [own] * (column.images != images) + [seed_counts(column.seeds)] * (column.seeds != seeds)
+        parts = [data_name(column.study.data)] * (column.study.data not in ("", data))
+        parts += [own] * (column.images[:2] != images[:2]) + [seed_counts(column.seeds)] * (
+            column.seeds != seeds
+        )
         return printable(", ".join(parts))
 
     notes = {title: note(column) for title, column in columns.items()}
     unless = ", except where a heading says otherwise" if any(notes.values()) else ""
-    return f"Accuracy (%) on {counted(samples, f'{split} image')} with {seed_counts(seeds)}{unless}.", notes
+    return f"Accuracy (%) on {images_phrase(*images)} with {seed_counts(seeds)}{unless}.", notes
 
 
 def _gain_sentence(groups: Sequence[_Group], within: Mapping[str, str]) -> str:
@@ -256,6 +262,14 @@ def _explanations(
     columns: Mapping[str, _Column], groups: Sequence[_Group], within: Mapping[str, str]
 ) -> Iterator[str]:
     """The caption's sentences after the first."""
+    budgets: dict[str, list[tuple[str | None, float]]] = {}
+    for column in (column for column in columns.values() if not column.is_clean):
+        own = budgets.setdefault(attack_phrase(column.study.attack), [])
+        own += [] if column.eps is None else [(column.study.protocol.norm, column.eps)]
+    if attacks := [f"{name} ({threats(own)})" if own else name for name, own in budgets.items()]:
+        yield f"Robustness is measured under {joined_with('and', attacks, 12)}."
+    if note := training_note(seed.training for group in groups for row in group.rows for seed in row.seeds):
+        yield note.strip()
     if any(column.seeds[1] > 1 for column in columns.values()):
         yield SPREAD_NOTE
     if columns and any(len(group.rows) > 1 for group in groups):
@@ -264,8 +278,7 @@ def _explanations(
         if column.remark:
             yield f"The column {title} {column.remark}."
         if (source := column.study.first.source) and not column.is_clean:
-            doubt = ", whose own figure is therefore white-box" if column.study.white_box else ""
-            yield f"For {title}, the attack was made on {source}{doubt}."
+            yield f"For {title}, the attack was made on {source}."
     if any(mark for column in columns.values() for mark in column.marks.values()):
         yield SUSPECT_NOTE
 
@@ -275,7 +288,9 @@ def _titles(results: Results, known: Sequence[str], columns: object) -> dict[str
     for name in results.column_names:
         if name not in known:
             hint = suggestion(name, [*dict.fromkeys(results.table["name"]), *known])
-            raise InputError(f"names has {name!r}, which is not a setting, folder, key or column. {hint}")
+            raise InputError(
+                f"names has {name!r}, which is not a setting, folder, key, column or data set. {hint}"
+            )
     titles = {heading: results.column_names.get(heading, heading) for heading in known}
     ((title, uses),) = Counter(["Setting", *titles.values()]).most_common(1)
     if uses > 1:
@@ -292,8 +307,8 @@ def _titles(results: Results, known: Sequence[str], columns: object) -> dict[str
 
 def protocols_table(
     results: Results, studies: Sequence[Study], columns: object = None, within: object = None
-) -> tuple[TextTable | None, list[Study]]:
-    """The table, which is `None` if there are no studies, and the studies that have a column in it.
+) -> TextTable | None:
+    """The table, which is `None` if there are no studies.
 
     `columns` and `within` are those of `paper_table`. An entry of its `names` that names nothing is refused
     here, since the columns are the last thing that it could name.
@@ -309,7 +324,7 @@ def protocols_table(
     accuracies, costs = _accuracy_columns(studies), _cost_columns(rows)
     titles = _titles(results, [*accuracies, *costs], columns)
     if not studies:
-        return None, []
+        return None
     shown = {title: accuracies[heading] for heading, title in titles.items() if heading in accuracies}
     conditions, notes = _conditions(shown)
     key_names = {key: results.key_names.get(key, shown_key(key)) for key in keys}
@@ -324,7 +339,7 @@ def protocols_table(
     def cells(heading: str) -> list[str]:
         return costs.get(heading) or [c for group in groups for c in _scores(accuracies[heading], group)]
 
-    table = TextTable(
+    return TextTable(
         "paper",
         printable(caption + (latency_note(rows) if _LATENCY in titles else "")),
         [
@@ -336,4 +351,3 @@ def protocols_table(
         csv_only,
         group_starts=[rows.index(group.rows[0]) for group in groups[1:]],
     )
-    return table, [column.study for column in shown.values() if not column.is_clean]

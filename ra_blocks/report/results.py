@@ -5,7 +5,7 @@ A *setting* is one configuration, trained with one or more seeds. A *study* is t
 """
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.core.arguments import check_int
+from ra_blocks.core.arguments import check_int, some_of
 from ra_blocks.core.errors import InputError, OutOfMemoryError, file_errors, first_line
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
@@ -29,7 +29,8 @@ from ra_blocks.models.cost import cost
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.loading import load_model
 from ra_blocks.models.spec import NetworkSpec
-from ra_blocks.records.reading import NamedResult, Records, Run, find_records
+from ra_blocks.records.configs import Role, is_under, keys_with
+from ra_blocks.records.reading import NamedResult, Problem, Records, Run, find_records, varied_keys
 from ra_blocks.records.result_files import read_saved_result, with_usable_context
 from ra_blocks.report.swept_keys import (
     comparable_value,
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
 
 Source = Result | PathLike
 Given = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]]
+_MAY_FOLLOW_THE_SEED = ("data.split_seed", "found", "variant", "ablation", *keys_with(Role.ROUNDING))
+"""Seeds may each have their own training images and first weights."""
 
 
 class Row(NamedTuple):
@@ -66,17 +69,17 @@ class Row(NamedTuple):
     macs: int | None
     wd_ratio: float | None
     structure: str | None
-    passes: int | None  # Of training, as are the seconds and the overrides.
+    passes: int | None  # Of training without validation, as are the seconds.
     seconds: float | None
     overrides: list[str] | None
     source_weights: str  # The hash and the name of the network that a transfer attack was made on, or "".
     source: str
+    data: str  # The name of the data set that it was scored on, or "".
     name: str  # Of its setting.
     # Grouping fills these in.
-    item: int = 0  # In a mapping, the place of the result or path in the list under its name.
     study: int = 0
     setting: int = 0  # The same under every protocol.
-    is_repeat: bool = False  # Of a seed that its setting has already. It counts in no mean or interval.
+    is_repeat: bool = False  # Of weights or a seed that its setting has. It counts in no mean or interval.
     labels: Mapping[str, str] = {}  # For each key that tells the settings apart, its part of the name.
     line: Mapping[str, str] = {}  # The labels of its line in `figures/passes`.
     # These follow from what the user asked for.
@@ -152,6 +155,7 @@ def _row(result: Result, path: Path | None = None, run: Run | None = None, name:
     source = PurePath(context_with_command_fields(result.context).get("transfer_source", ""))
     if source.parent.name == RunFolder.checkpoints:
         source = source.parent.parent
+    data = result.context["data"]["name"] if "data" in result.context else ""
     return Row(
         result=result,
         path=path,
@@ -168,10 +172,11 @@ def _row(result: Result, path: Path | None = None, run: Run | None = None, name:
         wd_ratio=model.get("wd_ratio"),
         structure=model.get("structure"),
         passes=training.get("passes") if training else None,
-        seconds=training["seconds"] if training else None,
+        seconds=training.get("training_seconds") if training else None,
         overrides=context_with_command_fields(trained.context).get("overrides"),
         source_weights=source_weights,
         source=printable(source.name) if source_weights else "",
+        data=printable(data.removeprefix("folder ").removeprefix("image_list ")),
         name=printable(name),
     )
 
@@ -304,7 +309,7 @@ def _result_name(result: Result, place: int) -> str:
 
 
 def _read_listed(given: Source | Iterable[Source]) -> Results:
-    from ra_blocks.search.table import ARCHIVE_SUFFIXES  # The searches would slow every import.
+    from ra_blocks.search.nares_table import ARCHIVE_SUFFIXES  # The searches would slow every import.
 
     if not (items := _as_list(given, "paths")):
         raise InputError("paths is empty. Name a Result, run, sweep, evaluation or search to report.")
@@ -358,6 +363,20 @@ def _rows_of_item(item: Result | Path, records: Records) -> list[Row]:
     return [row for row in rows if row.run or not (row.path and _lies_in_run(row.path, found))]
 
 
+def _unlike_seeds(rows: Sequence[Row]) -> list[str]:
+    """What differs among results that were listed as seeds of one setting, as far as it was recorded."""
+    if keys := [key for key in varied_keys(runs_of(rows)) if not is_under(key, _MAY_FOLLOW_THE_SEED)]:
+        return keys
+    values = defaultdict(set)
+    for row in rows:
+        recorded: dict[str, object] = {"parameters": row.params, "layers": row.structure}
+        if row.training:
+            recorded |= {key: row.training.get(key) for key in ("method", "eps", "norm", "batch_size")}
+        for key, value in recorded.items():
+            values[key].add(value)
+    return [key for key, found in values.items() if len(found - {None}) > 1]
+
+
 def _read_named(given: Mapping[Any, Any]) -> Results:
     if not given:
         raise InputError(
@@ -369,17 +388,43 @@ def _read_named(given: Mapping[Any, Any]) -> Results:
             raise InputError(
                 f"The setting {name!r} has no results. Give it one for each seed, or leave it out."
             )
-        for place, item in enumerate(items):
-            rows += [row._replace(name=name, item=place) for row in _rows_of_item(item, records)]
+        rows += [row._replace(name=name) for item in items for row in _rows_of_item(item, records)]
     keys, confounded = distinguishing_keys(runs_of(rows))
     if {row.name for row in rows if row.run} != set(given):  # The configs describe only some of the settings.
         keys, confounded = [], keys + confounded
-    return Results(_grouped_by_name(rows, keys), records, list(given), keys, confounded, is_named=True)
+    table = _grouped_by_name(rows, keys)
+    for (_, name), seeds in table.groupby(["study", "name"]):
+        if unlike := _unlike_seeds(rows_of(seeds)):
+            raise InputError(
+                f"The results of {name!r} differ in {some_of(unlike)}, so they are not seeds of one setting. "
+                "Give each kind a name of its own, or pass the runs' folders to write_report as a list."
+            )
+    return Results(table, records, list(given), keys, confounded, is_named=True)
 
 
 def read_results(given: Given) -> Results:
     """Read what `write_report` takes as `paths`."""
     return _read_named(given) if isinstance(given, Mapping) else _read_listed(given)
+
+
+def comparable(results: Results) -> Results:
+    """The results without those that would bias their setting's mean, which go to `records.problems`."""
+    rows, kept = rows_of(results.table), []
+    counted = {(row.study, row.setting, row.weights) for row in rows if not row.is_repeat}
+    is_pruned = [bool(row.training and row.training.get("stopped_early")) for row in rows]
+    finished = {row.study for row, pruned in zip(rows, is_pruned, strict=True) if not pruned}
+    for row, pruned in zip(rows, is_pruned, strict=True):
+        if row.weights == row.source_weights:
+            reason = "It is the source of this transfer attack, which is white-box against it."
+        elif pruned and row.study in finished:
+            reason = "A search stopped its training early."
+        elif (row.study, row.setting, row.weights) not in counted:
+            reason = f"An earlier run of {row.name} has the same seed."
+        else:
+            kept.append(row)
+            continue
+        results.records.problems.append(Problem(row.path or Path(row.name), "not comparable", reason))
+    return replace(results, table=table_of(kept))
 
 
 class Networks:

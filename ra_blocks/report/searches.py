@@ -30,8 +30,8 @@ from ra_blocks.report.painters import (
 )
 from ra_blocks.report.plots import BLUE, GREY, ORANGE, Plot, shorten
 from ra_blocks.report.significance import mean_half_width
-from ra_blocks.report.study import attack_name
 from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, mean_and_spread, number
+from ra_blocks.report.wording import formal_name
 from ra_blocks.search.benchmark import best_so_far
 from ra_blocks.search.table import is_accuracy
 
@@ -56,9 +56,7 @@ def metric_parts(metric: str) -> tuple[str, str]:
     if split not in _SPLITS:
         return COST_NAMES.get(metric, metric.replace("_", " ")), ""
     kind = _ENDINGS[words.pop()] if words and words[-1] in _ENDINGS else "accuracy"
-    attack = attack_name(" ".join(word for word in words if word != "accuracy"))
-    if attack == "fast":  # "Fast accuracy" would not say what it is.
-        attack = "robust (fast)"
+    attack = formal_name(" ".join(word for word in words if word != "accuracy"))
     return f"{_SPLITS[split]} {attack}".strip(), kind
 
 
@@ -204,7 +202,9 @@ def trial_figures(log: LiveSearchLog) -> list[Plot]:
 
 def _finished(analyses: Analyses, drawing: Drawing, name: str, caption: str) -> Plot:
     """The figure with the table's name written on it, so that a copy still shows where it is from."""
-    return drawing.plot(name, f"{caption} From {analyses['table']}.", analyses["table"])
+    shown = [metric for metric in analyses["missing"] if metric in drawing.frame]
+    gaps = "".join(f" {short_label(m)} is missing for {analyses['missing'][m]:,} networks." for m in shown)
+    return drawing.plot(name, f"{caption}{gaps} From {analyses['table']}.", analyses["table"])
 
 
 def _networks(analyses: Analyses, metrics: Sequence[str], rows: Sequence[int] | None = None) -> "DataFrame":
@@ -361,10 +361,12 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
         return boxes(frame[frame["entry"] == entry], shorten(entry, 22), scale).then(finish)
 
     parts = [panel(index, entry) for index, (entry, _) in enumerate(entries)]
-    drawing = panels(frame, parts, min(len(parts), 2), 0.1 + 1.45 * math.ceil(len(parts) / 2), sharey=True)
+    parts[-1] = parts[-1].keyed("mean", color=ORANGE, marker="+", linestyle="").keyed("median", color=BLUE)
+    parts[-1] = replace(parts[-1], legend_columns=1)
+    drawing = panels(frame, parts, min(len(parts), 2), 0.45 + 1.45 * math.ceil(len(parts) / 2), sharey=True)
     caption = (
         f"{scale_and_label(metric)[1]} for each value of each design choice. "
-        "A box shows the range, the quartiles and the mean (+)."
+        "A box shows the range, the quartiles and the mean."
     )
     return _finished(analyses, drawing, f"boxes-{metric}", caption)
 

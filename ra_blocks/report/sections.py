@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.folders import SearchFolder, adversarial_folder
+from ra_blocks.core.folders import SearchFolder
 from ra_blocks.core.text import printable
 from ra_blocks.design.allocator import WD_RANGE
 from ra_blocks.evaluation.result import SUSPECT_MARK
@@ -22,7 +22,7 @@ from ra_blocks.records.search_files import (
     read_search_log,
 )
 from ra_blocks.report.comparison import explanation, headline, warnings_of
-from ra_blocks.report.figures import FIGURES
+from ra_blocks.report.figures import FIGURES, OF_TRAINING
 from ra_blocks.report.plots import Plot
 from ra_blocks.report.results import Results
 from ra_blocks.report.searches import (
@@ -33,7 +33,7 @@ from ra_blocks.report.searches import (
     trials_table,
 )
 from ra_blocks.report.significance import FEWEST_NETWORKS, best_wd_range
-from ra_blocks.report.study import Study, counted, listed
+from ra_blocks.report.study import Study
 from ra_blocks.report.study_tables import (
     differences_table,
     overfitting_tables,
@@ -42,10 +42,11 @@ from ra_blocks.report.study_tables import (
 )
 from ra_blocks.report.swept_keys import is_network_key
 from ra_blocks.report.tables import TextTable, number
+from ra_blocks.report.wording import counted
 from ra_blocks.search.analysis import analyse
-from ra_blocks.search.table import read_nares_table, table_of_runs, training_keys
+from ra_blocks.search.nares_table import read_nares_table
+from ra_blocks.search.sources import table_of_runs, training_keys
 
-STUDIES_WITH_FIGURES = 4
 _MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")
 
 
@@ -57,6 +58,7 @@ class Section:
         headline, sentences: The outcome in words. The analyses of a table have none.
         protocol: What all of the section's numbers were measured under.
         provenance: For each number, its name, the command that repeats it, and where it came from.
+        slug: What ends the name of a file, if an earlier section has one of that name.
     """
 
     title: str
@@ -67,6 +69,7 @@ class Section:
     pictures: list[Plot] = field(default_factory=list)
     protocol: dict[str, str] = field(default_factory=dict)
     provenance: list[tuple[str, str, str]] = field(default_factory=list)
+    slug: str = ""
 
     @property
     def main_tables(self) -> list[TextTable]:
@@ -100,41 +103,31 @@ def _protocol(study: Study) -> dict[str, str]:
     return {printable(name): printable(value) for name, value in entries.items()}
 
 
-def _has_extras(study: Study) -> bool:
-    """Whether an evaluation was given `budgets` or `save_adversarial`."""
-    rows = (row for setting in study.settings for row in setting.rows)
-    return any(row.result.curve or (row.path and adversarial_folder(row.path).is_dir()) for row in rows)
-
-
-def _study_sections(
-    studies: Sequence[Study], requested: Mapping[Study, Sequence[Plot]], wanted: Sequence[Study]
-) -> list[Section]:
-    """Drawing is slow, so only the `wanted` studies and the first few of each kind get their figures."""
-    to_publish = [study for study in studies if study.protocol.suite == "autoattack"]
-    kinds = studies, to_publish, list(filter(_has_extras, studies))
-    drawn = {*wanted, *(study for kind in kinds for study in kind[:STUDIES_WITH_FIGURES])}
-    sections, shown = {}, list[Plot]()
+def _study_sections(studies: Sequence[Study], requested: Mapping[Study, Sequence[Plot]]) -> list[Section]:
+    sections, seen = [], set[Run]()
     for study in studies:
-        tables = [results_table(study), differences_table(study), *overfitting_tables(study)]
-        plots = [*(figure(study) for figure in FIGURES if study in drawn), *requested.get(study, ())]
-        sections[study] = Section(
+        runs = {run for setting in study.settings for run in setting.runs}
+        is_new = not runs <= seen  # What is said of training is the same under every protocol.
+        seen |= runs
+        tables = [
+            results_table(study),
+            differences_table(study),
+            *(overfitting_tables(study) if is_new else ()),
+        ]
+        plots = [figure(study) for figure in FIGURES if is_new or figure not in OF_TRAINING]
+        section = Section(
             study.title,
             headline(study),
             explanation(study),
             warnings_of(study, studies),
             [table for table in tables if table.rows],
-            # The training curves are the same under every protocol.
-            [plot for plot in plots if plot and plot not in shown],
+            [*filter(None, plots), *requested.get(study, ())],
             _protocol(study),
             _provenance(study),
+            study.slug,
         )
-        shown += sections[study].pictures
-    if left_out := [study for study in studies if study not in drawn]:
-        sections[left_out[0]].warnings.append(
-            f"To save time, no figures were drawn for {listed([study.title for study in left_out])}. "
-            "Name a protocol's column in columns=[...] to get its figures, or call ra_blocks.report_figures."
-        )
-    return list(sections.values())
+        sections.append(section)
+    return sections
 
 
 def _published_sections(studies: Sequence[Study]) -> list[Section]:
@@ -147,20 +140,21 @@ def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
     attacked = [study for study in studies if study.protocol.eps is not None]
     if not attacked or not all(map(is_network_key, attacked[0].keys)):
         return []
-    ratios = {s.name: s.wd_ratio for s in attacked[0].settings if s.wd_ratio}
+    suspect = {s.name for study in attacked for s in study.settings if s.is_suspect}
+    ratios = {s.name: s.wd_ratio for s in attacked[0].settings if s.wd_ratio and s.name not in suspect}
     if len(set(ratios.values())) < FEWEST_NETWORKS:
         return []
-    accuracies, footnote = {}, ""
+    accuracies = {}
     for study in attacked:
         means = {setting.name: setting.robust for setting in study.settings}
         if means.keys() >= ratios.keys() and study.protocol.split == attacked[0].protocol.split:
             accuracies[study.title] = [means[name] for name in ratios]
-            footnote = footnote or study.footnote
     found = best_wd_range(list(ratios.values()), accuracies)
     spans = found.by_budget | ({"all of them": found.span} if found.span else {})
     table = TextTable(
         "wd-range",
-        f"The WD ratios of the {found.top} most accurate of {found.networks} networks.{footnote}",
+        f"The WD ratios of the {found.top} most accurate of {found.networks} networks."
+        + " Those with a suspect accuracy are left out." * bool(suspect),
         ["under", "lowest", "highest"],
         [[name, *(number(end, ".1f") for end in span)] for name, span in spans.items()],
     )
@@ -169,12 +163,8 @@ def _wd_range_sections(studies: Sequence[Study]) -> list[Section]:
 
 
 def _analysis_section(analyses: Analyses) -> Section:
-    gaps = [
-        printable(f"{metric} is missing for {count:,} networks, which are left out of its figures.")
-        for metric, count in analyses["missing"].items()
-    ]
     title = printable(f"Analyses of {analyses['table']}, {analyses['networks']:,} networks")
-    return Section(title, warnings=gaps, pictures=analysis_figures(analyses))
+    return Section(title, pictures=analysis_figures(analyses))
 
 
 def _table_search_section(log: TableSearchLog) -> Section:
@@ -190,7 +180,9 @@ def _table_search_section(log: TableSearchLog) -> Section:
     )
 
 
-def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
+def _live_search_section(folder: Path, log: LiveSearchLog, studies: Sequence[Study]) -> Section:
+    own = (s for s in studies if s.protocol.split == "val" and folder in (s.first.path or Path()).parents)
+    setup = next((f" Measured {study.conditions}.{study.training}" for study in own), "")
     objective = printable(log["settings"]["objective"])
     finished = [trial for trial in log["trials"] if trial["status"] == "finished"]
     outcome = "No trial has finished"
@@ -206,16 +198,16 @@ def _live_search_section(folder: Path, log: LiveSearchLog) -> Section:
             "The best of many validation scores is optimistic: "
             f"train {SearchFolder.best} with several seeds, and report its test accuracy.",
         ],
-        tables=[trials_table(log)],
-        pictures=trial_figures(log),
+        tables=[replace(table := trials_table(log), caption=table.caption + setup)],
+        pictures=[replace(plot, caption=plot.caption + setup) for plot in trial_figures(log)],
     )
 
 
-def _search_section(folder: Path, log: TableSearchLog | LiveSearchLog) -> Section:
+def _search_section(folder: Path, log: TableSearchLog | LiveSearchLog, studies: Sequence[Study]) -> Section:
     if log["settings"]["kind"] == "table":
         section = _table_search_section(cast(TableSearchLog, log))
     else:
-        section = _live_search_section(folder, cast(LiveSearchLog, log))
+        section = _live_search_section(folder, cast(LiveSearchLog, log), studies)
     section.provenance = [(printable(folder), printable(log["command"]), "")]
     return section
 
@@ -234,18 +226,14 @@ def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
 
 
 def build_sections(
-    results: Results,
-    studies: Sequence[Study],
-    requested: Mapping[Study, Sequence[Plot]],
-    wanted: Sequence[Study],
+    results: Results, studies: Sequence[Study], requested: Mapping[Study, Sequence[Plot]]
 ) -> list[Section]:
     """The sections in the page's order. Files that turn out to be damaged are added to `records.problems`.
 
     Only reading is guarded. What was read has been checked, so an error in using it is a bug.
 
     Args:
-        requested: Figures that the user asked for, which a study gets even where it gets no others.
-        wanted: Studies that get their figures, however many studies there are.
+        requested: Further figures, which the user asked for.
     """
     records, logs, analyses, tables = results.records, {}, [], []
     for search in map(SearchFolder, records.searches):
@@ -261,8 +249,8 @@ def build_sections(
     if records.searches or all(run.config.get("model.kind") == "nares" for run in records.runs):
         analyses += _analyses_of_runs(records.runs)
     return [
-        *(_search_section(folder, log) for folder, log in logs.items()),
-        *_study_sections(studies, requested, wanted),
+        *(_search_section(folder, log, studies) for folder, log in logs.items()),
+        *_study_sections(studies, requested),
         *_published_sections(studies),
         *_wd_range_sections(studies),
         *map(_analysis_section, analyses),

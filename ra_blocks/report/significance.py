@@ -24,6 +24,7 @@ class Difference:
         error: Its standard error.
         knows_seeds: Whether both settings have several seeds. If not, `error` covers the images only.
         images: The number of images.
+        is_suspect: Whether either accuracy may be too high, which rules out a verdict.
     """
 
     value: float
@@ -31,6 +32,7 @@ class Difference:
     degrees_of_freedom: float
     knows_seeds: bool
     images: int
+    is_suspect: bool = False
 
     def interval(self, settings: int = 2) -> tuple[float, float]:
         """The 95% interval, widened to hold for all pairs of `settings` at once (Bonferroni).
@@ -52,6 +54,8 @@ class Difference:
         return self.knows_seeds and (low > 0 or high < 0)
 
     def verdict(self, settings: int = 2) -> str:
+        if self.is_suspect:
+            return "suspect"
         if not self.knows_seeds:
             return "training noise unknown"
         if not self.is_clear(settings):

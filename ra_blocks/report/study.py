@@ -4,8 +4,8 @@ import functools
 import json
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -19,24 +19,12 @@ from ra_blocks.records.reading import Run
 from ra_blocks.report.results import Results, Row, rows_of
 from ra_blocks.report.significance import Difference, estimate_difference
 from ra_blocks.report.swept_keys import key_values, shown_key
+from ra_blocks.report.wording import attack_phrase, images_phrase, threat, training_note
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 Kind = Literal["clean", "robust"]
-
-_SPELLINGS = {
-    r"\bautoattack\b": "AutoAttack",
-    r"\baa[- ]compact\b": "AA-compact",
-    r"\bpgd-?(\d+)\b": r"PGD-\1",
-    r"\bcw(\d+)\b": r"PGD-CW-\1",
-    r"\bpgd-cw\b": "PGD-CW",
-    r"\bpgd\b": "PGD",
-    r"\bfgsm\b": "FGSM",
-    r"\btransfer\b": "Transfer",
-    r"\bnares\b": "NARes",
-    r"\bfast 0 1\b": "fast 0.1",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +80,10 @@ class Setting:
     def verdicts(self) -> np.ndarray:
         """Each image's score from 0 to 1, as an array of (seeds, images)."""
         return np.stack([row.result.scores().numpy() for row in self.seeds])
+
+    def minus(self, other: "Setting") -> Difference:
+        difference = estimate_difference(self.verdicts(), other.verdicts())
+        return replace(difference, is_suspect=self.is_suspect or other.is_suspect)
 
     def values(self, keys: Iterable[str]) -> dict[str, object]:
         return key_values(self.runs, keys)
@@ -151,18 +143,13 @@ class Study:
 
     @functools.cached_property
     def ranked(self) -> list[Setting]:
-        return sorted(self.settings, key=lambda setting: -setting.robust)
+        """The settings from the most accurate down. Suspect ones may be overstated, so they come last."""
+        return sorted(self.settings, key=lambda setting: (setting.is_suspect, -setting.robust))
 
     @functools.cached_property
     def differences(self) -> dict[Setting, Difference]:
         """Each other setting's difference from the baseline."""
-        base = self.baseline.verdicts()
-        return {s: estimate_difference(s.verdicts(), base) for s in self.settings if s is not self.baseline}
-
-    @property
-    def white_box(self) -> list[Setting]:
-        """The settings whose mean under a transfer attack includes its source."""
-        return [s for s in self.settings if any(r.weights == self.first.source_weights for r in s.seeds)]
+        return {s: s.minus(self.baseline) for s in self.settings if s is not self.baseline}
 
     @property
     def attack(self) -> str:
@@ -184,6 +171,38 @@ class Study:
         threat = "" if eps is None else f", {norm} eps {format_eps(eps)}"
         source = f" from {self.first.source}" if self.first.source else ""
         return printable(f"{self.attack}{source}{threat}, {samples:,} {split} images")
+
+    @property
+    def slug(self) -> str:
+        """The attack and the budget for a file's name, such as `pgd-20-linf-8_255`."""
+        norm, eps = self.protocol.norm, self.protocol.eps
+        words = self.attack if eps is None else f"{self.attack} {norm} {format_eps(eps)}"
+        return re.sub(r"[^a-z\d._]+", "-", words.lower().replace("/", "_"))[:60]
+
+    @property
+    def data(self) -> str:
+        return next((row.data for setting in self.settings for row in setting.rows if row.data), "")
+
+    @property
+    def images(self) -> str:
+        return images_phrase(self.protocol.samples, self.protocol.split, self.data)
+
+    @property
+    def conditions(self) -> str:
+        """The images, the attack and the threat model, as a caption says them after an accuracy."""
+        norm, eps = self.protocol.norm, self.protocol.eps
+        source = f" from {self.first.source}" if self.first.source else ""
+        budget = "" if eps is None else f" ({threat(norm, eps)})"
+        return f"on {self.images} under {attack_phrase(self.attack)}{source}{budget}"
+
+    @property
+    def training(self) -> str:
+        return training_note(row.training for setting in self.settings for row in setting.seeds)
+
+    @property
+    def setup(self) -> str:
+        """The sentences that end a caption, so that it can stand alone."""
+        return f" Measured {self.conditions}.{self.training}{self.footnote}"
 
     @functools.cached_property
     def footnote(self) -> str:
@@ -240,35 +259,11 @@ def protocol_changes(first: Protocol, second: Protocol) -> list[str]:
     return changes or ["the name of the split"]
 
 
-def attack_name(name: str) -> str:
-    """`PGD-20` for `pgd-20`, as a paper writes it. A name that we do not know stays as it is."""
-    for pattern, spelling in _SPELLINGS.items():
-        name = re.sub(pattern, spelling, name)
-    return name
-
-
 def class_names(result: Result, labels: Iterable[int]) -> list[str]:
     """The names of these classes, or their numbers if the result has no names."""
     names = result.context["data"]["classes"] if "data" in result.context else []
     is_named = len(names) == result.protocol["classes"]
     return [printable(names[label] if is_named and 0 <= label < len(names) else label) for label in labels]
-
-
-def listed(names: Sequence[str], limit: int = 6) -> str:
-    """The first few names. If any has a comma in it, each is quoted, so that one can tell where it ends."""
-    has_comma = any("," in name for name in names)
-    return some_of([f"“{name}”" for name in names] if has_comma else names, limit)
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    """A number with its noun, such as `1 seed` or `1,000 images`."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {plural or noun + 's'}"
-
-
-def seed_counts(counts: Sequence[int]) -> str:
-    """`3 seeds`, or `1 to 3 seeds` where the counts differ."""
-    fewest, most = min(counts), max(counts)
-    return counted(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
 
 
 def latency_note(settings: Iterable[Setting]) -> str:

@@ -24,6 +24,7 @@ from ra_blocks.report.tables import (
     number,
     signed,
 )
+from ra_blocks.report.wording import data_name, threat
 
 _NAMING = ("experiment", "model", "model.name", "variant", "ablation", "scale", "seed", "trainer.devices")
 """Keys that a command may set and still be the authors' experiment."""
@@ -69,16 +70,18 @@ def results_table(study: Study) -> TextTable:
             "MACs": number(setting.macs),
             **({"latency ms": latency_cell(setting)} if has_latency else {}),
             "WD ratio": number(setting.wd_ratio, ".1f"),
-            "training s": number(setting.seconds),
+            "training s": number(setting.seconds, ",.1f"),
             **({"training passes": number(setting.passes)} if has_passes else {}),
             **_suspect_column(study, setting.mark),
         }
 
     titles = [f"{name} %" for name in (study.attack, "clean", *shared, "worst class")]
     spread = f" {SPREAD_NOTE}" if any(len(setting.seeds) > 1 for setting in settings) else ""
+    timing = " Training time is without validation." * any(s.seconds is not None for s in settings)
     return TextTable(
         "results",
-        f"Accuracy under {study.title}.{spread}{latency_note(settings)}{study.footnote}",
+        f"Accuracy {study.conditions}.{study.training}{spread}{timing}{latency_note(settings)}"
+        + study.footnote,
         ["setting", *titles, *costs(settings[0])],
         [[setting.name, *accuracies(setting), *costs(setting).values()] for setting in settings],
         dict.fromkeys(titles, MEAN_AND_SD),
@@ -89,7 +92,8 @@ def results_table(study: Study) -> TextTable:
 def differences_table(study: Study) -> TextTable:
     total, intervals = len(study.settings), {"95% interval": 2}
     caption = (
-        f"{study.short_measure} minus that of {study.baseline.name}, in points, under {study.title}. "
+        f"{study.short_measure} minus that of {study.baseline.name}, in points, {study.conditions}."
+        f"{study.training} "
         "The intervals cover the noise of seeds and images, or of images alone where a setting has one seed."
     )
     if total > 2:
@@ -122,12 +126,16 @@ def best_epoch(run: Run) -> int:
     return run.result.context["training"]["best_epoch"] + 1
 
 
-def _validation_protocol(run: Run) -> tuple[str, str]:
+def validation_protocol(run: Run) -> tuple[str, str]:
     """The attack in words, and the checksum of the images."""
-    keys = ("norm", "eps", "validation.steps", "validation.loss", "validation.step_ratio", "found.data.val")
-    norm, eps, steps, loss, ratio, images = (run.config.get(key) for key in keys)
-    step = f", steps of {ratio} eps" if ratio else ""
-    return f"PGD-{steps} ({loss}{step}), {norm} eps {eps}", str(images)
+    keys = ("validation.steps", "validation.loss", "validation.step_ratio", "found.data.val")
+    (steps, loss, ratio, images), training = map(run.config.get, keys), run.result.context["training"]
+    details = [
+        threat(training["norm"], training["eps"]),
+        *[f"{loss} loss"] * (loss != "ce"),
+        *[f"steps of {ratio} ε"] * bool(ratio),
+    ]
+    return printable(f"PGD-{steps} ({', '.join(details)})"), str(images)
 
 
 def overfitting_tables(study: Study) -> list[TextTable]:
@@ -144,11 +152,15 @@ def overfitting_tables(study: Study) -> list[TextTable]:
             gaps = [high - end for high, end in zip(best, last, strict=True)]
             epochs = ", ".join(f"{best_epoch(run)} of {max(curve)}" for run, curve in curves.items())
             cells = map(mean_and_spread, (best, last, gaps))
-            rows[_validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
+            rows[validation_protocol(setting.runs[0])].append([setting.name, *cells, epochs])
     splits, tables = list(dict.fromkeys(images for _, images in rows)), []
+    of_data = f" on {data_name(study.data)}" if study.data else ""
     for (attack, images), found in rows.items():
         where = f", on validation set {splits.index(images) + 1} of {len(splits)}" if len(splits) > 1 else ""
-        caption = printable(f"Validation accuracy under {attack}{where}. A wide gap is robust overfitting.")
+        caption = (
+            f"Validation accuracy{of_data} under {attack}{where}.{study.training} "
+            "A wide gap is robust overfitting."
+        )
         header = ["setting", *columns, "best epoch"]
         tables.append(TextTable("best-to-last", caption, header, found, dict.fromkeys(columns, MEAN_AND_SD)))
     return tables

@@ -1,5 +1,7 @@
 """A table, and its text, HTML, CSV, Markdown and LaTeX forms. Names are escaped in each that has markup."""
 
+import itertools
+import math
 import re
 import statistics
 import unicodedata
@@ -12,13 +14,14 @@ from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import escape_markdown, html_output, html_table, printable, write_csv, write_text
 from ra_blocks.evaluation.result import SUSPECT_MARK
+from ra_blocks.report.wording import NORMS, formal_name
 
 TABLE_FORMATS = ("csv", "md", "tex")
 MEAN_AND_SD = ("mean", "sd")
 """The CSV's names for the two values of a cell from `mean_and_spread`."""
 SPREAD_NOTE = "Mean ± standard deviation over seeds."
-_FITS_A_COLUMN = 58
-"""The characters in a row that one column of a two-column paper has room for."""
+_FITS_A_COLUMN, _FITS_A_PAGE = 58, 128
+"""The characters in a row that one column of a two-column paper has room for, and both together."""
 
 
 class Number(str):
@@ -187,34 +190,49 @@ class TextTable:
         return f"{lines}\n{escape_markdown(self.bold_caption)}\n"
 
     def latex(self) -> str:
-        """The table as a LaTeX float. A column of `Score`s is split in two, so that the means line up."""
-        is_split = [any(isinstance(row[i], Score) for row in self.rows) for i in range(len(self.header))]
-        aligns = ["r" if numeric else "l" for numeric in self.is_numeric]
+        """The table as a LaTeX float. Columns that a page has no room for continue in a block below."""
+        first, *widths = (
+            max(map(_width, column)) + 2 for column in zip(self.header, *self.rows, strict=True)
+        )
+        count = math.ceil(sum(widths) / max(_FITS_A_PAGE - first, _FITS_A_COLUMN))
+        blocks: dict[int, list[int]] = {}
+        for index, (end, width) in enumerate(zip(itertools.accumulate(widths), widths, strict=True), 1):
+            blocks.setdefault(int((end - width / 2) * count / sum(widths)), [0]).append(index)
+        return _LATEX_FLOAT % {
+            "kind": "table*" if first + sum(widths) > _FITS_A_COLUMN else "table",
+            "caption": _latex_with_norms(self.bold_caption),
+            "blocks": " \\\\\n\\addlinespace\n".join(map(self._tabular, blocks.values())),
+        }
+
+    def _tabular(self, kept: Sequence[int]) -> str:
+        """These columns. One of `Score`s is split in two, so that the means line up."""
+        titles, aligns, *cells = (
+            [row[i] for i in kept] for row in (self.header, ["lr"[n] for n in self.is_numeric], *self.rows)
+        )
+        is_split = [any(isinstance(row[i], Score) for row in self.rows) for i in kept]
         columns = "".join("r@{}l" if split else align for split, align in zip(is_split, aligns, strict=True))
-        header = [list(map(_latex_heading, self.header, is_split))]
-        if any(notes := list(map(_note, self.header))):
+        header = [list(map(_latex_heading, titles, is_split))]
+        if any(notes := list(map(_note, titles))):
             header.append(list(map(_latex_note, notes, is_split)))
-        headings = [" & ".join(cells) + r" \\" for cells in header]
-        rows = [" & ".join(map(_latex_cell, row, is_split)) + r" \\" for row in self.rows]
+        rows = [" & ".join(map(_latex_cell, row, is_split)) + r" \\" for row in cells]
         for index in self.group_starts:
             rows[index] = f"\\midrule\n{rows[index]}"
-        width = sum(max(map(_width, column)) + 2 for column in zip(self.header, *self.rows, strict=True))
-        return _LATEX_FLOAT % {
-            "kind": "table*" if width > _FITS_A_COLUMN else "table",
-            "caption": _latex_with_norms(self.bold_caption),
-            "columns": columns,
-            "lines": "\n".join([*headings, r"\midrule", *rows]),
-        }
+        lines = [
+            r"\toprule",
+            *(" & ".join(row) + r" \\" for row in header),
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
+        ]
+        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *lines, r"\end{tabular}"])
 
 
 _LATEX_FLOAT = r"""%% Needs \usepackage{booktabs}. With \usepackage{graphicx}, it shrinks if it is too wide.
 \begin{%(kind)s}
 \centering\footnotesize\setlength{\tabcolsep}{4pt}
 \caption{%(caption)s}\smallskip
-\sbox0{\begin{tabular}{%(columns)s}
-\toprule
-%(lines)s
-\bottomrule
+\sbox0{\begin{tabular}{@{}l@{}}
+%(blocks)s
 \end{tabular}}
 \ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi
 \usebox0
@@ -244,6 +262,8 @@ _ESCAPES = {
     "|": r"\textbar{}",
     "−": "$-$",
     "–": "--",
+    "“": "``",
+    "”": "''",
     "†": r"$^\dagger$",
 }
 
@@ -253,13 +273,16 @@ def _escape_latex(text: str) -> str:
 
 
 def _latex_with_norms(text: str) -> str:
-    """Escape `text`. A norm that has its budget after it, as in `Linf 8/255`, is written as papers do."""
-    return re.sub(r"\b(Linf|L2|L1)(?= (eps )?\d)", lambda norm: _NORMS[norm[0]], _escape_latex(text))
+    """Escape `text`, and set its threat models as mathematics: `Linf 8/255`, and those of `wording`."""
+    for norm, symbol in NORMS.items():
+        text = text.replace(f"{symbol}, ε = ", f"{norm}, ε = ")
+    text = _escape_latex(text).replace(r"$\epsilon$ = ", r"$\epsilon=$~")
+    return re.sub(r"\b(Linf|L2|L1)(?= (eps )?\d|, \$\\epsilon)", lambda norm: _NORMS[norm[0]], text)
 
 
 def _width(cell: str) -> int:
     """The characters in the cell's longest line."""
-    return max(map(len, (*heading_lines(cell), _note(cell))))
+    return max(map(len, (*map(formal_name, heading_lines(cell)), _note(cell))))
 
 
 def _spanning(text: str, is_split: bool) -> str:
@@ -267,7 +290,8 @@ def _spanning(text: str, is_split: bool) -> str:
 
 
 def _latex_heading(title: str, is_split: bool) -> str:
-    text = r"\\".join(map(_latex_with_norms, lines := heading_lines(title)))
+    lines = heading_lines(title)
+    text = r"\\".join(_latex_with_norms(formal_name(line)) for line in lines)
     if len(lines) > 1:
         text = r"\begin{tabular}[b]{@{}c@{}}" + text + r"\end{tabular}"
     return _spanning(text, is_split)

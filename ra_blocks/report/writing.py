@@ -1,6 +1,7 @@
 """A report as a folder with one page, and its table for a paper and its figures on their own."""
 
 import base64
+import itertools
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -18,7 +19,7 @@ from ra_blocks.core.errors import ForbiddenFileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.text import html_output, html_paragraph, printable, read_text, write_text
 from ra_blocks.records.reading import Problem
-from ra_blocks.report.comparison import outcome_html, problem_lines, white_box_warnings
+from ra_blocks.report.comparison import outcome_html, problem_lines
 from ra_blocks.report.images import gradient_figures
 from ra_blocks.report.names import arranged
 from ra_blocks.report.paper import protocols_table
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ra_blocks")
 
+_Content = TypeVar("_Content", TextTable, Plot)
 _NAME_PIECE = re.compile(r"[^_./=,]*[_./=,]+(?:\d[\d.]*,?)?|[^_./=,]+")
 """A long name may break after any of these, which keeps its words and numbers whole."""
 _FIGURE_FORMATS = ("png", "pdf", "csv")
@@ -50,7 +52,7 @@ class Report:
         page: The path of `index.html`. The folders `tables` and `figures` are beside it.
         sections: The parts of the page. Their form is not public, and may change.
         problems: One entry for each job or file that was left out, with its `path`, a `message`, and a
-            `state`: `"failed"`, `"unfinished"`, `"not started"` or `"damaged"`.
+            `state`: `"failed"`, `"unfinished"`, `"not started"`, `"damaged"` or `"not comparable"`.
         table: The table with a column for each protocol, as `paper_table` returns it. It is `None` if there
             were only searches.
 
@@ -93,7 +95,7 @@ def overview(report: Report) -> TextTable | None:
 
 
 def _sections(
-    results: Results, studies: Sequence[Study], wanted: Sequence[Study], networks: Networks, gradients: bool
+    results: Results, studies: Sequence[Study], networks: Networks, gradients: bool
 ) -> list["Section"]:
     from ra_blocks.report.sections import build_sections  # The searches would slow `import ra_blocks`.
 
@@ -106,36 +108,35 @@ def _sections(
                 f"There are no gradients to draw. {reason} Run `ra eval checkpoint=RUN "
                 "save_adversarial=true` and report that run, or call ra_blocks.plot_gradients."
             )
-    return build_sections(results, studies, requested, wanted)
+    return build_sections(results, studies, requested)
 
 
-def _log_gaps(results: Results, studies: Sequence[Study], networks: Networks) -> None:
-    """Warn of what was left out and of white-box sources, for a caller that gets no page."""
-    of_sources = (warning for study in studies for warning in white_box_warnings(study))
-    for line in (*problem_lines(results.records.problems), *networks.failures, *of_sources):
+def _log_gaps(results: Results, networks: Networks) -> None:
+    """Warn of what was left out, for a caller that gets no page."""
+    for line in (*problem_lines(results.records.problems), *networks.failures):
         logger.warning("%s", line)
 
 
-def _file_stems(names: Iterable[str]) -> list[str]:
-    """A file stem for each name. A name that occurs again gets a number, as in `sweep-2`."""
-    numbers, stems = Counter[str](), []
-    for name in (Path(name).name for name in names):
-        numbers[name] += 1
-        stems.append(name if numbers[name] == 1 else f"{name}-{numbers[name]}")
-    return stems
+def _by_stem(contents: Iterable[tuple[_Content, str]]) -> dict[str, _Content]:
+    """Each table or figure under its name. If that is taken, its section's slug is added, or a number."""
+    found: dict[str, _Content] = {}
+    for content, slug in contents:
+        name = Path(content.name).name
+        longer = f"{name}-{slug}" if slug else name
+        stems = itertools.chain([name, longer], (f"{longer}-{number}" for number in itertools.count(2)))
+        found[next(stem for stem in stems if stem not in found)] = content
+    return found
 
 
 def _figures_of(sections: Sequence["Section"]) -> dict[str, Plot]:
-    plots = [plot for section in sections for plot in section.pictures]
-    return dict(zip(_file_stems(plot.name for plot in plots), plots, strict=True))
+    return _by_stem((plot, section.slug) for section in sections for plot in section.pictures)
 
 
 def _stems(sections: Sequence["Section"], others: Sequence[TextTable]) -> dict[str, TextTable | Plot]:
-    """Each table and figure under the path of its files without their suffix, such as `figures/sweep-2`."""
-    tables = [*others, *(table for section in sections for table in section.tables)]
-    stems = _file_stems(table.name for table in tables)
+    """Each table and figure under the path of its files without their suffix, such as `figures/sweep`."""
+    tables = [(table, "") for table in others] + [(t, each.slug) for each in sections for t in each.tables]
     return {
-        **{f"tables/{stem}": table for stem, table in zip(stems, tables, strict=True)},
+        **{f"tables/{stem}": table for stem, table in _by_stem(tables).items()},
         **{f"figures/{stem}": plot for stem, plot in _figures_of(sections).items()},
     }
 
@@ -233,9 +234,9 @@ def write_report(
             named `baseline`, or else the first.
         names: A mapping from present names to new ones. A present name is that of a setting, a part that
             several names share such as `TRADES`, a sweep's folder, a swept key such as `method.beta`, a
-            column of `tables/paper`, or the source of a transfer attack.
+            column of `tables/paper`, a data set, or the source of a transfer attack.
         settings: The settings to show, in order. An entry can also be a shared part or a folder.
-        columns: The columns of `tables/paper`, in order. Their protocols always get figures.
+        columns: The columns of `tables/paper`, in order.
         within: The swept keys that the rows of `tables/paper` are grouped by, as for `paper_table`.
         latency: A batch size. Each run's network is opened and timed with it, and the tables get a column.
         gradients: Open the runs' networks, and draw their input gradients and loss surfaces. It needs an
@@ -262,7 +263,7 @@ def write_report(
         ...
         | linear | ... | ... | 1 | – | – | – | – |
         <BLANKLINE>
-        Accuracy under pgd-20, Linf eps 0.01, 8 given images.
+        Accuracy on 8 images under PGD-20 (...).
         <BLANKLINE>
         >>> other = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
         >>> result = evaluate(other, images, labels, eps=0.01, suite="pgd", checks="none")
@@ -276,8 +277,8 @@ def write_report(
     results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
     folder = _report_folder(results.only_path, output_dir)
     studies = studies_of(networks.timed(results, latency))
-    table, shown = protocols_table(results, studies, columns, within)
-    sections = _sections(results, studies, shown if columns else [], networks, gradients)
+    table = protocols_table(results, studies, columns, within)
+    sections = _sections(results, studies, networks, gradients)
     if first_study := next((section for section in sections if section.protocol), None):
         first_study.warnings += networks.failures
     problems = results.records.problems
@@ -308,8 +309,8 @@ def paper_table(
     """One table for a paper, with a row for each setting and a column for each attack, norm and budget.
 
     The best mean of each column is bold, and each cell has its gain over the baseline. The caption states
-    the images and seeds, and a column with other ones has them in its heading. It is the `tables/paper` of a
-    report, and nothing is written.
+    the data set, the attacks, the training and the seeds. A column with other images or seeds has them in its
+    heading. It is the `tables/paper` of a report, and nothing is written.
 
     Args:
         paths: Results, runs or sweeps, or a mapping from names to them, as for `write_report`. A run's
@@ -346,8 +347,8 @@ def paper_table(
     """
     results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
     studies = studies_of(networks.timed(results, latency))
-    table, _ = protocols_table(results, studies, columns, within)
-    _log_gaps(results, studies, networks)
+    table = protocols_table(results, studies, columns, within)
+    _log_gaps(results, networks)
     if table is None:
         raise InputError("There is no finished run or evaluation to make a table of. Name one in paths.")
     return table
@@ -376,7 +377,8 @@ def report_figures(
 
     Returns:
         Each `Plot` under the name of its files, such as `sweep` or `clean-and-robust`. The same figure for a
-        second protocol is `sweep-2`. A figure with nothing to show is absent.
+        further protocol ends in its attack and budget, as in `sweep-pgd-20-l2-0.5`. A figure with
+        nothing to show is absent.
 
     Examples:
         >>> import torch
@@ -394,6 +396,6 @@ def report_figures(
     results, networks = arranged(read_results(paths), baseline, names, settings), Networks(device)
     studies = studies_of(networks.timed(results, latency))
     protocols_table(results, studies)  # This refuses a misspelt entry of names.
-    figures = _figures_of(_sections(results, studies, studies, networks, gradients))
-    _log_gaps(results, studies, networks)
+    figures = _figures_of(_sections(results, studies, networks, gradients))
+    _log_gaps(results, networks)
     return figures

@@ -10,9 +10,10 @@ from ra_blocks.search.algorithms import (
 )
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.benchmark import search_table
+from ra_blocks.search.sources import open_table
 from ra_blocks.search.spaces import Space, load_space, nares_space, ra_space
 from ra_blocks.search.synthetic import write_synthetic_table
-from ra_blocks.search.table import Table, open_table
+from ra_blocks.search.table import Table
 
 __all__ = [
     "Algorithm",

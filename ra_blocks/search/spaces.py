@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import math
 import random
 import re
@@ -20,8 +19,6 @@ from ra_blocks.models import nares
 from ra_blocks.models.cost import cost
 from ra_blocks.models.presets import get_spec
 from ra_blocks.models.spec import DESIGN_FIELDS, MAX_STAGES, NetworkSpec
-
-logger = logging.getLogger("ra_blocks")
 
 Vector = tuple[Any, ...]
 """One value for each entry of a space."""
@@ -278,8 +275,8 @@ class _FieldChoices:
         return self.base.replace(**fields)
 
 
-def _try_each_value(space: Space, fields: _FieldChoices) -> None:
-    """Build each value now, in the network with most stages, so that none fails in the middle of a search."""
+def _try_each_value(space: Space, fields: _FieldChoices) -> int:
+    """Build each value now, so that none fails in the middle of a search. Returns the most stages seen."""
     defaults = {name: values[0] for name, values in space.choices.items()}
     if "stages" in defaults:
         defaults["stages"] = max(check_int("stages", count) for count in space.choices["stages"])
@@ -291,16 +288,12 @@ def _try_each_value(space: Space, fields: _FieldChoices) -> None:
             spec = fields.build(tuple((defaults | {name: value}).values()))
             cost(spec)
             most_stages = max(most_stages, len(spec.depths))
-    for name in ("depths", "widths"):
-        if any(len(value) > most_stages for value in space.choices.get(name, ())):
-            logger.warning(
-                "No network of this space has over %d stages, so the later %s in its choices are ignored.",
-                most_stages,
-                name,
-            )
+    return most_stages
 
 
-def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget: Budget) -> Space:
+def _field_space(
+    base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget: Budget, is_new: bool = True
+) -> Space:
     for name, values in choices.items():
         if not (_STAGE_ENTRY.fullmatch(str(name)) or str(name).startswith(("block_args.", "stem_args."))):
             check_choice("entry", name, ("stages", "depth1", "width1", *DESIGN_FIELDS))
@@ -311,7 +304,13 @@ def _field_space(base: NetworkSpec, choices: Mapping[str, Sequence[Any]], budget
                 check_list(f"Each choice of {name}", value)
     fields = _FieldChoices(base, {name: frozen(values) for name, values in choices.items()})
     space = Space(fields.choices, fields.build, allows=_budget_filter(budget), canonical=fields.canonical)
-    _try_each_value(space, fields)
+    stages = _try_each_value(space, fields)
+    for name in ("depths", "widths") if is_new else ():
+        if (longest := max(map(len, space.choices.get(name, ())), default=0)) > stages:
+            raise InputError(
+                f"{name} has a choice for {longest} stages, and no network of this space has over {stages}. "
+                f"Shorten it, or give both depths and stages choices that reach {longest}."
+            )
     return space
 
 
@@ -402,6 +401,18 @@ def load_space(
         >>> space.spec([2, "relu"]).activation
         'relu'
     """
+    return read_space(path, base, params, macs, fields)
+
+
+def read_space(
+    path: PathLike,
+    base: NetworkSpec | str,
+    params: Any,
+    macs: Any,
+    fields: Mapping[str, Any],
+    is_new: bool = True,
+) -> Space:
+    """`load_space`. Unless it `is_new`, a search has begun in it, and goes on with overlong choices."""
     path = existing_file(path, "The space")
     content: dict[str, Any] = {"format_version": 1} | read_yaml(path)
     check_format(path, content, FORMAT_VERSION)
@@ -414,7 +425,7 @@ def load_space(
         is_file = isinstance(base, str) and base.endswith(".json")
         spec = NetworkSpec.load(path.parent / str(base)) if is_file else get_spec(base)
         budget = Budget.parse(params or content.get("params"), macs or content.get("macs"))
-        return _field_space(spec.replace(**fields), content["choices"], budget)
+        return _field_space(spec.replace(**fields), content["choices"], budget, is_new)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -10,8 +10,8 @@ from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.core.files import PathLike, atomic_write
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.models import nares
+from ra_blocks.search.nares_table import MAX_EPOCHS, NARES_CURVES, NARES_TESTS
 from ra_blocks.search.spaces import nares_space
-from ra_blocks.search.table import MAX_EPOCHS, NARES_CURVES, NARES_TESTS
 
 NOISE = {"rising": 1.2, "ridge": 0.7, "rugged": 0.9}
 """Each shape's noise, in standard deviations of its signal.

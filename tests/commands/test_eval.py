@@ -13,7 +13,7 @@ from ra_blocks import Result, load_model
 from ra_blocks.core.folders import SweepFolder
 from ra_blocks.evaluation.corruptions import ALL_TYPES
 from ra_blocks.records.reading import find_records
-from ra_blocks.search.table import table_of_runs
+from ra_blocks.search.sources import table_of_runs
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from support import class_folders
 
 from ra_blocks import Result, compare
 from ra_blocks.records.reading import find_records
-from ra_blocks.search.table import table_of_runs
+from ra_blocks.search.sources import table_of_runs
 
 MINE = """
 import pathlib, torch

@@ -11,6 +11,7 @@ from processes import RA, wait_for
 from support import QUICK, ROOT, TINY_MODEL
 
 from ra_blocks import NetworkSpec, Result, cost, load_model
+from ra_blocks.evaluation.result import protocol_of
 from ra_blocks.search import nares_space, open_table
 
 TRAINING = [
@@ -64,6 +65,9 @@ def test_the_authors_local_search_within_a_subspace(ra, small_table_file):
         (["table=x.jsonl"], "does not exist"),
         (["eval.split=test"], "scores on val"),
         (["optimizer.lr=fast"], "optimizer.lr must be a number"),
+        (["model.activation=relu"], "would be ignored, since space=ra varies that"),
+        (["norm=L2"], "eps"),
+        (["table=x.jsonl", "seeds=1000000000"], "seeds must be"),
         (["space=none.yaml"], "neither ra, nares nor"),
     ],
 )
@@ -161,7 +165,33 @@ def test_a_trial_that_cannot_be_written_is_not_spent(ra):
     assert [trial["status"] for trial in log()["trials"]] == ["finished"] * 2
 
 
-def test_trials_that_a_weaker_attack_scored_are_pointed_out(ra):
+def test_trials_that_a_weaker_attack_scored_are_never_ranked_with_new_ones(ra):
     shutil.copytree(ROOT / "tests/compatibility/0.1", ".", dirs_exist_ok=True)
     typed = json.loads(Path("expected.json").read_text())["search"]
-    assert "scored by fast 0.1" in ra("search", *typed, "queries=2").err
+    shutil.copytree("run/checkpoints", "search/trials/001/checkpoints", dirs_exist_ok=True)
+    before = log("search")["trials"]
+    ra("search", *typed, "queries=2")
+    assert log("search")["trials"] == before
+    ra("search", *typed, "queries=3")
+    first, second, third = log("search")["trials"]
+    again = Result.load("search/trials/001/evaluations/fast-val.json")
+    assert (again.outdated, again.robust_accuracy) == (None, first["value"])
+    assert protocol_of(again) == protocol_of(Result.load("search/trials/003/result.json"))
+    assert second["status"] == "outdated"  # It has no checkpoint.
+    best = max(first, third, key=lambda trial: trial["value"])
+    assert cost(NetworkSpec.load("search/best.json")).params == best["params"]
+
+
+def test_a_suspect_trial_is_never_the_best_or_in_a_table(ra):
+    shutil.copytree(ROOT / "tests/compatibility/0.2", ".", dirs_exist_ok=True)
+    typed = json.loads(Path("expected.json").read_text())["search"]
+    best = max(log("search")["trials"], key=lambda trial: trial["value"])
+    result = Result.load(file := f"search/{best['folder']}/result.json")
+    result.warnings.append("No gradient.")
+    result.warning_codes["No gradient."] = "vanishing_gradients"
+    result.save(file)
+    table = open_table("search")
+    assert len(table) == 1 and "without 1 suspect" in table.name
+    ra("search", *typed, "queries=2")
+    assert log("search")["trials"][best["number"] - 1]["status"] == "suspect"
+    assert cost(NetworkSpec.load("search/best.json")).params != best["params"]

@@ -18,7 +18,7 @@ from ra_blocks.report import sections
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(sections, "STUDIES_WITH_FIGURES", 0)
+    monkeypatch.setattr(sections, "FIGURES", ())
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from report_support import rows
 
 from ra_blocks import Latency, Result, compare, paper_table, report_figures, write_report
-from ra_blocks.report import sections
-from ra_blocks.report.plots import BLUE, ORANGE, Plot
+from ra_blocks.report.plots import BLUE, ORANGE
 
 
 def drawn(plot):
@@ -23,17 +22,66 @@ def transferred(result, weights, **context):
     return dataclasses.replace(result, suite="transfer", protocol=protocol, attacks=attacks, context=context)
 
 
-def test_a_source_in_the_table_is_named_and_warned_of(stage, caplog):
-    base, ours = (Result.load(stage(name) / "result.json") for name in ("base", "ours"))
-    source = base.protocol["weights_sha256"]
-    results = {"base": transferred(base, source), "ours": transferred(ours, source)}
+def test_a_source_in_the_table_counts_in_no_mean(stage, caplog):
+    source, base, ours = (
+        Result.load(stage(*arguments) / "result.json")
+        for arguments in (("base", 0, 0.1), ("base", 1, 0.6), ("ours", 0, 0.5))
+    )
+    source, base, ours = (transferred(r, source.protocol["weights_sha256"]) for r in (source, base, ours))
+    results = {"base": [source, base], "ours": ours}
     comparison = compare(results)
     assert comparison.protocol.startswith("transfer from base (seed 0), Linf")
-    assert comparison.warnings[0].startswith("base: The source of the transfer attack, base (seed 0), is in")
-    caption = paper_table(results, names={"base": "WRN"}).caption
-    assert "made on WRN (seed 0), whose own figure is therefore white-box." in caption
-    assert "Evaluate again with a source that is not in the table" in caplog.text
+    assert comparison.settings["base"][:2] == (1, pytest.approx(0.6)) and comparison.best == "base"
+    assert "made on WRN (seed 0)." in paper_table(results, names={"base": "WRN"}).caption
+    assert "Left out, not comparable: WRN: It is the source" in caplog.text
     assert "made on base (seed 0)." in paper_table(results, settings=["ours"]).caption
+
+
+def test_captions_name_the_data_the_training_the_threat_and_the_attack(stage, measure):
+    stage("a"), stage("b", accuracy=0.7)
+    latex = paper_table("sweep", names={"digits": "UCI digits"}).latex()
+    for part in (
+        "360 test images of UCI digits",
+        r"attack ($\ell_\infty$, $\epsilon=$~0.05)",
+        "Training: Fast",
+    ):
+        assert part in latex
+    assert "fast" not in latex
+    for name, plot in report_figures("sweep").items():
+        assert all(part in plot.caption for part in ("digits", "Fast-AT", "ε = 0.05")), name
+        for axes in plot.draw(Figure().subplots()):
+            for label in (axes.get_xlabel(), axes.get_ylabel()):
+                assert label.count("\n") < 2 and "fast" not in label + plot.caption, name
+    mine = dataclasses.replace(measure(), context={"data": "cifar10"})
+    assert "on 100 images of CIFAR-10 with" in paper_table(mine).caption
+
+
+def test_training_time_is_without_validation_and_unknown_for_an_old_run(stage, no_figures):
+    for name, seed, seconds in (("new", 0, 2.0), ("new", 1, None), ("old", 0, None)):
+        result = Result.load(file := stage(name, seed) / "result.json")
+        result.context["training"] |= {"seconds": 99.0, "training_seconds": seconds}
+        result.save(file)
+    write_report("sweep")
+    assert [row["training s"] for row in rows("results")] == ["2.0", ""]
+
+
+def test_a_suspect_accuracy_never_wins(measure):
+    doubt = {"warnings": ["No gradient."], "warning_codes": {"No gradient.": "vanishing_gradients"}}
+    masked = [dataclasses.replace(measure(count), **doubt) for count in (90, 91, 92)]
+    results = {"a": [measure(10), measure(11)], "b": [measure(20), measure(21)], "masked": masked}
+    comparison = compare(results)
+    assert comparison.best == "b" and comparison.differences["masked"].verdict == "suspect"
+    assert "**20.50**" in (markdown := paper_table(results).markdown()) and "**91" not in markdown
+    assert compare(results, baseline="masked").headline.startswith("“b” did best")
+    assert "no setting did best" in compare({"a": masked[0], "b": masked[1]}).headline
+
+
+def test_validation_and_not_the_test_images_chooses(stage):
+    for name, tested, validated in (("a", 0.6, 0.4), ("b", 0.5, 0.45)):
+        result = Result.load(file := stage(name, accuracy=tested) / "result.json")
+        result.context["training"]["best_row"]["val_robust_accuracy"] = validated
+        result.save(file)
+    assert "take “b”, which did best on the validation" in str(compare({"a": "sweep/00", "b": "sweep/01"}))
 
 
 @pytest.mark.parametrize(
@@ -76,24 +124,13 @@ def test_a_heading_has_its_own_number_of_images(measure):
     table = paper_table(results, names={"PGD-20 L2 0.01": "L2"})
     assert table.header == ["Setting", "Clean", "PGD-20 Linf 0.01", "L2 (10 images)"]
     assert table.caption == (
-        "Accuracy (%) on 100 given images with 1 seed, except where a heading says otherwise."
+        "Accuracy (%) on 100 images with 1 seed, except where a heading says otherwise. "
+        "Robustness is measured under PGD-20 (ℓ∞, ε = 0.01; ℓ₂, ε = 0.01)."  # noqa: RUF001
     )
     assert dict(zip(*table.for_csv(), strict=True))["L2 images"] == 10
     alone = paper_table(results, columns=["PGD-20 L2 0.01 (10 images)"])
     assert alone.header[1:] == ["PGD-20 L2 0.01"]
-    assert alone.caption == "Accuracy (%) on 10 given images with 1 seed."
-
-
-def test_autoattack_and_chosen_columns_get_figures_and_one_warning_names_the_rest(measure, monkeypatch):
-    monkeypatch.setattr(sections, "FIGURES", [lambda study: Plot("p", study.title, [], print)])
-    monkeypatch.setattr(Plot, "_usual_files", {"png": b"", "pdf": b""})
-    first = measure(samples=10)
-    results = [dataclasses.replace(first, eps=step / 10) for step in range(1, 8)]
-    results.append(dataclasses.replace(first, suite="autoattack"))
-    report = write_report({"a": results}, columns=["Clean", "PGD-20 Linf 0.6"])
-    assert [len(section.pictures) for section in report.sections] == [1, 1, 1, 1, 0, 1, 0, 1]
-    (warning,) = [warning for section in report.sections for warning in section.warnings]
-    assert "for “pgd-20, Linf eps 0.5, 10 given images”, “pgd-20, Linf eps 0.7, 10 given images”." in warning
+    assert alone.caption.startswith("Accuracy (%) on 10 images with 1 seed.")
 
 
 def test_a_budget_that_breaks_everything_compares_nothing(measure):
@@ -111,7 +148,7 @@ def test_a_setting_keeps_its_style_and_axes_name_the_attack(measure):
     (line,) = drawn(figures["budgets"]).lines
     assert (line.get_color(), line.get_marker()) == (ORANGE, "s")
     label = drawn(figures["differences"]).get_xlabel()
-    assert label == "Robust accuracy gain (points)\nover a\nunder PGD-20, Linf 0.01"
+    assert label == "Robust accuracy gain (points)\nPGD-20, ℓ∞ 0.01"  # noqa: RUF001
 
 
 def test_accuracy_under_corruption_is_not_called_robust(measure):
@@ -123,7 +160,7 @@ def test_accuracy_under_corruption_is_not_called_robust(measure):
     results = {"a": corrupted(10), "b": corrupted(20)}
     figures = report_figures(results)
     label = drawn(figures["differences"]).get_xlabel()
-    assert label == "Accuracy gain (points)\nover a\nunder 15 corruptions"
+    assert label == "Accuracy gain (points)\n15 corruptions"
     texts = [str(compare(results)), str(compare({"a": results["a"]})), *map(repr, figures.values())]
     assert not any("robust accuracy" in text.lower() for text in texts)
 

@@ -71,8 +71,11 @@ def test_a_sweep_and_its_later_evaluations_agree_with_ra_report(ra, stage, no_fi
         {n: [Result.load(run / "result.json") for run in runs] for n, runs in folders.items()}
     )
     (later,) = of_folders.others
-    assert "eps 0.02, 360 test" in later.protocol and not Path("sweep/report/tables/results-3.csv").exists()
-    for comparison, suffix in ((of_folders, ""), (in_memory, ""), (later, "-2")):
+    assert (
+        "eps 0.02, 360 test" in later.protocol
+        and not Path("sweep/report/tables/results-fast-linf-0.02-2.csv").exists()
+    )
+    for comparison, suffix in ((of_folders, ""), (in_memory, ""), (later, "-fast-linf-0.02")):
         rows, (difference,) = table(f"results{suffix}"), table(f"differences{suffix}")
         assert [(row["setting"], row["seeds"]) for row in rows] == [(name, "2") for name in folders]
         for row in rows:
@@ -89,9 +92,8 @@ def test_a_sweep_and_its_later_evaluations_agree_with_ra_report(ra, stage, no_fi
     for ours, its in zip(*(write_report(given, "out").sections for given in (folders, "sweep")), strict=True):
         assert ours == its
 
-    mixed = compare({"all": "sweep"})
-    assert mixed.settings["all"].seeds == 2
-    assert "all: Its results are pooled as seeds, but differ in model.activation." in mixed.warnings
+    with pytest.raises(InputError, match=r"'all' differ in model\.activation, so they are not seeds"):
+        compare({"all": "sweep"})
 
 
 def test_the_same_weights_are_one_seed(measure):
@@ -99,21 +101,25 @@ def test_the_same_weights_are_one_seed(measure):
     comparison = compare({"a": [result, result, "copy.json"], "b": [measure(10), measure(11)]})
     assert comparison.settings["a"].seeds == 1
     assert comparison.differences["b"].verdict == "training noise unknown"
-    assert comparison.warnings == ["a: The same weights are listed more than once, and count as one seed."]
-    assert compare({"a": result, "b": "copy.json"}).warnings == [
-        "a, b: The same weights are listed under each of these names."
-    ]
+    assert not comparison.warnings
 
 
 def test_what_runs_recorded_is_used():
-    results = [trained_with(0, "a"), trained_with(0, "b"), trained_with(1, "c", stopped_early=True, eps=0.9)]
+    results = [trained_with(0, "a"), trained_with(0, "b"), trained_with(1, "c", stopped_early=True)]
     comparison = compare({"mine": results})
-    assert comparison.settings["mine"].seeds == 2
+    assert comparison.settings["mine"].seeds == 1
     assert {
-        "mine: Several runs share a seed, and only the first of them counts.",
-        "mine: Training was stopped early.",
-        "mine: Its results are pooled as seeds, but differ in eps.",
+        "Left out, not comparable: mine: An earlier run of mine has the same seed.",
+        "Left out, not comparable: mine: A search stopped its training early.",
     } <= set(comparison.warnings)
+    with pytest.raises(InputError, match="'mine' differ in eps"):
+        compare({"mine": [results[0], trained_with(1, "c", eps=0.9)]})
+
+
+def test_seeds_may_each_have_their_own_first_weights_and_split(stage):
+    for seed in (0, 1):
+        stage(seed=seed, found__initial_weights=str(seed), data__split_seed=seed)
+    assert compare({"mine": "sweep"}).settings["mine"].seeds == 2
 
 
 @pytest.mark.parametrize("is_finished", [True, False])

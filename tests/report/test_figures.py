@@ -14,6 +14,8 @@ from report_support import NAMES, rows
 from ra_blocks import InputError, report_figures, write_report
 from ra_blocks.report.searches import scale_and_label
 
+THREAT = "ra-blocks attack, ℓ∞ 0.05"  # noqa: RUF001
+
 
 def drawn(plot):
     return plot.draw(Figure().subplots())[0]
@@ -37,8 +39,8 @@ def test_a_numeric_sweep_is_drawn_against_its_value(stage):
     plot = report_figures("sweep", names={"method.beta": "β"})["sweep"]
     axes = drawn(plot)
     assert lines(axes) == [[[1, 30], [3, 40], [6, 50]]] and axes.get_xscale() == "linear"
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("β", "Robust accuracy (%)\nunder fast, Linf 0.05")
-    assert plot.caption.endswith("Protocol: fast, Linf eps 0.05, 360 test images.")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("β", "Robust accuracy (%)\n" + THREAT)
+    assert "Measured on 360 test images of scikit-learn's digits under the ra-blocks attack" in plot.caption
     plot.save("out/figures/sweep.csv")
     found = [(row["method.beta"], row["robust % mean"]) for row in rows("sweep", "out", "figures")]
     assert found == [("6", "50.0"), ("1", "30.0"), ("3", "40.0")]
@@ -107,7 +109,9 @@ def test_among_many_points_the_baseline_and_the_best_are_named(stage):
         stage(f"v{index}", accuracy=accuracy)
     figures = report_figures("sweep")
     axes = drawn(figures["wd-ratio"])
-    assert legend(axes) == ["v0", "v2", "11 others"] and len(figures["wd-ratio"].data) == 13
+    assert (
+        legend(axes) == ["v0", "v2", "11 others", "recommended range"] and len(figures["wd-ratio"].data) == 13
+    )
     assert lines(axes) == [[[6, 30]], [[18, 90]], [[4, 20], *[[10, 50]] * 10]]
     assert "It leaves out the least accurate 1 of 13 settings." in figures["classes"].caption
     assert "v1" not in {row["setting"] for row in figures["classes"].data}
@@ -122,7 +126,7 @@ def test_figures_with_nothing_to_show_are_left_out(stage):
     assert list(figures) == ["differences", "classes"]
     assert [axes.get_ylabel() for axes in figures["classes"].draw(Figure().subplots())] == [
         "Class",
-        "Robust accuracy (%)\nunder fast, Linf 0.05",
+        "Robust accuracy (%)\n" + THREAT,
     ]
 
 
@@ -131,7 +135,7 @@ def test_names_stay_text_on_the_users_own_axes(stage):
         stage(name, accuracy=0.3 + index / 3)
     figures, own = report_figures("sweep"), Figure()
     left, right = own.subplots(1, 2)
-    assert figures["params"].draw(left) == [left] and legend(left) == NAMES[3:]
+    assert figures["params"].draw(left) == [left] and legend(left) == [*NAMES[3:], "Pareto front"]
     figures["classes"].draw(right)
     own.savefig(io.BytesIO(), dpi=30)  # As mathematics, the last name would raise.
     with pytest.raises(InputError, match="draw needs the axes"):
@@ -181,9 +185,8 @@ def test_a_spec_file_names_its_setting_without_the_suffix(stage, no_figures):
 def test_seeds_that_ran_on_other_devices_are_one_setting(stage, no_figures):
     for name in "ab":
         stage(name, 0), stage(name, 1, trainer__devices=2), stage(name, 2, trainer__accumulate_grad_batches=4)
-    (section,) = write_report("sweep").sections
+    write_report("sweep")
     assert [(row["setting"], row["seeds"]) for row in rows("results")] == [("a", "3"), ("b", "3")]
-    assert any("differ in trainer.devices, trainer.accumulate" in warning for warning in section.warnings)
     stage(under="swept"), stage(under="swept", trainer__devices=2)
     write_report("swept")
     assert [row["trainer.devices"] for row in rows("results", "swept/report")] == ["1", "2"]

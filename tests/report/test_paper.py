@@ -42,9 +42,14 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
         "Transfer Linf 0.05": ["65.00 ± 7.07", "75.00 ± 7.07 (+10.00)"],
         "AutoAttack Linf 0.05 (1 seed)": ["30.00", "35.00 (+5.00)"],
     }
-    assert "on 360 test images with 2 seeds, except where a heading says otherwise." in table.caption
+    assert (
+        "360 test images of scikit-learn's digits with 2 seeds, except where a heading says otherwise."
+        in table.caption
+    )
     assert table.caption in shown and table.latex() == Path("sweep/report/tables/paper.tex").read_text()
-    first, second = (line for line in table.latex().splitlines() if line.startswith(("baseline", "ours")))
+    lines = table.latex().splitlines()
+    first, second = ("".join(line for line in lines if line.startswith(row)) for row in ("baseline", "ours"))
+    assert lines.count(r"\toprule") == 2  # A page has no room for all nine columns.
     assert first.count("textbf") == 1 and r"\textbf{55.00}" in first and second.count("textbf") == 4
     assert "| **35.00** (+5.00) |" in table.markdown()
     ours = rows("paper")[1]
@@ -52,7 +57,7 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
         [45, -10, 2]
     )
     assert (ours["variant"], ours["Parameters"]) == ("ours", "6000")
-    assert "Protocol: transfer" in report_figures(reviewed)["differences-5"].caption
+    assert "a transfer attack" in report_figures(reviewed)["differences-transfer-linf-0.05"].caption
 
 
 def test_columns_and_rows_are_renamed_and_chosen(ra, reviewed, no_figures, unsaved_figures):

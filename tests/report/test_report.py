@@ -48,7 +48,7 @@ def test_one_seed_a_copied_run_and_a_confounded_key(ra, stage, no_figures):
 
 def test_a_seed_counts_once_unless_a_speed_setting_is_what_varied(ra, stage, no_figures):
     stage("a"), stage("a", accuracy=0.6)
-    assert "share a seed" in ra("report", "sweep").out and rows("results")[0]["seeds"] == "1"
+    assert "has the same seed" in ra("report", "sweep").out and rows("results")[0]["seeds"] == "1"
     stage("a", speed={"channels_last": "auto", "compile": True})
     assert "What varied: speed.compile, over 2 settings" in ra("report", "sweep").out
 
@@ -73,13 +73,13 @@ def test_protocols_never_share_a_table_and_stale_ones_go(ra, stage, no_figures):
     stage("a"), stage("b")
     other = stage("c", accuracy=0.9, eps=0.01)
     ra("report", "sweep")
-    assert [[row["setting"] for row in rows(name)] for name in ("results", "results-2")] == [
+    assert [[row["setting"] for row in rows(name)] for name in ("results", "results-fast-linf-0.01")] == [
         ["a", "b"],
         ["c"],
     ]
     shutil.rmtree(other)
     ra("report", "sweep")
-    assert not Path("sweep/report/tables/results-2.csv").exists()
+    assert not Path("sweep/report/tables/results-fast-linf-0.01.csv").exists()
 
 
 @pytest.mark.parametrize(

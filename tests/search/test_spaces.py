@@ -99,6 +99,7 @@ def test_a_declared_space(encoding):
         ("[32, 48, 640]", "32", "needs a list"),
         ("[32, 48, 640]", "[[{a: 1}]]", "needs a list of numbers"),
         ("width3", "widths", "Each choice of widths must be a list"),
+        ("width3: [32, 48, 640]", "widths: [[8, 8, 8, 8]]", "a choice for 4 stages"),
         ("48", "32", "different values"),
         ("60K", "lots", "params must be a number"),
         ("  stages", "\tstages", "not tabs"),

@@ -11,8 +11,7 @@ from support import WEB_PAGE
 
 from ra_blocks import InputError
 from ra_blocks.evaluation.corruptions import ALL_TYPES
-from ra_blocks.search import RandomSearch, analyse, open_table, search_table
-from ra_blocks.search import table as nares_table
+from ra_blocks.search import RandomSearch, analyse, nares_table, open_table, search_table
 from ra_blocks.search.analysis import pareto_front
 
 
