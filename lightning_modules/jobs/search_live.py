@@ -237,9 +237,9 @@ class Trials:
 
 
 def _status(result: Result, objective: str) -> str:
-    if result.is_suspect and objective != "val_clean":
-        return "suspect"
-    return "stopped" if result.context["training"]["stopped_early"] else "finished"
+    if result.context["training"]["stopped_early"]:
+        return "stopped"
+    return "suspect" if result.is_suspect and objective != "val_clean" else "finished"
 
 
 def _review_trials(log: SearchLog, job: Job) -> None:

@@ -119,10 +119,10 @@ def _log_gaps(results: Results, networks: Networks) -> None:
 
 def _by_stem(contents: Iterable[tuple[_Content, str]]) -> dict[str, _Content]:
     """Each table or figure under its name. If that is taken, its section's slug is added, or a number."""
-    found: dict[str, _Content] = {}
+    found, first_slugs = dict[str, _Content](), dict[str, str]()
     for content, slug in contents:
         name = Path(content.name).name
-        longer = f"{name}-{slug}" if slug else name
+        longer = f"{name}-{slug}" if slug and slug != first_slugs.setdefault(name, slug) else name
         stems = itertools.chain([name, longer], (f"{longer}-{number}" for number in itertools.count(2)))
         found[next(stem for stem in stems if stem not in found)] = content
     return found

@@ -24,7 +24,7 @@ def transferred(result, weights, **context):
 
 def test_a_source_in_the_table_counts_in_no_mean(stage, caplog):
     source, base, ours = (
-        Result.load(stage(*arguments) / "result.json")
+        Result.load(stage(*arguments, size={"params": 100}) / "result.json")
         for arguments in (("base", 0, 0.1), ("base", 1, 0.6), ("ours", 0, 0.5))
     )
     source, base, ours = (transferred(r, source.protocol["weights_sha256"]) for r in (source, base, ours))
@@ -43,12 +43,12 @@ def test_captions_name_the_data_the_training_the_threat_and_the_attack(stage, me
     for part in (
         "360 test images of UCI digits",
         r"attack ($\ell_\infty$, $\epsilon=$~0.05)",
-        "Training: Fast",
+        "Training: PGD",
     ):
         assert part in latex
     assert "fast" not in latex
     for name, plot in report_figures("sweep").items():
-        assert all(part in plot.caption for part in ("digits", "Fast-AT", "ε = 0.05")), name
+        assert all(part in plot.caption for part in ("digits", "adversarial training", "ε = 0.05")), name
         for axes in plot.draw(Figure().subplots()):
             for label in (axes.get_xlabel(), axes.get_ylabel()):
                 assert label.count("\n") < 2 and "fast" not in label + plot.caption, name

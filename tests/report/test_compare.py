@@ -109,7 +109,7 @@ def test_what_runs_recorded_is_used():
     comparison = compare({"mine": results})
     assert comparison.settings["mine"].seeds == 1
     assert {
-        "Left out, not comparable: mine: An earlier run of mine has the same seed.",
+        "Left out, not comparable: An earlier run of mine has the same seed.",
         "Left out, not comparable: mine: A search stopped its training early.",
     } <= set(comparison.warnings)
     with pytest.raises(InputError, match="'mine' differ in eps"):

@@ -57,6 +57,9 @@ def test_each_protocol_is_a_column_with_its_best_and_its_gains(ra, reviewed, no_
         [45, -10, 2]
     )
     assert (ours["variant"], ours["Parameters"]) == ("ours", "6000")
+
+
+def test_a_further_protocols_figures_are_named_by_its_attack(reviewed):
     assert "a transfer attack" in report_figures(reviewed)["differences-transfer-linf-0.05"].caption
 
 

@@ -45,7 +45,7 @@ def test_a_runs_result_gives_the_row_of_its_folder(no_figures):
     result.context["data"]["classes"] = tuple(range(10))
     before = copy.deepcopy(result.context)
     (expected,) = write_report(RELEASED / "run", "out").sections[0].tables[0].rows
-    assert "–" not in expected
+    assert expected.count("–") == 1  # Release 0.1 did not time training apart from validation.
     for given in (result, "kept", {"a": result}, {"a": "kept/mine.json"}, [RELEASED / "run", result, "kept"]):
         (row,) = write_report(given, "out").sections[0].tables[0].rows
         assert row[1:] == expected[1:]
