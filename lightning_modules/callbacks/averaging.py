@@ -31,8 +31,9 @@ class WeightAveraging(Callback, Averages):
     """Keeps a moving average of the weights, which validation scores and `load_model` returns.
 
     It works on any LightningModule. The network holds the average during each validation and after the fit.
-    A checkpoint has the live weights too, and a further fit goes on from those. For a module of your own,
-    `state_dict()` gives the average throughout, so that every checkpoint loads as it was validated.
+    A checkpoint has the live weights too, and a further fit goes on from those. A module of your own needs
+    this callback in that fit too. Its `state_dict()` gives the average throughout, so that every checkpoint
+    loads as it was validated.
 
     It follows Wang et al. (2023). The average is a copy of the weights during the warm-up, and t updates
     after that its decay is min(decay, (1 + t)/(10 + t)). BatchNorm statistics are the live network's.
@@ -117,7 +118,9 @@ class WeightAveraging(Callback, Averages):
         """A fit that was interrupted is over too. After an error, the device may be unable to swap."""
         if not isinstance(exception, Exception):
             self.on_fit_end(trainer, pl_module)
-        self.on_validation_end(trainer, pl_module)
+        elif average := _average_of(pl_module):
+            average.remove_hook()
+            self.on_validation_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return {"averaged_updates": self._averaged_updates}
@@ -129,7 +132,9 @@ class WeightAveraging(Callback, Averages):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if not isinstance(pl_module, Method) and (average := _average_of(pl_module)):
-            checkpoint[_LIVE] = checkpoint["state_dict"] | average.live_state(pl_module, pl_module)
+            state, (averaged, live) = checkpoint["state_dict"], average.states(pl_module, pl_module)
+            checkpoint[_LIVE] = state | live
+            state.update(averaged)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -135,16 +135,16 @@ class MovingAverage:
             kept.copy_(live)
         return self.copy.to(device_of(network))
 
-    def live_state(self, module: nn.Module, network: nn.Module) -> dict[str, Tensor]:
-        """The live weights of `network`, under their names in `module`, which is or contains it."""
-        return _entries(module, network, self._live or list(network.parameters()))
+    def states(self, module: nn.Module, network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The averaged and the live weights of `network`, named as in `module`, which is or contains it."""
+        live = self._live or list(network.parameters())
+        return _entries(module, network, self._averages), _entries(module, network, live)
 
     def save_into(self, checkpoint: dict[str, Any], module: nn.Module, network: nn.Module) -> None:
         """Give a method's checkpoint the live weights as its state, and the average in its header."""
-        weights = network.state_dict()
-        weights.update(_entries(network, network, self._averages))
-        checkpoint[HEADER]["weights"] = weights
-        checkpoint["state_dict"].update(self.live_state(module, network))
+        weights = checkpoint[HEADER]["weights"] = network.state_dict()
+        weights.update(self.states(network, network)[0])
+        checkpoint["state_dict"].update(self.states(module, network)[1])
 
 
 def average_of(module: nn.Module, network: nn.Module) -> MovingAverage | None:

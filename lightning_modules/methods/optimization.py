@@ -25,6 +25,7 @@ from lightning_modules.methods.schedules import (
     Schedule,
     ScheduleChoice,
     ScheduledRates,
+    StepSchedule,
     check_schedule,
     scheduler_config,
 )
@@ -145,7 +146,7 @@ class Optimization(LightningModule):
         """Refuse an optimiser, schedule or rate that was asked for and would not run."""
         name, lr = type(self).__name__, self._lr_in_force()
         if not self._uses_built_optimizer():
-            defaults = Optimizer(), CosineSchedule()  # `ra train` passes these unasked.
+            defaults = Optimizer(), CosineSchedule(), StepSchedule(milestones=())  # Those of `ra train`.
             unused = [key for key, choice in self._chosen.items() if choice not in defaults]
             rates = [group.get(key) for group in self._groups() for key in ("lr", "initial_lr", "max_lr")]
             unused += ["lr"] if self._assigned_lr is None and lr is not None and lr not in rates else []

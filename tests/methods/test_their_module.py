@@ -186,3 +186,14 @@ def test_after_a_fit_every_way_out_gives_what_was_validated(is_ours, loader):
     fitted(plain)
     fitted(module, WeightAveraging(decay=0))
     torch.testing.assert_close(module(images), plain(images))  # It went on from the live weights.
+
+
+def test_a_fit_that_is_cut_short_leaves_a_module_whose_state_is_its_own(loader):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    module, listed = Theirs(), [WeightAveraging(warmup=0), LambdaCallback(on_train_epoch_end=fail)]
+    with pytest.raises(ZeroDivisionError):
+        quiet_trainer(callbacks=listed).fit(module, loader)
+    module.load_state_dict(Theirs().state_dict())
+    assert same_tensors(module.state_dict(), Theirs().state_dict())
