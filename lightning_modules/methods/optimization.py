@@ -280,9 +280,8 @@ class Optimization(LightningModule):
 
     def _optimizer_record(self) -> dict[str, Any]:
         """What a resumed run needs beside the optimiser's own state."""
-        record: dict[str, Any] = {"is_lr_assigned": False}
-        if self._assigned_lr is not None:
-            record = {"is_lr_assigned": True, "lr": float(self._assigned_lr)}
+        lr = self._assigned_lr
+        record: dict[str, Any] = {"is_lr_assigned": lr is not None, "lr": lr and float(lr)}
         places = {parameter: index for index, parameter in enumerate(self.parameters())}
         if self._built and self._uses_built_optimizer():
             record["frozen"] = [places[p] for p in self._frozen_at_start if p in places]

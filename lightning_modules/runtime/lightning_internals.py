@@ -58,12 +58,6 @@ def batches_begun(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
-def epochs_processed(trainer: Trainer) -> int:
-    """Unlike `current_epoch`, it does not lag by one while a run that was saved at an epoch's end resumes."""
-    progress: Any = trainer.fit_loop.epoch_progress.current  # Lightning declares it as a base class.
-    return progress.processed
-
-
 def skip_sigterm_broadcast(trainer: Trainer) -> None:
     """Lightning asks in each step whether its handler fired, with a collective that makes the host wait."""
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
