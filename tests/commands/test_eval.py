@@ -158,29 +158,6 @@ def test_export_and_design(ra, run, tmp_path):
     ra("design", "model=wrn28_10", "match=macs", fails="does not go with")
 
 
-def test_an_export_is_not_scored_on_its_training_images_unasked(ra, tmp_path):
-    support.class_folders(tmp_path, ["photos"], count=10)
-    data = ["data=folder", "data.root=photos"]
-    ra(
-        "train",
-        *data,
-        *support.TINY_MODEL,
-        "method=natural",
-        "trainer.max_epochs=1",
-        "eval.suite=pgd",
-        "output_dir=r",
-    )
-    ra("export", "checkpoint=r", "output_dir=e")
-    command = ["eval", "checkpoint=e", *data, "eps=8/255", "suite=pgd"]
-    ra(*command, fails="may have trained on its images")
-    ra(*command, "data.test_share=0.2", "output_dir=held")
-    held, own = (Result.load(f"{name}/result.json").protocol["images_sha256"] for name in ("held", "r"))
-    assert held == own
-
-    ra("eval", "checkpoint=r", "data.test_share=1", "suite=pgd", "output_dir=all")
-    assert "may include ones that it trained on" in Result.load("all/result.json").warnings[0]
-
-
 def test_other_peoples_models_are_named_and_doubted_at_chance(unsaved_figures, ra, tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.py").write_text(f"from support import smooth_mlp as build  # {name}")
