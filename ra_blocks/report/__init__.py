@@ -2,7 +2,8 @@
 
 `results` reads everything into one tidy table, `names` applies the user's names and choices to it, and
 `study` views it one protocol at a time. Tables come from `study_tables` and `paper`, and figures from
-`figures`, which calls the `painters`. `sections` orders them, and `writing` writes the folder.
+`figures`, which calls the `painters`. `wording` has their captions' phrases. `sections` orders them, and
+`writing` writes the folder.
 """
 
 from ra_blocks.report.comparison import Comparison, compare

@@ -69,7 +69,10 @@ def short_label(metric: str) -> str:
 
 def scale_and_label(metric: str, separator: str = " ") -> tuple[float, str]:
     """The factor that a metric is drawn with, and the label of its axis."""
-    label = separator.join(filter(None, metric_parts(metric)))
+    split, is_ours, version = (parts := metric_parts(metric))[0].partition("ra-blocks")
+    if is_ours:  # Its name is too long to share a line.
+        return 100, f"{split}accuracy (%){separator}{is_ours}{version}"
+    label = separator.join(filter(None, parts))
     return (100, f"{label} (%)") if is_accuracy(metric) else (1, label)
 
 
@@ -253,7 +256,7 @@ def _scatters(analyses: Analyses, shown: Sequence[str]) -> list[Plot]:
     if attacked:
         caption = "Robust validation accuracy against the ranks of parameters and MACs."
         plots.append(_by_cost(analyses, "validation-by-rank", caption, attacked, ranked=True))
-    for name, rows in analyses.get("subspaces", {}).items() if shown else ():
+    for name, rows in analyses["subspaces"].items() if shown else ():
         caption = f"Accuracy {costs}, in the sub-space with every {name}."
         plots.append(_by_cost(analyses, f"subspace-{name.split()[0]}", caption, shown, rows))
     return plots
@@ -290,7 +293,7 @@ def _validation_against_test(analyses: Analyses) -> list[Plot]:
 
 def _learning_curves(analyses: Analyses) -> list[Plot]:
     """A column of two panels for each network: its losses above its accuracies."""
-    networks = analyses.get("curves", {})
+    networks = analyses["curves"]
     if not any(len(values) > 1 for curves in networks.values() for values in curves.values()):
         return []
     frame = frame_of(
@@ -411,7 +414,7 @@ def analysis_figures(analyses: Analyses) -> list[Plot]:
     if means := analyses["corruptions"]:
         drawing = _by_corruption(means, 100, label="Accuracy (%)", digits=1)
         plots.append(_finished(analyses, drawing, "corruptions", "Mean accuracy under each corruption."))
-    for metric, values in analyses.get("corruption_spearman", {}).items():
+    for metric, values in analyses["corruption_spearman"].items():
         what, drawing = " ".join(metric_parts(metric)), _by_corruption(values, 1, **_CORRELATION)
         caption = f"{what}: Spearman's rank correlation with the accuracy under each corruption."
         plots.append(_finished(analyses, drawing, f"corruptions-and-{metric}", caption))

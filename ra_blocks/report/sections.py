@@ -42,7 +42,7 @@ from ra_blocks.report.study_tables import (
 )
 from ra_blocks.report.swept_keys import is_network_key
 from ra_blocks.report.tables import TextTable, number
-from ra_blocks.report.wording import counted
+from ra_blocks.report.wording import counted, data_name
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.sources import table_of_runs, training_keys
@@ -219,7 +219,9 @@ def _analyses_of_runs(runs: Sequence[Run]) -> list[Analyses]:
         alike[", ".join(f"{key}={run.config.get(key)}" for key in keys)].append(run)
     for training, group in alike.items():
         with suppress(InputError):
-            table = table_of_runs(group, f"the runs with {training}" if training else "these runs")
+            data = group[0].result.context.get("data")
+            name = f"the runs on {data_name(data['name'])}" if data else "the runs"
+            table = table_of_runs(group, f"{name} with {training}" if training else name)
             if len(table) >= 3:
                 analyses.append(analyse(table))
     return analyses

@@ -62,6 +62,11 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     row |= {"best_epoch": training["best_epoch"], "seconds": training.get("training_seconds") or math.nan}
     if is_mixed and run.result.outdated:
         row = migrate_fast_columns(row)
+        conditions = protocol_of(run.result)._replace(attacks="")
+        for _, again in run.evaluations:  # A search that goes on scores its older trials again.
+            is_alike = protocol_of(again)._replace(attacks="") == conditions
+            if is_alike and run.is_best_checkpoint(again) and not (again.outdated or again.is_suspect):
+                row |= metrics_of(again)
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
         row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}

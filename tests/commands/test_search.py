@@ -177,6 +177,7 @@ def test_trials_that_a_weaker_attack_scored_are_never_ranked_with_new_ones(ra):
     again = Result.load("search/trials/001/evaluations/fast-val.json")
     assert (again.outdated, again.robust_accuracy) == (None, first["value"])
     assert protocol_of(again) == protocol_of(Result.load("search/trials/003/result.json"))
+    assert open_table("search").query(1, "val_fast") == first["value"]
     assert second["status"] == "outdated"  # It has no checkpoint.
     best = max(first, third, key=lambda trial: trial["value"])
     assert cost(NetworkSpec.load("search/best.json")).params == best["params"]
