@@ -124,7 +124,8 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
 
     # All trials of a search keep to the files that it began with.
     listed = previous.folder.files if previous else config.sweep and SearchFolder(config.sweep).files
-    run_data = run_data or read_data(config.data, config.seed, listed, placement)
+    source = config.data.by_position() if config.is_former else config.data
+    run_data = run_data or read_data(source, config.seed, listed, placement, config.init_from)
     data = run_data.module
     _check_batches(config.trainer, data, placement)
     shortened = (
@@ -314,7 +315,7 @@ def _build_callbacks(
     guard = call(CollapseGuard, "collapse", config.collapse) if is_guarded else None
     folder_check, cost, progress = StaysPut(run), TrainingCost(), TrainingProgress(console)
     history = History(run.metrics, [progress.show_epoch])
-    header = {"classes": data.classes, "image_shape": list(data.test_split.image_shape)}
+    header = {"classes": data.classes, "image_shape": list(data.test_split.image_shape)} | data.details
     checkpoints = BestAndLast(run.checkpoints, header | preprocessing_of(config.data.options))
     accumulated = first_accumulation(previous.record) if previous else None
     resumable = call(Resumable, "saving", config.saving, checkpoints, accumulated)

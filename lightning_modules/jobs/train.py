@@ -196,13 +196,12 @@ def _save_results(job: Job, result: Result, further: dict[str, Result]) -> Resul
         context={**context, "training": _training_record(job, skipped)},
         warnings=[
             *([guard.message] if guard and guard.message else []),
-            *job.data.warnings,
             *result.warnings,
         ],
     )
     result.save(run.result)
     shutil.rmtree(run.progress, ignore_errors=True)
-    if not skipped:
+    if not (skipped or job.data.seen):
         run.files.unlink(missing_ok=True)
     return result
 

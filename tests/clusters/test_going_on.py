@@ -132,9 +132,15 @@ def test_damaged_checkpoints_are_refused_by_name(ra, steps):
     assert steps[0] == 0
 
 
+def as_imagenet(images):
+    """ImageNet's files are first decoded during training, and those of other folders before it."""
+    (images / "test").rename(images / "val")
+    return [*(word.replace("=folder", "=imagenet") for word in STREAMED), "data.size=16"]
+
+
 @pytest.mark.parametrize(("remedy", "workers"), [("remove", 0), ("skip", 1)])
 def test_an_unreadable_image_saves_first_and_costs_no_step(ra, steps, images, remedy, workers):
-    command = [*STREAMED, "trainer.max_epochs=2", f"data.workers={workers}"]
+    command = [*as_imagenet(images), "trainer.max_epochs=2", f"data.workers={workers}"]
     cut_short(bad := images / "train/cat/10.jpg")
     ra(*command, "data.skip_unreadable=true", "output_dir=skipping")
     steps.clear()
@@ -147,7 +153,7 @@ def test_an_unreadable_image_saves_first_and_costs_no_step(ra, steps, images, re
 
 
 def test_one_process_of_two_meets_an_unreadable_image(ra, images):
-    command = [*STREAMED, "trainer.max_epochs=1", "trainer.devices=2"]
+    command = [*as_imagenet(images), "trainer.max_epochs=1", "trainer.devices=2"]
     cut_short(bad := images / "train/cat/10.jpg")
     ra(*command, fails="The run is saved")
     assert Path("run/checkpoints/last.ckpt").exists()
@@ -161,9 +167,10 @@ def test_an_unreadable_test_image_costs_no_training(ra, steps, images):
     command += ["+eval.options.pgd.steps=1", "model.stem_stride=4"]
     cut_short(bad := images / "test/cat/1.jpg")
     ra(*command, fails="cat/1.jpg")
+    assert not steps
     bad.unlink()
     ra(*command)
-    assert steps == [0, 1] and Result.load("run/result.json").samples == 67 and "cat/1.jpg" in events()
+    assert steps == [0, 1] and Result.load("run/result.json").samples == 67
 
 
 def test_removing_a_file_moves_no_other_between_the_splits(ra, steps, images):
