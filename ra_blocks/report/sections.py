@@ -180,6 +180,21 @@ def _table_search_section(log: TableSearchLog) -> Section:
     )
 
 
+def _mark_unfair_trials(folder: Path, log: LiveSearchLog, runs: Sequence[Run]) -> None:
+    """An earlier release's log calls trials finished that are suspect, or were scored by a weaker `fast`."""
+    objective, run_at = log["settings"]["objective"], {run.folder: run for run in runs}
+    finished = [t for t in log["trials"] if t["status"] == "finished" and folder / t["folder"] in run_at]
+    own = [run_at[folder / trial["folder"]] for trial in finished]
+    is_mixed = objective == "val_fast" and len({run.result.outdated for run in own}) > 1
+    for trial, run in zip(finished, own, strict=True):
+        results = [run.result, *(result for _, result in run.evaluations if result.suite == run.result.suite)]
+        logged = [result for result in results if result.robust_accuracy == trial["value"]]
+        if objective != "val_clean" and run.result.is_suspect and not run.result.outdated:
+            trial["status"] = "suspect"
+        elif is_mixed and all(result.outdated for result in logged):
+            trial["status"] = "outdated"
+
+
 def _live_search_section(folder: Path, log: LiveSearchLog, studies: Sequence[Study]) -> Section:
     own = (s for s in studies if s.protocol.split == "val" and folder in (s.first.path or Path()).parents)
     setup = next((f" Measured {study.conditions}.{study.training}" for study in own), "")
@@ -244,6 +259,9 @@ def build_sections(
         with records.reading(search.analyses):
             if search.analyses.exists():
                 analyses.append(read_analyses(search.analyses))
+    for folder, log in logs.items():
+        if log["settings"]["kind"] == "live":
+            _mark_unfair_trials(folder, cast(LiveSearchLog, log), records.runs)
     for path in results.table_files:
         with records.reading(path):
             tables.append(read_nares_table(path))

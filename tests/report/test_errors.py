@@ -88,6 +88,13 @@ def test_extra_keys_and_numbered_classes():
     assert not report.problems and len(report.sections) == 2
 
 
+def test_an_older_log_with_two_versions_of_fast_ranks_the_newer_alone(no_figures):
+    edit("search/trials/001/result.json", lambda result: result["attacks"][0]["settings"].update(protocol=2))
+    section = write_report("search").sections[0]
+    assert section.headline.startswith("Trial 1 did best")  # The weaker attack left more of trial 2.
+    assert [row[1] for row in section.tables[0].rows] == ["finished", "outdated"]
+
+
 def test_names_that_cannot_be_printed_become_spaces():
     edit("search/search.json", lambda log: log["settings"].update(objective="val\ud800"))
     edit("table-search/search.json", lambda log: log["runs"][0].update(algorithm="my\ud800own"))
