@@ -125,7 +125,8 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     # All trials of a search keep to the files that it began with.
     listed = previous.folder.files if previous else config.sweep and SearchFolder(config.sweep).files
     source = config.data.by_position() if config.is_former else config.data
-    run_data = run_data or read_data(source, config.seed, listed, placement, config.init_from)
+    initial = config.init_from if _loads_initial_weights(config, previous) else None
+    run_data = run_data or read_data(source, config.seed, listed, placement, initial)
     data = run_data.module
     _check_batches(config.trainer, data, placement)
     shortened = (

@@ -1,6 +1,7 @@
 """What a job takes where the user said nothing, and what stored work keeps."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,21 @@ def test_a_run_says_what_it_uses_and_resumes_without_its_first_weights(ra):
     Path("hub").rename("gone")
     Path("run/result.json").unlink()
     assert "Going on from" in ra(*command).out
+
+
+def test_a_run_resumes_without_the_run_that_it_started_from(ra):
+    command = [
+        "train",
+        *TINY_MODEL,
+        *NATURAL[4:],
+        "data=folder",
+        f"data.root={class_folders(Path('photos'))}",
+    ]
+    ra(*command, "output_dir=first")
+    ra(*command, "init_from=first", "output_dir=run")
+    shutil.rmtree("first")
+    Path("run/result.json").unlink()
+    assert "Going on from" in ra(*command, "init_from=first", "output_dir=run").out
 
 
 def test_work_of_an_earlier_release_keeps_its_defaults(ra):

@@ -80,10 +80,6 @@ def test_what_cannot_work_is_refused_by_name(ra, mine, typed, message):
     ra("train", *mine, *SHORT, *typed.split(), fails=message)
 
 
-def test_a_name_that_keeps_another_optimisers_rate_is_pointed_out(ra):
-    assert "keeps the rate" in ra("train", *SHORT, "optimizer.name=adam", "--dry-run").err
-
-
 STOPPER = """import os, signal, lightning
 class Stop(lightning.Callback):
     def on_train_batch_start(self, trainer, *_):

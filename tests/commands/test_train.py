@@ -1,12 +1,15 @@
 import csv
+import itertools
 import json
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support import QUICK, TINY_MODEL, class_folders, same_tensors, save_image, write_files
+from PIL import Image
+from support import QUICK, TINY_MODEL, class_folders, same_tensors, write_files
 
 from lightning_modules.jobs.overrides import folder_name
 from lightning_modules.runtime.locks import exclusive
@@ -128,10 +131,7 @@ def test_bad_input_stops_before_anything_is_written(ra, tmp_path, arguments, mes
         ("data=folder", "data.root=DIR"),
         ("data=cifar10 data.root=nowhere", "nowhere does not exist"),
         ("data=cifar10 +data.rot=x", "Unknown key 'data.rot'"),
-        (
-            "experiment=cifar10_diffusion_1m model=wrn10_1 data.root=elsewhere",
-            "YOUR_GENERATED_IMAGES.npz matches no",
-        ),
+        ("data.generated=none.npz", "none.npz matches no"),
         ("+optimizer.args.epsilon=1", "epsilon"),
         ("output_dir=/dev/null/run", "lies in a file"),
         ("data=cifar10 output_dir=/dev/null/run", "lies in a file"),
@@ -333,9 +333,10 @@ def test_a_run_may_change_its_attack_until_it_is_scored(ra, tmp_path):
 
 
 def test_named_classes_are_named_and_a_warning_is_shown_once(ra):
-    for split in ("train", "test"):
-        for index in range(12):  # All alike, so that no network can beat the majority.
-            save_image(Path("photos", split, "bird" if index < 4 else "other", f"{index}.png"))
+    noise = np.random.default_rng(0)  # No network can beat the majority on it.
+    for split, index in itertools.product(("train", "test"), range(12)):
+        (folder := Path("photos", split, "bird" if index < 4 else "other")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise.integers(0, 256, (8, 8, 3), np.uint8)).save(folder / f"{index}.png")
     quick = [word for word in QUICK if not word.startswith(("data.", "eval."))]
     data = ["data=folder", "data.root=photos", "data.batch_size=8"]
     printed = ra(
