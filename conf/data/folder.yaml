@@ -11,5 +11,5 @@ resize: null
 interpolation: bilinear
 test_share: 0.2
 group: null  # A regular expression. Files in whose names it finds the same stay in one split.
-crop_padding: null
 flip: null  # Only for the classes of CIFAR or ImageNet. Elsewhere a mirror image may be of another class.
+crop_padding: null  # An eighth of the side where images are flipped, and otherwise none.

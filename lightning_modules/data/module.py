@@ -198,7 +198,6 @@ class ImageData(LightningDataModule):
             *splits.notes,
             *missing_class_notes({"train": train, "test": splits.test}, self.classes),
         )
-        self.warnings: list[str] = []
         self.sources = {"train": train, "val": val, "test": splits.test}
         """The splits as they were read, before any file was decoded or skipped."""
         is_surveyed = isinstance(train.images, ImageFiles) and train.images.fingerprints is not None

@@ -142,14 +142,21 @@ class DataConfig:
         settings["transforms"] = [instantiate(key, section) for key, section in targets.items()]
         return _ConfiguredAugmentation(**settings, config=self)
 
+    def _for_classes(self, classes: list[str]) -> Self:
+        """A class that we know nothing about may depend on which way a thing faces, or on where it is."""
+        config = self.with_defaults(flip=allows_flips(classes))
+        # Earlier releases cropped every folder.
+        is_plain = self.reader is read_folder and not (
+            config.options["flip"] or "by_position" in self.options
+        )
+        return config.with_defaults(crop_padding=0) if is_plain else config
+
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:
         """Over `splits`, or else over what the reader gives."""
         phases = check_list("data.phases", self.options.get("phases") or ())
-        splits, config = splits or self.read(), self
-        if self.options.get("flip", False) is None:
-            config = self.with_options(flip=allows_flips(splits.classes))
+        splits = splits or self.read()
         return ImageData(
-            augmentation=config.augmentation(),
+            augmentation=self._for_classes(splits.classes).augmentation(),
             phases=[call(Phase, "data.phases", phase) for phase in phases],
             generated=self.pool(),
             splits=splits,

@@ -89,7 +89,9 @@ def test_a_class_that_a_split_lacks_is_named(digits):
 def test_a_folder_is_flipped_only_if_its_classes_are_known(classes, words, flips):
     class_folders(Path("d"), classes=classes, count=2)
     config = DataConfig.parse(load_config("train", ["data=folder", "data.root=d", *words])["data"])
-    assert config.build(0).augmentation.describe() == "crop with an eighth of padding" + ", flip" * flips
+    assert config.build(0).augmentation.describe() == (
+        "crop with an eighth of padding, flip" if flips else "none"
+    )
 
 
 def test_an_accuracy_that_is_only_the_majoritys_share():
