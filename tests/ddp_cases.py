@@ -8,17 +8,17 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from support import TINY, fit, smooth_mlp
+from support import METHODS, MULTI_STEP, TINY, fit, smooth_mlp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from lightning_modules import MART, NFGSM, SAT, TRADES, FastAT, Natural
+from lightning_modules import SAT, TRADES, FastAT
 from lightning_modules.callbacks import WeightAveraging
 from lightning_modules.data import ImageData, read_digits
 from lightning_modules.runtime.processes import spawn
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import FGSM
 
-CASES = [(method, True, True) for method in (Natural, SAT, TRADES, MART, FastAT, NFGSM)]
+CASES = [(method, True, True) for method in METHODS]
 CASES += [(SAT, False, False), (TRADES, True, False), (FastAT, False, True)]
 """A method, and whether it has AWP and averaging."""
 
@@ -26,7 +26,7 @@ CASES += [(SAT, False, False), (TRADES, True, False), (FastAT, False, True)]
 def train(method, awp, averaging, *, batchnorm, **trainer):
     """Returns the live and the scored weights, the validation scores, and the training noise."""
     torch.manual_seed(0)
-    options = {"steps": 2} if method in (SAT, TRADES, MART) else {}
+    options = {"steps": 2} if method in MULTI_STEP else {}
     module = method(RaNet(TINY) if batchnorm else smooth_mlp(), eps=0.1, awp_gamma=0.02 * awp, **options)
     if not batchnorm:
         module.adversary = lambda eps: FGSM(eps, norm="L2")

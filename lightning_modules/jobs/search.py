@@ -155,6 +155,7 @@ def write_fronts(folder: SearchFolder, networks: Sequence[Values], scores: Seque
 
 
 def _write_front(folder: SearchFolder, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
+    told = {vector: score for vector, score in told.items() if table.has(vector, objective)}
     rows = [
         {
             "id": table.ids[table.row(vector)],
@@ -163,7 +164,8 @@ def _write_front(folder: SearchFolder, table: Table, objective: str, told: Mappi
         }
         for vector in told
     ]
-    write_fronts(folder, rows, list(told.values()))
+    if rows:
+        write_fronts(folder, rows, list(told.values()))
 
 
 def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, float], log: SearchLog) -> None:

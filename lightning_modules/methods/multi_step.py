@@ -17,7 +17,8 @@ from ra_blocks.core.arguments import check_choice, check_mapping, check_number
 from ra_blocks.core.errors import InputError
 
 
-def _pgd(method: "SAT | TRADES | MART", eps: float, *, loss: str) -> PGD:
+def _pgd(method: Any, eps: float, *, loss: str) -> PGD:
+    """The attack of a `method` that keeps these settings as attributes."""
     return PGD(
         eps,
         norm=method.norm,

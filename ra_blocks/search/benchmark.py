@@ -96,7 +96,7 @@ def describe_run(
     """Summarise a search for the log. `told` has the score of each network that it asked for, in order."""
     improvements, best, highest = [], next(iter(told)), -math.inf
     for query, (vector, score) in enumerate(told.items(), 1):
-        if score > highest:
+        if score > highest and table.has(vector, objective):
             best, highest = vector, score
             improvements.append([query, table.query(vector, objective)])
     row = table.row(best)

@@ -53,7 +53,10 @@ def _corruption_result(run: Run) -> Result | None:
 
 
 def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
-    """A run's values. In a table that `is_mixed`, an outdated attack gets columns of its own."""
+    """A run's values. In a table that `is_mixed`, an outdated attack gets columns of its own.
+
+    A suspect run has no robust accuracy.
+    """
     model, training = run.result.context["model"], run.result.context["training"]
     row: dict[str, ArrayLike] = {
         ours: training["best_row"].get(theirs, math.nan) for theirs, ours in _RUN_CURVES.items()
@@ -70,6 +73,9 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
         row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
+    if run.result.is_suspect:
+        attacked = [key for key in row if key.startswith(("val_", "test_")) and not key.endswith("_clean")]
+        row |= dict.fromkeys(attacked, math.nan) | {"suspect": 1.0}
     return row
 
 
@@ -114,15 +120,11 @@ def _check_comparable(runs: Sequence[Run], name: str) -> None:
 def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     """One row for each network, with the mean over its seeds. The runs must differ in nothing else.
 
-    Trials that were stopped early are left out, and so are suspect runs and repeats of a seed.
+    Trials that were stopped early are left out, and so are repeats of a seed.
     """
     if not (runs := [run for run in runs if not run.result.context["training"].get("stopped_early")]):
         raise InputError(f"{name} holds no table and no finished run.")
     _check_comparable(runs, name)
-    if suspect := sum(run.result.is_suspect for run in runs):
-        if suspect == len(runs):
-            raise InputError(f"The accuracy of every run in {name} is suspect. `ra report` says why.")
-        runs, name = [run for run in runs if not run.result.is_suspect], f"{name} (without {suspect} suspect)"
     seeds: dict[NetworkSpec, list[Run]] = defaultdict(list)
     for run in runs:
         group = seeds[_spec(run)]

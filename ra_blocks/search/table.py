@@ -85,6 +85,10 @@ class Table:
             raise InputError(f"{self.name} has no network {network!r}. Give an id, or a vector.")
         return self._rows[key]
 
+    def has(self, network: Network, metric: str) -> bool:
+        """Whether the table has a value of `metric` for a `network`."""
+        return not math.isnan(self.columns[metric][self.row(network)])
+
     def _missing_value_error(self, row: int, what: str) -> InputError:
         return InputError(f"{self.name} lacks {what} for network {self.ids[row]}, {list(self.vectors[row])}.")
 
@@ -191,17 +195,21 @@ class Table:
         )
 
     def scores(self, objective: str) -> dict[Vector, float]:
-        """The value that a search maximises, for each network's vector.
+        """The value that a search maximises, for each network's vector. A suspect network comes last.
 
         Args:
             objective: A validation metric that every network has. Losses and Lipschitz constants are negated.
         """
         sign = check_objective(objective, list(self.columns))
-        if (gaps := np.flatnonzero(np.isnan(self.columns[objective]))).size:
+        values = sign * self.columns[objective]
+        if not (is_missing := np.isnan(values)).all() and "suspect" in self.columns:
+            worst = np.nextafter(np.nanmin(values), -math.inf)
+            values = np.where(is_missing & (self.columns["suspect"] > 0), worst, values)
+        if (gaps := np.flatnonzero(np.isnan(values))).size:
             raise self._missing_value_error(
                 gaps[0], f"the objective {objective} in {gaps.size} row(s), first"
             )
-        return dict(zip(self.vectors, (sign * self.columns[objective]).tolist(), strict=True))
+        return dict(zip(self.vectors, values.tolist(), strict=True))
 
 
 def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import RA, wait_for
 from support import QUICK, ROOT, TINY_MODEL
@@ -183,7 +184,7 @@ def test_trials_that_a_weaker_attack_scored_are_never_ranked_with_new_ones(ra):
     assert cost(NetworkSpec.load("search/best.json")).params == best["params"]
 
 
-def test_a_suspect_trial_is_never_the_best_or_in_a_table(ra):
+def test_a_suspect_trial_is_never_the_best(ra):
     shutil.copytree(ROOT / "tests/compatibility/0.2", ".", dirs_exist_ok=True)
     typed = json.loads(Path("expected.json").read_text())["search"]
     best = max(log("search")["trials"], key=lambda trial: trial["value"])
@@ -192,7 +193,12 @@ def test_a_suspect_trial_is_never_the_best_or_in_a_table(ra):
     result.warning_codes["No gradient."] = "vanishing_gradients"
     result.save(file)
     table = open_table("search")
-    assert len(table) == 1 and "without 1 suspect" in table.name
+    (row,) = np.flatnonzero(table.columns["suspect"] == 1)
+    assert len(table) == 2 and table.columns["params"][row] == best["params"]
+    assert np.isnan(table.columns["val_fast"][row]) and table.columns["val_clean"][row] > 0
+    ra("search", "table=search", "algorithm=random", "seeds=4", "output_dir=again")
+    assert {run["best"]["id"] for run in log("again")["runs"]} == {table.ids[1 - row]}
+    assert cost(NetworkSpec.load("again/best.json")).params != best["params"]
     ra("search", *typed, "queries=2")
     assert log("search")["trials"][best["number"] - 1]["status"] == "suspect"
     assert cost(NetworkSpec.load("search/best.json")).params != best["params"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Trainer
-from support import TINY, fit, smooth_mlp
+from support import METHODS, MULTI_STEP, TINY, fit, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_modules import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
@@ -13,7 +13,6 @@ from lightning_modules.data import ImageData
 from lightning_modules.methods import Optimizer, StepSchedule
 from ra_blocks import RaNet, evaluate, load_model
 
-METHODS = [Natural, SAT, TRADES, MART, FastAT, NFGSM]
 CONSTANT = StepSchedule(milestones=[])
 
 
@@ -43,7 +42,7 @@ def test_one_bf16_step_changes_every_parameter(method, awp_gamma, digit_batch):
     torch.manual_seed(0)
     model = RaNet(TINY.replace(activation="psilu", se_ratio=1))
     before = copy.deepcopy(model)
-    steps = {"steps": 2} if method in (SAT, TRADES, MART) else {}
+    steps = {"steps": 2} if method in MULTI_STEP else {}
     optimizer = Optimizer(lr=10, weight_decay=0)
     module = method(model, eps=0.1, awp_gamma=awp_gamma, optimizer=optimizer, schedule=CONSTANT, **steps)
     fit(module, loader(digit_batch), precision="bf16-mixed")
@@ -69,7 +68,7 @@ def test_a_plain_trainer_fits_validates_and_tests_any_module(digit_batch, tmp_pa
 def test_each_method_is_far_more_robust_than_natural_training(digits, digit_batch):
     def robust_accuracy(method):
         model = smooth_mlp()
-        options = {"steps": 3, "step_ratio": 0.5} if method in (SAT, TRADES, MART) else {}
+        options = {"steps": 3, "step_ratio": 0.5} if method in MULTI_STEP else {}
         optimizer = Optimizer(name="adamw", lr=0.05, weight_decay=0)
         module = method(model, eps=0.15, seed=0, optimizer=optimizer, **options)
         fit(module, ImageData(digits, batch_size=128), max_epochs=14, limit_val_batches=0)
@@ -98,7 +97,7 @@ def test_how_far_each_adversary_reaches(trained, digit_batch, method, options, r
     assert F.cross_entropy(trained(found), y) > F.cross_entropy(trained(x), y)
 
 
-@pytest.mark.parametrize("method", [SAT, TRADES, MART])
+@pytest.mark.parametrize("method", MULTI_STEP)
 def test_l2_and_step_sizes(method, trained, digit_batch):
     found = method(trained, eps=0.5, norm="L2").perturb(*digit_batch, 0.5, torch.Generator())
     assert 0.45 < (found - digit_batch[0]).flatten(1).norm(dim=1).max() <= 0.5 + 1e-6

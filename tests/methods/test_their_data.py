@@ -10,18 +10,16 @@ import pytest
 import torch
 import torchvision
 from lightning.pytorch.callbacks import LambdaCallback
-from support import Then, fit, quiet_trainer, smooth_mlp
+from support import METHODS, MULTI_STEP, Then, fit, quiet_trainer, smooth_mlp
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_modules import MART, NFGSM, SAT, TRADES, FastAT, Natural
+from lightning_modules import MART, SAT, TRADES, FastAT, Natural
 from lightning_modules.callbacks import BestAndLast, WeightAveraging
 from ra_blocks import Classifier, InputError, evaluate, load_model
 from ra_blocks.attacks import APGD, FGSM, PGD, Fast, TorchAttack, mart_loss, trades_loss
-
-METHODS = [Natural, SAT, TRADES, MART, FastAT, NFGSM]
 
 
 @pytest.fixture
@@ -35,7 +33,7 @@ def loader_of(pairs, form=lambda x, y: (x, y)):
 
 def outcome(method, network, loader, **options):
     """The trained weights, the logged metrics and the predictions."""
-    steps = {"steps": 2} if method in (SAT, TRADES, MART) else {}
+    steps = {"steps": 2} if method in MULTI_STEP else {}
     module = method(network, eps=0.05, seed=0, **steps | options)
     (trainer := quiet_trainer()).fit(module, loader, loader)
     metrics = dict(trainer.callback_metrics)
