@@ -1,6 +1,5 @@
 """From overrides to plain values, by Hydra's `compose`, with errors that say what to type instead."""
 
-import copy
 import difflib
 import functools
 import re
@@ -10,12 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import hydra
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.defaults_list import DefaultsList
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.default_element import DefaultsTreeNode
 from hydra.core.global_hydra import GlobalHydra
@@ -115,7 +112,7 @@ def _change(config: DictConfig, key: str, value: object) -> None:
         del section[name]
 
 
-def defaults_list(overrides: Sequence[str], config_dir: str | None) -> DefaultsList:
+def defaults_list(overrides: Sequence[str], config_dir: str | None) -> Any:
     """Hydra's list of the files that a training job's config is made of."""
     overrides = [*for_hydra(overrides), *search_path(config_dir)]
     with clear_errors("train", overrides):
@@ -124,15 +121,8 @@ def defaults_list(overrides: Sequence[str], config_dir: str | None) -> DefaultsL
 
 
 def _compose(name: str, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
-    """Reading and merging the files is most of the work, and the jobs of a sweep share it."""
-    if name != "train" or with_hydra or (choices := _built_in_choices(overrides)) is None:
-        with _hydra():
-            return hydra.compose(name, list(overrides), return_hydra_config=with_hydra)
-    config = copy.deepcopy(_merged(choices))
-    ConfigLoaderImpl._apply_overrides_to_config(
-        parse_overrides([o for o in overrides if o not in choices]), config
-    )
-    return config
+    with _hydra():
+        return hydra.compose(name, list(overrides), return_hydra_config=with_hydra)
 
 
 def _built_in_choices(overrides: Sequence[str]) -> tuple[str, ...] | None:
@@ -144,13 +134,7 @@ def _built_in_choices(overrides: Sequence[str]) -> tuple[str, ...] | None:
 
 
 @functools.lru_cache(64)
-def _merged(choices: tuple[str, ...]) -> DictConfig:
-    with _hydra():
-        return hydra.compose("train", list(choices))
-
-
-@functools.lru_cache(64)
-def _listed(overrides: tuple[str, ...]) -> DefaultsList:
+def _listed(overrides: tuple[str, ...]) -> Any:
     with _hydra():
         return (
             GlobalHydra.instance()

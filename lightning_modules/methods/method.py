@@ -228,7 +228,7 @@ class Method(saving.RecordsArguments, Optimization):
         late = {"eps_warmup_epochs": self.eps_warmup_epochs}
         late |= {"awp_start_epoch": self.awp_start_epoch} if self.awp_gamma else {}
         for name, epoch in late.items():
-            if epoch >= epochs:
+            if epoch > epochs or (epoch == epochs and name == "awp_start_epoch"):
                 raise InputError(
                     f"{name}={epoch:g} is never reached in a run of {epochs:.3g} epoch(s). "
                     "Lower it, or train for longer."
