@@ -258,7 +258,8 @@ class ImageFiles:
         """It changes whenever the file's fingerprint could."""
         with suppress(OSError):
             stat = os.stat(self.archive or path)  # noqa: PTH116
-            state = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            name = path if self.archive else os.path.abspath(path)  # noqa: PTH100
+            state = (name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             return digest(ascii((*state, self.bits, self.rotate)).encode())
         return 0
 

@@ -205,7 +205,8 @@ def _refuse_unusual_splits(root: Path) -> None:
     if "train" in found and len(found) > 1:
         keys = shlex.join(f"data.{role}_dir={folder}" for role, folder in sorted(found.items(), reverse=True))
         raise InputError(
-            f"The folders in {root} look like splits, and not like classes. Add {keys}, or else data.train_dir=."
+            f"The folders in {root} look like splits. Add {keys}. "
+            f"If they are classes, add data.train_dir={shlex.quote(str(root.absolute()))}."
         )
 
 
@@ -256,7 +257,7 @@ def _bit_depth(paths: Iterable[str], bits: int | None) -> int | None:
             if image.mode.startswith("I"):
                 values = np.asarray(image)
                 grey[path] = int(values.max()) if values.min() >= 0 else 2**16
-            elif ";16" in str(image.tile):  # Pillow keeps only the upper 8 bits of colour.
+            elif ";16" in str(vars(image).get("tile")):  # Pillow keeps only the upper 8 bits of colour.
                 colour[path] = int(np.asarray(image.convert("RGB")).max()) << 8
     peaks = grey | colour
     if not peaks:
@@ -269,8 +270,8 @@ def _bit_depth(paths: Iterable[str], bits: int | None) -> int | None:
         raise InputError(f"{brightest} has values of more than {bits} bits. Set data.bits={needed}.")
     if colour and (bits or needed) < 16:
         raise InputError(
-            f"{next(iter(colour))} has {bits or needed}-bit colour in a 16-bit file, of which only the upper 8 "
-            "bits can be read. Scale the images to 8 or 16 bits, or set data.bits=16 to take them as dark ones."
+            f"{next(iter(colour))} has {bits or needed}-bit colour in a 16-bit file, of which only the "
+            "upper 8 bits can be read. Scale the images to 8 or 16 bits, or set data.bits=16 for dark ones."
         )
     return bits or needed
 

@@ -42,7 +42,7 @@ def seen_in(splits: Mapping[str, Split]) -> Seen:
 
 
 def group_keys(split: Split, pattern: object, *, must_match: bool = True) -> list[str]:
-    """What `pattern` finds in each file's name or, if it has a slash, in its path from the class folder on."""
+    """What `pattern` finds in each file's name or, if it has a slash, in its path within the split."""
     try:
         compiled = re.compile(pattern if isinstance(pattern, str) else "")
     except re.error as error:

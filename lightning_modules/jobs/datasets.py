@@ -146,9 +146,7 @@ class DataConfig:
         """A class that we know nothing about may depend on which way a thing faces, or on where it is."""
         config = self.with_defaults(flip=allows_flips(classes))
         # Earlier releases cropped every folder.
-        is_plain = self.reader is read_folder and not (
-            config.options["flip"] or "by_position" in self.options
-        )
+        is_plain = self.reader is read_folder and not any(map(config.options.get, ("flip", "by_position")))
         return config.with_defaults(crop_padding=0) if is_plain else config
 
     def build(self, seed: int, splits: Splits | None = None, without: Collection[str] = ()) -> ImageData:

@@ -339,7 +339,7 @@ def _fitted_to_model(config: EvalConfig, loaded: LoadedModel) -> DataConfig:
 
 def _load_split(config: EvalConfig, loaded: LoadedModel) -> tuple[Split, Splits, list[str]]:
     """The images to score, the data that they are from, and warnings."""
-    data, trained, warnings = _fitted_to_model(config, loaded), config.trained, []
+    data, trained, warnings = _fitted_to_model(config, loaded), config.trained, list[str]()
     own = None
     if trained and "seen" not in loaded.header and trained["data"]["_target_"] == data.options["_target_"]:
         own = _as_the_run_had(config, data, trained)
@@ -393,13 +393,13 @@ def _as_the_run_had(config: EvalConfig, data: DataConfig, trained: Values) -> tu
     dividing = ("split_seed", "val_size") if name == "val" else ["split_seed"] * data.takes("split_seed")
     if key := next((key for key in dividing if key in changed), None):
         raise InputError(
-            f"With another data.{key}, the {name} split would hold images that the run trained on. Leave it out."
+            f"With another data.{key}, {name} would hold images that the run trained on. Leave it out."
         )
     split, splits = _named_split(config, data, listed)
     is_comparable = not set(changed) & {*_DECODING_KEYS, "cifar10_1"}
     if name == "val" and is_comparable and not _is_the_runs(split, found, name):
         raise InputError(
-            "The training images have changed, so those that are held out now would include some that the run "
+            "The training images have changed, so those held out now would include some that the run "
             "trained on. Restore them, or score split=test."
         )
     return split, splits
@@ -413,7 +413,8 @@ def _unseen_split(config: EvalConfig, data: DataConfig, seen: Seen) -> tuple[Spl
     splits = data.read(test_only=name == "test")
     if name == "test":
         split, is_free = splits.test, unseen(splits.test, seen, Use.TRAIN, Use.VAL, skips=skips)
-    elif split := splits.val:
+    elif splits.val:
+        split = splits.val
         is_free = ~seen.resembles(fingerprints_of(split, skips=skips), split.labels.numpy(), Use.TRAIN)
     else:
         split = splits.train or splits.test
@@ -451,8 +452,8 @@ def _any_split(
     if reader == data.options["_target_"] and not (is_typed and data.options["test_share"] == 1):
         assert config.trained
         raise InputError(
-            f"{config.trained['data']['root']} is no longer as the run had it, so the images that it trained on "
-            "are not known. Restore that folder. If all images to score are new to it, set data.test_share=1."
+            f"{config.trained['data']['root']} is no longer as the run had it, so its training images are "
+            "not known. Restore that folder. If all images to score are new to it, set data.test_share=1."
         )
     if config.run and config.split == "test" and not is_typed:
         data = data.with_options(test_share=1 if reader in _BUILT_IN_READERS else None)
@@ -478,10 +479,10 @@ def _at_model_size(config: EvalConfig, loaded: LoadedModel, split: Split) -> Spl
     if wanted is not None:
         size = check_size("data.size", wanted)
         return split if size == own else dataclasses.replace(split, images=Resized(split.images, size))
-    if loaded.is_sized and loaded.image_shape and (size := tuple(loaded.image_shape[1:])) != own:
-        keys = [f"data.size={h}" if h == w else f"'data.size=[{h},{w}]'" for h, w in (size, own)]
+    if loaded.is_sized and loaded.image_shape and (made_for := tuple(loaded.image_shape[1:])) != own:
+        keys = [f"data.size={h}" if h == w else f"'data.size=[{h},{w}]'" for h, w in (made_for, own)]
         raise InputError(
-            "The images are {}×{} px, and the model was made for {}×{}. ".format(*own, *size)
+            "The images are {}×{} px, and the model was made for {}×{}. ".format(*own, *made_for)
             + f"Set {keys[0]} to resize them and attack those, or {keys[1]} to score them as they are."
         )
     return split
