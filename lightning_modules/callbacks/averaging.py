@@ -76,7 +76,12 @@ class WeightAveraging(Callback, Averages):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._saved = None
         if stage == "fit":
-            drop(pl_module, _network_of(pl_module))
+            network, average = _network_of(pl_module), _average_of(pl_module)
+            if not trainer.global_step:
+                self._averaged_updates = 0
+            elif average and average.is_finished:  # The same trainer goes on, and so does the average.
+                self._saved = average.states(network, network)[0]
+            drop(pl_module, network)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not any(map(is_lazy, _network_of(pl_module).parameters())):  # Else the first step makes them.
@@ -102,6 +107,8 @@ class WeightAveraging(Callback, Averages):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if average := _average_of(pl_module):
             average.finish(_network_of(pl_module))
+
+    on_train_end = on_fit_end  # Modules export themselves in either. A fit with no epoch left skips this one.
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if average := _average_of(pl_module):

@@ -138,8 +138,8 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     model, adapted = build_model(config, data, previous)
     method = build_method(config, model.train())
     if config.is_former:  # A further job of an older sweep is trained as the others were.
-        vars(method)["check_run"] = lambda epochs: None
-    if not previous:
+        method.strict_settings = False
+    if method.strict_settings and not previous:
         method.check_run(
             _planned_epochs(config.trainer, data, config.trainer.max_epochs, config.trainer.max_steps)
         )

@@ -264,7 +264,11 @@ def _open_network(values: Values, layers: Layers) -> Iterator[str]:
 
 
 def _lengths(layers: Layers) -> dict[str, tuple[Any, Any]]:
-    """A method's file comes before the trainer's, so its positions go with the length that all files give."""
+    """A position goes with the length that a file gave before it, or else with that which all files give.
+
+    Our own trainer's length was not chosen for any position.
+    """
+    layers = Layers([layer for layer in layers.layers if layer.chosen or not layer.is_ours], layers.chosen)
     in_files = {key: value for layer in layers.layers[:-1] for key, value in layer.keys.items()}
     given = {key: in_files | layers.given_with(key) for key in IN_EPOCHS if key not in layers.typed}
-    return {key: (keys.get(LENGTHS[0]), keys.get(LENGTHS[1])) for key, keys in given.items()}
+    return {key: (keys.get(LENGTHS[0]), keys.get(LENGTHS[1], -1)) for key, keys in given.items()}

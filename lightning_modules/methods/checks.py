@@ -1,6 +1,5 @@
 """What a method watches for as it trains: a wrong head, code that goes unused, and overflows in float16."""
 
-import inspect
 import logging
 
 import torch
@@ -88,11 +87,13 @@ class HeadCheck:
 
 def check_forward(method: nn.Module, network: nn.Module, images: Tensor) -> None:
     """Refuse a `forward` that classifies otherwise than `network`. One that adds a softmax, say, passes."""
-    parameters = inspect.signature(method.forward).parameters.values()
-    if sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) != 1:
-        return
     with uncounted(), untouched(method), torch.no_grad():
-        logits, scores = forward_logits(network, images), method(images.clone())
+        with untouched(method):  # So that a random network draws the same numbers again.
+            logits = forward_logits(network, images)
+        try:
+            scores = method(images.clone())
+        except Exception:  # It is meant for other input, or for another time than training.
+            return
     if isinstance(scores, Tensor) and scores.shape == logits.shape:
         order, shift = logits.argsort(dim=1), 1e-3 * scores.abs().max()
         if (scores.gather(1, order).diff() < -shift).any():

@@ -124,6 +124,9 @@ class Method(saving.RecordsArguments, Optimization):
     auxiliary_weight = 0.3
     """The weight of the cross-entropy of each auxiliary head. This is GoogLeNet's (Szegedy et al. 2015)."""
 
+    strict_settings = True
+    """Whether a new run refuses settings that would have no effect. Switch it off to fit in stages."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -155,9 +158,8 @@ class Method(saving.RecordsArguments, Optimization):
         self.awp_start_epoch = check_int("awp_start_epoch", awp_start_epoch, 0)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
         self.loader_statistics = Statistics.parse(mean, std)
-        expected_by(
-            model, self.loader_statistics
-        )  # It may run the network, which must not happen in a trace.
+        # It may run the network, which must not happen for the first time in a trace.
+        expected_by(model, self.loader_statistics)
         # Looking for NaN would drop it from the mean, and make the host wait for a GPU.
         self.metrics = nn.ModuleDict({name: MeanMetric(nan_strategy="disable") for name in TRAIN_METRICS})
         self.attack_metrics = ValidationMetrics()
@@ -229,9 +231,10 @@ class Method(saving.RecordsArguments, Optimization):
         late |= {"awp_start_epoch": self.awp_start_epoch} if self.awp_gamma else {}
         for name, epoch in late.items():
             if epoch > epochs or (epoch == epochs and name == "awp_start_epoch"):
+                staged = " If a later fit goes on from this one, set method.strict_settings = False."
                 raise InputError(
                     f"{name}={epoch:g} is never reached in a run of {epochs:.3g} epoch(s). "
-                    "Lower it, or train for longer."
+                    f"Lower it, or train for longer.{staged if internals.attached_trainer(self) else ''}"
                 )
         if "loss" in dict(self.named_children()):
             raise InputError(
@@ -326,8 +329,7 @@ class Method(saving.RecordsArguments, Optimization):
 
     def on_train_start(self) -> None:
         if self._is_new_run and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._check_length(has_warmup=bool(self.eps_warmup_epochs))
-            self.check_run(position(self.trainer, 0)[1])
+            self.check_run(self._planned_epochs(self.eps_warmup_epochs))
         super().on_train_start()
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.guard import device_of
 from ra_blocks.models.loading import HEADER
-from ra_blocks.models.weights import named_as, sample_weights
+from ra_blocks.models.weights import named_as
 
 _ATTRIBUTE = "_weight_average"
 """Where a module has its average, so that it outlasts the trainer and the callback that made it."""
@@ -51,7 +51,7 @@ class MovingAverage:
         self._averages = [parameter.detach().clone() for parameter in network.parameters()]
         self._live: list[Tensor] | None = None
         """The network's own weights, while the average is swapped in."""
-        self._final_sample: Tensor | None = None
+        self.is_finished = False
         self.copy: nn.Module | None = None
         """A network that holds the average, once one was asked for during training."""
         self._hook: RemovableHandle | None = None
@@ -95,14 +95,16 @@ class MovingAverage:
         """Training is over, so `network` holds the average until it is trained or given other weights."""
         self.remove_hook()
         self.swap_in(network)
-        self._final_sample = sample_weights(network)
-
-    @property
-    def is_finished(self) -> bool:
-        return self._final_sample is not None
+        self.is_finished = True
 
     def belongs_to(self, network: nn.Module) -> bool:
-        return self._final_sample is None or torch.equal(self._final_sample, sample_weights(network))
+        """Whether `network` is still being trained, or still holds this average in every value."""
+        if not self.is_finished:
+            return True
+        held = list(network.parameters())
+        return len(held) == len(self._averages) and all(
+            torch.equal(own, average.to(own)) for own, average in zip(held, self._averages, strict=True)
+        )
 
     @torch.inference_mode(False)
     def swap_in(self, network: nn.Module) -> None:

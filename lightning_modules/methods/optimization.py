@@ -1,5 +1,6 @@
 """A method's optimiser under Lightning: its rate, its clipping, and the parameters that join it late."""
 
+import inspect
 import math
 import sys
 from typing import Any, cast
@@ -35,6 +36,7 @@ from ra_blocks.core.errors import InputError
 
 _SHORT_RUN = 10
 """Over fewer epochs than this, a schedule that moves once an epoch loses its shape."""
+_CONSTANT = StepSchedule(milestones=())
 
 
 def _has_own_optimizers(module: nn.Module, base: type[LightningModule]) -> bool:
@@ -49,6 +51,7 @@ class Optimization(LightningModule):
 
     model: nn.Module
     monitor: str
+    strict_settings: bool
     _assigned_lr: float | None = None
     """The `lr` that was set from outside, as by Tuner. A subclass's own `self.lr` can mean anything."""
 
@@ -77,7 +80,7 @@ class Optimization(LightningModule):
         self._resumed: dict[str, Any] = {}
         """What the checkpoint that is being resumed says of the optimiser."""
         self._is_new_run = False
-        """Whether the first update is still to come, in a fit that is neither resumed nor Tuner's."""
+        """Whether the first update is still to come, in a strict fit that is neither resumed nor Tuner's."""
 
     def _note_assignment(self, name: str, value: Any) -> None:
         """Call it from `__setattr__`, whose caller it looks at."""
@@ -132,7 +135,7 @@ class Optimization(LightningModule):
 
     def on_fit_start(self) -> None:
         trainer, resumed, self._resumed = self.trainer, self._resumed, {}
-        self._is_new_run = trainer.ckpt_path is None and not trainer.global_step
+        self._is_new_run = self.strict_settings and trainer.ckpt_path is None and not trainer.global_step
         if self._is_new_run:
             self._check_choices()
         is_shared = isinstance(trainer.strategy, DDPStrategy)
@@ -146,10 +149,14 @@ class Optimization(LightningModule):
         """Refuse an optimiser, schedule or rate that was asked for and would not run."""
         name, lr = type(self).__name__, self._lr_in_force()
         if not self._uses_built_optimizer():
-            defaults = Optimizer(), CosineSchedule(), StepSchedule(milestones=())  # Those of `ra train`.
+            defaults = Optimizer(), CosineSchedule(), _CONSTANT  # Those of `ra train`.
             unused = [key for key, choice in self._chosen.items() if choice not in defaults]
             rates = [group.get(key) for group in self._groups() for key in ("lr", "initial_lr", "max_lr")]
-            unused += ["lr"] if self._assigned_lr is None and lr is not None and lr not in rates else []
+            if self._built:  # An override wraps it, which hides it from our schedules alone.
+                unused = [key for key in unused if isinstance(self._chosen[key], Schedule)]
+            elif self._assigned_lr is None and lr is not None and lr not in rates:
+                names = inspect.unwrap(type(self).configure_optimizers).__code__.co_names
+                unused += [] if "lr" in names else ["lr"]  # It may scale `self.lr`.
             if unused:
                 raise InputError(
                     f"{name} has its own configure_optimizers, so {' and '.join(unused)} would go unused. "
@@ -161,14 +168,18 @@ class Optimization(LightningModule):
                 "on, as in super().__init__(model, lr=lr). Otherwise rename it."
             )
 
-    def _check_length(self, *, has_warmup: bool) -> None:
-        trainer = self.trainer
-        is_short = 0 < (trainer.max_epochs or 0) < _SHORT_RUN and self._is_scheduled()
-        if math.isinf(trainer.num_training_batches) and trainer.max_steps <= 0 and (is_short or has_warmup):
+    def _planned_epochs(self, warmup: float) -> float:
+        """The most epochs that this fit can have. It refuses a loader that hides them where that matters."""
+        trainer, (_, epochs) = self.trainer, position(self.trainer, 0)
+        if not math.isinf(trainer.num_training_batches):
+            return epochs
+        is_short = epochs < _SHORT_RUN and self._is_scheduled() and self.schedule != _CONSTANT
+        if warmup > epochs or (trainer.max_steps <= 0 and (is_short or warmup)):
             raise InputError(
                 "The loader has no length, so the schedule and the warm-up cannot tell how far the run is. "
                 "Set the Trainer's limit_train_batches to the number of batches in an epoch."
             )
+        return epochs if (trainer.max_epochs or 0) > 0 else math.inf
 
     # The rate.
 

@@ -117,6 +117,12 @@ def test_a_recipes_positions_follow_a_shorter_run(typed, positions):
     assert (method.eps_warmup_epochs, method.awp_start_epoch) == positions
 
 
+def test_a_position_that_was_given_with_no_length_stands():
+    own = own_experiments(mine="method: {eps_warmup_epochs: 5}")
+    config = config_of("experiment=mine", *QUICK, "trainer.max_epochs=10", config_dir=own)
+    assert build(config).method.eps_warmup_epochs == 5
+
+
 @pytest.mark.parametrize(
     ("typed", "weights"),
     [

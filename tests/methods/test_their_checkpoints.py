@@ -30,7 +30,7 @@ def saved(module, loader, **options):
 
 def noting_live(live):
     return LambdaCallback(
-        on_train_end=lambda _, module: live.update(copy.deepcopy(module.model.state_dict()))
+        on_train_epoch_end=lambda _, module: live.update(copy.deepcopy(module.model.state_dict()))
     )
 
 
@@ -159,6 +159,27 @@ def test_live_and_averaged_weights(loader):
         torch.testing.assert_close(
             torch.cat(each.predict(module, loader, ckpt_path=path)), average(loader.dataset.tensors[0])
         )
+
+
+def test_fitting_in_stages_gives_the_same_average(loader):
+    class Exports(SAT):
+        def on_train_end(self):
+            self.exported = copy.deepcopy(self.model.state_dict())
+
+    ends, averaging = [], WeightAveraging(0.9, warmup=0)
+    for stages in ([3], [1, 3]):
+        module = Exports(smooth_mlp(), steps=1, eps_warmup_epochs=2, optimizer=torch.optim.SGD, seed=0)
+        module.strict_settings = False
+        trainer = quiet_trainer(callbacks=[averaging])
+        for trainer.fit_loop.max_epochs in stages:
+            trainer.fit(module, loader)
+        assert same_tensors(module.exported, module.model.state_dict())
+        ends.append(module.exported)
+    assert same_tensors(*ends)
+
+    next(module.parameters()).data[-1] = 0  # As pruning would.
+    trainer.save_checkpoint("pruned.ckpt")
+    assert same_tensors(load_model("pruned.ckpt", into=smooth_mlp()).state_dict(), module.model.state_dict())
 
 
 def test_a_checkpoint_from_the_middle_of_a_validation_has_both_sets_of_weights(loader):

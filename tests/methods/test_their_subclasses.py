@@ -127,13 +127,55 @@ def test_what_would_have_no_effect_is_refused(loader):
         (Inverts(smooth_mlp()), loader, "Inverts.forward ranks"),
         (with_loss, loader, "module called loss"),
         (Natural(smooth_mlp()), (batch for batch in loader), "has no length"),
-        (SAT(smooth_mlp(), eps_warmup_epochs=1), loader, "eps_warmup_epochs=1 is never reached"),
+        (SAT(smooth_mlp(), eps_warmup_epochs=2), loader, "eps_warmup_epochs=2 is never.*strict_settings"),
         (SAT(smooth_mlp(), awp_gamma=0.01, awp_start_epoch=1), loader, "awp_start_epoch=1 is never"),
     ):
         with pytest.raises(InputError, match=words):
             fit(module, data)
         assert module.global_step == 0
     assert fit(SAT(smooth_mlp(), steps=1, eps_warmup_epochs=5), loader, fast_dev_run=True).global_step == 1
+    assert fit(SAT(smooth_mlp(), steps=1, eps_warmup_epochs=1), loader).global_step == len(loader)
+
+
+def test_what_has_an_effect_is_not_refused(loader):
+    class Scales(Natural):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 4 * self.lr)
+
+    class Wraps(Natural):
+        def configure_optimizers(self):
+            return timm.optim.Lookahead(super().configure_optimizers())
+
+    class Noise(torch.nn.Module):
+        def forward(self, logits):
+            return logits + torch.randn_like(logits)
+
+    class Serves(Natural):
+        def forward(self, request):
+            return self.model(request["image"])
+
+    class Softens(Natural):
+        def forward(self, images):
+            return self.model(images).softmax(1)
+
+    for module in (
+        Scales(smooth_mlp(), lr=0.01),
+        Wraps(smooth_mlp(), optimizer=torch.optim.Adam, lr=0.04),
+        Serves(smooth_mlp(), optimizer=torch.optim.SGD, lr=0.04),
+        Softens(smooth_mlp().append(Noise()), optimizer=torch.optim.SGD, lr=0.04),
+    ):
+        assert fit(module, loader, limit_train_batches=1).callback_metrics["lr"] == pytest.approx(0.04)
+
+
+def test_max_steps_may_span_epochs_of_a_loader_without_a_length(loader):
+    class Stream:
+        def __iter__(self):
+            yield next(iter(loader))
+
+    late = SAT(smooth_mlp(), steps=1, awp_gamma=0.01, awp_start_epoch=1)
+    assert fit(late, Stream(), max_epochs=None, max_steps=3).current_epoch > 1
+    with pytest.raises(InputError, match="has no length"):
+        fit(SAT(smooth_mlp(), eps_warmup_epochs=2), Stream(), max_epochs=None, max_steps=3)
 
 
 def test_what_would_train_wrongly_is_refused(loader):
