@@ -238,7 +238,7 @@ def _budgets_of_other_norms(values: Values, layers: Layers) -> Iterator[str]:
         if given.get(key) == "${eps}" and key not in layers.typed and given.get("eval.norm") == "${norm}":
             given = flat | {"eval.norm": flat["norm"]}
         meant, (_, norm) = _norm_of(key, given)[1], _norm_of(key, flat)
-        if flat[key] is None or meant in (None, norm):
+        if flat[key] is None or meant in (None, norm) or "${norm}" in str(given.get(key)):
             continue
         remedy = f"set {key} too" + (
             f". Usual budgets are {usual_budgets(norm)}" if key.endswith("eps") else ""

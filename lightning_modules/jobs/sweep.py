@@ -146,18 +146,25 @@ def run_sweep(command: Command) -> Path:
     listing = {"format_version": FORMAT_VERSION, "command": str(command), "jobs": list(plan.jobs)}
     write_json(SweepFolder(sweep).jobs, listing)
 
+    failures: set[str] = set()  # A job whose folder holds another run leaves no mark there.
+
     def task(composed: DictConfig) -> float | None:
         with requeueing_once_saved(), tied_to_peers():  # Under submitit, the processes begin here.
             set_up_output()
             name = _job_name(sweep, list(HydraConfig.get().overrides.task), fixed)
             say(f"\n== {name}")
-            return attempt(name, lambda: _train_job(composed, RunFolder(sweep / name), config_dir))
+            try:
+                return attempt(name, lambda: _train_job(composed, RunFolder(sweep / name), config_dir))
+            except JobFailed:
+                failures.add(name)
+                raise
 
     overrides = [*plan.overrides, *compose.search_path(config_dir), f"hydra.sweep.dir={quoted(str(sweep))}"]
     try:
         _multirun(task, overrides)
     except JobFailed as first:
-        failed = sorted({path.parent.name for path in sweep.glob(f"*/{RunFolder.failure}")} | {first.args[0]})
+        marked = (path.parent.name for path in sweep.glob(f"*/{RunFolder.failure}"))  # By other processes.
+        failed = sorted({*failures, *marked, first.args[0]})
         outcome = f"The other jobs of {sweep} ran" if plan.jobs else f"The sweep {sweep} has ended"
         raise InputError(f"{outcome}, and these failed: {'; '.join(failed)}") from None
     if _MAXIMISE in plan.overrides:

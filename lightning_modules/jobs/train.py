@@ -300,11 +300,13 @@ def _optimizer_lines(job: Job) -> str:
     section = job.config.optimizer
     if type(job.method).configure_optimizers is not Method.configure_optimizers:
         return f"Optimiser and schedule: from {type(job.method).__name__}.configure_optimizers"
-    if (rate := section.get("lr")) is None:  # Only the optimiser knows its default.
-        rate = make_optimizer(job.method.optimizer_settings, job.model, None).param_groups[-1]["lr"]
-    optimizer = _section_line(
-        {"lr": str(rate)} | {key: value for key, value in section.items() if key != "lr"}
-    )
+    if section.get("lr") is None or section.get("name") not in (None, "sgd", "adamw", "muon"):
+        # Only the optimiser knows its defaults, and which of the group's keys it takes.
+        groups = make_optimizer(job.method.optimizer_settings, job.model, None).param_groups
+        unused = {"momentum", "nesterov", "beta2"} - groups[0].keys()
+        section = {key: value for key, value in section.items() if key not in unused}
+        section |= {key: max(group.get(key) or 0 for group in groups) for key in ("lr", "weight_decay")}
+    optimizer = _section_line(section | {"lr": str(section["lr"])})
     return f"Optimiser: {optimizer}\nSchedule: {_section_line(job.config.schedule) or 'a constant rate'}"
 
 

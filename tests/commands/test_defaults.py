@@ -48,12 +48,14 @@ def test_a_budget_never_serves_another_norm(typed, key):
     ("typed", "budgets"),
     [
         ("experiment=l2", (0.5, 0.5)),
+        ("experiment=by_norm norm=L2", (0.5, 0.5)),
         ("norm=L2 eps=8/255", (8 / 255, "8/255")),
         ("eps=0.1 eval.norm=L2 eval.eps=0.1", (0.1, 0.1)),
     ],
 )
 def test_a_budget_that_was_given_with_its_norm_stands(typed, budgets):
-    config = config_of(*typed.split(), config_dir=own_experiments(l2="norm: L2\neps: 0.5"))
+    own = own_experiments(l2="norm: L2\neps: 0.5", by_norm="usual: {L2: 0.5}\neps: ${usual.${norm}}")
+    config = config_of(*typed.split(), config_dir=own)
     assert (config.eps, config.eval.eps) == budgets
 
 
@@ -152,7 +154,11 @@ def test_a_run_says_what_it_uses_and_resumes_without_its_first_weights(ra):
         "output_dir=run",
     ]
     said = ra(*command).out
-    assert "Optimiser: adam, lr 0.001" in said and "Schedule: Cosine" in said and "Augmentation: none" in said
+    assert (
+        "Optimiser: adam, lr 0.001, decay_on" in said
+        and "Schedule: Cosine" in said
+        and "Augmentation: none" in said
+    )
     assert Result.load("run/result.json").clean_accuracy > 0.8
     Path("hub").rename("gone")
     Path("run/result.json").unlink()
@@ -189,7 +195,7 @@ def test_work_of_an_earlier_release_keeps_its_defaults(ra):
     assert "finished already" in ra(*command, "seed=0,1").out
     added = read_config(Path("sweep/seed=1/config.yaml"))
     assert (added["data"]["flip"], added["method"]["steps"]) == (True, 1)
-    ra(*command, "seed=range(1)", "data.flip=false", fails="seed=0")
+    ra(*command, "seed=0,1", "data.flip=false", fails="failed: seed=0; seed=1")
 
 
 def test_a_finished_run_is_not_shown_for_changed_code(ra):
