@@ -1,6 +1,6 @@
 """What a classifier takes and gives: pixels in [0, 1], logits and labels, however others pack them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ra_blocks.core.arguments import check_number
 from ra_blocks.core.devices import sent_to
@@ -208,7 +210,7 @@ def trained_behind(network: nn.Module, statistics: Statistics | None) -> nn.Modu
 
 
 _probed: WeakKeyDictionary[nn.Module, tuple[object, bool]] = WeakKeyDictionary()
-"""The last question to `_passes_pixels_on` about each network, and its answer. Training asks at each step."""
+"""The last question to `_takes_pixels` about each network, and its answer. Training asks at each step."""
 
 
 def expected_by(network: nn.Module, loader: Statistics | None) -> Statistics | None:
@@ -217,11 +219,13 @@ def expected_by(network: nn.Module, loader: Statistics | None) -> Statistics | N
         return loader
     if _TRAINED_BEHIND in vars(network):
         return vars(network)[_TRAINED_BEHIND]
-    if not (layers := list(_layers_for_pixels(network))):
+    layers = list(_layers_for_pixels(network))
+    if not layers and any(vars(module).get(_TRAINED_BEHIND) for module in network.modules()):
         return loader
     question = loader, list(map(id, layers))
     if network not in _probed or _probed[network][0] != question:
-        _probed[network] = question, _passes_pixels_on(network, layers, loader)
+        with untouched(network), torch.no_grad(), uncounted(), eagerly():
+            _probed[network] = question, _takes_pixels(network, layers, loader)
     return None if _probed[network][1] else loader
 
 
@@ -238,10 +242,11 @@ def _layers_for_pixels(module: nn.Module, name: str = "") -> Iterator[nn.Module]
             yield from _layers_for_pixels(child, child_name)
 
 
-def _changes_nothing(layer: Any) -> bool:
+def _gives_pixels(layer: Any) -> bool:
+    """Whether it is a `Normalize` that undoes a loader's, or that changes nothing."""
     is_normalize = hasattr(layer, "std") and _TRAINED_BEHIND not in vars(layer)
     return is_normalize and bool(
-        torch.as_tensor(layer.mean).eq(0).all() & torch.as_tensor(layer.std).eq(1).all()
+        torch.as_tensor(layer.mean).le(0).all() & torch.as_tensor(layer.std).ge(1).all()
     )
 
 
@@ -253,12 +258,57 @@ _GREY, _GREY_TOLERANCE = 0.75, 0.15
 """A level that the usual statistics move far, and how far a defence or a learned filter may move it."""
 
 
-def _passes_pixels_on(network: nn.Module, layers: list[nn.Module], loader: Statistics) -> bool:
-    """Whether `network` hands its images to `layers` as they are. A wrapper may undo the `loader` first."""
-    layers = [layer for layer in layers if not _changes_nothing(layer)]
-    is_compiled = any(isinstance(each, torch.jit.ScriptModule) or type(each) is nn.Module for each in layers)
-    if not layers or network in layers or is_compiled:  # No hook sees inside compiled code.
-        return bool(layers)
+def _grey_images(network: nn.Module, loader: Statistics) -> list[Tensor]:
+    """Batches that `network` may take. One that was exported takes only the shape of its example."""
+    graphs = [module.graph for module in network.modules() if isinstance(module, torch.fx.GraphModule)]
+    examples = [node.meta.get("val") for graph in graphs for node in graph.find_nodes(op="placeholder")]
+    shapes = [tuple(map(int, example.shape)) for example in examples if isinstance(example, Tensor)]
+    shapes += [(1, channels, 32, 32) for channels in dict.fromkeys((len(loader.mean), 3))]
+    return [torch.full(shape, _GREY, device=device_of(network)) for shape in shapes]
+
+
+class _MeanWatch(TorchDispatchMode):
+    """Ends a forward pass where a mean is taken off grey pixels, or at its first weights."""
+
+    has_seen_it = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name in ("sub", "sub_") and isinstance(args[0], Tensor) and args[0].dim() > 2:
+            level, mean = float(args[0].median()), torch.as_tensor(args[1])
+            self.has_seen_it = any(  # Pixels may be scaled first. An image's own mean is the level itself.
+                abs(level / scale - _GREY) < 0.005 and mean.min() > 0 and mean.max() < 0.99 * level
+                for scale in (1, 2, 255)
+            )
+        if self.has_seen_it or name in ("convolution", "conv2d", "addmm", "linear"):
+            raise _Arrived
+        return func(*args, **(kwargs or {}))
+
+
+def _subtracts_a_mean(network: nn.Module, batches: Iterable[Tensor]) -> bool:
+    """Whether any batch comes to a normalisation as grey pixels, in plain arithmetic or in compiled code."""
+    if any(map(is_lazy, network.parameters())):  # They would take the shape of these images.
+        return False
+    for images in batches:
+        with suppress(Exception), torch.jit.optimized_execution(False), (watch := _MeanWatch()):
+            network(images.clone())
+        if watch.has_seen_it:
+            return True
+    return False
+
+
+def _takes_pixels(network: nn.Module, layers: list[nn.Module], loader: Statistics) -> bool:
+    """Whether `network` normalises its images as they come. A wrapper may undo the `loader` first."""
+    layers, greys = [layer for layer in layers if not _gives_pixels(layer)], _grey_images(network, loader)
+    if network in layers:
+        return True
+    if not layers:
+        return _subtracts_a_mean(network, greys)
+    if any(isinstance(each, torch.jit.ScriptModule) or type(each) is nn.Module for each in layers):
+        # No hook sees inside compiled code.
+        fitting = [grey for grey in greys if len(loader.mean) in (1, grey.shape[1])]
+        undoes_loader = _subtracts_a_mean(network, map(loader.normalize, fitting))
+        return not undoes_loader or _subtracts_a_mean(network, greys)
 
     def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         raise _Arrived(float(inputs[0].median()))
@@ -272,14 +322,13 @@ def _passes_pixels_on(network: nn.Module, layers: list[nn.Module], loader: Stati
 
     errors: list[float | None] = []
     weights_met: list[nn.Module] = []
-    with ExitStack() as hooks, untouched(network), torch.no_grad(), uncounted(), eagerly():
+    with ExitStack() as hooks:
         for module in network.modules():
             if module in layers:
                 hooks.enter_context(module.register_forward_pre_hook(stop))
             elif list(module.parameters(recurse=False)) and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_pre_hook(lambda m, _: weights_met.append(m)))
-        for channels in (len(loader.mean), 3):
-            grey = torch.full((1, channels, 32, 32), _GREY, device=device_of(network))
+        for grey in greys:
             with suppress(Exception):
                 errors = [error_on_arrival(grey), error_on_arrival(loader.normalize(grey))]
                 break

@@ -15,7 +15,9 @@ from ra_blocks import Classifier, InputError, Normalize, RaNet, TimmClassifier, 
 from ra_blocks.attacks import FGSM
 from ra_blocks.attacks.classifier import Statistics, expected_by, on_pixels, trained_behind
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
 GIVEN = {"mean": [0.5], "std": [0.25]}
 LOADER = Statistics.parse(**GIVEN)
 EXAMPLE = torch.zeros(4, 1, 8, 8)
@@ -40,6 +42,14 @@ def behind_the_loader(network):
     return Then(network, before=LOADER.to_pixels)
 
 
+def with_torchvision(network):
+    return nn.Sequential(v2.Normalize(**GIVEN), behind_the_loader(network)).eval()
+
+
+def in_arithmetic(network):
+    return Then(behind_the_loader(network), before=lambda x: (255 * x - 127.5) / 63.75)
+
+
 FORMS = {
     "normalising inside": inside,
     "in a LightningModule": lambda m: Theirs(inside(m)),
@@ -48,7 +58,13 @@ FORMS = {
     "in a Classifier": lambda m: Classifier(inside(m), **GIVEN),
     "in a method": lambda m: SAT(inside(m), **GIVEN),
     "in a method for pixels": SAT,
-    "with torchvision's layer": lambda m: nn.Sequential(v2.Normalize(**GIVEN), behind_the_loader(m)),
+    "with torchvision's layer": with_torchvision,
+    "with torchvision's layer, traced": lambda m: torch.jit.trace(with_torchvision(m), EXAMPLE),
+    "with torchvision's layer, exported": lambda m: torch.export.export(with_torchvision(m), (EXAMPLE,)),
+    "in plain arithmetic": in_arithmetic,
+    "frozen": lambda m: torch.jit.freeze(torch.jit.trace(inside(m).eval(), EXAMPLE)),
+    "undoing the loader, traced": lambda m: torch.jit.trace(behind_the_loader(inside(m)), EXAMPLE),
+    "undoing the loader with a layer": lambda m: nn.Sequential(Normalize([-2], [4]), inside(m)),
     "traced": lambda m: torch.jit.trace(inside(m), EXAMPLE),
     "exported": lambda m: torch.export.export(inside(m), (EXAMPLE,)),
     "known to take pixels": lambda m: Theirs(trained_behind(copy.deepcopy(m), None)),
@@ -73,6 +89,13 @@ def test_our_networks_take_pixels():
     ours = RaNet(TINY.replace(mean=[0.3], std=[0.2]))
     for network in (ours, TimmClassifier("test_resnet"), torch.compile(ours, backend="eager")):
         assert expected_by(network, LOADER) is None and network.training
+
+
+def test_taking_off_an_images_own_mean_or_a_lazy_layer_is_no_sign_of_pixels():
+    centred = Then(nn.Flatten(), before=lambda x: x - x.mean((2, 3), keepdim=True))
+    lazy = nn.Sequential(nn.Flatten(), nn.LazyLinear(2))
+    assert expected_by(centred, LOADER) == expected_by(lazy, LOADER) == LOADER
+    assert lazy(EXAMPLE).shape == (4, 2)
 
 
 def test_a_network_that_was_trained_behind_a_loader_keeps_its_function():
