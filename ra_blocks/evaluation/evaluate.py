@@ -134,7 +134,7 @@ def evaluate(
         image = sample.load(torch.tensor([0]), device)[0]
         classes = count_classes(model, image, labels)
         suite.prepare(labels, image.shape[1:])
-        suite._check_model(model)
+        suite._check_model(model, image, statistics)
         counted, draws, warnings = Counted(model), None, list[CodedWarning]()
         if suite.has_budget:
             seed_globally(seed)

@@ -121,7 +121,7 @@ class Suite:
         """Each image's score, where the robust accuracy is a mean and no worst case."""
         return None
 
-    def _check_model(self, model: nn.Module) -> None:
+    def _check_model(self, model: nn.Module, image: Tensor, loader: Statistics | None) -> None:
         """Refuse a model on which its accuracy would not mean what its name says."""
 
     def _warnings(self, conditions: Conditions, metrics: dict[str, Any]) -> list[CodedWarning]:

@@ -12,21 +12,23 @@ from torch import Tensor, nn
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, TorchAttack
 from ra_blocks.attacks.adapters import AUTOATTACK_STAGES, RAND_STAGES, AutoAttackStage, Square
 from ra_blocks.attacks.attack import changed
+from ra_blocks.attacks.classifier import Statistics
 from ra_blocks.attacks.eot import ExpectedMargin
 from ra_blocks.attacks.fast import PROTOCOL, STAGES, Fast, LoggedFast, StageLog
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.norms import DEFAULT_NORM, Threat, parse_eps
-from ra_blocks.attacks.objectives import is_correct, margin
+from ra_blocks.attacks.objectives import is_correct, logits_of, margin
 from ra_blocks.core.arguments import check_choice, check_int, check_options
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.guard import device_of, untouched
+from ra_blocks.core.guard import device_of, differ, untouched
 from ra_blocks.core.registry import Registry
+from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import CodedWarning
 from ra_blocks.evaluation.suite import AFTER, Columns, Conditions, Suite
-from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module, scored_network
+from ra_blocks.evaluation.wrappers import Counted, count_classes, pixel_module
 
 _LOGGED_STAGES = (*STAGES, "square")
 FULL_CHECK_IMAGES, FULL_CHECK_QUERIES = 128, 1000
@@ -355,10 +357,17 @@ class TransferSuite(Suite):
     def _options(self) -> dict[str, Any]:
         return {"source_sha256": weights_hash(self.source), "steps": self.steps}
 
-    def _check_model(self, model: nn.Module) -> None:
+    def _check_model(self, model: nn.Module, image: Tensor, loader: Statistics | None) -> None:
+        source = pixel_module(self.source, statistics=loader)
         # Buffers do not count, since a wrapper may add some. Two models that show no weights may differ.
-        own, other = (weights_hash(m, buffers=False) for m in (model, scored_network(self.source)[0]))
-        if own == other != weights_hash(nn.Identity()):
+        own, other = (weights_hash(m, buffers=False) for m in (model, source))
+        if own != other or own == weights_hash(nn.Identity()):
+            return
+        # A defence in front of the same weights makes another model, and may show only on noise.
+        noise = torch.rand(image.shape, generator=seeded_generator("transfer")).to(image)
+        with untouched(source):
+            logits = logits_of(source, noise.to(device_of(source))).to(image.device)
+        if not differ(logits, logits_of(model, noise)):
             raise InputError(
                 "The source has the same weights as the model, so that would be no transfer. Choose a source "
                 "that was trained separately, or attack the model itself with suite=fast."

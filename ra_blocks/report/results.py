@@ -414,7 +414,7 @@ def comparable(results: Results) -> Results:
     is_pruned = [bool(row.training and row.training.get("stopped_early")) for row in rows]
     finished = {row.study for row, pruned in zip(rows, is_pruned, strict=True) if not pruned}
     for row, pruned in zip(rows, is_pruned, strict=True):
-        if row.weights == row.source_weights:
+        if "own_source" in row.result.warning_codes.values():
             reason = "It is the source of this transfer attack, which is white-box against it."
         elif pruned and row.study in finished:
             reason = "A search stopped its training early."

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import Then, smooth_mlp
 
-from ra_blocks import InputError, Normalize, evaluate
+from ra_blocks import InputError, Normalize, compare, evaluate
 
 MODEL = smooth_mlp()
 
@@ -43,6 +43,13 @@ def test_the_same_weights_are_refused_before_any_work(source, digit_batch):
     with pytest.raises(InputError, match="same weights"):
         evaluate(MODEL, *digit_batch, eps=0.1, suite="transfer", source=source, progress_dir="progress")
     assert not Path("progress").exists()
+
+
+def test_a_defence_is_attacked_from_the_network_behind_it(trained, digit_batch):
+    defended = Then(trained, before=lambda x: (16 * x).round() / 16)
+    result = evaluate(defended, *digit_batch, eps=0.15, suite="transfer", source=trained, steps=2)
+    assert result.robust_accuracy < result.clean_accuracy
+    assert list(compare({"rounding": result}).settings) == ["rounding"]
 
 
 def test_models_without_weights_need_not_be_the_same():

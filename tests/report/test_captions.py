@@ -28,6 +28,8 @@ def test_a_source_in_the_table_counts_in_no_mean(stage, caplog):
         for arguments in (("base", 0, 0.1), ("base", 1, 0.6), ("ours", 0, 0.5))
     )
     source, base, ours = (transferred(r, source.protocol["weights_sha256"]) for r in (source, base, ours))
+    said = "Not a transfer."  # Only 0.2 wrote such a result.
+    source = dataclasses.replace(source, warnings=[said], warning_codes={said: "own_source"})
     results = {"base": [source, base], "ours": ours}
     comparison = compare(results)
     assert comparison.protocol.startswith("transfer from base (seed 0), Linf")
