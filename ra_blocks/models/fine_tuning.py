@@ -21,6 +21,7 @@ from ra_blocks.core.arguments import some_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike
 from ra_blocks.models.descriptions import describe_as_built, differences
+from ra_blocks.models.edits import edits_of
 from ra_blocks.models.loading import SavedModel, converted_for, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.timm_classifier import TimmClassifier
@@ -86,6 +87,13 @@ def _adapt_channels(network: nn.Module, weights: Weights) -> list[str]:
 def _adapt_classes(network: nn.Module, weights: Weights) -> list[str]:
     own, adapted, fresh = network.state_dict(), [], []
     offset = getattr(network, "pretrained_cfg", {}).get("label_offset", 0)
+    if getattr(network, "num_classes", None) == 0:  # A backbone of timm's.
+        spare = [
+            name for name in weights if name not in own and _PRETRAINING_PART.match(name.partition(".")[0])
+        ]
+        for name in spare:
+            del weights[name]
+        return [f"{some_of(spare)} left out"] if spare else []
     for layer in _end_layers(network, "classifier"):
         wanted, found = own.get(name := f"{layer}.weight"), weights.get(name)
         if wanted is None or is_lazy(wanted) or (found is not None and found.shape == wanted.shape):
@@ -162,6 +170,8 @@ def start_from(model: nn.Module, path: PathLike | SavedModel) -> str:
             adapted = _load_adapted(network, named_as(network, weights), saved)
     except MisfitError as error:
         retrofit = ", with its model.retrofit" if saved.header.get("retrofitted") else ""
+        if not retrofit and any(map(edits_of, model.modules())):
+            retrofit = ", and call start_from before retrofit"
         raise InputError(
             f"Cannot start from {saved.path}: {error}. Choose the model that it was trained as{retrofit}."
         ) from None

@@ -101,6 +101,11 @@ class TimmClassifier(nn.Module):
                 "Check the name and the connection, or name a downloaded copy as local-dir:DIR."
             ) from error
         except _BUILD_ERRORS as error:
+            if error.args == ("architecture",):
+                raise InputError(
+                    f"{name} holds no model of timm's. Build its network with its own code, and pass that as "
+                    "model=python. An export's weights then load with checkpoint=DIR or load_model(into=)."
+                ) from None
             raise InputError(
                 f"timm cannot build {name!r} with {args} ({first_line(error)}). "
                 "Check the name and these arguments."

@@ -40,6 +40,19 @@ def test_weights_are_adapted_as_timm_adapts_them(name, args, before, after, said
     assert same_tensors(ours.network.state_dict(), theirs.state_dict())
 
 
+def test_a_backbone_leaves_the_classifier_out():
+    source, backbone = (timm.create_model("test_resnet", num_classes=n) for n in (5, 0))
+    torch.save(source.state_dict(), "w.pt")
+    assert "fc.bias left out" in start_from(backbone, "w.pt").replace(" and ", ", ")
+    assert torch.equal(backbone.conv1[0].weight, source.conv1[0].weight)
+
+
+def test_a_folder_that_names_no_architecture_is_refused():
+    Path("config.json").write_text('{"model_type": "resnet"}')
+    with pytest.raises(InputError, match="no model of timm's"):
+        TimmClassifier("local-dir:.")
+
+
 def test_older_names_and_a_background_class():
     source = timm.create_model("swin_tiny_patch4_window7_224", num_classes=4, **SWIN)
     older = {
