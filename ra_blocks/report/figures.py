@@ -215,8 +215,13 @@ def error_distributions(study: Study) -> Plot | None:
         axes.set(xlabel=with_attack(study, label), ylabel="Cumulative share of networks")
         return steps
 
-    drawing = Drawing(frame, draw, 2.3, [f"{side} the range ({len(own)})" for side, own in groups.items()])
-    caption = "Error distributions inside and outside the recommended WD range. Further left is better."
+    span = "{} to {}".format(*WD_RANGE)
+    names = {"inside": f"WD ratio {span}", "outside": "other ratios"}
+    drawing = Drawing(frame, draw, 2.3, [f"{names[side]} (n = {len(own)})" for side, own in groups.items()])
+    caption = (
+        "Error distributions of networks with a width-to-depth (WD) ratio inside and outside the "
+        f"recommended range, {span}. Further left is better."
+    )
     return captioned(study, drawing, "error-distributions", caption)
 
 

@@ -350,6 +350,7 @@ def corruption_examples(study: Study) -> Plot | None:
     frame = frame_of({"corruption": name, "severity": level} for name in examples for level in range(1, 6))
     pixels = [torch.tensor(np.atleast_3d(image) / 255) for images in examples.values() for image in images]
     shown = [(image.permute(2, 0, 1), f"Severity {n}" if n <= 5 else "") for n, image in enumerate(pixels, 1)]
-    names = [name.replace("_", "\n") for name in examples]
+    names = [wording.corruption_name(name).replace(" ", "\n") for name in examples]
     drawing = image_grid(frame, shown, 5, 0.25 + 0.62 * len(examples), names)
-    return drawing.plot("corruption-examples", "One test image under a corruption of each group.")
+    data = f" of {wording.data_name(study.data)}" if study.data else ""
+    return drawing.plot("corruption-examples", f"A test image{data} under one corruption of each group.")

@@ -31,7 +31,7 @@ from ra_blocks.report.painters import (
 from ra_blocks.report.plots import BLUE, GREY, ORANGE, Plot, shorten
 from ra_blocks.report.significance import mean_half_width
 from ra_blocks.report.tables import MEAN_AND_SD, MISSING, Number, TextTable, mean_and_spread, number
-from ra_blocks.report.wording import formal_name
+from ra_blocks.report.wording import corruption_name, formal_name
 from ra_blocks.search.benchmark import best_so_far
 from ra_blocks.search.table import is_accuracy
 
@@ -132,6 +132,11 @@ def trials_table(log: LiveSearchLog) -> TextTable:
     return TextTable("trials", printable(caption), header, rows)
 
 
+def _stamp(table: str) -> str:
+    """A generated table's name is written on its figures, so that no copy passes for a measurement."""
+    return table if "synthetic" in table else ""
+
+
 def search_curves(log: TableSearchLog) -> Plot:
     objective = log["settings"]["objective"]
     scale, label = scale_and_label(objective, "\n")
@@ -162,7 +167,7 @@ def search_curves(log: TableSearchLog) -> Plot:
 
     drawing = lines(frame, "queries", "mean", by="algorithm", xlabel="Queries", ylabel=label, markers=markers)
     caption = f"The best value so far in {log['table']}: the mean over seeds, with its 95% interval."
-    return drawing.then(finish, "optimum").plot("search", caption, log["table"])
+    return drawing.then(finish, "optimum").plot("search", caption, _stamp(log["table"]))
 
 
 def _scored_trials(log: LiveSearchLog) -> "DataFrame":
@@ -204,10 +209,9 @@ def trial_figures(log: LiveSearchLog) -> list[Plot]:
 
 
 def _finished(analyses: Analyses, drawing: Drawing, name: str, caption: str) -> Plot:
-    """The figure with the table's name written on it, so that a copy still shows where it is from."""
     shown = [metric for metric in analyses["missing"] if metric in drawing.frame]
     gaps = "".join(f" {short_label(m)} is missing for {analyses['missing'][m]:,} networks." for m in shown)
-    return drawing.plot(name, f"{caption}{gaps} From {analyses['table']}.", analyses["table"])
+    return drawing.plot(name, f"{caption}{gaps} From {analyses['table']}.", _stamp(analyses["table"]))
 
 
 def _networks(analyses: Analyses, metrics: Sequence[str], rows: Sequence[int] | None = None) -> "DataFrame":
@@ -345,7 +349,7 @@ def _by_corruption(values: Mapping[str, Sequence[float | None]], scale: int, **s
         for kind, row in values.items()
         for severity, value in enumerate(row, 1)
     )
-    cells, kinds = frame[column].to_numpy().reshape(len(values), -1), [k.replace("_", " ") for k in values]
+    cells, kinds = frame[column].to_numpy().reshape(len(values), -1), map(corruption_name, values)
     return heat_map(frame, cells, kinds, range(1, 6), xlabel="Severity", **style)
 
 
@@ -378,7 +382,7 @@ def _spearman(analyses: Analyses, name: str) -> Plot:
     metrics, matrix = analyses["spearman"][name]["metrics"], analyses["spearman"][name]["matrix"]
     frame = frame_of({"metric": metrics, **dict(zip(metrics, zip(*matrix, strict=True), strict=True))})
     labels = list(map(short_label, metrics))
-    caption = f"Spearman's rank correlations over the networks: {name}."
+    caption = f"Spearman's rank correlations between metrics ({name}), over the networks."
     drawing = heat_map(frame, matrix, labels, labels, **_CORRELATION)
     return _finished(analyses, drawing, f"spearman-{name}", caption)
 
@@ -388,7 +392,7 @@ def _best_epochs(analyses: Analyses) -> list[Plot]:
 
     def draw(axes: "Axes") -> None:
         axes.bar(list(counts), list(counts.values()), color=BLUE)
-        axes.set(xlabel="Best epoch, counted from 1", ylabel="Networks")
+        axes.set(xlabel="Best epoch", ylabel="Networks")
         whole_number_ticks(axes.xaxis)
         whole_number_ticks(axes.yaxis)
 

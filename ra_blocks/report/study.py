@@ -19,7 +19,7 @@ from ra_blocks.records.reading import Run
 from ra_blocks.report.results import Results, Row, rows_of
 from ra_blocks.report.significance import Difference, estimate_difference
 from ra_blocks.report.swept_keys import key_values, shown_key
-from ra_blocks.report.wording import attack_phrase, images_phrase, threat, training_note
+from ra_blocks.report.wording import KEY_NAMES, attack_phrase, images_phrase, threat, training_note
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -135,7 +135,7 @@ class Study:
         return self.results.keys
 
     def key_name(self, key: str) -> str:
-        return self.results.key_names.get(key, shown_key(key))
+        return self.results.key_names.get(key, KEY_NAMES.get(key, shown_key(key)))
 
     @functools.cached_property
     def baseline(self) -> Setting:

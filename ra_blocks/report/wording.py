@@ -10,6 +10,19 @@ from ra_blocks.core.text import printable
 from ra_blocks.evaluation.schema import TrainingRecord
 
 NORMS = {"Linf": "ℓ∞", "L2": "ℓ₂", "L1": "ℓ₁"}  # noqa: RUF001
+KEY_NAMES = {
+    "eps": "training budget ε",
+    "method.beta": "β",
+    "method.steps": "attack steps in training",
+    "optimizer.lr": "learning rate",
+    "optimizer.weight_decay": "weight decay",
+    "data.batch_size": "batch size",
+    "trainer.max_epochs": "training epochs",
+    "trainer.max_steps": "training steps",
+    "model.se_ratio": "SE reduction ratio",
+    "model.params": "parameter budget",
+    "model.macs": "MAC budget",
+}
 _ATTACKS = {
     r"\bautoattack\b": "AutoAttack",
     r"\baa[- ]compact\b": "AA-compact",
@@ -70,6 +83,10 @@ def threats(budgets: Iterable[tuple[str | None, float]]) -> str:
     for norm, eps in sorted(set(budgets), key=lambda budget: budget[1]):
         by_norm[NORMS.get(str(norm), norm)].append(format_eps(eps))
     return printable("; ".join(f"{norm}, ε = {some_of(own, 6)}" for norm, own in by_norm.items()))
+
+
+def corruption_name(name: str) -> str:
+    return name.replace("_", " ").capitalize().replace("Jpeg", "JPEG")
 
 
 def data_name(name: str) -> str:

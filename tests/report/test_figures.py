@@ -36,10 +36,11 @@ def ticks(labels):
 def test_a_numeric_sweep_is_drawn_against_its_value(stage):
     for beta, accuracy in ((6, 0.5), (1, 0.3), (3, 0.4)):
         stage(accuracy=accuracy, method__beta=beta)
-    plot = report_figures("sweep", names={"method.beta": "β"})["sweep"]
+    assert drawn(report_figures("sweep")["sweep"]).get_xlabel() == "β"
+    plot = report_figures("sweep", names={"method.beta": "1/λ"})["sweep"]
     axes = drawn(plot)
     assert lines(axes) == [[[1, 30], [3, 40], [6, 50]]] and axes.get_xscale() == "linear"
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("β", "Robust accuracy (%)\n" + THREAT)
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("1/λ", "Robust accuracy (%)\n" + THREAT)
     assert "Measured on 360 test images of scikit-learn's digits under the ra-blocks attack" in plot.caption
     plot.save("out/figures/sweep.csv")
     found = [(row["method.beta"], row["robust % mean"]) for row in rows("sweep", "out", "figures")]
