@@ -63,6 +63,9 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     }
     row |= {"params": model["params"], "macs": model["macs"], **metrics_of(run.result)}
     row |= {"best_epoch": training["best_epoch"], "seconds": training.get("training_seconds") or math.nan}
+    if run.result.is_suspect:
+        attacked = [key for key in row if key.startswith(("val_", "test_")) and not key.endswith("_clean")]
+        row |= dict.fromkeys(attacked, math.nan) | {"suspect": 1.0}
     if is_mixed and run.result.outdated:
         row = migrate_fast_columns(row)
         conditions = protocol_of(run.result)._replace(attacks="")
@@ -73,9 +76,6 @@ def _run_row(run: Run, is_mixed: bool) -> dict[str, ArrayLike]:
     if (later := _corruption_result(run)) is not None:
         by_type = later.metrics["by_type_and_severity"]
         row = {**metrics_of(later), **row, "corruptions": [by_type.get(n, [math.nan] * 5) for n in ALL_TYPES]}
-    if run.result.is_suspect:
-        attacked = [key for key in row if key.startswith(("val_", "test_")) and not key.endswith("_clean")]
-        row |= dict.fromkeys(attacked, math.nan) | {"suspect": 1.0}
     return row
 
 

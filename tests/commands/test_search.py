@@ -170,6 +170,10 @@ def test_trials_that_a_weaker_attack_scored_are_never_ranked_with_new_ones(ra):
     shutil.copytree(ROOT / "tests/compatibility/0.1", ".", dirs_exist_ok=True)
     typed = json.loads(Path("expected.json").read_text())["search"]
     shutil.copytree("run/checkpoints", "search/trials/001/checkpoints", dirs_exist_ok=True)
+    lent, file = json.loads(Path("run/result.json").read_text()), Path("search/trials/001/result.json")
+    stored = json.loads(file.read_text())  # The trial borrows the run's weights, and so their checksum.
+    stored["protocol"]["weights_sha256"] = lent["protocol"]["weights_sha256"]
+    file.write_text(json.dumps(stored))
     before = log("search")["trials"]
     ra("search", *typed, "queries=2")
     assert log("search")["trials"] == before
