@@ -20,15 +20,21 @@ FINGERPRINT = np.dtype(
 )
 """A hash of the pixels, a grey thumbnail less its mean, that thumbnail's deviation, and the mean colour."""
 
-_FARTHEST = 0.15
-"""The distance between the unit-length patterns of near copies. It is a correlation of 0.989."""
+_REACHES = (0.15, 0.3)
+"""The most distance between the unit-length patterns of near copies, and between those of a video's next
+frames. They are correlations of 0.989 and 0.955."""
 _GAP = 3
 """Near copies are this many times closer to each other than to any image that is no copy. So where many
 images resemble each other, as handwritten ones do, only the very closest count."""
-_MOST_GAIN, _MOST_SHIFT, _MOST_TINT = 1.4, 40, 16
+_CHAIN_GAP = 1.5
+"""A chain stands apart if nothing else is within this many reaches. One of handwritten ones never does."""
+_MOST_GAIN, _MOST_SHIFT, _MOST_TINT = 1.6, 64, 24
 _MOST_OF_A_CLASS, _FEWEST_LOOKALIKES = 2 / 3, 4
 """A cluster with more of a class than this is what the class looks like, and no set of copies."""
 _ORDERS, _NEIGHBOURS, _PLANES = 12, 8, 48
+
+_Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The rows of the first images and of the second, and their distances."""
 
 
 def digest(content: bytes) -> int:
@@ -53,31 +59,53 @@ def connected(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return connected_components(pairs, directed=False)[1]
 
 
-def _near_pairs(fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows of the pairs whose patterns are those of near copies, and their distances.
+def _neighbours(fingerprints: np.ndarray, labels: np.ndarray) -> list[_Pairs]:
+    """Pairs that include each image's most similar ones. Within a class, a mirror image is similar too.
 
     Sorting by the side of random planes brings similar patterns together (Charikar 2002). Each image is
     compared with a fixed number of its neighbours in several such orders, and never with all others.
     """
     rows = np.flatnonzero(fingerprints["pattern"].any(1)).astype(np.int32)  # A flat image has none.
-    patterns = fingerprints["pattern"][rows].astype(np.float32)
+    squares = fingerprints["pattern"][rows].reshape(-1, _SIDE, _SIDE)
+    patterns = np.concatenate([squares, squares[..., ::-1]], dtype=np.float32).reshape(-1, _SIDE**2)
     patterns /= np.linalg.norm(patterns, axis=1, keepdims=True)
-    centre = patterns.sum(0) / max(len(rows), 1)
-    to_others, found = np.full(len(fingerprints), np.inf, np.float32), []
+    centre, found = patterns.sum(0) / max(len(patterns), 1), []
     for planes in np.random.RandomState(0).randn(_ORDERS, _SIDE**2, _PLANES).astype(np.float32):
-        sides = np.packbits(patterns @ planes > centre @ planes, axis=1)
-        order = np.lexsort(sides.T)
-        ordered, ordered_rows = patterns[order], rows[order]
+        order = np.lexsort(np.packbits(patterns @ planes > centre @ planes, axis=1).T)
+        ordered, ordered_rows, is_mirrored = patterns[order], np.tile(rows, 2)[order], order >= len(rows)
         for step in range(1, _NEIGHBOURS + 1):
             first, second = ordered_rows[step:], ordered_rows[:-step]
             distances = np.sqrt(np.abs(2 - 2 * np.einsum("ij,ij->i", ordered[step:], ordered[:-step])))
-            is_near = distances <= _FARTHEST
-            for ends in (first[~is_near], second[~is_near]):
-                to_others[ends] = np.minimum(to_others[ends], distances[~is_near])
-            found.append((first[is_near], second[is_near], distances[is_near]))
-    first, second, distances = map(np.concatenate, zip(*found, strict=True))
-    stands_out = _GAP * distances <= np.minimum(to_others[first], to_others[second])
-    return first[stands_out], second[stands_out], distances[stands_out]
+            is_turned = is_mirrored[step:] != is_mirrored[:-step]
+            distances[(first == second) | (is_turned & (labels[first] != labels[second]))] = np.inf
+            found.append((first, second, distances))
+    return found
+
+
+def _near_pairs(fingerprints: np.ndarray, labels: np.ndarray) -> _Pairs:
+    """The pairs whose patterns are those of near copies.
+
+    A pair's gap is measured from its two images, and from the whole chain of pairs that it lies in. The
+    frames of a moving video drift apart, so only their chain stands apart from all other images.
+    """
+    count, neighbours = len(fingerprints), _neighbours(fingerprints, labels)
+    near = ([part[pairs[2] <= max(_REACHES)] for part in pairs] for pairs in neighbours)
+    first, second, distances = map(np.concatenate, zip(*near, strict=True))
+
+    def gaps_of(chains: np.ndarray, beyond: float) -> np.ndarray:
+        gaps = np.full(count, np.inf, np.float32)
+        for *ends, apart in neighbours:
+            is_other = (chains[ends[0]] != chains[ends[1]]) & (apart > beyond)
+            for end in ends:
+                np.minimum.at(gaps, chains[end[is_other]], apart[is_other])
+        return np.minimum(gaps[chains[first]], gaps[chains[second]])
+
+    is_near = (distances <= min(_REACHES)) & (_GAP * distances <= gaps_of(np.arange(count), min(_REACHES)))
+    for reach in _REACHES:
+        is_link = distances <= reach
+        gaps = gaps_of(connected(count, first[is_link], second[is_link]), reach)
+        is_near |= is_link & (gaps >= np.maximum(_GAP * distances, _CHAIN_GAP * reach))
+    return first[is_near], second[is_near], distances[is_near]
 
 
 def _are_lit_alike(fingerprints: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -92,24 +120,26 @@ def _are_lit_alike(fingerprints: np.ndarray, first: np.ndarray, second: np.ndarr
     )
 
 
-def find_copies(fingerprints: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A number for each image, which it shares with its copies and near copies. -1 is an unknown label."""
+def find_copies(fingerprints: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each image, which it shares with its copies and near copies. -1 is an unknown label.
+
+    It comes with the labels of the classes whose images mostly look alike.
+    """
     _, distinct, copy_of = np.unique(fingerprints["digest"], return_index=True, return_inverse=True)
     fingerprints, labels, count = fingerprints[distinct], labels[distinct], len(distinct)
-    first, second, distances = _near_pairs(fingerprints)
-    is_alike = _are_lit_alike(fingerprints, first, second)
-    first, second, distances = first[is_alike], second[is_alike], distances[is_alike]
-    clusters = connected(count, first, second)
+    first, second, distances = _near_pairs(fingerprints, labels)
+    clusters, known = connected(count, first, second), labels >= 0
 
-    known = labels >= 0
     parts, sizes = np.unique(labels[known] * count + clusters[known], return_counts=True)
-    is_most = sizes > _MOST_OF_A_CLASS * np.bincount(labels[known])[parts // count]
-    lookalikes = parts[is_most & (sizes >= _FEWEST_LOOKALIKES)] % count
+    totals = np.bincount(labels[known])
+    fewest = min(_FEWEST_LOOKALIKES, totals.max(initial=2))
+    lookalikes = parts[(sizes > _MOST_OF_A_CLASS * totals[parts // count]) & (sizes >= fewest)]
     # Among those, copies are the pairs that are far closer than is usual there.
     within = clusters[first]
     usual = np.bincount(within, distances)[within] / np.bincount(within)[within]
-    is_copy = ~np.isin(within, lookalikes) | (_GAP * distances < usual)
-    return connected(count, first[is_copy], second[is_copy])[copy_of]
+    is_copy = ~np.isin(within, lookalikes % count) | (_GAP * distances < usual)
+    is_copy &= _are_lit_alike(fingerprints, first, second)
+    return connected(count, first[is_copy], second[is_copy])[copy_of], lookalikes // count
 
 
 class Use(enum.IntEnum):
@@ -194,7 +224,7 @@ class Seen:
         is_known = self.has(fingerprints, *Use)
         labels = np.where(is_known, labels + self.images["label"].max() + 1, -1)
         both = np.concatenate([stored["image"], fingerprints])
-        clusters = find_copies(both, np.concatenate([stored["label"], labels]))
+        clusters, _ = find_copies(both, np.concatenate([stored["label"], labels]))
         is_near, is_near_test = (
             np.isin(clusters[len(stored) :], clusters[self.has(both, *each)]) for each in (uses, [Use.TEST])
         )

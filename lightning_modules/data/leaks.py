@@ -9,6 +9,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.seeds import derive_seed
 
 _USES = {"train": Use.TRAIN, "val": Use.VAL, "test": Use.TEST}
-_SEEDS_TRIED = 100
+_SEEDS_TRIED = 20
 
 
 def fingerprints_of(split: Split, *, skips: bool = True) -> np.ndarray:
@@ -69,6 +70,7 @@ def _cluster_sides(
     """Whether each image's cluster is tested on.
 
     It follows the member with the lowest digest, unless that leaves a class without one of the sides.
+    Training comes first.
     """
     order = digests.argsort(kind="stable")
     _, first, clusters_in_order = np.unique(clusters[order], return_index=True, return_inverse=True)
@@ -78,7 +80,7 @@ def _cluster_sides(
         for label in np.setdiff1d(labels, labels[(sides == side) & (is_test == side)]):
             own = order[labels[order] == label]
             able = own[is_test[own] == side]
-            if len(able) and len(np.unique(clusters[own])) > 1:
+            if len(able) and (not side or len(np.unique(clusters[own])) > 1):
                 sides[clusters == clusters[able[0]]] = side
     return sides
 
@@ -89,20 +91,25 @@ def _divided(
     """The `Use` of each image of a folder that has no test images of its own."""
     digests, labels = fingerprints_of(split)["digest"], split.labels.numpy()
 
-    def uses(seed: int) -> np.ndarray | None:
+    def uses(seed: int) -> np.ndarray:
         is_test = np.array([derive_seed(seed, "test", ascii(key)) < share * 2**63 for key in keys])
         is_kept = is_test == _cluster_sides(is_test, clusters, digests, labels)
-        # Validation needs a cluster too.
-        if (is_kept & is_test).any() and len(np.unique(clusters[is_kept & ~is_test])) > 1:
-            return np.where(is_kept, np.where(is_test, Use.TEST, Use.TRAIN), Use.NONE)
-        return None
+        return np.where(is_kept, np.where(is_test, Use.TEST, Use.TRAIN), Use.NONE)
 
-    if (found := uses(seed)) is not None:
+    def trained_classes(seed: int) -> int:
+        """Once validation has its images too. It is 0 if a split would be empty."""
+        found = uses(seed)
+        with suppress(InputError):
+            rest, _ = only_where(split, found == Use.TRAIN).divide(1, seed)
+            return len(rest.labels.unique()) if Use.TEST in found else 0
+        return 0
+
+    if Use.TEST in (found := uses(seed)) and len(np.unique(clusters[found == Use.TRAIN])) > 1:
         return found
-    other = next((other for other in range(_SEEDS_TRIED) if uses(other) is not None), None)
+    other = max(range(_SEEDS_TRIED), key=trained_classes)
     raise InputError(
         f"{split.origin} has too few different images or groups to test on a share of {share}. "
-        + ("Add images" if other is None else f"Set data.split_seed={other}, add images")
+        + (f"Set data.split_seed={other}, add images" if trained_classes(other) else "Add images")
         + ", or arrange them in folders `train` and `test`."
     )
 
@@ -127,7 +134,7 @@ def only_where(split: Split, is_kept: np.ndarray, origin: str | None = None) -> 
 def separated(
     splits: Mapping[str, Split], *, group: object, share: float, seed: int, skips: bool
 ) -> tuple[dict[str, Split], tuple[str, ...]]:
-    """Splits of files that have no image or near copy in common, and a note on what that left out.
+    """Splits of files that have no image or near copy in common, and notes on what that left out.
 
     Without test images, a `share` of the training images become those. Of folders that overlap, the test
     folder stays whole, since figures on a published test set must be comparable, and training gives way.
@@ -135,18 +142,24 @@ def separated(
     names, sizes = list(splits), [len(split) for split in splits.values()]
     fingerprints = [fingerprints_of(split, skips=skips) for split in splits.values()]
     labels = np.concatenate([split.labels.numpy() for split in splits.values()])
-    clusters = find_copies(np.concatenate(fingerprints), labels)
+    clusters, lookalikes = find_copies(np.concatenate(fingerprints), labels)
     folders = np.repeat([_USES[name] for name in names], sizes)
-    uses, splits = folders.copy(), dict(splits)
+    uses, splits, notes = folders.copy(), dict(splits), []
 
     if train := splits.get("train"):
         digests, own = fingerprints[names.index("train")]["digest"], clusters[folders == Use.TRAIN]
         keys = digests.tolist() if group is None else group_keys(train, group)
+        splits["train"] = grouped = _with_groups(train, own, keys)
         if "test" not in splits:
-            uses[folders == Use.TRAIN] = _divided(train, keys, own, share, seed)
+            uses[folders == Use.TRAIN] = _divided(grouped, keys, own, share, seed)
             is_test = uses[folders == Use.TRAIN] == Use.TEST
             splits["test"] = only_where(train, is_test, f"held out of {train.origin}")
-        splits["train"] = _with_groups(train, own, keys)
+            if group is None and len(alike := np.flatnonzero(np.isin(train.labels.numpy(), lookalikes))):
+                notes.append(
+                    f"Most images of {len(lookalikes)} class(es) look alike, such as "
+                    f"{paths_of(train, torch.from_numpy(alike[:1]))[0]}, and are in every split. If they are "
+                    "frames of one video, the figures will be too high: add videos, and set data.group."
+                )
     for use in (Use.TEST, Use.VAL):
         uses[(uses < use) & np.isin(clusters, clusters[uses == use])] = Use.NONE
 
@@ -160,8 +173,12 @@ def separated(
             )
         left_out += paths_of(split, torch.from_numpy(np.flatnonzero(own == Use.NONE)))
         splits[name] = only_where(split, own == _USES[name])
-    note = f"Left out {len(left_out):,} image(s) that have a copy or near copy in another split"
-    return splits, (f"{note}, such as {left_out[0]}",) if left_out else ()
+    if left_out:
+        notes.append(
+            f"Left out {len(left_out):,} image(s) that have a copy or near copy in another split, such as "
+            f"{left_out[0]}"
+        )
+    return splits, tuple(notes)
 
 
 def unseen(split: Split, seen: Seen, *uses: Use, skips: bool = True) -> np.ndarray:

@@ -61,18 +61,20 @@ def from_channels_last(images: np.ndarray) -> Tensor:
 
 
 def _stratified_groups(groups: Tensor, labels: Tensor, count: int, seed: int) -> Tensor:
-    """Some groups, but never all, with about `count` images. Each counts for the class of its first image."""
+    """Groups with about `count` images. Each counts for the class of its first, and each class keeps one."""
     names, first, sizes = np.unique(groups.numpy(), return_index=True, return_counts=True)
     order = torch.randperm(len(names), generator=seeded_generator(seed, "groups")).numpy()
     order = order[labels.numpy()[first[order]].argsort(kind="stable")]
     order = order[names[order] >= 0]
     names, classes, sizes = names[order], labels.numpy()[first[order]], sizes[order]
     totals = np.bincount(classes, sizes)
+    reached = sizes.cumsum() - (totals.cumsum() - totals)[classes]
     # As in `stratified_sample`, the order of the quantiles within the classes draws on all in proportion.
-    quantiles = (sizes.cumsum() - sizes / 2 - (totals.cumsum() - totals)[classes]) / totals[classes]
-    order = quantiles.argsort(kind="stable")
+    order = ((reached - sizes / 2) / totals[classes]).argsort(kind="stable")
+    is_spare = (reached < totals[classes]) | np.isin(classes, labels[groups < 0].numpy())
+    order = order[is_spare[order]]
     taken = max((sizes[order].cumsum() - sizes[order] / 2 <= count).sum(), 1)
-    return torch.from_numpy(names[order[: min(taken, len(first) - 1)]])
+    return torch.from_numpy(names[order[:taken]])
 
 
 @dataclass(frozen=True)
@@ -180,10 +182,11 @@ class Split:
             held[stratified_sample(self.labels, count, seed)] = True
         else:
             held = torch.isin(self.groups, _stratified_groups(self.groups, self.labels, count, seed))
-        if held.all() or not held.any():
+        if not held.any():
             raise InputError(
-                f"Cannot hold out any image of {self.origin}, since all are of one group or copies of one "
-                "image. Add images, or correct data.group."
+                f"Cannot hold out any image of {self.origin} for validation, since each class has only one "
+                "group, video or set of copies to train on. Add images, correct data.group, or name other "
+                "images as data.val_dir."
             )
         return (
             self.subset((~held).nonzero()[:, 0], self.origin),
@@ -245,7 +248,7 @@ class Splits:
     Every reader returns one, and `ImageData` makes batches from it. All splits must have images of one shape.
 
     Attributes:
-        classes: The name of each class, in the order of the labels. There must be at least two.
+        classes: The name of each class, in the order of the labels. Training needs at least two.
         test: The test images.
         train: The training images, or `None` for data that is only evaluated.
         val: The validation images. If it is `None`, `ImageData` holds some out of `train`.
@@ -271,7 +274,7 @@ class Splits:
         for name, split in {"test": self.test, **self.present()}.items():
             if not isinstance(split, Split):
                 raise InputError(f"{name} must be a Split(images, labels), not a {type(split).__name__}.")
-        if len(self.classes) < 2:
+        if self.train and len(self.classes) < 2:
             raise InputError(f"A classifier needs two classes, and {self.test.origin} has {self.classes}.")
         for split in self.present().values():
             low, high = int(split.labels.min()), int(split.labels.max())

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 from support import TINY_MODEL, class_folders, pixels, save_image
 
 from lightning_modules.data import ImageData, image_files, read_folder
@@ -81,6 +81,8 @@ def test_whatever_happens_to_the_files_no_training_image_is_tested_on(seed):
         (lambda image: image, "jpg"),
         (lambda image: image.resize((21, 21)), "png"),
         (lambda image: ImageEnhance.Brightness(image).enhance(1.1), "png"),
+        (lambda image: ImageEnhance.Brightness(image).enhance(0.7), "png"),
+        (ImageOps.mirror, "png"),
         (lambda image: image.convert("L"), "png"),
         (lambda image: noisy(image, 0), "png"),
     ],
@@ -94,14 +96,35 @@ def test_near_copies_stay_on_one_side(change, suffix):
     assert f"Left out {80 - sum(map(len, splits.present().values()))} image(s)" in splits.notes[0]
 
 
-def test_a_few_videos_give_each_class_both_sides():
-    for video in range(6):
+def videos(root, count, speed=0):
+    for video in range(count):
         for frame in range(20):
-            write(noisy(scene(video), frame), f"d/{'ab'[video % 2]}/{video}_{frame}.png")
+            view = scene(video).resize((24, 24), box=(speed * frame, 0, speed * frame + 24, 24))
+            write(noisy(view, frame), f"{root}/{'ab'[video % 2]}/{video}_{frame}.png")
+    return root
+
+
+@pytest.mark.parametrize("speed", [0, 0.4])
+def test_a_few_videos_give_each_class_both_sides(speed):
+    videos("d", 6, speed)
     for seed in range(4):
-        splits = read_folder("d", split_seed=seed)
-        assert not sources(splits.train) & sources(splits.test)
+        splits = read_folder("d", split_seed=seed).with_validation(0.9)
+        assert sum(len(sources(split)) for split in splits.present().values()) == 6
         assert splits.train.labels.unique().tolist() == splits.test.labels.unique().tolist() == [0, 1]
+
+
+def test_too_few_videos_are_pointed_out():
+    assert "If they are frames of one video" in read_folder(videos("two", 2)).notes[0]
+    with pytest.raises(InputError, match="each class has only one group, video"):
+        read_folder(videos("four", 4)).with_validation()
+
+
+def test_a_mirror_image_of_another_class_is_no_copy():
+    for seed in range(20):
+        write(scene(seed), f"d/left/{seed}.png")
+        write(ImageOps.mirror(scene(seed)), f"d/right/{seed}.png")
+    splits = read_folder("d")
+    assert len(splits.train) + len(splits.test) == 40
 
 
 @pytest.mark.parametrize("noise", [8, 30, 60])
@@ -113,13 +136,13 @@ def test_images_that_only_look_alike_are_all_used_and_their_copies_are_still_fou
         if number < 10:
             write(Image.fromarray(image + 3), f"d/{'ab'[number % 2]}/{number}_1.png")
     every = read_folder("d", test_share=1).test
-    clusters = find_copies(fingerprints_of(every), every.labels.numpy())
+    clusters, _ = find_copies(fingerprints_of(every), every.labels.numpy())
     names = [Path(path).name.partition("_")[0] for path in paths_of(every)]
     assert len(set(clusters)) == len(set(zip(clusters, names, strict=True))) == 60
 
 
 def test_handwritten_digits_are_no_copies(digits):
-    assert len(set(find_copies(fingerprints_of(digits.train), digits.train.labels.numpy()))) == 1437
+    assert len(set(find_copies(fingerprints_of(digits.train), digits.train.labels.numpy())[0])) == 1437
 
 
 @pytest.mark.parametrize("group", [r"^(\d+)_", r"^\d+", r"/(\d+)_"])
@@ -209,7 +232,8 @@ def test_a_run_is_scored_on_all_that_it_has_not_seen(ra):
     for seed in range(50):
         write(scene(seed).resize((48, 48)), f"other/{'AB'[seed % 2]}/photo {seed}.jpg")
     assert scored(ra, run, "data.root=other").samples == own.samples + 10
-    scenes("seen", [trained]).joinpath("ba"[trained % 2]).mkdir()
+    assert scored(ra, run, f"data.root={scenes('one_class', [301, 303])}").samples == 2
+    scenes("seen", [trained])
     ra(*EVAL, run, "data.root=seen", fails="trained or validated on every image")
 
 
