@@ -92,8 +92,7 @@ def test_an_algorithm_can_propose_lists():
     assert Listing(nares_space()).ask() == (4, 8, 4, 8, 4, 8)
 
 
-def test_a_space_says_when_it_ignores_widths(caplog):
+def test_a_space_refuses_widths_that_no_network_uses():
     space_with({"depths": [[1, 1], [1, 1, 1]], "widths": [[8, 16, 32]]})
-    assert not caplog.text
-    space_with({"widths": [[8, 16, 32], [8, 16, 64]]})
-    assert "over 2 stages, so the later widths" in caplog.text
+    with pytest.raises(InputError, match="a choice for 3 stages"):
+        space_with({"widths": [[8, 16, 32], [8, 16, 64]]})
