@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_modules.jobs.evaluate_inputs import EvalConfig, Inputs, compose_eval, load_inputs
-from lightning_modules.jobs.networks import SpecModel, parse_model
 from lightning_modules.jobs.overrides import (
     Command,
     combinations,
@@ -48,7 +47,6 @@ from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import choose_samples
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import Context, ModelRecord
-from ra_blocks.evaluation.wrappers import as_module
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
 from ra_blocks.models.spec import saved_spec
@@ -170,7 +168,6 @@ def evaluate_saved(command: Command) -> Path:
     config = EvalConfig.of(command)
     placement, inputs = config.trainer.place(), load_inputs(config)
     destination = _destination(config, inputs)
-    _refuse_random_weights(config, inputs, destination.logits)
     file, present = destination.file, len(inputs.images.labels.unique())
     classes = present if present == inputs.outputs else f"{present:,} of the model's {inputs.outputs:,}"
     show_splits({config.split: inputs.images}, classes, inputs.notes)
@@ -202,22 +199,6 @@ def evaluate_saved(command: Command) -> Path:
         for path in filter(Path.exists, _files_of(file)):
             say(f"Wrote {path}")
     return file
-
-
-def _refuse_random_weights(config: EvalConfig, inputs: Inputs, logits: Tensor) -> None:
-    """Weights that nothing has loaded come out differently when the model is built again."""
-    if config.checkpoint is not None or config.model.get("pretrained") is False:
-        return
-    named = parse_model(config.model)
-    if isinstance(named, SpecModel) or named.retrofit is not None:  # New layers start at random on purpose.
-        return
-    again = as_module(named.build(pretrained=True)).cpu()
-    has_other_logits = differ(logits, _witness_logits(again, inputs))
-    if has_other_logits and weights_hash(again) != weights_hash(inputs.model.network):
-        raise InputError(
-            f"{inputs.model.name} has random weights, which differ each time that it is built. "
-            "Name the trained ones with checkpoint=FILE."
-        )
 
 
 def _in_process(config: EvalConfig, destination: _Destination) -> None:

@@ -176,9 +176,3 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         versioned = OrderedDict(weights)
         vars(versioned).update(getattr(weights, "__dict__", None) or vars(before))
         model.load_state_dict(versioned)
-
-
-def sample_weights(model: nn.Module) -> Tensor:
-    """A few values of each parameter: enough to tell whether other weights have been loaded since."""
-    values = [p.detach().flatten()[:8].cpu().real.double() for p in model.parameters() if not is_lazy(p)]
-    return torch.cat([torch.zeros(0, dtype=torch.float64), *values]).nan_to_num()

@@ -148,7 +148,11 @@ def compare_configs(before: Mapping[str, Any], now: Mapping[str, Any], free: Col
 
 
 def list_changes(changes: Changes, limit: int = 8) -> str:
-    return some_of([f"{key} ({old!r} → {new!r})" for key, (old, new) in changes.items()], limit)
+    def shown(key: str, old: object, new: object) -> str:
+        is_checksum = is_under(key, ["found.data"])
+        return f"{key} (the images have changed)" if is_checksum else f"{key} ({old!r} → {new!r})"
+
+    return some_of([shown(key, *change) for key, change in changes.items()], limit)
 
 
 class Candidate(NamedTuple):

@@ -168,12 +168,13 @@ def test_other_peoples_models_are_named_and_doubted_at_chance(unsaved_figures, r
     assert "“a.py”" in report and "“b.py”" in report and "2,410" in report and "seed=0,1,2" not in report
 
 
-def test_a_model_that_loads_no_weights_is_refused(ra):
+def test_a_model_that_loads_no_weights_is_doubted(ra):
     Path("mine.py").write_text(
         "from torch.nn import *\nbuild = lambda: Sequential(Flatten(), Linear(64, 10))"
     )
-    ra("eval", "model=python", "model.file=mine.py", "data=digits", "eps=0.1", fails="checkpoint=FILE")
-    assert not Path("runs").exists()
+    torch.manual_seed(0)
+    command = ["eval", "model=python", "model.file=mine.py", "data=digits", "eps=0.1", "suite=pgd"]
+    assert "Majority class" in ra(*command, "checks=none").err
 
 
 def test_a_list_with_some_of_the_models_classes_says_so(ra, finished_run):
