@@ -64,7 +64,7 @@ def new_method(name):
 def fit(method, *callbacks, ckpt_path=None):
     """Three epochs under a user's own Trainer. Returns the live weights."""
     live = {}
-    keep = LambdaCallback(on_train_end=lambda *_: live.update(copy.deepcopy(method.model.state_dict())))
+    keep = LambdaCallback(on_train_batch_end=lambda *_: live.update(copy.deepcopy(method.model.state_dict())))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         max_epochs=3,
