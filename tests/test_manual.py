@@ -67,7 +67,7 @@ def test_a_task(unsaved_figures, ra, task, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page(ra, page, finished_run):
+def test_a_page(unsaved_figures, ra, page, finished_run):
     """Python runs. Commands name folders such as DIR, so their values need only reach the config."""
 
     def compose(command):

@@ -80,7 +80,7 @@ def threat(norm: str | None, eps: float) -> str:
 def threats(budgets: Iterable[tuple[str | None, float]]) -> str:
     """Several pairs of a norm and a budget, with each norm named once."""
     by_norm = defaultdict(list)
-    for norm, eps in sorted(set(budgets), key=lambda budget: budget[1]):
+    for norm, eps in sorted(dict.fromkeys(budgets), key=lambda budget: budget[1]):
         by_norm[NORMS.get(str(norm), norm)].append(format_eps(eps))
     return printable("; ".join(f"{norm}, ε = {some_of(own, 6)}" for norm, own in by_norm.items()))
 
