@@ -13,7 +13,7 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_modules.jobs.evaluate_inputs import EvalConfig, Inputs, compose_eval, load_inputs
 from lightning_modules.jobs.overrides import (
@@ -245,7 +245,7 @@ def _measure(config: EvalConfig, inputs: Inputs, destination: _Destination) -> N
 
 def _destination(config: EvalConfig, inputs: Inputs) -> _Destination:
     """Finding it writes nothing."""
-    arguments, logits = config.arguments, _witness_logits(inputs.model.network, inputs)
+    arguments, logits = config.arguments, _witness_logits(inputs)
     sources = [] if inputs.source is None else [weights_hash(inputs.source)]
     model = weights_hash(inputs.model.network), inputs.model.code
     identity = digest(_request(config), *model, _images_checksum(config, inputs), *sources)
@@ -296,8 +296,9 @@ def _images_checksum(config: EvalConfig, inputs: Inputs) -> str:
     return images.checksum(choose_samples(images.labels, *sampling))
 
 
-def _witness_logits(network: nn.Module, inputs: Inputs) -> Tensor:
+def _witness_logits(inputs: Inputs) -> Tensor:
     """Some logits of a few images, clean and with noise. Rounding, for one, leaves a clean image as it is."""
+    network = inputs.model.network
     images = inputs.images[torch.linspace(0, len(inputs.images) - 1, _WITNESS_IMAGES).long()]
     noisy = (images + 0.1 * uniform(images, seeded_generator("witness"))).clamp(0, 1)
     with untouched(network):
