@@ -40,9 +40,10 @@ speed:  # These change rounding only, and may change when a run resumes.
   channels_last: auto
   compile: false  # Or true, or cuda_graphs. Compiling takes a minute or two.
 
-collapse:  # The guard that stops single-step training at catastrophic overfitting.
+collapse:  # The guard against catastrophic overfitting in single-step training.
   drop: 0.2  # The fall in robust accuracy that counts as a collapse. null switches the guard off.
-  samples: 64  # How many validation images `fast` attacks after each epoch.
+  samples: 64  # How many images each check attacks.
+  recover: null  # false only marks a collapse. null is true, except in a recipe that has published figures.
 
 validation:  # The PGD that chooses the best checkpoint.
   steps: 10

@@ -1,47 +1,91 @@
-"""Catch catastrophic overfitting in single-step training."""
+"""Catch catastrophic overfitting in single-step training, and recover from it."""
 
 import functools
 import logging
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_modules.methods import Method
+from lightning_modules.methods.checks import RUNNING_STATISTICS
+from lightning_modules.methods.moving_average import average_of
+from lightning_modules.methods.progress import position
+from lightning_modules.runtime.lightning_internals import batches_begun
 from lightning_modules.runtime.processes import from_each_process
-from ra_blocks.attacks import FGSM, Attack, Fast
+from ra_blocks.attacks import FGSM, PGD, Attack, Fast
 from ra_blocks.attacks.classifier import as_labels, top_class
-from ra_blocks.core.arguments import check_int, check_number
+from ra_blocks.core.arguments import check_bool, check_int, check_number
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.migrations import migrate_guard_state
+from ra_blocks.core.passes import uncounted
 from ra_blocks.evaluation.evaluator import score_batch
+from ra_blocks.models.weights import uncompiled_name
 
 logger = logging.getLogger("ra_blocks")
 
 _FEWEST_IMAGES = 32
 """On fewer images, two attacks could differ by chance as much as they do after a collapse."""
+_UPDATES_BETWEEN_PROBES = 100
+_RECOVERY_STEPS = 10
+_FIRST_RECOVERY = 0.1
+"""The share of the run that takes those steps. It doubles each time that they are needed again."""
+
+
+@dataclass
+class _State:
+    """What a checkpoint keeps of the guard.
+
+    Attributes:
+        best: The highest robust accuracy in a validation.
+        sound: The `step`, the `robust` accuracy and the `weights` when the network was last found sound.
+        until: The epoch, which can be fractional, up to which the attack takes more steps.
+        probed: What the batches of an unfinished probe have counted.
+    """
+
+    best: float = 0.0
+    message: str | None = None
+    events: list[str] = field(default_factory=list)
+    sound: dict[str, Any] | None = None
+    until: float = 0.0
+    next_probe: int = _UPDATES_BETWEEN_PROBES
+    probed: list[list[int]] = field(default_factory=list)
+
+
+def _learned(network: nn.Module) -> dict[str, Tensor]:
+    statistics = [(name, each) for name, each in network.named_buffers() if name.endswith(RUNNING_STATISTICS)]
+    return {uncompiled_name(name): each.detach() for name, each in (*network.named_parameters(), *statistics)}
+
+
+def _majority(labels: Tensor) -> int:
+    """How many of the images a network can get right with no regard to them."""
+    return int(labels.bincount().max()) if len(labels) else 0
 
 
 class CollapseGuard(Callback):
-    """Stops single-step training at catastrophic overfitting, and leaves the reason in `message`.
+    """Keeps single-step training from ending in catastrophic overfitting.
 
-    A collapsed network resists one attack step, and no stronger attack. Either of two signs stops the run:
+    Such a network resists one attack step, and no stronger attack. The guard looks for three signs:
 
-    - Accuracy under the validation attack falls sharply, while that under the training attack stays high.
-    - On a few validation images, accuracy under `fast` is less than a sixth of that under the validation
-      attack or FGSM. This finds a collapsed network that passes PGD-10, and one that never had a good epoch.
-      That epoch's `val_robust_accuracy` is then at most that under `fast`, so it is not kept as the best.
+    - Every 100 updates, on training images: accuracy under one step is far above that under PGD-10.
+    - After a validation: robust accuracy has fallen sharply, and that under the training attack has not.
+    - On a few validation images: accuracy under `fast` is less than a sixth of that under the validation
+      attack or FGSM. That epoch's `val_robust_accuracy` is then at most that under `fast`.
 
-    An epoch that is bad under every attack is no collapse. The best checkpoint holds the earlier weights.
+    If the network was robust before, it has collapsed, and gets back the weights that it last had while it
+    was sound. Either way, the method then trains on PGD-10 for a tenth of the run, and twice as long each
+    further time. The schedule and the optimiser's state go on as they were.
 
     Args:
         drop: The smallest fall or gap that counts, as a fraction of the images. A small network's best can
-            be under `drop`, so a fall to a third of a best above half of `drop` counts too. For a fall, the
-            training accuracy must also exceed the validation accuracy by `drop`. The gap to FGSM must be
-            twice `drop`.
-        samples: How many validation images `fast` attacks after each epoch. With under 32 of them, and
-            during a warm-up of the budget, it is not run.
+            be under `drop`, so a fall to a third of a best above half of `drop` counts too. The gap to a
+            single step must be twice `drop`.
+        samples: How many images the first and the last sign are sought on. With under 32, they are not.
+        recover: Whether to change the training. Otherwise, a collapse only sets `message`.
 
     Examples:
         >>> import lightning, timm, torch
@@ -51,31 +95,97 @@ class CollapseGuard(Callback):
         >>> loader = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), 1)] * 8, batch_size=4)
         >>> quiet = dict(enable_progress_bar=False, enable_model_summary=False)
         >>> lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(method, loader, loader)
-        >>> callback.message is None  # No collapse.
-        True
+        >>> callback.message, callback.events  # No collapse.
+        (None, [])
     """
 
-    def __init__(self, drop: float = 0.2, samples: int = 64) -> None:
+    def __init__(self, drop: float = 0.2, samples: int = 64, recover: bool = True) -> None:
         self.drop = check_number("collapse.drop", drop, 0, 1)
         self.samples = check_int("collapse.samples", samples, 0)
-        self.best, self.best_epoch = 0.0, 0
-        self.message: str | None = None
+        self.recover = check_bool("collapse.recover", recover)
+        self._state = _State()
         self._sampled: list[tuple[Tensor, Tensor]] = []
         self._gap: str | None = None
-        self._batch_size = 1
+        self._chance, self._batch_size = 0.0, 1
+
+    @property
+    def message(self) -> str | None:
+        """What showed the latest collapse, if there was one."""
+        return self._state.message
+
+    @property
+    def events(self) -> list[str]:
+        """A sentence for each time that the guard changed the training."""
+        return self._state.events
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:
         if not isinstance(pl_module, Method):
             raise InputError(f"CollapseGuard needs one of our methods, not a {type(pl_module).__name__}.")
+        if stage == "fit" and not trainer.global_step:
+            self._state = _State()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Method) -> None:
-        trainer.should_stop |= self.message is not None
+    def _count_robust(
+        self, method: Method, network: nn.Module, images: Tensor, labels: Tensor, attacks: Sequence[Attack]
+    ) -> int:
+        """How many of the images `network` gets right under all of `attacks`."""
+        with uncounted():
+            _, robust = score_batch(
+                network,
+                images,
+                labels,
+                attacks,
+                statistics=method.loader_statistics,
+                seed=method.seed,
+                batch_size=self._batch_size,
+            )
+        return int(robust.sum())
+
+    def _has_fallen(self, before: float, now: float) -> bool:
+        return before - now > self.drop or (before > self.drop / 2 and now < before / 3)
+
+    # Within an epoch.
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Method, batch: Any, batch_idx: int) -> None:
+        pl_module.recovery_steps = _RECOVERY_STEPS * (position(trainer, batch_idx)[0] < self._state.until)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Method) -> None:
+        pl_module.recovery_steps = 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Method, outputs: object, batch: Any, batch_idx: int
+    ) -> None:
+        """A probe goes on over further updates until it has had enough images."""
+        state, eps = self._state, pl_module.current_eps
+        is_due = trainer.global_step >= state.next_probe and self.samples >= _FEWEST_IMAGES
+        if not (is_due and eps) or (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        images, labels = pl_module.unpack(batch)
+        self._batch_size = wanted = math.ceil(self.samples / trainer.world_size)
+        images, labels = images[:wanted], top_class(as_labels(labels))[:wanted]
+        one_step = PGD(eps, norm=pl_module.norm, steps=1, step_size=eps)
+        many_steps = PGD(eps, norm=pl_module.norm, steps=10, loss="cw", early_stop=True)
+        own = [self._count_robust(pl_module, pl_module.model, images, labels, [one_step])]
+        own += [self._count_robust(pl_module, pl_module.model, images, labels, [many_steps])]
+        state.probed += from_each_process(trainer, [len(labels), _majority(labels), *own])
+        count, *counts = map(sum, zip(*state.probed, strict=True))
+        if count < self.samples:
+            return
+        state.probed, state.next_probe = [], trainer.global_step + _UPDATES_BETWEEN_PROBES
+        chance, apparent, robust = (each / count for each in counts)
+        if apparent - robust > 2 * self.drop:
+            sign = f"accuracy is {apparent:.1%} under one step and only {robust:.1%} under PGD-10"
+            has_fallen = self._has_fallen(state.sound["robust"] if state.sound else 0, robust)
+            self._respond(trainer, pl_module, f"on {count} training images, {sign}", has_fallen=has_fallen)
+        elif apparent - robust <= self.drop and robust > chance:
+            self._keep(trainer, pl_module, robust)
+
+    # After a validation.
 
     def _follows_training(self, trainer: Trainer, pl_module: Method) -> bool:
         return not trainer.sanity_checking and pl_module.running_mean("train_accuracy").update_called
 
     def on_validation_start(self, trainer: Trainer, pl_module: Method) -> None:
-        self._sampled, self._gap = [], None
+        self._sampled, self._gap, self._batch_size = [], None, 1
 
     def on_validation_batch_end(
         self,
@@ -101,10 +211,10 @@ class CollapseGuard(Callback):
         sampled, self._sampled = self._sampled, []
         if not (pl_module.attack_metrics.has_batches and self._follows_training(trainer, pl_module)):
             return
-        if pl_module.current_eps < pl_module.eps:  # The budget is still warming up.
-            return
-        count = sum(from_each_process(trainer, sum(len(labels) for _, labels in sampled)))
-        if count < _FEWEST_IMAGES:
+        images, labels = map(torch.cat, zip(*sampled, strict=True)) if sampled else [torch.empty(0)] * 2
+        count, most = map(sum, zip(*from_each_process(trainer, (len(labels), _majority(labels))), strict=True))
+        self._chance = most / max(count, 1)
+        if pl_module.current_eps < pl_module.eps or count < _FEWEST_IMAGES:
             return
 
         own = pl_module.validation_attack
@@ -116,9 +226,9 @@ class CollapseGuard(Callback):
 
         @functools.cache
         def accuracy(name: str) -> float:
-            return (
-                sum(from_each_process(trainer, self._count_robust(pl_module, sampled, attacks[name]))) / count
-            )
+            network = pl_module.scored_model
+            robust = self._count_robust(pl_module, network, images, labels, attacks[name]) if sampled else 0
+            return sum(from_each_process(trainer, robust)) / count
 
         # FGSM needs a wider gap, since it is also far weaker than `fast` early in a healthy run.
         for name, gap in (("the validation attack", self.drop), ("FGSM", 2 * self.drop)):
@@ -132,53 +242,62 @@ class CollapseGuard(Callback):
                 pl_module.attack_metrics.robust_ceiling = robust
                 return
 
-    def _count_robust(
-        self, method: Method, sampled: list[tuple[Tensor, Tensor]], attacks: list[Attack]
-    ) -> int:
-        """How many of the images the scored network gets right under all of `attacks`."""
-        if not sampled:
-            return 0
-        images, labels = map(torch.cat, zip(*sampled, strict=True))
-        model, statistics = method.for_evaluation()
-        _, robust = score_batch(
-            model,
-            images,
-            labels,
-            attacks,
-            statistics=statistics,
-            seed=method.seed,
-            batch_size=self._batch_size,
-        )
-        return int(robust.sum())
-
     def on_validation_end(self, trainer: Trainer, pl_module: Method) -> None:
         if not self._follows_training(trainer, pl_module):
             return
-        robust = float(trainer.callback_metrics["val_robust_accuracy"])
+        state, robust = self._state, float(trainer.callback_metrics["val_robust_accuracy"])
         single_step = float(pl_module.running_mean("train_accuracy").compute())
-        if robust > self.best:
-            self.best, self.best_epoch = robust, trainer.current_epoch
-        fell = self.best - robust > self.drop or (self.best > self.drop / 2 and robust < self.best / 3)
-        sign = self._gap
-        if sign is None and fell and single_step - robust > self.drop:
+        has_fallen, sign = self._has_fallen(state.best, robust), self._gap
+        if sign is None and has_fallen and single_step - robust > self.drop:
             sign = (
-                f"multi-step accuracy fell from {self.best:.1%} to {robust:.1%}, "
+                f"multi-step accuracy fell from {state.best:.1%} to {robust:.1%}, "
                 f"with {single_step:.1%} under the training attack"
             )
         if sign is not None:
-            kept = f"The best checkpoint is from epoch {self.best_epoch + 1}."
-            self.message = (
-                f"Training collapsed in epoch {trainer.current_epoch + 1} and was stopped: {sign}. "
-                f"{kept if self.best > robust else 'No earlier checkpoint is any better.'} "
-                "A smaller step, more noise as in n_fgsm, or several steps as in sat may avoid it."
-            )
-            if trainer.is_global_zero:
-                logger.warning(self.message)
-            trainer.should_stop = True
+            self._respond(trainer, pl_module, sign, has_fallen=has_fallen)
+        elif robust > max(self._chance, state.best - self.drop / 2):
+            state.best = max(state.best, robust)
+            if not average_of(pl_module, pl_module.model):  # An average says little of the live weights.
+                self._keep(trainer, pl_module, robust)
+
+    # What follows from a sign, or from none.
+
+    def _keep(self, trainer: Trainer, method: Method, robust: float) -> None:
+        kept = _learned(method.model) if self.recover else {}
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in kept.items()}
+        self._state.sound = {"step": trainer.global_step, "robust": robust, "weights": weights}
+
+    def _go_back(self, method: Method, weights: dict[str, Tensor]) -> None:
+        if average := average_of(method, method.model):
+            average.swap_out(method.model)
+        with torch.inference_mode(False):
+            for name, tensor in _learned(method.model).items():
+                tensor.copy_(weights[name])
+        if average:
+            average.update(method.model, 0.0)
+
+    def _respond(self, trainer: Trainer, method: Method, sign: str, *, has_fallen: bool) -> None:
+        state, (epoch, epochs) = self._state, position(trainer, batches_begun(trainer))
+        if epoch <= state.until or not (self.recover or (has_fallen and state.message is None)):
+            return
+        what = "Training collapsed" if has_fallen else "One step did not make the network robust"
+        note = f"{what} in epoch {trainer.current_epoch + 1}: {sign}."
+        if has_fallen:
+            state.message = note
+        if self.recover:
+            if has_fallen and state.sound:
+                self._go_back(method, state.sound["weights"])
+                note += f" The weights went back to those of step {state.sound['step']}."
+            span = _FIRST_RECOVERY * 2 ** len(state.events) * (epochs if epochs < math.inf else 10)
+            state.until = epoch + span
+            if epoch < epochs:
+                note += f" The attack takes {_RECOVERY_STEPS} steps for {min(span, epochs - epoch):.3g} epoch(s)."
+            state.events.append(f"After step {trainer.global_step}: {note}")
+        if trainer.is_global_zero:
+            logger.warning(note)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "best_epoch": self.best_epoch, "message": self.message}
+        return dict(vars(self._state))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best, self.best_epoch = state_dict["best"], state_dict["best_epoch"]
-        self.message = state_dict["message"]
+        self._state = _State(**migrate_guard_state(state_dict))

@@ -19,7 +19,7 @@ _KEY = "training_cost"
 
 
 class TrainingCost(Callback):
-    """Counts the passes and the seconds of training alone, without validation or the collapse guard.
+    """Counts the passes and the seconds of training alone, without validation.
 
     A pass is one image through the network once: forward, backward through the layers, or backward to the
     weights. Natural training makes 3 for each image, single-step training 5, and PGD-10 training 23. They are

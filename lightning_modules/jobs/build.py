@@ -37,6 +37,7 @@ from lightning_modules.callbacks.resumable import Resumable, StaysPut
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import FIXED_TRAINER_OPTIONS, TrainConfig, TrainerConfig
 from lightning_modules.jobs.datasets import RunData, read_data
+from lightning_modules.jobs.defaults import published_figures
 from lightning_modules.jobs.networks import PythonModel, SpecModel, retrofits_only, with_spec
 from lightning_modules.jobs.run_folder import PreviousRun, find_previous
 from lightning_modules.jobs.sections import Values, call, instantiate, locate, module_names, names_subclass
@@ -313,7 +314,7 @@ def _build_callbacks(
     is_averaged = config.averaging.get("decay") is not None
     averaging = call(WeightAveraging, "averaging", config.averaging) if is_averaged else None
     is_guarded = method.is_single_step and config.collapse.get("drop") is not None
-    guard = call(CollapseGuard, "collapse", config.collapse) if is_guarded else None
+    guard = _build_guard(config) if is_guarded else None
     folder_check, cost, progress = StaysPut(run), TrainingCost(), TrainingProgress(console)
     history = History(run.metrics, [progress.show_epoch])
     header = {"classes": data.classes, "image_shape": list(data.test_split.image_shape)} | data.details
@@ -330,6 +331,14 @@ def _build_callbacks(
     saving = [history, *further, checkpoints, resumable]
     in_order = [callback for callback in (*training, *saving) if callback is not None]
     return RunCallbacks(history, checkpoints, resumable, folder_check, cost, guard, in_order)
+
+
+def _build_guard(config: TrainConfig) -> CollapseGuard:
+    """A paper's recipe, or work that an earlier release began, is trained as it was meant to be."""
+    options = dict(config.collapse)
+    if options.get("recover") is None:
+        options["recover"] = not (config.is_former or published_figures(config.values))
+    return call(CollapseGuard, "collapse", options)
 
 
 def _build_loggers(config: TrainConfig) -> list[Logger]:

@@ -246,10 +246,15 @@ def _budgets_of_other_norms(values: Values, layers: Layers) -> Iterator[str]:
         yield f"{key}={flat[key]} is meant for {meant}. Under {norm}, {remedy}."
 
 
+def published_figures(values: Values) -> Values:
+    """Those of the recipe, for each network. A recipe that has any reproduces a paper."""
+    recipe = values.get("recipe")
+    return (recipe.get("published") if isinstance(recipe, dict) else None) or {}
+
+
 def _open_network(values: Values, layers: Layers) -> Iterator[str]:
     """A paper's recipe at its full length is an attempt at its figures, and those are for some networks."""
-    recipe = values.get("recipe")
-    published = recipe.get("published") if isinstance(recipe, dict) else None
+    published = published_figures(values)
     deciding = ("model", "variant", *LENGTHS, "trainer.limit_train_batches")
     is_decided = any(is_under(key, deciding) for key in layers.typed) or any(
         "model" in layer.chosen or (layer.chosen and any(is_under(key, ["model"]) for key in layer.keys))

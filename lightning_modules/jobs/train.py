@@ -195,7 +195,7 @@ def _save_results(job: Job, result: Result, further: dict[str, Result]) -> Resul
         result,
         context={**context, "training": _training_record(job, skipped)},
         warnings=[
-            *([guard.message] if guard and guard.message else []),
+            *([guard.message] if guard and guard.message and not guard.recover else []),
             *result.warnings,
         ],
     )
@@ -225,6 +225,7 @@ def _training_record(job: Job, skipped: Collection[str]) -> TrainingRecord:
     events = [
         f"After step {event['step']}: {event['note']}" for event in job.record["found"].get("events", ())
     ]
+    events += callbacks.guard.events if callbacks.guard else []
     pruning = [callback for callback in callbacks.in_order if isinstance(callback, StopIfBehind)]
     return {
         "method": type(method).__name__,

@@ -242,6 +242,9 @@ class FGSMPGI(Method):
 
         An image that is new, or is attacked outside a training step, gets a random start from `generator`.
         """
+        if self.recovery_steps:
+            self._start = self._indices = None
+            return super().perturb(images, labels, eps, generator)
         if self.prior is None or self._indices is None:  # Outside a training step, nothing is kept for long.
             prior, indices = Prior.empty(len(images), images), torch.arange(len(images), device=images.device)
         else:

@@ -165,6 +165,8 @@ class Method(saving.RecordsArguments, Optimization):
         self.attack_metrics = ValidationMetrics()
         self.current_eps = self.eps
         """The budget of the latest training step, which is below `eps` during a warm-up."""
+        self.recovery_steps = 0
+        """While it is above 0, as `CollapseGuard` sets it, PGD of so many steps replaces the adversary."""
         self._wrapper: list[nn.Module] = []  # In a list, it stays out of the state dict and of DDP.
         self._head_check = HeadCheck()
         self._overflows: Overflows | None = None
@@ -206,7 +208,11 @@ class Method(saving.RecordsArguments, Optimization):
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
         """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
-        if (attack := self.adversary(eps)) is None:
+        attack = self.adversary(eps)
+        if self.recovery_steps:
+            mode = getattr(self, "batchnorm", "eval")
+            attack = PGD(eps, norm=self.norm, steps=self.recovery_steps, batchnorm=mode)
+        if attack is None:
             return images
         return attack.on_checked(self._on_pixels(self.training_network), images, labels, generator)
 

@@ -21,7 +21,8 @@ ADDED_KEYS: dict[str, Any] = {
     "data.rotation": 0,
     **dict.fromkeys(("data.rand_augment", "data.idbh", "data.transforms")),
     **dict.fromkeys(("data.mixup", "data.cutmix"), 0.0),
-    "collapse.samples": 64,  # It can only stop a run that has collapsed.
+    "collapse.samples": 64,
+    "collapse.recover": None,
     "data.short_side": None,
     "data.cache": None,
     "data.skip_unreadable": False,
@@ -151,6 +152,11 @@ def migrate_training_state(checkpoint: Mapping[str, Any], key: str, header: str)
 def migrate_best_checkpoint_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0.1 kept no clean accuracy of the best epoch. With an infinite one, a tie changes nothing."""
     return {"best_clean": math.inf, **state}
+
+
+def migrate_guard_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The guard of releases 0.1 and 0.2 also kept its best epoch, for its message alone."""
+    return {key: value for key, value in state.items() if key != "best_epoch"}
 
 
 def migrate_resuming_state(checkpoint: Mapping[str, Any], accumulated: int) -> dict[str, Any]:
