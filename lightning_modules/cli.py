@@ -205,26 +205,45 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    """Write a timm hub folder: safetensors, and a model card with the measured results.
+    """Write a network with its measured results, as a timm hub folder or an ONNX file.
 
-    Keys: checkpoint, output_dir (default exports/NAME), imports (modules that register your own parts,
-    separated by commas), and model.FIELD for what a published file does not state.
+    Keys:
+      checkpoint    a run, a checkpoint, a weights file or a name of timm's
+      format        timm (the default), or onnx, which runs without PyTorch
+      output_dir    by default exports/NAME, or exports/NAME.onnx; for ONNX, a folder or FILE.onnx
+      imports       modules that register your own parts, separated by commas
+      model.FIELD   what a published file does not state
+      model=python  with model.file=FILE.py, your own network for format=onnx, as in `ra eval`
 
     examples:
       ra export checkpoint=RUN output_dir=my-model
       python -c "import ra_blocks, timm; timm.create_model('local-dir:my-model', pretrained=True)"
+      ra export format=onnx checkpoint=RUN output_dir=my-model.onnx
+      ra export format=onnx checkpoint=RUN model=python model.file=mine.py
     """
+    from lightning_modules.jobs.overrides import key_of, only
     from lightning_modules.jobs.sections import import_modules
     from lightning_modules.runtime.console import say
     from ra_blocks import export_model
     from ra_blocks.core.errors import InputError
+    from ra_blocks.records.export import is_onnx
 
-    settings, fields = parse_settings(options.overrides, ("checkpoint", "output_dir", "imports"))
+    words = options.overrides
+    named = [w for w in words if key_of(w).partition(".")[0] == "model"] if only(words, "model") else []
+    others = [word for word in words if word not in named]
+    settings, fields = parse_settings(others, ("checkpoint", "format", "output_dir", "imports"))
     if "checkpoint" not in settings:
         raise InputError("Name what to export, as in checkpoint=RUN.")
     import_modules(settings.get("imports", ()))
     source = Path(settings["checkpoint"]).expanduser()
     name = source.stem if source.is_file() else source.resolve().name
+    if is_onnx(settings.get("format"), settings.get("output_dir", "")):
+        from lightning_modules.jobs.export import run_onnx_export
+
+        file = Path(settings.get("output_dir", f"exports/{name}.onnx"))
+        return run_onnx_export(settings["checkpoint"], file, fields, named, others)
+    if named:
+        raise InputError(f"Only format=onnx builds the network. Add that, or leave {named[0]} out.")
     folder = Path(settings.get("output_dir", f"exports/{name}")).expanduser()
     results = export_model(source, folder, **fields)
     say(

@@ -28,7 +28,7 @@ from lightning_modules.data.splits import NamedSplit, Resized
 from lightning_modules.jobs.compose import load_config
 from lightning_modules.jobs.config import Devices
 from lightning_modules.jobs.datasets import DataConfig, as_begun, seen_by
-from lightning_modules.jobs.networks import SpecModel, parse_model, spec_changes
+from lightning_modules.jobs.networks import PythonModel, SpecModel, TimmModel, parse_model, spec_changes
 from lightning_modules.jobs.overrides import Command, key_of, only, typed_path
 from lightning_modules.jobs.sections import Section, Text, Values, escaped, import_modules
 from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps, usual_budgets
@@ -39,7 +39,7 @@ from ra_blocks.core.guard import untouched
 from ra_blocks.evaluation.suites import SUITES, create_suite
 from ra_blocks.evaluation.wrappers import as_module, count_classes
 from ra_blocks.models.class_names import class_namings
-from ra_blocks.models.loading import load_into, load_model, read_saved_model, weights_file
+from ra_blocks.models.loading import SavedModel, load_into, load_model, read_saved_model, weights_file
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.records.reading import read_config
 
@@ -259,6 +259,16 @@ def load_inputs(config: EvalConfig) -> Inputs:
     return Inputs(model, images, outputs, source, tuple(splits.notes), warnings)
 
 
+def build_named(section: Values, saved: SavedModel | None) -> tuple[nn.Module, TimmModel | PythonModel]:
+    """The network of `model=timm` or `model=python`, ready for the `saved` weights, and its config."""
+    named = parse_model(section)
+    assert not isinstance(named, SpecModel)  # The commands refuse those.
+    model: nn.Module = named.build(pretrained=saved is None)
+    if named.retrofit is not None:
+        model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
+    return model, named
+
+
 def _load_model(config: EvalConfig) -> LoadedModel:
     is_saved, checkpoint = config.model["kind"] == "saved", config.checkpoint
     weights = config.weights or "averaged"
@@ -267,11 +277,8 @@ def _load_model(config: EvalConfig) -> LoadedModel:
     if is_saved and saved is not None:
         model, name, code = saved.build(**spec_changes(config.model)), str(checkpoint), {}
     else:
-        named = parse_model(config.model)
-        assert not isinstance(named, SpecModel)  # The config refuses those.
-        model, name, code = named.build(pretrained=saved is None), checkpoint or named.label, named.source()
-        if named.retrofit is not None:
-            model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
+        model, named = build_named(config.model, saved)
+        name, code = checkpoint or named.label, named.source()
         if saved is not None:
             model = load_into(model, saved)
         else:

@@ -1,4 +1,4 @@
-"""A trained network as a folder that timm and the Hugging Face hub can load."""
+"""A trained network as a folder that timm and the Hugging Face hub can load, or as an ONNX file."""
 
 import copy
 import logging
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ra_blocks.attacks.classifier import Classifier, expected_by
 from ra_blocks.attacks.norms import format_eps
-from ra_blocks.core.arguments import check_choice, check_int, check_mapping, check_size
+from ra_blocks.core.arguments import check_choice, check_int, check_list, check_mapping, check_size
 from ra_blocks.core.errors import FileError, InputError, file_errors
 from ra_blocks.core.files import PathLike
 from ra_blocks.core.folders import RunFolder
@@ -30,22 +30,24 @@ from ra_blocks.core.migrations import migrate_preprocessing
 from ra_blocks.core.text import escape_markdown, write_json
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, attack_label, remarks
-from ra_blocks.evaluation.wrappers import scored_network
+from ra_blocks.evaluation.wrappers import pixel_module, scored_network
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalization import NORM_LAYERS
-from ra_blocks.models.descriptions import builder, needs_code, statistics_behind
+from ra_blocks.models.descriptions import builder, describe, needs_code, statistics_behind
 from ra_blocks.models.loading import (
     EXPORTED_WEIGHTS,
     HEADER,
     SavedModel,
     exported_part,
     header,
+    load_into,
     read_saved_model,
 )
 from ra_blocks.models.parts import BLOCKS, STEMS
 from ra_blocks.models.timm_registry import GENERIC, RETROFITTED
 from ra_blocks.models.tracing import noted_image_shape
 from ra_blocks.models.weights import uncompiled, uncompiled_name
+from ra_blocks.records.onnx_file import SUFFIX, onnx_destination, write_onnx
 from ra_blocks.records.result_files import may_be_result
 
 PREPROCESSING = "preprocessing"
@@ -300,10 +302,64 @@ def _write(folder: Path, export: _Export, card: str) -> None:
             draft.replace(folder)
 
 
-def export_model(
-    path: PathLike | nn.Module, output_dir: PathLike, *, results: Sequence[Result] = (), **overrides: Any
+def _check_measured_on(model: nn.Module, results: Sequence[Result]) -> None:
+    digest = weights_hash(model)
+    if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
+        raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
+
+
+def is_onnx(format: str | None, output_dir: PathLike) -> bool:
+    if format is None:
+        return Path(output_dir).suffix == SUFFIX
+    return check_choice("format", format, ("timm", "onnx")) == "onnx"
+
+
+def export_onnx(
+    source: SavedModel | nn.Module,
+    file: Path,
+    *,
+    into: nn.Module | None,
+    images: Tensor | None,
+    overrides: Mapping[str, Any],
+    classes: Sequence[str] | None = None,
+    results: Sequence[Result] = (),
+    origin: str = "given",
+    code: Mapping[str, str] | None = None,
 ) -> list[Result]:
-    """Write a network as a folder that timm, `load_model` and the Hugging Face hub can read.
+    """`export_model` for ONNX. `origin` names the `images`, and `code` has the checksum of `into`'s file."""
+    if overrides and (isinstance(source, nn.Module) or into is not None):
+        raise InputError(f"{', '.join(overrides)} can only change a network that is built from a file.")
+    if into is not None and (isinstance(source, nn.Module) or not isinstance(into, nn.Module)):
+        raise InputError("into= takes a built torch.nn.Module, for the weights of a run or a file.")
+    if isinstance(source, nn.Module):
+        network, stated, own = pixel_module(source), {}, []
+    elif into is None and source.header["model"]["kind"] == "custom":
+        raise InputError(f"The network of {source.path} needs your own code. Build it, and pass it as into=.")
+    else:
+        network = source.build(**overrides) if into is None else load_into(into, source)
+        stated = migrate_preprocessing(source.header, source.path)
+        own = _results_of_run(source, {**describe(network), **(code or {})}, network)
+    _check_measured_on(network, results)
+    if shape := noted_image_shape(network) or (results and results[0].protocol["image_shape"]):
+        stated.setdefault("image_shape", shape)
+    if classes is not None:
+        stated["classes"] = list(map(str, check_list("classes", classes)))
+    write_onnx(file, network, stated, listed := [*own, *results], images, origin)
+    return listed
+
+
+def export_model(
+    path: PathLike | nn.Module,
+    output_dir: PathLike,
+    *,
+    format: str | None = None,
+    results: Sequence[Result] = (),
+    into: nn.Module | None = None,
+    images: Tensor | None = None,
+    classes: Sequence[str] | None = None,
+    **overrides: Any,
+) -> list[Result]:
+    """Write a network as a folder that timm, `load_model` and the Hugging Face hub can read, or as ONNX.
 
     The folder holds `config.json`, `model.safetensors` and a model card, `README.md`. After
     `import ra_blocks`, `timm.create_model("local-dir:FOLDER", pretrained=True)` loads it. A
@@ -311,19 +367,30 @@ def export_model(
     The config of a run's export has that run's size, crop and interpolation, for timm's transform.
     A network whose code is your own is loaded with `load_model(folder, into=network)` instead.
 
+    An ONNX file maps `pixels` (N, C, H, W) in [0, 1] to `logits`, at any batch size and in eval mode. Its
+    metadata has the classes, the resizing and the results. It is written only if onnxruntime gives the
+    network's logits, on clean and on attacked images. It needs the extra `onnx`.
+
     Args:
         path: A run folder, a checkpoint, an export or pretrained weights, as for `load_model`. It can
             also be a network in memory, or a training method that holds one.
-        output_dir: The folder to write, which must be new or empty. It appears whole or not at all.
-        results: Further results for the model card, which must have been measured on these weights.
+        output_dir: The folder to write, which must be new or empty. It appears whole or not at all. For
+            ONNX, it is a new file that ends in `.onnx`, or any folder to write `model.onnx` into.
+        format: `"timm"` or `"onnx"`. `None` means timm, unless `output_dir` ends in `.onnx`.
+        results: Further results to list, which must have been measured on these weights.
+        into: For ONNX, a network of your own to load the weights of `path` into, as for `load_model`.
+        images: For ONNX, pixels (N, C, H, W), on the first eight of which the file is compared with the
+            network. `None` takes seeded noise, if the network or its file states a size.
+        classes: For ONNX, a name for each logit. `None` takes those of the file.
         **overrides: For a file, spec fields to replace, as for `load_model`.
 
     Returns:
-        The results in the model card: those of the run that were measured on exactly this network and
+        The results that it lists: those of the run that were measured on exactly this network and
         these weights, and then `results`.
 
     Raises:
-        InputError: If the network cannot be loaded, or the folder is in use or cannot be written.
+        InputError: If the network cannot be loaded, or the folder is in use or cannot be written. For
+            ONNX, also if the network is random, cannot be converted, or differs from its file.
 
     Examples:
         >>> import os
@@ -334,7 +401,18 @@ def export_model(
         ['README.md', 'config.json', 'model.safetensors']
         >>> load_model("exported").spec.widths
         (8, 32, 64)
+        >>> export_model("ra_wrn_tiny.digits", "deployed", format="onnx")
+        []
+        >>> os.listdir("deployed")
+        ['model.onnx']
     """
+    options: dict[str, Any] = {"into": into, "images": images, "classes": classes}
+    if is_onnx(format, output_dir):
+        file = onnx_destination(output_dir)
+        given = path if isinstance(path, nn.Module) else read_saved_model(path, infer=into is None)
+        return export_onnx(given, file, results=results, overrides=overrides, **options)
+    if unused := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"{unused[0]}= is for format='onnx'. Add that, or leave it out.")
     source = path if isinstance(path, nn.Module) else read_saved_model(path)
     folder = Path(output_dir).expanduser()
     with file_errors():
@@ -351,9 +429,7 @@ def export_model(
                 "The file's network is built by your own code, so its results cannot be checked against its "
                 "weights. Load it with load_model(path, into=network), and export that network."
             )
-        digest = weights_hash(export.model)
-        if foreign := [result for result in results if result.protocol["weights_sha256"] != digest]:
-            raise InputError(f"{foreign[0]!r} was not measured on the weights that are being exported.")
+        _check_measured_on(export.model, results)
     listed = [*export.results, *results]
     shape = {"image_shape": results[0].protocol["image_shape"]} if results else {}
     export = replace(export, header=_at_trained_size(shape | export.header))
