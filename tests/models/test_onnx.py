@@ -212,7 +212,7 @@ def test_a_compiled_network_in_memory_states_only_what_it_was_given():
     model = Then(linear_model(64, 2), after=lambda logits: {"logits": logits, "other": logits.sum()})
     result = evaluate(model, IMAGES, torch.zeros(5).long(), eps=0.1, suite="pgd", steps=1, checks="none")
     doubted = dataclasses.replace(result, warnings=["Doubt"], warning_codes={"Doubt": "black_box"})
-    export_model(torch.compile(model), "m.onnx", results=[doubted], classes=["no", "yes"])
+    export_model(torch.compile(model, backend="eager"), "m.onnx", results=[doubted], classes=["no", "yes"])
     meta = metadata("m.onnx")
     assert meta["results"][0]["is_suspect"] and meta["classes"] == ["no", "yes"]
     assert (meta["size"], meta["interpolation"]) == ([8, 8], None)
