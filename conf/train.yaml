@@ -28,7 +28,7 @@ variant: null  # Which of the ablation's networks to train. A sweep takes them a
 
 method:  # Every method takes these.
   label_smoothing: 0.0
-  eps_warmup_epochs: 0
+  eps_warmup_epochs: 0  # Or a share of the run, such as 40%.
   awp_gamma: 0.0
   awp_start_epoch: 0
 

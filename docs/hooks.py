@@ -25,7 +25,7 @@ INTERNAL_MEMBERS = {
     "Space": "only listed",
     "Table": "row usual_objective",
     "Report": "sections",
-    "Method": "training_network train_through for_evaluation running_mean",
+    "Method": "training_network train_through for_evaluation running_mean warmup_in",
     "SAT": "has_foreign_attack",
     "Optimizer": "build",
     "GeneratedPool": "check take",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_modules.commands import evaluate_saved, search, sweep, train
-    from lightning_modules.methods import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
+    from lightning_modules.methods import FGSMPGI, MART, NFGSM, SAT, TRADES, Distill, FastAT, Method, Natural
 
 __all__ = [
     "FGSMPGI",
@@ -13,6 +13,7 @@ __all__ = [
     "NFGSM",
     "SAT",
     "TRADES",
+    "Distill",
     "FastAT",
     "Method",
     "Natural",

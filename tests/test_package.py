@@ -90,7 +90,9 @@ def test_the_constraints_are_the_lower_bounds():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     wanted = [
-        requirement for name in ("optuna", "parquet", "slurm", "tensorboard") for requirement in extras[name]
+        requirement
+        for name in ("onnx", "optuna", "parquet", "slurm", "tensorboard")
+        for requirement in extras[name]
     ]
     declared = map(Requirement, [*project["dependencies"], *wanted])
     lines = (ROOT / "constraints-floors.txt").read_text().splitlines()

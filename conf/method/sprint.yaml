@@ -1,4 +1,4 @@
-# N-FGSM with half its noise, as cifar10_sprint has it.
+# N-FGSM with half its noise, as the sprint has it.
 defaults:
   - n_fgsm
   - _self_

@@ -4,4 +4,6 @@ pretrained: null  # true loads timm's weights. null is false in `ra train`, and 
 mean: null
 std: null
 args: {}  # For timm.create_model, as in +model.args.drop_path_rate=0.1
-retrofit: null  # true applies the design principles. Set options as in model.retrofit.stem=false.
+# true applies the design principles. Set options as in model.retrofit.stem=false. null is true where trained
+# weights get images that are too small for their strides, and otherwise false.
+retrofit: null

@@ -9,7 +9,7 @@ train_size: null
 split_seed: 0
 cifar10_1: null  # Validate on the CIFAR-10.1 in this folder.
 
-crop_padding: 0
+crop_padding: 0  # auto is 0 for up to three epochs, which crops only slow down, and null for more.
 pad_mode: zeros
 flip: false
 rotation: 0  # In degrees, either way.

@@ -31,9 +31,9 @@ logger = logging.getLogger("ra_blocks")
 _FEWEST_IMAGES = 32
 """On fewer images, two attacks could differ by chance as much as they do after a collapse."""
 _UPDATES_BETWEEN_PROBES = 100
-_RECOVERY_STEPS = 10
+_RECOVERY_STEPS = 5
 _FIRST_RECOVERY = 0.1
-"""The share of the run that takes those steps. It doubles each time that they are needed again."""
+"""The share of the run that takes those steps. If they are needed again, so does all the rest."""
 
 
 @dataclass
@@ -77,13 +77,13 @@ class CollapseGuard(Callback):
       attack or FGSM. That epoch's `val_robust_accuracy` is then at most that under `fast`.
 
     If the network was robust before, it has collapsed, and gets back the weights that it last had while it
-    was sound. Either way, the method then trains on PGD-10 for a tenth of the run, and twice as long each
-    further time. The schedule and the optimiser's state go on as they were.
+    was sound. Either way, the method then trains on PGD-5 for a tenth of the run. After a second sign, it
+    does so to the end. The schedule and the optimiser's state go on as they were.
 
     Args:
         drop: The smallest fall or gap that counts, as a fraction of the images. A small network's best can
-            be under `drop`, so a fall to a third of a best above half of `drop` counts too. The gap to a
-            single step must be twice `drop`.
+            be under `drop`, so a fall to a third of a best above half of `drop` counts too. The first gap
+            to a single step must be twice `drop`.
         samples: How many images the first and the last sign are sought on. With under 32, they are not.
         recover: Whether to change the training. Otherwise, a collapse only sets `message`.
 
@@ -172,7 +172,7 @@ class CollapseGuard(Callback):
             return
         state.probed, state.next_probe = [], trainer.global_step + _UPDATES_BETWEEN_PROBES
         chance, apparent, robust = (each / count for each in counts)
-        if apparent - robust > 2 * self.drop:
+        if apparent - robust > (self.drop if state.events else 2 * self.drop):
             sign = f"accuracy is {apparent:.1%} under one step and only {robust:.1%} under PGD-10"
             has_fallen = self._has_fallen(state.sound["robust"] if state.sound else 0, robust)
             self._respond(trainer, pl_module, f"on {count} training images, {sign}", has_fallen=has_fallen)
@@ -212,9 +212,11 @@ class CollapseGuard(Callback):
         if not (pl_module.attack_metrics.has_batches and self._follows_training(trainer, pl_module)):
             return
         images, labels = map(torch.cat, zip(*sampled, strict=True)) if sampled else [torch.empty(0)] * 2
-        count, most = map(sum, zip(*from_each_process(trainer, (len(labels), _majority(labels))), strict=True))
+        count, most = map(
+            sum, zip(*from_each_process(trainer, (len(labels), _majority(labels))), strict=True)
+        )
         self._chance = most / max(count, 1)
-        if pl_module.current_eps < pl_module.eps or count < _FEWEST_IMAGES:
+        if pl_module.current_eps < pl_module.eps or pl_module.recovery_steps or count < _FEWEST_IMAGES:
             return
 
         own = pl_module.validation_attack
@@ -288,10 +290,11 @@ class CollapseGuard(Callback):
             if has_fallen and state.sound:
                 self._go_back(method, state.sound["weights"])
                 note += f" The weights went back to those of step {state.sound['step']}."
-            span = _FIRST_RECOVERY * 2 ** len(state.events) * (epochs if epochs < math.inf else 10)
-            state.until = epoch + span
+            span = _FIRST_RECOVERY * epochs if epochs < math.inf else 1
+            state.until = math.inf if state.events else epoch + span
             if epoch < epochs:
-                note += f" The attack takes {_RECOVERY_STEPS} steps for {min(span, epochs - epoch):.3g} epoch(s)."
+                until = "from now on" if state.until >= epochs else f"for {span:.3g} epoch(s)"
+                note += f" The attack takes {_RECOVERY_STEPS} steps {until}."
             state.events.append(f"After step {trainer.global_step}: {note}")
         if trainer.is_global_zero:
             logger.warning(note)

@@ -16,10 +16,13 @@ from ra_blocks.core.devices import (
 )
 from ra_blocks.core.errors import InputError
 from ra_blocks.models.network import RaNet
+from ra_blocks.models.timm_classifier import TimmClassifier
 
 
-def _is_all_ours(method: Method) -> bool:
-    is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) is RaNet
+def _is_all_ours(method: Method, device: torch.device) -> bool:
+    """Some of timm's networks pool with padding, whose gradient CUDA can get wrong in this layout."""
+    kinds = (RaNet, TimmClassifier) if device.type == "cpu" else (RaNet,)
+    is_ours = type(method).__module__.startswith("lightning_modules.") and type(method.model) in kinds
     return is_ours and not getattr(method, "has_foreign_attack", False) and is_stock(method.model)
 
 
@@ -30,7 +33,8 @@ class Speed(Callback):
     `ra_blocks.keep_freed_memory`, which holds for the rest of the process.
 
     Args:
-        channels_last: `"auto"` takes that layout for a `RaNet` under our own attacks, where it is faster.
+        channels_last: `"auto"` takes that layout under our own attacks where it is faster: for a `RaNet`,
+            and on a CPU for a `TimmClassifier`.
         compile: `True` for `torch.compile`, or `"cuda_graphs"` to record the passes on a GPU as well.
 
     Examples:
@@ -68,7 +72,7 @@ class Speed(Callback):
                 f"{NARROWEST_STRIDED_INPUT} input channels, as in this network. Leave channels_last at auto."
             )
         if self.channels_last == "auto":
-            return _is_all_ours(method) and prefers_channels_last(method.model, device)
+            return _is_all_ours(method, device) and prefers_channels_last(method.model, device)
         return self.channels_last is True
 
     def setup(self, trainer: Trainer, pl_module: Method, stage: str) -> None:

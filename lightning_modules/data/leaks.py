@@ -197,7 +197,7 @@ def unseen(split: Split, seen: Seen, *uses: Use, skips: bool = True) -> np.ndarr
 
 
 def after(splits: Splits, earlier: Seen, source: object) -> Splits:
-    """`splits` for a run whose initial weights, from `source`, have seen the images of `earlier`."""
+    """`splits` for a run that learns from the weights in `source`, which saw the images of `earlier`."""
     assert splits.train is not None
     changed, count = dict[str, Split](), 0
     for name, split in splits.present().items():
@@ -205,7 +205,7 @@ def after(splits: Splits, earlier: Seen, source: object) -> Splits:
         is_new = ~earlier.resembles(fingerprints_of(split), split.labels.numpy(), *uses)
         if not is_new.any() and (name != "train" or splits.val is None):
             raise InputError(
-                f"init_from={source} was trained on all images of {split.origin}, so none is left to score "
+                f"{source} was trained on all images of {split.origin}, so none is left to score "
                 "it. Use the folders and data.split_seed of that run, or add new images."
             )
         if name != "train":
@@ -214,5 +214,5 @@ def after(splits: Splits, earlier: Seen, source: object) -> Splits:
             groups = torch.arange(len(split)) if split.groups is None else split.groups
             is_spent = torch.isin(groups, groups[torch.from_numpy(~is_new)])
             changed[name] = dataclasses.replace(split, groups=groups.masked_fill(is_spent, -1))
-    note = f"Left out {count:,} image(s) from scoring that the initial weights have seen"
+    note = f"Left out {count:,} image(s) from scoring that the initial weights or a teacher have seen"
     return dataclasses.replace(splits, notes=(*splits.notes, *[note] * bool(count)), **changed)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from lightning import Callback, Trainer
@@ -38,11 +39,11 @@ from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import FIXED_TRAINER_OPTIONS, TrainConfig, TrainerConfig
 from lightning_modules.jobs.datasets import RunData, read_data
 from lightning_modules.jobs.defaults import published_figures
-from lightning_modules.jobs.networks import PythonModel, SpecModel, retrofits_only, with_spec
+from lightning_modules.jobs.networks import PythonModel, RetrofitConfig, SpecModel, retrofits_only, with_spec
 from lightning_modules.jobs.run_folder import PreviousRun, find_previous
 from lightning_modules.jobs.sections import Values, call, instantiate, locate, module_names, names_subclass
 from lightning_modules.jobs.user_code import checksums
-from lightning_modules.methods import Method, Optimizer, StepSchedule
+from lightning_modules.methods import Distill, Method, Optimizer, StepSchedule
 from lightning_modules.methods.method import LOGGED
 from lightning_modules.methods.optimizers import OptimizerChoice
 from lightning_modules.methods.schedules import ScheduleChoice
@@ -59,14 +60,19 @@ from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.suite import Conditions
 from ra_blocks.evaluation.wrappers import count_classes
 from ra_blocks.models.descriptions import describe_as_built
-from ra_blocks.models.fine_tuning import start_from
-from ra_blocks.models.loading import read_saved_model
+from ra_blocks.models.edits import OverlappingPatches, apply_edits, edits_of, unstrided
+from ra_blocks.models.fine_tuning import FRESH, start_from, zero_classifier
+from ra_blocks.models.loading import SavedModel, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import STEMS, saved_spec
+from ra_blocks.models.timm_classifier import TimmClassifier
+from ra_blocks.models.weights import is_trained
 from ra_blocks.records.export import preprocessing_of
 
 _STEPPING_KEYS = ("interval", "frequency", "monitor")
 """The keys of a torch scheduler's config that say when Lightning steps it."""
+_IMAGES_SHOWN, _MOST_EPOCHS = 50_000, 15
+"""These decide the length of a run whose `max_epochs` is null."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,11 @@ class Job:
     def data(self) -> ImageData:
         return self.run_data.module
 
+    @property
+    def planned_epochs(self) -> float:
+        trainer = self.config.trainer
+        return _planned_epochs(trainer, self.data, trainer.epochs, trainer.max_steps)
+
 
 def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: RunData | None = None) -> Job:
     """Refuse all that can be refused before training, and write nothing.
@@ -127,8 +138,15 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     listed = previous.folder.files if previous else config.sweep and SearchFolder(config.sweep).files
     source = config.data.by_position() if config.is_former else config.data
     initial = config.init_from if _loads_initial_weights(config, previous) else None
-    run_data = run_data or read_data(source, config.seed, listed, placement, initial)
+    trained = [path for path in (initial, config.method.get("teacher")) if isinstance(path, str)]
+    run_data = run_data or read_data(source, config.seed, listed, placement, trained)
     data = run_data.module
+    if config.trainer.max_epochs is None:
+        epochs = min(max(round(_IMAGES_SHOWN / len(data.train_split)), 1), _MOST_EPOCHS)
+        config = config.with_trainer(max_epochs=epochs)
+    source.fit_crops(
+        data, _planned_epochs(config.trainer, data, config.trainer.epochs, config.trainer.max_steps)
+    )
     _check_batches(config.trainer, data, placement)
     shortened = (
         previous.record.get("found", {}).get("shortened", {}) if previous else _shortened(config, data)
@@ -142,7 +160,7 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
         method.strict_settings = False
     if method.strict_settings and not previous:
         method.check_run(
-            _planned_epochs(config.trainer, data, config.trainer.max_epochs, config.trainer.max_steps)
+            _planned_epochs(config.trainer, data, config.trainer.epochs, config.trainer.max_steps)
         )
     method.check_training_data(data)
     ours = _build_callbacks(config, method, data, placement, previous, callbacks)
@@ -154,6 +172,8 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     record = _record(config, placement, run_data, model)
     if previous and config.init_from and not adapted:
         record["found"]["initial_weights"] = previous.record["found"]["initial_weights"]
+    if isinstance(method, Distill) and method.teacher is not None:
+        record["found"]["teacher"] = weights_hash(method.teacher)
     if shortened:
         record["found"]["shortened"] = shortened
     if previous:
@@ -184,7 +204,7 @@ def _planned_epochs(trainer: TrainerConfig, data: ImageData, epochs: float, step
 def _shortened(config: TrainConfig, data: ImageData) -> Values:
     """The method's positions that a file gave for a longer run, at the same fractions of this one."""
     trainer, changes = config.trainer, {}
-    planned = _planned_epochs(trainer, data, trainer.max_epochs, trainer.max_steps)
+    planned = _planned_epochs(trainer, data, trainer.epochs, trainer.max_steps)
     for key, (epochs, steps) in config.lengths.items():
         position = config.method.get(name := key.removeprefix("method."))
         if not (position and all(isinstance(number, int | float) for number in (position, epochs, steps))):
@@ -219,16 +239,17 @@ def build_model(
         # With `init_from`, the initial weights are compared with those on record, so they must be the same.
         begun = described if described and described["kind"] == "timm" and not loads else None
         model = config.model.build(pretrained=False, any_size=bool(sizes), begun=begun, **fitting)
+        if isinstance(model, TimmClassifier) and model.has_dropped_classifier and not config.is_former:
+            zero_classifier(model)
 
     # Weights go into the network that they were trained in: before the retrofit, unless they have had one.
     saved = read_saved_model(str(config.init_from), infer=False) if loads else None
     adapted = None
     if saved is not None and not saved.header.get("retrofitted"):
-        adapted = start_from(model, saved)
-    if config.model.retrofit is not None:
-        model = config.model.retrofit.apply(model, tuple(shape))
+        adapted = _start_from(config, model, saved)
+    model = _retrofitted(config, model, tuple(shape), saved, previous)
     if saved is not None and saved.header.get("retrofitted"):
-        adapted = start_from(model, saved)
+        adapted = _start_from(config, model, saved)
 
     with untouched(model):
         count_classes(model, data.val_split[torch.tensor([0])], torch.arange(classes))
@@ -241,6 +262,40 @@ def build_model(
                     f"({first_line(error)}). Give that phase another size, or set 'data.phases=[]'."
                 ) from error
     return model, adapted
+
+
+def _start_from(config: TrainConfig, model: nn.Module, saved: SavedModel) -> str:
+    if FRESH in (adapted := start_from(model, saved)) and not config.is_former:
+        zero_classifier(model)
+    return adapted
+
+
+def _retrofitted(
+    config: TrainConfig,
+    model: nn.Module,
+    shape: tuple[int, ...],
+    saved: SavedModel | None,
+    previous: PreviousRun | None,
+) -> nn.Module:
+    """`model` with the retrofit that was asked for, or else with one that its weights have had or need."""
+    if asked := config.model.retrofit:
+        if config.is_former:
+            asked = asked.model_copy(update={"strides": False, "gradual": asked.gradual is not False})
+        return asked.apply(model, shape)
+    if asked is False or config.is_former or not isinstance(model, TimmClassifier):
+        return model
+    if saved is None and previous and previous.checkpoint:
+        saved = read_saved_model(previous.checkpoint)
+    described = saved.header.get("model", {}) if saved else {}
+    if edits := described.get("retrofit"):
+        apply_edits(model.network, edits[len(edits_of(model.network)) :])
+        return model
+    size = described.get("input_size") if saved else cast(Any, model.network).pretrained_cfg["input_size"][1:]
+    if not is_trained(model) or not size or min(size) <= min(shape[1:]):
+        return model
+    fitted = RetrofitConfig().apply(model, shape)
+    keeps_stem = not any(isinstance(layer, OverlappingPatches) for layer in fitted.modules())
+    return fitted if unstrided(fitted) and keeps_stem else model
 
 
 def _build_from_spec(
@@ -432,6 +487,7 @@ def _record(config: TrainConfig, placement: Placement, run_data: RunData, model:
         "devices": placement.local_size,
         "num_nodes": placement.num_nodes,
         "precision": config.trainer.precision,
+        "max_epochs": config.trainer.max_epochs,
     }
     network = describe_as_built(model)
     network.pop("retrofit", None)  # The config decides these two.

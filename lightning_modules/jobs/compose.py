@@ -362,7 +362,7 @@ def _check_own_config(path: Path, _modified: int) -> None:
         raise InputError(f"{path} is not UTF-8 text, which Hydra needs. Save it as plain UTF-8.") from None
     content, has_header = read_yaml(path), bool(re.search(r"#\s*@package", text))
     built_in = resources.files(CONF) / path.parent.name / path.name
-    is_preset = path.parent.name == "model" and path.stem in (*PRESETS, "spec", "saved", "nares")
+    is_preset = path.parent.name == "model" and path.stem in (*PRESETS, "spec", "saved", "nares", "sized")
     if is_preset or (built_in.is_file() and built_in.read_bytes() != data):
         raise InputError(
             f"{path} has the name of a built-in config, which Hydra would take instead. Rename it."

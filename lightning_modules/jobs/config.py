@@ -58,7 +58,7 @@ class TrainerConfig(Devices):
 
     model_config = ConfigDict(extra="allow")
 
-    max_epochs: Positive
+    max_epochs: Positive | None
     max_steps: Any = -1
     strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "ddp"
     precision: Any = "32-true"
@@ -67,6 +67,12 @@ class TrainerConfig(Devices):
     check_val_every_n_epoch: Positive = 1
     limit_train_batches: Any = None
     limit_val_batches: Any = None
+
+    @property
+    def epochs(self) -> int:
+        """`max_epochs`, once the data has decided one that was null."""
+        assert self.max_epochs is not None
+        return self.max_epochs
 
     @property
     def limits(self) -> dict[str, int | float | None]:
@@ -295,7 +301,7 @@ class TrainConfig(Section):
     def network_spec(self, image_shape: Sequence[int], classes: int) -> NetworkSpec:
         """The spec that is trained on such data."""
         model = with_spec(self.model)
-        spec = model.spec(image_shape[0]).replace(num_classes=classes, input_size=image_shape[1:])
+        spec = model.spec(image_shape, classes)
         if self.variant is None:
             return model.within_budget(spec)
         if not self.ablation.get("variants"):

@@ -1,13 +1,14 @@
 """The `data` group, and the list of image files that keeps a run's splits the same when files go missing."""
 
 import dataclasses
+import functools
 import gzip
 import inspect
 import json
 import logging
 import os
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -138,9 +139,17 @@ class DataConfig:
     def augmentation(self) -> Augmentation:
         settings = {key: value for key, value in self.options.items() if key in _AUGMENTATION_KEYS}
         targets = named_targets("data.transforms", settings.get("transforms"))
+        if settings.get("crop_padding") == "auto":  # Until the run's length is known.
+            settings["crop_padding"] = 0
         settings["flip"] = settings.get("flip") or False
         settings["transforms"] = [instantiate(key, section) for key, section in targets.items()]
         return _ConfiguredAugmentation(**settings, config=self)
+
+    def fit_crops(self, data: ImageData, epochs: float) -> None:
+        """Settle `crop_padding=auto` for a run of so many `epochs` on `data`."""
+        if self.options.get("crop_padding") == "auto":
+            config = self.with_options(crop_padding=None if epochs > 3 else 0)
+            data.augmentation = config._for_classes(data.classes).augmentation()
 
     def _for_classes(self, classes: list[str]) -> Self:
         """A class that we know nothing about may depend on which way a thing faces, or on where it is."""
@@ -311,31 +320,31 @@ class RunData:
             self.files.save(path, self.module)
 
 
-def _read(config: DataConfig, seed: int, saved: Path | None, init_from: str | None = None) -> RunData:
+def _read(config: DataConfig, seed: int, saved: Path | None, trained: Sequence[str] = ()) -> RunData:
     config.pool()  # A wrong path or setting should not have to wait for a long read.
     config.augmentation()
     splits, files, gone = as_begun(config.read(), saved)
     if files and gone and files.shape != tuple(splits.test.image_shape):
         begun = config.with_defaults(channels=files.shape[0], size=list(files.shape[1:]))
         splits, files, gone = as_begun(begun.read(), saved)
-    earlier = None
-    if init_from is not None and getattr(splits.test.images, "fingerprints", None) is not None:
-        weights = read_saved_model(init_from, infer=False)
-        run = RunFolder.of_checkpoint(weights.path)
-        if earlier := seen_by(weights.header, run):
-            splits = after(splits, earlier, init_from)
+    earlier = []
+    for source in trained if getattr(splits.test.images, "fingerprints", None) is not None else ():
+        weights = read_saved_model(source, infer=False)
+        if seen := seen_by(weights.header, RunFolder.of_checkpoint(weights.path)):
+            splits = after(splits, seen, source)
             files = FileList.of(splits)
+            earlier.append(seen)
         elif "epoch" in weights.header and weights.header.get("classes") == splits.classes:
             logger.warning(
                 "Nothing says which images %s was trained on. If some of these test images were among them, "
                 "the figures will be too high.",
-                init_from,
+                source,
             )
     data = config.build(seed, splits, gone)
     if files and files.is_saved:
         data.seen = files.seen
-    elif data.seen and earlier:
-        data.seen = data.seen.after(earlier)
+    elif data.seen:
+        data.seen = functools.reduce(Seen.after, earlier, data.seen)
     lacks_files = files and files.is_saved and data.skipped and files.holds_but_for(data.skipped)
     return RunData(data, files, bool(lacks_files))
 
@@ -369,18 +378,18 @@ def read_data(
     seed: int,
     saved: Path | None,
     placement: Placement,
-    init_from: str | None = None,
+    trained: Sequence[str] = (),
 ) -> RunData:
     """The first process reads for all.
 
     Args:
         saved: Where earlier work would have its list of files.
-        init_from: The initial weights. The images of a folder that they have seen are not scored.
+        trained: The initial weights and a teacher's. The images of a folder that they saw are not scored.
     """
     own: list[RunData] = []
 
     def for_all() -> RunData | None:
-        own.append(_read(config, seed, saved, init_from))
+        own.append(_read(config, seed, saved, trained))
         return own[0] if own[0].files else None
 
     try:
@@ -392,4 +401,4 @@ def read_data(
             f"{error} Or set data.skip_unreadable=true. The run has begun, so if you restore the file, "
             "it must be the original image."
         ) from None
-    return own[0] if own else shared or _read(config, seed, saved, init_from)
+    return own[0] if own else shared or _read(config, seed, saved, trained)

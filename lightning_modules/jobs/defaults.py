@@ -9,20 +9,27 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from lightning_modules.jobs import compose
-from lightning_modules.jobs.networks import model_choices
+from lightning_modules.jobs.networks import RANDOM_WEIGHTS, PythonModel, model_choices, parse_model
 from lightning_modules.jobs.overrides import Command, for_hydra, parse_overrides
 from lightning_modules.jobs.sections import Values
+from lightning_modules.methods.method import FINE_TUNING_WARMUP
+from lightning_modules.methods.optimization import FINE_TUNING_OPTIMIZER
 from ra_blocks.attacks.norms import usual_budgets
 from ra_blocks.core.arguments import some_of
+from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import RunFolder, SearchFolder
 from ra_blocks.core.migrations import changed_defaults
 from ra_blocks.core.text import read_yaml
 from ra_blocks.models.timm_classifier import names_weights
+from ra_blocks.models.weights import is_trained
 from ra_blocks.records.configs import flatten, is_under
 from ra_blocks.records.reading import read_config, read_record
 
@@ -31,6 +38,12 @@ IN_EPOCHS = ("method.eps_warmup_epochs", "method.awp_start_epoch")
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 
 _FOR_ANY_METHOD = (*IN_EPOCHS, "method.awp_gamma")
+_FINE_TUNING = {
+    "method.eps_warmup_epochs": FINE_TUNING_WARMUP,
+    "data.batch_size": 64,
+    "data.pad_mode": "reflect",
+    "trainer.precision": "auto",
+}
 _IN_UNITS_OF_THE_NORM = re.compile(r"(eval\.(.*\.)?)?eps|(eval|method)\.(.*\.)?step_size")
 _MODELS_WITHOUT_SPEC = ("timm", "python")
 
@@ -152,10 +165,14 @@ def settle(values: Values, command: Command, sweep: Path | None = None) -> Settl
         kept = [key for key in changed if not layers.is_set_by_user(key)]
         return Settled(_as_begun(values, kept, read_config(begun.config)), is_former=True)
 
+    tuned, hydras_choices = Values(), layers.chosen
+    if _starts_trained(values):
+        choices, tuned = _fine_tuning(layers, values["norm"])
+        layers = Layers.of(overrides := [*choices, *overrides], config_dir)
     layers, misfits = layers.without_misfits()
     changes = {key: layers.given_with(key).get(key, compose.ABSENT) for key in misfits}
-    changes |= _rates_of_other_optimizers(layers)
-    if changes:
+    changes |= _rates_of_other_optimizers(layers) | tuned
+    if changes or layers.chosen != hydras_choices:
         values = compose.load_config("train", overrides, config_dir, changes) | {
             "output_dir": values["output_dir"]
         }
@@ -219,6 +236,39 @@ def _asks_for_weights(values: Values) -> bool:
     args = model["args"] if isinstance(model.get("args"), dict) else {}
     is_named = names_weights(str(model.get("name"))) or isinstance(args.get("pretrained_cfg"), str)
     return is_named and values.get("init_from") is None and not args.get("checkpoint_path")
+
+
+def _starts_trained(values: Values) -> bool:
+    """Only building a network of the user's own can tell."""
+    model = values.get("model")
+    if values.get("init_from") is not None or _asks_for_weights(values):
+        return True
+    if not isinstance(model, dict) or model.get("kind") not in _MODELS_WITHOUT_SPEC:
+        return False
+    named = parse_model(model)
+    if not isinstance(named, PythonModel):
+        return named.weights(pretrained=False) != RANDOM_WEIGHTS
+    with torch.random.fork_rng(devices=[]), suppress(InputError):  # The job says what is wrong, in its turn.
+        return is_trained(named.build())
+    return False
+
+
+def _fine_tuning(layers: Layers, norm: str) -> tuple[list[str], Values]:
+    """The choices of groups and the values for trained weights, where no recipe or user has set others."""
+    said = [layer for layer in layers.layers if layer.chosen or not layer.is_ours]
+    keys = {key for layer in said for key in (*layer.keys, *layer.chosen)}
+    if any(layer.is_ours and "recipe.source" in layer.keys for layer in layers.layers):
+        return [], {}  # Each of our recipes is whole as it is.
+    choices, tuned = [], dict(_FINE_TUNING)
+    # Keys that the default alone has, such as `optimizer.nesterov` or `method.steps`, choose that.
+    if not keys & {"optimizer", "optimizer.name", "optimizer._target_", "optimizer.nesterov"}:
+        choices.append(f"optimizer={FINE_TUNING_OPTIMIZER}")
+    if not any(is_under(key, ["method"]) for key in keys - {*_FOR_ANY_METHOD, "method.label_smoothing"}):
+        if norm == "Linf":
+            choices.append("method=sprint")
+        else:  # Single-step training is defined for Linf only.
+            tuned["method.steps"] = 3
+    return choices, {key: value for key, value in tuned.items() if key not in keys}
 
 
 def _norm_of(key: str, flat: Values) -> tuple[str, Any]:

@@ -186,7 +186,7 @@ def _passes(job: Job) -> float:
         done = phase.until
     limit, available = trainer.limit_train_batches or 1.0, len(data.train_split)
     images = min(available, limit * (data.batch_size if isinstance(limit, int) else available))
-    epochs: float = trainer.max_epochs
+    epochs: float = trainer.epochs
     if trainer.max_steps > 0:
         epochs = min(epochs, trainer.max_steps * data.batch_size / images)
     scored = len(data.splits[config.eval.split])

@@ -264,8 +264,10 @@ def build_named(section: Values, saved: SavedModel | None) -> tuple[nn.Module, T
     named = parse_model(section)
     assert not isinstance(named, SpecModel)  # The commands refuse those.
     model: nn.Module = named.build(pretrained=saved is None)
-    if named.retrofit is not None:
-        model = named.retrofit.apply(model, saved.header.get("image_shape") if saved else None)
+    header = saved.header if saved else {}
+    if named.retrofit:
+        fitted = named.retrofit.model_copy(update={"strides": "unstrided" in header})
+        model = fitted.apply(model, header.get("image_shape"))
     return model, named
 
 

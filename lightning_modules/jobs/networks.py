@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_validator
 from torch import nn
@@ -21,7 +21,7 @@ from ra_blocks.design.variants import across_wd_ratios, beside_ra_wrn, roadmap_w
 from ra_blocks.models.edits import DEFAULT_SPAN
 from ra_blocks.models.nares import nares_spec
 from ra_blocks.models.network import RaNet
-from ra_blocks.models.presets import CIFAR_STATISTICS, PRESETS, REGISTERED, get_spec
+from ra_blocks.models.presets import CIFAR_STATISTICS, PRESETS, REGISTERED, get_spec, sized_spec
 from ra_blocks.models.spec import DATA_FIELDS, DESIGN_FIELDS, OPTIONAL_FIELDS, NetworkSpec, plain
 from ra_blocks.models.timm_classifier import TimmClassifier, any_size_arguments
 
@@ -53,6 +53,7 @@ def model_choices() -> dict[str, Values]:
     return choices | {
         "spec": {"kind": "spec", "path": None, **inherited, **rates},
         "nares": {**nares, **inherited, **rates},
+        "sized": {"kind": "sized", "name": "sized", **inherited, **rates},
         "saved": {"kind": "saved", **inherited},
     }
 
@@ -67,7 +68,7 @@ def check_model_name(values: Values, *, is_chosen_last: bool) -> None:
     if is_chosen_last and chosen:
         name = values["name"] = chosen
     is_preset = isinstance(name, str) and name in PRESETS | REGISTERED
-    if (kind == "preset" and chosen not in (None, name)) or (kind == "nares" and is_preset):
+    if (kind == "preset" and chosen not in (None, name)) or (kind in ("nares", "sized") and is_preset):
         remedy = (
             f"Write model={name}." if is_preset else f"For a timm model, write model=timm model.name={name}."
         )
@@ -78,9 +79,10 @@ class RetrofitConfig(Section):
     """The arguments of `retrofit`, and the share of the run over which its activations relax."""
 
     stem: bool = True
+    strides: bool = True
     se_ratio: Any = 4
     activation: str | None = "silu"
-    gradual: bool = True
+    gradual: bool | None = None
     relax_over: float = DEFAULT_SPAN
 
     @field_validator("relax_over", mode="before")
@@ -94,15 +96,15 @@ class RetrofitConfig(Section):
 
 
 class _Model(Section):
-    retrofit: RetrofitConfig | None = None
+    retrofit: RetrofitConfig | Literal[False] | None = None
 
     @field_validator("retrofit", mode="before")
     @classmethod
-    def _parse_retrofit(cls, value: object) -> RetrofitConfig | None:
+    def _parse_retrofit(cls, value: object) -> RetrofitConfig | Literal[False] | None:
         """`true` takes the defaults, and setting any of the keys under it switches it on."""
         if isinstance(value, Mapping):
             return RetrofitConfig.parse(value, "model.retrofit")
-        return RetrofitConfig() if value is not None and check_bool("model.retrofit", value) else None
+        return None if value is None else check_bool("model.retrofit", value) and RetrofitConfig()
 
     def weights(self, *, pretrained: bool) -> str:
         """What `build` gives the network, in a few words."""
@@ -114,7 +116,10 @@ class _Model(Section):
 
 
 class SpecModel(_Model):
-    """One of our networks: a preset, a spec file or a NARes vector, with some `fields` replaced."""
+    """One of our networks: a preset, a spec file, a NARes vector or one sized to the data.
+
+    Some `fields` may be replaced.
+    """
 
     kind: str
     fields: Values
@@ -132,7 +137,9 @@ class SpecModel(_Model):
     def label(self) -> str:
         return str(self.name or self.path)
 
-    def _base(self) -> NetworkSpec:
+    def _base(self, size: Sequence[int] = (32, 32), classes: int = 10) -> NetworkSpec:
+        if self.kind == "sized":
+            return sized_spec(size, classes)
         if self.kind == "nares":
             return nares_spec(self.vector, base_width=self.base_width)
         if self.kind == "preset":
@@ -141,9 +148,9 @@ class SpecModel(_Model):
             raise InputError("model=spec needs model.path=FILE, such as `ra design` writes.")
         return NetworkSpec.load(self.path)
 
-    def own_fields(self) -> Values:
-        """The fields in which the config departs from its preset or file."""
-        base = plain(vars(self._base()))
+    def own_fields(self, spec: NetworkSpec | None = None) -> Values:
+        """The fields in which the config departs from `spec`, which is by default its preset or file."""
+        base = plain(vars(spec or self._base()))
         own = {key: value for key, value in self.fields.items() if value != base[key]}
         for part in ("block", "stem"):  # One option is set at a time, and the others stay.
             if part not in own and f"{part}_args" in own:
@@ -166,10 +173,16 @@ class SpecModel(_Model):
             raise InputError("model.retrofit adds layers beyond model.params or model.macs. Choose one.")
         return _reallocated(spec, Budget.parse(self.params, self.macs), len(spec.depths), self.multiple or 1)
 
-    def spec(self, channels: int | None = None) -> NetworkSpec:
-        base = self._base()
+    def spec(self, image_shape: Sequence[int] | None = None, classes: int = 10) -> NetworkSpec:
+        """The network for such data. Without `image_shape`, it is that of the preset or file."""
+        if image_shape is None:
+            return self._base().replace(**self.own_fields())
+        base, data = (
+            self._base(image_shape[1:], classes),
+            {"num_classes": classes, "input_size": image_shape[1:]},
+        )
         # The preset's statistics adapt to the data's channels, and the user's own must match them.
-        return base.replace(in_chans=channels or base.in_chans, **self.own_fields())
+        return base.replace(in_chans=image_shape[0], **self.own_fields(base)).replace(**data)
 
     def build(self, spec: NetworkSpec) -> RaNet:
         drop_rate = check_number("model.drop_rate", self.drop_rate, 0, 1)
@@ -264,7 +277,7 @@ class PythonModel(_Model):
 ModelConfig = SpecModel | TimmModel | PythonModel
 
 _SPEC_KEYS = ("name", "drop_rate", "drop_path_rate", "params", "macs", "multiple", "retrofit")
-_SPEC_SOURCES = {"preset": (), "spec": ("path",), "nares": ("vector", "base_width")}
+_SPEC_SOURCES = {"preset": (), "sized": (), "spec": ("path",), "nares": ("vector", "base_width")}
 _WITHOUT_SPEC: dict[str, type[TimmModel | PythonModel]] = {"timm": TimmModel, "python": PythonModel}
 
 

@@ -119,7 +119,7 @@ def _settings(config: SearchConfig, job: Job, space: Space, objective: str, begu
 
 
 def _epochs(job: Job) -> int:
-    steps, epochs = job.config.trainer.max_steps, job.config.trainer.max_epochs
+    steps, epochs = job.config.trainer.max_steps, job.config.trainer.epochs
     return (
         min(epochs, math.ceil(steps * job.data.batch_size / len(job.data.train_split)))
         if steps > 0

@@ -270,14 +270,17 @@ def _announce(job: Job) -> None:
     size = f"Model: {config.model.label}, {count_parameters(job.model):,} parameters"
     say(f"{size}. {job.adapted}" if job.adapted else f"{size}, starting from {weights}")
     if report := getattr(job.model, "retrofit_report", None):
-        say(changes_in(report) if weights == RANDOM_WEIGHTS else str(report))
+        is_asked = bool(config.model.retrofit)
+        say(str(report) if is_asked and weights != RANDOM_WEIGHTS else changes_in(report))
+        if not is_asked:
+            say("  model.retrofit=false keeps the network as it is.")
     say(
         f"Method: {type(method).__name__}, {method.norm} eps {format_eps(method.eps)}, "
         f"batch {data.batch_size} on {job.placement.world_size} × {job.placement.accelerator}"
         + (f" in {precision}" if "16" in (precision := str(config.trainer.precision)) else "")
     )
-    if method.eps_warmup_epochs:
-        say(f"  The budget rises over {method.eps_warmup_epochs:.3g} epoch(s)")
+    if warmup := method.warmup_in(job.planned_epochs):
+        say(f"  The budget rises over {warmup:.3g} epoch(s)")
     if method.awp_gamma:
         say(f"  AWP starts after {method.awp_start_epoch} epoch(s)")
     say(_optimizer_lines(job))

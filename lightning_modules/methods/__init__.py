@@ -1,5 +1,6 @@
 """One LightningModule for each training method, with the optimiser and schedules that they take."""
 
+from lightning_modules.methods.distillation import Distill
 from lightning_modules.methods.fgsm_pgi import FGSMPGI
 from lightning_modules.methods.method import Method, Natural
 from lightning_modules.methods.multi_step import MART, SAT, TRADES
@@ -15,6 +16,7 @@ __all__ = [
     "TRADES",
     "CosineSchedule",
     "CyclicSchedule",
+    "Distill",
     "FastAT",
     "Method",
     "Natural",

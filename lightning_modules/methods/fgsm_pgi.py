@@ -175,7 +175,7 @@ class FGSMPGI(Method):
         schedule: ScheduleChoice | None = None,
         validation_attack: Attack | None = None,
         label_smoothing: float = 0.0,
-        eps_warmup_epochs: float = 0,
+        eps_warmup_epochs: float | str | None = None,
         awp_gamma: float = 0.0,
         awp_start_epoch: int = 0,
         seed: int | None = None,

@@ -1,5 +1,7 @@
 """The LightningModule under every training method, and natural training, which adds nothing to it."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import IO, Any, cast
 
@@ -49,6 +51,8 @@ from ra_blocks.models.tracing import note_image_shape
 from ra_blocks.models.weights import named_as
 
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
+_ENDLESS = 1000  # The epochs that Lightning gives a trainer that was told no end.
+FINE_TUNING_WARMUP = "40%"
 TRAIN_METRICS = ("train_loss", "train_accuracy")
 LOGGED = (*TRAIN_METRICS, "lr", "val_clean_accuracy", "val_robust_accuracy")
 
@@ -57,6 +61,17 @@ def parse_step_ratio(size: float | str | None, ratio: float | None, eps: float, 
     """An attack's step in multiples of `eps`, so that it shrinks with the budget during a warm-up."""
     ratio = None if ratio is None else check_number("step_ratio", ratio, 1e-6)
     return ratio if size is None else parse_step_size(size, eps, norm) / (eps or 1)
+
+
+def _parse_warmup(value: float | str | None) -> tuple[float, float | None]:
+    """The epochs, and the share of the run. That is `None` where the user said nothing."""
+    if value is None:
+        return 0, None
+    if not isinstance(value, str):
+        return check_number("eps_warmup_epochs", value), 0
+    if not re.fullmatch(r"(100|\d\d?(\.\d+)?)%", value):
+        raise InputError(f"eps_warmup_epochs must be a number, or a share such as 40%, not {value!r}.")
+    return 0, float(value[:-1]) / 100
 
 
 class _LogsAccuracy(Callback):
@@ -83,13 +98,14 @@ class Method(saving.RecordsArguments, Optimization):
             `"8/255"`.
         norm: The norm of the budget: `"Linf"`, `"L2"`, `"L1"` or a registered one.
         optimizer: An `Optimizer`, a torch optimiser, or a function from the parameters to one. The default
-            is SGD at a rate of 0.1.
+            is SGD at a rate of 0.1, or `"scaled_adamw"` for a network that starts from trained weights.
         schedule: One of our schedules, or a function from the optimiser to a torch scheduler, or to
             Lightning's dictionary for one. The default is a `CosineSchedule` for an `Optimizer`, and a
             constant rate for any other.
         validation_attack: The attack for validation and testing. The default is PGD-10 at `eps`.
         label_smoothing: The share of each label that is spread over all classes.
-        eps_warmup_epochs: Raise the budget linearly from 0 over this many epochs.
+        eps_warmup_epochs: Raise the budget linearly from 0 over this many epochs, or over a share of the run
+            such as `"40%"`. That is the default for trained weights, and otherwise there is no warm-up.
         awp_gamma: The size of adversarial weight perturbation (Wu et al. 2020). 0 switches it off.
         awp_start_epoch: The epoch, counted from 0, in which that perturbation starts.
         seed: Decides the attacks' noise. The default is PyTorch's initial seed.
@@ -137,7 +153,7 @@ class Method(saving.RecordsArguments, Optimization):
         schedule: ScheduleChoice | None = None,
         validation_attack: Attack | None = None,
         label_smoothing: float = 0.0,
-        eps_warmup_epochs: float = 0,
+        eps_warmup_epochs: float | str | None = None,
         awp_gamma: float = 0.0,
         awp_start_epoch: int = 0,
         seed: int | None = None,
@@ -153,7 +169,7 @@ class Method(saving.RecordsArguments, Optimization):
         self.norm = norm
         self.validation_attack = validation_attack or PGD(self.eps, norm=norm, steps=10, early_stop=True)
         self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
-        self.eps_warmup_epochs = check_number("eps_warmup_epochs", eps_warmup_epochs)
+        self.eps_warmup_epochs, self._warmup_share = _parse_warmup(eps_warmup_epochs)
         self.awp_gamma = check_number("awp_gamma", awp_gamma, 0, 1)
         self.awp_start_epoch = check_int("awp_start_epoch", awp_start_epoch, 0)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
@@ -230,6 +246,13 @@ class Method(saving.RecordsArguments, Optimization):
                 "This method keeps something for each training image, so it takes neither generated images "
                 "nor phases. Use n_fgsm or fast_at with those."
             )
+
+    def warmup_in(self, epochs: float) -> float:
+        """The epochs over which the budget rises in a run of so many `epochs`. An endless one counts as 1."""
+        share = self._warmup_share
+        if share is None:
+            share = _parse_warmup(FINE_TUNING_WARMUP)[1] if self.fine_tunes else 0
+        return self.eps_warmup_epochs or (share or 0) * (1 if epochs in (_ENDLESS, math.inf) else epochs)
 
     def check_run(self, epochs: float) -> None:
         """Refuse what would have no effect in a new run of so many `epochs`. It is called before training."""
@@ -335,7 +358,7 @@ class Method(saving.RecordsArguments, Optimization):
 
     def on_train_start(self) -> None:
         if self._is_new_run and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.check_run(self._planned_epochs(self.eps_warmup_epochs))
+            self.check_run(self._planned_epochs(self.eps_warmup_epochs or self._warmup_share or 0))
         super().on_train_start()
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
@@ -346,9 +369,10 @@ class Method(saving.RecordsArguments, Optimization):
         if self._overflows is None and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
             self._overflows = Overflows(self.model, self.device)
 
-        epoch, _ = position(self.trainer, batch_index)
-        warmed_up = min(epoch / self.eps_warmup_epochs, 1) if self.eps_warmup_epochs else 1
-        self.current_eps = self.eps * warmed_up
+        epoch, epochs = position(self.trainer, batch_index)
+        is_lost = math.isinf(self.trainer.num_training_batches) and self.trainer.max_steps <= 0
+        warmup = self.eps_warmup_epochs if is_lost else self.warmup_in(epochs)
+        self.current_eps = self.eps * (min(epoch / warmup, 1) if warmup else 1)
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         generator = seeded_generator(*stream, device=images.device if images.is_cuda else "cpu")
         adversarial = self.perturb(images, labels, self.current_eps, generator)

@@ -33,9 +33,11 @@ from lightning_modules.methods.schedules import (
 from lightning_modules.runtime import lightning_internals as internals
 from ra_blocks.core.arguments import check_number, some_of
 from ra_blocks.core.errors import InputError
+from ra_blocks.models.weights import is_trained
 
 _SHORT_RUN = 10
 """Over fewer epochs than this, a schedule that moves once an epoch loses its shape."""
+FINE_TUNING_OPTIMIZER = "scaled_adamw"
 _CONSTANT = StepSchedule(milestones=())
 
 
@@ -62,7 +64,8 @@ class Optimization(LightningModule):
         check_schedule(schedule)
         choices = {"optimizer": optimizer, "schedule": schedule}
         self._chosen = {name: choice for name, choice in choices.items() if choice is not None}
-        self.optimizer_settings = Optimizer() if optimizer is None else optimizer
+        self._follow_start(is_trained(self.model))
+        self._has_started = False
         is_ours = isinstance(self.optimizer_settings, Optimizer)
         self.schedule = CosineSchedule() if schedule is None and is_ours else schedule
         self._given_lr = None if lr is None else check_number("lr", lr)
@@ -82,6 +85,12 @@ class Optimization(LightningModule):
         self._is_new_run = False
         """Whether the first update is still to come, in a strict fit that is neither resumed nor Tuner's."""
 
+    def _follow_start(self, fine_tunes: bool) -> None:
+        self.fine_tunes = fine_tunes
+        """Whether the run begins from trained weights, which decides the defaults."""
+        default = Optimizer(name=FINE_TUNING_OPTIMIZER if fine_tunes else "sgd")
+        self.optimizer_settings: OptimizerChoice = cast(Any, self._chosen.get("optimizer", default))
+
     def _note_assignment(self, name: str, value: Any) -> None:
         """Call it from `__setattr__`, whose caller it looks at."""
         if name == "lr" and sys._getframe(2).f_locals.get("self") is not self:
@@ -93,6 +102,9 @@ class Optimization(LightningModule):
 
     def setup(self, stage: str) -> None:
         self._resumed = {}  # Tuner loads a checkpoint, and then ends the fit.
+        if stage == "fit" and not self._has_started:  # Weights may have been loaded since it was built.
+            self._follow_start(is_trained(self.model))
+            self._has_started = True
 
     def configure_optimizers(self) -> Any:
         lr = self._lr_in_force()
@@ -149,7 +161,8 @@ class Optimization(LightningModule):
         """Refuse an optimiser, schedule or rate that was asked for and would not run."""
         name, lr = type(self).__name__, self._lr_in_force()
         if not self._uses_built_optimizer():
-            defaults = Optimizer(), CosineSchedule(), _CONSTANT  # Those of `ra train`.
+            # Those of `ra train`.
+            defaults = Optimizer(), Optimizer(name=FINE_TUNING_OPTIMIZER), CosineSchedule(), _CONSTANT
             unused = [key for key, choice in self._chosen.items() if choice not in defaults]
             rates = [group.get(key) for group in self._groups() for key in ("lr", "initial_lr", "max_lr")]
             if self._built:  # An override wraps it, which hides it from our schedules alone.
@@ -293,6 +306,7 @@ class Optimization(LightningModule):
         """What a resumed run needs beside the optimiser's own state."""
         lr = self._assigned_lr
         record: dict[str, Any] = {"is_lr_assigned": lr is not None, "lr": lr and float(lr)}
+        record["fine_tunes"] = self.fine_tunes
         places = {parameter: index for index, parameter in enumerate(self.parameters())}
         if self._built and self._uses_built_optimizer():
             record["frozen"] = [places[p] for p in self._frozen_at_start if p in places]
@@ -304,6 +318,8 @@ class Optimization(LightningModule):
         return record
 
     def _resume_optimizer(self, record: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        self._follow_start(record.get("fine_tunes", False))
+        self._has_started = True
         if record["is_lr_assigned"] and self._lr_in_force() is None:
             own = getattr(self, "lr", None)  # `load_from_checkpoint` has passed it to the constructor.
             self._assigned_lr = record.get("lr", own) if internals.is_fitting(self) else own

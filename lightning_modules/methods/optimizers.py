@@ -1,4 +1,4 @@
-"""The optimiser of a recipe, and Muon (Jordan et al. 2024) for convolutional networks."""
+"""The optimiser of a recipe, Muon (Jordan et al. 2024) for convolutions, and an AdamW for fine-tuning."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -22,6 +22,7 @@ _NARROWEST = 8
 _DEFAULTS = {
     "sgd": {"lr": 0.1, "weight_decay": 5e-4},
     "adamw": {"lr": 1e-3, "weight_decay": 0.05},
+    "scaled_adamw": {"lr": 2e-3, "weight_decay": 0.05},
     "muon": {"lr": 0.04, "weight_decay": 0.05},
 }
 _IN_TORCH = {
@@ -114,7 +115,7 @@ class Muon(torch.optim.Optimizer):
                 if wide := [p for p in weights if group["orthogonal"] and _is_wide(p)]:
                     self._step_muon(wide, group)
                 if others := [p for p in weights if not (group["orthogonal"] and _is_wide(p))]:
-                    self._step_adamw(others, group)
+                    _step_adamw(self, others, group, group["adamw_lr_scale"])
         return loss
 
     def _step_muon(self, weights: list[Any], group: dict[str, Any]) -> None:
@@ -130,30 +131,66 @@ class Muon(torch.optim.Optimizer):
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(update.reshape(weight.shape), alpha=rate)
 
-    def _step_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
-        for weight in weights:
-            if not (state := self.state[weight]):
-                state.update(step=torch.zeros((), device="cpu"))
-                state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-        means, squares, steps = (
-            [self.state[p][key] for p in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+
+class ScaledAdamW(torch.optim.Optimizer):
+    """AdamW, with each weight's rate multiplied by the mean length that its filters start with, if above 1.
+
+    Before a norm layer, a filter's length changes nothing but how far a step turns it. Trained filters differ
+    tenfold in it with the recipe that made them, so no one rate of AdamW suits all trained networks.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 2e-3,
+        momentum: float = 0.9,
+        beta2: float = 0.95,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "momentum": momentum, "beta2": beta2, "weight_decay": weight_decay}
         )
-        adamw(
-            weights,
-            [weight.grad for weight in weights],
-            means,
-            squares,
-            [],
-            steps,
-            foreach=True,
-            amsgrad=False,
-            beta1=group["momentum"],
-            beta2=group["beta2"],
-            lr=group["lr"] * group["adamw_lr_scale"],
-            weight_decay=group["weight_decay"],
-            eps=1e-8,
-            maximize=False,
-        )
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in (p for p in group["params"] if p.grad is not None):
+                    if "scale" not in (state := self.state[weight]):
+                        lengths = weight.flatten(1).norm(dim=1) if weight.dim() > 1 else torch.ones(1)
+                        state["scale"] = max(float(lengths.mean()), 1.0)
+                    decay = group["weight_decay"] / state["scale"]
+                    _step_adamw(self, [weight], group | {"weight_decay": decay}, state["scale"])
+        return loss
+
+
+def _step_adamw(
+    optimizer: torch.optim.Optimizer, weights: list[Any], group: dict[str, Any], lr_scale: float
+) -> None:
+    for weight in weights:
+        if "step" not in (state := optimizer.state[weight]):
+            state.update(step=torch.zeros((), device="cpu"))
+            state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+    means, squares, steps = (
+        [optimizer.state[p][key] for p in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+    )
+    adamw(
+        weights,
+        [weight.grad for weight in weights],
+        means,
+        squares,
+        [],
+        steps,
+        foreach=True,
+        amsgrad=False,
+        beta1=group["momentum"],
+        beta2=group["beta2"],
+        lr=group["lr"] * lr_scale,
+        weight_decay=group["weight_decay"],
+        eps=1e-8,
+        maximize=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,8 +200,9 @@ class Optimizer:
     Args:
         name: Such as `"sgd"`, `"adamw"` or `"lamb"`. Where torch and timm share a name, it means torch's.
             `"muon"` is Muon for the hidden convolutions and linear layers, and AdamW for all else.
-        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW and 0.04 for Muon, or else the optimiser's
-            own default.
+            `"scaled_adamw"` multiplies each weight's rate by the length of its filters, for fine-tuning.
+        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW, 0.002 for the scaled one and 0.04 for Muon,
+            or else the optimiser's own default.
         momentum: The momentum of an optimiser that takes one, or AdamW's first beta.
         nesterov: Use Nesterov's momentum in SGD or Muon.
         beta2: AdamW's second beta.
@@ -196,7 +234,7 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name).lower())
-        known = sorted({*_IN_TORCH, *map(str, list_optimizers())})
+        known = sorted({*_DEFAULTS, *_IN_TORCH, *map(str, list_optimizers())})
         check_choice("optimizer", self.name.removeprefix("lookahead_"), known)
         check_choice("optimizer.decay_on", self.decay_on, ("weights", "all_but_norms", "all"))
         check_bool("optimizer.nesterov", self.nesterov)
@@ -241,7 +279,8 @@ class Optimizer:
 
     def _kind(self) -> Callable[..., torch.optim.Optimizer]:
         base = self.name.removeprefix("lookahead_")
-        return Muon if base == "muon" else _IN_TORCH.get(self.name) or get_optimizer_class(base)
+        ours = {"muon": Muon, "scaled_adamw": ScaledAdamW}
+        return ours.get(base) or _IN_TORCH.get(self.name) or get_optimizer_class(base)
 
     def _groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The decayed parameters and then the spared ones, for each layer's rate."""
@@ -293,7 +332,7 @@ class Optimizer:
         options: dict[str, Any] = ({} if self.lr is None else {"lr": self.lr}) | dict(self.args or {})
         if self.name == "adamw":
             options.setdefault("betas", (self.momentum, self.beta2))
-        offered = {"momentum": self.momentum} | ({"beta2": self.beta2} if kind is Muon else {})
+        offered = {"momentum": self.momentum} | ({"beta2": self.beta2} if kind in (Muon, ScaledAdamW) else {})
         offered |= {"nesterov": True} if self.nesterov else {}
         takes = inspect.signature(kind).parameters
         accepted = {name: value for name, value in offered.items() if name in takes}

@@ -43,6 +43,10 @@ class Teachers:
         self._supplied: dict[str, str] = {}
         self._expected: dict[str, str] = {}
 
+    def give(self, module: nn.Module) -> None:
+        """Count `module` among the method's arguments, since one of them names it."""
+        self._given.add(id(module))
+
     def note(self, name: str, module: nn.Module, network: nn.Module) -> None:
         """Call it when the method is given `module` as its attribute `name`."""
         weights = list(module.parameters())

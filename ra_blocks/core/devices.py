@@ -30,12 +30,12 @@ NARROWEST_STRIDED_INPUT = 16
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Whether the model consists only of PyTorch's, timm's and our own layers, without hooks or patches.
+    """Whether the model consists only of PyTorch's, timm's and our own modules, without hooks or patches.
 
     Other code may call `view`, which fails on channels-last tensors.
     """
     return all(
-        type(module).__module__.startswith(("ra_blocks.", "torch.nn.modules.", "timm.layers."))
+        type(module).__module__.startswith(("ra_blocks.", "torch.nn.modules.", "timm."))
         and "forward" not in vars(module)
         and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
         for module in model.modules()

@@ -17,7 +17,8 @@ from ra_blocks.core.arguments import check_bool, check_choice, check_number, som
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.squeeze_excite import hidden_width
-from ra_blocks.models.edits import Edit, OverlappingPatches, apply_edits, feature_entries
+from ra_blocks.models.edits import Edit, OverlappingPatches, apply_edits, feature_entries, relax, relaxation
+from ra_blocks.models.fine_tuning import has_new_classifier
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.tracing import OTHER_KINKS, SMOOTH, Anatomy, Residual, Step, Trace, same_outputs, trace
 from ra_blocks.models.weights import uncompiled
@@ -40,7 +41,7 @@ class RetrofitReport:
 
     Attributes:
         image_shape: The (channels, height, width) at which the network was traced and checked.
-        changed: A sentence for each principle that was applied, under `stem`, `se` or `activation`.
+        changed: Sentences on what was done, under `strides`, `stem`, `se` or `activation`.
         left: Under the same keys, a sentence for each part that was not changed, with the reason.
         keeps_function: Whether the new network starts with the old one's outputs.
 
@@ -60,7 +61,7 @@ class RetrofitReport:
     def __str__(self) -> str:
         if self.keeps_function:
             return f"{changes_in(self)}\n  The network starts with the same outputs as before."
-        cause = "A new stem" if "stem" in self.changed else "This"
+        cause = "A new stem" if self.changed.keys() & {"strides", "stem"} else "This"
         return f"{changes_in(self)}\n  {cause} changes the function: fine-tune the network before using it."
 
 
@@ -92,6 +93,34 @@ def _counted(count: int, noun: str) -> str:
 def _is_plain_layer(step: Step, trace: Trace, kind: type | tuple[type, ...]) -> bool:
     """Whether a layer that runs nowhere else made this step, so that editing it changes this step alone."""
     return isinstance(trace.module(step.owner), kind) and trace.calls[step.owner] == 1
+
+
+def _is_shrunk(trace: Trace) -> bool:
+    """Whether a padded convolution makes one pixel, so that most of its weights meet only the padding."""
+    return any(
+        step.kernel > 1 and max(step.shape[2:]) == 1 and max(step.inputs[0].shape[2:]) < step.kernel
+        for step in trace.steps
+    )
+
+
+def _stride_plan(anatomy: Anatomy) -> Plan:
+    """Take the first halving out of the stem, so that every later layer works as on a larger image.
+
+    The pooling is not postponed as well. Trained filters expect its output, and would have to learn anew.
+    """
+    trace, size = anatomy.trace, "×".join(map(str, anatomy.trace.images.shape[2:]))
+    halvings = [
+        step
+        for step in anatomy.stem
+        if _is_plain_layer(step, trace, (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d))
+        and step.function.endswith("2d")
+        and getattr(trace.module(step.owner), "stride", None) in (2, (2, 2))
+    ]
+    if not halvings:
+        return Plan(left=[f"Images of {size} px shrink to one pixel, and the stem has no halving left."])
+    first, why = halvings[0], f"Images of {size} px would shrink to one pixel"
+    what = f"{first.owner} has stride 1" if first.is_conv else f"the pooling {first.owner} is gone"
+    return Plan([{"do": "unstride", "at": first.owner}], [f"{why}, so {what}."])
 
 
 def _stem_plans(anatomy: Anatomy, activation: str) -> Iterator[Plan]:
@@ -216,13 +245,13 @@ def _is_hard_sigmoid(step: Step) -> bool:
     return step.kink == ("relu6", 0) and source.function == "add" and source.constants == (3,)
 
 
-def _activation_plans(trace: Trace, new: str, *, gradual: bool) -> Iterator[Plan]:
+def _activation_plans(trace: Trace, new: str, *, gradual: bool, blends: bool) -> Iterator[Plan]:
     """A plan whose layers leave their input alone, and then one for a network that needs them in place."""
     for keeps_inplace in (False, True):
-        yield _activation_plan(trace, new, gradual, keeps_inplace)
+        yield _activation_plan(trace, new, gradual, blends, keeps_inplace)
 
 
-def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool) -> Plan:
+def _activation_plan(trace: Trace, new: str, gradual: bool, blends: bool, keeps_inplace: bool) -> Plan:
     steps = [step for step in trace.steps if step.kink]
     gates = [step for step in steps if _is_hard_sigmoid(step)]
     gate_layers = {trace.module(step.owner) for step in gates}
@@ -241,7 +270,7 @@ def _activation_plan(trace: Trace, new: str, gradual: bool, keeps_inplace: bool)
             else:
                 calls[step.owner, *step.kink] = None
 
-    plan, shared = Plan(), {"do": "activation", "new": new, "gradual": gradual}
+    plan, shared = Plan(), {"do": "activation", "new": new, "gradual": blends}
     for name, layer in layers.items():
         old = {"old": _KINKED_LAYERS[type(layer)], "slope": getattr(layer, "negative_slope", 0.0)}
         inplace = keeps_inplace and bool(getattr(layer, "inplace", False))
@@ -285,9 +314,11 @@ def _copy(model: Network) -> Network:
         ) from error
 
 
-def _grown_features(before: Trace, after: Trace) -> list[Edit]:
-    """The edits that correct timm's `feature_info` where a stem's output is now twice as large."""
+def _grown_features(before: Trace, after: Trace, plan: Plan) -> list[Edit]:
+    """The edits that correct timm's `feature_info` where an output is now twice as large."""
     old, new = ({name: step.shape for step in t.steps for name in step.made_by} for t in (before, after))
+    if any(edit["do"] == "unstride" for edit in plan.edits):  # One pixel can stay one, at half the stride.
+        new |= {name: () for name, shape in old.items() if shape[2:] == (1, 1)}
     return [
         {"do": "halve_reduction", "at": entry["module"]}
         for entry in feature_entries(after.model)
@@ -308,7 +339,7 @@ def _attempt(before: Trace, plan: Plan, *, keeps_function: bool) -> Trace | str:
         return "the network's output had another shape"
     if keeps_function and not same_outputs(before.outputs, after.outputs, 1e-3):
         return "the network gave other outputs"
-    apply_edits(model, _grown_features(before, after))
+    apply_edits(model, _grown_features(before, after, plan))
     return after
 
 
@@ -323,7 +354,7 @@ def _apply(
             failure = f"with the change, {after}"
             continue
         if plan.changed:
-            report.changed[name] = plan.changed
+            report.changed.setdefault(name, []).extend(plan.changed)
         if plan.left:
             report.left[name] = plan.left
         if plan.edits and not keeps_function:
@@ -337,9 +368,10 @@ def retrofit(
     module: Network,
     *,
     stem: bool = True,
+    strides: bool = True,
     se_ratio: float | None = 4,
     activation: str | None = "silu",
-    gradual: bool = True,
+    gradual: bool | None = None,
     input_size: int | Sequence[int] | None = None,
     verbose: bool = True,
 ) -> Network:
@@ -352,12 +384,15 @@ def retrofit(
         module: A network from torchvision or timm, or one of your own. It is left untouched.
         stem: Whether to postpone a pooling stem's downsampling to the first block, or to replace a patch
             stem with overlapping convolutions. **A new stem changes what the network computes.**
+        strides: Whether the new stem instead downsamples less, where images of `input_size` would shrink to
+            one pixel, as 32 px do in a ResNet for ImageNet. Each halving less takes four times the work.
         se_ratio: The reduction r of the squeeze and excitation (SE) that goes after the last 3×3
             convolution of each residual block. `None` adds none.
         activation: The name of what replaces ReLU, ReLU6, leaky ReLU and hard swish. `None` keeps them.
         gradual: Whether SE starts as the identity, and the activation as the old one, so that trained
             weights keep their function. Our training methods then relax the activation; in a loop of your
             own, call `relax`. `False` inserts the final layers at once, as for training from scratch.
+            `None` starts gradually unless a trained network has a new last layer, and so nothing to keep.
         input_size: The images to run it on: one side, (height, width) or (channels, height, width). `None`
             takes the size that the network states, or else the first of the usual sizes at which it runs.
         verbose: Whether to print the report.
@@ -379,7 +414,9 @@ def retrofit(
         silu replaces relu in 17 layers. It starts as exactly relu, and relaxes in training.
     """
     check_bool("stem", stem)
-    check_bool("gradual", gradual)
+    check_bool("strides", strides)
+    if gradual is not None:
+        check_bool("gradual", gradual)
     if se_ratio is not None:
         check_number("se_ratio (the reduction r, such as 4; None for no SE)", se_ratio, 1)
     if activation is not None:
@@ -394,16 +431,25 @@ def retrofit(
     else:
         traced = trace(whole, input_size)
 
+    # By default the layers are the same either way, so that weights load whatever the last layer is.
+    blends = gradual is not False
+    gradual = not has_new_classifier(whole) if gradual is None else gradual
     report = RetrofitReport(tuple(traced.images.shape[1:]))
     if stem:
-        plans = _stem_plans(Anatomy(traced), activation or "gelu")
-        traced = _apply(traced, plans, "stem", report, keeps_function=False)
+        is_patched = Anatomy(traced).patch_size  # Patches have no halving to take out until they overlap.
+        if is_patched or not (strides and _is_shrunk(traced)):
+            plans = _stem_plans(Anatomy(traced), activation or "gelu")
+            traced = _apply(traced, plans, "stem", report, keeps_function=False)
+        while strides and _is_shrunk(traced) and "strides" not in report.left:
+            traced = _apply(traced, [_stride_plan(Anatomy(traced))], "strides", report, keeps_function=False)
     if se_ratio is not None:
-        plan = _gate_plan(Anatomy(traced), se_ratio, activation or "relu", identity=gradual)
-        traced = _apply(traced, [plan], "se", report, keeps_function=gradual)
+        plan = _gate_plan(Anatomy(traced), se_ratio, activation or "relu", identity=blends)
+        traced = _apply(traced, [plan], "se", report, keeps_function=blends)
     if activation is not None:
-        plans = _activation_plans(traced, activation, gradual=gradual)
+        plans = _activation_plans(traced, activation, gradual=gradual, blends=blends)
         traced = _apply(traced, plans, "activation", report, keeps_function=gradual)
+    if not gradual and relaxation(traced.model) is not None:
+        relax(traced.model)
 
     if type(whole) is TimmClassifier:
         whole.network = traced.model

@@ -359,6 +359,13 @@ def _stride(model: nn.Module, at: str) -> None:
     layer.stride = (2, 2) if isinstance(layer, nn.Conv2d) else 2
 
 
+def _unstride(model: nn.Module, at: str) -> None:
+    if isinstance(layer := model.get_submodule(at), nn.Conv2d):
+        layer.stride = (1, 1)
+    else:
+        _put(model, at, nn.Identity())
+
+
 def _shortcut(model: nn.Module, at: str, *, channels: int) -> None:
     """A strided 1×1 convolution that starts by passing each channel on."""
     conv = nn.Conv2d(channels, channels, 1, 2, bias=False)
@@ -395,6 +402,7 @@ _CHANGES: dict[str, Callable[..., None]] = {
     "activation": _activation,
     "gate": _gate,
     "stride": _stride,
+    "unstride": _unstride,
     "shortcut": _shortcut,
     "move_pool": _move_pool,
     "overlap_patches": _overlap_patches,
@@ -404,6 +412,11 @@ _CHANGES: dict[str, Callable[..., None]] = {
 
 def edits_of(model: nn.Module) -> list[Edit]:
     return [dict(edit) for edit in vars(model).get(EDITS, ())]
+
+
+def unstrided(model: nn.Module) -> list[str]:
+    """The layers that a retrofit for small images has stopped from downsampling. No tensor shows that."""
+    return [edit["at"] for part in model.modules() for edit in edits_of(part) if edit["do"] == "unstride"]
 
 
 def apply_edits(model: nn.Module, edits: Iterable[Mapping[str, Any]]) -> nn.Module:

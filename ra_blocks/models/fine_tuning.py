@@ -28,6 +28,7 @@ from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.weights import (
     MisfitError,
     Weights,
+    is_trained,
     load_weights,
     named_as,
     prefixed_as,
@@ -36,6 +37,7 @@ from ra_blocks.models.weights import (
 )
 
 _FILTERS = ("checkpoint_filter_fn", "checkpoint_filter_fn_classifier", "_filter_torchvision_pretrained")
+FRESH = "the classifier starts fresh"
 _PRETRAINING_PART = re.compile(r"aux|head|projec|predict|decoder|mask_token|fc$|classifier", re.IGNORECASE)
 
 
@@ -66,6 +68,27 @@ def _end_layers(network: nn.Module, key: str) -> list[str]:
             return present
     layers = [name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     return layers[:1] if key == "first_conv" else layers[-1:]
+
+
+def _classifier_weights(model: nn.Module) -> list[Any]:
+    network = model.network if type(model) is TimmClassifier else model
+    weights = [network.get_submodule(name).weight for name in _end_layers(network, "classifier")]
+    return [weight for weight in weights if not is_lazy(weight)]
+
+
+def has_new_classifier(model: nn.Module) -> bool:
+    """Whether a trained network's last layer lies within the bounds of PyTorch's initialisation.
+
+    Training takes some of a layer's weights beyond them.
+    """
+    weights = _classifier_weights(model) if is_trained(model) else []
+    return any(weight.abs().max() <= weight[0].numel() ** -0.5 for weight in weights)
+
+
+def zero_classifier(model: nn.Module) -> None:
+    """A new last layer with random weights would send noise into the trained ones in the first updates."""
+    for weight in _classifier_weights(model):
+        nn.init.zeros_(weight)
 
 
 def _adapt_channels(network: nn.Module, weights: Weights) -> list[str]:
@@ -116,7 +139,7 @@ def _adapt_classes(network: nn.Module, weights: Weights) -> list[str]:
     ]
     for name in spare:
         del weights[name]
-    return [*adapted, "the classifier starts fresh", *([f"{some_of(spare)} left out"] if spare else [])]
+    return [*adapted, FRESH, *([f"{some_of(spare)} left out"] if spare else [])]
 
 
 def _load_adapted(network: nn.Module, given: Weights, saved: SavedModel) -> list[str]:

@@ -42,7 +42,7 @@ from ra_blocks.models.descriptions import (
     statistics_behind,
     weightless_layers,
 )
-from ra_blocks.models.edits import edits_of
+from ra_blocks.models.edits import edits_of, unstrided
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.presets import NO_NORMALISATION, SHIPPED, SHIPPED_FOLDER
 from ra_blocks.models.timm_classifier import TimmClassifier, timm_source
@@ -84,7 +84,8 @@ logger = logging.getLogger("ra_blocks")
 
 def header(model: nn.Module, **extra: object) -> dict[str, Any]:
     """What a file stores under `HEADER`, with the entries `extra`."""
-    retrofitted = {"retrofitted": True} if any(map(edits_of, model.modules())) else {}
+    retrofitted: dict[str, Any] = {"retrofitted": True} if any(map(edits_of, model.modules())) else {}
+    retrofitted |= {"unstrided": layers} if (layers := unstrided(model)) else {}
     shape = {"image_shape": noted} if (noted := noted_image_shape(model)) else {}
     return {"format_version": FORMAT_VERSION, "model": describe(model), **retrofitted, **shape, **extra}
 
@@ -368,6 +369,9 @@ def load_into(into: nn.Module, saved: SavedModel) -> nn.Module:
     converted, network = converted_for(into, saved), uncompiled(into)
     with _reading(saved.path):
         found = differences(converted.header["model"], describe_as_built(into)) or _other_layers(saved, into)
+        if saved.header.get("retrofitted") and saved.header.get("unstrided", []) != unstrided(into):
+            option = f"input_size={saved.header.get('image_shape')}" if "unstrided" in saved.header else None
+            raise InputError(f"its retrofit has other strides. Pass {option or 'strides=False'} to retrofit")
         if found:
             raise InputError(
                 f"its network has {'; '.join(found)}. Build yours alike. To fine-tune another network from "

@@ -1,5 +1,7 @@
 """Named networks: the published Ra networks, their baselines, and small ones for a laptop."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from ra_blocks.core.arguments import check_choice
@@ -123,6 +125,23 @@ SHIPPED: dict[str, NetworkSpec] = {
 
 REGISTERED: Registry[NetworkSpec] = Registry("spec", {})
 """The specs that the user has named with `register_spec`."""
+
+
+def sized_spec(size: Sequence[int], classes: int) -> NetworkSpec:
+    """The sprint's network for images of that (height, width). For CIFAR-10 it is `ra_wrn_micro`.
+
+    It halves the images until their short side has 4 to 7 pixels, in the stem and in two to four stages. Its
+    last stage has two channels for each class, up to 512.
+    """
+    halvings = min(max(int(math.log2(min(size) / 3.5)), 1), 5)
+    stages = max(halvings - 1, 2)
+    last = max(96, 16 << stages, min(32 * math.ceil(classes / 16), 512))
+    return _CPU_RA_WRN.replace(
+        depths=[*[1] * (stages - 2), 2, 1],
+        widths=[last >> stage for stage in reversed(range(stages))],
+        stem_stride=None if halvings > 2 else 1,
+        first_stride=None if halvings > 1 else 1,
+    )
 
 
 def timm_name(preset: str) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ra_blocks.core.arguments import check_bool, check_size, suggestion
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.normalization import Normalize, check_statistics, fit_statistics
+from ra_blocks.models.weights import note_trained
 
 # timm has no error class of its own: it reports a bad name, argument or file as any of these.
 _BUILD_ERRORS = (RuntimeError, TypeError, ValueError, KeyError, AssertionError)
@@ -110,12 +111,15 @@ class TimmClassifier(nn.Module):
                 f"timm cannot build {name!r} with {args} ({first_line(error)}). "
                 "Check the name and these arguments."
             ) from error
+        if pretrained or args.get("checkpoint_path"):
+            note_trained(network)
         cfg = network.pretrained_cfg
         channels = args.get("in_chans") or cfg["input_size"][0]
         mean, std = (
             fit_statistics(cfg[key], channels) if given is None else check_statistics(key, given, channels)
             for key, given in (("mean", mean), ("std", std))
         )
+        self.has_dropped_classifier = pretrained and network.num_classes != cfg.get("num_classes")
         self.normalize = Normalize(mean, std)
         self.network = network
         self.in_chans, self.num_classes = channels, network.num_classes

@@ -17,6 +17,7 @@ Weights = dict[str, Tensor]
 AVERAGED_OR_LIVE = ("averaged", "live")
 _USUAL = ("state_dict", "model_state_dict", "model", "net")
 _AVERAGED = re.compile(r"(^|_)(ema|swa|wa|avg|average|averaged)(_|$)", re.IGNORECASE)
+_LOADED = "_has_loaded_weights"
 _WRAPPER = re.compile(r"(module|model|_orig_mod|net|network|basic_net|basic_model|\d+)\.")
 _STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"), ("mu", "std"), ("mean", "sigma"))
 
@@ -158,6 +159,21 @@ def check_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         raise MisfitError(f"the weights do not fit the network ({'; '.join(found)})")
 
 
+def note_trained(model: nn.Module) -> None:
+    vars(model)[_LOADED] = True
+
+
+def is_trained(model: nn.Module) -> bool:
+    """Whether a network starts from trained weights: we loaded them, or its norm layers have learned.
+
+    A new norm layer has one value for all channels in its bias, or in its weight if it has no bias.
+    """
+    norms = (module for module in model.modules() if "Norm" in type(module).__name__)
+    shown = [held[-1] for norm in norms if (held := list(norm.parameters(recurse=False)))]
+    learned = sum(not (is_lazy(each) or each.is_meta) and bool(each.amin() < each.amax()) for each in shown)
+    return 2 * learned > len(shown) or any(_LOADED in vars(module) for module in model.modules())
+
+
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Load whatever PyTorch's strict loading accepts, and otherwise leave the model as it was."""
     before = model.state_dict()
@@ -176,3 +192,4 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         versioned = OrderedDict(weights)
         vars(versioned).update(getattr(weights, "__dict__", None) or vars(before))
         model.load_state_dict(versioned)
+    note_trained(model)

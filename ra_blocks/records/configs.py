@@ -86,6 +86,7 @@ ROLES: dict[str, Role] = {
     "extend_from": Role.LOCATION | Role.PATH,
     "data.cache": Role.LOCATION | Role.PATH | Role.TRAINING_ONLY,
     "data.skip_unreadable": Role.NEUTRAL | Role.TRAINING_ONLY,
+    "method.teacher": Role.VERBATIM | Role.LOCATION,
     "model.path": Role.LOCATION | Role.PATH,
     "model.file": Role.LOCATION | Role.PATH,
     "data.root": Role.LOCATION | Role.PATH,
@@ -112,6 +113,7 @@ FOUND_AT = {
     "found.data.val": "data.cifar10_1",
     "found.data.generated": "data.generated",
     "found.initial_weights": "init_from",
+    "found.teacher": "method.teacher",
     "found.extended_at": "extend_from",
     "found.cached": "data.cache",
 }

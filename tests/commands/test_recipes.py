@@ -159,6 +159,7 @@ def test_no_recipe_of_a_paper_is_left_out():
         "digits_laptop",
         "cifar10_finetune",
         "cifar10_sprint",
+        "sprint",
     }
 
 

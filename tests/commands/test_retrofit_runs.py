@@ -39,7 +39,7 @@ def test_a_timm_model_is_retrofitted_evaluated_exported_and_trained_on(ra):
     )
 
     ra("train", *TIMM, "model.retrofit=true", "init_from=export", "output_dir=again")
-    ra("train", *TIMM, "init_from=run", "output_dir=wrong", fails="with its model.retrofit")
+    ra("train", *TIMM, "init_from=run", "model.retrofit=false", fails="with its model.retrofit")
     ra(
         "train",
         *SHORT,

@@ -18,14 +18,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_modules import MART, NFGSM, SAT, TRADES, Natural
+from lightning_modules import MART, NFGSM, SAT, TRADES, Distill, Natural
 from lightning_modules.data import read_digits
 from lightning_modules.methods import Optimizer, StepSchedule
 from ra_blocks import RaNet, evaluate
 from ra_blocks.attacks import FGSM
 
 EPS = 0.07
-REACH = dict.fromkeys(METHODS, 1) | {Natural: 0, NFGSM: 3}
+REACH = dict.fromkeys(METHODS, 1) | {Natural: 0, NFGSM: 3, Distill: 2}
 OWN = {SAT: {"steps": 2}, TRADES: {"steps": 2, "beta": 2.0}, MART: {"steps": 2, "beta": 3.0}}
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.004)
 HALVING = functools.partial(StepLR, step_size=1, gamma=0.5)

@@ -29,7 +29,9 @@ from ra_blocks import (
     load_model,
     relax,
     retrofit,
+    start_from,
 )
+from ra_blocks.models.edits import relaxation
 
 SMALL_SWIN = {"img_size": 64, "window_size": 2, "embed_dim": 24, "depths": (2, 1, 1, 1)}
 SMALL_VIT = {
@@ -190,9 +192,9 @@ def test_exports_load_in_a_new_process_with_the_same_logits(tmp_path):
 import ra_blocks, timm, torch
 images, logits = torch.load("expected.pt")
 for name, expected in logits.items():
-    for model in (ra_blocks.load_model(name), timm.create_model(f"local-dir:{name}", pretrained=True).eval()):
+    for model in (load_model(name), timm.create_model(f"local-dir:{name}", pretrained=True).eval()):
         torch.testing.assert_close(model(images), expected)
-print(ra_blocks.load_model("resnet18").act1)
+print(load_model("resnet18").act1)
 """
     assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "SiLU()"
 
@@ -332,3 +334,56 @@ def test_pretrained_networks_keep_their_predictions(name, reference_data):
         before, after = original(images), quiet(original, stem=False)(images)
     assert len(images) == 64 and torch.equal(before.argmax(1), after.argmax(1))
     assert (after - before).norm() <= 1e-5 * before.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "halvings"),
+    [
+        ("resnet18", 224, 0),
+        ("resnet18", 64, 0),
+        ("resnet18", 32, 1),
+        ("resnet18", 16, 2),
+        ("test_efficientnet", 32, 1),
+        ("test_convnext", 32, 1),
+    ],
+)
+def test_the_strides_fit_small_images(name, size, halvings):
+    model = retrofit(timm.create_model(name), input_size=size, verbose=False).eval()
+    assert len(model.retrofit_report.changed.get("strides", ())) == halvings
+    assert model.forward_features(torch.rand(1, 3, size, size)).shape[2] == size * 2**halvings // 32
+    assert model.feature_info[-1]["reduction"] == 32 // 2**halvings
+
+
+def test_strides_that_cannot_fit_are_reported_and_can_be_left():
+    network = timm.create_model("test_resnet")
+    assert (
+        "no halving left" in retrofit(network, input_size=4, verbose=False).retrofit_report.left["strides"][0]
+    )
+    for option in ("strides", "stem"):
+        report = retrofit(network, input_size=32, verbose=False, **{option: False}).retrofit_report
+        assert "strides" not in report.changed
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_the_start_is_gradual_only_where_the_last_layer_is_kept(is_new):
+    trained = RaNet(load_model("ra_wrn_tiny.digits").spec.replace(activation="relu"))
+    start_from(trained, "ra_wrn_tiny.digits")
+    if is_new:
+        trained.reset_classifier(3)
+    model = retrofit(trained, stem=False, verbose=False)
+    assert relaxation(model) == is_new and model.retrofit_report.keeps_function != is_new
+    assert model.state_dict().keys() == retrofit(trained, stem=False, gradual=True).state_dict().keys()
+
+
+def test_weights_do_not_load_into_other_strides():
+    def network(**options):
+        return retrofit(torchvision.models.resnet18(num_classes=2), se_ratio=None, verbose=False, **options)
+
+    small, large = network(input_size=32), network()
+    for name, model in {"small": small, "large": large}.items():
+        export_model(model, name)
+    load_model("small", into=small)
+    with pytest.raises(InputError, match="Pass input_size"):
+        load_model("small", into=large)
+    with pytest.raises(InputError, match="Pass strides=False"):
+        load_model("large", into=small)

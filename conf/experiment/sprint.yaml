@@ -1,0 +1,22 @@
+# @package _global_
+defaults:
+  - override /data: folder
+  - override /model: sized
+  - override /method: sprint
+  - override /optimizer: muon
+  - override /schedule: linear
+
+recipe:
+  source: Our own, for the most robust accuracy from little training, on any data.
+  published: null
+  assumed: null
+
+data:
+  batch_size: 64
+  crop_padding: auto
+  pad_mode: reflect
+method:
+  eps_warmup_epochs: 40%
+trainer:
+  precision: auto
+  max_epochs: null
