@@ -98,7 +98,8 @@ def _train(options: argparse.Namespace) -> None:
     examples:
       ra train data=digits method=sat eps=0.15
       ra train data=folder data.root=DIR model=ra_wrn28_10 method=trades eps=8/255 trainer.devices=2
-      ra train experiment=cifar10_sat data.root=DIR model=timm model.name=resnet18
+      ra train experiment=sprint data.root=DIR
+      ra train data=folder data.root=DIR data.size=32 model=timm model.name=resnet18.a1_in1k
       ra train -m model.activation=relu,silu seed=0,1,2 output_dir=SWEEP
       ra train -m ablation=roadmap scale=laptop --dry-run
     """

@@ -166,7 +166,7 @@ def settle(values: Values, command: Command, sweep: Path | None = None) -> Settl
         return Settled(_as_begun(values, kept, read_config(begun.config)), is_former=True)
 
     tuned, hydras_choices = Values(), layers.chosen
-    if _starts_trained(values):
+    if not published_figures(values) and _starts_trained(values):
         choices, tuned = _fine_tuning(layers, values["norm"])
         layers = Layers.of(overrides := [*choices, *overrides], config_dir)
     layers, misfits = layers.without_misfits()

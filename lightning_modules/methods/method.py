@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
@@ -352,6 +353,8 @@ class Method(saving.RecordsArguments, Optimization):
             raise InputError(self._arguments.unknown)
         self._teachers.check(self)
         super().on_fit_start()
+        if isinstance(data := self.trainer.datamodule, ImageData):  # type: ignore[attr-defined]
+            rank_zero_info(f"Augmentation: {data.augmentation.describe()}")
         self._overflows = None
         if not self.model.training:  # `load_model` returns eval mode, and Lightning would leave that on.
             self.model.train()

@@ -9,6 +9,7 @@ import torch
 from lightning import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_info
 from timm.scheduler.scheduler import Scheduler as TimmScheduler
 from torch import Tensor, nn
 
@@ -156,6 +157,10 @@ class Optimization(LightningModule):
             self._regroup(self._built, resumed)
             if self._rates:  # An override of configure_optimizers, or Tuner, may have changed the groups.
                 self._rates = ScheduledRates(self._built, self._rates.schedule)
+        if trainer.optimizers and trainer.ckpt_path is None:
+            names = " and ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
+            start = " The network starts from trained weights." * self.fine_tunes
+            rank_zero_info(f"Optimiser: {names}, lr {self._highest_rate()}.{start}")
 
     def _check_choices(self) -> None:
         """Refuse an optimiser, schedule or rate that was asked for and would not run."""
@@ -318,7 +323,7 @@ class Optimization(LightningModule):
         return record
 
     def _resume_optimizer(self, record: dict[str, Any], states: list[dict[str, Any]]) -> None:
-        self._follow_start(record.get("fine_tunes", False))
+        self._follow_start(record["fine_tunes"])
         self._has_started = True
         if record["is_lr_assigned"] and self._lr_in_force() is None:
             own = getattr(self, "lr", None)  # `load_from_checkpoint` has passed it to the constructor.

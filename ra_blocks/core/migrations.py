@@ -144,9 +144,13 @@ def method_of_0_1(header: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]
 
 
 def migrate_training_state(checkpoint: Mapping[str, Any], key: str, header: str) -> dict[str, Any]:
-    """Releases 0.1 and 0.2 trained no auxiliary head, and in 0.2 any attribute `lr` was the rate."""
+    """Releases 0.1 and 0.2 trained no auxiliary head, and had no defaults for trained weights.
+
+    In 0.2, any attribute `lr` was the rate.
+    """
     is_from_0_2 = "method" in checkpoint.get(header, {}) and "hyper_parameters" in checkpoint
-    return checkpoint.get(key) or {"auxiliary_weight": 0.0, "is_lr_assigned": is_from_0_2}
+    former = {"auxiliary_weight": 0.0, "is_lr_assigned": is_from_0_2, "fine_tunes": False}
+    return former | (checkpoint.get(key) or {})
 
 
 def migrate_best_checkpoint_state(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -168,9 +168,13 @@ def is_trained(model: nn.Module) -> bool:
 
     A new norm layer has one value for all channels in its bias, or in its weight if it has no bias.
     """
-    norms = (module for module in model.modules() if "Norm" in type(module).__name__)
-    shown = [held[-1] for norm in norms if (held := list(norm.parameters(recurse=False)))]
-    learned = sum(not (is_lazy(each) or each.is_meta) and bool(each.amin() < each.amax()) for each in shown)
+    held = [
+        [p for name, p in module.named_parameters(recurse=False) if name in ("weight", "bias")]
+        for module in model.modules()
+        if "Norm" in type(module).__name__
+    ]
+    shown = [own[-1] for own in held if own and not is_lazy(own[0]) and own[0].dim() == 1]
+    learned = sum(not each.is_meta and bool(each.amin() < each.amax()) for each in shown)
     return 2 * learned > len(shown) or any(_LOADED in vars(module) for module in model.modules())
 
 

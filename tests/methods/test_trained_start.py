@@ -10,6 +10,7 @@ from support import METHODS, TINY, fit, same_tensors, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_modules import FastAT
+from lightning_modules.data import ImageData
 from lightning_modules.methods import Optimizer
 from ra_blocks import InputError, RaNet, load_model
 from ra_blocks.models.weights import is_trained
@@ -43,6 +44,21 @@ def test_a_network_is_trained_after_an_update_and_not_after_a_pass(name):
     loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert is_trained(model)
+
+
+def test_statistics_that_are_kept_as_parameters_are_not_learned():
+    class Normalize(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.std = torch.nn.Parameter(torch.tensor([0.2, 0.3, 0.4]), requires_grad=False)
+
+    assert not is_trained(torch.nn.Sequential(Normalize(), smooth_mlp()))
+
+
+def test_a_fit_says_what_it_trains_with(digits, caplog):
+    with caplog.at_level("INFO"):
+        fit(FastAT(shipped()), ImageData(digits, train_size=16, val_size=4))
+    assert "Optimiser: ScaledAdamW, lr 0.002" in caplog.text and "Augmentation: none" in caplog.text
 
 
 def test_loaded_weights_are_trained_without_norm_layers():

@@ -34,7 +34,7 @@ from ra_blocks import (
 )
 from ra_blocks.models.loading import HEADER, header
 
-MANUAL = re.findall(r"```python\n(.*?)```", (ROOT / "docs/weights.md").read_text(), re.DOTALL)[1]
+MANUAL = re.findall(r"```python\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)[0]
 SHORT = [word for word in QUICK if word not in TINY_MODEL]
 IMAGES = random_images(5, 1, 8, 8)
 
@@ -61,7 +61,7 @@ def assert_computes(file, model, images=IMAGES):
 
 
 def manual():
-    exec(MANUAL, names := {})
+    exec(MANUAL, names := {"__name__": "predict"})
     return names
 
 
