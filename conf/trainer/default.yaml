@@ -1,5 +1,5 @@
 # Passed to Lightning's Trainer. Add others as +trainer.NAME=VALUE.
-max_epochs: 20  # null is as many as show about 50,000 images, from 1 to 15.
+max_epochs: 20  # null is enough for max_steps, or else as many as show about 50,000 images, from 1 to 15.
 max_steps: -1
 accelerator: auto
 devices: 1

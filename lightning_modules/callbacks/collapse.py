@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,9 +43,9 @@ class _State:
 
     Attributes:
         best: The highest robust accuracy in a validation.
-        sound: The `step`, the `robust` accuracy and the `weights` when the network was last found sound.
+        sound: The `step`, `eps`, `robust` accuracy and the `weights` when the network was last found sound.
         until: The epoch, which can be fractional, up to which the attack takes more steps.
-        probed: What the batches of an unfinished probe have counted.
+        probed: For each batch of an unfinished probe, how many images withstood each attack, and the labels.
     """
 
     best: float = 0.0
@@ -61,9 +62,9 @@ def _learned(network: nn.Module) -> dict[str, Tensor]:
     return {uncompiled_name(name): each.detach() for name, each in (*network.named_parameters(), *statistics)}
 
 
-def _majority(labels: Tensor) -> int:
-    """How many of the images a network can get right with no regard to them."""
-    return int(labels.bincount().max()) if len(labels) else 0
+def _chance(labels: Sequence[int]) -> float:
+    """The accuracy that a network can reach with no regard to the images."""
+    return max(Counter(labels).values(), default=0) / max(len(labels), 1)
 
 
 class CollapseGuard(Callback):
@@ -85,7 +86,8 @@ class CollapseGuard(Callback):
             be under `drop`, so a fall to a third of a best above half of `drop` counts too. The first gap
             to a single step must be twice `drop`.
         samples: How many images the first and the last sign are sought on. With under 32, they are not.
-        recover: Whether to change the training. Otherwise, a collapse only sets `message`.
+        recover: Whether to change the training of a single-step method. Otherwise, a collapse only sets
+            `message`.
 
     Examples:
         >>> import lightning, timm, torch
@@ -143,6 +145,11 @@ class CollapseGuard(Callback):
     def _has_fallen(self, before: float, now: float) -> bool:
         return before - now > self.drop or (before > self.drop / 2 and now < before / 3)
 
+    def _sound_accuracy(self, eps: float) -> float:
+        """Having been robust at a much smaller budget, early in a warm-up, does not count."""
+        sound = self._state.sound
+        return sound["robust"] if sound and sound["eps"] >= 0.8 * eps else 0.0
+
     # Within an epoch.
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Method, batch: Any, batch_idx: int) -> None:
@@ -162,21 +169,24 @@ class CollapseGuard(Callback):
         images, labels = pl_module.unpack(batch)
         self._batch_size = wanted = math.ceil(self.samples / trainer.world_size)
         images, labels = images[:wanted], top_class(as_labels(labels))[:wanted]
-        one_step = PGD(eps, norm=pl_module.norm, steps=1, step_size=eps)
-        many_steps = PGD(eps, norm=pl_module.norm, steps=10, loss="cw", early_stop=True)
-        own = [self._count_robust(pl_module, pl_module.model, images, labels, [one_step])]
-        own += [self._count_robust(pl_module, pl_module.model, images, labels, [many_steps])]
-        state.probed += from_each_process(trainer, [len(labels), _majority(labels), *own])
-        count, *counts = map(sum, zip(*state.probed, strict=True))
-        if count < self.samples:
+        attacks = (
+            PGD(eps, norm=pl_module.norm, steps=1, step_size=eps),
+            PGD(eps, norm=pl_module.norm, steps=10, loss="cw", early_stop=True),
+        )
+        own = [self._count_robust(pl_module, pl_module.model, images, labels, [a]) for a in attacks]
+        state.probed += from_each_process(trainer, [*own, *labels.tolist()])
+        seen = [label for row in state.probed for label in row[2:]]
+        if len(seen) < self.samples:
             return
+        apparent, robust = (sum(row[column] for row in state.probed) / len(seen) for column in (0, 1))
         state.probed, state.next_probe = [], trainer.global_step + _UPDATES_BETWEEN_PROBES
-        chance, apparent, robust = (each / count for each in counts)
         if apparent - robust > (self.drop if state.events else 2 * self.drop):
             sign = f"accuracy is {apparent:.1%} under one step and only {robust:.1%} under PGD-10"
-            has_fallen = self._has_fallen(state.sound["robust"] if state.sound else 0, robust)
-            self._respond(trainer, pl_module, f"on {count} training images, {sign}", has_fallen=has_fallen)
-        elif apparent - robust <= self.drop and robust > chance:
+            has_fallen = self._has_fallen(self._sound_accuracy(eps), robust)
+            self._respond(
+                trainer, pl_module, f"on {len(seen)} training images, {sign}", has_fallen=has_fallen
+            )
+        elif apparent - robust <= self.drop and robust > _chance(seen):
             self._keep(trainer, pl_module, robust)
 
     # After a validation.
@@ -212,10 +222,8 @@ class CollapseGuard(Callback):
         if not (pl_module.attack_metrics.has_batches and self._follows_training(trainer, pl_module)):
             return
         images, labels = map(torch.cat, zip(*sampled, strict=True)) if sampled else [torch.empty(0)] * 2
-        count, most = map(
-            sum, zip(*from_each_process(trainer, (len(labels), _majority(labels))), strict=True)
-        )
-        self._chance = most / max(count, 1)
+        seen = [label for part in from_each_process(trainer, labels.tolist()) for label in part]
+        count, self._chance = len(seen), _chance(seen)
         if pl_module.current_eps < pl_module.eps or pl_module.recovery_steps or count < _FEWEST_IMAGES:
             return
 
@@ -249,7 +257,8 @@ class CollapseGuard(Callback):
             return
         state, robust = self._state, float(trainer.callback_metrics["val_robust_accuracy"])
         single_step = float(pl_module.running_mean("train_accuracy").compute())
-        has_fallen, sign = self._has_fallen(state.best, robust), self._gap
+        before = max(state.best, self._sound_accuracy(pl_module.eps) if self._gap else 0)
+        has_fallen, sign = self._has_fallen(before, robust), self._gap
         if sign is None and has_fallen and single_step - robust > self.drop:
             sign = (
                 f"multi-step accuracy fell from {state.best:.1%} to {robust:.1%}, "
@@ -267,7 +276,12 @@ class CollapseGuard(Callback):
     def _keep(self, trainer: Trainer, method: Method, robust: float) -> None:
         kept = _learned(method.model) if self.recover else {}
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in kept.items()}
-        self._state.sound = {"step": trainer.global_step, "robust": robust, "weights": weights}
+        self._state.sound = {
+            "step": trainer.global_step,
+            "eps": method.current_eps,
+            "robust": robust,
+            "weights": weights,
+        }
 
     def _go_back(self, method: Method, weights: dict[str, Tensor]) -> None:
         if average := average_of(method, method.model):
@@ -280,18 +294,22 @@ class CollapseGuard(Callback):
 
     def _respond(self, trainer: Trainer, method: Method, sign: str, *, has_fallen: bool) -> None:
         state, (epoch, epochs) = self._state, position(trainer, batches_begun(trainer))
-        if epoch <= state.until or not (self.recover or (has_fallen and state.message is None)):
+        recovers = self.recover and method.is_single_step
+        if (state.events and epoch <= state.until) or not (
+            recovers or (has_fallen and state.message is None)
+        ):
             return
         what = "Training collapsed" if has_fallen else "One step did not make the network robust"
         note = f"{what} in epoch {trainer.current_epoch + 1}: {sign}."
         if has_fallen:
             state.message = note
-        if self.recover:
+        if recovers:
             if has_fallen and state.sound:
                 self._go_back(method, state.sound["weights"])
                 note += f" The weights went back to those of step {state.sound['step']}."
             span = _FIRST_RECOVERY * epochs if epochs < math.inf else 1
-            state.until = math.inf if state.events else epoch + span
+            is_blind = math.isinf(trainer.num_training_batches)  # Then only whole epochs are counted.
+            state.until = math.inf if state.events else epoch + span + is_blind
             if epoch < epochs:
                 until = "from now on" if state.until >= epochs else f"for {span:.3g} epoch(s)"
                 note += f" The attack takes {_RECOVERY_STEPS} steps {until}."

@@ -66,13 +66,11 @@ from ra_blocks.models.loading import SavedModel, read_saved_model
 from ra_blocks.models.network import RaNet
 from ra_blocks.models.spec import STEMS, saved_spec
 from ra_blocks.models.timm_classifier import TimmClassifier
-from ra_blocks.models.weights import is_trained
 from ra_blocks.records.export import preprocessing_of
 
 _STEPPING_KEYS = ("interval", "frequency", "monitor")
 """The keys of a torch scheduler's config that say when Lightning steps it."""
 _IMAGES_SHOWN, _MOST_EPOCHS = 50_000, 15
-"""These decide the length of a run whose `max_epochs` is null."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +114,7 @@ class Job:
 
     @property
     def planned_epochs(self) -> float:
-        trainer = self.config.trainer
-        return _planned_epochs(trainer, self.data, trainer.epochs, trainer.max_steps)
+        return _planned_epochs(self.config.trainer, self.data)
 
 
 def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: RunData | None = None) -> Job:
@@ -142,11 +139,8 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     run_data = run_data or read_data(source, config.seed, listed, placement, trained)
     data = run_data.module
     if config.trainer.max_epochs is None:
-        epochs = min(max(round(_IMAGES_SHOWN / len(data.train_split)), 1), _MOST_EPOCHS)
-        config = config.with_trainer(max_epochs=epochs)
-    source.fit_crops(
-        data, _planned_epochs(config.trainer, data, config.trainer.epochs, config.trainer.max_steps)
-    )
+        config = config.with_trainer(max_epochs=_open_epochs(config.trainer, data))
+    source.fit_crops(data, _planned_epochs(config.trainer, data))
     _check_batches(config.trainer, data, placement)
     shortened = (
         previous.record.get("found", {}).get("shortened", {}) if previous else _shortened(config, data)
@@ -159,9 +153,7 @@ def build(config: TrainConfig, callbacks: Sequence[Callback] = (), run_data: Run
     if config.is_former:  # A further job of an older sweep is trained as the others were.
         method.strict_settings = False
     if method.strict_settings and not previous:
-        method.check_run(
-            _planned_epochs(config.trainer, data, config.trainer.epochs, config.trainer.max_steps)
-        )
+        method.check_run(_planned_epochs(config.trainer, data))
     method.check_training_data(data)
     ours = _build_callbacks(config, method, data, placement, previous, callbacks)
     loggers = _build_loggers(config)
@@ -193,23 +185,33 @@ def _check_batches(trainer: TrainerConfig, data: ImageData, placement: Placement
             raise InputError(f"trainer.{key}={limit} of {count} batch(es) is less than one. Raise it.")
 
 
-def _planned_epochs(trainer: TrainerConfig, data: ImageData, epochs: float, steps: int) -> float:
-    """How long a run is that ends after so many `epochs` or `steps`."""
+def _planned_epochs(
+    trainer: TrainerConfig, data: ImageData, length: tuple[float, int] | None = None
+) -> float:
+    """How long a run is that ends after the epochs or the steps of `length`, or else after its own."""
+    epochs, steps = length or (trainer.epochs, trainer.max_steps)
     updates = (math.floor if data.drop_last else math.ceil)(len(data.train_split) / data.batch_size)
     limit, parts = trainer.limit_train_batches or 1.0, trainer.accumulate_grad_batches
     batches = min(limit if isinstance(limit, int) else int(limit * updates * parts), updates * parts)
     return min(epochs, steps / max(math.ceil(batches / parts), 1)) if steps > 0 else epochs
 
 
+def _open_epochs(trainer: TrainerConfig, data: ImageData) -> int:
+    """Those of a run whose `max_epochs` is null."""
+    if trainer.max_steps > 0:
+        return math.ceil(_planned_epochs(trainer, data, (math.inf, trainer.max_steps)))
+    return min(max(round(_IMAGES_SHOWN / len(data.train_split)), 1), _MOST_EPOCHS)
+
+
 def _shortened(config: TrainConfig, data: ImageData) -> Values:
     """The method's positions that a file gave for a longer run, at the same fractions of this one."""
     trainer, changes = config.trainer, {}
-    planned = _planned_epochs(trainer, data, trainer.epochs, trainer.max_steps)
+    planned = _planned_epochs(trainer, data)
     for key, (epochs, steps) in config.lengths.items():
         position = config.method.get(name := key.removeprefix("method."))
         if not (position and all(isinstance(number, int | float) for number in (position, epochs, steps))):
             continue
-        if planned < (meant := _planned_epochs(trainer, data, epochs, steps)):
+        if planned < (meant := _planned_epochs(trainer, data, (epochs, steps))):
             scaled = position * planned / meant
             changes[name] = math.floor(scaled) if name == "awp_start_epoch" else scaled
     return changes
@@ -239,7 +241,7 @@ def build_model(
         # With `init_from`, the initial weights are compared with those on record, so they must be the same.
         begun = described if described and described["kind"] == "timm" and not loads else None
         model = config.model.build(pretrained=False, any_size=bool(sizes), begun=begun, **fitting)
-        if isinstance(model, TimmClassifier) and model.has_dropped_classifier and not config.is_former:
+        if isinstance(model, TimmClassifier) and model.has_dropped_classifier and config.fine_tunes:
             zero_classifier(model)
 
     # Weights go into the network that they were trained in: before the retrofit, unless they have had one.
@@ -265,7 +267,7 @@ def build_model(
 
 
 def _start_from(config: TrainConfig, model: nn.Module, saved: SavedModel) -> str:
-    if FRESH in (adapted := start_from(model, saved)) and not config.is_former:
+    if FRESH in (adapted := start_from(model, saved)) and config.fine_tunes:
         zero_classifier(model)
     return adapted
 
@@ -291,7 +293,7 @@ def _retrofitted(
         apply_edits(model.network, edits[len(edits_of(model.network)) :])
         return model
     size = described.get("input_size") if saved else cast(Any, model.network).pretrained_cfg["input_size"][1:]
-    if not is_trained(model) or not size or min(size) <= min(shape[1:]):
+    if not config.fine_tunes or config.variant or not size or min(size) <= min(shape[1:]):
         return model
     fitted = RetrofitConfig().apply(model, shape)
     keeps_stem = not any(isinstance(layer, OverlappingPatches) for layer in fitted.modules())

@@ -223,13 +223,14 @@ class TrainConfig(Section):
         values: The config as it was composed, with any keys of the user's own.
         command: What would be typed to run this job alone.
         sweep: The folder of the sweep or search that the job belongs to.
-        is_former, lengths: See `Settled`.
+        is_former, fine_tunes, lengths: See `Settled`.
     """
 
     values: Values
     command: InstanceOf[Command]
     sweep: Path | None
     is_former: bool
+    fine_tunes: bool
     lengths: Values
 
     output_dir: Text | None = None
@@ -263,7 +264,11 @@ class TrainConfig(Section):
         settled = settle(values, command, sweep)
         values = settled.values
         origin = {"values": values, "command": command, "sweep": sweep}
-        origin |= {"is_former": settled.is_former, "lengths": settled.lengths}
+        origin |= {
+            "is_former": settled.is_former,
+            "fine_tunes": settled.fine_tunes,
+            "lengths": settled.lengths,
+        }
         keys = [key for key in cls.model_fields if key not in origin]
         known = [*keys, "scale", "recipe"]
         # Other keys may be the user's own, to interpolate from.

@@ -39,7 +39,7 @@ LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 
 _FOR_ANY_METHOD = (*IN_EPOCHS, "method.awp_gamma")
 _FINE_TUNING = {
-    "method.eps_warmup_epochs": FINE_TUNING_WARMUP,
+    "method.eps_warmup_epochs": f"{FINE_TUNING_WARMUP:.0%}",
     "data.batch_size": 64,
     "data.pad_mode": "reflect",
     "trainer.precision": "auto",
@@ -144,12 +144,14 @@ class Settled:
 
     Attributes:
         is_former: Whether it belongs to work that an earlier release began, whose defaults it keeps.
+        fine_tunes: Whether it takes the defaults for trained weights. Our recipes and papers' take none.
         lengths: For each key of `IN_EPOCHS` that a file sets, the `LENGTHS` that it was given with.
         refusals: Why it cannot be trained. Its config can be shown all the same.
     """
 
     values: Values
     is_former: bool = False
+    fine_tunes: bool = False
     lengths: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     refusals: Sequence[str] = ()
 
@@ -166,7 +168,8 @@ def settle(values: Values, command: Command, sweep: Path | None = None) -> Settl
         return Settled(_as_begun(values, kept, read_config(begun.config)), is_former=True)
 
     tuned, hydras_choices = Values(), layers.chosen
-    if not published_figures(values) and _starts_trained(values):
+    is_ours = any(layer.is_ours and "recipe.source" in layer.keys for layer in layers.layers)
+    if fine_tunes := not (is_ours or published_figures(values)) and _starts_trained(values):
         choices, tuned = _fine_tuning(layers, values["norm"])
         layers = Layers.of(overrides := [*choices, *overrides], config_dir)
     layers, misfits = layers.without_misfits()
@@ -184,7 +187,7 @@ def settle(values: Values, command: Command, sweep: Path | None = None) -> Settl
         *_budgets_of_other_norms(values, layers),
         *([] if is_search else _open_network(values, layers)),
     ]
-    return Settled(values, lengths=_lengths(layers), refusals=refusals)
+    return Settled(values, fine_tunes=fine_tunes, lengths=_lengths(layers), refusals=refusals)
 
 
 def first_values(command: Command) -> Values:
@@ -257,8 +260,6 @@ def _fine_tuning(layers: Layers, norm: str) -> tuple[list[str], Values]:
     """The choices of groups and the values for trained weights, where no recipe or user has set others."""
     said = [layer for layer in layers.layers if layer.chosen or not layer.is_ours]
     keys = {key for layer in said for key in (*layer.keys, *layer.chosen)}
-    if any(layer.is_ours and "recipe.source" in layer.keys for layer in layers.layers):
-        return [], {}  # Each of our recipes is whole as it is.
     choices, tuned = [], dict(_FINE_TUNING)
     # Keys that the default alone has, such as `optimizer.nesterov` or `method.steps`, choose that.
     if not keys & {"optimizer", "optimizer.name", "optimizer._target_", "optimizer.nesterov"}:

@@ -279,7 +279,7 @@ def _announce(job: Job) -> None:
         f"batch {data.batch_size} on {job.placement.world_size} × {job.placement.accelerator}"
         + (f" in {precision}" if "16" in (precision := str(config.trainer.precision)) else "")
     )
-    if warmup := method.warmup_in(job.planned_epochs):
+    if not previous and (warmup := method.warmup_in(job.planned_epochs)):
         say(f"  The budget rises over {warmup:.3g} epoch(s)")
     if method.awp_gamma:
         say(f"  AWP starts after {method.awp_start_epoch} epoch(s)")

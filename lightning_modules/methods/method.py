@@ -53,7 +53,7 @@ from ra_blocks.models.weights import named_as
 
 _BATCHES_BETWEEN_GPU_CHECKS = 32  # Each check makes the host wait until the GPU has caught up.
 _ENDLESS = 1000  # The epochs that Lightning gives a trainer that was told no end.
-FINE_TUNING_WARMUP = "40%"
+FINE_TUNING_WARMUP = 0.4
 TRAIN_METRICS = ("train_loss", "train_accuracy")
 LOGGED = (*TRAIN_METRICS, "lr", "val_clean_accuracy", "val_robust_accuracy")
 
@@ -188,6 +188,8 @@ class Method(saving.RecordsArguments, Optimization):
         self._head_check = HeadCheck()
         self._overflows: Overflows | None = None
         self._step_rate: float | None = None
+        self._first_length: float | None = None
+        """The epochs that the run was begun with. Making it longer must not take its budget down again."""
         self._choose_optimizer(optimizer, schedule, lr)
         self._arguments.complete(model, drawn_seed=self.seed if seed is None else None)
         self._shown = {"eps": self.eps, "norm": self.norm} | self._arguments.of_our_class()
@@ -224,7 +226,10 @@ class Method(saving.RecordsArguments, Optimization):
         return as_logits(output), self.auxiliary_weight * sum(losses)
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float, generator: torch.Generator) -> Tensor:
-        """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`."""
+        """The pixels to train on: `images` with `labels`, attacked at `eps` with noise from `generator`.
+
+        An override in a single-step method should call this one while `recovery_steps` is above 0.
+        """
         attack = self.adversary(eps)
         if self.recovery_steps:
             mode = getattr(self, "batchnorm", "eval")
@@ -252,8 +257,8 @@ class Method(saving.RecordsArguments, Optimization):
         """The epochs over which the budget rises in a run of so many `epochs`. An endless one counts as 1."""
         share = self._warmup_share
         if share is None:
-            share = _parse_warmup(FINE_TUNING_WARMUP)[1] if self.fine_tunes else 0
-        return self.eps_warmup_epochs or (share or 0) * (1 if epochs in (_ENDLESS, math.inf) else epochs)
+            share, epochs = FINE_TUNING_WARMUP * self.fine_tunes, math.inf if epochs == _ENDLESS else epochs
+        return self.eps_warmup_epochs or share * (1 if math.isinf(epochs) else epochs)
 
     def check_run(self, epochs: float) -> None:
         """Refuse what would have no effect in a new run of so many `epochs`. It is called before training."""
@@ -373,8 +378,10 @@ class Method(saving.RecordsArguments, Optimization):
             self._overflows = Overflows(self.model, self.device)
 
         epoch, epochs = position(self.trainer, batch_index)
+        if self._first_length is None or not self.trainer.global_step:
+            self._first_length = epochs
         is_lost = math.isinf(self.trainer.num_training_batches) and self.trainer.max_steps <= 0
-        warmup = self.eps_warmup_epochs if is_lost else self.warmup_in(epochs)
+        warmup = self.eps_warmup_epochs if is_lost else self.warmup_in(self._first_length)
         self.current_eps = self.eps * (min(epoch / warmup, 1) if warmup else 1)
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         generator = seeded_generator(*stream, device=images.device if images.is_cuda else "cpu")
@@ -491,7 +498,10 @@ class Method(saving.RecordsArguments, Optimization):
         described["method"] = self._arguments.describe(self, self.model, tuned_lr=self._assigned_lr)
         checkpoint.setdefault(HEADER, {}).update(saving.data_details(self.trainer) | described)
         saving.save_normalisation(checkpoint, self.model, self.loader_statistics)
-        checkpoint[saving.TRAINING] = self._optimizer_record() | {"auxiliary_weight": self.auxiliary_weight}
+        checkpoint[saving.TRAINING] = self._optimizer_record() | {
+            "auxiliary_weight": self.auxiliary_weight,
+            "first_length": self._first_length,
+        }
         self._teachers.leave_out(checkpoint, self, self.model)
         if average := moving_average.average_of(self, self.model):
             average.save_into(checkpoint, self, self.model)
@@ -502,7 +512,7 @@ class Method(saving.RecordsArguments, Optimization):
         record = migrate_training_state(checkpoint, saving.TRAINING, HEADER)
         self._resume_optimizer(record, checkpoint.get("optimizer_states", []))
         if internals.is_fitting(self):
-            self.auxiliary_weight = record["auxiliary_weight"]
+            self.auxiliary_weight, self._first_length = record["auxiliary_weight"], record.get("first_length")
         elif internals.attached_trainer(self):
             checkpoint["state_dict"] = saving.averaged_state(checkpoint)
         saving.restore_normalisation(checkpoint, self.model)

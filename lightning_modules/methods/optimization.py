@@ -42,6 +42,10 @@ FINE_TUNING_OPTIMIZER = "scaled_adamw"
 _CONSTANT = StepSchedule(milestones=())
 
 
+def _default_optimizer(fine_tunes: bool) -> OptimizerChoice:
+    return Optimizer(name=FINE_TUNING_OPTIMIZER if fine_tunes else "sgd")
+
+
 def _has_own_optimizers(module: nn.Module, base: type[LightningModule]) -> bool:
     return isinstance(module, LightningModule) and (
         type(module).configure_optimizers is not base.configure_optimizers
@@ -65,7 +69,9 @@ class Optimization(LightningModule):
         check_schedule(schedule)
         choices = {"optimizer": optimizer, "schedule": schedule}
         self._chosen = {name: choice for name, choice in choices.items() if choice is not None}
-        self._follow_start(is_trained(self.model))
+        self.fine_tunes = is_trained(self.model)
+        """Whether the run begins from trained weights, which decides the defaults."""
+        self.optimizer_settings = _default_optimizer(self.fine_tunes) if optimizer is None else optimizer
         self._has_started = False
         is_ours = isinstance(self.optimizer_settings, Optimizer)
         self.schedule = CosineSchedule() if schedule is None and is_ours else schedule
@@ -87,10 +93,9 @@ class Optimization(LightningModule):
         """Whether the first update is still to come, in a strict fit that is neither resumed nor Tuner's."""
 
     def _follow_start(self, fine_tunes: bool) -> None:
-        self.fine_tunes = fine_tunes
-        """Whether the run begins from trained weights, which decides the defaults."""
-        default = Optimizer(name=FINE_TUNING_OPTIMIZER if fine_tunes else "sgd")
-        self.optimizer_settings: OptimizerChoice = cast(Any, self._chosen.get("optimizer", default))
+        if "optimizer" not in self._chosen and self.optimizer_settings == _default_optimizer(self.fine_tunes):
+            self.optimizer_settings = _default_optimizer(fine_tunes)
+        self.fine_tunes, self._has_started = fine_tunes, True
 
     def _note_assignment(self, name: str, value: Any) -> None:
         """Call it from `__setattr__`, whose caller it looks at."""
@@ -105,7 +110,6 @@ class Optimization(LightningModule):
         self._resumed = {}  # Tuner loads a checkpoint, and then ends the fit.
         if stage == "fit" and not self._has_started:  # Weights may have been loaded since it was built.
             self._follow_start(is_trained(self.model))
-            self._has_started = True
 
     def configure_optimizers(self) -> Any:
         lr = self._lr_in_force()
@@ -167,7 +171,7 @@ class Optimization(LightningModule):
         name, lr = type(self).__name__, self._lr_in_force()
         if not self._uses_built_optimizer():
             # Those of `ra train`.
-            defaults = Optimizer(), Optimizer(name=FINE_TUNING_OPTIMIZER), CosineSchedule(), _CONSTANT
+            defaults = *map(_default_optimizer, (False, True)), CosineSchedule(), _CONSTANT
             unused = [key for key, choice in self._chosen.items() if choice not in defaults]
             rates = [group.get(key) for group in self._groups() for key in ("lr", "initial_lr", "max_lr")]
             if self._built:  # An override wraps it, which hides it from our schedules alone.
@@ -324,7 +328,6 @@ class Optimization(LightningModule):
 
     def _resume_optimizer(self, record: dict[str, Any], states: list[dict[str, Any]]) -> None:
         self._follow_start(record["fine_tunes"])
-        self._has_started = True
         if record["is_lr_assigned"] and self._lr_in_force() is None:
             own = getattr(self, "lr", None)  # `load_from_checkpoint` has passed it to the constructor.
             self._assigned_lr = record.get("lr", own) if internals.is_fitting(self) else own

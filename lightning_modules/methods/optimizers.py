@@ -158,7 +158,8 @@ class ScaledAdamW(torch.optim.Optimizer):
             for group in self.param_groups:
                 for weight in (p for p in group["params"] if p.grad is not None):
                     if "scale" not in (state := self.state[weight]):
-                        lengths = weight.flatten(1).norm(dim=1) if weight.dim() > 1 else torch.ones(1)
+                        has_filters = weight.dim() > 1 and len(weight) > 1  # A position embedding has none.
+                        lengths = weight.flatten(1).norm(dim=1) if has_filters else torch.ones(1)
                         state["scale"] = max(float(lengths.mean()), 1.0)
                     decay = group["weight_decay"] / state["scale"]
                     _step_adamw(self, [weight], group | {"weight_decay": decay}, state["scale"])

@@ -159,8 +159,9 @@ def migrate_best_checkpoint_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_guard_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The guard of releases 0.1 and 0.2 also kept its best epoch, for its message alone."""
-    return {key: value for key, value in state.items() if key != "best_epoch"}
+    """The guard of releases 0.1 and 0.2 stopped a run, which now goes on. It also kept the best epoch."""
+    message = state["message"] and state["message"].replace(" and was stopped", "")
+    return {key: value for key, value in state.items() if key != "best_epoch"} | {"message": message}
 
 
 def migrate_resuming_state(checkpoint: Mapping[str, Any], accumulated: int) -> dict[str, Any]:

@@ -70,25 +70,27 @@ def _end_layers(network: nn.Module, key: str) -> list[str]:
     return layers[:1] if key == "first_conv" else layers[-1:]
 
 
-def _classifier_weights(model: nn.Module) -> list[Any]:
+def _classifiers(model: nn.Module) -> list[Any]:
     network = model.network if type(model) is TimmClassifier else model
-    weights = [network.get_submodule(name).weight for name in _end_layers(network, "classifier")]
-    return [weight for weight in weights if not is_lazy(weight)]
+    layers = map(network.get_submodule, _end_layers(network, "classifier"))
+    return [layer for layer in layers if not is_lazy(layer.weight)]
+
+
+def _is_new(layer: Any) -> bool:
+    """PyTorch draws a layer's weights within these bounds, and timm gives its bias one value."""
+    is_level = layer.bias is not None and len(layer.bias) > 1 and layer.bias.amin() == layer.bias.amax()
+    return bool(is_level or layer.weight.abs().max() <= layer.weight[0].numel() ** -0.5)
 
 
 def has_new_classifier(model: nn.Module) -> bool:
-    """Whether a trained network's last layer lies within the bounds of PyTorch's initialisation.
-
-    Training takes some of a layer's weights beyond them.
-    """
-    weights = _classifier_weights(model) if is_trained(model) else []
-    return any(weight.abs().max() <= weight[0].numel() ** -0.5 for weight in weights)
+    """Whether the network is trained, and its last layer is not."""
+    return is_trained(model) and any(map(_is_new, _classifiers(model)))
 
 
 def zero_classifier(model: nn.Module) -> None:
     """A new last layer with random weights would send noise into the trained ones in the first updates."""
-    for weight in _classifier_weights(model):
-        nn.init.zeros_(weight)
+    for layer in _classifiers(model):
+        nn.init.zeros_(layer.weight)
 
 
 def _adapt_channels(network: nn.Module, weights: Weights) -> list[str]:

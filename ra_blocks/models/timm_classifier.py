@@ -119,7 +119,9 @@ class TimmClassifier(nn.Module):
             fit_statistics(cfg[key], channels) if given is None else check_statistics(key, given, channels)
             for key, given in (("mean", mean), ("std", std))
         )
-        self.has_dropped_classifier = pretrained and network.num_classes != cfg.get("num_classes")
+        self.has_dropped_classifier = (
+            pretrained and network.num_classes != cfg.get("num_classes") and not args.get("checkpoint_path")
+        )
         self.normalize = Normalize(mean, std)
         self.network = network
         self.in_chans, self.num_classes = channels, network.num_classes

@@ -88,6 +88,19 @@ def test_only_trained_weights_on_small_images_are_retrofitted_unasked(hub, typed
     assert network.fc.weight.any() == ("pretrained" in typed)
 
 
+@pytest.mark.parametrize("recipe", ["experiment=cifar10_finetune", "++recipe={published:{mine:{clean:99}}}"])
+def test_a_recipe_keeps_its_network(hub, recipe):
+    network = build(config_of(recipe, *hub, "data.size=32", "trainer.max_epochs=1")).model.network
+    assert not hasattr(network, "retrofit_edits") and network.fc.weight.any()
+
+
+def test_a_last_layer_that_a_file_supplies_is_kept(hub):
+    classes = len(build(config_of(*hub)).data.classes)
+    torch.save((mine := timm.create_model("test_resnet", num_classes=classes)).state_dict(), "mine.pt")
+    job = build(config_of(*hub, "+model.args.checkpoint_path=mine.pt"))
+    assert torch.equal(job.model.network.fc.weight, mine.fc.weight)
+
+
 def test_a_fine_tuned_run_says_so_resumes_and_is_trained_on(ra, hub):
     command = ["train", *hub, *SHORT[2:], "data.size=32"]
     said = ra(*command, "output_dir=run").out
@@ -125,7 +138,10 @@ def test_the_sprints_network_fits_the_images_and_classes(size, classes):
     assert cost(spec).macs < 2e9 or size[0] > 224
 
 
-@pytest.mark.parametrize(("typed", "epochs", "crops"), [([], 15, True), (["trainer.max_epochs=3"], 3, False)])
+@pytest.mark.parametrize(
+    ("typed", "epochs", "crops"),
+    [([], 15, True), (["trainer.max_epochs=3"], 3, False), (["trainer.max_steps=2100"], 100, True)],
+)
 def test_the_sprints_length_follows_the_data(typed, epochs, crops):
     job = build(config_of("experiment=sprint", "data=digits", *typed))
     assert job.trainer.max_epochs == epochs and ("crop" in job.data.augmentation.describe()) == crops

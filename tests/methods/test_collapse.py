@@ -10,11 +10,11 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from support import Then, fit, same_tensors, smooth_mlp
 from torch import nn
 
-from lightning_modules import FGSMPGI, FastAT, Natural
+from lightning_modules import FGSMPGI, SAT, FastAT, Natural
 from lightning_modules.callbacks import BestAndLast, CollapseGuard, TrainingCost, WeightAveraging
 from lightning_modules.data import ImageData
 from lightning_modules.methods import Optimizer
-from ra_blocks import Result, evaluate
+from ra_blocks import Result, evaluate, load_model
 from ra_blocks.attacks import FGSM, Attack
 
 
@@ -78,6 +78,28 @@ def test_a_collapse_goes_back_and_takes_more_steps_unless_it_is_only_marked(
     # A tenth of the run has five steps, of two passes each, in place of one.
     assert cost.passes == 256 * (10 * (5 if kind is FastAT else 8) + recover * 4 * 2)
     assert module.recovery_steps == 0
+
+
+def test_a_collapse_after_the_last_probe_of_a_short_run_is_undone(digits, trained, natural):
+    def turn(trainer, module, *_):
+        if trainer.global_step == 120:
+            module.model.load_state_dict(masked(natural))
+
+    sound, module = copy.deepcopy(trained.state_dict()), FastAT(trained, eps=0.17, optimizer=Optimizer(lr=0))
+    callbacks = [LambdaCallback(on_train_batch_end=turn), guard := CollapseGuard(), BestAndLast("c")]
+    fit(module, ImageData(digits, batch_size=10), callbacks=callbacks)
+    assert "collapsed in epoch 1" in guard.message
+    assert same_tensors(load_model("c/best.ckpt", into=smooth_mlp()).state_dict(), sound)
+
+
+def test_a_method_of_many_steps_keeps_its_attack(digits, natural):
+    (model := smooth_mlp()).load_state_dict(masked(natural))
+    fit(
+        SAT(model, eps=0.3, optimizer=Optimizer(lr=0)),
+        ImageData(digits),
+        callbacks=[guard := CollapseGuard()],
+    )
+    assert not guard.events
 
 
 def test_the_average_goes_back_too(digits, trained, natural):

@@ -87,6 +87,20 @@ def test_a_run_that_was_told_no_end_reaches_its_budget_in_its_first_epoch(loader
     assert method.current_eps == method.eps
 
 
+def test_a_longer_run_keeps_the_budget_that_it_had_reached(loader):
+    fit(FastAT(shipped()), loader).save_checkpoint("short.ckpt")
+    assert budgets(FastAT(shipped()), loader, max_epochs=4, ckpt_path="short.ckpt")[1] == [1] * 15
+    assert FastAT(shipped(), eps_warmup_epochs="40%").warmup_in(1000) == 400
+
+
+def test_scaled_adamw_takes_a_position_embedding_for_no_filter():
+    model = torch.nn.ParameterList([torch.ones(1, 197, 768)])
+    optimizer = Optimizer(name="scaled_adamw", lr=0.001, weight_decay=0).build(model)
+    model[0].sum().backward()
+    optimizer.step()
+    assert model[0].mean().item() == pytest.approx(0.999)
+
+
 def test_weights_that_are_loaded_after_the_method_is_built_count(loader):
     method = FastAT(timm.create_model("ra_wrn_tiny", in_chans=1))
     method.model.load_state_dict(shipped().state_dict())

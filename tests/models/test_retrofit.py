@@ -32,6 +32,7 @@ from ra_blocks import (
     start_from,
 )
 from ra_blocks.models.edits import relaxation
+from ra_blocks.models.fine_tuning import has_new_classifier
 
 SMALL_SWIN = {"img_size": 64, "window_size": 2, "embed_dim": 24, "depths": (2, 1, 1, 1)}
 SMALL_VIT = {
@@ -373,6 +374,16 @@ def test_the_start_is_gradual_only_where_the_last_layer_is_kept(is_new):
     model = retrofit(trained, stem=False, verbose=False)
     assert relaxation(model) == is_new and model.retrofit_report.keeps_function != is_new
     assert model.state_dict().keys() == retrofit(trained, stem=False, gradual=True).state_dict().keys()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_a_new_last_layer_is_known_in_each_family(name):
+    torch.save(timm.create_model(name).state_dict(), "weights.pt")
+    start_from(model := timm.create_model(name, num_classes=5), "weights.pt")
+    assert has_new_classifier(model)
+    model(torch.rand(2, *model.pretrained_cfg["input_size"]))[:, 0].sum().backward()
+    torch.optim.Adam(model.parameters(), 0.01).step()
+    assert not has_new_classifier(model)
 
 
 def test_weights_do_not_load_into_other_strides():
