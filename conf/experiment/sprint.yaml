@@ -17,6 +17,9 @@ data:
   pad_mode: reflect
 method:
   eps_warmup_epochs: 40%
+  label_smoothing: 0.2
+optimizer:
+  weight_decay: 0.2
 trainer:
   precision: auto
   max_epochs: null

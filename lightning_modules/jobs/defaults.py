@@ -265,6 +265,7 @@ def _fine_tuning(layers: Layers, norm: str) -> tuple[list[str], Values]:
     if not keys & {"optimizer", "optimizer.name", "optimizer._target_", "optimizer.nesterov"}:
         choices.append(f"optimizer={FINE_TUNING_OPTIMIZER}")
     if not any(is_under(key, ["method"]) for key in keys - {*_FOR_ANY_METHOD, "method.label_smoothing"}):
+        tuned["method.label_smoothing"] = 0.2
         if norm == "Linf":
             choices.append("method=sprint")
         else:  # Single-step training is defined for Linf only.

@@ -17,7 +17,15 @@ from ra_blocks.core.arguments import check_bool, check_choice, check_number, som
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.squeeze_excite import hidden_width
-from ra_blocks.models.edits import Edit, OverlappingPatches, apply_edits, feature_entries, relax, relaxation
+from ra_blocks.models.edits import (
+    Edit,
+    OverlappingPatches,
+    apply_edits,
+    feature_entries,
+    relax,
+    relaxation,
+    unstrided,
+)
 from ra_blocks.models.fine_tuning import has_new_classifier
 from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.tracing import OTHER_KINKS, SMOOTH, Anatomy, Residual, Step, Trace, same_outputs, trace
@@ -437,7 +445,7 @@ def retrofit(
     report = RetrofitReport(tuple(traced.images.shape[1:]))
     if stem:
         is_patched = Anatomy(traced).patch_size  # Patches have no halving to take out until they overlap.
-        if is_patched or not (strides and _is_shrunk(traced)):
+        if is_patched or not (unstrided(traced.model) or (strides and _is_shrunk(traced))):
             plans = _stem_plans(Anatomy(traced), activation or "gelu")
             traced = _apply(traced, plans, "stem", report, keeps_function=False)
         while strides and _is_shrunk(traced) and "strides" not in report.left:

@@ -77,9 +77,10 @@ def _classifiers(model: nn.Module) -> list[Any]:
 
 
 def _is_new(layer: Any) -> bool:
-    """PyTorch draws a layer's weights within these bounds, and timm gives its bias one value."""
+    """PyTorch's new weights fill a range exactly, timm gives a new bias one value, and we start at zero."""
+    reach = float(layer.weight.detach().abs().max()) * layer.weight[0].numel() ** 0.5
     is_level = layer.bias is not None and len(layer.bias) > 1 and layer.bias.amin() == layer.bias.amax()
-    return bool(is_level or layer.weight.abs().max() <= layer.weight[0].numel() ** -0.5)
+    return reach == 0 or 0.9 < reach <= 1 or bool(is_level)
 
 
 def has_new_classifier(model: nn.Module) -> bool:

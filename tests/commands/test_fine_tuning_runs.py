@@ -47,6 +47,13 @@ def test_trained_weights_get_the_recipe_for_what_is_unset(typed, wanted):
     assert recipe_of(*TRAINED, *typed.split()) == wanted
 
 
+@pytest.mark.parametrize(
+    ("typed", "smoothing"), [([], 0.2), (["method.label_smoothing=0"], 0), (["method=mart"], 0)]
+)
+def test_labels_are_smoothed_where_no_loss_was_chosen(typed, smoothing):
+    assert config_of(*TRAINED, *typed).method["label_smoothing"] == smoothing
+
+
 def test_the_users_own_files_count_as_set_and_as_a_start():
     Path("own/experiment").mkdir(parents=True)
     Path("own/experiment/mine.yaml").write_text("# @package _global_\ndefaults: [override /optimizer: muon]")

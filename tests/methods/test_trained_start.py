@@ -56,7 +56,7 @@ def test_statistics_that_are_kept_as_parameters_are_not_learned():
 
 
 def test_a_fit_says_what_it_trains_with(digits, caplog):
-    with caplog.at_level("INFO"):
+    with caplog.at_level("INFO", "lightning.pytorch.utilities"):
         fit(FastAT(shipped()), ImageData(digits, train_size=16, val_size=4))
     assert "Optimiser: ScaledAdamW, lr 0.002" in caplog.text and "Augmentation: none" in caplog.text
 

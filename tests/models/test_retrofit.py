@@ -193,9 +193,9 @@ def test_exports_load_in_a_new_process_with_the_same_logits(tmp_path):
 import ra_blocks, timm, torch
 images, logits = torch.load("expected.pt")
 for name, expected in logits.items():
-    for model in (load_model(name), timm.create_model(f"local-dir:{name}", pretrained=True).eval()):
+    for model in (ra_blocks.load_model(name), timm.create_model(f"local-dir:{name}", pretrained=True).eval()):
         torch.testing.assert_close(model(images), expected)
-print(load_model("resnet18").act1)
+print(ra_blocks.load_model("resnet18").act1)
 """
     assert run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip() == "SiLU()"
 
