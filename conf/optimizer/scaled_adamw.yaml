@@ -1,5 +1,5 @@
 name: scaled_adamw  # For trained weights. Each weight's rate is multiplied by the length of its filters.
-lr: 2.0e-3
+lr: null  # 0.002 for a network with BatchNorm, and otherwise 0.0002.
 momentum: 0.9
 beta2: 0.95
 weight_decay: 0.05

@@ -22,7 +22,7 @@ _NARROWEST = 8
 _DEFAULTS = {
     "sgd": {"lr": 0.1, "weight_decay": 5e-4},
     "adamw": {"lr": 1e-3, "weight_decay": 0.05},
-    "scaled_adamw": {"lr": 2e-3, "weight_decay": 0.05},
+    "scaled_adamw": {"weight_decay": 0.05},
     "muon": {"lr": 0.04, "weight_decay": 0.05},
 }
 _IN_TORCH = {
@@ -202,8 +202,8 @@ class Optimizer:
         name: Such as `"sgd"`, `"adamw"` or `"lamb"`. Where torch and timm share a name, it means torch's.
             `"muon"` is Muon for the hidden convolutions and linear layers, and AdamW for all else.
             `"scaled_adamw"` multiplies each weight's rate by the length of its filters, for fine-tuning.
-        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW, 0.002 for the scaled one and 0.04 for Muon,
-            or else the optimiser's own default.
+        lr: The peak learning rate: 0.1 for SGD, 0.001 for AdamW and 0.04 for Muon, or else the optimiser's
+            own default. The scaled AdamW takes 0.002 for a network with BatchNorm, and otherwise 0.0002.
         momentum: The momentum of an optimiser that takes one, or AdamW's first beta.
         nesterov: Use Nesterov's momentum in SGD or Muon.
         beta2: AdamW's second beta.
@@ -256,6 +256,9 @@ class Optimizer:
 
         Where frozen parameters would need a group of their own, it comes last and is empty.
         """
+        if self.lr is None and self._kind() is ScaledAdamW:  # Only BatchNorm absorbs such long steps.
+            has_batchnorm = any(isinstance(each, nn.modules.batchnorm._NormBase) for each in model.modules())
+            return replace(self, lr=2e-3 if has_batchnorm else 2e-4).build(model)
         try:
             groups = self._groups(model)
             with trainable_only(model, without=()):

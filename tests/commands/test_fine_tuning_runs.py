@@ -27,16 +27,16 @@ def recipe_of(*typed, config_dir=None):
 @pytest.mark.parametrize(
     ("typed", "wanted"),
     [
-        ("", ("NFGSM", None, "40%", "scaled_adamw", 0.002)),
+        ("", ("NFGSM", None, "40%", "scaled_adamw", None)),
         ("model.pretrained=false", ("SAT", 10, 0, "sgd", 0.1)),
         (
             "model.pretrained=false init_from=ra_wrn_tiny.digits",
-            ("NFGSM", None, "40%", "scaled_adamw", 0.002),
+            ("NFGSM", None, "40%", "scaled_adamw", None),
         ),
-        ("norm=L2 eps=0.5", ("SAT", 3, "40%", "scaled_adamw", 0.002)),
-        ("method=trades", ("TRADES", 10, "40%", "scaled_adamw", 0.002)),
+        ("norm=L2 eps=0.5", ("SAT", 3, "40%", "scaled_adamw", None)),
+        ("method=trades", ("TRADES", 10, "40%", "scaled_adamw", None)),
         ("method.steps=2 optimizer.lr=0.003", ("SAT", 2, "40%", "scaled_adamw", 0.003)),
-        ("method.eps_warmup_epochs=0 method.label_smoothing=0.1", ("NFGSM", None, 0, "scaled_adamw", 0.002)),
+        ("method.eps_warmup_epochs=0 method.label_smoothing=0.1", ("NFGSM", None, 0, "scaled_adamw", None)),
         ("optimizer=sgd", ("NFGSM", None, "40%", "sgd", 0.1)),
         ("optimizer.nesterov=true", ("NFGSM", None, "40%", "sgd", 0.1)),
         ("optimizer.name=lamb", ("NFGSM", None, "40%", "lamb", None)),

@@ -93,6 +93,11 @@ def test_a_longer_run_keeps_the_budget_that_it_had_reached(loader):
     assert FastAT(shipped(), eps_warmup_epochs="40%").warmup_in(1000) == 400
 
 
+@pytest.mark.parametrize(("name", "lr"), [("test_resnet", 0.002), ("test_vit", 0.0002)])
+def test_the_rate_is_lower_without_batchnorm(name, lr):
+    assert Optimizer(name="scaled_adamw").build(timm.create_model(name)).param_groups[0]["lr"] == lr
+
+
 def test_scaled_adamw_takes_a_position_embedding_for_no_filter():
     model = torch.nn.ParameterList([torch.ones(1, 197, 768)])
     optimizer = Optimizer(name="scaled_adamw", lr=0.001, weight_decay=0).build(model)
