@@ -381,7 +381,7 @@ class Method(saving.RecordsArguments, Optimization):
         if self._first_length is None or not self.trainer.global_step:
             self._first_length = epochs
         is_lost = math.isinf(self.trainer.num_training_batches) and self.trainer.max_steps <= 0
-        warmup = self.eps_warmup_epochs if is_lost else self.warmup_in(self._first_length)
+        warmup = self.eps_warmup_epochs if is_lost else self.warmup_in(min(self._first_length, epochs))
         self.current_eps = self.eps * (min(epoch / warmup, 1) if warmup else 1)
         stream = (self.seed, "attack", self.current_epoch, batch_index, self.global_rank)
         generator = seeded_generator(*stream, device=images.device if images.is_cuda else "cpu")

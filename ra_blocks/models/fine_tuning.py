@@ -72,7 +72,7 @@ def _end_layers(network: nn.Module, key: str) -> list[str]:
 
 def _classifiers(model: nn.Module) -> list[Any]:
     network = model.network if type(model) is TimmClassifier else model
-    layers = map(network.get_submodule, _end_layers(network, "classifier"))
+    layers: Any = map(network.get_submodule, _end_layers(network, "classifier"))
     return [layer for layer in layers if not is_lazy(layer.weight)]
 
 
