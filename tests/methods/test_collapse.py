@@ -85,8 +85,8 @@ def test_a_collapse_after_the_last_probe_of_a_short_run_is_undone(digits, traine
         if trainer.global_step == 120:
             module.model.load_state_dict(masked(natural))
 
-    sound, module = copy.deepcopy(trained.state_dict()), FastAT(trained, eps=0.14, optimizer=Optimizer(lr=0))
-    callbacks = [LambdaCallback(on_train_batch_end=turn), guard := CollapseGuard(), BestAndLast("c")]
+    sound, module = copy.deepcopy(trained.state_dict()), FastAT(trained, eps=0.17, optimizer=Optimizer(lr=0))
+    callbacks = [LambdaCallback(on_train_batch_end=turn), guard := CollapseGuard(0.35), BestAndLast("c")]
     fit(module, ImageData(digits, batch_size=10), callbacks=callbacks)
     assert "collapsed in epoch 1" in guard.message
     assert same_tensors(load_model("c/best.ckpt", into=smooth_mlp()).state_dict(), sound)
