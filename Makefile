@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-extended test-floors lint bench bench-gpu docs
+.PHONY: demo test test-all test-extended test-floors lint bench bench-curve bench-gpu docs
 
 demo: .venv/.installed
 	$(BIN)/python docs/demo.py
@@ -25,6 +25,9 @@ test-floors: .venv-floors/.installed
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+bench-curve: .venv-peers/.installed
+	PYTHONPATH=.venv-peers $(BIN)/python benchmarks/curve.py $(ARGS)
+
 bench-gpu: .venv/.installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
@@ -42,6 +45,11 @@ lint: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
 	$(BIN)/pip install --no-deps "torchattacks>=3.5.1"
+	touch $@
+
+# The other libraries of the benchmarks stay out of .venv, and share its torch.
+.venv-peers/.installed: .venv/.installed
+	$(BIN)/pip install --upgrade --no-deps --target .venv-peers foolbox==3.3.4 eagerpy GitPython gitdb smmap adv-lib==0.2.8
 	touch $@
 
 .venv-floors/.installed: pyproject.toml constraints-floors.txt

@@ -10,7 +10,9 @@ suite: fast
 eps: null  # eps, norm and seed default to those of the run.
 norm: null
 seed: null
-budgets: []  # Further values of eps, for a curve.
+budgets: []  # Further values of eps, which are read from each image's smallest perturbation.
+target: null  # The class to drive the images to, by number or name; or a list or .npy file with one for each.
+mask: null  # A picture that is white where the attack may change the images, or a .npy file.
 split: test
 samples: null
 sampling: stratified
@@ -19,9 +21,12 @@ checks: quick  # The probes for false robustness: quick, full or none.
 random_draws: null  # How many calls score each image of a random model. The default is 20.
 batch_size: 128
 compile: false
-save_adversarial: false
+save_adversarial: false  # true for tensors, or png for 8-bit files as well.
 output_dir: null  # By default, the run's evaluations/.
 imports: []
+
+# For suite=curve: the largest perturbation to look for. The default is four times eps.
+limit: null
 
 # For suite=pgd.
 steps: null

@@ -119,14 +119,15 @@ def _train(options: argparse.Namespace) -> None:
 def _evaluate(options: argparse.Namespace) -> None:
     """Measure the robustness of a run, a sweep's runs, a weights file, or any model.
 
-    Suites: fast (the default), pgd, aa-compact, autoattack, nares, corruptions, transfer,
-    torchattacks. A run supplies its own data, eps and seed.
+    Suites: fast (the default), curve, pgd, aa-compact, autoattack, nares, corruptions,
+    transfer, torchattacks. A run supplies its own data, eps and seed.
     If an evaluation is stopped, the same command continues it.
 
     examples:
       ra eval checkpoint=RUN suite=autoattack trainer.devices=2
       ra eval -m checkpoint=SWEEP suite=autoattack eps=4/255,8/255
-      ra eval checkpoint=RUN suite=pgd steps=100 'budgets=[2/255,4/255,16/255]'
+      ra eval checkpoint=RUN suite=curve save_adversarial=png
+      ra eval checkpoint=RUN target=cat mask=patch.png eps=1
       ra eval checkpoint=RUN suite=corruptions corruptions.root=CIFAR-10-C
       ra eval checkpoint=ra_wrn70_16_cifar10.pt data=cifar10 data.root=DIR eps=8/255 samples=1000
       ra eval model=timm model.name=resnet18.a1_in1k data=imagenet data.root=DIR eps=4/255

@@ -15,7 +15,7 @@ from ra_blocks.evaluation.result import Result
 from ra_blocks.evaluation.suite import Suite
 from ra_blocks.evaluation.suites import register_suite
 from ra_blocks.layers.activations import PSiLU, PSSiLU, register_activation
-from ra_blocks.layers.blocks import BasicBlock, Bottleneck, PostActivationBlock, RobustResBlock
+from ra_blocks.layers.blocks import BasicBlock, Bottleneck, InvertedBlock, PostActivationBlock, RobustResBlock
 from ra_blocks.layers.normalization import Normalize, register_norm_layer
 from ra_blocks.layers.squeeze_excite import SqueezeExcite
 from ra_blocks.layers.stems import ConvStem, PatchifyStem, PostponedStem
@@ -32,7 +32,7 @@ from ra_blocks.models.timm_classifier import TimmClassifier
 from ra_blocks.models.timm_registry import register_spec
 from ra_blocks.records.export import export_model
 from ra_blocks.report import Comparison, compare, paper_table, report_figures, write_report
-from ra_blocks.report.figures import plot_curves
+from ra_blocks.report.curves import plot_curves
 from ra_blocks.report.images import plot_attack, plot_gradients, plot_loss_surface
 from ra_blocks.report.plots import Plot
 
@@ -44,6 +44,7 @@ __all__ = [
     "ConvStem",
     "Cost",
     "InputError",
+    "InvertedBlock",
     "Latency",
     "NetworkSpec",
     "Normalize",

@@ -1,8 +1,6 @@
 """Users' own images: in class folders, or with their labels in a table. No file is passed over in silence."""
 
-import csv
 import dataclasses
-import io
 import os
 import re
 import shlex
@@ -24,7 +22,7 @@ from lightning_modules.data.splits import Split, Splits, check_path
 from ra_blocks.core.arguments import check_int, check_list, check_number, some_of
 from ra_blocks.core.errors import InputError, MissingFileError, UnreadableImageError, file_errors
 from ra_blocks.core.files import as_stored
-from ra_blocks.core.text import read_text
+from ra_blocks.core.text import csv_lines, read_text
 
 MAX_DEFAULT_SIDE = 224
 MAX_LABEL = 10**6
@@ -415,13 +413,7 @@ def _label_rows(table: Path) -> list[tuple[int, str, str]]:
     """(line, file, label) for each row under the header, whichever separator the header has."""
     text = read_text(table)
     for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            lines = [
-                (reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()
-            ]
-        except csv.Error as error:
-            raise InputError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from None
+        lines = csv_lines(text, separator, table)
         for start, (_, cells) in enumerate(lines):
             header = [cell.lower() for cell in cells]
             if "file" in header and "label" in header:

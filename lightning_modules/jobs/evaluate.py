@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,12 +42,13 @@ from ra_blocks.attacks.norms import format_eps
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.folders import PROGRESS, RunFolder, SearchFolder, SweepFolder, adversarial_folder
-from ra_blocks.core.guard import differ, seed_globally, untouched
+from ra_blocks.core.guard import device_of, differ, seed_globally, untouched
 from ra_blocks.core.migrations import without_added_keys
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.inputs import choose_samples
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import Context, ModelRecord
+from ra_blocks.evaluation.wrappers import with_classes
 from ra_blocks.models.descriptions import describe
 from ra_blocks.models.loading import weights_file
 from ra_blocks.models.spec import saved_spec
@@ -166,7 +168,8 @@ class _Destination:
 def evaluate_saved(command: Command) -> Path:
     """Evaluate, or go on from the finished chunks, or show the result that is there. Returns its file."""
     config = EvalConfig.of(command)
-    placement, inputs = config.trainer.place(), load_inputs(config)
+    placement = config.trainer.place()
+    inputs = load_inputs(config, placement.device)
     destination = _destination(config, inputs)
     file, present = destination.file, len(inputs.images.labels.unique())
     classes = present if present == inputs.outputs else f"{present:,} of the model's {inputs.outputs:,}"
@@ -188,6 +191,7 @@ def evaluate_saved(command: Command) -> Path:
                 if file.exists():
                     say(f"The earlier result is now in {_set_aside(file)}")
             if placement.must_spawn:
+                inputs.model.network.cpu()  # Each process loads its own.
                 spawn(functools.partial(_in_process, config, destination), placement.world_size)
             else:
                 _measure(config, inputs, destination)
@@ -195,6 +199,8 @@ def evaluate_saved(command: Command) -> Path:
     if not placement.rank:
         result = Result.load(file)
         show_result(result, config.split)
+        if files := result.png_files:
+            say("{written:,} PNG files fool the model. Successes lost in 8 bits: {lost:,}".format(**files))
         say(f"{result.passes:,} passes in {result.seconds:.1f} s")
         for path in filter(Path.exists, _files_of(file)):
             say(f"Wrote {path}")
@@ -203,7 +209,7 @@ def evaluate_saved(command: Command) -> Path:
 
 def _in_process(config: EvalConfig, destination: _Destination) -> None:
     import_modules(config.imports)
-    _measure(config, load_inputs(config), destination)
+    _measure(config, load_inputs(config, config.trainer.place().device), destination)
 
 
 def _measure(config: EvalConfig, inputs: Inputs, destination: _Destination) -> None:
@@ -222,11 +228,12 @@ def _measure(config: EvalConfig, inputs: Inputs, destination: _Destination) -> N
         compile=config.compile,
         progress_dir=destination.progress,
         adversarial_dir=adversarial_dir if config.save_adversarial else None,
-        **config.arguments | source,
+        save_adversarial=config.save_adversarial,
+        **config.arguments | source | inputs.aim,
     )
     if placement.rank:
         return
-    if result.curve:
+    if result.curve or result.distances is not None:
         plot_curves({result.suite: result}, figure)
     network = describe(model.network) | model.code | {"params": count_parameters(model.network)}
     context: Context = {
@@ -247,6 +254,7 @@ def _destination(config: EvalConfig, inputs: Inputs) -> _Destination:
     """Finding it writes nothing."""
     arguments, logits = config.arguments, _witness_logits(inputs)
     sources = [] if inputs.source is None else [weights_hash(inputs.source)]
+    sources += [digest(np.asarray(values).tolist()) for values in inputs.aim.values()]  # Files can change.
     model = weights_hash(inputs.model.network), inputs.model.code
     identity = digest(_request(config), *model, _images_checksum(config, inputs), *sources)
     if config.output_dir is not None:
@@ -302,8 +310,10 @@ def _witness_logits(inputs: Inputs) -> Tensor:
     images = inputs.images[torch.linspace(0, len(inputs.images) - 1, _WITNESS_IMAGES).long()]
     noisy = (images + 0.1 * uniform(images, seeded_generator("witness"))).clamp(0, 1)
     with untouched(network):
+        both = torch.cat([images, noisy]).to(device_of(network))
+        classifier, _ = with_classes(network, both, torch.zeros(1))
         seed_globally(0)
-        logits = logits_of(network, torch.cat([images, noisy]))
+        logits = logits_of(classifier, both).cpu()
     return torch.cat([logits[:, :_WITNESS_CLASSES], logits.amax(1, keepdim=True)], 1).nan_to_num(0, 0, 0)
 
 

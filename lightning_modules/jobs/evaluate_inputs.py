@@ -6,11 +6,12 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
+import numpy as np
 import torch
 from hydra.core.config_store import ConfigStore
 from pydantic import InstanceOf, PlainValidator
@@ -21,7 +22,7 @@ from torch import nn
 import lightning_modules.data
 from lightning_modules.data import Split, Splits, read_folder
 from lightning_modules.data.fingerprints import Seen, Use
-from lightning_modules.data.image_files import SkippedFiles
+from lightning_modules.data.image_files import SkippedFiles, flatten, open_image
 from lightning_modules.data.image_folders import check_classes
 from lightning_modules.data.leaks import fingerprints_of, only_where, unseen
 from lightning_modules.data.splits import NamedSplit, Resized
@@ -32,12 +33,14 @@ from lightning_modules.jobs.networks import PythonModel, SpecModel, TimmModel, p
 from lightning_modules.jobs.overrides import Command, key_of, only, typed_path
 from lightning_modules.jobs.sections import Section, Text, Values, escaped, import_modules
 from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps, usual_budgets
-from ra_blocks.core.arguments import check_mapping, check_size, some_of
+from ra_blocks.core.arguments import check_choice, check_mapping, check_size, some_of
 from ra_blocks.core.errors import InputError
+from ra_blocks.core.files import existing_file
 from ra_blocks.core.folders import RunFolder
 from ra_blocks.core.guard import untouched
+from ra_blocks.core.tensor_files import read_array
 from ra_blocks.evaluation.suites import SUITES, create_suite
-from ra_blocks.evaluation.wrappers import as_module, count_classes
+from ra_blocks.evaluation.wrappers import as_module, with_classes
 from ra_blocks.models.class_names import class_namings
 from ra_blocks.models.loading import SavedModel, load_into, load_model, read_saved_model, weights_file
 from ra_blocks.models.timm_classifier import TimmClassifier
@@ -57,7 +60,7 @@ _ARGUMENTS = (
     "checks",
     "batch_size",
 )
-_SUITE_OPTIONS = ("steps", "step_size", "restarts", "loss", "attack", "attack_args")
+_SUITE_OPTIONS = ("steps", "step_size", "restarts", "loss", "attack", "attack_args", "limit")
 _FOLDER_KEYS = ("train_dir", "val_dir", "test_dir")
 _OPTIONAL_KEYS = ("classes", "bits", "group", *_FOLDER_KEYS)
 """Keys of `data` that a config may lack. Left at null, they are no part of a result's identity."""
@@ -136,8 +139,7 @@ def _arguments(values: Values) -> dict[str, Any]:
     is_transfer = values["suite"] == "transfer" and "source" in options
     suite = create_suite(values["suite"], options | ({"source": nn.Identity()} if is_transfer else {}))
     arguments = {key: values[key] for key in _ARGUMENTS} | options
-    if values["random_draws"] is not None:
-        arguments["random_draws"] = values["random_draws"]
+    arguments |= {key: values[key] for key in ("random_draws", "target", "mask") if values[key] is not None}
     if not suite.has_budget:
         return arguments | {"eps": None}
     if isinstance(values["eps"], list):
@@ -149,7 +151,7 @@ def _arguments(values: Values) -> dict[str, Any]:
             raise InputError(f"The run's eps is of another norm. With norm={norm}, set eps too, {usual}.")
         data = "" if "_target_" in values["data"] else ", and name the data, as in data=cifar10"
         raise InputError(f"These weights come without a run folder, so set the budget too, {usual}{data}.")
-    return arguments | {"eps": parse_eps(values["eps"], values["norm"])}
+    return arguments | {"eps": parse_eps(values["eps"], values["norm"], is_masked="mask" in arguments)}
 
 
 class EvalConfig(Section):
@@ -173,7 +175,7 @@ class EvalConfig(Section):
     split: Literal["test", "val"]
     arguments: Values
     compile: bool
-    save_adversarial: bool
+    save_adversarial: bool | Literal["png"]
     output_dir: Text | None
     trainer: Devices
 
@@ -236,6 +238,7 @@ class Inputs:
     Attributes:
         outputs: How many logits the model gives.
         source: The network that a transfer attack is made on.
+        aim: The `target` as class numbers and the `mask` as a tensor, if they were given.
         notes: On the data, to show. `warnings` go into the result too.
     """
 
@@ -243,20 +246,41 @@ class Inputs:
     images: NamedSplit
     outputs: int
     source: nn.Module | None
+    aim: dict[str, Any]
     notes: tuple[str, ...]
     warnings: list[str]
 
 
-def load_inputs(config: EvalConfig) -> Inputs:
+def load_inputs(config: EvalConfig, device: torch.device) -> Inputs:
     model = _load_model(config)
     split, splits, warnings = _load_split(config, model)
-    with untouched(model.network.cpu()):
-        outputs = count_classes(model.network, split[torch.tensor([0])], torch.zeros(1))
+    with untouched(model.network.to(device)):  # Code that keeps `.cuda()` constants runs nowhere else.
+        _, outputs = with_classes(model.network, split[torch.tensor([0])].to(device), torch.zeros(1))
     namings = class_namings(model.network, model.header.get("classes"), outputs)
     given = None if _is_for_reader(config.data, "classes") else config.data.options.get("classes")
     images = _in_model_order(split, splits.classes, namings, given, outputs)
     source = load_model(str(config.arguments["source"])) if config.arguments["suite"] == "transfer" else None
-    return Inputs(model, images, outputs, source, tuple(splits.notes), warnings)
+    aim = _aim(config.arguments, images.class_names)
+    return Inputs(model, images, outputs, source, aim, tuple(splits.notes), warnings)
+
+
+def _aim(arguments: Values, names: Sequence[str]) -> dict[str, Any]:
+    """A target may be a class's name. A mask is a `.npy` file, or a picture that is white where it allows."""
+
+    def number(given: object) -> object:
+        return names.index(check_choice("target", given, names)) if isinstance(given, str) else given
+
+    aim: dict[str, Any] = {}
+    if (target := arguments.get("target")) is not None:
+        if str(target).endswith(".npy"):
+            target = np.array(read_array(target))
+        aim["target"] = list(map(number, target)) if isinstance(target, list) else number(target)
+    if str(file := arguments.get("mask")).endswith(".npy"):
+        aim["mask"] = np.array(read_array(str(file)))
+    elif file is not None:
+        with open_image(existing_file(str(file), "The mask"), file) as picture:
+            aim["mask"] = np.asarray(flatten(picture, 1)) > 127
+    return aim
 
 
 def build_named(section: Values, saved: SavedModel | None) -> tuple[nn.Module, TimmModel | PythonModel]:

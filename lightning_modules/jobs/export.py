@@ -69,7 +69,7 @@ def _test_images(checkpoint: str, named: Sequence[str], trained: Values) -> Tens
     overrides = [f"checkpoint={quoted(checkpoint)}", *named, f"samples={COMPARED_IMAGES}"]
     overrides += ["data.download=false"] * bool(trained.get("data", {}).get("download"))
     try:
-        images = load_inputs(EvalConfig.of(Command("eval", overrides))).images
+        images = load_inputs(EvalConfig.of(Command("eval", overrides)), torch.device("cpu")).images
         return images[torch.linspace(0, len(images) - 1, min(len(images), COMPARED_IMAGES)).long()]
     except InputError:
         return None

@@ -25,7 +25,9 @@ from lightning_modules.metrics import ValidationMetrics, log_agreed
 from lightning_modules.runtime import lightning_internals as internals
 from ra_blocks.attacks import PGD, Attack, cross_entropy_loss
 from ra_blocks.attacks.classifier import (
+    OneOutputError,
     Statistics,
+    TwoClasses,
     as_labels,
     as_logits,
     check_label_values,
@@ -34,6 +36,7 @@ from ra_blocks.attacks.classifier import (
     forward_logits,
     on_pixels,
     top_class,
+    two_classes,
 )
 from ra_blocks.attacks.norms import DEFAULT_NORM, parse_eps
 from ra_blocks.attacks.pgd import parse_step_size
@@ -186,6 +189,8 @@ class Method(saving.RecordsArguments, Optimization):
         """While it is above 0, as `CollapseGuard` sets it, PGD of so many steps replaces the adversary."""
         self._wrapper: list[nn.Module] = []  # In a list, it stays out of the state dict and of DDP.
         self._head_check = HeadCheck()
+        self._gives_probability: bool | None = None
+        """Whether the network's one output is a probability or a logit. It is `None` if there are several."""
         self._overflows: Overflows | None = None
         self._step_rate: float | None = None
         self._first_length: float | None = None
@@ -298,7 +303,8 @@ class Method(saving.RecordsArguments, Optimization):
 
     def _on_pixels(self, network: nn.Module) -> nn.Module:
         """`network` behind the loader's normalisation, if there is one."""
-        return on_pixels(network, self.loader_statistics)
+        network = on_pixels(network, self.loader_statistics)
+        return network if self._gives_probability is None else TwoClasses(network, self._gives_probability)
 
     def _on_loaded(self, network: nn.Module) -> nn.Module:
         """`network` as a module that takes the loader's images."""
@@ -307,7 +313,7 @@ class Method(saving.RecordsArguments, Optimization):
             return network
         mean, std = np.array(loader.mean), np.array(loader.std)
         to_pixels = Normalize((-mean / std).tolist(), (1 / std).tolist()).to(self.device)
-        return nn.Sequential(to_pixels, self._on_pixels(network))
+        return nn.Sequential(to_pixels, on_pixels(network, loader))
 
     @property
     def scored_model(self) -> nn.Module:
@@ -412,7 +418,11 @@ class Method(saving.RecordsArguments, Optimization):
         if may_wait:
             check_pixels(pixels, self.loader_statistics)
             check_label_values(given)
-        self._head_check.check_batch(self._on_pixels(self.model), pixels, labels)
+        try:
+            self._head_check.check_batch(self._on_pixels(self.model), pixels, labels)
+        except OneOutputError:
+            self._gives_probability = two_classes(self._on_pixels(self.model), pixels).is_probability
+            return self._training_batch(batch, may_wait=may_wait)
         if self._is_new_run and self._overrides("forward") and not self._overrides("training_step"):
             check_forward(self, self._on_loaded(self.model), images)
         note_image_shape(self.model, images.shape[1:])

@@ -94,6 +94,10 @@ class TorchAttack(Attack):
         return getattr(torchattacks, check_choice("torchattacks attack", self.name, torchattacks.__all__))
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
+        if self._mask is not None:
+            raise InputError(
+                "The attacks of torchattacks change the whole image. For a mask, use one of ours."
+            )
         attack_class, seed = self._class(), draw_seed(generator)
         accepted = inspect.signature(attack_class).parameters
         offered: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "seed": seed}

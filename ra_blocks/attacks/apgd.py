@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks import noise
-from ra_blocks.attacks.attack import Attack, Outcome, worst_of
+from ra_blocks.attacks.attack import AimableAttack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators, per_image
 from ra_blocks.attacks.norms import parse_pixels
 from ra_blocks.attacks.objectives import (
@@ -71,7 +71,7 @@ class _RunState:
 
 
 @dataclass(frozen=True, kw_only=True)
-class APGD(Attack):
+class APGD(AimableAttack):
     """Auto-PGD (Croce and Hein 2020): PGD with momentum, and a step that halves when progress stalls.
 
     Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
@@ -79,6 +79,7 @@ class APGD(Attack):
 
     Args:
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        target, mask: The class to drive the images to, and the pixels that may change. See `Attack`.
         steps: The gradient steps of each run.
         restarts: Runs for each target. Later ones go only to images that are still classified correctly.
         loss: `"ce"`, or `"targeted"` for one run against each of the likeliest wrong classes. That is the

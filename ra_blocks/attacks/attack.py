@@ -10,8 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ra_blocks.attacks.aims import Aim, aimed
 from ra_blocks.attacks.classifier import (
     ChannelValues,
+    OneOutputError,
     Statistics,
     as_labels,
     check_label_values,
@@ -20,9 +22,10 @@ from ra_blocks.attacks.classifier import (
     class_numbers,
     on_pixels,
     refuse_training_twice,
+    two_classes,
 )
-from ra_blocks.attacks.noise import Generators, fresh_generator
-from ra_blocks.attacks.norms import Threat, parse_eps
+from ra_blocks.attacks.noise import Generators, fresh_generator, select
+from ra_blocks.attacks.norms import NarrowedThreat, Threat, parse_eps
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
@@ -34,7 +37,8 @@ class Attack(ABC):
     """The base of every attack. Subclass it and override `perturb`.
 
     Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
-    of shape (N,), and returns attacked images of the same shape.
+    of shape (N,), and returns attacked images of the same shape. The call also takes `target=`, the class to
+    drive the images to or one for each, and `mask=`, which is 1 for the pixels that may change.
 
     An attack leaves no trace, even after an exception: weights, gradients, modes and the global random
     state are as they were. It works under `no_grad` and inference mode too.
@@ -63,6 +67,7 @@ class Attack(ABC):
     """Whether it averages a random model's gradients itself. If not, it is handed an averaged model."""
     _is_optional: ClassVar[bool] = False
     """Whether evaluation goes on without it, and says so, if it cannot run on a model."""
+    _mask = None
 
     eps: float
     _: KW_ONLY
@@ -70,13 +75,22 @@ class Attack(ABC):
     batchnorm: str = "eval"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "eps", parse_eps(self.eps, self.norm))
+        object.__setattr__(self, "eps", parse_eps(self.eps, self.norm, is_masked=self._aim[1] is not None))
         check_choice("batchnorm", self.batchnorm, BATCHNORM_MODES)
 
     @property
     def threat(self) -> Threat:
         """The budget, with its `size`, `direction` and `project` for an attack to step with."""
-        return Threat(self.eps, self.norm)
+        return (
+            Threat(self.eps, self.norm)
+            if self._mask is None
+            else NarrowedThreat(self.eps, self.norm, self._mask)
+        )
+
+    @property
+    def _aim(self) -> tuple[Any, Any]:
+        """The target and the mask that it was made with."""
+        return None, None
 
     @property
     def takes_soft_labels(self) -> bool:
@@ -98,7 +112,14 @@ class Attack(ABC):
         return {"attack": type(self).__name__, **dataclasses.asdict(self)}
 
     def __call__(
-        self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Tensor,
+        *,
+        generator: Generators | None = None,
+        target: Any = None,
+        mask: Any = None,
     ) -> Tensor:
         """Attack a batch. Without a `generator`, each call draws new noise, which follows PyTorch's seed."""
         if len(images) != len(labels):
@@ -109,7 +130,11 @@ class Attack(ABC):
         given, labels = labels, as_labels(labels)
         check_label_values(given)
         try:
-            return self.on_checked(model, images, labels, generator)
+            return self.on_checked(model, images, labels, generator, target, mask)
+        except OneOutputError:
+            return self(
+                two_classes(model, images), images, labels, generator=generator, target=target, mask=mask
+            )
         except (IndexError, RuntimeError) as error:
             if not is_device_error(error):  # Checking the labels beforehand would cost every call a pass.
                 with untouched(model):
@@ -117,7 +142,13 @@ class Attack(ABC):
             raise
 
     def on_checked(
-        self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators | None
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Tensor,
+        generator: Generators | None,
+        target: Any = None,
+        mask: Any = None,
     ) -> Tensor:
         """The same call for a batch known to be sound. Checking pixels makes the host wait for a GPU."""
         with untouched(model, self.batchnorm):
@@ -127,7 +158,18 @@ class Attack(ABC):
                 labels = class_numbers(labels, f"This {type(self).__name__} attack")
             if self.eps == 0:
                 return images
-            return self.perturb(model, images, labels, generator or fresh_generator(images.device)).detach()
+            generator = generator or fresh_generator(images.device)
+            asked = (
+                own if given is None else given for given, own in zip((target, mask), self._aim, strict=True)
+            )
+            if not (aim := Aim.parse(*asked, len(images), images.shape[1:])):  # type: ignore[call-arg]
+                return self.perturb(model, images, labels, generator).detach()
+            for rows, goal, allowed in aim.groups(len(images), images.device):
+                attack, clean = masked(self, allowed), images[rows]
+                network, classes = aimed(model, clean, labels[rows], goal)
+                found = attack.perturb(network, clean, classes, select(generator, rows)).detach()
+                images[rows] = found if allowed is None else found.where(allowed, clean)
+            return images
 
     @abstractmethod
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
@@ -146,6 +188,28 @@ class Attack(ABC):
         return self.threat.start_within(images, generator)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AimableAttack(Attack):
+    """An attack that can be given its `target` and `mask` when it is made, as well as when it is called."""
+
+    target: Any = None
+    mask: Any = None
+
+    @property
+    def _aim(self) -> tuple[Any, Any]:
+        return self.target, self.mask
+
+    def settings(self) -> dict[str, Any]:
+        return {k: v for k, v in super().settings().items() if v is not None or k not in ("target", "mask")}
+
+
+def masked(attack: Attack, mask: Tensor | None) -> Attack:
+    """A copy whose `threat` leaves alone all pixels but those in `mask`."""
+    if mask is not None:
+        vars(attack := copy.copy(attack))["_mask"] = mask
+    return attack
+
+
 @dataclass(frozen=True)
 class NormalizedAttack:
     """What `Attack.normalized` returns."""
@@ -153,15 +217,13 @@ class NormalizedAttack:
     attack: Attack
     statistics: Statistics
 
-    def __call__(
-        self, model: nn.Module, images: Tensor, labels: Tensor, *, generator: Generators | None = None
-    ) -> Tensor:
+    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, **options: Any) -> Tensor:
         if getattr(model, "training", False):
             refuse_training_twice(model, self.statistics)
         pixels = self.statistics.to_pixels(images)
         if len(pixels):
             check_pixels(pixels, self.statistics)
-        attacked = self.attack(on_pixels(model, self.statistics), pixels, labels, generator=generator)
+        attacked = self.attack(on_pixels(model, self.statistics), pixels, labels, **options)
         return self.statistics.normalize(attacked)
 
 

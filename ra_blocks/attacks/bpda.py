@@ -19,6 +19,8 @@ from ra_blocks.attacks.noise import per_image
 from ra_blocks.attacks.objectives import pick
 from ra_blocks.core.guard import function_name, watching
 
+Garble = Callable[[Tensor], Tensor]
+
 MASK_WIDTH = 0.15
 """How far around its threshold a comparison has a gradient, in standard deviations."""
 
@@ -38,7 +40,7 @@ _CLAMPS = {"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_mi
 _CASTS = {"float", "double", "half", "to", "type", "type_as"}
 _LEARNED = {"conv1d", "conv2d", "convolution", "linear", "matmul", "batch_norm", "layer_norm", "group_norm"}
 _BOOKKEEPING = {"grad_fn", "requires_grad", "shape", "size", "dim", "ndim", "dtype", "device"}
-_EXITS = {"numpy", "array", "tolist"}
+_EXITS = {"numpy", "array", "tolist", "item"}
 
 
 def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ def _spread(x: Tensor) -> Tensor:
     return per_image(spread, x) if x.dim() > 1 else spread[0]
 
 
-def _is_live(value: object) -> bool:
+def is_live(value: object) -> bool:
     """Whether it is a tensor that has a gradient. The weights are frozen, so it depends on the images."""
     return isinstance(value, Tensor) and value.requires_grad
 
@@ -65,7 +67,7 @@ def _smoothed_max_pool(args: Sequence[Any], kwargs: dict[str, Any], temperature:
     """`max_pool2d` as a softmax-weighted mean of each window, or `None` if it may have a dilation."""
     if kwargs.get("dilation", 1) not in (1, (1, 1)) or len(args) > 4:
         return None
-    x, size = args[0], _argument(args, kwargs, 1, "kernel_size")
+    x, size = args[0].contiguous(), _argument(args, kwargs, 1, "kernel_size")  # As in `RobustResBlock`.
     stride, padding = _argument(args, kwargs, 2, "stride"), _argument(args, kwargs, 3, "padding")
     window = size, stride or size, padding or 0, bool(kwargs.get("ceil_mode"))
     below_peak = x.detach() - x.detach().amax((-2, -1), keepdim=True)
@@ -81,10 +83,14 @@ class _Approximation(TorchFunctionMode):
             `None` keeps their gradients, and passes gradients straight through masks instead.
         obstacles: The functions met that have no gradient, or that cut it off.
         has_kinks: Whether there was anything to smooth.
+        exits: The tensors that left torch.
+        has_rejoined: Whether a layer was given something much like one of them, and so gave it a gradient.
     """
 
-    def __init__(self, images: Tensor, widths: Tensor | None) -> None:
+    def __init__(self, images: Tensor, widths: Tensor | None, garble: Garble | None) -> None:
         super().__init__()
+        self.exits: list[Tensor] = []
+        self.garble, self.has_rejoined = garble, False
         self.widths, self.count = widths, len(images)
         self.obstacles: set[str] = set()
         self.has_kinks = False
@@ -99,18 +105,21 @@ class _Approximation(TorchFunctionMode):
         if name in _BOOKKEEPING or (name == "view_as" and not torch.is_grad_enabled()):
             return func(*args, **kwargs)  # As in setting up a module's backward hook, which hides nothing.
         self._is_preprocessing &= name not in _LEARNED
-        live = next((value for value in args if _is_live(value)), None)
+        live = next((value for value in args if is_live(value)), None)
         if not (is_enabled := torch.is_grad_enabled()) and live is not None:
             self.obstacles.add("no_grad or a custom backward")
             self._entered_without_grad = live if self._was_enabled else self._entered_without_grad
         if live is not None or is_enabled:
             self._was_enabled = is_enabled
+        if name in ("cat", "stack"):
+            with torch.enable_grad():
+                return func(*args, **kwargs)
         if not any(isinstance(value, Tensor) for value in args) or name == "set_grad_enabled":
             return func(*args, **kwargs)
         with torch.enable_grad():
             if is_enabled and not in_place and name != "setitem":
                 args = [self._past_custom_backward(value) for value in args]
-            if (in_place or kwargs.get("inplace")) and _is_live(args[0]):
+            if (in_place or kwargs.get("inplace")) and is_live(args[0]):
                 if (result := self._replace(name, func, [args[0].clone(), *args[1:]], kwargs)) is not None:
                     return args[0].copy_(result)
             elif (result := self._replace(name, func, list(args), kwargs)) is not None:
@@ -130,7 +139,7 @@ class _Approximation(TorchFunctionMode):
 
     def _past_custom_backward(self, value: Any) -> Any:
         source = self._entered_without_grad
-        is_custom = _is_live(value) and isinstance(value.grad_fn, BackwardCFunction)
+        is_custom = is_live(value) and isinstance(value.grad_fn, BackwardCFunction)
         if not is_custom or source is None or "BackwardHook" in value.grad_fn.name():
             return value
         return _with_gradient_of(value, source) if source.shape == value.shape else value
@@ -141,22 +150,24 @@ class _Approximation(TorchFunctionMode):
 
         def exact() -> Any:
             with torch.no_grad():
-                return func(*(a.detach().clone() if _is_live(a) else a for a in args), **kwargs)
+                return func(*(a.detach().clone() if is_live(a) else a for a in args), **kwargs)
 
         if name in ("mul", "rmul", "where", "masked_fill", "setitem") or id(x) in self._soft_masks:
             return self._masked(name, args, exact)
-        if name in _COMPARISONS and any(map(_is_live, args[:2])) and len(args) > 1:
-            excess, mask = _COMPARISONS[name] * (x - args[1]), exact()
+        if name in _COMPARISONS and any(map(is_live, args[:2])) and len(args) > 1:
+            excess, mask = _COMPARISONS[name] * (x - args[1]), func(*args, **kwargs)
             self.obstacles.add("a comparison")
             self._soft_masks[id(mask)] = mask, torch.sigmoid(excess / (MASK_WIDTH * _spread(excess)))
             return mask
-        if not _is_live(x):
+        if not is_live(x):
             if name in _LEARNED and (joined := self._reattached(x)) is not None:
                 return func(joined, *args[1:], **kwargs)
             return None
         if name in _EXITS:
             self.obstacles.add("NumPy")
             self._cut_off.append(x)
+            self.exits.append(x)
+            args[0] = self.garble(x) if self.garble else x
             return exact()
         surrogate = self._past_obstacle(name, x, args, kwargs)
         if surrogate is not None:
@@ -184,6 +195,8 @@ class _Approximation(TorchFunctionMode):
             return torch.tanh(x / (2 * MASK_WIDTH * _spread(x)))
         if name in ("sigmoid", "tanh") and (spread := _spread(x)).min() > 20:  # A step in all but name.
             return getattr(torch, name)(x / (MASK_WIDTH * spread))
+        if name == "softmax" and x.dim() == 2 and x.isfinite().all() and (spread := _spread(x)).median() > 20:
+            return (x / spread).softmax(1)
         if name == "linear_dynamic":
             return F.linear(x, torch.ops.quantized.linear_unpack(args[1])[0].dequantize())
         return None
@@ -208,7 +221,7 @@ class _Approximation(TorchFunctionMode):
                 _argument(args, kwargs, 1, "min", "min_val"),
                 _argument(args, kwargs, 2, "max", "max_val"),
             )
-        if _is_live(low) or _is_live(high):
+        if is_live(low) or is_live(high):
             return None
         slope = torch.sigmoid((fixed - (-math.inf if low is None else low)) / scale)
         if high is not None:
@@ -218,7 +231,7 @@ class _Approximation(TorchFunctionMode):
     def _masked(self, name: str, args: list[Any], exact: Callable[[], Any]) -> Tensor | None:
         """A mask that depends on the image passes gradients straight through, or else is made soft."""
         if name in ("mul", "rmul") and len(args) == 2:
-            x, mask = args if _is_live(args[0]) and id(args[0]) not in self._soft_masks else args[::-1]
+            x, mask = args if is_live(args[0]) and id(args[0]) not in self._soft_masks else args[::-1]
             kept = x
             other: Any = 0.0
         elif name == "where" and len(args) == 3:
@@ -227,11 +240,11 @@ class _Approximation(TorchFunctionMode):
             other, mask, kept = args
         else:
             return self._changed_mask(name, args, exact)
-        live = [value for value in (kept, other) if _is_live(value)]
+        live = [value for value in (kept, other) if is_live(value)]
         if not (isinstance(mask, Tensor) and live and mask.shape == live[0].shape):
             return None
         soft = self._soft_masks.get(id(mask), (None, None))[1]
-        if soft is None and (len(live) > 1 or _is_live(mask) or not ((mask == 0) | (mask == 1)).all()):
+        if soft is None and (len(live) > 1 or is_live(mask) or not ((mask == 0) | (mask == 1)).all()):
             return None
         self.obstacles.add("a mask")
         if name == "setitem":
@@ -275,7 +288,9 @@ class _Approximation(TorchFunctionMode):
             return None
         self.obstacles.add("a step outside autograd")
         centred = [t.detach().flatten(1) - t.detach().flatten(1).mean(1, keepdim=True) for t in (x, source)]
-        sign = 1 - 2 * ((centred[0] * centred[1]).sum(1) < 0).float()
+        likeness = F.cosine_similarity(centred[0], centred[1])
+        self.has_rejoined |= bool(likeness.abs().mean() > 0.5)
+        sign = 1 - 2 * (likeness < 0).float()
         return _with_gradient_of(x, source * (per_image(sign, x) * _spread(x) / _spread(source)))
 
 
@@ -283,7 +298,8 @@ class Approximated(nn.Module):
     """`model` with a gradient through rounding, masks, casts and steps outside autograd.
 
     Set `widths` before a call to smooth its ReLUs and max pooling as well, with one width for each image.
-    After a call, `obstacles` and `has_kinks` say what was met.
+    `obstacles`, `has_kinks` and `has_rejoined` say what was met so far, and `exits` what left torch in the
+    last call. `garble` changes those values as they leave, which shows whether they have any effect.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -291,14 +307,19 @@ class Approximated(nn.Module):
         self.model = model
         self.widths: Tensor | None = None
         self.obstacles: set[str] = set()
-        self.has_kinks = False
+        self.exits: list[Tensor] = []
+        self.has_kinks = self.has_rejoined = False
+        self.garble: Garble | None = None
 
     def forward(self, images: Tensor) -> Any:
         if not images.requires_grad:
             return self.model(images)
-        with watching(mode := _Approximation(images, self.widths)):
+        with watching(mode := _Approximation(images, self.widths, self.garble)):
             outputs = self.model(images)
-        self.obstacles, self.has_kinks = mode.obstacles, mode.has_kinks
+        self.obstacles |= mode.obstacles
+        self.has_kinks |= mode.has_kinks
+        self.has_rejoined |= mode.has_rejoined
+        self.exits = mode.exits
         return outputs
 
 
@@ -322,6 +343,7 @@ def _is_answer_to(outputs: Tensor, scores: Tensor) -> bool:
     """Whether `outputs` say which of `scores` is highest, and no more."""
     if outputs is scores or outputs.shape != scores.shape:
         return False
+    outputs, scores = outputs.detach(), scores.detach()
     is_top = outputs > outputs.amin(1, keepdim=True)
     return len(outputs.unique()) == 2 and bool(pick(is_top, scores.argmax(1)).all())
 
@@ -349,9 +371,9 @@ class _Tail(TorchFunctionMode):
         result = func(*args, **kwargs)
         others = [value for value in args[1:] if isinstance(value, Tensor | int | float)]
         is_uniform = all(not isinstance(v, Tensor) or v.dim() == 0 or v.shape[-1] == 1 for v in others)
-        flips = name in ("mul", "rmul", "div", "truediv") and any(
-            torch.as_tensor(v).le(0).any() for v in others
-        )
+        with torch._C.DisableTorchFunction():
+            factors = others if is_uniform and name in ("mul", "rmul", "div", "truediv") else []
+            flips = any(torch.as_tensor(v).detach().le(0).any() for v in factors)
         if isinstance(result, Tensor) and result is not given and is_uniform and not flips:
             self.steps[id(result)] = name, given, result
         return result
@@ -370,7 +392,8 @@ class _Tail(TorchFunctionMode):
 def _outputs_and_logits(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, str | None]:
     with watching(tail := _Tail()):
         outputs = as_logits(model(images))
-    return outputs, *tail.before_head(outputs)
+    with torch._C.DisableTorchFunction():  # BPDA must not take this for the model's doing.
+        return outputs, *tail.before_head(outputs)
 
 
 @torch.no_grad()
@@ -396,7 +419,7 @@ class BeforeHead(nn.Module):
         outputs, logits, name = _outputs_and_logits(self.model, x)
         if name is None:
             return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()
-        with torch._C.DisableTorchFunction():  # BPDA must not take this for the model's doing.
-            answers, fixed = outputs.argmax(1), logits.detach()
+        with torch._C.DisableTorchFunction():
+            answers, fixed = outputs.detach().argmax(1), logits.detach()
         shortfall = fixed.amax(1) - pick(fixed, answers) + 1e-5 * fixed.abs().amax(1)
         return logits.scatter_add(1, answers[:, None], (shortfall * (answers != fixed.argmax(1)))[:, None])

@@ -9,13 +9,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ra_blocks.core.arguments import check_number
 from ra_blocks.core.devices import sent_to
 from ra_blocks.core.errors import InputError
-from ra_blocks.core.guard import device_of, eagerly, untouched
+from ra_blocks.core.guard import device_of, eagerly, function_name, untouched, watching
 from ra_blocks.core.passes import uncounted
+from ra_blocks.core.seeds import seeded_generator
 
 Network = Callable[[Tensor], Any]
 ChannelValues = float | Sequence[float] | Tensor
@@ -55,17 +57,65 @@ def _main_output(output: object) -> Tensor:
     )
 
 
+class OneOutputError(InputError):
+    """Whoever can try the network on some images goes on with `two_classes` of it."""
+
+
 def as_logits(output: object) -> Tensor:
     """The logits (N, classes) within what a network returned. Of several heads, the first is the main one."""
     logits = _main_output(output)
     if logits.dim() != 2 or logits.shape[1] < 2:
         is_binary = logits.shape[1:].numel() == 1
         adapter = "torch.stack([0 * z.flatten(), z.flatten()], 1)" if is_binary else "z.flatten(1)"
-        raise InputError(
+        raise (OneOutputError if is_binary else InputError)(
             f"The model must return logits (N, classes) for two classes or more, not shape "
             f"{list(logits.shape)}. Wrap it: ra_blocks.Classifier(model, output=lambda z: {adapter})."
         )
     return logits
+
+
+class _LastSigmoid(TorchFunctionMode):
+    given: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function_name(func)[0] in ("sigmoid", "expit") and args:
+            self.given = args[0].clone()
+        return func(*args, **(kwargs or {}))
+
+
+class TwoClasses(nn.Module):
+    """A network with one output, which is the logit of class 1 or else its probability."""
+
+    def __init__(self, network: nn.Module, is_probability: bool) -> None:
+        super().__init__()
+        self.network, self.is_probability = network, is_probability
+        self.training = getattr(network, "training", False)
+
+    def _logit(self, images: Tensor) -> Tensor:
+        with watching(sigmoid := _LastSigmoid()):
+            output = _main_output(self.network(images)).flatten()
+        with torch._C.DisableTorchFunction():
+            # A sigmoid soon rounds to 1, and has no gradient there. What went into it has.
+            given = sigmoid.given
+            if given is not None and torch.equal(given.sigmoid().flatten(), output):
+                return given.flatten()
+            return output.logit(1e-7)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logit = self._logit(images) if self.is_probability else _main_output(self.network(images)).flatten()
+        return torch.stack([torch.zeros_like(logit), logit], 1)
+
+
+def two_classes(network: nn.Module, images: Tensor) -> TwoClasses:
+    """The output is a probability if it stays within [0, 1] on `images`, and on wildly magnified noise."""
+    with untouched(network), torch.no_grad(), uncounted():
+        noise = torch.randn((4, *images.shape[1:]), generator=seeded_generator("one output")).to(images)
+        outputs = [_main_output(network(images[:64].clone())).flatten()]
+        for wild in (noise.sigmoid(), 1000 * noise, -1000 * noise):
+            with suppress(Exception):  # It may check the range of its input.
+                outputs.append(_main_output(network(wild)).flatten())
+    values = torch.cat(outputs)
+    return TwoClasses(network, is_probability=not ((values < 0) | (values > 1)).any())
 
 
 def auxiliary_logits(output: object) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Real
 
@@ -91,6 +91,15 @@ class Norm(ABC):
         """`clean` with its `change` projected to `eps`, and clipped to [0, 1]. It may overwrite `change`."""
         return self.project(change, eps).add_(clean).clamp_(0, 1)
 
+    def _direction_each(self, clean: Tensor, gradient: Tensor, radii: Tensor) -> Tensor:
+        """`direction_from`, where each image has a budget of its own."""
+        return self.direction(gradient)
+
+    def _project_each(self, clean: Tensor, change: Tensor, radii: Tensor) -> Tensor:
+        """`project_around`, likewise. Every ball of a norm is the unit ball, scaled."""
+        scale = per_image(radii, change)
+        return self.project(change.div_(scale), 1.0).mul_(scale).add_(clean).clamp_(0, 1)
+
 
 class LinfNorm(Norm):
     """The largest change of any pixel."""
@@ -149,26 +158,33 @@ class L1Norm(Norm):
         return self._steepest(gradient, torch.ones_like(gradient), 1.0)
 
     def direction_from(self, clean: Tensor, gradient: Tensor, eps: float) -> Tensor:
-        return self._steepest(gradient, torch.where(gradient > 0, 1 - clean, clean), eps) / max(eps, 1e-12)
+        return self._direction_each(clean, gradient, clean.new_full((len(clean),), max(eps, 1e-12)))
+
+    def _direction_each(self, clean: Tensor, gradient: Tensor, radii: Tensor) -> Tensor:
+        room = torch.where(gradient > 0, 1 - clean, clean)
+        return self._steepest(gradient, room, radii[:, None]) / per_image(radii, clean)
 
     def project(self, change: Tensor, eps: float) -> Tensor:
         return self._shrunk(change, change.abs(), eps)
 
-    def project_around(self, clean: Tensor, change: Tensor, eps: float) -> Tensor:
+    def project_around(self, clean: Tensor, change: Tensor, eps: float | Tensor) -> Tensor:
         return self._shrunk(change, torch.where(change > 0, 1 - clean, clean), eps).add_(clean).clamp_(0, 1)
+
+    def _project_each(self, clean: Tensor, change: Tensor, radii: Tensor) -> Tensor:
+        return self.project_around(clean, change, radii)
 
     def usable_gradient(self, gradient: Tensor, images: Tensor) -> Tensor:
         return gradient  # A pixel that is held at 0 or 1 must keep its share of the budget.
 
     @staticmethod
-    def _steepest(gradient: Tensor, room: Tensor, eps: float) -> Tensor:
+    def _steepest(gradient: Tensor, room: Tensor, eps: float | Tensor) -> Tensor:
         """Spend `eps` on the pixels in the order of their gradients, each as far as it has room."""
         order = gradient.flatten(1).abs().argsort(dim=1, descending=True, stable=True)
         room = room.flatten(1).gather(1, order)
         spent = torch.minimum(room, (eps - (room.cumsum(1) - room)).clamp_min(0))
         return torch.zeros_like(spent).scatter(1, order, spent).view(gradient.shape) * gradient.sign()
 
-    def _shrunk(self, change: Tensor, room: Tensor, eps: float) -> Tensor:
+    def _shrunk(self, change: Tensor, room: Tensor, eps: float | Tensor) -> Tensor:
         """Take the least amount off every pixel's change that fits the budget. Bisection finds it."""
         lengths = change.abs()
 
@@ -236,12 +252,18 @@ def usual_budgets(norm: str) -> str:
     return "{} for CIFAR-10 or {} for ImageNet".format(*usual) if usual else "a distance in that norm"
 
 
-def parse_eps(value: object, norm: str = "Linf", name: str = "eps") -> float:
-    """A budget as users type it. One that can only have been meant out of 255 is refused."""
+def parse_eps(value: object, norm: str = "Linf", name: str = "eps", *, is_masked: bool = False) -> float:
+    """A budget as users type it. One that can only have been meant out of 255 is refused.
+
+    Args:
+        is_masked: Whether it is for a part of the image. An Linf budget of 1 is then a patch.
+    """
     limit = get_norm(norm).eps_limit
     if value is None:
         raise InputError(f"Set {name}, the {norm} budget, such as {usual_budgets(norm)}.")
-    if (eps := parse_pixels(name, value)) >= limit:
+    if (eps := parse_pixels(name, value)) == limit == 1 and is_masked:
+        return math.nextafter(limit, 0)  # In float32 that is 1, and every later check lets it pass.
+    if eps >= limit:
         raise InputError(
             f"{name}={value} is too large an {norm} budget: pixels lie in [0, 1]. Did you mean {eps:g}/255?"
         )
@@ -264,6 +286,14 @@ class Threat:
     @property
     def geometry(self) -> Norm:
         return get_norm(self.norm)
+
+    def __getitem__(self, rows: Tensor) -> "Threat":
+        """The threat to some images of a batch."""
+        return self
+
+    def budgets(self, like: Tensor) -> Tensor | float:
+        """What multiplies a change of norm 1 in the shape of `like`, to give it each image's budget."""
+        return self.eps
 
     def size(self, change: Tensor) -> Tensor:
         """The norm of each image's change."""
@@ -294,3 +324,39 @@ class Threat:
     def start_on_edge(self, clean: Tensor, generator: Generators) -> Tensor:
         """A random point on the surface of that ball, clipped to [0, 1]."""
         return self.project(clean + self.geometry.on_sphere(self.eps, clean, generator), clean)
+
+
+@dataclass(frozen=True, eq=False)
+class NarrowedThreat(Threat):
+    """A threat to the pixels in `mask` alone, or with a budget above 0 for each image in `radii`, or both."""
+
+    mask: Tensor | None = None
+    radii: Tensor | None = None
+
+    @classmethod
+    def each(cls, threat: Threat, radii: Tensor) -> "NarrowedThreat":
+        return cls(threat.eps, threat.norm, getattr(threat, "mask", None), radii)
+
+    def __getitem__(self, rows: Tensor) -> Threat:
+        return self if self.radii is None else replace(self, radii=self.radii[rows])
+
+    def budgets(self, like: Tensor) -> Tensor | float:
+        return self.eps if self.radii is None else per_image(self.radii, like)
+
+    def _within(self, change: Tensor) -> Tensor:
+        return change if self.mask is None else change.where(self.mask, 0)
+
+    def direction(self, gradient: Tensor, clean: Tensor | None = None) -> Tensor:
+        if self.radii is None or clean is None:
+            return super().direction(self._within(gradient), clean)
+        return self.geometry._direction_each(clean, self._within(gradient).nan_to_num(0.0), self.radii)
+
+    def project(self, adversarial: Tensor, clean: Tensor) -> Tensor:
+        if self.radii is None:
+            return self.geometry.project_around(clean, self._within(adversarial - clean), self.eps)
+        return self.geometry._project_each(clean, self._within(adversarial - clean), self.radii)
+
+    def start_on_edge(self, clean: Tensor, generator: Generators) -> Tensor:
+        change = self._within(self.geometry.random_direction(clean, generator))
+        unit = change / per_image(self.size(change).clamp_min(1e-12), change)
+        return self.project(clean + self.budgets(clean) * unit, clean)

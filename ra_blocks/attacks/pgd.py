@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks import noise
-from ra_blocks.attacks.attack import Attack, Outcome, worst_of
+from ra_blocks.attacks.attack import AimableAttack, Attack, Outcome, worst_of
 from ra_blocks.attacks.noise import Generators
 from ra_blocks.attacks.norms import get_norm, parse_pixels
 from ra_blocks.attacks.objectives import (
@@ -27,7 +27,7 @@ _NUDGE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(Attack):
+class PGD(AimableAttack):
     """Projected gradient descent (Madry et al. 2018): fixed steps, each projected back into the budget.
 
     Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
@@ -35,6 +35,7 @@ class PGD(Attack):
 
     Args:
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        target, mask: The class to drive the images to, and the pixels that may change. See `Attack`.
         steps: The gradient steps of each run.
         step_size: In pixel units. The default is eps/4, or 2·eps/steps where that could not cross the ball.
         restarts: Runs in all. Later ones go only to the images that are still classified correctly.
@@ -142,7 +143,7 @@ def parse_step_size(value: object, eps: float, norm: str) -> float:
 
 
 @dataclass(frozen=True)
-class FGSM(Attack):
+class FGSM(AimableAttack):
     """The fast gradient sign method (Goodfellow et al. 2015): one step of the whole budget.
 
     Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
@@ -150,6 +151,7 @@ class FGSM(Attack):
 
     Args:
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        target, mask: The class to drive the images to, and the pixels that may change. See `Attack`.
 
     Examples:
         >>> import torch

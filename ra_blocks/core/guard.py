@@ -26,8 +26,10 @@ def is_device_error(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or is_out_of_memory(error)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
+def device_of(model: nn.Module, images: Tensor | None = None) -> torch.device:
+    """A model that shows no tensors, such as a frozen one, is taken to be where its `images` are."""
+    tensors = itertools.chain(model.parameters(), model.buffers(), [] if images is None else [images])
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 @contextmanager

@@ -250,14 +250,26 @@ def migrate_result(result: Mapping[str, Any]) -> dict[str, Any]:
     return {"warning_codes": codes, **result, "outdated": _outdated_protocol(result)}
 
 
-def lacks_dlr_attack(protocol: Mapping[str, Any]) -> bool:
-    """Whether it is saved progress of release 0.1 or 0.2, whose AutoAttack had none for a few classes."""
-    return protocol.get("suite") == "autoattack" and not {"apgd-t", "apgd-dlr"} & set(protocol["attacks"])
+def successor_folder(protocol: Mapping[str, Any]) -> str | None:
+    """Where to keep progress beside that of release 0.1 or 0.2, if today's chunks cannot join it.
+
+    Their AutoAttack had no DLR attack for a few classes, and they attacked each of several budgets anew.
+    """
+    if protocol.get("suite") == "autoattack" and not {"apgd-t", "apgd-dlr"} & set(protocol["attacks"]):
+        return "all-attacks"
+    has_no_distances = protocol.get("budgets") and not (protocol.get("limit") or protocol.get("random_draws"))
+    return "distances" if has_no_distances else None
 
 
 def migrate_chunk(chunk: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1 left no attack out."""
-    return {"left_out": {}, **chunk}
+    """Release 0.1 left no attack out, and the `fast` of 0.2 had no stage for hard choices."""
+    own = chunk["columns"]
+    added = {
+        f"{kind}/choices": own[key].new_zeros(len(own[key]))
+        for kind in ("passes", "broken")
+        if (key := f"{kind}/bpda") in own
+    }
+    return {"left_out": {}, **chunk, "columns": added | own}
 
 
 def context_with_command_fields(context: Mapping[str, Any]) -> Mapping[str, Any]:

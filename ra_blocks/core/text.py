@@ -70,6 +70,15 @@ def write_json(path: PathLike, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def csv_lines(text: str, separator: str, path: PathLike) -> list[tuple[int, list[str]]]:
+    """The number and the cells of each line that is not empty."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise InputError(f"Line {reader.line_num} of {path} is not CSV: {error}.") from None
+
+
 def write_csv(path: PathLike, rows: Iterable[Iterable[object]]) -> None:
     """Numbers stay numbers. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 

@@ -1,29 +1,33 @@
 """Chunks of images: the unit of memory, of resuming and of sharing out among processes."""
 
-import dataclasses
+import functools
 import json
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
 
-from ra_blocks.attacks.norms import Threat
+from ra_blocks.attacks.aims import Aim, aimed
+from ra_blocks.attacks.fast import StageLog
+from ra_blocks.attacks.norms import NarrowedThreat, Threat
 from ra_blocks.attacks.objectives import margin
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.distributed import gathered
 from ra_blocks.core.errors import FileError, InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.guard import differ, seed_globally
-from ra_blocks.core.migrations import lacks_dlr_attack, migrate_chunk
+from ra_blocks.core.migrations import migrate_chunk, successor_folder
 from ra_blocks.core.seeds import derive_seed
 from ra_blocks.core.tensor_files import read_tensors, write_tensors
 from ra_blocks.core.text import read_json, write_json
+from ra_blocks.evaluation import png_files
+from ra_blocks.evaluation.distances import find_distances
 from ra_blocks.evaluation.evaluator import Evaluator, RandomEvaluator
 from ra_blocks.evaluation.inputs import Sample
 from ra_blocks.evaluation.schema import Request
@@ -46,6 +50,7 @@ class Plan:
         name: The suite's.
         rank, processes: This process's number, and how many share the work.
         attacks, request: The settings of each attack and of the whole, as the result records them.
+        aim: The targets and masks of the sample's images.
     """
 
     name: str
@@ -58,6 +63,8 @@ class Plan:
     request: Request
     rank: int
     processes: int
+    aim: Aim
+    saves_png: bool
 
     def load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self.sample.load(rows, self.device)
@@ -92,72 +99,101 @@ def _chunk_size(plan: Plan) -> int:
     return even_chunk_size(len(plan.sample), largest, plan.processes)
 
 
-def _evaluator(plan: Plan, rows: Tensor) -> Evaluator:
+def _evaluator(plan: Plan, rows: Tensor, target: int | None = None, mask: Tensor | None = None) -> Evaluator:
     seed, batch_size, draws = plan.conditions.seed, plan.conditions.batch_size, plan.conditions.draws
     images, labels = plan.load(rows)
     # For a model that draws noise.
     seed_globally(derive_seed(seed, "model", int(plan.sample.indices[rows[0]])))
-    if draws:
-        return RandomEvaluator(plan.model, images, labels, seed=seed, batch_size=batch_size, draws=draws)
-    return Evaluator(plan.model, images, labels, seed=seed, batch_size=batch_size)
+    model, labels = aimed(plan.model, images, labels, target)
+    kind = functools.partial(RandomEvaluator, draws=draws) if draws else Evaluator
+    evaluator = kind(model, images, labels, seed=seed, batch_size=batch_size)
+    evaluator.mask = mask
+    return evaluator
 
 
-def run_chunk(plan: Plan, rows: Tensor, adversarial_file: Path | None) -> Chunk:
-    """Run the suite on these rows of the sample, at the main budget and then at the others."""
-    started, passes, indices = time.perf_counter(), plan.model.counter.passes, plan.sample.indices[rows]
-    evaluator = _evaluator(plan, rows)
-    columns = plan.suite.run(evaluator, plan.conditions, indices)
-    columns |= {
-        "clean": evaluator.clean_scores(),
-        "robust": evaluator.robust_scores(),
-        "margin": margin(evaluator.logits, evaluator.labels),
+def _attack(plan: Plan, evaluator: Evaluator, indices: Tensor, keeps_images: bool) -> Chunk:
+    """Run the suite on images that share a target and a mask."""
+    conditions = plan.conditions
+    columns = plan.suite.run(evaluator, conditions, indices)
+    columns["robust"] = evaluator.robust_scores()
+    if keeps_images:
+        columns |= {"images": evaluator.adversarial, "predictions": evaluator.predictions}
+    if plan.saves_png:
+        threat = NarrowedThreat(conditions.threat.eps, conditions.threat.norm, evaluator.mask)
+        columns["pixels"], columns["png/kept"] = png_files.to_8_bits(evaluator, threat)
+        columns["png/lost"] = evaluator.clean & ~evaluator.robust & ~columns["png/kept"]
+    if conditions.limit is not None and "distance" not in columns:
+        columns["distance"] = find_distances(evaluator, conditions, StageLog())[0]
+    for eps in plan.request["budgets"] if conditions.draws else ():  # A random model has no distances.
+        if eps != conditions.threat.eps:
+            evaluator.restart()
+            plan.suite.run(
+                evaluator, replace(conditions, threat=Threat(eps, conditions.threat.norm)), indices
+            )
+            columns[f"budget/{eps!r}"] = evaluator.robust_scores()
+    columns = {
+        name: values.cpu() for name, values in (columns | {"not_finite": evaluator.not_finite}).items()
     }
-    if adversarial_file is not None:
-        _save_adversarial(adversarial_file, evaluator, indices)
-    columns |= _other_budgets(plan, evaluator, indices)
-    columns |= {"not_finite": evaluator.not_finite, "fingerprint": torch.tensor(evaluator.fingerprints)}
     return Chunk(
-        columns={name: values.cpu() for name, values in columns.items()},
+        columns=columns,
         faults=dict(evaluator.outside_budget),
         left_out=evaluator.left_out,
-        passes=plan.model.counter.passes - passes,
-        seconds=time.perf_counter() - started,
+        passes=0,
+        seconds=0,
     )
 
 
-def _save_adversarial(file: Path, evaluator: Evaluator, indices: Tensor) -> None:
-    is_broken = (evaluator.clean & ~evaluator.robust).cpu()
+def run_chunk(plan: Plan, rows: Tensor, adversarial_file: Path | None) -> Chunk:
+    started, passes, indices = time.perf_counter(), plan.model.counter.passes, plan.sample.indices[rows]
+    evaluator, saves = _evaluator(plan, rows), adversarial_file is not None
+    if plan.aim:
+        groups = list(plan.aim[rows].groups(len(rows), plan.device))
+        chunk = _merge(
+            [
+                _attack(plan, _evaluator(plan, rows[own], goal, mask), indices[own], saves)
+                for own, goal, mask in groups
+            ]
+        )
+        order = torch.cat([own for own, *_ in groups]).argsort()
+        chunk["columns"] = {name: values[order] for name, values in chunk["columns"].items()}
+    else:
+        chunk = _attack(plan, evaluator, indices, saves)
+    columns = chunk["columns"]
+    columns |= {
+        "clean": evaluator.clean_scores().cpu(),
+        "margin": margin(evaluator.logits, evaluator.labels).cpu(),
+        "fingerprint": torch.tensor(evaluator.fingerprints),
+    }
+    if adversarial_file is not None:
+        images, predictions = columns.pop("images"), columns.pop("predictions")
+        if plan.aim.targets is not None:  # So far they say only whether the target was reached.
+            predictions = evaluator.classify(images.to(plan.device)).argmax(1)
+        is_broken = (columns["clean"] > 0) & ~(columns["robust"] > 0)
+        _save_adversarial(adversarial_file, evaluator, indices, images, predictions, is_broken)
+        if plan.saves_png:
+            png_files.write_images(
+                adversarial_file.parent, indices, pixels := columns.pop("pixels"), columns["png/kept"]
+            )
+            columns["png/answer"] = evaluator.classify(pixels.to(plan.device) / 255).argmax(1).cpu()
+    return chunk | {"passes": plan.model.counter.passes - passes, "seconds": time.perf_counter() - started}
+
+
+def _save_adversarial(
+    file: Path, evaluator: Evaluator, indices: Tensor, images: Tensor, predictions: Tensor, is_broken: Tensor
+) -> None:
     broken, others = is_broken.nonzero()[:, 0], (~is_broken).nonzero()[:, 0]
     # Broken images from all over the chunk, and then others if there are too few.
     examples = torch.cat([broken[:: max(len(broken) // _EXAMPLES, 1)], others])[:_EXAMPLES]
     tensors = {
         "indices": indices,
         "labels": evaluator.labels,
-        "images": evaluator.adversarial,
-        "predictions": evaluator.predictions,
+        "images": images,
+        "predictions": predictions,
         "example_rows": examples,
         "clean_examples": evaluator.images[examples.to(evaluator.images.device)],
     }
     copies = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
     write_tensors(file, {"format_version": ADVERSARIAL_FORMAT_VERSION, **copies})
-
-
-def _other_budgets(plan: Plan, evaluator: Evaluator, indices: Tensor) -> Columns:
-    """Go up the budgets. An image broken at one is broken at all larger ones, so no curve rises."""
-    main, at_main = plan.conditions.threat, evaluator.robust_scores()
-    columns, scores = {}, evaluator.clean_scores()
-    for eps in plan.request["budgets"]:
-        if eps == main.eps:
-            scores = at_main
-        else:
-            # What withstood the main budget is not attacked with less, so the robust accuracy stays as it is.
-            floor = at_main if eps < main.eps else torch.zeros_like(at_main)
-            evaluator.restart(scores > floor)
-            conditions = dataclasses.replace(plan.conditions, threat=Threat(eps, main.norm))
-            plan.suite.run(evaluator, conditions, indices)
-            scores = torch.maximum(torch.minimum(scores, evaluator.robust_scores()), floor)
-        columns[f"budget/{eps!r}"] = scores
-    return columns
 
 
 def _merge(chunks: Sequence[Chunk]) -> Chunk:
@@ -193,14 +229,14 @@ class Progress:
         self.plan, self.chunk_size = plan, _chunk_size(plan)
         if self.folder is None:
             return
-        if (saved := self._saved()) and lacks_dlr_attack(saved["protocol"]):
-            self.folder /= "all-attacks"
+        if (saved := self._saved()) and (successor := successor_folder(saved["protocol"])):
+            self.folder /= successor
             saved = self._saved()
         protocol = self._protocol(saves_images)
         if saved:
             before, now = _without_batch_size(saved["protocol"]), _without_batch_size(protocol)
-            if changed := [key for key in now if before.get(key) != now[key]]:
-                raise self._refusal(", ".join(changed))
+            if changed := [key for key in (*now, "target", "mask") if before.get(key) != now.get(key)]:
+                raise self._refusal(", ".join(dict.fromkeys(changed)))
             self.chunk_size = saved["chunk_size"]
         elif plan.rank == 0:
             described = {"chunk_size": self.chunk_size, "protocol": protocol}
@@ -224,7 +260,7 @@ class Progress:
             "samples": len(plan.sample),
             "attacks": plan.attacks,
             **plan.request,
-            "adversarial_dir": saves_images,
+            "adversarial_dir": "png" if plan.saves_png else saves_images,
             "random_draws": conditions.draws,
             "full_checks": (plan.suite.looks_past_masking and conditions.checks == "full") or None,
         }

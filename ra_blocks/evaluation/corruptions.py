@@ -49,7 +49,7 @@ class CorruptionsSuite(Suite):
         types: `"all"` for NARes's 19, or `"standard"` for RobustBench's 15.
     """
 
-    has_budget = is_probed = False
+    can_aim = has_budget = is_probed = False
 
     root: str | None = None
     types: str = "all"

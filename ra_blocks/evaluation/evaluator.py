@@ -1,5 +1,6 @@
 """Scoring a model under attack: what an attack returns is held to the budget, and classified in float32."""
 
+import functools
 import pickle
 import random
 from collections import Counter
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ra_blocks.attacks.attack import Attack, changed
+from ra_blocks.attacks.attack import Attack, changed, masked
 from ra_blocks.attacks.classifier import (
+    OneOutputError,
     Statistics,
     as_labels,
     check_label_values,
@@ -21,6 +23,7 @@ from ra_blocks.attacks.classifier import (
     check_pixels,
     on_pixels,
     top_class,
+    two_classes,
 )
 from ra_blocks.attacks.eot import Averaged
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
@@ -105,7 +108,10 @@ class Evaluator:
         not_finite: Per image, whether any form of it gave NaN or infinite logits.
         outside_budget: How many images each attack returned outside the budget, by its name.
         left_out: The error of each attack that could not run, by its name.
+        mask: The pixels that attacks may change, if not all.
     """
+
+    mask: Tensor | None = None
 
     def __init__(
         self, model: nn.Module, images: Tensor, labels: Tensor, *, seed: int, batch_size: int
@@ -118,7 +124,7 @@ class Evaluator:
         self.not_finite = ~self.logits.max(1).values.isfinite()
         self.outside_budget: Counter[str] = Counter()
         self.left_out: dict[str, str] = {}
-        self.restart(self.clean)
+        self.restart()
 
     def _score_clean(self) -> None:
         self.logits = self.classify(self.images)
@@ -131,9 +137,9 @@ class Evaluator:
     def clean_scores(self) -> Tensor:
         return self.clean
 
-    def restart(self, robust: Tensor) -> None:
-        """Begin again, as for another budget, with only these images left to attack."""
-        self.robust = robust.clone()
+    def restart(self) -> None:
+        """Forget what the attacks have found."""
+        self.robust = self.clean.clone()
         self.adversarial, self.predictions = self.images.clone(), self.logits.argmax(1)
 
     def classify(self, images: Tensor) -> Tensor:
@@ -170,7 +176,7 @@ class Evaluator:
         clean, labels = self.images[rows], self.labels[rows]
         prints = [self.fingerprints[i] for i in rows.tolist()]
         generators = image_generators(prints, self.seed, type(attack).__name__, getattr(attack, "loss", ""))
-        attack, model = self._attack_and_model(attack)
+        attack, model = self._attack_and_model(masked(attack, self.mask))
         with precision:
             found = attack(model, clean.clone(), labels, generator=generators).to(clean.dtype)
         if found.shape != clean.shape:
@@ -181,7 +187,7 @@ class Evaluator:
         self.outside_budget[name] += int(
             (~finite | ((admitted - found).flatten(1).abs().amax(1) > 1e-5)).sum()
         )
-        return admitted, self._score_attacked(rows, admitted)
+        return admitted, self.score_attacked(rows, admitted)
 
     def _has_moved(self, rows: Tensor, admitted: Tensor) -> Tensor:
         return (admitted != self.images[rows]).flatten(1).any(1)
@@ -189,7 +195,7 @@ class Evaluator:
     def _attack_and_model(self, attack: Attack) -> tuple[Attack, nn.Module]:
         return attack, self.model
 
-    def _score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
+    def score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         # An image that came back unchanged needs no second pass.
         logits, moved = self.logits[rows], self._has_moved(rows, admitted).nonzero()[:, 0]
         if len(moved):
@@ -236,7 +242,13 @@ def score_batch(
     materialize(model := on_pixels(model, statistics), pixels)
     with untouched(model), full_precision(pixels.device):
         classes = top_class(labels).clone()
-        evaluator = Evaluator(model, pixels.clamp(0, 1), classes, seed=seed, batch_size=batch_size)
+        begin = functools.partial(
+            Evaluator, images=pixels.clamp(0, 1), labels=classes, seed=seed, batch_size=batch_size
+        )
+        try:
+            evaluator = begin(model)
+        except OneOutputError:
+            evaluator = begin(two_classes(model, pixels))
         check_logits(evaluator.logits, labels)
         for attack in attacks:
             evaluator.run(type(attack).__name__, attack)
@@ -292,9 +304,9 @@ class RandomEvaluator(Evaluator):
         relative = (margin(mean, labels) / (mean.amax(1) - mean.amin(1))).nan_to_num(0.0)
         return shares, relative / (4 * self.draws) - shares, mean
 
-    def restart(self, robust: Tensor) -> None:
-        super().restart(robust)
-        self._shares, self._attack_score = self._clean_shares * robust, self._clean_attack_score.clone()
+    def restart(self) -> None:
+        super().restart()
+        self._shares, self._attack_score = self._clean_shares.clone(), self._clean_attack_score.clone()
 
     def robust_scores(self) -> Tensor:
         return self._shares.clone()
@@ -307,7 +319,7 @@ class RandomEvaluator(Evaluator):
             return attack, self.model
         return changed(attack, early_stop=False), Averaged(self.model, self.draws)
 
-    def _score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
+    def score_attacked(self, rows: Tensor, admitted: Tensor) -> Tensor:
         logits, is_new = self.logits[rows], self._has_moved(rows, admitted)
         if is_new.any():
             rows, admitted = rows[is_new], admitted[is_new]

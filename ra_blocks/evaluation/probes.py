@@ -9,9 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks.adapters import Square
-from ra_blocks.attacks.bpda import Approximated, BeforeHead, saturating_head
+from ra_blocks.attacks.aims import aimed
+from ra_blocks.attacks.bpda import Approximated, BeforeHead, Garble, saturating_head
+from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.fast import LoggedFast, StageLog
 from ra_blocks.attacks.fast.black_box import Queries
+from ra_blocks.attacks.fast.choices import MOST_LEVERS, count_levers
+from ra_blocks.attacks.noise import gaussian
 from ra_blocks.attacks.norms import Threat, format_eps, get_norm
 from ra_blocks.attacks.objectives import (
     cross_entropy,
@@ -24,8 +28,7 @@ from ra_blocks.attacks.objectives import (
 )
 from ra_blocks.core.devices import is_accelerator
 from ra_blocks.core.errors import first_line
-from ra_blocks.core.guard import seed_globally
-from ra_blocks.core.seeds import seeded_generator
+from ra_blocks.core.guard import differ, seed_globally
 from ra_blocks.evaluation.chunks import Plan
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.inputs import Sample
@@ -35,6 +38,7 @@ from ra_blocks.evaluation.suite import Columns, Conditions, Suite
 
 CHECKS = ("quick", "full", "none")
 SMOOTHING = 0.25
+_CHOICE_IMAGES = 128
 _UNBOUNDED_HEADS = ("relu", "softplus", "clamp_min")
 """Heads that leave the winning logits as they are."""
 
@@ -65,7 +69,9 @@ def probe_warnings(plan: Plan, columns: Columns) -> list[CodedWarning]:
     """Where the robust accuracy in `columns` means little, or may be too high."""
     seed_globally(plan.conditions.seed)
     majority = _majority(plan.sample, share(columns["clean"]), plan.conditions.classes)
-    return majority + _false_robustness(plan, columns["robust"] > 0.5, columns["margin"])
+    return majority + _false_robustness(
+        plan, (columns["robust"] > 0.5) & (columns["clean"] > 0.5), columns["margin"]
+    )
 
 
 def _false_robustness(plan: Plan, robust: Tensor, clean_margin: Tensor) -> list[CodedWarning]:
@@ -93,22 +99,36 @@ def _false_robustness(plan: Plan, robust: Tensor, clean_margin: Tensor) -> list[
         if head := saturating_head(model, images[:1]):
             logit_view = BeforeHead(model)
             found.append(_head(head, suite))
-    smoothed = Approximated(logit_view)
+    smoothed, levers = Approximated(logit_view), 0
     with suppress(Exception):  # The plain gradients are then all that any suite had.
         smoothed.widths = images.new_full((1,), SMOOTHING)
-        input_gradient(smoothed, images[:1], margin, labels[:1])
+        levers = count_levers(smoothed, images, len(images))
         logit_view = smoothed if suite.looks_past_masking or not smoothed.obstacles else logit_view
+    found.append(_too_many_choices(levers, conditions))
+    with probe("a part outside torch"):
+        found.append(_outside_torch(smoothed, images) if "NumPy" in smoothed.obstacles else None)
     with probe("vanishing gradients"):
         found.append(_vanishing(model, logit_view, images, labels, suite))
     with probe("an unbounded budget"):
         found.append(_unbounded(logit_view, images, labels, conditions.threat.norm, effort.unbounded_steps))
     if not (suite.looks_past_masking or conditions.draws):
+        own, target, mask = next(plan.aim[by_margin].groups(len(by_margin), plan.device))
+
+        def closest(count: int) -> Evaluator:
+            images, labels = plan.load(by_margin[own][:count])
+            network, labels = aimed(model, images, labels, target)
+            evaluator = Evaluator(
+                network, images, labels, seed=conditions.seed, batch_size=conditions.batch_size
+            )
+            evaluator.mask = mask
+            return evaluator
+
         with probe("masked gradients"):
-            if smoothed.obstacles:
-                found.append(_bpda(model, *plan.load(by_margin[: effort.bpda_images]), conditions))
+            if smoothed.obstacles or levers:
+                # The margin does not tell which images are close to a choice.
+                found.append(_bpda(closest(_CHOICE_IMAGES if levers else effort.bpda_images), conditions))
         with probe("a black-box attack"):
-            closest = plan.load(by_margin[: effort.black_box_images])
-            found.append(_black_box(model, *closest, conditions, effort.queries))
+            found.append(_black_box(closest(effort.black_box_images), conditions, effort.queries))
     return [warning for warning in found if warning]
 
 
@@ -164,18 +184,65 @@ def _vanishing(
     )
 
 
-def _bpda(model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions) -> CodedWarning | None:
+def _too_many_choices(levers: int, conditions: Conditions) -> CodedWarning | None:
+    if levers <= (0 if conditions.draws else MOST_LEVERS):
+        return None
+    return CodedWarning(
+        "hard_choices",
+        "Hard choices: the model chooses by an argmax, a top-k or a threshold, which gradients do not see. "
+        f"Not all of its {levers:,} alternatives can be attacked, so the accuracy may be too high.",
+    )
+
+
+def _outside_torch(model: Approximated, images: Tensor) -> CodedWarning | None:
+    """Values may leave torch to be logged, or to come back as a processed image, which BPDA gets past."""
+
+    def logits(garble: Garble | None) -> Tensor:
+        model.garble = garble
+        seed_globally(0)
+        try:
+            return forward_logits(model, images.clone().requires_grad_()).detach()
+        finally:
+            model.garble = None
+
+    def acts(garble: Garble) -> bool:
+        with suppress(Exception):  # The values may be out of the range that the code takes.
+            return differ(plain, logits(garble))
+        return False
+
+    plain, noise = logits(None), torch.Generator().manual_seed(0)
+    garbles: list[Garble] = [
+        lambda x: 0.9 * x.flatten().roll(1).view_as(x),
+        lambda x: 100 * x + 1,
+        lambda x: -100 * x,
+    ]
+    garbles += [
+        lambda x: 100 * gaussian(x.flatten(), noise).view_as(x)
+    ] * 4  # For a detector that seldom fires.
+    if model.has_rejoined or not any(map(acts, garbles)):
+        return None
+    return CodedWarning(
+        "outside_torch",
+        "Outside torch: a part of the answer is computed in NumPy or Python, where no gradient reaches, "
+        "so the accuracy may be too high. Write that part in torch.",
+    )
+
+
+def _bpda(evaluator: Evaluator, conditions: Conditions) -> CodedWarning | None:
     log = StageLog()
     attack = LoggedFast(
-        **vars(conditions.threat), batch_size=conditions.batch_size, log=log, last_stage="bpda"
+        **vars(conditions.threat), batch_size=conditions.batch_size, log=log, last_stage="choices"
     )
-    attack(model, images, labels, generator=seeded_generator(conditions.seed))
-    if "bpda" not in log.broken or not (broken := int(log.broken["bpda"].sum())):
+    evaluator.run("fast", attack)
+    if not (
+        broken := sum(int(log.broken[stage].sum()) for stage in ("bpda", "choices") if stage in log.broken)
+    ):
         return None
     return CodedWarning(
         "masked_gradients",
-        f"Masked gradients: an approximate backward pass (BPDA) broke {broken} of {len(labels)} images that "
-        "the suite did not break, so the accuracy is too high. Try suite=fast, which counts them.",
+        f"Masked gradients: an approximate backward pass (BPDA) or a changed hard choice broke {broken} of "
+        f"{len(evaluator.labels)} images that the suite did not break, so the accuracy is too high. "
+        "Try suite=fast, which counts them.",
     )
 
 
@@ -202,13 +269,11 @@ def _unbounded(
     )
 
 
-def _black_box(
-    model: nn.Module, images: Tensor, labels: Tensor, conditions: Conditions, queries: int
-) -> CodedWarning | None:
-    threat = conditions.threat
-    evaluator = Evaluator(model, images, labels, seed=conditions.seed, batch_size=conditions.batch_size)
+def _black_box(evaluator: Evaluator, conditions: Conditions, queries: int) -> CodedWarning | None:
+    threat, images, labels = conditions.threat, evaluator.images, evaluator.labels
     # On a GPU, the reference's Square attack would make the host wait ten times for each query.
-    kind = Square if Square.suits(images, threat.norm) and not is_accelerator(images.device) else Queries
+    suits = Square.suits(images, threat.norm) and evaluator.mask is None and not is_accelerator(images.device)
+    kind = Square if suits else Queries
     for rows in torch.arange(len(labels), device=labels.device).split(conditions.batch_size):
         evaluator.attack_rows("square", kind(**vars(threat), queries=queries), rows)
     if not (broken := int((~evaluator.robust).sum())):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Self, cast
@@ -11,8 +12,9 @@ from annotated_types import Ge
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from ra_blocks.attacks.norms import format_eps
+from ra_blocks.attacks.norms import format_eps, parse_pixels
 from ra_blocks.core.checking import Finite, checked, damaged
+from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format
 from ra_blocks.core.migrations import migrate_result
 from ra_blocks.core.text import html_output, html_table, html_warning, read_json, write_json
@@ -25,13 +27,22 @@ from ra_blocks.evaluation.schema import (
     ImageRecords,
     PlainMetrics,
     ProtocolRecord,
+    SavedFiles,
 )
 
 FORMAT_VERSION = 1
 
 SUSPECT_MARK = "†"
 SUSPECT_NOTE = f"{SUSPECT_MARK} There are signs of false robustness, so the accuracy may be too high."
-DOUBTS = ("vanishing_gradients", "unbounded_budget", "black_box", "masked_gradients", "weakening_head")
+DOUBTS = (
+    "vanishing_gradients",
+    "unbounded_budget",
+    "black_box",
+    "masked_gradients",
+    "weakening_head",
+    "hard_choices",
+    "outside_torch",
+)
 """The codes of the warnings that make a result suspect."""
 _SHARES = ("clean_shares", "robust_shares")
 
@@ -68,7 +79,10 @@ class Result:
         suite: The name of the suite.
         eps, norm: The budget in pixel units, and its norm. Both are `None` for corruptions.
         clean, robust: Of shape (N,): whether each image is correct as given, and under every attack.
-            For a random model, whether it is so in most draws.
+            For a random model, whether it is so in most draws. With a target, `robust` says whether
+            the image could not be driven there.
+        distances: Of shape (N,), after `suite="curve"` or with `budgets`: the size of the smallest change
+            that broke each image. It is 0 if none was needed, and infinite if none was found up to the limit.
         clean_shares, robust_shares: Of shape (N,), where an image is scored many times, and else `None`: the
             share of a random model's draws, or of the standard corruptions, in which it is correct. The
             accuracies are then the means of these.
@@ -80,6 +94,7 @@ class Result:
         warnings: Signs of false robustness, and departures from the suite's usual form. See `is_suspect`.
         curve: `eps`, `robust_accuracy` and verdicts for each budget, where several were asked for.
         metrics: What the suite measures besides, such as Lipschitz constants or corruption means.
+        png_files: If they were asked for: how many were `written`, and how many successes were `lost`.
         context: What the caller adds, such as the run that the weights came from.
         warning_codes: The kind of each warning, such as `"black_box"` or `"reduced"`, by its text.
         outdated: For a result from a file whose suite has changed since, what tables call its protocol.
@@ -115,6 +130,18 @@ class Result:
     robust_shares: Tensor | None = None
     warning_codes: dict[str, str] = field(default_factory=dict)
     outdated: str | None = None
+    distances: Tensor | None = None
+    png_files: SavedFiles | None = None
+
+    def accuracy_at(self, eps: float | str) -> float:
+        """The share of the images whose distance is above `eps`, which can be text such as `"4/255"`."""
+        if self.distances is None:
+            raise InputError('This result has no distances. Evaluate with suite="curve".')
+        if (budget := parse_pixels("eps", eps)) > (limit := self.protocol["limit"]) * (1 + 1e-6):
+            raise InputError(
+                f"Nothing is known of eps={eps}, which is beyond the limit of {format_eps(limit)}."
+            )
+        return share(self.distances > budget)
 
     def scores(self, kind: Literal["clean", "robust"] = "robust") -> Tensor:
         """What each image adds to the accuracy of this `kind`, from 0 to 1, of shape (N,)."""
@@ -181,7 +208,7 @@ class Result:
         reduced += " with EOT" if "random_draws" in self.protocol else ""
         suspect = f"{SUSPECT_MARK} (suspect)" if self.is_suspect else ""
         return (
-            f"Result({self.suite}{reduced}{threat}: clean {self.clean_accuracy:.2%}, "
+            f"Result({self.suite}{_aim_label(self)}{reduced}{threat}: clean {self.clean_accuracy:.2%}, "
             f"robust {self.robust_accuracy:.2%}{suspect} on {self.samples} images, "
             f"{len(self.warnings)} warnings)"
         )
@@ -197,7 +224,7 @@ class Result:
         # What a reader of the file wants first. `load` computes it again.
         headline = ("suite", "eps", "norm", "samples", "clean_accuracy", "robust_accuracy")
         findings = ("worst_class_accuracy", "is_suspect", "is_reduced")
-        shares = {name: getattr(self, name) for name in _SHARES}
+        lists = {name: getattr(self, name) for name in (*_SHARES, "distances")}
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in headline},
@@ -209,7 +236,11 @@ class Result:
                 "robust": to_digits(self.robust),
                 "indices": self.indices.tolist(),
                 "labels": self.labels.tolist(),
-                **{name: values.tolist() for name, values in shares.items() if values is not None},
+                **{
+                    name: [None if math.isinf(value) else value for value in values.tolist()]
+                    for name, values in lists.items()
+                    if values is not None
+                },
             },
         }
 
@@ -230,11 +261,15 @@ class Result:
         columns = {name: torch.tensor([d == "1" for d in images[name]]) for name in ("clean", "robust")}
         columns |= {name: torch.tensor(images[name]) for name in ("indices", "labels")}
         columns |= {
-            name: torch.tensor(images[name], dtype=torch.float64) for name in _SHARES if name in images
+            name: torch.tensor([math.inf if v is None else v for v in images[name]], dtype=torch.float64)
+            for name in (*_SHARES, "distances")
+            if name in images
         }
+        if "distances" in images and "limit" not in content["protocol"]:
+            raise damaged(path, "its distances have no limit")
         if any(len(column) != content["samples"] for column in columns.values()):
             raise damaged(path, "its per-image lists differ in length")
-        fields: dict[str, Any] = {name: content[name] for name in (*_STORED, "outdated")} | columns
+        fields: dict[str, Any] = {name: content.get(name) for name in (*_STORED, "outdated")} | columns
         return cls(**fields)
 
 
@@ -252,6 +287,7 @@ _FILE: Any = cast(Any, TypedDict)(
         "images": ImageRecords,
         "context": dict[str, Any],  # The user may put anything there.
         "warning_codes": NotRequired[_STORED["warning_codes"]],  # `migrate_result` supplies them.
+        "png_files": NotRequired[_STORED["png_files"]],
     },
 )
 
@@ -282,7 +318,8 @@ def protocol_of(result: Result) -> Protocol:
         variant = result.protocol["options"].get("types"), attack_label(result)
     elif result.suite == "fast" and "square" in result.metrics.get("stages", {}):
         variant = True  # With `checks="full"`, it has one more attack.
-    departures = [result.protocol.get("random_draws"), result.protocol.get("left_out")]
+    departures: list[object] = [result.protocol.get("random_draws"), result.protocol.get("left_out")]
+    departures += [(key, value) for key, value in result.protocol.items() if key in ("target", "mask")]
     return Protocol(
         result.suite,
         result.norm,
@@ -294,8 +331,23 @@ def protocol_of(result: Result) -> Protocol:
     )
 
 
+def _aim_label(result: Result) -> str:
+    target = result.protocol.get("target")
+    goal = "" if target is None else f" to class {target}" if isinstance(target, int) else " to given targets"
+    return goal + " in a mask" * ("mask" in result.protocol)
+
+
 def attack_label(result: Result) -> str:
-    """What the robust accuracy was measured under, such as `pgd-20` or `reduced autoattack`."""
+    """What the robust accuracy was measured under, such as `reduced autoattack` or `pgd-20 to class 3`."""
+    return _suite_label(result) + _aim_label(result)
+
+
+def curve_label(result: Result) -> str:
+    """The same for its accuracies at other budgets."""
+    return attack_label(result) if result.distances is None else "curve" + _aim_label(result)
+
+
+def _suite_label(result: Result) -> str:
     is_random = "random_draws" in result.protocol
     if result.outdated:
         return result.outdated
@@ -329,6 +381,8 @@ def metric_name(attack: str) -> str:
 
 def table_metrics(result: Result) -> dict[str, float]:
     """The result's values under the names that search tables use."""
+    if _aim_label(result):
+        return {}
     if result.suite == "corruptions":
         return {"corruption": result.metrics["mean_19"]} if "mean_19" in result.metrics else {}
     if result.suite == "pgd":
@@ -411,7 +465,11 @@ def summary_rows(result: Result, split: str | None = None) -> list[list[str]]:
     names = result.context["data"]["classes"] if "data" in result.context else []
     name = class_name(label, names, result.protocol["classes"]) or f"no. {label}"
     worst = _Line(f"worst class ({name})", by_class[label], has_interval=False)
-    curve = [_Line(f"at eps {format_eps(point['eps'])}", point["robust_accuracy"]) for point in result.curve]
+    points = {point["eps"]: point["robust_accuracy"] for point in result.curve}
+    if result.distances is not None and not points:
+        points = {(eps := result.protocol["limit"] * part / 8): result.accuracy_at(eps) for part in (1, 4, 8)}
+    named = "" if curve_label(result) == attack_label(result) else " (curve)"
+    curve = [_Line(f"at eps {format_eps(eps)}{named}", accuracy) for eps, accuracy in points.items()]
     rows = [row(_Line("clean", result.clean_accuracy), "")]
     rows += [row(line, SUSPECT_MARK * result.is_suspect) for line in (*_suite_lines(result), worst, *curve)]
     split = split or result.context.get("split")
@@ -445,7 +503,7 @@ def _caption(result: Result) -> str:
     threat = "" if result.eps is None else f" at {result.norm} eps {format_eps(result.eps)}"
     doubt = f" {SUSPECT_NOTE}" if result.is_suspect else ""
     return (
-        f"Suite {suite}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
+        f"Suite {suite}{_aim_label(result)}{threat}, with seed {protocol['seed']}, on {result.samples:,} of "
         f"{protocol['available']:,} images. Weights {protocol['weights_sha256'][:12]}. "
         f"The intervals cover the choice of images, and not the noise of training.{doubt}"
     )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, NamedTuple, NotRequired
 
-from annotated_types import Len
+from annotated_types import Ge, Len
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in typing.
 
 from ra_blocks.core.checking import Accuracy, Count, Finite
@@ -66,6 +66,7 @@ class FastMetrics(PlainMetrics, total=False):
 
 METRICS: dict[str, Any] = {
     "fast": FastMetrics,
+    "curve": FastMetrics,
     "nares": dict[str, AttackMetrics],
     "corruptions": CorruptionMetrics,
 }
@@ -86,6 +87,16 @@ class Request(TypedDict):
     image_shape: list[int]
     weights_sha256: str
     labels_sha256: str
+    limit: NotRequired[Finite]  # Of the distances.
+    target: NotRequired[int | str]  # The class, or a checksum if it differs among the images.
+    mask: NotRequired[str]  # A checksum.
+
+
+class SavedFiles(TypedDict):
+    """How many of the attack's successes are in PNG files, and how many could not be kept in 8 bits."""
+
+    written: Count
+    lost: Count
 
 
 class ProtocolRecord(Request):
@@ -193,5 +204,6 @@ class ImageRecords(TypedDict):
     robust: str
     indices: list[Count]
     labels: list[Count]
+    distances: NotRequired[list[Annotated[Finite, Ge(0)] | None]]  # `None` is infinity.
     clean_shares: NotRequired[list[Accuracy]]
     robust_shares: NotRequired[list[Accuracy]]

@@ -28,6 +28,7 @@ class Conditions:
     Attributes:
         draws: How often a random model is called for each gradient and score. `None` for any other model.
         statistics: How the caller's images were normalised, if they were.
+        limit: Up to which size each image's smallest change is sought. `None` if no curve was asked for.
     """
 
     threat: Threat
@@ -37,6 +38,7 @@ class Conditions:
     draws: int | None = None
     checks: str = "quick"
     statistics: Statistics | None = None
+    limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Suite:
         looks_past_masking: Whether it has BPDA and a black-box search, so that the probes need not.
         pools_images: Whether it fills its batches from all of a chunk, which is then larger on a GPU.
         includes_pgd: Whether it runs PGD-20 itself. If not, a training run adds that for comparison.
+        can_aim: Whether it takes a `target` and a `mask`. A published protocol does not.
         passes_per_image: A rough cost for `--dry-run`, where half of the images are robust.
 
     Examples:
@@ -79,6 +82,7 @@ class Suite:
     looks_past_masking: ClassVar[bool] = False
     pools_images: ClassVar[bool] = False
     includes_pgd: ClassVar[bool] = False
+    can_aim: ClassVar[bool] = True
     passes_per_image: ClassVar[int] = 0
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from ra_blocks.core.guard import device_of, differ, untouched
 from ra_blocks.core.registry import Registry
 from ra_blocks.core.seeds import seeded_generator
 from ra_blocks.evaluation.corruptions import CorruptionsSuite
+from ra_blocks.evaluation.distances import find_distances, smallest_attack
 from ra_blocks.evaluation.evaluator import Evaluator
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.schema import CodedWarning
@@ -73,13 +74,21 @@ class FastSuite(Suite):
         )
         evaluator.run("fast", attack)
         evaluator.left_out |= log.failed
+        return self._finish(evaluator, conditions, attacked, log) | {
+            AFTER + "fast": evaluator.robust_scores()
+        }
+
+    def _finish(
+        self, evaluator: Evaluator, conditions: Conditions, attacked: Tensor, log: StageLog
+    ) -> Columns:
+        """What each stage did to the `attacked` images, after the further check if that was asked for."""
         passes = {stage: torch.zeros_like(evaluator.labels) for stage in _LOGGED_STAGES}
         broken = {stage: torch.zeros_like(attacked) for stage in _LOGGED_STAGES}
         for stage in log.passes:
-            passes[stage][attacked], broken[stage][attacked] = log.passes[stage], log.broken[stage]
-        if conditions.checks == "full":
+            passes[stage][attacked], broken[stage][attacked] = log.passes[stage].long(), log.broken[stage]
+        if conditions.checks == "full" and evaluator.mask is None:
             passes["square"], broken["square"] = self._full_check(evaluator, conditions)
-        columns = {AFTER + "fast": evaluator.robust_scores()}
+        columns: Columns = {}
         for stage in _LOGGED_STAGES:  # The evaluator has the last word on what was broken.
             columns |= {
                 f"passes/{stage}": passes[stage],
@@ -98,7 +107,7 @@ class FastSuite(Suite):
         closest = margin(evaluator.logits, evaluator.labels)[rows].argsort(descending=True)
         if len(rows) and conditions.threat.eps and Square.suits(evaluator.images, conditions.threat.norm):
             attack = Square(**vars(conditions.threat), queries=FULL_CHECK_QUERIES)
-            counter = cast(Counted, evaluator.model).counter
+            counter = next(each for each in evaluator.model.modules() if isinstance(each, Counted)).counter
             for batch in rows[closest[:FULL_CHECK_IMAGES]].split(conditions.batch_size):
                 before = counter.passes
                 evaluator.run("square", attack, batch)
@@ -132,6 +141,31 @@ class FastSuite(Suite):
             )
             found.append(CodedWarning("black_box", text))
         return found
+
+
+@dataclass(frozen=True)
+class CurveSuite(FastSuite):
+    """Each image's smallest misclassified change, up to `limit`. That is four times `eps` by default."""
+
+    passes_per_image = 100
+
+    limit: float | str | None = None
+
+    def attacks(self, conditions: Conditions) -> dict[str, Attack]:
+        if conditions.draws:
+            raise InputError(
+                "A random model has no smallest change that misclassifies an image. "
+                "Use suite=fast with budgets=[...]."
+            )
+        return {"curve": smallest_attack(conditions)}
+
+    def run(self, evaluator: Evaluator, conditions: Conditions, indices: Tensor) -> Columns:
+        distances, proofs = find_distances(evaluator, conditions, log := StageLog())
+        evaluator.robust = (distances > conditions.threat.eps).to(evaluator.robust.device)
+        evaluator.adversarial, evaluator.predictions = proofs.adversarial, proofs.predictions
+        columns = self._finish(evaluator, conditions, evaluator.clean, log)
+        distances[columns["broken/square"].cpu()] = conditions.threat.eps
+        return columns | {AFTER + "curve": evaluator.robust_scores(), "distance": distances}
 
 
 @dataclass(frozen=True)
@@ -175,6 +209,7 @@ class CompactSuite(Suite):
 class AutoAttackSuite(Suite):
     """AutoAttack, run by the reference code: its standard version, or `rand` for a random model."""
 
+    can_aim = False
     passes_per_image = 8000
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
@@ -209,6 +244,7 @@ class NaresSuite(CompactSuite):
     """NARes reports each attack alone, so each meets every image. Their worst case counts."""
 
     includes_pgd = True
+    can_aim = False
     passes_per_image = 1250
 
     def attacks(self, conditions: Conditions) -> dict[str, Attack]:
@@ -230,7 +266,7 @@ class NaresSuite(CompactSuite):
             ]
             found, logits = (torch.cat(column) for column in zip(*results, strict=True))
             columns[AFTER + name] = evaluator.robust_scores()
-            columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, evaluator.labels) & evaluator.clean
+            columns[f"mean/{name}/robust_accuracy"] = is_correct(logits, evaluator.labels)
             columns[f"mean/{name}/stable_accuracy"] = is_correct(logits, evaluator.logits.argmax(1))
             distance = (evaluator.images - found + 1e-6).flatten(1).abs().amax(1)
             columns[f"mean/{name}/lipschitz"] = (evaluator.logits - logits).abs().sum(1) / distance
@@ -266,6 +302,8 @@ class GivenAttacks(Suite):
                 f"suite takes a name, a Suite, an Attack or a list of Attacks, not {kinds}. For an attack "
                 "of your own, subclass ra_blocks.attacks.Attack. For normalised images, pass mean= and std=."
             )
+        if any(part is not None for attack in self.given for part in attack._aim):
+            raise InputError("Pass target= and mask= to evaluate, and not to the attacks that it is given.")
 
     def threat(self, eps: object, norm: str) -> Threat:
         """The attacks' budget, which must be the evaluation's where that has one."""
@@ -311,7 +349,7 @@ class _Transferred(Attack):
         return self.attack.settings() | {"source_sha256": weights_hash(self.source)}
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
-        source, device = self.source, device_of(self.source)
+        source, device = self.source, device_of(self.source, images)
         with untouched(source):
             if (classes := count_classes(source, images[:1].to(device), labels.new_zeros(1))) != self.classes:
                 raise InputError(f"The source has {classes} classes, and the model {self.classes}.")
@@ -327,7 +365,7 @@ class TransferSuite(Suite):
         source: A module that takes the same images as the model.
     """
 
-    is_probed = False
+    is_probed = can_aim = False
     passes_per_image = 3
 
     source: Any = None
@@ -366,7 +404,7 @@ class TransferSuite(Suite):
         # A defence in front of the same weights makes another model, and may show only on noise.
         noise = torch.rand(image.shape, generator=seeded_generator("transfer")).to(image)
         with untouched(source):
-            logits = logits_of(source, noise.to(device_of(source))).to(image.device)
+            logits = logits_of(source, noise.to(device_of(source, noise))).to(image.device)
         if not differ(logits, logits_of(model, noise)):
             raise InputError(
                 "The source has the same weights as the model, so that would be no transfer. Choose a source "
@@ -378,6 +416,7 @@ SUITES: Registry[type[Suite]] = Registry(
     "suite",
     {
         "fast": FastSuite,
+        "curve": CurveSuite,
         "pgd": PGDSuite,
         "aa-compact": CompactSuite,
         "autoattack": AutoAttackSuite,

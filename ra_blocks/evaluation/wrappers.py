@@ -11,9 +11,19 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ra_blocks.attacks.classifier import Statistics, as_logits, check_logits, forward_logits, on_pixels
+from ra_blocks.attacks.classifier import (
+    OneOutputError,
+    Statistics,
+    as_logits,
+    check_logits,
+    forward_logits,
+    on_pixels,
+    two_classes,
+)
+from ra_blocks.attacks.objectives import logits_of
+from ra_blocks.core.devices import Compiled, is_accelerator, is_stock, prefers_channels_last
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.core.guard import is_device_error, is_watched, untouched
+from ra_blocks.core.guard import differ, is_device_error, is_watched, untouched
 from ra_blocks.core.passes import PassCounter
 from ra_blocks.evaluation.schema import CodedWarning
 
@@ -38,8 +48,6 @@ class _Function(nn.Module):
             # An error comes again, with its explanation, when the model is tried on its own device.
             with register_module_forward_pre_hook(adopt), suppress(Exception):
                 function(image.clone())
-        if not known:  # Its device is then that of the images.
-            self.register_buffer("device_marker", image.new_empty(0))
 
     def forward(self, images: Tensor) -> Any:
         return self.function(images)
@@ -103,6 +111,33 @@ def pixel_module(model: Any, image: Tensor | None = None, statistics: Statistics
     return on_pixels(as_module(network, image), loader)
 
 
+_DEPENDS_ON_BATCH = (
+    "The model's answer for an image depends on the rest of its batch, as with a BatchNorm that has no "
+    "running statistics. No image then has a verdict of its own. Fix those statistics, or use a norm such "
+    "as GroupNorm."
+)
+
+
+def refuse_batch_statistics(model: nn.Module, image: Tensor) -> None:
+    """Dynamic quantisation also looks at the whole batch, but moves the logits far less than this allows."""
+    try:
+        first, second = (
+            logits_of(model, torch.cat([image, other]))[:1] for other in (0.5 * image, 1 - image)
+        )
+    except Exception:  # If it fails on the real images too, its error comes from there.
+        return
+    if differ(first, second, 0.15):
+        raise InputError(_DEPENDS_ON_BATCH)
+
+
+def with_classes(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[nn.Module, int]:
+    """`model` with an output for each class, and their number. One output is judged by all of `images`."""
+    try:
+        return model, count_classes(model, images[:1], labels)
+    except OneOutputError:
+        return with_classes(two_classes(model, images), images, labels)
+
+
 def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     """Try the model on one image, and check the labels against its outputs."""
     if other := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
@@ -110,6 +145,10 @@ def count_classes(model: nn.Module, image: Tensor, labels: Tensor) -> int:
     try:
         with torch.no_grad():
             output = model(image.clone())
+    except ValueError as error:
+        if "more than 1 value per channel" in str(error):
+            raise InputError(_DEPENDS_ON_BATCH) from error
+        raise
     except (RuntimeError, AssertionError) as error:
         if is_device_error(error):
             raise
@@ -167,13 +206,22 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
 class Counted(nn.Module):
     """The model as an evaluation calls it, with a `counter` of its passes.
 
-    Passes that take a gradient go through `compiled`, where that is set. Verdicts never take one.
+    Passes that take a gradient may go through a faster form of it. Verdicts never take one.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.counter, self.training = model, PassCounter(), False
         self.compiled: nn.Module | None = None
+        self.layout = torch.preserve_format
+
+    def speed_up(self, image: Tensor, *, compile_for: int | None) -> None:
+        """Take the faster layout on a CPU, and compile for a batch size if one is given."""
+        is_plain = image.dim() == 4 and not is_accelerator(image.device) and is_stock(self.model)
+        if is_plain and prefers_channels_last(self.model, image.device):
+            self.layout = torch.channels_last
+        if compile_for:
+            self.compiled = Compiled(self.model, batch_size=compile_for)
 
     def forward(self, images: Tensor) -> Tensor:
         if not (images.requires_grad and torch.is_grad_enabled()):
@@ -182,6 +230,8 @@ class Counted(nn.Module):
         images = images.view_as(images)  # The hooks must not outlive this pass on the caller's tensor.
         images.register_hook(_contiguous)  # Other libraries' attacks call `view` on the gradient.
         self.counter.count([images])  # Not at the outputs, since an attack may start from before the head.
-        if self.compiled is not None and not is_watched.get():
+        if is_watched.get():
+            return forward_logits(self.model, images)
+        if self.compiled is not None:
             return as_logits(self.compiled(images))
-        return forward_logits(self.model, images)
+        return as_logits(self.model(images.clone(memory_format=self.layout)))

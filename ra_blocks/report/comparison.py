@@ -11,6 +11,7 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import html_output, html_paragraph, html_warning, printable
 from ra_blocks.records.configs import Candidate, duplicate_warnings
 from ra_blocks.records.reading import Problem
+from ra_blocks.report.curves import crossings, curve_sentences, curves_table
 from ra_blocks.report.names import arranged
 from ra_blocks.report.results import Source, read_results
 from ra_blocks.report.study import Setting, Study, protocol_changes, studies_of
@@ -85,7 +86,7 @@ def explanation(study: Study) -> list[str]:
     )
     if total > 1 and study.protocol.eps and not any(setting.robust for setting in study.settings):
         sentences.append("Every setting has 0%, so this budget cannot tell them apart. Try a smaller eps.")
-        return [printable(sentence) for sentence in sentences]
+        return [*map(printable, sentences), *curve_sentences(study)]
     sentences += [_describe_lead(study, other, role) for other, role in _rivals(study).items()]
     if total > 2 and _rivals(study):
         sentences.append(f"Those 95% intervals allow for picking the best of {total}.")
@@ -93,7 +94,7 @@ def explanation(study: Study) -> list[str]:
         sentences.append(f"To go on with one, take “{choice.name}”, which did best on the validation images.")
     if min(seeds) == 1 and any(row.training for setting in study.settings for row in setting.seeds):
         sentences.append("With one seed, training noise is unknown. Add seed=0,1,2 to a sweep to measure it.")
-    return [printable(sentence) for sentence in sentences]
+    return [*map(printable, sentences), *curve_sentences(study)]
 
 
 def _absences(study: Study, studies: Sequence[Study]) -> list[str]:
@@ -186,6 +187,8 @@ class Comparison:
             its 95% `interval`, the `adjusted_interval` that holds for all pairs of settings at once, and
             the `verdict` from the latter: `"better"`, `"worse"`, `"within the noise"`,
             `"training noise unknown"` or `"suspect"`.
+        crossings: For each other name whose results have distances, the budget at which its curve of
+            accuracy crosses the baseline's, or `None` if it does not.
         warnings: Those of the results, and any about results that were left out.
         others: A `Comparison` for each further protocol among the results.
 
@@ -209,6 +212,7 @@ class Comparison:
     best: str
     settings: dict[str, Accuracies]
     differences: dict[str, BaselineDifference]
+    crossings: dict[str, float | None]
     warnings: list[str]
     others: list["Comparison"]
     _sentences: list[str] = field(init=False, default_factory=list)
@@ -248,11 +252,12 @@ def _comparison(
             setting.name: BaselineDifference(d.value, d.interval(), d.interval(total), d.verdict(total))
             for setting, d in study.differences.items()
         },
+        crossings=crossings(study),
         warnings=[*warnings_of(study, studies), *left_out],
         others=[_comparison(other, studies) for other in others],
     )
     comparison._sentences.extend(explanation(study))
-    comparison._tables.extend([results_table(study), differences_table(study)])
+    comparison._tables.extend([results_table(study), differences_table(study), curves_table(study)])
     return comparison
 
 

@@ -5,7 +5,6 @@ which becomes its CSV, and hands that to one of the `painters`. To add one, writ
 is written, and list it in `FIGURES` at the end of this file.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ra_blocks.attacks.norms import format_eps
-from ra_blocks.core.errors import InputError
-from ra_blocks.core.files import PathLike
 from ra_blocks.design.allocator import WD_RANGE
-from ra_blocks.evaluation.result import SUSPECT_MARK, SUSPECT_NOTE, Result, accuracy_interval, attack_label
+from ra_blocks.report.curves import budgets
 from ra_blocks.report.figure_parts import (
     INTERVAL,
     accuracy_frame,
@@ -55,11 +51,10 @@ from ra_blocks.report.significance import mean_half_width
 from ra_blocks.report.study import Setting, Study, class_names, latency_note
 from ra_blocks.report.study_tables import best_epoch, epoch_curve, validation_protocol
 from ra_blocks.report.swept_keys import distinguishing_keys, joined, labels_of, numeric_value, shown_value
-from ra_blocks.report.wording import NORMS, attack_phrase, counted, data_name, formal_name, joined_with
+from ra_blocks.report.wording import counted, data_name, joined_with
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from pandas import DataFrame
 
 _MAX_IN_LEGEND, _MAX_ROWS, _MAX_COLUMNS = 10, 30, 12
 _MAX_LINES, _MAX_TICKS, _MAX_GRID_ROWS = 6, 8, 20
@@ -441,109 +436,6 @@ def classes(study: Study) -> Plot:
     style: Style = {"label": with_attack(study), "ylabel": "Class", "digits": 0, "vmin": 0, "vmax": 100}
     drawing = heat_map(frame, shares[shown], names, marked_names(settings), **style)
     return captioned(study, drawing, "classes", f"{study.measure} for each class.{note}")
-
-
-def _curve_rows(result: Result, column: str) -> list[dict[str, object]]:
-    """The budget as `column`, and the accuracy with its interval. The budget 0 has the clean accuracy."""
-    accuracies = {0.0: result.clean_accuracy} | {p["eps"]: p["robust_accuracy"] for p in result.curve}
-
-    def row(eps: float, accuracy: float) -> dict[str, object]:
-        values = [100 * value for value in (accuracy, *accuracy_interval(accuracy, result.samples))]
-        return {column: eps, **dict(zip(["robust %", *INTERVAL], values, strict=True))}
-
-    return list(itertools.starmap(row, accuracies.items()))
-
-
-def _curves(
-    results: Mapping[str, Result],
-    frame: "DataFrame",
-    column: str,
-    label: str,
-    styles: Mapping[str, Style] | None = None,
-    remark: str = "",
-    images: str = "",
-) -> Plot:
-    """Accuracy against the budget, which is the frame's `column`."""
-    norm, ticks = str(next(iter(results.values())).norm), sorted(set(frame[column]))
-    norm = NORMS.get(norm, norm)
-
-    def finish(axes: "Axes") -> None:
-        if len(ticks) <= 6:
-            axes.set_xticks(ticks, list(map(format_eps, ticks)))
-        axes.set_ylim(0, 101)
-
-    drawing = lines(
-        frame,
-        column,
-        "robust %",
-        by=[name + SUSPECT_MARK * results[name].is_suspect for name in frame["setting"]],
-        xlabel=f"{norm} budget ε",
-        ylabel=label,
-        styles=styles,
-        bars=frame[INTERVAL].to_numpy(),
-        dodge=True,
-    )
-    attacks = joined_with("or", (attack_phrase(attack_label(result)) for result in results.values()))
-    images = images or joined_with("or", (counted(result.samples, "image") for result in results.values()))
-    doubt = SUSPECT_NOTE * any(result.is_suspect for result in results.values())
-    apart = ", and those of one budget stand side by side" if len(results) > 1 else ""
-    caption = (
-        f"Robust accuracy under {attacks} against the {norm} budget, on {images}. "
-        f"Bars are 95% intervals over the images{apart}. {doubt}"
-    )
-    plot = drawing.then(finish).plot("budgets", caption.strip() + remark)
-    return replace(plot, note=doubt, height=plot.height if len(results) > 1 else drawing.height)
-
-
-def plot_curves(results: Mapping[str, Result], path: PathLike | None = None) -> Plot:
-    """Draw accuracy against the budget, with 95% intervals, for results that were given `budgets`.
-
-    Args:
-        results: Each line's result, under its name in the legend. They must share a suite and a norm.
-        path: A file to save the figure in. Its suffix decides the format.
-
-    Returns:
-        The `Plot`, which can also be drawn on axes of your own.
-
-    Examples:
-        >>> import pathlib, torch
-        >>> from ra_blocks import evaluate, plot_curves
-        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-        >>> images = torch.rand(16, 1, 8, 8)
-        >>> labels = model(images).argmax(1)
-        >>> result = evaluate(model, images, labels, eps="8/255", budgets=["2/255", "4/255"])
-        >>> plot = plot_curves({"linear": result}, "curve.png")
-        >>> pathlib.Path("curve.png").is_file(), len(plot.data)
-        (True, 4)
-    """
-    if not results or not all(result.curve for result in results.values()):
-        raise InputError("There is no curve to draw. Evaluate with budgets=[...].")
-    protocols = {f"{result.outdated or result.suite} under {result.norm}" for result in results.values()}
-    if len(protocols) > 1:
-        listed = ", ".join(sorted(protocols))
-        raise InputError(f"These results have different suites or norms, so they share no axis: {listed}.")
-    rows = (
-        {"setting": name, **row} for name, result in results.items() for row in _curve_rows(result, "eps")
-    )
-    plot = _curves(results, frame_of(rows), "eps", "Robust accuracy (%)")
-    if path is not None:
-        plot.save(path)
-    return plot
-
-
-def budgets(study: Study) -> Plot | None:
-    curves = {s: row.result for s in study.settings for row in reversed(s.rows) if row.result.curve}
-    settings, note = best_settings(study, list(curves), _MAX_IN_LEGEND)
-    if not settings:
-        return None
-    column = "attack eps"  # A sweep over the budget of training has a column "eps" too.
-    frame = frame_of(
-        setting_columns(study, s) | row for s in settings for row in _curve_rows(curves[s], column)
-    )
-    label = f"{study.measure} (%)\n{shorten(formal_name(study.attack))}"
-    styles = styles_of(settings, [s.name + SUSPECT_MARK * curves[s].is_suspect for s in settings])
-    remark = f" It shows one seed of each setting.{note}{study.training}"
-    return _curves({s.name: curves[s] for s in settings}, frame, column, label, styles, remark, study.images)
 
 
 OF_TRAINING = (training_curves, training_loss)

@@ -11,7 +11,7 @@ from ra_blocks.attacks.norms import format_eps
 from ra_blocks.core.arguments import suggestion
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.text import printable
-from ra_blocks.evaluation.result import SUSPECT_NOTE
+from ra_blocks.evaluation.result import SUSPECT_NOTE, curve_label
 from ra_blocks.report.names import check_names
 from ra_blocks.report.results import Results
 from ra_blocks.report.study import Setting, Study, all_settings, latency_note, protocol_changes
@@ -71,6 +71,7 @@ class _Column:
     eps: float | None = None
     is_clean: bool = False
     remark: str = ""
+    attack: str = ""
 
     def __post_init__(self) -> None:
         self.marks = {
@@ -98,17 +99,20 @@ def _clean_column(studies: Sequence[Study]) -> _Column:
 def _robust_columns(study: Study) -> Iterator[tuple[Heading, _Column]]:
     """The study's own column and one for each further budget of its evaluations, from the smallest up."""
     budgets: dict[float | None, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    attacks: dict[float | None, str] = {}
     for setting in study.settings:
         seeds, seen = {row.weights for row in setting.seeds}, set()
         for row in setting.rows:
             for point in row.result.curve:
                 if row.weights in seeds and (row.weights, point["eps"]) not in seen:
                     seen.add((row.weights, point["eps"]))
+                    attacks[point["eps"]] = printable(curve_label(row.result))
                     budgets[point["eps"]][setting.id].append(point["robust_accuracy"])
     budgets[study.protocol.eps] = {setting.id: setting.accuracies() for setting in study.settings}
     for eps in sorted(budgets, key=lambda eps: eps or 0):
         budget = [] if eps is None else [printable(f"{study.protocol.norm} {format_eps(eps)}")]
-        yield Heading(attack_name(study.attack), *budget), _Column(dict(budgets[eps]), study, eps)
+        attack = study.attack if eps == study.protocol.eps else attacks[eps]
+        yield Heading(attack_name(attack), *budget), _Column(dict(budgets[eps]), study, eps, attack=attack)
 
 
 def _remark(study: Study, first: Study) -> str:
@@ -264,7 +268,7 @@ def _explanations(
     """The caption's sentences after the first."""
     budgets: dict[str, list[tuple[str | None, float]]] = {}
     for column in (column for column in columns.values() if not column.is_clean):
-        own = budgets.setdefault(attack_phrase(column.study.attack), [])
+        own = budgets.setdefault(attack_phrase(column.attack), [])
         own += [] if column.eps is None else [(column.study.protocol.norm, column.eps)]
     if attacks := [f"{name} ({threats(own)})" if own else name for name, own in budgets.items()]:
         yield f"Robustness is measured under {joined_with('and', attacks, 12)}."

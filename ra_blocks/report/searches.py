@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -375,7 +376,7 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
         f"{scale_and_label(metric)[1]} for each value of each design choice. "
         "A box shows the range, the quartiles and the mean."
     )
-    return _finished(analyses, drawing, f"boxes-{metric}", caption)
+    return _finished(analyses, drawing, "boxes-" + re.sub(r"\W", "_", metric), caption)
 
 
 def _spearman(analyses: Analyses, name: str) -> Plot:

@@ -22,6 +22,7 @@ from ra_blocks.records.search_files import (
     read_search_log,
 )
 from ra_blocks.report.comparison import explanation, headline, warnings_of
+from ra_blocks.report.curves import curves_table
 from ra_blocks.report.figures import FIGURES, OF_TRAINING
 from ra_blocks.report.plots import Plot
 from ra_blocks.report.results import Results
@@ -47,7 +48,7 @@ from ra_blocks.search.analysis import analyse
 from ra_blocks.search.nares_table import read_nares_table
 from ra_blocks.search.sources import table_of_runs, training_keys
 
-_MAIN_TABLES = ("results", "differences", "published", "wd-range", "benchmark", "trials")
+_MAIN_TABLES = ("results", "differences", "curves", "published", "wd-range", "benchmark", "trials")
 
 
 @dataclass
@@ -112,6 +113,7 @@ def _study_sections(studies: Sequence[Study], requested: Mapping[Study, Sequence
         tables = [
             results_table(study),
             differences_table(study),
+            curves_table(study),
             *(overfitting_tables(study) if is_new else ()),
         ]
         plots = [figure(study) for figure in FIGURES if is_new or figure not in OF_TRAINING]

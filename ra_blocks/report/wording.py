@@ -62,7 +62,8 @@ def attack_name(name: str) -> str:
 
 def formal_name(name: str) -> str:
     """As `attack_name`, for a reader who has never heard of `fast`."""
-    return re.sub(r"^fast( 0\.1)?(?=$| %| with EOT)", r"ra-blocks\1 attack", attack_name(name))
+    name = re.sub(r"^curve(?=$| %| to | in a)", "ra-blocks minimum-norm attack", attack_name(name))
+    return re.sub(r"^fast( 0\.1)?(?=$| %| with EOT| to | in a)", r"ra-blocks\1 attack", name)
 
 
 def attack_phrase(name: str) -> str:

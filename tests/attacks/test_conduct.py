@@ -7,11 +7,12 @@ import pytest
 import torch
 from support import TINY, Then, linear_model, random_images, snapshot
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-import ra_blocks
 from ra_blocks import InputError, RaNet
 from ra_blocks.attacks import APGD, FGSM, PGD, Attack, Fast, TorchAttack
 from ra_blocks.attacks.adapters import Square
+from ra_blocks.attacks.attack import changed
 from ra_blocks.attacks.norms import format_eps, parse_eps
 
 ATTACKS = [
@@ -144,15 +145,26 @@ def test_an_attack_of_your_own_draws_from_either_kind_of_generator(trained, digi
 
 @pytest.mark.parametrize("attack", [PGD(0.1), FGSM(0.1), APGD(0.1, loss="targeted"), Fast(0.1)])
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
-def test_a_network_with_one_output_is_refused_with_a_remedy_that_works(attack, shape):
-    model = Then(linear_model(16, 1), lambda z: z.view(shape))
-    images, labels = random_images(4, 1, 4, 4), torch.tensor([0, 1, 0, 1])
-    with pytest.raises(InputError, match="two classes or more") as refusal:
-        attack(model, images, labels)
-    wrapped = eval(
-        str(refusal.value).partition("Wrap it: ")[2][:-1],
-        {"ra_blocks": ra_blocks, "torch": torch, "model": model},
-    )
-    assert attack(wrapped, images, labels).shape == images.shape
+@pytest.mark.parametrize("head", [nn.Identity(), nn.Sigmoid()])
+def test_a_network_with_one_output_is_a_classifier_of_two_classes(attack, shape, head):
+    linear, images = linear_model(16, 1), 0.2 + 0.6 * random_images(40, 1, 4, 4)
+    linear[1].bias.data -= linear(images).mean().detach()
+    scores, model = linear(images)[:, 0], Then(linear, lambda z: head(z).view(shape))
+    within_reach = scores.abs() < 0.05 * linear[1].weight.abs().sum()
+    attacked = changed(attack, eps=0.05)(model, images, labels := (scores > 0).long())
+    assert torch.equal((linear(attacked)[:, 0] > 0) != labels, within_reach) and 0 < within_reach.sum() < 40
     with pytest.raises(InputError, match="the model has 2 classes"):
-        FGSM(0.1)(wrapped, images, labels + 2)
+        FGSM(0.1)(model, images, labels + 2)
+
+
+def test_fast_accumulates_nothing_in_int64_which_mps_refuses(trained, digit_batch):
+    types = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+            types.update([args[0].dtype] if "scatter_reduce" in str(func) or "index_add" in str(func) else [])
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        Fast(0.1)(trained, *(each[:4] for each in digit_batch))
+    assert types == {torch.int32, torch.float32}

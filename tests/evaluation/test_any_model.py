@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import TINY, Then, random_images
+from support import TINY, Then, linear_model, random_images
 from torch import nn
 
 from ra_blocks import InputError, RaNet, evaluate
@@ -108,3 +108,20 @@ def test_a_patched_network_is_attacked_as_it_is(few):
         evaluate(m, few[0], labels, eps=0.02, suite="pgd") for m in (model, nn.Sequential(model))
     )
     assert torch.equal(bare.robust, wrapped.robust) and 0 < bare.robust_accuracy < 1
+
+
+@pytest.mark.parametrize("shape", [(12,), (3, 4), (1, 2, 2, 3)], ids=["table", "signal", "volume"])
+@pytest.mark.parametrize(
+    "head", [nn.Identity(), lambda z: (200 * z).sigmoid()[:, 0]], ids=["logit", "probability"]
+)
+def test_any_input_in_a_box_with_one_output(shape, head):
+    linear, inputs = linear_model(12, 1), 0.25 + 0.5 * random_images(30, *shape)
+    linear[1].bias.data -= linear(inputs).mean().detach()
+    scores = linear(inputs)[:, 0].detach()
+    exact, model = scores.abs() / linear[1].weight.detach().abs().sum(), Then(linear, head)
+    for suite in ("fast", "pgd", "curve"):
+        result = evaluate(model, inputs, (scores > 0).long(), eps=0.04, suite=suite)
+        assert (
+            result.clean.all() and torch.equal(result.robust, exact > 0.04) and 0 < result.robust.sum() < 30
+        )
+    assert result.distances.tolist() == pytest.approx(exact.tolist(), rel=0.01)

@@ -169,16 +169,6 @@ def test_what_would_give_a_misleading_figure_is_refused(trained, few, arguments,
         evaluate(trained, *few, **arguments)
 
 
-def test_a_curve_falls_and_leaves_the_headline_alone(trained, digit_batch):
-    options = {"suite": "pgd", "checks": "none"}
-    result = evaluate(trained, *digit_batch, eps=0.15, budgets=[0.25, "8/255", 0.1], **options)
-    alone = [evaluate(trained, *digit_batch, eps=eps, **options) for eps in (8 / 255, 0.1, 0.15, 0.25)]
-    assert torch.equal(result.robust, alone[2].robust)
-    assert [p["robust_accuracy"] for p in result.curve] == pytest.approx(
-        [r.robust_accuracy for r in alone], abs=0.006
-    )
-
-
 def test_nares_metrics_on_a_linear_model():
     model, x, eps = linear_model(64, 2), 0.3 + 0.4 * torch.rand(50, 1, 8, 8), 0.01
     with torch.no_grad():

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Trainer
-from support import METHODS, MULTI_STEP, TINY, fit, smooth_mlp
+from support import METHODS, MULTI_STEP, TINY, fit, quiet_trainer, smooth_mlp
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_modules import FGSMPGI, MART, NFGSM, SAT, TRADES, FastAT, Method, Natural
@@ -164,3 +164,14 @@ def test_accumulation_keeps_the_batch_and_the_schedule(digits):
 def test_bad_settings_are_refused_at_once(build, message):
     with pytest.raises(ValueError, match=message):
         build(smooth_mlp())
+
+
+@pytest.mark.parametrize("head", [torch.nn.Identity(), torch.nn.Sigmoid()])
+def test_a_network_with_one_output_trains_as_two_classes(head):
+    labels = torch.arange(64) % 2
+    rows = 0.3 * torch.rand(64, 5) + 0.6 * labels[:, None]
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows, labels), batch_size=16)
+    trainer, model = quiet_trainer(max_epochs=15), torch.nn.Sequential(torch.nn.Linear(5, 1), head)
+    trainer.fit(SAT(model, eps=0.05, steps=1, lr=0.5), loader, loader)
+    assert trainer.callback_metrics["val_robust_accuracy"] == 1
+    assert torch.equal(model[0](rows)[:, 0] > 0, labels == 1)

@@ -202,7 +202,6 @@ def test_a_form_of_output_changes_nothing(output, pairs):
     [
         lambda z: (z, z[:, :4]),
         lambda z: {"out": z, "embedding": z[:, :4]},
-        lambda z: z[:, :1],
         lambda z: z[:, :, None, None],
     ],
 )

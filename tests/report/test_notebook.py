@@ -28,7 +28,7 @@ def test_a_result(measure):
         ["clean", "100.00%", "96.3% – 100.0%"],
         ["robust (pgd-20)", "50.00%", "40.4% – 59.6%"],
     ]
-    assert rows[-1] == ["at eps 0.9", "0.00%", "0.0% – 3.7%"]
+    assert rows[-1] == ["at eps 0.9 (curve)", "0.00%", "0.0% – 3.7%"]
     assert page.caption.text.startswith("Suite pgd (pgd-20) at Linf eps 0.01, with seed 0, on 100 of 100")
     assert page.p.text == f"Warning: {NAME}"
 

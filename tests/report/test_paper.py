@@ -94,14 +94,14 @@ def test_results_of_the_same_weights_share_a_row_and_budgets_are_columns(measure
     doubt = {"warnings": ["No gradient."], "warning_codes": {"No gradient.": "vanishing_gradients"}}
     l2 = dataclasses.replace(linf, norm="L2", curve=[], **doubt)
     table = paper_table([linf, l2, measure(20)])
-    assert table.header[2:] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.9", "PGD-20 L2 0.01"]
+    assert table.header[2:] == ["PGD-20 Linf 0.01", "curve Linf 0.9", "PGD-20 L2 0.01"]
     assert [row[2:] for row in table.rows] == [["50.00", "0.00", "50.00†"], ["20.00 (−30.00)", "–", "–"]]
     assert "† There are signs" in table.caption and table.for_csv()[1][-1] == "PGD-20 L2 0.01"
 
 
 def test_budgets_rise_and_latex_writes_norms_as_papers_do(measure):
     table = paper_table([measure(eps=0.02, budgets=[0.03, 0.01]), measure(norm="L2", samples=10)])
-    assert table.header[2:5] == ["PGD-20 Linf 0.01", "PGD-20 Linf 0.02", "PGD-20 Linf 0.03"]
+    assert table.header[2:5] == ["curve Linf 0.01", "PGD-20 Linf 0.02", "curve Linf 0.03"]
     latex = table.latex()
     assert r"\\$\ell_\infty$ 0.02" in latex and r"{\scriptsize (10 images)} \\" in latex
     assert "Linf" not in latex and "L2" not in latex

@@ -1,4 +1,4 @@
-"""Our own attack: its four stages in order, and the record of what each did.
+"""Our own attack: its stages in order, and the record of what each did.
 
 It aims to break what AutoAttack breaks in far fewer passes, also where gradients fail.
 """
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ra_blocks.attacks import noise
-from ra_blocks.attacks.attack import Attack
+from ra_blocks.attacks.attack import AimableAttack
 from ra_blocks.attacks.bpda import Approximated, BeforeHead, saturating_head
-from ra_blocks.attacks.fast import black_box, gradient
+from ra_blocks.attacks.fast import black_box, choices, gradient
 from ra_blocks.attacks.fast.margins import MarginSearch
 from ra_blocks.attacks.noise import Generators
-from ra_blocks.attacks.objectives import input_gradient, likeliest_targets, logits_of, margin
+from ra_blocks.attacks.objectives import likeliest_targets, logits_of
 from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import first_line
 from ra_blocks.core.guard import is_device_error
@@ -25,7 +25,7 @@ from ra_blocks.core.guard import is_device_error
 PROTOCOL = 2
 """The version in a result's record. Raise it with any change that can alter a verdict."""
 
-STAGES = ("gradient", "bpda", "smoothed", "black-box")
+STAGES = ("gradient", "bpda", "choices", "smoothed", "black-box")
 
 
 class StageLog:
@@ -56,20 +56,22 @@ class StageLog:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fast(Attack):
+class Fast(AimableAttack):
     """The attack of the `fast` suite. It looks for any misclassified point, and spends little on sure cases.
 
     It raises the margin of each of the nine likeliest wrong classes over the true one, and gives further
     steps only to the (image, target) pairs that could still close it. Where gradients fail, it goes on with
-    approximate backward passes and a black-box search. Every threshold is a share of the clean margin, so
-    the logits' scale does not matter. It is not meant for training, since it returns an image that it cannot
-    break unchanged, nor for a random model, which `evaluate` attacks in another way.
+    approximate backward passes, an attack on the model's hard choices, and a black-box search. Every
+    threshold is a share of the clean margin, so the logits' scale does not matter. It is not meant for
+    training, since it returns an image that it cannot break unchanged, nor for a random model, which
+    `evaluate` attacks in another way.
 
     Call it as `attack(model, images, labels)`. It takes images of shape (N, C, H, W) in [0, 1] with labels
     of shape (N,), and returns attacked images of the same shape.
 
     Args:
         eps, norm, batchnorm: The budget in pixel units, its norm, and the model's mode. See `Attack`.
+        target, mask: The class to drive the images to, and the pixels that may change. See `Attack`.
         batch_size: It takes any number of images, and calls the model on this many at a time.
         clean_outputs: The model's outputs (N, classes) for the clean images, which spare it one pass.
 
@@ -118,42 +120,53 @@ class Fast(Attack):
         last_stage: str = STAGES[-1],
     ) -> Tensor:
         """Run the stages up to `last_stage`, and note in `log` what each did."""
-        logits = self.clean_outputs
-        if saturating_head(model, images[:1]):
-            model, logits = BeforeHead(model), None
-        if logits is None:
-            logits = torch.cat([logits_of(model, batch) for batch in images.split(self.batch_size)])
+        model, logits = with_logits(model, images, self.batch_size, self.clean_outputs)
         search = MarginSearch(model, images, labels, logits, self.threat, self.batch_size)
-        if not search.robust.any():
-            return images
-        targets = likeliest_targets(logits, labels, gradient.TARGETS)
-        seeds = noise.image_seeds(generator, len(images))
-
-        with log.stage("gradient", search):
-            nonlinearity = gradient.ascend_in_rounds(search, targets, seeds)
-        if not search.robust.any():
-            return search.adversarial
-        approximated = Approximated(model)
-        with log.stage("bpda", search):
-            input_gradient(approximated, images[:1], margin, labels[:1])  # To see what the model calls.
-            search.model = approximated
-            # Gradients pass straight through masks at first. A width of 0 then makes the masks soft.
-            soft_masks = [images.new_zeros(1)] if "a mask" in approximated.obstacles else []
-            for widths in (None, *soft_masks):
-                if approximated.obstacles and search.robust.any():
-                    approximated.widths = widths
-                    nonlinearity = torch.fmax(nonlinearity, gradient.ascend_in_rounds(search, targets, seeds))
-        if last_stage == "bpda":
-            return search.adversarial
-        with log.stage("smoothed", search):
-            if (approximated.has_kinks or approximated.obstacles) and "bpda" not in log.failed:
-                search.model = approximated
-                gradient.ascend_smoothed(
-                    search, approximated, targets, gradient.roughness(nonlinearity), seeds
-                )
-        with log.stage("black-box", search):
-            black_box.search_in_rounds(search, gradient.roughness(nonlinearity), seeds)
+        run_stages(search, noise.image_seeds(generator, len(images)), log, last_stage)
         return search.adversarial
+
+
+def with_logits(
+    model: nn.Module, images: Tensor, batch_size: int, outputs: Tensor | None
+) -> tuple[nn.Module, Tensor]:
+    """`model` without any saturating head, and its logits. `outputs` are its own, if they are known."""
+    if saturating_head(model, images[:1]):
+        model, outputs = BeforeHead(model), None
+    if outputs is None:
+        outputs = torch.cat([logits_of(model, batch) for batch in images.split(batch_size)])
+    return model, outputs
+
+
+def run_stages(search: MarginSearch, seeds: list[int], log: StageLog, last_stage: str = STAGES[-1]) -> None:
+    if not search.robust.any():
+        return
+    targets = likeliest_targets(search.logits, search.labels, gradient.TARGETS)
+    with log.stage("gradient", search):
+        nonlinearity = gradient.ascend_in_rounds(search, targets, seeds)
+    if not search.robust.any():
+        return
+    approximated, levers = Approximated(search.model), 0
+    with log.stage("bpda", search):
+        levers = choices.count_levers(approximated, search.images, search.batch_size)
+        search.model = approximated
+        # Gradients pass straight through masks at first. A width of 0 then makes the masks soft.
+        soft_masks = [search.images.new_zeros(1)] if "a mask" in approximated.obstacles else []
+        for widths in (None, *soft_masks):
+            if approximated.obstacles and search.robust.any():
+                approximated.widths = widths
+                nonlinearity = torch.fmax(nonlinearity, gradient.ascend_in_rounds(search, targets, seeds))
+    with log.stage("choices", search):
+        if levers and search.robust.any():
+            approximated.widths = None
+            choices.pull_levers(search, approximated)
+    if last_stage == "choices":
+        return
+    with log.stage("smoothed", search):
+        if (approximated.has_kinks or approximated.obstacles) and "bpda" not in log.failed:
+            search.model = approximated
+            gradient.ascend_smoothed(search, approximated, targets, gradient.roughness(nonlinearity), seeds)
+    with log.stage("black-box", search):
+        black_box.search_in_rounds(search, gradient.roughness(nonlinearity), seeds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +174,7 @@ class LoggedFast(Fast):
     """`Fast` up to `last_stage`, with a `log` that the caller can read afterwards."""
 
     log: StageLog | None = None
-    last_stage: Literal["bpda", "black-box"] = "black-box"
+    last_stage: Literal["choices", "black-box"] = "black-box"
 
     def perturb(self, model: nn.Module, images: Tensor, labels: Tensor, generator: Generators) -> Tensor:
         return self._run_stages(model, images, labels, generator, self.log or StageLog(), self.last_stage)

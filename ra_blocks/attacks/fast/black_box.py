@@ -11,6 +11,7 @@ from ra_blocks.attacks.attack import Attack
 from ra_blocks.attacks.fast.gradient import ROUGH
 from ra_blocks.attacks.fast.margins import Findings, MarginSearch
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
+from ra_blocks.attacks.norms import Threat
 from ra_blocks.attacks.objectives import logits_of
 from ra_blocks.core.devices import sent_to
 from ra_blocks.core.seeds import seeded_generator
@@ -63,14 +64,14 @@ def _window(draws: Tensor, height: int, width: int) -> Tensor:
     return inside[0][:, None, :, None] & inside[1][:, None, None, :]
 
 
-def _proposal(search: MarginSearch, clean: Tensor, point: Tensor, draws: Tensor) -> Tensor:
+def _proposal(threat: Threat, clean: Tensor, point: Tensor, draws: Tensor) -> Tensor:
     """`point` with one window set to a constant change for each channel."""
-    threat, change = search.threat, _as_maps(point - clean)
+    change, budgets = _as_maps(point - clean), threat.budgets(draws[:, 0])
     window = _window(draws, *change.shape[2:])
     patch = (window * (2 * draws[:, 3:, None, None].round() - 1)).expand_as(change)
     # As large as the window's share of a change that is spread evenly over the image, or twice that.
-    even = threat.eps / threat.size(torch.ones_like(clean[:1]))
-    alone = threat.eps / threat.size(patch.reshape(clean.shape))
+    even = budgets / threat.size(torch.ones_like(clean[:1]))
+    alone = budgets / threat.size(patch.reshape(clean.shape))
     amount = per_image(torch.minimum(2 * even, alone), change)
     is_same = ((patch * change).clamp_min(0) > 0).sum((1, 2, 3)) >= (patch != 0).sum((1, 2, 3))
     patch = torch.where(per_image(is_same, patch), -patch, patch)
@@ -95,7 +96,7 @@ def _search(search: MarginSearch, rows: Tensor, queries: int, seeds: list[int], 
             numbers = (made[going, None] + torch.arange(ahead, device=batch.device)).clamp(max=queries - 1)
             image = batch[going, None].expand_as(numbers).flatten()
             drawn = draws[going[:, None], numbers].flatten(0, 1)
-            point = _proposal(search, search.images[image], search.best_point[image], drawn)
+            point = _proposal(search.threat[image], search.images[image], search.best_point[image], drawn)
             found = search.assess(image, point, logits_of(search.model, point))
             ends = (found.broken | (found.progress.amax(1) > search.best[image])).view_as(numbers)
             last = (ends.cumsum(1) == 0).sum(1).clamp(max=ahead - 1)

@@ -89,13 +89,13 @@ class MarginSearch:
         self.robust = is_correct(logits, labels)
         self.best_point, self.best = images.clone(), torch.zeros(len(images), device=images.device)
         self.progress = torch.zeros_like(logits)
-        self.passes = torch.zeros_like(labels)
+        self.passes = torch.zeros_like(labels, dtype=torch.int32)  # MPS cannot accumulate in int64.
         self.fills_batches = is_accelerator(images.device)
 
     def subset(self, image: Tensor) -> "MarginSearch":
         """A new search of these images."""
         columns = (self.images[image], self.labels[image], self.logits[image])
-        return MarginSearch(self.model, *columns, self.threat, self.batch_size)
+        return MarginSearch(self.model, *columns, self.threat[image], self.batch_size)
 
     def findings(self) -> Findings:
         return Findings(~self.robust, self.adversarial, self.progress, self.best_point, self.passes)
@@ -114,21 +114,24 @@ class MarginSearch:
 
     def record(self, image: Tensor, found: Findings) -> None:
         """Note the images that are broken, and keep each point that comes closer than any before."""
-        self.passes.index_add_(0, image, found.passes)
-        is_broken = self._keep(self.adversarial, image, found.adversarial, found.broken & self.robust[image])
+        self.passes.index_add_(0, image, found.passes.int())
+        is_broken = self.keep(self.adversarial, image, found.adversarial, found.broken & self.robust[image])
         self.robust[image] &= ~is_broken
         self.progress.scatter_reduce_(0, image[:, None].expand_as(found.progress), found.progress, "amax")
         progress = found.progress.amax(1)
         is_gain = progress > self.best[image]
         self.best.scatter_reduce_(0, image, progress, "amax")
-        self._keep(self.best_point, image, found.point, is_gain & (progress == self.best[image]))
+        self.keep(self.best_point, image, found.point, is_gain & (progress == self.best[image]))
 
-    def _keep(self, kept: Tensor, image: Tensor, point: Tensor, is_wanted: Tensor) -> Tensor:
+    def keep(self, kept: Tensor, image: Tensor, point: Tensor, is_wanted: Tensor) -> Tensor:
         """Write the last wanted row of each image into `kept`. Returns, by row, whether its image had one."""
         # Two searches can reach one image in the same step; writing both could mix their pixels.
-        rows = torch.where(is_wanted, torch.arange(len(image), device=image.device), -1)
-        chosen = torch.full_like(self.labels, -1).scatter_reduce_(0, image, rows, "amax")[image]
-        kept[image] = torch.where(per_image(chosen >= 0, point), point[chosen], kept[image])
+        rows = torch.where(is_wanted, torch.arange(len(image), device=image.device), -1).float()
+        chosen = torch.full_like(self.best, -1).scatter_reduce_(0, image, rows, "amax")[image].long()
+        if self.fills_batches:  # Asking which rows to write would make the host wait.
+            kept[image] = torch.where(per_image(chosen >= 0, point), point[chosen], kept[image])
+        elif len(written := (is_wanted & (rows == chosen)).nonzero()[:, 0]):
+            kept.index_copy_(0, image[written], point.index_select(0, written))
         return chosen >= 0
 
     def _judge(self, pairs: Pairs, point: Tensor, logits: Tensor, passes: int) -> Tensor:
@@ -136,17 +139,19 @@ class MarginSearch:
         self.record(pairs.image, self.assess(pairs.image, point, logits, passes))
         return 1 + targeted_margin(logits, self.labels[pairs.image], pairs.target) / self._gap(pairs)
 
-    def _step(self, point: Tensor, clean: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
-        gradient = self.threat.geometry.usable_gradient(gradient, point)
-        moved = point + size * self.threat.eps * self.threat.direction(gradient, clean)
-        return self.threat.project(moved.clamp_(0, 1), clean)
+    def step(self, image: Tensor, point: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
+        """`point` after a step of `size` budgets along `gradient`."""
+        threat, clean = self.threat[image], self.images[image]
+        gradient = threat.geometry.usable_gradient(gradient, point)
+        moved = threat.direction(gradient, clean).mul(size * threat.budgets(point)).add_(point)
+        return threat.project(moved.clamp_(0, 1), clean)
 
     def probe(self, image: Tensor, target: Tensor) -> tuple[Pairs, Tensor]:
         """One full step from the clean image. Also returns the progress that a linear model would make."""
         nothing = torch.zeros(len(image), device=image.device)
         pairs, clean = Pairs(image, target, nothing, nothing), self.images[image]
         gradient = input_gradient(self.model, clean, targeted_margin, self.labels[image], target).gradient
-        point = self._step(clean, clean, gradient, self.threat.geometry.full_step)
+        point = self.step(image, clean, gradient, self.threat.geometry.full_step)
         forecast = (gradient * (point - clean)).flatten(1).sum(1) / self._gap(pairs)
         progress = self._judge(pairs, point, logits_of(self.model, point), passes=3)
         return Pairs(pairs.image, pairs.target, progress, progress, point), forecast
@@ -207,7 +212,7 @@ class MarginSearch:
                 self.model, point, targeted_margin, self.labels[image], queue.target[chosen]
             )
             judge(chosen, point, logits, passes=2)
-            point = self._step(point, self.images[image], gradient, per_image(2 - 2 * done, point))
+            point = self.step(image, point, gradient, per_image(2 - 2 * done, point))
             robust, age = self.robust.cpu(), age + 1
             # A last point is judged in a call of its own, or else in the next step's beside the others.
             is_last = robust[owner[rows]] & (age == steps[rows])
@@ -299,7 +304,7 @@ class Restarts:
         generators = [
             seeded_generator(self.seeds[job.image], job.target, job.restart.attempt) for job in jobs
         ]
-        point = search.threat.start_on_edge(search.images[pairs.image], generators)
+        point = search.threat[pairs.image].start_on_edge(search.images[pairs.image], generators)
         widths = sent_to(pairs.image, [job.restart.width for job in jobs])
 
         def fade(rows: Tensor, done: Tensor) -> None:
