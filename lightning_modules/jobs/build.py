@@ -54,11 +54,11 @@ from ra_blocks.attacks.norms import Threat, parse_eps
 from ra_blocks.core.arguments import check_choice, check_number, check_size, keywords_of
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.folders import SearchFolder
-from ra_blocks.core.guard import untouched
+from ra_blocks.core.guard import device_of, untouched
 from ra_blocks.core.migrations import DEFAULTS_VERSION, first_accumulation
 from ra_blocks.evaluation.provenance import weights_hash
 from ra_blocks.evaluation.suite import Conditions
-from ra_blocks.evaluation.wrappers import count_classes
+from ra_blocks.evaluation.wrappers import with_classes
 from ra_blocks.models.descriptions import describe_as_built
 from ra_blocks.models.edits import OverlappingPatches, apply_edits, edits_of, unstrided
 from ra_blocks.models.fine_tuning import FRESH, start_from, zero_classifier
@@ -253,11 +253,13 @@ def build_model(
     if saved is not None and saved.header.get("retrofitted"):
         adapted = _start_from(config, model, saved)
 
+    if config.model.source():  # A user's code may keep `.cuda()` constants, and then runs nowhere else.
+        model.to(config.trainer.place().device)
     with untouched(model):
-        count_classes(model, data.val_split[torch.tensor([0])], torch.arange(classes))
+        with_classes(model, data.val_split[torch.tensor([0])].to(device_of(model)), torch.arange(classes))
         for size in sizes:
             try:
-                model(torch.zeros(1, shape[0], *size))
+                model(torch.zeros(1, shape[0], *size, device=device_of(model)))
             except (AssertionError, RuntimeError, ValueError) as error:
                 raise InputError(
                     f"{config.model.label} cannot take the {size[0]}×{size[1]} px images of data.phases "

@@ -1,5 +1,6 @@
 """The processes of a job: their devices, how they start and meet, and how they end together."""
 
+import ipaddress
 import itertools
 import multiprocessing
 import os
@@ -196,6 +197,23 @@ def place(accelerator: str, devices: int | str | list[int], num_nodes: int) -> P
     return placement
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+    except OSError:  # gloo then listens on the loopback too.
+        return True
+
+
+def _check_reachable() -> None:
+    """gloo listens at the address of this machine's name, which many systems give as 127.0.1.1."""
+    is_remote = not _is_loopback(os.environ.get("MASTER_ADDR", "localhost"))
+    if is_remote and "GLOO_SOCKET_IFNAME" not in os.environ and _is_loopback(name := socket.gethostname()):
+        raise InputError(
+            f"Other machines cannot reach this one as {name}. On each, set GLOO_SOCKET_IFNAME to the network "
+            "interface that joins them, such as eth0."
+        )
+
+
 def connect(placement: Placement, backend: str | None = None) -> None:
     """Form the process groups, if this is one of several processes. Lightning then takes them over."""
     if placement.rank is None or placement.world_size == 1:
@@ -203,9 +221,17 @@ def connect(placement: Placement, backend: str | None = None) -> None:
     if on_gpu := placement.accelerator == "cuda":
         torch.cuda.set_device(placement.device)
     if not dist.is_initialized():
+        _check_reachable()
         usual = "nccl" if on_gpu and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend or usual, timeout=COLLECTIVE_TIMEOUT)
     waiting_group()
+    if on_gpu and dist.get_backend() == "nccl":
+        gpus = gathered(str(torch.cuda.get_device_properties(placement.device).uuid))
+        if len(set(gpus)) < len(gpus):
+            raise InputError(
+                f"{len(gpus)} processes share {len(set(gpus))} GPU(s), and NCCL needs one for each. "
+                "Ask for as many GPUs as tasks on each node."
+            )
 
 
 def _broadcast(values: list[Any]) -> None:

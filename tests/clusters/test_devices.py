@@ -17,11 +17,11 @@ from lightning_modules.callbacks import BestAndLast, Speed
 from lightning_modules.callbacks.resumable import Resumable
 from lightning_modules.data import ImageData
 from lightning_modules.jobs.config import TrainerConfig
-from lightning_modules.runtime.processes import Placement, allotted_cores, place
-from ra_blocks import RaNet, evaluate
+from lightning_modules.runtime.processes import Placement, _check_reachable, allotted_cores, place
+from ra_blocks import InputError, RaNet, evaluate
 from ra_blocks.attacks import PGD, Fast
 from ra_blocks.attacks.objectives import cross_entropy, input_gradient
-from ra_blocks.core.errors import DivergenceError, InputError
+from ra_blocks.core.errors import DivergenceError
 from ra_blocks.core.guard import untouched
 from ra_blocks.evaluation.chunks import even_chunk_size
 from ra_blocks.evaluation.evaluator import attack_precision, full_precision
@@ -249,3 +249,13 @@ def test_processes_get_even_shares(images, processes):
     chunks = torch.arange(images).split(size := even_chunk_size(images, 512, processes))
     shares = [sum(map(len, chunks[rank::processes])) for rank in range(processes)]
     assert size <= 512 and max(shares) - min(shares) <= len(chunks)
+
+
+def test_a_machine_that_others_could_not_reach_is_refused_before_it_connects(monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "localhost")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    _check_reachable()
+    monkeypatch.setenv("MASTER_ADDR", "192.0.2.1")  # It is only parsed.
+    with pytest.raises(InputError, match="set GLOO_SOCKET_IFNAME"):
+        _check_reachable()
