@@ -1,10 +1,11 @@
 # The keys of `ra search`. Without a table, every key of `ra train` sets up the trials.
-table: null  # cifar10.jsonl, its archive, a folder of runs, or nares for the cached download.
+table: null  # sprint, a CSV file, a folder of runs, or NARes's: cifar10.jsonl, its archive, or nares for the cached download.
+choices: null  # The columns of a CSV file that describe the networks, where they cannot be told from its scores.
 download: false
 url: null
 within: {}  # Use only a part of the table, as in +within.D=[5,7,9,11] or +within.W3=[8,10]
 
-space: ra  # For a live search: ra, nares or a YAML file.
+space: ra  # For a live search: ra, edge, nares or a YAML file.
 params: null  # The most parameters that a network may have, such as 5M.
 macs: null
 prune: false  # Stop a trial that is behind the median of the earlier ones.

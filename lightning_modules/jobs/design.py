@@ -12,7 +12,7 @@ from lightning_modules.jobs.networks import PythonModel
 from lightning_modules.jobs.overrides import folder_name
 from lightning_modules.jobs.sections import import_modules
 from lightning_modules.runtime.console import say, show_table
-from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap
+from ra_blocks import NetworkSpec, allocate, cost, get_spec, roadmap, robustify
 from ra_blocks.core.arguments import check_choice, parse_count
 from ra_blocks.core.errors import InputError
 from ra_blocks.design.principles import principles_met
@@ -78,12 +78,10 @@ def _designs(source: str, settings: dict[str, str], fields: dict[str, Any]) -> d
         return {name: spec}
     size = None if isinstance(spec, NetworkSpec) else spec.trace.images.shape[1:]
     network = spec if isinstance(spec, NetworkSpec) else spec.trace.model
-    steps: dict[str, Design] = {
-        **roadmap(network, match=settings.get("match", "params"), input_size=size, **numbers)
-    }
+    options = {"match": settings.get("match", "params"), "input_size": size, **numbers}
     if check_choice("roadmap", settings.get("roadmap", "false").lower(), ("true", "false")) == "true":
-        return steps
-    return {name: spec, "robustified": list(steps.values())[-1]}
+        return {**roadmap(network, **options)}
+    return {name: spec, "robustified": robustify(network, **options)}
 
 
 def _baseline(name: str, spec: NetworkSpec, chosen: str | None) -> dict[str, NetworkSpec]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self, cast
 
 import joblib
+import numpy as np
 from pydantic import Field
 
 from lightning_modules.jobs.compose import load_config, refuse_misspelt
@@ -25,12 +26,13 @@ from ra_blocks.core.migrations import with_added_keys
 from ra_blocks.core.text import write_csv, write_json
 from ra_blocks.records.configs import Role, compare_configs, is_under, keys_with, list_changes
 from ra_blocks.records.reading import read_record
-from ra_blocks.records.search_files import TableSearchLog, read_search_log
+from ra_blocks.records.search_files import COSTS, TableSearchLog, read_search_log
 from ra_blocks.report.searches import benchmark_table
 from ra_blocks.search import Table, analyse, benchmark, open_table
 from ra_blocks.search.algorithms import ALGORITHMS
 from ra_blocks.search.analysis import pareto_front
 from ra_blocks.search.spaces import Vector
+from ra_blocks.search.table import is_minimised
 
 _TABLE_KEYS = ("download", "url", "seeds", "workers")
 _LIVE_KEYS = ("space", "params", "macs", "prune")
@@ -48,6 +50,7 @@ class SearchConfig(Section):
     table: Text | None
     download: bool
     url: Text | None
+    choices: list[Text] | None
     within: Values
     space: Text
     params: Any
@@ -73,7 +76,7 @@ class SearchConfig(Section):
         values = load_config("search", listed, command.config_dir)
 
         is_live = values["table"] is None
-        misplaced = (*_TABLE_KEYS, "within") if is_live else _LIVE_KEYS
+        misplaced = (*_TABLE_KEYS, "within", "choices") if is_live else _LIVE_KEYS
         if unused := [o for o in own if is_under(key_of(o), misplaced)] + ([] if is_live else training):
             raise InputError(f"{unused[0]} is for a search {'with' if is_live else 'without'} table=.")
         names = values["algorithm"] if isinstance(values["algorithm"], list) else [values["algorithm"]]
@@ -154,6 +157,10 @@ def write_fronts(folder: SearchFolder, networks: Sequence[Values], scores: Seque
     write_csv(folder.front, [["front_of", *networks[0]], *rows])
 
 
+def _has_costs(table: Table) -> bool:
+    return all(cost in table.columns and not np.isnan(table.columns[cost]).any() for cost in COSTS)
+
+
 def _write_front(folder: SearchFolder, table: Table, objective: str, told: Mapping[Vector, float]) -> None:
     told = {vector: score for vector, score in told.items() if table.has(vector, objective)}
     rows = [
@@ -188,7 +195,7 @@ def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, flo
         for count, ((name, seeds), outcome) in enumerate(zip(tasks, outcomes, strict=True), 1):
             for seed, (told, seconds) in zip(seeds, outcome, strict=True):
                 run = benchmark.describe_run(table, objective, told, metrics)
-                if not runs:
+                if not runs and _has_costs(table):
                     _write_front(log.folder, table, objective, told)
                 runs.append({"algorithm": name, "seed": seed, "seconds": round(seconds, 4), **run})
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
@@ -201,13 +208,14 @@ def _run_missing(config: SearchConfig, table: Table, scores: Mapping[Vector, flo
 
 
 def run_table_search(config: SearchConfig, command: Command) -> None:
-    table = open_table(str(config.table), download=config.download, url=config.url)
+    table = open_table(str(config.table), download=config.download, url=config.url, choices=config.choices)
     table = table.subspace(**config.within) if config.within else table
     objective, folder = str(config.objective or table.usual_objective), config.folder
     scores = table.scores(objective)
     for name, options in benchmark.share_options(config.algorithm, config.options).items():
         benchmark.create_algorithm(name, table.space, queries=config.queries, seed=0, **options)
-    say(f"Table: {table.name}, {len(table):,} networks")
+    say(f"Table: {table.name}, {len(table):,} networks that differ in {', '.join(table.space.choices)}")
+    say(f"Objective: the {'lowest' if is_minimised(objective) else 'highest'} {objective}")
     settings = {
         "kind": "table",
         "objective": objective,
@@ -217,15 +225,20 @@ def run_table_search(config: SearchConfig, command: Command) -> None:
     optima = benchmark.optima(table, benchmark.headline_metrics(table, objective))
     with open_log(folder, settings, "runs", command=str(command), table=table.name, optima=optima) as log:
         _run_missing(config, table, scores, log)
-        write_json(folder.analyses, {"format_version": FORMAT_VERSION, **analyse(table)})
+        if _has_costs(table):
+            write_json(folder.analyses, {"format_version": FORMAT_VERSION, **analyse(table)})
         best = max(
             (table.vectors[table.row(r["best"]["id"])] for r in log.content["runs"]), key=scores.__getitem__
         )
-        table.space.spec(best).save(folder.best)
+        if table.space.has_specs:
+            table.space.spec(best).save(folder.best)
         summary = benchmark_table(cast(TableSearchLog, log.content))
         write_csv(folder.benchmark, summary.for_csv())
     say()
     show_table(summary.header, summary.rows)
     say(f"\n{summary.caption}")
-    say(f"Best: network {table.ids[table.row(best)]}, {list(best)}, in {folder.best}")
+    say(
+        f"Best: network {table.ids[table.row(best)]}, {list(best)}"
+        + f", in {folder.best}" * table.space.has_specs
+    )
     say(f"See the curves and analyses with: {shlex.join(['ra', 'report', str(folder.path)])}")

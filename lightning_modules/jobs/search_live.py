@@ -33,7 +33,7 @@ from ra_blocks.records.configs import Role, flatten, is_under, keys_with
 from ra_blocks.records.reading import read_history
 from ra_blocks.records.search_files import LiveSearchLog
 from ra_blocks.report.searches import trials_table
-from ra_blocks.search import Space, nares_space, ra_space
+from ra_blocks.search import Space, edge_space, nares_space, ra_space
 from ra_blocks.search.algorithms import create_algorithm
 from ra_blocks.search.sources import metrics_of
 from ra_blocks.search.spaces import Vector, frozen, read_space
@@ -136,14 +136,16 @@ def _space(config: SearchConfig, model: SpecModel, base: NetworkSpec, is_new: bo
         )
     budget = {key: getattr(config, key) for key in ("params", "macs")}
     fields = {field: getattr(base, field) for field in (*DATA_FIELDS, *model.own_fields())}
-    if config.space == "ra":
-        return ra_space(base, **budget)
+    if config.space in ("ra", "edge"):
+        return (ra_space if config.space == "ra" else edge_space)(base, **budget)
     if config.space == "nares":
         if fields.keys() & {"depths", "widths"} or model.base_width != 16:
             raise InputError("space=nares sets the depths and widths. For others, declare a space in YAML.")
         return nares_space(**budget, **fields)
     if not Path(str(config.space)).expanduser().exists():
-        raise MissingFileError(f"space={config.space} is neither ra, nares nor a YAML file that exists.")
+        raise MissingFileError(
+            f"space={config.space} is neither ra, edge, nares nor a YAML file that exists."
+        )
     return read_space(str(config.space), base, config.params, config.macs, fields, is_new)
 
 
@@ -299,17 +301,28 @@ def _search(config: SearchConfig, runner: Trials) -> None:
     algorithm = create_algorithm(config.algorithm[0], runner.space, **first | config.options)
     algorithm.queries = config.queries
     _write_outcome(log, runner.space)
+    trained = {runner.space.spec(v): trial for v, trial in reversed(known.items()) if v in runner.space}
     while len(trials) < config.queries and (vector := algorithm.ask()) is not None:
+        if vector not in known and (twin := trained.get(runner.space.spec(vector))):
+            algorithm.queries += 1  # Rounded widths can make two designs one network, which is trained once.
+            algorithm.tell(vector, _worth(twin))
+            continue
         if vector not in known:  # Otherwise the log answers, which brings the algorithm back to where it was.
+            # Another release or machine may have asked for other networks than this one does.
+            algorithm.values |= {v: _worth(trial) for v, trial in known.items() if v not in algorithm.values}
             trials.append(runner.run(vector) | {"of": config.queries})
-            known[vector] = trials[-1]
+            known[vector] = trained[runner.space.spec(vector)] = trials[-1]
             log.save()
             _write_outcome(log, runner.space)
             if len(known) == _FAILURES_TO_GIVE_UP and _all_failed(trials):
                 break
-        algorithm.tell(vector, None if known[vector]["status"] == "suspect" else known[vector]["value"])
+        algorithm.tell(vector, _worth(known[vector]))
     if _all_failed(trials):
         _give_up(log)
+
+
+def _worth(trial: Values) -> float:
+    return -math.inf if trial["status"] in ("suspect", "failed") else trial["value"]
 
 
 def _all_failed(trials: Sequence[Values]) -> bool:

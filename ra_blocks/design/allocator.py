@@ -179,6 +179,21 @@ def fit_stages(spec: NetworkSpec, budget: Budget, count: int, multiple: int = 1)
     raise InputError(message)
 
 
+def fit_widths(spec: NetworkSpec, budget: Budget, multiple: int = 1) -> NetworkSpec:
+    """`spec` with its depths, and with the widths nearest to its own that meet `budget`."""
+    check_int("multiple", multiple, 1, 256)
+
+    def at(scale: float) -> Stages:
+        return Stages(spec.depths, tuple(_rounded(scale * width, multiple) for width in spec.widths))
+
+    scales = bisect_scale(lambda scale: budget.exceeded(spec, at(scale), prefer_macs=True), 0.2, 5)
+    for stages in map(at, (1, *scales)):
+        near = [stages, *_with_last_width_adjusted(spec, budget, stages, multiple)]
+        if budget.miss(spec, best := min(near, key=lambda each: budget.miss(spec, each))) <= TOLERANCE:
+            return spec.replace(**best._asdict())
+    raise InputError(f"No widths in multiples of {multiple} come within 3% of the size. Lower multiple.")
+
+
 def allocate(
     *,
     params: float | str | None = None,

@@ -1,5 +1,6 @@
 """The design principles of Peng et al. (2023): checking them, and applying them to a network."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import nn
 
 from ra_blocks.core.arguments import check_choice
 from ra_blocks.core.errors import InputError
-from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages
+from ra_blocks.design.allocator import WD_RANGE, Budget, Stages, fit_stages, fit_widths
 from ra_blocks.layers.activations import ACTIVATIONS
 from ra_blocks.layers.normalization import Normalize
 from ra_blocks.models.cost import (
@@ -25,6 +26,10 @@ from ra_blocks.models.spec import NetworkSpec
 from ra_blocks.models.tracing import Anatomy
 
 RA_STEM_WIDTH = 96
+SMALL_NETWORK = 5_000_000
+"""In parameters. The WD rule is from 25 million and more, and undid the gain of SE and SiLU on 78,000."""
+
+logger = logging.getLogger("ra_blocks")
 
 
 def principles_met(network: NetworkSpec | Anatomy) -> dict[str, bool]:
@@ -107,6 +112,23 @@ def _changes(baseline: NetworkSpec) -> dict[str, dict[str, object]]:
     return steps
 
 
+def _starting_point(
+    network: Network, match: str, input_size: ImageSize
+) -> tuple[NetworkSpec, NetworkSpec, Budget]:
+    """The baseline's spec, the one to redesign, and the budget to hold."""
+    check_choice("match", match, ("params", "macs"))
+    found = spec_or_module(network)
+    if isinstance(found, NetworkSpec):
+        spec = baseline = found if input_size is None else found.replace(input_size=input_size)
+        size = cost(baseline)
+    else:
+        anatomy = anatomy_of(found, input_size)
+        baseline, size = _nearest_spec(anatomy), measured_cost(anatomy)
+        # A ResNeXt's many narrow groups would put the WD range beyond its budget.
+        spec = baseline.replace(groups=min(baseline.groups, 2))
+    return baseline, spec, Budget(**{match: getattr(size, match)})
+
+
 def roadmap(
     network: Network, *, match: str = "params", multiple: int = 1, input_size: ImageSize = None
 ) -> dict[str, NetworkSpec]:
@@ -139,17 +161,8 @@ def roadmap(
         >>> all(abs(cost(spec).params / cost("wrn28_10").params - 1) <= 0.03 for spec in steps.values())
         True
     """
-    check_choice("match", match, ("params", "macs"))
-    found = spec_or_module(network)
-    if isinstance(found, NetworkSpec):
-        spec = baseline = found if input_size is None else found.replace(input_size=input_size)
-        size = cost(baseline)
-    else:
-        anatomy = anatomy_of(found, input_size)
-        baseline, size = _nearest_spec(anatomy), measured_cost(anatomy)
-        # A ResNeXt's many narrow groups would put the WD range beyond its budget.
-        spec = baseline.replace(groups=min(baseline.groups, 2))
-    budget, steps = Budget(**{match: getattr(size, match)}), {"baseline": baseline}
+    baseline, spec, budget = _starting_point(network, match, input_size)
+    steps = {"baseline": baseline}
     for label, changes in _changes(spec).items():
         spec = spec.replace(**changes)
         # A step that costs next to nothing keeps the stages, so that it changes one thing only.
@@ -162,10 +175,11 @@ def roadmap(
 def robustify(
     network: Network, *, match: str = "params", multiple: int = 1, input_size: ImageSize = None
 ) -> NetworkSpec:
-    """Apply all the design principles of Peng et al. (2023) to a ResNet or WRN, at the same size.
+    """Apply the design principles of Peng et al. (2023) to a ResNet or WRN, at the same size.
 
     The result has a WD ratio from 7.5 to 13.5, a convolutional stem without pooling, squeeze and excitation,
-    and SiLU. It is the last step of `roadmap`.
+    and SiLU. It is the last step of `roadmap`. A network of under 5 million parameters keeps its depths and
+    its stem, and gets the last two alone, since the WD rule undid their gain on the one that we measured.
 
     Args:
         network: The baseline, with 2 to 8 stages: a `NetworkSpec`, a residual `nn.Module`, or the name of a
@@ -186,4 +200,12 @@ def robustify(
         >>> round(cost(spec).macs / cost("resnet50").macs, 1)
         1.0
     """
-    return list(roadmap(network, match=match, multiple=multiple, input_size=input_size).values())[-1]
+    baseline, _, budget = _starting_point(network, match, input_size)
+    if cost(baseline).params >= SMALL_NETWORK:
+        return list(roadmap(network, match=match, multiple=multiple, input_size=input_size).values())[-1]
+    logger.warning(
+        "A network this small keeps its depths and its stem, and gets SE and SiLU alone. The paper's WD rule "
+        "undid their gain on the small network that we measured. The roadmap still applies it."
+    )
+    changes = _changes(baseline)
+    return fit_widths(baseline.replace(**changes["squeeze_excite"] | changes["activation"]), budget, multiple)

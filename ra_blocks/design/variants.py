@@ -7,7 +7,7 @@ from ra_blocks.core.arguments import check_int
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.registry import cached_until_registration
 from ra_blocks.design.allocator import TOLERANCE, Budget, Stages, allocate, bisect_scale
-from ra_blocks.design.principles import RA_STEM_WIDTH, roadmap, robustify
+from ra_blocks.design.principles import RA_STEM_WIDTH, roadmap
 from ra_blocks.models.cost import cost
 from ra_blocks.models.spec import DATA_FIELDS, MAX_WIDTH, NetworkSpec, wd_ratio
 
@@ -17,7 +17,7 @@ _CANDIDATES = 1500
 
 def roadmap_with_equal_macs(baseline: NetworkSpec) -> dict[str, NetworkSpec]:
     """Table 1's steps at the baseline's parameters, then the Ra network at the baseline's MACs."""
-    return roadmap(baseline) | {"ra_at_equal_macs": robustify(baseline, match="macs")}
+    return roadmap(baseline) | {"ra_at_equal_macs": list(roadmap(baseline, match="macs").values())[-1]}
 
 
 def beside_ra_wrn(rival: NetworkSpec) -> dict[str, NetworkSpec]:

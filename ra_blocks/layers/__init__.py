@@ -4,6 +4,7 @@ from ra_blocks.layers.activations import PSiLU, PSSiLU, create_activation
 from ra_blocks.layers.blocks import (
     BasicBlock,
     Bottleneck,
+    InvertedBlock,
     PostActivationBlock,
     RawShortcutBlock,
     RobustResBlock,
@@ -16,6 +17,7 @@ __all__ = [
     "BasicBlock",
     "Bottleneck",
     "ConvStem",
+    "InvertedBlock",
     "Normalize",
     "PSSiLU",
     "PSiLU",

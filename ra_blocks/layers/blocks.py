@@ -6,7 +6,7 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from ra_blocks.core.arguments import check_choice, check_int, check_number
+from ra_blocks.core.arguments import check_bool, check_choice, check_int, check_number
 from ra_blocks.core.errors import InputError
 from ra_blocks.layers.activations import Activation, create_activation
 from ra_blocks.layers.normalization import NormLayer, create_norm
@@ -453,10 +453,102 @@ class RobustResBlock(nn.Module):
         for index, layers in enumerate(self.splits):
             part = parts[index] + outputs[-1] if index and self.stride == 1 else parts[index]
             outputs.append(self.act3(layers(part)))
-        outputs.append(self.pool(parts[-1]))
+        # Before June 2026, CUDA's gradient of a padded average pool is wrong in the channels-last layout.
+        outputs.append(self.pool(parts[-1].contiguous()) if self.stride > 1 else parts[-1])
         branch = self.conv3(torch.cat(outputs, 1))
         if self.se is not None:
             branch = branch + self.se(branch)
         if self.shortcut is not None:
             x = self.shortcut(self.act1(self.norm1(x)))
         return x + self.drop_path(branch)
+
+
+INVERTED_EXPANSION = 4
+
+
+def check_inverted(expansion: object, kernel: object, fused: object) -> tuple[int, int, bool]:
+    if (side := check_int("kernel", kernel, 1, 63)) % 2 == 0:
+        raise InputError(f"kernel must be odd, not {side}.")
+    return check_int("expansion", expansion, 1, 64), side, check_bool("fused", fused)
+
+
+class InvertedBlock(nn.Module):
+    """A pre-activation form of the inverted residual block of MobileNetV2 and EfficientNet.
+
+    The residual branch widens its input with a 1×1 convolution, filters each channel by itself (a depthwise
+    convolution), applies squeeze and excitation (SE), and projects with another 1×1 convolution. BatchNorm
+    and an activation come before each convolution. Its shapes are those of `BasicBlock`.
+
+    It downsamples by averaging first, since a CPU takes some forty times as long for the gradient of a
+    strided depthwise convolution in bfloat16. Only a fused convolution has a stride.
+
+    Args:
+        in_channels: The number of input channels.
+        width: The number of output channels.
+        stride: The factor by which it downsamples.
+        expansion: The factor by which the branch widens its input. With 1 and without `fused`, it has no
+            first convolution, and is a depthwise separable block.
+        kernel: The side of the filtering convolution, an odd number.
+        fused: Whether one full convolution both widens and filters, as in EfficientNetV2.
+        activation: The name of an activation, such as `"gelu"`, or a class or function that makes one.
+        omit_activations: Which activations to leave out: 1 is on the input, 2 follows a widening 1×1
+            convolution, and 3 follows the filter.
+        se_ratio: The reduction of SE, whose hidden width is `in_channels / se_ratio`. `None` leaves SE out.
+        se_residual: Whether to add a skip connection around SE.
+        se_activation: The activation between the two layers of SE.
+        norm_layer: The name of a normalisation layer, such as `"group"`, or a function of the channels.
+        bn_momentum: The momentum of BatchNorm's running statistics.
+        drop_path: The probability of dropping the residual branch for an image during training.
+
+    Examples:
+        >>> import torch
+        >>> from ra_blocks.layers import InvertedBlock
+        >>> InvertedBlock(16, 32, stride=2)(torch.randn(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 4, 4])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        *,
+        stride: int = 1,
+        expansion: int = INVERTED_EXPANSION,
+        kernel: int = 3,
+        fused: bool = False,
+        activation: Activation = "silu",
+        omit_activations: Collection[int] = (),
+        se_ratio: float | None = 4,
+        se_residual: bool = False,
+        se_activation: Activation = "relu",
+        norm_layer: NormLayer = "batch",
+        bn_momentum: float = 0.1,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _check_block(in_channels, stride, drop_path)
+        self.out_channels = check_int("width", width)
+        inner = in_channels * check_inverted(expansion, kernel, fused)[0]
+        act1, act2, act3 = _block_activations(activation, omit_activations, 3)
+        self.norm1, self.act1 = create_norm(norm_layer, in_channels, bn_momentum), act1
+        self.pool = nn.AvgPool2d(stride, ceil_mode=True) if stride > 1 else nn.Identity()
+        self.fused, self.widen = fused, nn.Sequential()
+        if expansion > 1 and not fused:
+            widening = nn.Conv2d(in_channels, inner, 1, bias=False)
+            self.widen.extend([widening, create_norm(norm_layer, inner, bn_momentum), act2])
+        source, groups, step = (in_channels, 1, stride) if fused else (inner, inner, 1)
+        self.conv1 = nn.Conv2d(source, inner, kernel, step, kernel // 2, groups=groups, bias=False)
+        self.norm2, self.act2 = create_norm(norm_layer, inner, bn_momentum), act3
+        self.se = _squeeze_excite(inner, in_channels, se_ratio, se_activation, se_residual)
+        self.conv2 = nn.Conv2d(inner, width, 1, bias=False)
+        self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
+        needs_projection = stride != 1 or in_channels != width
+        self.shortcut = nn.Conv2d(in_channels, width, 1, bias=False) if needs_projection else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.act1(self.norm1(x))
+        pooled = self.pool(activated)
+        if self.shortcut is not None:
+            x = self.shortcut(pooled)
+        branch = self.act2(self.norm2(self.conv1(activated if self.fused else self.widen(pooled))))
+        return x + self.drop_path(self.conv2(self.se(branch)))

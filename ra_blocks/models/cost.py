@@ -18,7 +18,9 @@ from ra_blocks.layers.blocks import (
     BASE_WIDTH,
     CARDINALITY,
     EXPANSION,
+    INVERTED_EXPANSION,
     SCALES,
+    check_inverted,
     check_shortcut_kernel,
     gate_width,
     split_width,
@@ -198,6 +200,19 @@ def _bottleneck(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Par
     return Part(params, before_stride * shape[1] * shape[2] + after_stride * out[1] * out[2] + se_macs, out)
 
 
+def _inverted(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
+    options = {"expansion": INVERTED_EXPANSION, "kernel": 3, "fused": False, **spec.block_args}
+    expansion, kernel, fused = check_inverted(**options)
+    channels, inner, out = shape[0], shape[0] * expansion, _strided(shape, width, stride)
+    widened = inner if expansion > 1 and not fused else 0
+    weights = inner * (kernel**2 * (channels if fused else 1) + width)
+    weights += channels * (widened + _projected(shape, width, stride))
+    activations = len({1, 2 if widened else 1, 3} - set(spec.omit_activations))
+    se_params, se_macs = _squeeze_excite(spec, inner, channels)
+    others = 2 * (channels + widened + inner) + se_params + activations * _activation_params(spec.activation)
+    return Part(weights + others, weights * out[1] * out[2] + se_macs, out)
+
+
 @cached_until_registration(4096)
 def _registered_block(spec: NetworkSpec, shape: Shape, width: int, stride: int) -> Part:
     with torch.device("meta"):
@@ -210,6 +225,7 @@ _FORMULAS: dict[str, Callable[[NetworkSpec, Shape, int, int], Part]] = {
     "post_activation": _post_activation,
     "bottleneck": _bottleneck,
     "robust_res": _robust_res,
+    "inverted": _inverted,
 }
 
 

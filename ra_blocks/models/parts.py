@@ -17,9 +17,11 @@ from ra_blocks.core.registry import Registry
 from ra_blocks.layers.blocks import (
     BASE_WIDTH,
     CARDINALITY,
+    INVERTED_EXPANSION,
     SCALES,
     BasicBlock,
     Bottleneck,
+    InvertedBlock,
     PostActivationBlock,
     RawShortcutBlock,
     RobustResBlock,
@@ -147,6 +149,21 @@ def _robust_res_block(
     )
 
 
+def _inverted_block(
+    spec: NetworkSpec,
+    in_channels: int,
+    width: int,
+    stride: int,
+    drop_path: float,
+    *,
+    expansion: int = INVERTED_EXPANSION,
+    kernel: int = 3,
+    fused: bool = False,
+) -> nn.Module:
+    options = {"expansion": expansion, "kernel": kernel, "fused": fused, **_block_fields(spec, "se_residual")}
+    return InvertedBlock(in_channels, width, stride=stride, drop_path=drop_path, **options)
+
+
 STEMS: Registry[StemBuilder] = Registry(
     "stem", {"resnet": _conv_stem, "postponed": _conv_stem, "patchify": _patch_stem, "cifar": _conv_stem}
 )
@@ -162,6 +179,7 @@ BLOCKS: Registry[BlockKind] = Registry(
             activations=3,
         ),
         "robust_res": BlockKind(_robust_res_block, preactivation=True, activations=3),
+        "inverted": BlockKind(_inverted_block, preactivation=True, activations=3),
     },
 )
 

@@ -48,6 +48,21 @@ _SMALL_RA_WRN = _RA_WRN.replace(bn_momentum=0.1)
 _CPU_RA_WRN = _SMALL_RA_WRN.replace(
     stem="postponed", stem_kernel=3, depths=(2, 1), widths=(48, 96), stem_width=32
 )
+# Of two leading designs in the sprint's table, this did better after a whole epoch. Its widths are those of
+# `edge_spec`, with four times the MACs and twice the stem for each next size.
+_EDGE = _WRN.replace(
+    depths=(1, 1, 1, 1),
+    widths=(26, 40, 58, 154),
+    block="inverted",
+    block_args={"expansion": 2, "fused": True},
+    stem="postponed",
+    stem_kernel=3,
+    stem_stride=2,
+    first_stride=1,
+    activation="pssilu",
+    stem_activation="pssilu",
+    se_ratio=2,
+)
 
 
 def _wrn(layers: int, factor: int) -> NetworkSpec:
@@ -81,6 +96,9 @@ PRESETS: dict[str, NetworkSpec] = {
     "ra_wrn_small": _SMALL_RA_WRN.replace(depths=(3, 4, 1), widths=(32, 64, 128), stem_width=32),
     "ra_wrn_micro": _CPU_RA_WRN,
     "ra_wrn_mini": _CPU_RA_WRN.replace(widths=(80, 160), stem_width=48),
+    "ra_edge_s": _EDGE,
+    "ra_edge_m": _EDGE.replace(widths=(52, 80, 120, 394), stem_width=32),
+    "ra_edge_l": _EDGE.replace(widths=(106, 160, 240, 720), stem_width=64),
     "ra_resnet_tiny": _RA_RESNET.replace(
         depths=(1, 2, 3, 1), widths=(8, 16, 32, 64), stem_width=32, num_classes=10, input_size=64
     ),

@@ -149,8 +149,8 @@ class NetworkSpec:
         widths: The width of each stage: the output channels of a basic block, or the channels in each
             group of a bottleneck.
         block: `"basic"` (pre-activation), `"raw_shortcut"` (Wong et al.'s form of that), `"post_activation"`
-            (ResNet-18's), `"bottleneck"`, `"robust_res"` (RobustResNet's), or a name given to
-            `register_block`.
+            (ResNet-18's), `"bottleneck"`, `"robust_res"` (RobustResNet's), `"inverted"` (MobileNet's), or a
+            name given to `register_block`.
         block_args: The block's own options, such as `{"kernel": 5}`. They are the keywords of the function
             that was registered, and their values are numbers, text, booleans, `None` or lists.
         groups: The number of groups in a bottleneck's 3×3 convolution.

@@ -11,7 +11,7 @@ from ra_blocks.search.algorithms import (
 from ra_blocks.search.analysis import analyse
 from ra_blocks.search.benchmark import search_table
 from ra_blocks.search.sources import open_table
-from ra_blocks.search.spaces import Space, load_space, nares_space, ra_space
+from ra_blocks.search.spaces import Space, edge_space, load_space, nares_space, ra_space
 from ra_blocks.search.synthetic import write_synthetic_table
 from ra_blocks.search.table import Table
 
@@ -25,6 +25,7 @@ __all__ = [
     "Space",
     "Table",
     "analyse",
+    "edge_space",
     "load_space",
     "nares_space",
     "open_table",

@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import random
-import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,8 +20,8 @@ from ra_blocks.search.spaces import Space, Vector, as_vector
 _MAX_REPEATS = 2000
 """After this many proposals in a row that were all seen before, a random unseen network is asked for."""
 
-_SHORTLIST = 2000
-"""The networks that a Gaussian process scores again between two tunings of its kernel."""
+_KERNELS = ((1 / 3, 0.1), (1, 0.01), (1, 0.4))
+"""A Gaussian process's choices: how far a value tells of others, in shares of the entries, and its noise."""
 
 _PARENTS = 10
 """The best networks, whose mutants BANANAS predicts."""
@@ -246,13 +245,37 @@ class RegularizedEvolution(Algorithm):
             alive.append(child)
 
 
-class GaussianProcess(Algorithm):
-    """Bayesian optimisation: ask for the networks with the highest expected improvement.
+class _Regression:
+    """A Gaussian process with a squared exponential kernel of variance 1, fitted to `targets`."""
 
-    A Gaussian process predicts each network's value. Numeric entries are encoded by their rank, so results at
-    depths 4 and 7 also inform the prediction at depth 5. The kernel is a Matérn with a length scale for each
-    entry, plus noise. The expected improvement includes that noise, since a search keeps the best value that
-    it observed.
+    def __init__(self, features: np.ndarray, targets: np.ndarray, reach: float, noise: float) -> None:
+        self.features, self.reach, self.noise = features, reach, noise
+        self.factor = np.linalg.cholesky(self._kernel(features) + noise * np.eye(len(targets)))
+        self.weights = self._whitened(targets)
+        self.log_likelihood = -self.weights @ self.weights / 2 - np.log(self.factor.diagonal()).sum()
+
+    def _kernel(self, others: np.ndarray) -> np.ndarray:
+        from scipy.spatial.distance import cdist
+
+        return np.exp(-cdist(self.features, others, "sqeuclidean") / self.reach)
+
+    def _whitened(self, values: np.ndarray) -> np.ndarray:
+        from scipy.linalg import solve_triangular
+
+        return solve_triangular(self.factor, values, lower=True)
+
+    def upper_bound(self, features: np.ndarray, deviations: float) -> np.ndarray:
+        shares = self._whitened(self._kernel(features))
+        return self.weights @ shares + deviations * np.sqrt(1 + self.noise - (shares**2).sum(0))
+
+
+class GaussianProcess(Algorithm):
+    """Bayesian optimisation around the best networks of several regions of the space.
+
+    A Gaussian process predicts the ranks of the networks' values, with most weight on the best. Its
+    likelihood decides how noisy they are, and whether numbers are ordered, as depths are, or are mere labels.
+    The next query is the neighbour of a good network that has the highest upper confidence bound. That bound
+    is wide at first, and narrows as the queries run out.
 
     Args:
         space: The networks to choose from.
@@ -278,45 +301,55 @@ class GaussianProcess(Algorithm):
         self.initial = (
             min(max(self.queries // 3, 2), 20) if initial is None else check_int("initial", initial)
         )
+        self._horizon = self.queries  # A search that is extended later must ask the same first questions.
+
+    def _parents(self) -> list[Vector]:
+        """The two best networks, and the best of four regions. One region alone may hold a lesser peak."""
+        ranked, leaders = self.ranked(), list[Vector]()
+        for vector in ranked:
+            if len(leaders) < 4 and all(2 * _distance(vector, other) >= len(vector) for other in leaders):
+                leaders.append(vector)
+        return list(dict.fromkeys([*ranked[:2], *leaders]))
 
     def _candidates(self) -> list[Vector]:
-        """For a space too large to list: the neighbours of the ten best networks, and 500 random ones."""
-        near = [other for vector in self.ranked()[:10] for other in self.space.neighbours(vector)]
-        return list(dict.fromkeys(near + [self.space.sample(self.rng) for _ in range(500)]))
+        near = (other for parent in self._parents() for other in self.space.neighbours(parent))
+        found = [vector for vector in dict.fromkeys(near) if vector not in self.values]
+        if len(found) < 20:  # As in a table that holds few networks of its space.
+            drawn = (self.space.sample(self.rng) for _ in range(200))
+            found += [vector for vector in dict.fromkeys(drawn) if vector not in self.values]
+        return list(dict.fromkeys(found))
+
+    def _features(self, vectors: list[Vector], ordered: bool) -> np.ndarray:
+        """Either way, another value in one entry adds about 1 to the squared distance."""
+        labels = self.space.encode(vectors) / math.sqrt(2)
+        return np.hstack([0.5 * labels, self.space.encode(vectors, ordered=True)]) if ordered else labels
 
     def propose(self) -> Iterator[Vector]:
         """Yield `initial` random networks, and then the most promising ones after each fit."""
-        from scipy.stats import norm
-        from sklearn.exceptions import ConvergenceWarning
-        from sklearn.gaussian_process import GaussianProcessRegressor
-        from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+        from scipy.stats import rankdata
 
         yield from self.random_networks(self.initial)
-        lengths = np.ones(self.space.encode([], ordered=True).shape[1])
-        signal = ConstantKernel(1, (0.05, 50)) * Matern(lengths, (0.25, 10), nu=2.5)
-        prior = signal + WhiteKernel(0.1, (1e-3, 2))
-        kernel, tuned_at, pool = prior, 0, list[Vector]()
         while True:
-            known, targets = self.space.encode(list(self.values), ordered=True), np.array(self.targets())
-            # Tuning the kernel and scoring the whole space are slow, so they wait for 20% more data.
-            retune = len(targets) >= 1.2 * tuned_at
-            if retune or not self.space.listed or not pool:
-                pool = self.space.listed or self._candidates()
-            if not (pool := [vector for vector in pool if vector not in self.values]):
+            if not (candidates := self._candidates()):
                 yield from self.random_networks(1)
                 continue
-            model = GaussianProcessRegressor(
-                prior if retune else kernel, optimizer="fmin_l_bfgs_b" if retune else None
+            known = list(self.values)
+            targets = -np.log1p(-rankdata(self.targets()) / (len(known) + 1))
+            targets = (targets - targets.mean()) / (targets.std() or 1)
+            features = {ordered: self._features(known, ordered) for ordered in (False, True)}
+            fits = (
+                (_Regression(features[ordered], targets, reach * len(self.space.choices), noise), ordered)
+                for ordered in features
+                for reach, noise in _KERNELS
             )
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                kernel = model.fit(known, targets).kernel_
-            tuned_at = len(targets) if retune else tuned_at
-            mean, spread = model.predict(self.space.encode(pool, ordered=True), return_std=True)
-            z = (mean - targets.max()) / spread
-            expected_improvement = spread * (z * norm.cdf(z) + norm.pdf(z))
-            order = np.argsort(-expected_improvement, kind="stable")
-            pool = [pool[index] for index in order[:_SHORTLIST]]
-            yield from pool[: 1 + len(targets) // 50]
+            fit, ordered = max(fits, key=lambda pair: pair[0].log_likelihood)
+            deviations = 1 + 8 * max(1 - len(known) / self._horizon, 0)
+            bounds = fit.upper_bound(self._features(candidates, ordered), deviations)
+            yield from (candidates[i] for i in np.argsort(-bounds, kind="stable")[: 1 + len(known) // 100])
+
+
+def _distance(first: Vector, second: Vector) -> int:
+    return sum(map(operator.ne, first, second))
 
 
 MEMBERS, LAYERS, WIDTH, BATCH_SIZE = 5, 20, 32, 32

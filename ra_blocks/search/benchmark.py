@@ -13,7 +13,7 @@ from ra_blocks.core.errors import InputError
 from ra_blocks.records.search_files import SearchOutcome, SearchRun
 from ra_blocks.search.algorithms import ALGORITHMS, Algorithm, create_algorithm
 from ra_blocks.search.spaces import Space, Vector
-from ra_blocks.search.table import Table, is_accuracy
+from ra_blocks.search.table import Table, is_accuracy, is_minimised
 
 _PAPER_ORDER = ("clean", "fgsm", "pgd20", "cw40", "aa_compact", "corruption")
 
@@ -111,7 +111,7 @@ def describe_run(
 
 def optima(table: Table, metrics: Sequence[str]) -> dict[str, float]:
     """Each metric's best value in the whole table. They need not belong to one network."""
-    return {m: float((np.nanmax if is_accuracy(m) else np.nanmin)(table.columns[m])) for m in metrics}
+    return {m: float((np.nanmin if is_minimised(m) else np.nanmax)(table.columns[m])) for m in metrics}
 
 
 def best_so_far(runs: Sequence[SearchRun]) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""Where tables come from: a folder of our own runs, or a file or download of NARes's."""
+"""Where tables come from: the package, a CSV file, a folder of runs, or a file or download of NARes's."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,9 +24,10 @@ from ra_blocks.evaluation.schema import CorruptionMetrics
 from ra_blocks.models.descriptions import is_plain_spec
 from ra_blocks.models.spec import NetworkSpec, saved_spec
 from ra_blocks.records.reading import Run, find_records, varied_keys
+from ra_blocks.search.csv_table import read_csv_table, sprint_table
 from ra_blocks.search.nares_table import NARES_ARCHIVE, NARES_FILE, NARES_URL, read_nares_table
 from ra_blocks.search.spaces import space_of
-from ra_blocks.search.table import Table, padded
+from ra_blocks.search.table import Table, mean_of, padded
 
 # The name in a table of each column of a run's metrics.csv.
 _RUN_CURVES = {
@@ -86,11 +86,6 @@ def _spec(run: Run) -> NetworkSpec:
         raise InputError(f"{RunFolder(run.folder).result}: {error}") from None
 
 
-def _mean(values: Sequence[ArrayLike] | np.ndarray) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All missing stays missing.
-        return np.nanmean(np.asarray(values, dtype=float), axis=0)
-
-
 def training_keys(runs: Sequence[Run]) -> list[str]:
     """The config keys in which the runs differ, apart from those that choose the network."""
     return [
@@ -137,10 +132,10 @@ def table_of_runs(runs: Sequence[Run], name: str) -> Table:
     rows = [[_run_row(run, is_mixed) for run in group] for group in seeds.values()]
 
     def column(key: str, missing: ArrayLike = math.nan) -> np.ndarray:
-        return np.array([_mean([row.get(key, missing) for row in group]) for group in rows])
+        return np.array([mean_of([row.get(key, missing) for row in group]) for group in rows])
 
     def curve(group: list[Run], key: str) -> np.ndarray:
-        return _mean(padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
+        return mean_of(padded([[epoch.get(key, math.nan) for epoch in run.history] for run in group]))
 
     keys = {key for group in rows for row in group for key in row}
     gaps = np.full((len(ALL_TYPES), 5), np.nan)
@@ -165,31 +160,44 @@ def _table_file(path: Path) -> Path | None:
     return next((path / name for name in (NARES_FILE, NARES_ARCHIVE) if (path / name).is_file()), None)
 
 
-def open_table(path: PathLike = "nares", *, download: bool = False, url: str | None = None) -> Table:
-    """Open NARes's table of results, or make a table from your own finished runs.
+def open_table(
+    path: PathLike = "nares",
+    *,
+    download: bool = False,
+    url: str | None = None,
+    choices: Sequence[str] | None = None,
+) -> Table:
+    """Open a table of results: ours, NARes's, any CSV file, or one that is made from your finished runs.
 
-    A file is parsed once, and is then read from a cache in `$RA_BLOCKS_CACHE`. Runs must differ only in their
-    network and seed, and each network's seeds are averaged.
+    NARes's file is parsed once, and is then read from a cache in `$RA_BLOCKS_CACHE`. Runs must differ only in
+    their network and seed, and each network's seeds are averaged.
 
     Args:
-        path: `cifar10.jsonl`, the archive that holds it, a folder with either, or a folder of runs.
-            `"nares"` stands for the downloaded copy in the cache.
+        path: `"sprint"` for the table in the package, a CSV file, or a folder of runs. For NARes's table, it
+            is `cifar10.jsonl`, its archive, a folder with either, or `"nares"` for the copy in the cache.
         download: Whether to fetch the archive if `path` has no table.
         url: Where to fetch it from. By default it is the authors' release.
+        choices: The columns of a CSV file that describe the networks. By default, those of text, and those
+            with a few numbers that come many times. All other numbers are scores.
 
     Returns:
         A `Table`. docs/search.md lists the names of its metrics.
 
     Examples:
-        >>> import json, pathlib
+        >>> import pathlib
         >>> from ra_blocks.search import open_table
-        >>> arch = {"D1": 4, "W1": 8, "D2": 4, "W2": 8, "D3": 4, "W3": 8}
-        >>> line = {"arch_id": 1, "arch": arch, "train": [{"best_epoch": 1, "pgd": [30.0, 50.0, 45.0]}]}
-        >>> _ = pathlib.Path("invented.jsonl").write_text(json.dumps(line))
-        >>> table = open_table("invented.jsonl")
-        >>> table.query(1, "val_pgd20"), table.query(1, "params"), table.curve(1, "val_pgd20").tolist()
-        (0.5, 23354842.0, [0.3, 0.5, 0.45])
+        >>> _ = pathlib.Path("mine.csv").write_text("block,val_pgd20\\nbasic,50.5\\ninverted,48")
+        >>> open_table("mine.csv").query(["basic"], "val_pgd20")
+        0.505
+        >>> list(open_table("sprint").columns)
+        ['params', 'macs', 'val_clean', 'val_fast']
     """
+    if Path(path).suffix.lower() in (".csv", ".tsv"):
+        return read_csv_table(existing_file(path, "The table"), choices)
+    if choices is not None:
+        raise InputError(f"choices names the columns of a CSV file, which {path} is not.")
+    if str(path) == "sprint":  # A folder of that name is ./sprint.
+        return sprint_table()
     is_cached = str(path) == "nares" and not Path(path).exists()
     path = cache_folder() / "nares" if is_cached else Path(path).expanduser()
     if found := _table_file(path):
@@ -206,8 +214,8 @@ def open_table(path: PathLike = "nares", *, download: bool = False, url: str | N
             raise InputError(f"{error} The download was moved to {kept}.") from None
     if not path.is_dir():
         raise MissingFileError(
-            f"There is no table at {path}. Name {NARES_FILE}, {NARES_ARCHIVE} or a folder of runs, "
-            "or add download=true."
+            f"There is no table at {path}. Name sprint, a CSV file, a folder of runs, {NARES_FILE} or "
+            f"{NARES_ARCHIVE}, or add download=true."
         )
     records = find_records([path])
     if damaged := [problem for problem in records.problems if problem.state == "damaged"]:

@@ -1,4 +1,4 @@
-"""Search spaces: the class, the NARes space, the Ra space, and spaces declared in YAML."""
+"""Search spaces: the class, the NARes, Ra and edge spaces, and spaces declared in YAML."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ from ra_blocks.core.arguments import check_choice, check_int, check_list
 from ra_blocks.core.errors import InputError
 from ra_blocks.core.files import PathLike, check_format, existing_file
 from ra_blocks.core.text import read_yaml
+from ra_blocks.design import edge
 from ra_blocks.design.allocator import Budget, fit_stages
 from ra_blocks.models import nares
 from ra_blocks.models.cost import cost
@@ -47,6 +48,15 @@ def _is_hashable(value: object) -> bool:
     return all(map(_is_hashable, value)) if isinstance(value, tuple) else isinstance(value, Hashable)
 
 
+def in_order(values: Iterable[Any]) -> list[Any]:
+    """The different values: numbers first, and `None` last."""
+    return sorted(set(values), key=lambda v: (type(v) not in (int, float), v is None, v))
+
+
+def _without_spec(vector: Vector) -> NetworkSpec:
+    raise InputError(f"This space names the choices {list(vector)}, and does not say how to build a network.")
+
+
 class Space:
     """A set of networks to search. Each is named by a vector: a tuple with one choice for each entry.
 
@@ -55,7 +65,8 @@ class Space:
     Args:
         choices: The values that each entry can take, by the entry's name. An entry whose values are all
             numbers counts as ordered.
-        build: Makes the `NetworkSpec` of a vector.
+        build: Makes the `NetworkSpec` of a vector. It is `None` for networks that we cannot build, as in
+            another group's table.
         allows: Says whether a spec belongs to the space, for example because it is within a budget.
         canonical: Where several vectors give the same network, maps them all to one. Only that one belongs.
         members: The only vectors that belong, as for a table with gaps. `allows` is then not called.
@@ -75,7 +86,7 @@ class Space:
     def __init__(
         self,
         choices: Mapping[str, Sequence[Any]],
-        build: Callable[[Vector], NetworkSpec],
+        build: Callable[[Vector], NetworkSpec] | None,
         *,
         allows: Callable[[NetworkSpec], bool] | None = None,
         canonical: Callable[[Vector], Vector] = tuple,
@@ -87,13 +98,15 @@ class Space:
                 raise InputError(f"{name} needs a list of numbers, names or lists, not {choices[name]!r}.")
             if not isinstance(values, tuple) or not values or len(set(values)) < len(values):
                 raise InputError(f"{name} needs a list of different values, not {choices[name]!r}.")
-        self._build, self._allows, self._canonical = build, allows, canonical
+        self.has_specs = build is not None
+        self._build, self._allows, self._canonical = build or _without_spec, allows, canonical
         self._members = None if members is None else dict.fromkeys(members)
         self._is_member: dict[Vector, bool] = {}
 
     def only(self, members: Iterable[Vector]) -> "Space":
         """The same space with only the vectors in `members`."""
-        return Space(self.choices, self._build, canonical=self._canonical, members=members)
+        build = self._build if self.has_specs else None
+        return Space(self.choices, build, canonical=self._canonical, members=members)
 
     def __contains__(self, vector: Vector) -> bool:
         vector = vector if isinstance(vector, tuple) else frozen(vector)
@@ -367,6 +380,40 @@ def ra_space(
     return _field_space(base, {name: list(values) for name, values in choices.items()}, budget)
 
 
+def _edge_network(base: NetworkSpec, macs: float, vector: Vector) -> NetworkSpec:
+    return edge.edge_spec(base, macs, **dict(zip(edge.CHOICES, vector, strict=True)))
+
+
+def edge_space(
+    base: NetworkSpec | str = "wrn10_1", *, params: float | str | None = None, macs: float | str | None = None
+) -> Space:
+    """A space of small designs, each of which is as wide as `macs` allows. So all cost about the same.
+
+    It varies the stem, the block, how often the images are halved, the depth, the growth of the widths, the
+    activation and the SE ratio. docs/search.md describes the entries.
+
+    Args:
+        base: A spec or a preset's name. It gives the input size, the classes and the normalisation.
+        params: The most parameters that a network may have, as a number or as text such as `"200K"`.
+        macs: The multiply-accumulates for one image that each network fills. By default, those of `base`.
+
+    Returns:
+        A `Space` of 43,200 designs, less those that cannot keep within the limits.
+
+    Examples:
+        >>> import random
+        >>> from ra_blocks import cost
+        >>> from ra_blocks.search import edge_space
+        >>> space = edge_space(macs="3.5M")
+        >>> 3_400_000 < cost(space.spec(space.sample(random.Random(0)))).macs <= 3_500_000
+        True
+    """
+    base, budget = get_spec(base), Budget.parse(params, macs)
+    filled = budget.macs or cost(base).macs
+    build = functools.partial(_edge_network, base, filled)
+    return Space(edge.CHOICES, build, allows=_budget_filter(Budget(budget.params, filled)))
+
+
 def load_space(
     path: PathLike,
     *,
@@ -459,8 +506,5 @@ def space_of(specs: Sequence[NetworkSpec]) -> tuple[Space, list[Vector]]:
         rows = _entries(specs)
         names = [name for name in rows[0] if len({row[name] for row in rows}) > 1] or ["stages"]
     found = [tuple(row[name] for name in names) for row in rows]
-    choices = {
-        name: sorted({row[name] for row in rows}, key=lambda v: (type(v) not in (int, float), v is None, v))
-        for name in names
-    }
+    choices = {name: in_order(row[name] for row in rows) for name in names}
     return Space(choices, dict(zip(found, specs, strict=True)).__getitem__, members=found), found

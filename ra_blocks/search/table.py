@@ -2,12 +2,15 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ra_blocks.core.arguments import check_choice, check_int
 from ra_blocks.core.errors import InputError
@@ -18,27 +21,51 @@ Network = int | Sequence[Any]
 """An id or a vector."""
 
 
+def has_word(name: str, words: str) -> bool:
+    """Whether one of the `words`, with bars between them, is a word of `name`, in snake or camel case."""
+    return bool(
+        re.search(rf"(?<![a-z])({words})(?![a-z])", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    )
+
+
+def is_minimised(metric: str) -> bool:
+    return has_word(
+        metric, "loss|lipschitz|err|error|r?mse|mae|ece|nll|latency|(run)?time|seconds|ms|params|macs|flops"
+    )
+
+
 def is_accuracy(metric: str) -> bool:
     """Whether a metric is a fraction of the images, where higher is better."""
-    return metric.startswith(("train_", "val_", "test_")) and not metric.endswith(("_loss", "_lipschitz"))
+    return metric.startswith(("train_", "val_", "test_")) and not is_minimised(metric)
+
+
+def objectives(metrics: Iterable[str]) -> list[str]:
+    """Those that may choose a network: not the ones of test or training images, and not its costs."""
+    others = "test|train|params|macs|flops|best_epoch|seconds|suspect"
+    return [metric for metric in metrics if not has_word(metric, others)]
 
 
 def check_objective(objective: str, known: Sequence[str]) -> int:
-    """Refuse all but validation metrics. Returns 1 for one to maximise, and −1 for one to minimise."""
-    allowed = [metric for metric in known if metric.startswith("val_")]
-    if str(objective).startswith(("test", "Linf_")):
+    """Refuse all but `objectives`. Returns 1 for one to maximise, and −1 for one to minimise."""
+    allowed = objectives(known)
+    if objective not in allowed and (has_word(str(objective), "test") or str(objective).startswith("Linf_")):
         raise InputError(
             f"objective={objective} is a test metric, and test data never chooses anything. "
             f"Choose from: {', '.join(allowed)}."
         )
-    return 1 if is_accuracy(check_choice("objective", objective, allowed)) else -1
+    return -1 if is_minimised(check_choice("objective", objective, allowed)) else 1
+
+
+def mean_of(values: Sequence[ArrayLike] | np.ndarray) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All missing stays missing.
+        return np.nanmean(np.asarray(values, dtype=float), axis=0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Table:
     """The results of many networks, with one row for each. `open_table` reads one from files.
 
-    Accuracies are fractions. In the arrays, NaN marks a missing value.
+    Accuracies of a split, such as `val_fast`, are fractions. In the arrays, NaN marks a missing value.
 
     Attributes:
         name: Where the table is from. A generated table has "synthetic" in its name.
@@ -190,15 +217,19 @@ class Table:
 
     @property
     def usual_objective(self) -> str:
-        return next(
-            (name for name in ("val_fast", "val_pgd20", "val_robust") if name in self.columns), "val_pgd20"
-        )
+        allowed = objectives(self.columns)
+        if usual := [name for name in ("val_fast", "val_pgd20", "val_robust") if name in allowed]:
+            return usual[0]
+        if len(allowed) != 1:
+            listed = ", ".join(allowed) or "nothing, since test data never chooses"
+            raise InputError(f"Set objective= to the column to search for. {self.name} has: {listed}.")
+        return allowed[0]
 
     def scores(self, objective: str) -> dict[Vector, float]:
         """The value that a search maximises, for each network's vector. A suspect network comes last.
 
         Args:
-            objective: A validation metric that every network has. Losses and Lipschitz constants are negated.
+            objective: A metric that every network has, but none of test images. One to minimise is negated.
         """
         sign = check_objective(objective, list(self.columns))
         values = sign * self.columns[objective]

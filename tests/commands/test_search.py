@@ -13,7 +13,7 @@ from support import QUICK, ROOT, TINY_MODEL
 
 from ra_blocks import NetworkSpec, Result, cost, load_model
 from ra_blocks.evaluation.result import protocol_of
-from ra_blocks.search import nares_space, open_table
+from ra_blocks.search import Space, nares_space, open_table
 
 TRAINING = [
     setting for setting in QUICK if setting not in TINY_MODEL and not setting.startswith("eval.suite")
@@ -69,7 +69,7 @@ def test_the_authors_local_search_within_a_subspace(ra, small_table_file):
         (["model.activation=relu"], "would be ignored, since space=ra varies that"),
         (["norm=L2"], "eps"),
         (["table=x.jsonl", "seeds=1000000000"], "seeds must be"),
-        (["space=none.yaml"], "neither ra, nares nor"),
+        (["space=none.yaml"], "neither ra, edge, nares nor"),
     ],
 )
 def test_bad_settings_write_nothing(ra, settings, message):
@@ -206,3 +206,21 @@ def test_a_suspect_trial_is_never_the_best(ra):
     ra("search", *typed, "queries=2")
     assert log("search")["trials"][best["number"] - 1]["status"] == "suspect"
     assert cost(NetworkSpec.load("search/best.json")).params != best["params"]
+
+
+def test_designs_that_are_one_network_are_trained_once(ra, monkeypatch):
+    def space(base, **_):
+        return Space({"width": [8, 9, 10, 11]}, lambda v: base.replace(depths=[1], widths=[v[0] // 2 * 2]))
+
+    monkeypatch.setattr("lightning_modules.jobs.search_live.edge_space", space)
+    for _ in range(2):
+        ra(
+            "search",
+            "method=natural",
+            *QUICK[2:],
+            "space=edge",
+            "algorithm=random",
+            "queries=3",
+            "output_dir=s",
+        )
+        assert sorted(trial["vector"][0] // 2 for trial in log()["trials"]) == [4, 5]

@@ -95,8 +95,18 @@ def test_every_roadmap_step_holds_the_budget(name, match):
     assert baseline == get_spec(name)
     for spec in steps:
         assert_meets(spec, **{match: getattr(cost(name), match)})
-    assert steps[-1] == robustify(get_spec(name), match=match)
-    assert name == "wrn10_1" or all(principles_met(steps[-1]).values())
+    if name != "wrn10_1":
+        assert steps[-1] == robustify(get_spec(name), match=match) and all(principles_met(steps[-1]).values())
+
+
+@pytest.mark.parametrize("match", ["params", "macs"])
+@pytest.mark.parametrize("fields", [{"first_stride": 2}, {"depths": [3, 3, 3]}, {"widths": [64, 128, 256]}])
+def test_a_small_network_keeps_its_shape_and_is_told_so(match, fields, caplog):
+    baseline = get_spec("wrn10_1").replace(**fields)
+    spec = robustify(baseline, match=match)
+    assert spec.replace(widths=baseline.widths) == baseline.replace(activation="silu", se_ratio=4)
+    assert getattr(cost(spec), match) == pytest.approx(getattr(cost(baseline), match), rel=0.03)
+    assert spec.widths[:2] == baseline.widths[:2] and "keeps its depths" in caplog.text
 
 
 def test_each_step_changes_what_its_label_says():

@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from ra_blocks import BasicBlock, Bottleneck, ConvStem, PatchifyStem, PSiLU, PSSiLU, SqueezeExcite
+from ra_blocks import (
+    BasicBlock,
+    Bottleneck,
+    ConvStem,
+    PatchifyStem,
+    PSiLU,
+    PSSiLU,
+    RobustResBlock,
+    SqueezeExcite,
+)
 from ra_blocks.layers.activations import create_activation
 
 
@@ -95,3 +104,10 @@ def test_parts_work_in_another_network_at_any_size(size):
 def test_omitted_activations_are_the_named_ones():
     block = Bottleneck(8, 4, omit_activations=[1, 3])
     assert [type(act) for act in (block.act1, block.act2, block.act3)] == [nn.Identity, nn.SiLU, nn.Identity]
+
+
+def test_no_padded_average_pool_gets_the_layout_whose_gradient_cuda_gets_wrong():
+    block, layouts = RobustResBlock(32, 16, stride=2).to(memory_format=torch.channels_last), []
+    block.pool.register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].is_contiguous()))
+    block(torch.rand(2, 32, 8, 8).to(memory_format=torch.channels_last))
+    assert layouts == [True]

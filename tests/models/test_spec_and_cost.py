@@ -10,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ra_blocks
 from ra_blocks import InputError, NetworkSpec, RaNet, cost, get_spec, wd_ratio
+from ra_blocks.design.edge import CHOICES, edge_spec
+from ra_blocks.search import edge_space
 
 # Counted on the authors' definitions: WD ratio, parameters, MACs.
 PUBLISHED = {
@@ -53,6 +55,22 @@ def test_baselines_have_torchvisions_published_counts(name):
     published = torchvision.models.get_model_weights(name.replace("wrn", "wide_resnet")).DEFAULT.meta
     assert cost(name).params == published["num_params"]
     assert cost(name).macs / 1e9 == pytest.approx(published["_ops"], abs=6e-4)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("ra_edge_s", 1), ("ra_edge_m", 2), ("ra_edge_l", 4)])
+def test_the_edge_family_follows_one_rule(name, scale):
+    wrn = get_spec("wrn10_1").replace(first_stride=2)
+    design = dict(zip(CHOICES, ["strided", 16 * scale, "fused", 4, 1, 1.5, 1.5, "pssilu", 2], strict=True))
+    assert get_spec(name) == edge_spec(wrn, budget := scale**2 * counted_spec(wrn)[1], **design)
+    assert 0.999 * budget < counted_spec(get_spec(name))[1] <= budget
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_edge_designs_fill_their_budget_by_pytorchs_count(seed):
+    space = edge_space(get_spec("wrn10_1").replace(input_size=30 + seed), macs="4M")
+    spec = space.spec(space.sample(random.Random(seed)))
+    params, macs = counted_spec(spec)
+    assert (cost(spec).params, cost(spec).macs) == (params, macs) and 3.85e6 < macs <= 4e6
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -108,6 +108,13 @@ def test_the_gaussian_process_finds_a_smooth_peak_in_few_queries():
     assert drive(GaussianProcess(SPACE, queries=60), BOWL).best == PEAK
 
 
+def test_the_gaussian_process_does_not_take_labels_for_an_order():
+    rng = random.Random(0)
+    worth = [{value: rng.random() for value in values} for values in SPACE.choices.values()]
+    scores = {vector: sum(map(dict.get, worth, vector)) for vector in SPACE}
+    assert drive(GaussianProcess(SPACE, queries=80), scores).best == max(scores, key=scores.get)
+
+
 def test_the_predictors_gradient_is_autograds():
     generator = torch.Generator().manual_seed(0)
     ensemble = Ensemble(30, generator)
