@@ -83,7 +83,7 @@ class PSSiLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         beta = self.beta.abs().clamp(max=0.99).to(x.dtype)
-        return x * (torch.sigmoid(self.alpha.to(x.dtype) * x) - beta) / (1 - beta)
+        return x * (torch.sigmoid(self.alpha.to(x.dtype) * x) - beta) * (1 - beta).reciprocal()
 
 
 ACTIVATIONS: Registry[Callable[[], nn.Module]] = Registry(

@@ -78,4 +78,5 @@ class SqueezeExcite(nn.Module):
         return gate + 1 if self.residual else gate
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gate(x.mean((2, 3), keepdim=True))
+        # The gradient of a plain mean is laid out channels-first, which slows a channels-last network down.
+        return x * self.gate(x.sum(3, keepdim=True).mean(2, keepdim=True) / x.shape[3])

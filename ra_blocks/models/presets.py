@@ -146,19 +146,20 @@ REGISTERED: Registry[NetworkSpec] = Registry("spec", {})
 
 
 def sized_spec(size: Sequence[int], classes: int) -> NetworkSpec:
-    """The sprint's network for images of that (height, width). For CIFAR-10 it is `ra_wrn_micro`.
+    """The sprint's network for images of that (height, width). For CIFAR-10 it is `ra_edge_s`.
 
-    It halves the images until their short side has 4 to 7 pixels, in the stem and in two to four stages. Its
-    last stage has two channels for each class, up to 512.
+    It is the smallest edge network whose last stage has three channels for each class, or else the largest.
+    It halves the images two to five times, until their short side has 2 to 4 pixels.
     """
-    halvings = min(max(int(math.log2(min(size) / 3.5)), 1), 5)
-    stages = max(halvings - 1, 2)
-    last = max(96, 16 << stages, min(32 * math.ceil(classes / 16), 512))
-    return _CPU_RA_WRN.replace(
-        depths=[*[1] * (stages - 2), 2, 1],
-        widths=[last >> stage for stage in reversed(range(stages))],
-        stem_stride=None if halvings > 2 else 1,
-        first_stride=None if halvings > 1 else 1,
+    family = [PRESETS[f"ra_edge_{letter}"] for letter in "sml"]
+    spec = next((spec for spec in family if spec.widths[-1] >= 3 * classes), family[-1])
+    halvings = min(max(int(math.log2(min(size) / 1.75)), 2), 5)
+    first = int(halvings == 2)
+    return spec.replace(
+        depths=spec.depths[first:],
+        widths=spec.widths[first:],
+        stem_stride=2 if halvings > 3 else 1,
+        first_stride=2 if halvings > 4 else 1,
     )
 
 

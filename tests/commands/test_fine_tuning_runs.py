@@ -128,7 +128,7 @@ def test_a_fine_tuned_run_says_so_resumes_and_is_trained_on(ra, hub):
 
 
 def test_the_sprint_is_cifar10s_on_such_data():
-    assert sized_spec((32, 32), 10) == get_spec("ra_wrn_micro")
+    assert sized_spec((32, 32), 10) == get_spec("ra_edge_s")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_the_sprints_network_fits_the_images_and_classes(size, classes):
         torch.zeros(2, 3, *size, device="meta")
     )
     assert features.shape[1] >= min(2 * classes, 512)
-    assert 4 <= features.shape[2] <= 7 or not 8 <= size[0] <= 224
+    assert 2 <= features.shape[2] <= (4 if size[0] < 112 else 7) or not 8 <= size[0] <= 224
     assert cost(spec).macs < 2e9 or size[0] > 224
 
 
