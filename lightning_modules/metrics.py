@@ -177,6 +177,7 @@ class ValidationMetrics:
                 statistics=statistics,
                 seed=seed,
                 batch_size=count,
+                bfloat16=trainer.precision == "bf16-mixed",
             )
             clean, robust = (labels.where(is_right, -1) for is_right in verdicts)
         for name, metric in self._metrics[loader].items():

@@ -139,6 +139,7 @@ class CollapseGuard(Callback):
                 statistics=method.loader_statistics,
                 seed=method.seed,
                 batch_size=self._batch_size,
+                bfloat16=method.trainer.precision == "bf16-mixed",
             )
         return int(robust.sum())
 

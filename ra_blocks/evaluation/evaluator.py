@@ -28,6 +28,7 @@ from ra_blocks.attacks.classifier import (
 from ra_blocks.attacks.eot import Averaged
 from ra_blocks.attacks.noise import fingerprints, image_generators, per_image
 from ra_blocks.attacks.objectives import is_correct, logits_of, margin
+from ra_blocks.attacks.pgd import PGD
 from ra_blocks.core.errors import InputError, first_line
 from ra_blocks.core.guard import differ, is_device_error, materialize, seed_globally, untouched
 from ra_blocks.core.seeds import derive_seed
@@ -94,7 +95,7 @@ def attack_precision() -> AbstractContextManager[None]:
 
 
 ROUNDING = 0.01
-"""A margin below this share of the logits' spread may have had another sign under TensorFloat-32."""
+"""A margin below this share of the logits' spread may have had another sign in the attack's precision."""
 
 
 class Evaluator:
@@ -109,9 +110,11 @@ class Evaluator:
         outside_budget: How many images each attack returned outside the budget, by its name.
         left_out: The error of each attack that could not run, by its name.
         mask: The pixels that attacks may change, if not all.
+        bfloat16: Whether PGD takes its steps in that precision.
     """
 
     mask: Tensor | None = None
+    bfloat16 = False
 
     def __init__(
         self, model: nn.Module, images: Tensor, labels: Tensor, *, seed: int, batch_size: int
@@ -160,8 +163,11 @@ class Evaluator:
 
     def attack_rows(self, name: str, attack: Attack, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Attack these rows and score them. Returns the admitted images and their logits."""
-        admitted, logits = self._attack_rows(name, attack, rows, attack_precision())
-        if attacks_use_tf32():
+        precision = attack_precision()
+        if is_bfloat16 := self.bfloat16 and type(attack) is PGD:
+            precision = torch.autocast(self.images.device.type, torch.bfloat16, cache_enabled=False)
+        admitted, logits = self._attack_rows(name, attack, rows, precision)
+        if is_bfloat16 or attacks_use_tf32():
             # The attack may have stopped at a point that only its rounding misclassified.
             is_close = -margin(logits, self.labels[rows]) < ROUNDING * (logits.amax(1) - logits.amin(1))
             has_moved = self._has_moved(rows, admitted)
@@ -226,12 +232,14 @@ def score_batch(
     statistics: Statistics | None,
     seed: int,
     batch_size: int,
+    bfloat16: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Whether each image is correct as given, and under all of `attacks`. Validation scores by this.
 
     Args:
         images, labels: As a loader gives them. A mixed label counts as its largest class.
         statistics: How the loader has normalised the images, if it has.
+        bfloat16: Whether PGD may take its steps in that precision. The verdicts are always in float32.
     """
     check_label_values(labels)
     labels = as_labels(labels)
@@ -250,6 +258,7 @@ def score_batch(
         except OneOutputError:
             evaluator = begin(two_classes(model, pixels))
         check_logits(evaluator.logits, labels)
+        evaluator.bfloat16 = bfloat16
         for attack in attacks:
             evaluator.run(type(attack).__name__, attack)
     return evaluator.clean, evaluator.robust

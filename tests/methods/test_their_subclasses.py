@@ -227,6 +227,18 @@ def test_started_processes_hand_the_best_checkpoint_back(tmp_path):
     assert run_process(sys.executable, "-c", SPAWNED, cwd=tmp_path).stdout.endswith("c/best.ckpt\n")
 
 
+def test_validation_attacks_in_the_runs_bfloat16_and_finds_what_float32_does(loader, trained):
+    seen = set()
+    trained.register_forward_hook(lambda _, given, logits: seen.add((given[0].requires_grad, logits.dtype)))
+    exact, rounded = (
+        quiet_trainer(precision=precision).validate(SAT(trained, eps=0.1, seed=0), loader, verbose=False)[0]
+        for precision in ("32-true", "bf16-mixed")
+    )
+    assert (True, torch.bfloat16) in seen and (False, torch.bfloat16) not in seen
+    assert 0.1 < exact["val_robust_accuracy"] < exact["val_clean_accuracy"] == rounded["val_clean_accuracy"]
+    assert rounded["val_robust_accuracy"] == pytest.approx(exact["val_robust_accuracy"], abs=0.01)
+
+
 def test_half_precision_images_are_validated(loader, trained):
     images, labels = loader.dataset.tensors
     halves = DataLoader(TensorDataset(images.bfloat16(), labels), 32)
