@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,20 @@ SPRINT_BASE = get_spec("wrn10_1").replace(first_stride=2)
 """The network whose MACs each design in that file fills."""
 
 _MISSING = {"na", "n/a", "nan", "none", "null", "-"}
-_ROW_NUMBERS = {"", "id", "index", "arch_id", "trial", "unnamed: 0"}
+_UNUSED = {
+    "",
+    "id",
+    "index",
+    "arch_id",
+    "trial",
+    "unnamed: 0",
+    "note",
+    "notes",
+    "remarks",
+    "comment",
+    "comments",
+}
+_SUMMARIES = {"total", "sum", "mean", "average"}
 _MOST_CHOICES = 32
 
 Cell = int | float | str | None
@@ -30,9 +44,8 @@ Cell = int | float | str | None
 
 def _cell(text: str, has_decimal_commas: bool = False) -> Cell:
     """Anything but a plain number stays text."""
-    number = (
-        re.sub(r"(?<=\d),(?=\d{3}(\D|$))", "", text) if not has_decimal_commas else text.replace(",", ".")
-    )
+    thousands, point = (". ", ",") if has_decimal_commas else (",", ".")
+    number = re.sub(rf"(?<=\d)[{thousands}](?=\d{{3}}(\D|$))", "", text).replace(point, ".")
     if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})? ?%?", number):
         return text or None
     return int(value) if (value := float(number.removesuffix("%"))).is_integer() else value
@@ -40,7 +53,7 @@ def _cell(text: str, has_decimal_commas: bool = False) -> Cell:
 
 def _columns(path: Path) -> dict[str, list[Cell]]:
     """The cells under each name. The names are in the first line that has several, below any title."""
-    text, found = read_text(path), []
+    text, found = unicodedata.normalize("NFKC", read_text(path)), []
     for separator in "\t;,":
         lines = csv_lines(text, separator, path)
         if starts := [n for n, (_, cells) in enumerate(lines[:-1][:5]) if sum(map(bool, cells)) > 1]:
@@ -56,14 +69,22 @@ def _columns(path: Path) -> dict[str, list[Cell]]:
     for line, row in rows:
         if len(row) < len(names) or any(row[len(names) :]):
             raise InputError(f"Line {line} of {path} has {len(row)} cells, for {len(names)} columns.")
+    cells = {cell for _, row in rows for cell in row}
+    # "1.234" may have a thousands separator, and "0.234" or "1.23" cannot.
     has_decimal_commas = separator != "," and not any(
-        re.fullmatch(r"-?\d*\.\d+%?", c) for _, row in rows for c in row
+        re.fullmatch(r"-?(0?\.\d+|\d+\.(\d\d?|\d{4,}))%?", cell) for cell in cells
     )
-    read = functools.cache(functools.partial(_cell, has_decimal_commas=has_decimal_commas))
+    has_decimal_commas &= any(re.fullmatch(r"-?[\d. ]+,\d+ ?%?", cell) for cell in cells)
+    spellings = {cell.casefold(): cell for cell in sorted(cells)}
+    read = {cell: _cell(spellings[cell.casefold()], has_decimal_commas) for cell in cells}
+    if not any(isinstance(read[cell], int | float) for cell in rows[0][1]) and len(rows) > 1:
+        del rows[0]  # It holds units.
+    if [row[0].casefold() in _SUMMARIES for _, row in rows] == [*[False] * (len(rows) - 1), True]:
+        del rows[-1]
     return {
-        "seed" if has_word(name, "seed") else name: [read(row[place]) for _, row in rows]
+        "seed" if has_word(name, "seed") else name: [read[row[place]] for _, row in rows]
         for place, name in enumerate(names)
-        if name.lower() not in _ROW_NUMBERS
+        if name.lower() not in _UNUSED
     }
 
 

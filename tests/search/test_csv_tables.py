@@ -42,10 +42,19 @@ def test_choices_are_told_from_scores_and_a_loss_is_minimised():
         ("My results,,,\n\n" + CLEAN.replace(",,", ",NaN,").replace(",", ", ") + ",,,\n", "utf-8"),
         ("".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())), "utf-8"),
         ("".join(f"{f'net{n}' if n else 'name'},{x}\n" for n, x in enumerate(CLEAN.splitlines())), "utf-8"),
+        (CLEAN.replace("basic,2", "BASIC,2").replace("fused,1", "\uff46used,1"), "utf-8"),
+        (CLEAN.replace("loss\n", "loss\n,-,%,nats\n") + "Total,6,150.75,5.875\n", "utf-8"),
+        (CLEAN.replace("\n", ",checked\n").replace("checked", "Remarks", 1), "utf-8"),
     ],
 )
 def test_a_file_as_people_save_it(text, encoding):
     assert content(opened(text, encoding)) == content(opened(CLEAN))
+
+
+@pytest.mark.parametrize("row", ['a,"78,106",0.5', "a;78.106;0,5", "a;78\u00a0106;0,5", "a;78106;0.5"])
+def test_thousands_are_told_from_decimals(row):
+    table = opened("op,params,score\n".replace(",", row[1]) + row)
+    assert (table.query(["a"], "params"), table.query(["a"], "score")) == (78106, 0.5)
 
 
 def test_a_column_of_lists_holds_an_entry_for_each_place():
