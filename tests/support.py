@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import re
+import struct
 import tarfile
 from pathlib import Path
 
@@ -136,6 +137,17 @@ def class_folders(root, splits=("train", "test"), classes=("cat", "dog"), count=
 def cifar_arrays(classes):
     """(images as N×3×32×32, labels) for train and test."""
     return [(pixels(n, 3, 32, 32, seed=n), np.arange(n) * 7 % classes) for n in (40, 10)]
+
+
+def mnist_files():
+    files = {}
+    for name, count in (("train", 30), ("t10k", 10)):
+        images = struct.pack(">4i", 2051, count, 28, 28) + pixels(count, 28, 28, seed=count).tobytes()
+        files[f"{name}-images-idx3-ubyte"] = images
+        files[f"{name}-labels-idx1-ubyte"] = struct.pack(">2i", 2049, count) + bytes(range(10)) * (
+            count // 10
+        )
+    return files
 
 
 def cifar_files(classes, form):

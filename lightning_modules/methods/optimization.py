@@ -215,6 +215,8 @@ class Optimization(LightningModule):
     def _follow_schedule(self, batch_index: int) -> None:
         epoch, epochs = position(self.trainer, batch_index)
         if self._rates and self._is_scheduled() and epoch < epochs < math.inf:
+            if getattr(self._rates.schedule, "ahead", False):
+                epoch = position(self.trainer, batch_index + self.trainer.accumulate_grad_batches)[0]
             self._rates.apply(epoch, epochs)
 
     def _step_plateaus(self) -> None:

@@ -74,6 +74,7 @@ class CyclicSchedule(Schedule):
     Args:
         knots: The points that the lines join, each as (fraction of the run, factor on the rate).
         momentum_dip: How far the momentum falls where the factor is 1.
+        ahead: Whether an update takes the rate at its end, and not at its start.
 
     Examples:
         >>> from lightning_modules.methods import CyclicSchedule
@@ -83,8 +84,10 @@ class CyclicSchedule(Schedule):
 
     knots: Sequence[Sequence[float]] = ((0, 0), (0.5, 1), (1, 0))
     momentum_dip: float = 0.1
+    ahead: bool = False
 
     def __post_init__(self) -> None:
+        check_bool("schedule.ahead", self.ahead)
         check_number("schedule.momentum_dip", self.momentum_dip, 0, 1)
         if not check_list("schedule.knots", self.knots) or any(
             not isinstance(knot, Sequence) or len(knot) != 2 for knot in self.knots

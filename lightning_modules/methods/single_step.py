@@ -28,6 +28,7 @@ class FastAT(Method):
     Args:
         step_ratio: The step in multiples of `eps`.
         step_size: The step in pixel units, in place of `step_ratio`.
+        start: That of `PGD`. The authors' is `"uniform"` on CIFAR-10, and `"unclipped"` on MNIST.
         batchnorm: The network's mode under attack. See `SAT`.
         model, eps, norm, optimizer, schedule, validation_attack, label_smoothing: See `Method`.
         eps_warmup_epochs, awp_gamma, awp_start_epoch, seed, lr, mean, std: See `Method`.
@@ -51,6 +52,7 @@ class FastAT(Method):
         *,
         step_ratio: float | None = 1.25,
         step_size: float | str | None = None,
+        start: str = "uniform",
         batchnorm: str = "train",
         eps: float | str | None = None,
         norm: str = "Linf",
@@ -84,12 +86,13 @@ class FastAT(Method):
         )
         check_linf(self)
         self.step_ratio, self.batchnorm = parse_step_ratio(step_size, step_ratio, self.eps, norm), batchnorm
+        self.start = start
         FastAT.adversary(self, self.eps)  # Refuse bad settings now, not at the first batch.
 
     def adversary(self, eps: float) -> Attack:
         """The training attack at the budget `eps`."""
         step = self.step_ratio and self.step_ratio * eps
-        return PGD(eps, steps=1, step_size=step, batchnorm=self.batchnorm)
+        return PGD(eps, steps=1, step_size=step, start=self.start, batchnorm=self.batchnorm)
 
 
 class NFGSM(Method):

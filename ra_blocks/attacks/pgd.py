@@ -40,7 +40,8 @@ class PGD(AimableAttack):
         step_size: In pixel units. The default is eps/4, or 2·eps/steps where that could not cross the ball.
         restarts: Runs in all. Later ones go only to the images that are still classified correctly.
         loss: `"ce"`, `"kl"` (from the clean prediction, as in TRADES) or `"cw"` (the margin).
-        start: `"uniform"` in the ball, `"gaussian"` or `"clean"`.
+        start: `"uniform"` in the ball, `"unclipped"` (the same, but not held to [0, 1]), `"gaussian"` or
+            `"clean"`.
         start_std: The deviation of a Gaussian start.
         early_stop: Return an image as soon as it is misclassified, as evaluation wants.
             Otherwise return the last step, as training wants.
@@ -68,10 +69,14 @@ class PGD(AimableAttack):
         check_int("steps", self.steps)
         check_int("restarts", self.restarts)
         check_choice("loss", self.loss, LOSSES)
-        check_choice("start", self.start, ("uniform", "gaussian", "clean"))
+        check_choice("start", self.start, ("uniform", "unclipped", "gaussian", "clean"))
         if self.loss == "kl" and self.start == "clean":
             raise InputError("The KL loss has no gradient at the clean image. Use start='gaussian'.")
         object.__setattr__(self, "start_std", parse_pixels("start_std", self.start_std))
+        if self.start == "unclipped" and self.early_stop:
+            raise InputError(
+                "With early_stop, an unclipped start could come back outside [0, 1]. Use 'uniform'."
+            )
         if self.step_size is not None:
             object.__setattr__(self, "step_size", parse_step_size(self.step_size, self.eps, self.norm))
 
@@ -106,6 +111,8 @@ class PGD(AimableAttack):
             return clean
         if self.start == "gaussian":
             return self.threat.start_near(clean, self.start_std, generator)
+        if self.start == "unclipped":
+            return clean + self.threat.geometry.random_start(self.eps, clean, generator)
         return self.random_start(clean, generator)
 
     def _run(

@@ -19,7 +19,7 @@ from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ra_blocks.core.errors import InputError, first_line
-from ra_blocks.models import published
+from ra_blocks.models import mnist, published
 from ra_blocks.models.cost import part_costs
 from ra_blocks.models.descriptions import LOADING_ARGS
 from ra_blocks.models.edits import EDITS, apply_edits
@@ -219,3 +219,8 @@ def register_presets() -> None:
     _register(NARES, nares_spec(WRN_34_10))
     _register(GENERIC, PRESETS["ra_wrn_tiny"])
     _register_entry_point(RETROFITTED, _create_retrofitted, {"untrained": _data_cfg(PRESETS["ra_wrn_tiny"])})
+    _register_entry_point(
+        mnist.NAME,
+        lambda pretrained, options: build_model_with_cfg(mnist.MnistNet, mnist.NAME, pretrained, **options),
+        {"untrained": mnist.DATA_CFG},
+    )

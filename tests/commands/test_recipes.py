@@ -1,5 +1,6 @@
 """The papers' recipes, held to values that were worked out from their authors' code."""
 
+import copy
 import functools
 import json
 import shlex
@@ -8,9 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import support
+import timm
 import torch
+import torch.nn.functional as F
 from configs import config_of, jobs_of
+from lightning import Callback
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.optim import lr_scheduler
 
 from lightning_modules.data import Augmentation
@@ -112,6 +117,40 @@ def test_wong_et_al_rise_and_fall_over_the_steps():
     )
 
 
+def test_the_mnist_recipe_makes_the_updates_of_a_plain_loop(digit_batch, monkeypatch):
+    images, labels = (part[:200] for part in digit_batch)
+    batches = [*zip(F.interpolate(images, 28).double().split(100), labels.split(100), strict=True)]
+    noise = 2 * torch.rand(20, 100, 1, 28, 28, generator=torch.Generator().manual_seed(0)).double() - 1
+    draws, updates = iter(noise), []
+    monkeypatch.setattr("ra_blocks.attacks.noise.uniform", lambda *_: next(draws).clone())
+
+    class Record(Callback):
+        def on_train_batch_end(self, trainer, method, *_):
+            updates.append(parameters_to_vector(method.parameters()).detach())
+
+    plain = timm.create_model("wong_mnist").double()
+    assert sum(p.numel() for p in plain.parameters()) == 166_406
+    method = build_method(recipe("mnist_fast_at"), copy.deepcopy(plain))
+    support.fit(
+        method,
+        torch.utils.data.DataLoader(batches, None),
+        max_epochs=10,
+        limit_val_batches=0,
+        callbacks=[Record()],
+    )
+
+    adam = torch.optim.Adam(plain.parameters())
+    for step, ((clean, classes), start, ours) in enumerate(zip(batches * 10, noise, updates, strict=True), 1):
+        adam.param_groups[0]["lr"] = 0.005 * min(step / 8, (20 - step) / 12)
+        noisy = (clean + 0.3 * start).requires_grad_()
+        (slope,) = torch.autograd.grad(F.cross_entropy(plain(noisy), classes), noisy)
+        attacked = (noisy.detach() + 0.375 * slope.sign()).clamp(clean - 0.3, clean + 0.3).clamp(0, 1)
+        adam.zero_grad()
+        F.cross_entropy(plain(attacked), classes).backward()
+        adam.step()
+        torch.testing.assert_close(ours, parameters_to_vector(plain.parameters()), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("model", "peak"),
     [
@@ -148,6 +187,7 @@ SETTINGS = {
     "cifar10_nares": (5e-4, WEIGHTS, PADDED),
     "cifar10_nares_split": (5e-4, WEIGHTS, PADDED),
     "tiny_imagenet_nares": (5e-4, WEIGHTS, PADDED),
+    "mnist_fast_at": (0, WEIGHTS, {}),
     "imagenet_fast_at": (1e-4, WEIGHTS, CROPPED),
     "imagenet_sat": (1e-4, WEIGHTS, CROPPED | {"color_jitter": 0.1, "lighting": 0.05}),
 }
@@ -302,6 +342,8 @@ def small_files(name, root):
     )
     if name.startswith("digits"):
         return []
+    if name.startswith("mnist"):
+        return [f"data.root={support.write_files(root, support.mnist_files())}"]
     if name.startswith("imagenet"):
         support.class_folders(root, ["train", "val"], ["n01", "n02"], count=4, size=(60, 70), suffix="JPEG")
         overrides += ["data.size=32", "data.workers=0", *(["data.resize=36"] if "sat" in name else [])]

@@ -3,7 +3,6 @@
 import gzip
 import io
 import shutil
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from support import (
     QUICK,
     class_folders,
     linear_model,
+    mnist_files,
     pixels,
     write_archive,
     write_files,
@@ -124,17 +124,6 @@ def test_cifar_c_in_the_folders_that_it_unpacks_to():
     for own in (labels, labels[::-1].copy()):
         result = evaluate(model, clean, torch.from_numpy(own), suite="corruptions", root="c")
         assert result.robust_accuracy == pytest.approx(result.clean_accuracy)
-
-
-def mnist_files():
-    files = {}
-    for name, count in (("train", 30), ("t10k", 10)):
-        images = struct.pack(">4i", 2051, count, 28, 28) + pixels(count, 28, 28, seed=count).tobytes()
-        files[f"{name}-images-idx3-ubyte"] = images
-        files[f"{name}-labels-idx1-ubyte"] = struct.pack(">2i", 2049, count) + bytes(range(10)) * (
-            count // 10
-        )
-    return files
 
 
 def write_svhn(root):
