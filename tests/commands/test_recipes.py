@@ -392,7 +392,7 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
     assert (
         config["recipe"]["source"]
         and config["recipe"]["assumed"]
-        and config["model"]["name"] == "ra_wrn_tiny"
+        and config["model"]["name"] == ("wong_mnist" if name == "mnist_fast_at" else "ra_wrn_tiny")
     )
     assert config["data"]["_target_"].endswith(name.split("_")[0] if "tiny" not in name else "tiny_imagenet")
     assert config["recipe"]["published"] or name in ("tiny_imagenet_nares", "cifar10_nares_split")
