@@ -275,7 +275,7 @@ class CollapseGuard(Callback):
     # What follows from a sign, or from none.
 
     def _keep(self, trainer: Trainer, method: Method, robust: float) -> None:
-        kept = _learned(method.model) if self.recover else {}
+        kept = _learned(method.model) if self.recover and method.is_single_step else {}
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in kept.items()}
         self._state.sound = {
             "step": trainer.global_step,
