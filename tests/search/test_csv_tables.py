@@ -97,6 +97,7 @@ def test_the_command_searches_and_reports_a_file_without_costs(unsaved_figures, 
 
 def test_the_packages_table_names_the_networks_that_it_measured(ra):
     table = open_table("sprint")
+    assert len(table) >= 200
     assert f"`table=sprint` has {len(table)} networks" in (ROOT / "docs/benchmarks.md").read_text()
     for vector in table.vectors:
         size = cost(table.space.spec(vector))
