@@ -15,6 +15,7 @@ from lightning_modules.data.splits import NamedSplit
 from lightning_modules.jobs.build import Job, build
 from lightning_modules.jobs.compose import load_config
 from lightning_modules.jobs.config import Score, TrainConfig
+from lightning_modules.jobs.defaults import LENGTHS
 from lightning_modules.jobs.networks import INHERIT, SpecModel, parse_model, with_spec
 from lightning_modules.jobs.overrides import Command, key_of, only, without
 from lightning_modules.jobs.scoring import show_splits
@@ -51,7 +52,8 @@ def run_live_search(config: SearchConfig, command: Command) -> None:
     folder, config_dir = config.folder, command.config_dir
     typed, begun = [*config.training, f"seed={config.seed}", "eval.split=val"], training_so_far(folder)
     recipe = load_config("train", typed, config_dir)["recipe"] or {}
-    cheaper = without(recipe.get("in_searches") or (), *map(key_of, config.training))
+    lengths = LENGTHS if only(config.training, *LENGTHS) else ()
+    cheaper = without(recipe.get("in_searches") or (), *map(key_of, config.training), *lengths)
     training = _train_config([*cheaper, *typed], config_dir, folder)
     chosen = []
     if training.trainer.precision == "auto":  # Chosen once, for all trials.

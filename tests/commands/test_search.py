@@ -224,3 +224,14 @@ def test_designs_that_are_one_network_are_trained_once(ra, monkeypatch):
             "output_dir=s",
         )
         assert sorted(trial["vector"][0] // 2 for trial in log()["trials"]) == [4, 5]
+
+
+@pytest.mark.parametrize(("typed", "steps"), [([], 250), (["trainer.max_epochs=2"], -1)])
+def test_the_sprints_trials_are_short_unless_a_length_is_typed(ra, typed, steps):
+    small = ["data=digits", "data.batch_size=4", "trainer.limit_val_batches=1", "eval.samples=4", "eps=0.01"]
+    space = "base: ra_wrn_tiny\nchoices: {depths: [[1, 1]], widths: [[4, 4]], activation: [relu, silu]}"
+    Path("space.yaml").write_text(space)
+    small += ["trainer.limit_train_batches=2"] * bool(typed)
+    ran = ra("search", "experiment=sprint", "space=space.yaml", "queries=1", *small, *typed, "output_dir=s")
+    assert log()["settings"]["training"]["trainer.max_steps"] == steps
+    assert "max_steps" not in ran.out.partition("Train and test the best")[2]
