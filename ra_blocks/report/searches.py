@@ -363,7 +363,7 @@ def _boxes(analyses: Analyses, metric: str) -> Plot:
         def finish(axes: "Axes") -> None:
             if metric in COST_NAMES:
                 count_ticks(axes.yaxis)
-            if index % 2 == 0:
+            if index == 2 * ((len(entries) - 1) // 4):  # The middle row has room for a long label.
                 axes.set_ylabel(label, fontsize="small")
 
         return boxes(frame[frame["entry"] == entry], shorten(entry, 22), scale).then(finish)
