@@ -25,7 +25,7 @@ _EXPORTED = [getattr(lightning_modules, name) for name in lightning_modules.__al
 METHODS = [kind for kind in lightning_modules.Method.__subclasses__() if kind in _EXPORTED]
 METHODS = [kind for kind in METHODS if not kind.needs_indices]
 """Every method of ours that trains on plain batches. A new one joins these tests once it is exported."""
-MULTI_STEP = [kind for kind in METHODS if "start" in inspect.signature(kind).parameters]
+MULTI_STEP = [kind for kind in METHODS if {"start", "steps"} <= inspect.signature(kind).parameters.keys()]
 
 TINY = NetworkSpec(depths=(1, 1), widths=(8, 16), stem_width=8, in_chans=1, input_size=(8, 8))
 TINY_MODEL = ["model.depths=[1,1]", "model.widths=[8,16]"]
