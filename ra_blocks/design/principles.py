@@ -161,7 +161,10 @@ def roadmap(
         >>> all(abs(cost(spec).params / cost("wrn28_10").params - 1) <= 0.03 for spec in steps.values())
         True
     """
-    baseline, spec, budget = _starting_point(network, match, input_size)
+    return _steps(*_starting_point(network, match, input_size), multiple)
+
+
+def _steps(baseline: NetworkSpec, spec: NetworkSpec, budget: Budget, multiple: int) -> dict[str, NetworkSpec]:
     steps = {"baseline": baseline}
     for label, changes in _changes(spec).items():
         spec = spec.replace(**changes)
@@ -200,9 +203,9 @@ def robustify(
         >>> round(cost(spec).macs / cost("resnet50").macs, 1)
         1.0
     """
-    baseline, _, budget = _starting_point(network, match, input_size)
+    baseline, spec, budget = _starting_point(network, match, input_size)
     if cost(baseline).params >= SMALL_NETWORK:
-        return list(roadmap(network, match=match, multiple=multiple, input_size=input_size).values())[-1]
+        return list(_steps(baseline, spec, budget, multiple).values())[-1]
     logger.warning(
         "A network this small keeps its depths and its stem, and gets SE and SiLU alone. The paper's WD rule "
         "undid their gain on the small network that we measured. The roadmap still applies it."
