@@ -62,6 +62,15 @@ class Pairs:
         return Pairs(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
 
 
+def projected_step(
+    threat: Threat, clean: Tensor, point: Tensor, gradient: Tensor, size: Tensor | float
+) -> Tensor:
+    """`point` after a step of `size` budgets along `gradient`."""
+    gradient = threat.geometry.usable_gradient(gradient, point)
+    moved = threat.direction(gradient, clean).mul(size * threat.budgets(point)).add_(point)
+    return threat.project(moved.clamp_(0, 1), clean)
+
+
 class MarginSearch:
     """Attacks one set of images. A misclassified point, of whatever class, ends all searches of its image.
 
@@ -140,11 +149,7 @@ class MarginSearch:
         return 1 + targeted_margin(logits, self.labels[pairs.image], pairs.target) / self._gap(pairs)
 
     def step(self, image: Tensor, point: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
-        """`point` after a step of `size` budgets along `gradient`."""
-        threat, clean = self.threat[image], self.images[image]
-        gradient = threat.geometry.usable_gradient(gradient, point)
-        moved = threat.direction(gradient, clean).mul(size * threat.budgets(point)).add_(point)
-        return threat.project(moved.clamp_(0, 1), clean)
+        return projected_step(self.threat[image], self.images[image], point, gradient, size)
 
     def probe(self, image: Tensor, target: Tensor) -> tuple[Pairs, Tensor]:
         """One full step from the clean image. Also returns the progress that a linear model would make."""

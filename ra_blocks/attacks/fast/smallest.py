@@ -13,7 +13,7 @@ from ra_blocks.attacks.classifier import forward_logits
 from ra_blocks.attacks.fast import PROTOCOL, Fast, StageLog, run_stages, with_logits
 from ra_blocks.attacks.fast.choices import count_levers
 from ra_blocks.attacks.fast.gradient import TARGETS
-from ra_blocks.attacks.fast.margins import MarginSearch
+from ra_blocks.attacks.fast.margins import MarginSearch, projected_step
 from ra_blocks.attacks.noise import Generators, image_seeds, per_image
 from ra_blocks.attacks.norms import NarrowedThreat
 from ra_blocks.attacks.objectives import (
@@ -223,11 +223,7 @@ class _Shrinking:
             highest = highest.fmax(lead) if left < 0.5 else highest
             radius = radius * torch.where(is_broken, 0.99 - SHRINK * left, 1.01 + SHRINK * left / 2)
             radius = radius.minimum(0.995 * self.distance[image]).clamp(max=self.threat.eps)
-            threat = NarrowedThreat.each(self.threat, radius)
-            direction = threat.direction(threat.geometry.usable_gradient(gradient, point), clean)
-            point = threat.project(
-                direction.mul_(2 * left * threat.budgets(point)).add_(point).clamp_(0, 1), clean
-            )
+            point = projected_step(NarrowedThreat.each(self.threat, radius), clean, point, gradient, 2 * left)
         return highest
 
     def restart(self, image: Tensor, targets: Tensor) -> None:
