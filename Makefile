@@ -22,8 +22,8 @@ test-extended: .venv/.installed
 test-floors: .venv-floors/.installed
 	.venv-floors/bin/pytest -n 2 --cold
 
-bench: .venv/.installed
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: .venv-peers/.installed
+	PYTHONPATH=.venv-peers $(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-curve: .venv-peers/.installed
 	PYTHONPATH=.venv-peers $(BIN)/python benchmarks/curve.py $(ARGS)
@@ -49,7 +49,8 @@ lint: .venv/.installed
 
 # The other libraries of the benchmarks stay out of .venv, and share its torch.
 .venv-peers/.installed: .venv/.installed
-	$(BIN)/pip install --upgrade --no-deps --target .venv-peers foolbox==3.3.4 eagerpy GitPython gitdb smmap adv-lib==0.2.8
+	$(BIN)/pip install --upgrade --no-deps --target .venv-peers foolbox==3.3.4 eagerpy GitPython gitdb smmap adv-lib==0.2.8 \
+		adversarial-robustness-toolbox==1.20.1 six secml-torch==1.5
 	touch $@
 
 .venv-floors/.installed: pyproject.toml constraints-floors.txt

@@ -9,6 +9,7 @@ import functools
 import json
 import logging
 import runpy
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -164,22 +165,46 @@ def counted(model: nn.Module, attack: Callable[[], Any]) -> tuple[Any, int]:
         return attack(), sum(sizes)
 
 
+def attacked_by_reference(case: Case) -> Tensor:
+    model = (case.model if case.twin is None else case.twin).eval().requires_grad_(False)
+    attack = AutoAttack(model, seed=0, version="rand" if case.is_random else "standard", **case.threat)
+    if case.twin is not None:
+        attack.attacks_to_run = ["apgd-ce", "apgd-t"]
+    return attack.run_standard_evaluation(case.images, case.labels, batch_size=250)[0]
+
+
 def reference(case: Case, folder: Path) -> dict[str, float]:
     """It takes nearly all of the time, so its figures are kept for the next run on the same weights."""
     file = (
         folder / f"{case.name}-{len(case.labels)}-{case.threat['eps']:g}-{weights_hash(case.model)[:12]}.json"
     )
     if not file.exists():
-        model = (case.model if case.twin is None else case.twin).eval().requires_grad_(False)
-        attack = AutoAttack(model, seed=0, version="rand" if case.is_random else "standard", **case.threat)
-        if case.twin is not None:
-            attack.attacks_to_run = ["apgd-ce", "apgd-t"]
-        found, passes = counted(
-            model, lambda: attack.run_standard_evaluation(case.images, case.labels, batch_size=250)[0]
-        )
+        found, passes = counted(case.twin or case.model, lambda: attacked_by_reference(case))
         folder.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"standing": case.standing(found), "passes": passes}))
     return json.loads(file.read_text())
+
+
+def race(case: Case) -> None:
+    """Both have the same allocator. `fast` runs before and after, and its slower run counts."""
+    ra_blocks.keep_freed_memory()
+    seconds = []
+    for is_ours in (True, False, True):
+        started = time.perf_counter()
+        if is_ours:
+            standing = float(
+                ra_blocks.evaluate(case.model, case.images, case.labels, **case.threat).robust.sum()
+            )
+        else:
+            standing = case.standing(attacked_by_reference(case))
+        seconds.append(time.perf_counter() - started)
+        print(
+            f"{'fast' if is_ours else case.reference_name}: {standing:.0f} stand, {seconds[-1]:.2f} s",
+            flush=True,
+        )
+    print(
+        f"{case.name}: {seconds[1] / max(seconds[::2]):.0f} times as fast, on {hardware(torch.device('cpu'))}"
+    )
 
 
 def compare(case: Case, folder: Path) -> dict[str, Any]:
@@ -231,12 +256,16 @@ def main() -> None:
         "--recorded", type=Path, help="a .pt file with the reference's verdicts in a .json beside it"
     )
     parser.add_argument("--run", type=Path, help="a run trained at 8/255, attacked on 150 images")
+    parser.add_argument("--time", metavar="NAME", help="only time both attacks, on the network of this name")
     parser.add_argument("--output", type=Path, default=Path("runs/fast_vs_autoattack.json"))
     options = parser.parse_args()
     for name in ("lightning.pytorch.utilities.rank_zero", "ra_blocks", "auto-attack"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
 
+    if options.time:
+        named = (case for case in cases(options) if case.name == options.time)
+        return race(next(named, None) or parser.error(f"No network is called {options.time}."))
     print("| Network | Threat | Images | Clean | Reference | Its count | `fast` | Fewer passes | Warnings |")
     print("|---" * 9 + "|")
     rows = [compare(case, options.output.with_suffix(".references")) for case in cases(options)]

@@ -39,7 +39,8 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU here.")
     files = [str(p) for p in Path(__file__).parents[1].glob("tests/**/*.py") if "mark.gpu" in p.read_text()]
-    tests = run_for(60 * options.minutes * TESTS_SHARE, "pytest", "-v", "-m", "gpu", *files)
+    workers = str(min((os.cpu_count() or 1) // 4, 4))
+    tests = run_for(60 * options.minutes * TESTS_SHARE, "pytest", "-v", "-n", workers, "-m", "gpu", *files)
     speed = run_for(deadline - time.monotonic(), "benchmarks.speed", "--device", "cuda", *for_speed)
     write_text(table.PAGE, table.rewritten_page())
     print(f"The tests {'ran out of time' if tests is None else 'failed' if tests else 'passed'}.")

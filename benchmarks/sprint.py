@@ -1,7 +1,6 @@
-"""The sprint's time. Beside the PGD-10 baseline's, or with --data, to a robust accuracy on CIFAR-10."""
+"""The sprint's time to an accuracy under AutoAttack on CIFAR-10, with a network of real size."""
 
 import argparse
-import math
 import statistics
 import sys
 import tempfile
@@ -10,51 +9,20 @@ from functools import partial
 import torch
 
 import lightning_modules
-from benchmarks.speed import ours, plain
+from benchmarks.speed import peers
 from benchmarks.speed.race import race
 from ra_blocks.evaluation.provenance import hardware
 
-IMAGES = 49_000
 SPRINT = ["experiment=cifar10_sprint"]
-BASELINE = ["experiment=cifar10_laptop", "method.steps=10", "method.step_ratio=0.25"]
 MARGIN = 0.02  # Validation images can be easier than test images, which are attacked only once.
 EPOCHS = (1, 2, 4, 8, 16, 32, 64)
 
 
-def against_the_baseline(device: str, rounds: int) -> None:
-    """Both are `ra train` itself on `ra_wrn_micro`. Their steps are timed in turns, and scaled to a run."""
-    noise = ["data=digits", "data.pad_mode=zeros"]  # This reader's keys are those that the race replaces.
-    recipes = {  # The method, batch size, steps in a turn, epochs of the run, and further overrides.
-        "baseline": ("sat", 128, 4, 6, BASELINE),
-        "sprint": ("sprint", 64, 32, 1, SPRINT),
-        "sprint in float32": ("sprint", 64, 32, 1, [*SPRINT, "trainer.precision=32-true"]),
-    }
-    sides = {
-        name: partial(
-            ours.train,
-            network="ra_wrn_micro",
-            method=method,
-            batch_size=size,
-            steps=steps,
-            more=[*more, *noise],
-        )
-        for name, (method, size, steps, _, more) in recipes.items()
-    }
-    timed, runs = race(sides, device, rounds), {}
-    for name, (_, size, steps, epochs, _) in recipes.items():
-        runs[name] = [
-            seconds / steps * epochs * math.ceil(IMAGES / size) for seconds in timed[name]["seconds"]
-        ]
-        ratios = [slow / fast for slow, fast in zip(runs["baseline"], runs[name], strict=True)]
-        print(
-            f"{name}: {statistics.median(runs[name]):.0f} s for a run, {statistics.median(ratios):.1f} times "
-            f"as fast as the baseline ({min(ratios):.1f} to {max(ratios):.1f})"
-        )
-
-
 def to_accuracy(options: argparse.Namespace) -> bool:
     """Double the epochs until `fast` reaches the target on validation images, and then run AutoAttack."""
-    side = partial(plain.train, network=options.model, method="sat", batch_size=128, steps=5)
+    side = partial(
+        peers.train_in_turns, recipe=peers.Recipe("torchattacks", "sat", 128), network=options.model, steps=5
+    )
     step = statistics.median(race({"plain": side}, options.device, options.rounds)["plain"]["seconds"]) / 5
     print(f"An epoch of the plain PGD-10 loop: {step * 50_000 / 128:.0f} s")
     with tempfile.TemporaryDirectory() as folder:
@@ -86,19 +54,16 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.sprint", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", help="CIFAR-10 as {train,test}/<class>/*")
+    parser.add_argument("--data", required=True, help="CIFAR-10 as {train,test}/<class>/*")
     parser.add_argument("--model", default="preact_resnet18")
     parser.add_argument("--target", type=float, default=0.47, help="the accuracy under AutoAttack to reach")
     parser.add_argument("--samples", type=int, default=1000, help="the test images for AutoAttack")
-    parser.add_argument("overrides", nargs="*", help="for each `ra train`, with --data")
+    parser.add_argument("overrides", nargs="*", help="for each `ra train`")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU here.")
     print(hardware(torch.device(options.device)))
-    if options.data:
-        return int(not to_accuracy(options))
-    against_the_baseline(options.device, options.rounds)
-    return 0
+    return int(not to_accuracy(options))
 
 
 if __name__ == "__main__":

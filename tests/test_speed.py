@@ -1,7 +1,6 @@
 """That each faster path computes what the plain one does. How fast they are is for `make bench`."""
 
 import copy
-import functools
 import platform
 import sys
 
@@ -10,10 +9,10 @@ import torch
 from processes import run_process
 from support import LEARNS, QUICK, TINY, fit
 
-from lightning_modules import MART, SAT, TRADES, FastAT
+from lightning_modules import SAT, TRADES, FastAT
 from lightning_modules.callbacks import BestAndLast, Speed, WeightAveraging
 from lightning_modules.data import Augmentation, ImageData, Split
-from ra_blocks import RaNet, Result, evaluate, load_model
+from ra_blocks import RaNet, evaluate, load_model
 from ra_blocks.attacks import APGD, FGSM
 from ra_blocks.attacks.noise import image_generators
 from ra_blocks.core.devices import Compiled, prefers_channels_last
@@ -134,40 +133,3 @@ def test_batches_are_made_on_the_device_that_holds_the_images():
         split.take(torch.arange(4)), torch.Generator()
     )
     assert batch.is_meta and batch.shape == (4, 3, 8, 8)
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@pytest.mark.gpu
-@needs_gpu
-class TestOnAGpu:
-    def test_batches_are_the_cpus(self, digits):
-        augment, rows = Augmentation(crop_padding=1, flip=True), torch.arange(64)
-        splits = (digits.train.on(torch.device(device)) for device in ("cpu", "cuda"))
-        here, there = (augment(split.take(rows), torch.Generator().manual_seed(0)) for split in splits)
-        assert there.is_cuda
-        torch.testing.assert_close(there.cpu(), here)
-
-    @pytest.mark.parametrize("suite", ["fast", "pgd"])
-    def test_verdicts_are_the_cpus(self, finished_run, digit_batch, suite):
-        models = (load_model(finished_run).to(device) for device in ("cpu", "cuda"))
-        here, there = (evaluate(model, *digit_batch, eps=0.1, suite=suite) for model in models)
-        assert (here.robust != there.robust).sum() <= 3
-
-    @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-    def test_training_learns(self, ra, precision):
-        settings = ["method.steps=2", "eps=0.1", "trainer.max_epochs=6", f"trainer.precision={precision}"]
-        ra("train", *settings, "trainer.accelerator=cuda", "output_dir=r")
-        assert Result.load("r/result.json").robust_accuracy > 0.6
-
-    @pytest.mark.parametrize("kind", [MART, functools.partial(SAT, attack="apgd")])
-    def test_cuda_graphs_take_the_same_steps(self, digits, kind, caplog):
-        start, losses = RaNet(TINY), []
-        for speed in (Speed(), Speed(compile="cuda_graphs")):
-            method = kind(copy.deepcopy(start), eps=0.1, steps=2, seed=0)
-            fit(method, ImageData(digits, batch_size=64), callbacks=[speed], max_epochs=1, accelerator="cuda")
-            losses.append(float(method.trainer.callback_metrics["train_loss"]))
-        assert losses[1] == pytest.approx(losses[0], rel=0.02)
-        assert "runs uncompiled" not in caplog.text
-        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -17,6 +17,28 @@ from ra_blocks.core.text import write_json, write_text
 from ra_blocks.evaluation.provenance import hardware, versions
 
 
+def compare(options: argparse.Namespace, folder: Path, path: Path) -> list[str]:
+    """Write each comparison to `path` as it ends, and return the names of those that failed."""
+    started, failed = time.monotonic(), []
+    content = {"hardware": hardware(torch.device(options.device)), "versions": versions()}
+    earlier = json.loads(path.read_text()) if path.exists() and options.only else {}
+    found = earlier["comparisons"] if all(earlier.get(key) == value for key, value in content.items()) else {}
+    for name, comparison in Comparisons(options, folder, found).named().items():
+        if not name.startswith(tuple(options.only) or ""):
+            continue
+        if time.monotonic() - started > 60 * options.minutes:
+            print(f"{name}: out of time. Name it as an argument to add it.")
+            continue
+        try:
+            found[name] = comparison()
+        except (EOFError, ConnectionError, CalledProcessError):
+            failed.append(name)
+            found.pop(name, None)
+        print(f"{time.monotonic() - started:5.0f} s  {name}{' failed' * (name in failed)}", flush=True)
+        write_json(path, content | {"comparisons": found})
+    return failed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument(
@@ -25,43 +47,27 @@ def main() -> int:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no comparison after this long")
     parser.add_argument(
-        "--data", help="CIFAR-10 as {train,test}/<class>/*, for --checkpoint and the GPU's recipe"
+        "--data", help="CIFAR-10 as {train,test}/<class>/*, for the race to an accuracy and for --checkpoint"
     )
     parser.add_argument("--checkpoint", help="a CIFAR-10 network to evaluate, besides one trained on digits")
     parser.add_argument("--samples", type=int, default=128, help="how many images to evaluate")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="try the command on tiny work, and only print the table"
+    )
     options = parser.parse_args()
+    options.samples = 4 if options.rehearse else options.samples
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU here.")
     if options.checkpoint and not options.data:
         parser.error("--checkpoint needs --data.")
 
-    path, started, failed = table.RESULTS / f"{options.device}.json", time.monotonic(), []
-    content = {"hardware": hardware(torch.device(options.device)), "versions": versions()}
-    earlier = json.loads(path.read_text()) if path.exists() and options.only else {}
-    found = earlier["comparisons"] if all(earlier.get(key) == value for key, value in content.items()) else {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, compare in Comparisons(options, Path(folder)).named().items():
-            if not name.startswith(tuple(options.only) or ""):
-                continue
-            if time.monotonic() - started > 60 * options.minutes:
-                print(f"{name}: out of time. Name it as an argument to add it.")
-                continue
-            try:
-                found[name] = compare()
-            except (EOFError, ConnectionError, CalledProcessError):
-                failed.append(name)
-                found.pop(name, None)
-            print(
-                f"{time.monotonic() - started:5.0f} s  {name}: "
-                f"{found.get(name, {}).get('ratios', found.get(name, 'failed'))}",
-                flush=True,
-            )
-            write_json(path, content | {"comparisons": found})
+        results = Path(folder) if options.rehearse else table.RESULTS
+        failed = compare(options, Path(folder), results / f"{options.device}.json")
+        print(table.markdown(results))
     write_text(table.PAGE, table.rewritten_page())
-    print(
-        f"Wrote {path} and the table in {table.PAGE}."
-        + (f" These failed: {', '.join(failed)}." if failed else "")
-    )
+    if failed:
+        print(f"These failed: {', '.join(failed)}.")
     return bool(failed)
 
 

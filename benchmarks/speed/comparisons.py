@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed import attacks, ours, plain
-from benchmarks.speed.race import race, ratio
+from benchmarks.speed import accuracy, attacks, ours, peers, plain
+from benchmarks.speed.race import Side, race, ratio
 from lightning_modules.data import Split, read_digits, read_folder
 from lightning_modules.runtime.processes import Placement
 from ra_blocks import Result, evaluate, load_model
 from ra_blocks.core.seeds import stratified_sample
 
 METHODS = ("sat", "trades", "fast_at")
-NETWORKS = ("ra_wrn_tiny", "ra_wrn_small", "ra_wrn28_10")
+SMALL, LARGE = accuracy.NETWORK, "ra_wrn28_10"
 _DIGITS = [
     "method=sat",
     "method.steps=3",
@@ -37,20 +37,26 @@ _PARITY += ["method=sat", "method.steps=2", "eps=0.1", "trainer.max_epochs=6", "
 
 
 class Comparisons:
-    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
-        self.options, self.folder, self.device = options, folder, options.device
+    """`found` has the results so far, by name."""
+
+    def __init__(self, options: argparse.Namespace, folder: Path, found: dict[str, Any]) -> None:
+        self.options, self.folder, self.found, self.device = options, folder, found, options.device
         self.on_gpu = self.device == "cuda"
         self.has_bf16 = Placement(self.device, 1, 1, None).has_bf16
 
     def named(self) -> dict[str, Callable[[], dict[str, Any]]]:
         """The targets come first, so that a time limit cuts the rest."""
-        small, middle, large = (
-            {f"train/{n}/{m}": partial(self.training, n, m) for m in METHODS} for n in NETWORKS
-        )
+        data, networks = self.options.data, (LARGE, SMALL) if self.on_gpu else (SMALL,)
+        to_accuracy = {
+            **{
+                f"updates/{side}": partial(accuracy.find, side, data, self.device)
+                for side in accuracy.sides()
+            },
+            "accuracy": self.time_to_accuracy,
+        }
         return {
-            **large,
+            **{f"train/{n}/{m}": partial(self.training, n, m) for n in networks for m in METHODS},
             **({"evaluate/real/fast": partial(self.evaluation, "real", "fast")} if self.on_gpu else {}),
-            **small,
             "loader": self.loading,
             **{
                 f"evaluate/{data}/{suite}": partial(self.evaluation, data, suite)
@@ -59,11 +65,11 @@ class Comparisons:
             },
             **({"recipe": self.recipe} if self.on_gpu and self.options.data else {}),
             **({"bf16": self.mixed_precision} if self.has_bf16 else {}),
+            "compile": self.compiling,
             "parity": self.parity,
             "scaling": self.scaling,
             "start": self.start,
-            **middle,
-            **{f"compile/{m}": partial(self.training, NETWORKS[1], m, compiled=True) for m in METHODS},
+            **(to_accuracy if data else {}),
         }
 
     def _ra_train(self, name: str, *settings: str) -> Result:
@@ -75,38 +81,86 @@ class Comparisons:
         )
         return Result.load(self.folder / name / "result.json")
 
-    def training(self, network: str, method: str, compiled: bool = False) -> dict[str, Any]:
+    def _work(self, network: str, method: str) -> dict[str, Any]:
+        """What each side does in a turn."""
+        if self.options.rehearse:
+            return {"network": SMALL, "method": method, "batch_size": 8, "steps": 1}
+        steps = (3 if network == LARGE else 10) if self.on_gpu else 1
+        return {
+            "network": network,
+            "method": method,
+            "batch_size": 128,
+            "steps": steps * (4 if method == "fast_at" else 1),
+        }
+
+    def _race(self, sides: dict[str, Side], rounds: int = 7) -> dict[str, Any]:
+        """The times, and each other side's ratio to ours."""
+        timed = race(
+            sides, self.device, 1 if self.options.rehearse else min(rounds, 3) if self.on_gpu else rounds
+        )
+        return {
+            "sides": timed,
+            "ratios": {name: ratio(timed, name, "ours") for name in sides if name != "ours"},
+        }
+
+    def training(self, network: str, method: str) -> dict[str, Any]:
+        """On a GPU, ours is in bfloat16, and so is one more loop around torchattacks."""
+        work = self._work(network, method)
+        recipes = {name: peers.Recipe(name, method, work["batch_size"]) for name in peers.installed(method)}
         if self.on_gpu:
-            batch_size, steps, rounds = 128, 3 if network == NETWORKS[2] else 10, 3
-        else:
-            batch_size, rounds = {NETWORKS[0]: (128, 9), NETWORKS[1]: (64, 5), NETWORKS[2]: (8, 2)}[network]
-            steps = 4 if method == "fast_at" and network != NETWORKS[2] else 1
-        work = {"network": network, "method": method, "batch_size": batch_size, "steps": steps}
-        more = ["trainer.precision=bf16-mixed"] if self.on_gpu else []
-        if compiled:
-            more.append(f"speed.compile={'cuda_graphs' if self.on_gpu else 'true'}")
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / f"inductor-{method}")  # It starts cold.
-        sides = {"plain": partial(plain.train, **work), "ours": partial(ours.train, **work, more=more)}
-        if self.on_gpu:
-            sides["tuned"] = partial(plain.train, **work, tuned=True)
-        if network == NETWORKS[0]:
+            recipes["tuned torchattacks"] = peers.Recipe(
+                "torchattacks", method, work["batch_size"], tuned=True
+            )
+        sides: dict[str, Side] = {
+            name: partial(peers.train_in_turns, recipe=recipe, network=work["network"], steps=work["steps"])
+            for name, recipe in recipes.items()
+        }
+        sides["ours"] = partial(ours.train, **work, more=["trainer.precision=bf16-mixed"] * self.on_gpu)
+        if network == SMALL:
             sides["bare"] = partial(ours.bare_passes, **work, mixed=self.on_gpu)
-        timed = race(sides, self.device, rounds)
-        ratios = {name: ratio(timed, name, "ours") for name in sides if name != "ours"}
-        return work | {"overrides": more, "sides": timed, "ratios": ratios}
+        return work | self._race(sides)
+
+    def time_to_accuracy(self) -> dict[str, Any]:
+        """Each side's step with its chosen recipe, times the updates that it needs."""
+        found = {side: self.found[f"updates/{side}"] for side in accuracy.sides()}
+        work: dict[str, Any] = {"network": SMALL, "steps": 16}
+        sides: dict[str, Side] = {
+            side: partial(peers.train_in_turns, recipe=peers.Recipe(**each["recipe"]), **work)
+            for side, each in found.items()
+            if each["updates"]
+        }
+        sides["ours"] = partial(
+            ours.train, **work, method="sprint", batch_size=accuracy.BATCH_SIZE, more=accuracy.SPRINT
+        )
+        timed = self._race(sides)["sides"]
+        for side, each in timed.items():
+            each["seconds"] = [round(s / work["steps"] * found[side]["updates"], 1) for s in each["seconds"]]
+        return {
+            "sides": {side: each | timed.get(side, {}) for side, each in found.items()},
+            "ratios": {side: ratio(timed, side, "ours") for side in timed if side != "ours"},
+        }
+
+    def _against_ourselves(self, plain: str, faster: str) -> dict[str, Any]:
+        work = self._work(SMALL, "sat")
+        sides: dict[str, Side] = {
+            name: partial(ours.train, **work, more=[setting])
+            for name, setting in (("plain", plain), ("ours", faster))
+        }
+        return work | self._race(sides)
 
     def mixed_precision(self) -> dict[str, Any]:
-        work = {"network": NETWORKS[1], "method": "sat", "batch_size": 64, "steps": 10 if self.on_gpu else 1}
-        precisions = {"plain": "32-true", "ours": "bf16-mixed"}
-        sides = {
-            n: partial(ours.train, **work, more=[f"trainer.precision={p}"]) for n, p in precisions.items()
-        }
-        timed = race(sides, self.device, 5)
-        return work | {"sides": timed, "ratios": {"plain": ratio(timed, "plain", "ours")}}
+        return self._against_ourselves("trainer.precision=32-true", "trainer.precision=bf16-mixed")
+
+    def compiling(self) -> dict[str, Any]:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "inductor")  # It starts cold.
+        return self._against_ourselves(
+            "speed.compile=false", f"speed.compile={'cuda_graphs' if self.on_gpu else 'true'}"
+        )
 
     def loading(self) -> dict[str, Any]:
         """Against the faster of a loader without workers and one with a worker for each core."""
-        images, counts = 50_000 if self.on_gpu else 12_800, (0, torch.get_num_threads())
+        images = 128 if self.options.rehearse else 50_000 if self.on_gpu else 12_800
+        counts = (0, os.cpu_count() or 1)
         sides = {f"{n} workers": partial(plain.load, images=images, workers=n) for n in counts[self.on_gpu :]}
         timed = race(sides | {"ours": partial(ours.load, images=images)}, self.device, 5)
         best = min(sides, key=lambda name: statistics.median(timed[name]["seconds"]))
@@ -128,7 +182,8 @@ class Comparisons:
             model = self.options.checkpoint
             task = self._save_task(data, model, read_folder(self.options.data).test, 8 / 255)
         elif data == "real":
-            self._ra_train((model := self.folder / data).name, *_REAL_SIZE)
+            shorter = ["model=ra_wrn_micro", "trainer.max_steps=2"] * self.options.rehearse
+            self._ra_train((model := self.folder / data).name, *_REAL_SIZE, *shorter)
             task = self._save_task(data, model, read_digits(size=32).test, 0.15)
         else:
             model = self.folder / "digits"
@@ -189,7 +244,7 @@ class Comparisons:
                 "model.widths=[8,16]",
             ]
             return partial(
-                ours.train, network=NETWORKS[0], method="sat", batch_size=32, steps=images // 32, more=more
+                ours.train, network="ra_wrn_tiny", method="sat", batch_size=32, steps=images // 32, more=more
             )
 
         found = {}

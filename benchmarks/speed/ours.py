@@ -51,10 +51,10 @@ def train(
     data = [
         "data._target_=benchmarks.speed.ours.read_noise",
         "~data.size",
-        "data.crop_padding=4",
         "data.flip=true",
     ]
     settings = [f"model={network}", f"method={method}", f"data.batch_size={batch_size}", "optimizer.lr=0.01"]
+    settings.append("collapse.recover=false")  # On noise, the guard must not change the method.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         place = [f"trainer.accelerator={turns.device}", "trainer.max_epochs=1000", f"output_dir={folder}"]
         cli.main(["train", *data, *settings, *place, *gate, *more])

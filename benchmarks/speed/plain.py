@@ -1,21 +1,14 @@
-"""What a researcher writes today: a PyTorch loop, a torchvision loader, and torchattacks."""
+"""The torchvision loader that our batches race against."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.speed.race import Turns
-from ra_blocks import RaNet
-
-EPS = 8 / 255
 
 
 def noise_images(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -46,58 +39,6 @@ def loader(count: int, batch_size: int, workers: int, device: str) -> DataLoader
     return DataLoader(
         Cifar(count), batch_size, True, num_workers=workers, pin_memory=device == "cuda", **options
     )
-
-
-def _pgd_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    import torchattacks
-
-    return F.cross_entropy(model(torchattacks.PGD(model, EPS, EPS / 4, 10)(x, y)), y)
-
-
-def _trades_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    import torchattacks
-
-    adversarial = torchattacks.TPGD(model, EPS, EPS / 4, 10)(x)
-    clean = model(x)
-    return F.cross_entropy(clean, y) + 6 * F.kl_div(
-        model(adversarial).log_softmax(1), clean.softmax(1), reduction="batchmean"
-    )
-
-
-def _fast_at_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    import torchattacks
-
-    return F.cross_entropy(model(torchattacks.PGD(model, EPS, 1.25 * EPS, 1)(x, y)), y)
-
-
-LOSSES = {"sat": _pgd_loss, "trades": _trades_loss, "fast_at": _fast_at_loss}
-
-
-def train(
-    turns: Turns, *, network: str, method: str, batch_size: int, steps: int, tuned: bool = False
-) -> None:
-    """`tuned` adds autocast and channels-last."""
-    import torchattacks  # noqa: F401  Its import is no part of the work.
-
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    model = RaNet(network).to(turns.device, memory_format=layout)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=5e-4)
-    source = loader(50_000, batch_size, 2 if turns.device == "cpu" else 8, turns.device)
-    batches: Iterator[Any] = (batch for _ in itertools.count() for batch in source)
-
-    def turn() -> None:
-        for x, y in itertools.islice(batches, steps):
-            x, y = (
-                x.to(turns.device, non_blocking=True, memory_format=layout),
-                y.to(turns.device, non_blocking=True),
-            )
-            optimizer.zero_grad()
-            with torch.autocast(turns.device, torch.bfloat16, enabled=tuned, cache_enabled=False):
-                loss = LOSSES[method](model, x, y)
-            loss.backward()
-            optimizer.step()
-
-    turns.repeat(turn)
 
 
 def load(turns: Turns, *, images: int, workers: int) -> None:

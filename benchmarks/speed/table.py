@@ -11,8 +11,7 @@ RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 _METHODS = {"sat": "PGD-10", "trades": "TRADES", "fast_at": "Fast-AT"}
-_NETWORKS = {"ra_wrn_tiny": "1.3×", "ra_wrn_small": "1.3×", "ra_wrn28_10": "1×"}
-_GPU_TRAINING_TARGET = "3×, 1.5× tuned"
+_NETWORKS = ("ra_wrn_micro", "ra_wrn28_10")
 
 
 class _Row(NamedTuple):
@@ -31,14 +30,34 @@ def _ratio(found: dict[str, float]) -> str:
 
 
 def _speed(found: dict[str, Any]) -> str:
-    ratios = found["ratios"]
-    return _ratio(ratios["plain"]) + (f"; {_ratio(ratios['tuned'])} tuned" if "tuned" in ratios else "")
+    return _ratio(found["ratios"]["plain"])
+
+
+def _peers(found: dict[str, Any]) -> str:
+    return "; ".join(f"{name} {_ratio(each)}" for name, each in found["ratios"].items() if name != "bare")
 
 
 def _memory(found: dict[str, Any]) -> str:
     return "{0[work_mb]:,} / {1[work_mb]:,} MB; in all {0[peak_mb]:,} / {1[peak_mb]:,}".format(
-        found["sides"]["ours"], found["sides"]["plain"]
+        found["sides"]["ours"], found["sides"]["torchattacks"]
     )
+
+
+def _to_accuracy(found: dict[str, Any]) -> list[str]:
+    """A table of its own, with a row for each side."""
+    lines = [
+        "| Library | Best recipe | Robust accuracy by updates | Updates to 30% | Seconds | Against ours |"
+    ]
+    lines.append("|---|---|---|--:|--:|---|")
+    for name, side in found["sides"].items():
+        runs = sorted((int(updates), score) for updates, score in side["runs"].items())
+        cells = [name, "`{method}`, {optimizer} at {lr}".format(**side["recipe"])]
+        cells.append("; ".join(f"{100 * score:.1f} at {updates:,}" for updates, score in runs))
+        if side["updates"]:
+            cells += [f"{side['updates']:,.0f}", f"{statistics.median(side['seconds']):.0f}"]
+            cells.append(_ratio(found["ratios"][name]) if name in found["ratios"] else "")
+        lines.append(f"| {' | '.join(cells if side['updates'] else [*cells, 'Not reached', '', ''])} |")
+    return lines
 
 
 def _overhead(found: dict[str, Any]) -> str:
@@ -75,20 +94,11 @@ def _rows() -> list[_Row]:
     pairs = [(network, method, name) for network in _NETWORKS for method, name in _METHODS.items()]
     return [
         *(
-            _Row(f"{name} training, `{n}`", _NETWORKS[n], f"train/{n}/{m}", _speed, _GPU_TRAINING_TARGET)
+            _Row(f"A step of {name}, `{n}`", "1.2×", f"train/{n}/{m}", _peers, "3×, 1.5× tuned")
             for n, m, name in pairs
         ),
-        *(
-            _Row(
-                f"{name} training, `ra_wrn_small`, with `speed.compile`",
-                "1.3×",
-                f"compile/{m}",
-                _compiled,
-                _GPU_TRAINING_TARGET,
-            )
-            for m, name in _METHODS.items()
-        ),
-        _Row("PGD-10, `ra_wrn_small`, our bf16 against our float32", "", "bf16", _speed),
+        _Row("PGD-10 in bfloat16, against our float32", "", "bf16", _speed),
+        _Row("PGD-10 with `speed.compile`, against without", "", "compile", _compiled),
         _Row(
             "`fast` against AutoAttack, PreActResNet-18 on 32 px digits",
             "",
@@ -106,11 +116,11 @@ def _rows() -> list[_Row]:
             for data, name in (("cifar", "CIFAR-10"), ("digits", "8 px digits"))
         ),
         *(
-            _Row(f"Overhead of a {name} step", "+10%", f"train/ra_wrn_tiny/{m}", _overhead)
+            _Row(f"Overhead of a {name} step", "+10%", f"train/{_NETWORKS[0]}/{m}", _overhead)
             for m, name in _METHODS.items()
         ),
         *(
-            _Row(f"Memory, ours / plain: {name}, `{n}`", "no more", f"train/{n}/{m}", _memory)
+            _Row(f"Memory, ours / torchattacks: {name}, `{n}`", "no more", f"train/{n}/{m}", _memory)
             for n, m, name in pairs
         ),
         _Row("Robust accuracy on digits by training path, 3 seeds", "within noise", "parity", _parity),
@@ -147,9 +157,9 @@ def _rows() -> list[_Row]:
     ]
 
 
-def markdown() -> str:
+def markdown(results: Path = RESULTS) -> str:
     """A column for each device that has results, and a row for each comparison that one of them has."""
-    files = {name: RESULTS / f"{device}.json" for name, device in (("CPU", "cpu"), ("GPU", "cuda"))}
+    files = {name: results / f"{device}.json" for name, device in (("CPU", "cpu"), ("GPU", "cuda"))}
     measured = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
     measured = {name: content for name, content in measured.items() if content["comparisons"]}
     lines = [f"| {' | '.join(['Work', 'Target', *measured])} |", "|---" * (2 + len(measured)) + "|"]
@@ -157,11 +167,13 @@ def markdown() -> str:
         found = {name: content["comparisons"].get(row.key) for name, content in measured.items()}
         if any(found.values()):
             targets = [row.target, f"GPU {row.gpu_target}" if row.gpu_target and found.get("GPU") else ""]
-            cells = [row.describe(results) if results else "" for results in found.values()]
+            cells = [row.describe(each) if each else "" for each in found.values()]
             lines.append(f"| {' | '.join([row.work, '; '.join(filter(None, targets)), *cells])} |")
     for name, content in measured.items():
         versions = ", ".join(f"{package} {version}" for package, version in content["versions"].items())
         lines.append(f"\n{name}: {content['hardware']}; {versions}.")
+        if "accuracy" in content["comparisons"]:
+            lines += ["", *_to_accuracy(content["comparisons"]["accuracy"])]
     return "\n".join(lines)
 
 
