@@ -48,7 +48,7 @@ def _trained(recipe: Recipe, updates: int, root: str, device: str) -> nn.Module:
         pixels, labels = train[torch.arange(len(train))].to(device), train.labels.to(device)
         return peers.train(recipe, NETWORK, pixels, labels, updates)
     data = [f"data._target_={__name__}.read_cifar", "~data.size", f"+data.root={root}"]
-    run = [f"optimizer.lr={recipe.lr}", f"trainer.max_steps={updates}", "method.eps_warmup_epochs=40%"]
+    run = [f"optimizer.lr={recipe.lr}", f"trainer.max_steps={updates}"]
     unscored = ["trainer.limit_val_batches=0", "eval.samples=1", f"trainer.accelerator={device}"]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         lightning_modules.train(

@@ -17,7 +17,12 @@ data:
   crop_padding: 0
   flip: true
 method:
-  eps_warmup_epochs: 0.4
+  noise_ratio: 0.5
+  step_ratio: 1.15
+  eps_warmup_epochs: 50%
+optimizer:
+  momentum: 0.8
+  weight_decay: 0.25
 trainer:
   precision: auto
   max_epochs: 1

@@ -13,7 +13,7 @@ recipe:
     wong_mnist: {clean: 98.5, pgd50: 88.8}
   eps: 0.3
   assumed: >-
-    We hold out 1,000 training images, and keep the epoch that is best on those. The authors keep the last.
+    We hold out 1,000 training images, which the authors train on.
 
 eps: 0.3
 data:
@@ -30,3 +30,4 @@ schedule:
   ahead: true
 trainer:
   max_epochs: 10
+  check_val_every_n_epoch: 10  # The authors keep the last epoch.

@@ -83,11 +83,11 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
             keeps its running statistics. `"train"` lets the attack update them, as some recipes do.
     """
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
-    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    trainable = [
-        parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)
-    ]
-    synced = [(m, m.process_group) for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
+    modules = list(model.modules())
+    modes = [(module, module.training) for module in modules if hasattr(module, "training")]
+    parameters = (parameter for module in modules for parameter in module._parameters.values())
+    trainable = [each for each in parameters if each is not None and each.requires_grad and not is_lazy(each)]
+    synced = [(module, module.process_group) for module in modules if isinstance(module, nn.SyncBatchNorm)]
     with torch.inference_mode(False), torch.enable_grad(), kept_random_state(device_of(model)):
         buffers = [(b, b.clone()) for b in model.buffers() if not is_lazy(b)] if batchnorm == "batch" else []
         try:
@@ -108,7 +108,8 @@ def untouched(model: nn.Module, batchnorm: str = "eval") -> Iterator[None]:
             for parameter in trainable:
                 parameter.requires_grad_(True)
             for module, training in modes:
-                module.training = training
+                if module.training != training:
+                    module.training = training
             for buffer, saved in buffers:
                 buffer.data.copy_(saved)
 

@@ -56,6 +56,10 @@ _CORRECTED_IN_RECIPES_OF_0_1 = (
     *("data.rotation", "data.pad_mode", "data.generated_share", "data.phases", "model.mean", "model.std"),
     *("optimizer.decay_on", "schedule.knots", "eval.suite", "eval.samples", "eval.options", "eval.also"),
 )
+_TUNED_IN_THE_SPRINT_OF_0_2 = (
+    *("method.noise_ratio", "method.step_ratio", "method.eps_warmup_epochs"),
+    *("optimizer.momentum", "optimizer.weight_decay"),
+)
 
 
 def changed_defaults(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -66,8 +70,11 @@ def changed_defaults(config: Mapping[str, Any]) -> tuple[str, ...]:
     """
     if "defaults" in check_mapping("found", config.get("found") or {}):
         return ()
-    is_from_0_1 = "extend_from" not in config
-    return _CHANGED_SINCE_0_2 + (_CORRECTED_IN_RECIPES_OF_0_1 if is_from_0_1 and config.get("recipe") else ())
+    recipe = config.get("recipe")
+    if "extend_from" not in config and recipe:
+        return _CHANGED_SINCE_0_2 + _CORRECTED_IN_RECIPES_OF_0_1
+    is_sprint = isinstance(recipe, Mapping) and "for the fewest passes" in str(recipe.get("source"))
+    return _CHANGED_SINCE_0_2 + (_TUNED_IN_THE_SPRINT_OF_0_2 if is_sprint else ())
 
 
 def _drop_escalate(config: dict[str, Any]) -> None:

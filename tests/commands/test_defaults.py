@@ -198,6 +198,17 @@ def test_work_of_an_earlier_release_keeps_its_defaults(ra):
     ra(*command, "seed=0,1", "data.flip=false", fails="failed: seed=0; seed=1")
 
 
+def test_a_sprint_of_an_earlier_release_keeps_its_recipe(ra):
+    command = ["train", "experiment=cifar10_sprint", "data=digits", *QUICK, "output_dir=run"]
+    before = ["method.noise_ratio=1.0", "method.step_ratio=1.0", "method.eps_warmup_epochs=0.4"]
+    ra(*command, *before, "optimizer.momentum=0.9", "optimizer.weight_decay=0.05")
+    ra(*command, fails="noise_ratio")
+    record = yaml.safe_load((file := Path("run/config.yaml")).read_text())
+    del record["found"]["defaults"]
+    file.write_text(yaml.safe_dump(record))
+    assert "finished already" in ra(*command).out
+
+
 def test_a_finished_run_is_not_shown_for_changed_code(ra):
     method = b"from lightning_modules import Natural\nimport changing_part\nclass Mine(Natural): pass"
     write_files(Path(), {"changing_method.py": method, "changing_part.py": b"SCALE = 1"})

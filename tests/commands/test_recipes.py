@@ -128,6 +128,7 @@ def test_the_mnist_recipe_makes_the_updates_of_a_plain_loop(digit_batch, monkeyp
         def on_train_batch_end(self, trainer, method, *_):
             updates.append(parameters_to_vector(method.parameters()).detach())
 
+    torch.manual_seed(0)
     plain = timm.create_model("wong_mnist").double()
     assert sum(p.numel() for p in plain.parameters()) == 166_406
     method = build_method(recipe("mnist_fast_at"), copy.deepcopy(plain))
@@ -197,6 +198,7 @@ def test_no_recipe_of_a_paper_is_left_out():
     assert set(EXPERIMENTS) - SETTINGS.keys() == {
         "cifar10_laptop",
         "digits_laptop",
+        "mnist_laptop",
         "cifar10_finetune",
         "cifar10_sprint",
         "sprint",
@@ -402,7 +404,7 @@ def test_recipes_state_their_source_and_leave_the_model_open(name):
 def test_the_sprint_takes_any_other_choice(choice):
     group, config = choice.partition("=")[0], recipe("cifar10_sprint", choice)
     assert build_method(config, support.smooth_mlp()).configure_optimizers()
-    assert config.values[group] == load_config("train", [choice, "method.eps_warmup_epochs=0.4"])[group]
+    assert config.values[group] == load_config("train", [choice, "method.eps_warmup_epochs=50%"])[group]
 
 
 def test_a_swept_size_drops_imagenets_resize():
