@@ -101,7 +101,7 @@ def find(side: str, root: str, device: str) -> dict[str, Any]:
         names = (OURS, "sprint") if side == OURS else ("torchattacks", "fast_at")
         best = best_with([Recipe(*names, BATCH_SIZE, "muon", lr, tuned=True) for lr in _MUON_RATES])
     updates, scores = updates_to_target(
-        lambda count: score(best, count, "test"), EPOCH * (1 if best.tuned else 2)
+        lambda count: score(best, count, "test"), EPOCH * (1 if best.tuned else 4)
     )
     return {
         "trials": [vars(recipe) | {"accuracy": accuracy} for recipe, accuracy in trials.items()],

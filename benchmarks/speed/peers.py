@@ -3,7 +3,9 @@
 All get their batches from memory and their schedule from a hook, so that neither can hold them back.
 """
 
+import contextlib
 import importlib.util
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -74,7 +76,8 @@ def _secml(
     from secmlt.adv.evasion.pgd import PGD
     from secmlt.defenses.adv_training.pytorch.adversarial_trainer import AdversarialTrainer
 
-    attack = PGD("linf", EPS, *ATTACKS[recipe.method], random_start=True, backend="native")
+    # Its native backend never returns the last step's point, so one step there would be no attack.
+    attack = PGD("linf", EPS, *ATTACKS[recipe.method], random_start=True, backend="foolbox")
     AdversarialTrainer(optimizer, epochs=1).train(model, batches, attack)
 
 
@@ -154,7 +157,8 @@ def train(
             yield images.contiguous(memory_format=layout), classes
 
     optimizer.register_step_pre_hook(schedule)
-    LIBRARIES[recipe.library][1](model, optimizer, batches(), recipe, updates)
+    with contextlib.redirect_stderr(io.StringIO()):  # Progress bars, and a warning for each batch.
+        LIBRARIES[recipe.library][1](model, optimizer, batches(), recipe, updates)
     return model.eval()
 
 
