@@ -16,6 +16,9 @@ from ra_blocks.evaluation.provenance import hardware
 SPRINT = ["experiment=cifar10_sprint"]
 MARGIN = 0.02  # Validation images can be easier than test images, which are attacked only once.
 EPOCHS = (1, 2, 4, 8, 16, 32, 64)
+# The recipe is tuned for one epoch. Longer runs take after the one that trained ra_wrn_mini.cifar10.
+LONGER = ["data.batch_size=256", "data.crop_padding=2", "data.pad_mode=reflect", "method.noise_ratio=1"]
+LONGER += ["method.eps_warmup_epochs=2", "optimizer.momentum=0.9", "optimizer.weight_decay=0.05"]
 
 
 def to_accuracy(options: argparse.Namespace) -> bool:
@@ -29,14 +32,8 @@ def to_accuracy(options: argparse.Namespace) -> bool:
         settings = [*SPRINT, f"model={options.model}", f"data.root={options.data}", "eval.split=val"]
         settings += [f"trainer.accelerator={options.device}", "trainer.check_val_every_n_epoch=4"]
         for epochs in EPOCHS:
-            longer = ["data.batch_size=256", "data.crop_padding=2", "data.pad_mode=reflect"] * (epochs > 2)
-            run = [
-                f"trainer.max_epochs={epochs}",
-                f"output_dir={folder}/{epochs}",
-                *longer,
-                *options.overrides,
-            ]
-            result = lightning_modules.train(*settings, *run)
+            run = [f"trainer.max_epochs={epochs}", f"output_dir={folder}/{epochs}", *LONGER * (epochs > 2)]
+            result = lightning_modules.train(*settings, *run, *options.overrides)
             seconds = result.context["training"]["training_seconds"]
             print(
                 f"{epochs} epoch(s), {seconds:.0f} s: {result.robust_accuracy:.1%} of the validation images"

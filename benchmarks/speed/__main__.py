@@ -22,7 +22,12 @@ def compare(options: argparse.Namespace, folder: Path, path: Path) -> list[str]:
     started, failed = time.monotonic(), []
     content = {"hardware": hardware(torch.device(options.device)), "versions": versions()}
     earlier = json.loads(path.read_text()) if path.exists() and options.only else {}
-    found = earlier["comparisons"] if all(earlier.get(key) == value for key, value in content.items()) else {}
+    is_alike = all(earlier.get(key) == value for key, value in content.items())
+    found = {  # A count of updates holds on another machine, and a time does not.
+        name: each
+        for name, each in earlier.get("comparisons", {}).items()
+        if is_alike or name.startswith("updates/")
+    }
     for name, comparison in Comparisons(options, folder, found).named().items():
         if not name.startswith(tuple(options.only) or ""):
             continue

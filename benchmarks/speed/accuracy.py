@@ -21,9 +21,10 @@ import ra_blocks
 from benchmarks.speed import peers
 from benchmarks.speed.peers import Recipe
 from lightning_modules.data import Split, Splits, read_folder
+from ra_blocks.evaluation.provenance import hardware
 
 NETWORK, BATCH_SIZE, TARGET = "ra_wrn_micro", 64, 0.3
-OURS, TUNED = "ours", "torchattacks with our Muon, bfloat16 and layout"
+OURS, TUNED = "ours", "torchattacks with our Muon, precision and layout"
 SPRINT = ["experiment=cifar10_sprint", "data=digits"]  # The reader of that data is replaced.
 TRIAL_PASSES, TEST_IMAGES = 64_000, 4000
 PASSES = {"fast_at": 5, "sprint": 5, "sat": 23, "trades": 27}
@@ -104,6 +105,7 @@ def find(side: str, root: str, device: str) -> dict[str, Any]:
         lambda count: score(best, count, "test"), EPOCH * (1 if best.tuned else 4)
     )
     return {
+        "hardware": hardware(torch.device(device)),
         "trials": [vars(recipe) | {"accuracy": accuracy} for recipe, accuracy in trials.items()],
         "recipe": vars(best),
         "runs": scores,

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from benchmarks.speed.race import Turns
 from lightning_modules.methods import Optimizer
+from lightning_modules.runtime.processes import Placement
 from ra_blocks import RaNet
 
 EPS, BETA = 8 / 255, 6.0
@@ -28,7 +29,7 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a library trains. `tuned` adds what `ra train` knows of speed: bfloat16 and channels-last."""
+    """How a library trains. `tuned` adds channels-last, and bfloat16 where the device has it."""
 
     library: str
     method: str
@@ -89,9 +90,11 @@ def _torchattacks(
     (steps, size), is_trades = ATTACKS[recipe.method], recipe.method == "trades"
     attack = (torchattacks.TPGD if is_trades else torchattacks.PGD)(model, EPS, size, steps)
     attack.set_model_training_mode(model_training=not is_trades, batchnorm_training=not is_trades)
+    device = next(model.parameters()).device.type
+    is_mixed = recipe.tuned and Placement(device, 1, 1, None).has_bf16
     for images, labels in batches:
         optimizer.zero_grad()
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=recipe.tuned, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, enabled=is_mixed, cache_enabled=False):
             logits = model(attack(images, labels))
             clean = model(images) if is_trades else logits
             loss = F.cross_entropy(clean, labels)
