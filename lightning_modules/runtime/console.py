@@ -21,7 +21,8 @@ from rich.text import Text
 from ra_blocks.core.errors import InputError
 
 _NOTHING_TO_ACT_ON = (
-    "`isinstance(treespec, LeafSpec)` is deprecated",  # Lightning's own use of PyTorch.
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of PyTorch.
+    r"Found \d+ module\(s\) in eval mode",  # A teacher's. A job puts its network in train mode.
     "The `srun` command is available on your system but is not used",
 )
 """How those of Lightning's warnings begin that no setting of the user's could silence."""
@@ -59,7 +60,7 @@ def set_up_output() -> None:
     for name, level in _LEVELS.items():
         logging.getLogger(name).setLevel(level)
     for beginning in _NOTHING_TO_ACT_ON:
-        warnings.filterwarnings("ignore", re.escape(beginning))
+        warnings.filterwarnings("ignore", beginning)
 
 
 @contextmanager

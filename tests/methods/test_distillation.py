@@ -88,3 +88,8 @@ def test_a_run_distils_another_and_knows_it_by_its_weights(ra):
     Path("teacher").rename("moved, with a comma")
     assert "finished already" in ra(*command, "method.teacher=moved, with a comma", "trainer.devices=2").out
     ra(*command, f"method.teacher={TEACHER}", "trainer.devices=2", fails="found.teacher")
+
+
+def test_a_teacher_in_eval_mode_draws_no_warning(ra, recwarn):
+    ra("train", *QUICK, "method=distill", f"method.teacher={TEACHER}", "output_dir=run")
+    assert not [each for each in recwarn if "eval mode" in str(each.message)]
