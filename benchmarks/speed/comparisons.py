@@ -214,6 +214,7 @@ class Comparisons:
                 "-m",
                 *_PARITY,
                 *path,
+                *["trainer.max_steps=2", "eval.samples=4"] * self.options.rehearse,
                 "seed=0,1,2",
                 f"trainer.accelerator={self.device}",
                 f"output_dir={self.folder / name}",
@@ -252,8 +253,9 @@ class Comparisons:
             ("train", epoch),
             ("evaluate", lambda i, s: partial(attacks.unbroken_pgd, images=i, steps=s)),
         ):
+            few = 32 if self.options.rehearse else 256
             timed = race(
-                {"base": side(256, 2), "images": side(2560, 2), "steps": side(256, 20)}, self.device, 2
+                {"base": side(few, 2), "images": side(10 * few, 2), "steps": side(few, 20)}, self.device, 2
             )
             found[name] = {
                 "sides": timed,
