@@ -43,12 +43,12 @@ def _memory(found: dict[str, Any]) -> str:
     )
 
 
-def _to_accuracy(found: dict[str, Any]) -> list[str]:
+def _to_accuracy(found: dict[str, Any], device: str) -> str:
     """A table of its own, with a row for each side."""
     lines = [
-        "| Library | Best recipe | Robust accuracy by updates | Updates to 30% | Seconds | Against ours |"
+        f"| Library | Best recipe | Robust accuracy by updates | Updates to 30% | {device} seconds | Ratio |",
+        "|---|---|---|--:|--:|---|",
     ]
-    lines.append("|---|---|---|--:|--:|---|")
     for name, side in found["sides"].items():
         runs = sorted((int(updates), score) for updates, score in side["runs"].items())
         cells = [name, "`{method}`, {optimizer} at {lr}".format(**side["recipe"])]
@@ -57,7 +57,7 @@ def _to_accuracy(found: dict[str, Any]) -> list[str]:
             cells += [f"{side['updates']:,.0f}", f"{statistics.median(side['seconds']):.0f}"]
             cells.append(_ratio(found["ratios"][name]) if name in found["ratios"] else "")
         lines.append(f"| {' | '.join(cells if side['updates'] else [*cells, 'Not reached', '', ''])} |")
-    return lines
+    return "\n".join(lines)
 
 
 def _overhead(found: dict[str, Any]) -> str:
@@ -172,8 +172,10 @@ def markdown(results: Path = RESULTS) -> str:
     for name, content in measured.items():
         versions = ", ".join(f"{package} {version}" for package, version in content["versions"].items())
         lines.append(f"\n{name}: {content['hardware']}; {versions}.")
+    lines.append("\n### The race to 30%")
+    for name, content in measured.items():
         if "accuracy" in content["comparisons"]:
-            lines += ["", *_to_accuracy(content["comparisons"]["accuracy"])]
+            lines += ["", _to_accuracy(content["comparisons"]["accuracy"], name)]
     return "\n".join(lines)
 
 
