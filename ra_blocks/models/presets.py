@@ -136,6 +136,7 @@ SHIPPED_FOLDER = Path(__file__).parents[1] / "pretrained"
 """Holds the weights that come with the package, each as an export in a folder named for its timm tag."""
 
 SHIPPED: dict[str, NetworkSpec] = {
+    "ra_edge_m.cifar10": PRESETS["ra_edge_m"],
     "ra_wrn_mini.cifar10": PRESETS["ra_wrn_mini"],
     "ra_wrn_tiny.digits": PRESETS["ra_wrn_tiny"].replace(in_chans=1, input_size=8),
 }

@@ -29,6 +29,7 @@ def test_a_tag_loads_without_a_network_as_the_one_on_its_card(tag, monkeypatch):
     model, exported = timm.create_model(tag, pretrained=True), load_model(tag)
     assert model.spec == exported.spec and same_tensors(model.state_dict(), exported.state_dict())
     assert model.pretrained_cfg["input_size"] == (model.spec.in_chans, *model.spec.input_size)
+    assert {parameter.dtype for parameter in exported.parameters()} == {torch.float32}
     assert weights_hash(model) in card(tag) and "AutoAttack" in card(tag) and "\nra train " in card(tag)
 
 

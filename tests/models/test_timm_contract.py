@@ -136,7 +136,8 @@ def test_only_the_published_and_shipped_files_count_as_pretrained():
         "ra_resnet101": "ra_resnet101_imagenet.pt",
         "ra_wrn101_2": "ra_wrn101_2_imagenet.pt",
         "ra_wrn70_16": "ra_wrn70_16_cifar10.pt",
-        "ra_wrn_mini": None,  # Its weights are in the package.
+        "ra_edge_m": None,  # These two have their weights in the package.
+        "ra_wrn_mini": None,
     }
     with pytest.raises(RuntimeError, match="No pretrained weights"):
         timm.create_model("ra_wrn_tiny", pretrained=True)
